@@ -1,0 +1,1 @@
+"""The `celery batch` commands."""

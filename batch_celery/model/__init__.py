@@ -1,0 +1,1 @@
+"""Definitions and rules: no SQL, no Celery."""

@@ -1,0 +1,157 @@
+"""What a chunk step asks of its reader and its writer.
+
+A step works on a shallow copy of each, so `__init__` holds settings and `open` sets up everything that changes.
+A checkpoint is any JSON value; dates, decimals, UUIDs and paths round-trip too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
+
+from batch_celery.errors import DefinitionError, StepError
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Param:
+    """Stands for a value of the running partition or, failing that, a job parameter."""
+
+    name: str
+
+
+Late: TypeAlias = "T | Param | Callable[[StepContext], T]"
+"""A value, or a way to get it once the step runs."""
+
+
+def resolve(value: Late[T], ctx: StepContext) -> T:
+    """Turn a `Param` or a function of `ctx` into its value. Classes and other values pass through."""
+    if isinstance(value, Param):
+        for source in (ctx.partition, ctx.params):
+            if value.name in source:
+                return cast(T, source[value.name])
+        raise StepError(
+            f"Step {ctx.step_name!r} needs the parameter {value.name!r}, but the launch gave "
+            f"{sorted(ctx.params) or 'none'}. Launch the job with {value.name}=..."
+        )
+    if callable(value) and not isinstance(value, type):
+        return value(ctx)
+    return cast(T, value)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an item came from. It is stored when the item is skipped."""
+
+    source: str | None = None
+    line: int | None = None
+    record: str | None = None
+    """The item as it stood in the source, so that it can be mended and loaded again."""
+    header: str | None = None
+    """What must stand above `record` in a file of rejects."""
+
+
+class BadRecord(ValueError):
+    """One record cannot be read. The reader has moved past it, so it can be skipped but is never retried."""
+
+    def __init__(self, message: str, origin: Origin | None = None) -> None:
+        super().__init__(message)
+        self.origin = origin
+
+
+class Reader(Generic[T]):
+    """A source of items that can go on from a checkpoint. Implement `open`, `read` and `checkpoint`."""
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        """Get ready to read what follows `checkpoint`, which is None on a first start."""
+        raise NotImplementedError
+
+    def read(self) -> T | None:
+        """Return the next item, or None at the end.
+
+        Raise `BadRecord` after moving past a record that is at fault. Any other error that the step retries must
+        leave the reader where it was; any other that it skips must move it on.
+        """
+        raise NotImplementedError
+
+    def read_into(self, items: list[T], limit: int) -> None:
+        """Append `limit` items, or fewer at the end. Those appended before an error count as read.
+
+        Override it where reading many at once is faster.
+        """
+        for _ in range(limit):
+            item = self.read()
+            if item is None:
+                return
+            items.append(item)
+
+    def checkpoint(self) -> Any:
+        """Return the position after the last item read. Called once a chunk, after any `locate`."""
+        raise NotImplementedError
+
+    def locate(self, index: int) -> Origin | None:
+        """Say where an item came from. `index` counts the items delivered since `checkpoint` or `open`, from 0."""
+        return None
+
+    def progress(self) -> float | None:
+        """Return the share of the input that has been read, from 0 to 1, if it is known."""
+        return None
+
+    def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
+        """Split the input into about `grid_size` parts, without `open`. Each value becomes a `ctx.partition`."""
+        raise DefinitionError(
+            f"{type(self).__name__} cannot split its input, so step {ctx.step_name!r} needs a partitioner: "
+            "Partitioned(step, partitioner=...)."
+        )
+
+    def close(self) -> None:
+        """Release what `open` took. Called however the step ends, even when `open` raised."""
+
+
+class BatchReader(Reader[Any]):
+    """A reader of whole batches, such as Arrow's: anything with `len()` and slicing, whose rows are the items.
+
+    The processor takes and returns a batch, and the writer takes one. `locate` counts rows.
+    """
+
+    def read_batch(self, limit: int) -> Any | None:
+        """Return up to about `limit` rows, or None at the end.
+
+        At a bad record, return the rows before it and raise `BadRecord` on the next call.
+        """
+        raise NotImplementedError
+
+
+class Writer(Generic[T]):
+    """A destination for items. One that writes only through `ctx.connection` needs just `open` and `write`."""
+
+    sql_only: bool = False
+    """True if a rollback undoes all that `write` does. A bad item is then found by halving the chunk."""
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        """Get ready to write, dropping whatever was written after `checkpoint` (None on a first start)."""
+
+    def write(self, items: Sequence[T]) -> None:
+        """Write the items, of which there is at least one. Ask `ctx` for its connection on every call."""
+        raise NotImplementedError
+
+    def checkpoint(self) -> Any:
+        """Return the position after the last item written. Called around every `write`, so keep it cheap."""
+        return None
+
+    def rewind(self, checkpoint: Any) -> None:
+        """Drop what was written after `checkpoint`, because a `write` failed and will be tried again."""
+
+    def flush(self) -> None:
+        """Make everything written durable. Called just before each commit."""
+
+    def finish(self) -> None:
+        """Publish the output. Called after the last chunk's commit, and again if a crash follows."""
+
+    def close(self) -> None:
+        """Release what `open` took. Called however the step ends, even when `open` raised."""
