@@ -1,0 +1,155 @@
+"""Turns text into typed values. What could mean two things is an error, never a guess."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date, datetime, time
+from decimal import Decimal
+from functools import lru_cache, partial
+from typing import Any
+from uuid import UUID
+
+from batch_celery.errors import DefinitionError
+from batch_celery.items import dates, numbers
+from batch_celery.items.numbers import AmbiguousValue as AmbiguousValue
+
+
+@dataclass(frozen=True)
+class Formats:
+    """How the input spells dates and numbers, where that cannot be told from the values."""
+
+    date_format: str | None = None
+    """A `strptime` format such as "%d/%m/%Y". A time of day may follow the date."""
+    decimal: str | None = None
+    """The decimal mark, "." or ",". The other one may then group thousands."""
+    usual_mark: str | None = "."
+    """Without `decimal`: the mark that the input was seen to use, or None if it could be either."""
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise DefinitionError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if self.date_format is not None and not dates.is_complete(self.date_format):
+            raise DefinitionError(
+                f"date_format must give the day, month and year, as '%d/%m/%Y' does, but it is {self.date_format!r}."
+            )
+
+    def seeing(self, sample: Iterable[str], otherwise: str | None) -> Formats:
+        """Take the usual decimal mark from a sample of numbers, or `otherwise` if none of them shows it."""
+        marks = {numbers.evident_mark(text) for text in sample}
+        return replace(self, usual_mark="." if "." in marks else "," if "," in marks else otherwise)
+
+
+def parser(python_type: type, formats: Formats = Formats()) -> Callable[[str], Any]:
+    """Return a function from text to `python_type`, which must be one of `TYPES`.
+
+    It raises ValueError for a bad or empty value, and its subclass `AmbiguousValue` where an option would settle it.
+    """
+    if python_type is str:
+        return str
+    careful = _careful_parser(python_type, formats)
+    if (shortcut := _shortcut(python_type, formats)) is None:
+        return careful
+    convert, is_clean = shortcut[0], re.compile(shortcut[1], re.ASCII).fullmatch
+
+    def parse(text: str) -> Any:
+        if is_clean(text):
+            try:
+                return convert(text)
+            except ValueError:
+                pass  # The careful parser words the error.
+        return careful(text)
+
+    return parse
+
+
+def column_parser(python_type: type, formats: Formats) -> Callable[[Sequence[str]], Sequence[Any]]:
+    """Like `parser`, for many values at once: a clean column is converted without a Python call per value."""
+    if python_type is str:
+        return lambda texts: texts
+    parse = parser(python_type, formats)
+    if (shortcut := _shortcut(python_type, formats)) is None:
+        return lambda texts: list(map(parse, texts))
+    convert, is_clean = shortcut[0], re.compile(shortcut[1].encode()).fullmatch
+
+    def parse_column(texts: Sequence[str]) -> Sequence[Any]:
+        # With every digit made a zero, a column has only a few distinct shapes to check.
+        shapes = set("\n".join(texts).encode().translate(_ZEROS).split(b"\n"))
+        if all(map(is_clean, shapes)):
+            with suppress(ValueError, ArithmeticError):
+                return list(map(convert, texts))
+        return list(map(parse, texts))
+
+    return parse_column
+
+
+TYPES = (str, int, float, Decimal, bool, date, datetime, time, UUID)
+
+_ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_CLOCK = r"\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d(:\d\d)?)?"
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+
+
+def _shortcut(python_type: type, formats: Formats) -> tuple[Callable[[str], Any], str] | None:
+    """A built-in conversion, and the spellings it may be trusted with: alone it would take "1_0" or "nan"."""
+    if python_type is int:
+        return int, r"-?\d{1,99}"
+    if python_type in (float, Decimal) and (formats.decimal or formats.usual_mark) == ".":
+        return python_type, r"-?\d{1,99}(\.\d+)?"
+    if dates.admits_iso(formats.date_format):
+        if python_type is date:
+            return date.fromisoformat, r"\d{4}-\d\d-\d\d"
+        if python_type is datetime:
+            return datetime.fromisoformat, rf"\d{{4}}-\d\d-\d\d([T ]{_CLOCK})?"
+    return (time.fromisoformat, _CLOCK) if python_type is time else None
+
+
+def _careful_parser(python_type: type, formats: Formats) -> Callable[[str], Any]:
+    number = partial(numbers.parse_number, decimal=formats.decimal, usual_mark=formats.usual_mark)
+    parsers: dict[type, Callable[[str], Any]] = {
+        int: lambda text: _whole(number(text), text, formats),
+        float: lambda text: _finite(number(text), text),
+        Decimal: number,
+        bool: lru_cache(64)(_boolean),
+        date: lru_cache(4096)(partial(dates.parse_date, date_format=formats.date_format)),
+        datetime: partial(dates.parse_datetime, date_format=formats.date_format),
+        time: dates.parse_time,
+        UUID: _uuid,
+    }
+    if python_type not in parsers:
+        known = ", ".join(kind.__name__ for kind in TYPES)
+        raise DefinitionError(f"Text cannot be converted to {python_type!r}. Use one of {known}.")
+    return parsers[python_type]
+
+
+def _whole(number: Decimal, text: str, formats: Formats) -> int:
+    if "e" in text.lower():
+        raise ValueError(f"{text!r} is not a whole number written in full; a spreadsheet may have rounded it")
+    if formats.decimal is None and numbers.could_be_grouped(text):
+        raise numbers.ambiguous(text)
+    if number != number.to_integral_value():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(number)
+
+
+def _finite(number: Decimal, text: str) -> float:
+    value = float(number)
+    if not math.isfinite(value) or (number and not value):
+        raise ValueError(f"{text!r} is out of range for a float")
+    return value
+
+
+def _boolean(text: str) -> bool:
+    value = _BOOLEANS.get(text.strip().lower())
+    if value is None:
+        raise ValueError(f"{text[:60]!r} is not true or false (also taken: yes/no, y/n, t/f, 1/0)")
+    return value
+
+
+def _uuid(text: str) -> UUID:
+    if not re.fullmatch(r"\{?[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}\}?", text.strip()):
+        raise ValueError(f"{text[:60]!r} is not a UUID")
+    return UUID(text.strip())
