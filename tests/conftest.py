@@ -1,0 +1,157 @@
+"""Fixtures for every test. A server starts when a test first asks for it, once for each pytest process."""
+
+import contextlib
+import os
+
+import pytest
+import sqlalchemy
+from celery import Celery
+
+from tests.support.servers import MariaDB, NotInstalled, PgBouncer, Postgres, RabbitMQ, Redis
+from tests.support.workers import Workers
+
+DATABASE_FIXTURES = {"sqlite": "sqlite_url", "postgresql": "postgres_url", "mysql": "mysql_url"}
+WORKERS = pytest.StashKey[Workers]()
+
+
+def clear_settings():
+    for name in list(os.environ):
+        if name.startswith(("BATCH_", "CELERY_")) and name != "BATCH_CASES":
+            del os.environ[name]
+
+
+def pytest_configure():
+    # Imports and wider fixtures come before any test, and must not find a developer's real database either.
+    clear_settings()
+
+
+@pytest.fixture(autouse=True)
+def clean_environment():
+    """Settings in the environment override the app's, and Celery's command line leaves some there."""
+    clear_settings()
+
+
+def installed(server_class, *arguments):
+    try:
+        return server_class(*arguments)
+    except NotInstalled as error:
+        reason = str(error)
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with installed(Postgres) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with installed(MariaDB) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with installed(Redis) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    with installed(RabbitMQ) as server:
+        yield server
+
+
+@pytest.fixture
+def pgbouncer(postgres):
+    """A transaction-mode pool. `pgbouncer.url_for(postgres_url)` reaches the test's database through it."""
+    with installed(PgBouncer, postgres.start()) as server:
+        yield server
+
+
+# The URL fixtures call start(), so a test that leaves a server down does not fail the tests after it.
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'test.sqlite3'}"
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    url = postgres.start().create_database()
+    yield url
+    postgres.start().drop_database(url)
+
+
+@pytest.fixture
+def mysql_url(mariadb):
+    url = mariadb.start().create_database()
+    yield url
+    mariadb.start().drop_database(url)
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    return redis_server.start().create_database()
+
+
+@pytest.fixture
+def rabbitmq_url(rabbitmq):
+    return rabbitmq.start().create_vhost()
+
+
+@pytest.fixture(params=list(DATABASE_FIXTURES))
+def database_url(request):
+    """An empty database of each kind. Narrow it with `parametrize("database_url", ["sqlite"], indirect=True)`."""
+    return request.getfixturevalue(DATABASE_FIXTURES[request.param])
+
+
+@pytest.fixture
+def db(database_url):
+    """A plain engine, for setting up and checking tables."""
+    engine = sqlalchemy.create_engine(database_url, pool_pre_ping=True)
+    yield engine
+    engine.dispose()
+
+
+@contextlib.contextmanager
+def open_batch(url):
+    from batch_celery import Batch
+
+    with Celery("test", broker="batch://", set_as_current=False) as app:
+        app.conf.batch_database_url = url
+        with contextlib.closing(Batch(app)) as batch:
+            yield batch
+
+
+@pytest.fixture
+def batch(database_url):
+    with open_batch(database_url) as batch:
+        yield batch
+
+
+@pytest.fixture
+def sqlite_batch(sqlite_url):
+    with open_batch(sqlite_url) as batch:
+        yield batch
+
+
+@pytest.fixture
+def workers(request, tmp_path):
+    """Starts real workers, which run in `tmp_path` unless given a `cwd`."""
+    with Workers(tmp_path) as workers:
+        request.node.stash[WORKERS] = workers
+        yield workers
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and WORKERS in item.stash:
+        for worker in item.stash[WORKERS].started:
+            report.sections.append((f"Log of {worker.name} ({worker.log_path})", worker.log()[-20_000:]))
+    return report
