@@ -165,7 +165,8 @@ class MariaDB(Server):
             cursor.execute(f"DROP DATABASE IF EXISTS {name}")
 
     def _url(self, database):
-        return f"mysql+pymysql://root@{HOST}:{self.port}/{database}?charset=utf8mb4"
+        # Otherwise PyMySQL loads the system's certificates for every connection, which is most of its cost.
+        return f"mysql+pymysql://root@{HOST}:{self.port}/{database}?charset=utf8mb4&ssl_disabled=true"
 
     def _connect(self):
         return pymysql.connect(host=HOST, port=self.port, user="root", autocommit=True, ssl_disabled=True)
