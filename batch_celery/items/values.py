@@ -126,7 +126,7 @@ def _careful_parser(python_type: type, formats: Formats) -> Callable[[str], Any]
 
 
 def _whole(number: Decimal, text: str, formats: Formats) -> int:
-    if "e" in text.lower():
+    if int(number.as_tuple().exponent) > 0:
         raise ValueError(f"{text!r} is not a whole number written in full; a spreadsheet may have rounded it")
     if formats.decimal is None and numbers.could_be_grouped(text):
         raise numbers.ambiguous(text)

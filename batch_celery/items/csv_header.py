@@ -1,0 +1,179 @@
+"""Reads the head of a CSV file for its separator and header. Where that leaves a doubt, it names the option to set."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from batch_celery.errors import InputError
+from batch_celery.items.csv_syntax import Record, Syntax
+from batch_celery.items.rows import Shape
+from batch_celery.items.text_files import HEAD_SIZE, TextFile
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 200
+_TITLE_ROWS = 30
+_FIGURE = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
+
+
+@dataclass(frozen=True)
+class HeaderOptions:
+    delimiter: str | None
+    quotechar: str
+    skip_spaces: bool | None
+    header_line: int | None
+    columns: Sequence[str] | None
+
+
+class Header:
+    """The outcome: `syntax`, `names`, the `text` of the header, and the `start` and `line` of what follows it."""
+
+    def __init__(self, file: TextFile, options: HeaderOptions, shape: Shape | None) -> None:
+        self._path, self._options, self._shape = file.path, options, shape
+        bom, lines, self._is_all = file.head()
+        if lines and lines[0].count("\0") * 3 > len(lines[0]):
+            self._fail(1, f"the bytes are not {file.encoding} text. Set encoding, perhaps to 'utf-16-le'")
+        # Excel reads a first line such as sep=; as the name of the separator.
+        hint = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0]) if lines else None
+        self._above = options.header_line - 1 if options.header_line else int(hint is not None)
+        self._text = "".join(lines[self._above :])
+
+        delimiter = self._find_delimiter(options.delimiter or (hint[1] if hint else _DELIMITERS))
+        self.syntax = Syntax(delimiter, options.quotechar, self._has_spaces(delimiter))
+        records = self._records(self.syntax)
+        if not records and (self._is_all or options.columns is None):
+            limit = "" if self._is_all else f" in the first {HEAD_SIZE:,} bytes"
+            self._fail(self._above + 1, f"there is no header{limit}. Check the file, its quotes, and header_line")
+        index = self._find_header(records)
+        header = None if index is None else records[index]
+        records = records if index is None else records[index + 1 :]
+
+        stop = self._above + (header.stop if header else 0)
+        self.start, self.line = bom + len("".join(lines[:stop]).encode()), stop + 1
+        self.text = "".join(lines[self._above + header.first : stop]).rstrip("\r\n") if header else None
+        self.where = f"{file.path}, line {self._line(header) if header else self.line}"
+        if header and self.syntax.open_quote("".join(lines[self._above : stop]).encode()) is not None:
+            self._fail(self._line(header), "a quote opens here and is never closed. Mend it, or set quotechar=''")
+        self.names = list(options.columns or (cell.strip() for cell in (header.cells if header else ())))
+        if header and options.columns is None:
+            self._check_names(header, records)
+        self._fit_width(records)
+        self.sample = [record.cells for record in records if len(record.cells) == len(self.names)]
+
+    def _records(self, syntax: Syntax) -> list[Record]:
+        records = syntax.records(self._text, _SAMPLE_ROWS)
+        is_cut_short = not self._is_all and len(records) < _SAMPLE_ROWS
+        return records[:-1] if is_cut_short and syntax.open_quote(self._text.encode()) is not None else records
+
+    def _find_delimiter(self, candidates: str) -> str:
+        scores = {delimiter: self._score(delimiter) for delimiter in candidates}
+        best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+        if len(best) > 1 and scores[best[0]][1]:
+            choices = " or ".join(f"delimiter={delimiter!r}" for delimiter in best)
+            self._fail(self._above + 1, f"the separator is ambiguous. Set {choices}")
+        return best[0]
+
+    def _score(self, delimiter: str) -> tuple[int, bool, int]:
+        """How well a separator does: at giving the wanted names, at splitting the first row, at giving even rows."""
+        syntax = Syntax(delimiter, self._options.quotechar, delimiter != " ")
+        rows = [record.cells for record in self._records(syntax)] or [[]]
+        width = len(self._options.columns or rows[0])
+        known = max(self._known(cells) for cells in rows[: 1 if self._options.header_line else _TITLE_ROWS])
+        splits = width > 1 and len(rows[0]) > 1
+        return known, splits, sum(len(cells) == width for cells in rows) if splits else 0
+
+    def _known(self, cells: list[str]) -> int:
+        if self._shape is None or self._options.columns is not None:
+            return 0
+        return len(self._shape.match([cell.strip() for cell in cells]))
+
+    def _has_spaces(self, delimiter: str) -> bool:
+        """Whether a space follows every separator of the header, or of all the rows, which makes it part of it."""
+        if self._options.skip_spaces is not None or delimiter == " ":
+            return bool(self._options.skip_spaces) and delimiter != " "
+        text = self._text
+        if quote := re.escape(self._options.quotechar):
+            text = re.sub(f"{quote}[^{quote}]*{quote}", "x", text[: 1 << 14])
+        mark = re.escape(delimiter)
+        lines = [line for line in text.splitlines()[:_TITLE_ROWS] if re.search(rf"{mark} *[^\s{mark}]", line)]
+        spaced = [not re.search(rf"{mark}[^ {mark}]", line) for line in lines]
+        has_header = self._options.columns is None or self._options.header_line is not None
+        return (has_header and any(spaced[:1])) or (len(spaced) > 2 and all(spaced[1:]))
+
+    def _find_header(self, records: list[Record]) -> int | None:
+        options = self._options
+        if options.header_line is not None:
+            return 0 if records else None
+        if options.columns is not None:
+            first = [cell.strip().casefold() for cell in records[0].cells if cell.strip()] if records else None
+            wanted = [name.casefold() for name in options.columns if name]
+            if first and first != wanted and sorted(first) == sorted(wanted):
+                self._fail(self._line(records[0]), "the header has another order than columns. Leave columns out")
+            return 0 if first == wanted else None
+        known = [self._known(record.cells) for record in records[:_TITLE_ROWS]]
+        index = known.index(max(known))
+        # What stands above the wanted names is a title only if it is too sparse to be a record.
+        if any(_filled(record) * 2 > _filled(records[index]) for record in records[:index]):
+            self._ask_for_line(records[0], "this may be a title or a record", records[index])
+        if not known[index]:
+            self._check_is_not_title(records[0])
+            if _FIGURE.fullmatch(records[0].cells[0]):
+                self._fail(
+                    self._line(records[0]),
+                    f"the header starts with {records[0].cells[0][:40]!r}, like a record. Give the names in columns "
+                    f"or, if this is the header, set header_line={self._line(records[0])}",
+                )
+        return index
+
+    def _check_is_not_title(self, first: Record) -> None:
+        """Fail if most rows are wider than the first, starting with one that could be a header."""
+        for delimiter in self._options.delimiter or _DELIMITERS:
+            records = self._records(replace(self.syntax, delimiter=delimiter))
+            widths = Counter(len(record.cells) for record in records[1:])
+            for width, count in widths.most_common(1):
+                wide = next(record for record in records[1:] if len(record.cells) == width)
+                if width > len(first.cells) and count * 2 > len(records) - 1 and _could_be_header(wide, first):
+                    self._ask_for_line(first, f"it has {len(first.cells)} of the {width} columns, like a title", wide)
+
+    def _check_names(self, header: Record, records: list[Record]) -> None:
+        line = self._line(header)
+        for index, name in enumerate(self.names):
+            if not name and any(cell.strip() for record in records for cell in record.cells[index : index + 1]):
+                fuller = max(records[:_TITLE_ROWS], key=_filled)
+                if _could_be_header(fuller, header):
+                    self._ask_for_line(header, f"column {index + 1} has values but no name", fuller)
+                self._fail(line, f"column {index + 1} has values but no name. Name it, or set columns and header_line")
+        for name, count in Counter(filter(None, self.names)).most_common(1):
+            if count > 1:
+                self._fail(line, f"{count} columns are named {name[:40]!r}. Rename one, or set columns and header_line")
+
+    def _fit_width(self, records: list[Record]) -> None:
+        """Allow for a trailing separator on the header alone, or on every row alone.
+
+        An extra empty cell in just some rows stays an error: a stray separator may have shifted their values.
+        """
+        named = max(index for index, name in enumerate(self.names) if name) + 1
+        widths = {len(record.cells) for record in records}
+        if len(widths) == 1 and min(widths) >= named and not any("".join(r.cells[named:]).strip() for r in records):
+            self.names = self.names[:named] + [""] * (min(widths) - named)
+
+    def _line(self, record: Record) -> int:
+        return self._above + record.first + 1
+
+    def _ask_for_line(self, first: Record, doubt: str, better: Record) -> NoReturn:
+        line = self._line(better)
+        self._fail(self._line(first), f"{doubt}. If the column names are on line {line}, set header_line={line}")
+
+    def _fail(self, line: int, problem: str) -> NoReturn:
+        raise InputError(f"{self._path}, line {line}: {problem}.")
+
+
+def _filled(record: Record) -> int:
+    return sum(bool(cell.strip()) for cell in record.cells)
+
+
+def _could_be_header(record: Record, instead_of: Record) -> bool:
+    return _filled(record) > _filled(instead_of) and not _FIGURE.fullmatch(record.cells[0])

@@ -1,0 +1,124 @@
+"""Reads CSV files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import DefinitionError
+from batch_celery.items.csv_header import Header, HeaderOptions
+from batch_celery.items.csv_syntax import is_blank
+from batch_celery.items.file_reader import MAX_RECORD_SIZE, FileReader
+from batch_celery.items.layouts import Faults, Layout
+from batch_celery.items.rows import RowType
+from batch_celery.items.text_columns import Columns
+from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.items.values import Formats
+from batch_celery.model.items import Late
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+
+class CsvReader(FileReader):
+    """Reads CSV as dicts of text, or typed by `row`: a dataclass, a pydantic model or a mapping of names to types.
+
+    `path` is a file, a pattern or a list; a name that ends in .gz is decompressed. Options left at None are taken from
+    the file, and where it is ambiguous the error names the one to set. `columns` names the columns of a file that
+    has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
+    """
+
+    def __init__(
+        self,
+        path: Late[Paths],
+        row: RowType | None = None,
+        *,
+        encoding: str = "utf-8",
+        delimiter: str | None = None,
+        quotechar: str = '"',
+        skip_spaces: bool | None = None,
+        header_line: int | None = None,
+        columns: Sequence[str] | None = None,
+        footer: int | None = None,
+        ignore_extra: bool | None = None,
+        date_format: str | None = None,
+        decimal: str | None = None,
+        max_record_size: int = MAX_RECORD_SIZE,
+    ) -> None:
+        super().__init__(path, row, Formats(date_format, decimal), encoding, footer, max_record_size)
+        if len(quotechar.encode()) > 1 or quotechar.isspace() or quotechar.isalnum():
+            raise DefinitionError(f"quotechar must be one ASCII sign, or '' for no quoting, not {quotechar!r}.")
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in f"\r\n{quotechar}" or delimiter.isalnum()):
+            raise DefinitionError(f"delimiter must be one sign other than the quote or a line end, not {delimiter!r}.")
+        if header_line is not None and header_line < 1:
+            raise DefinitionError(f"header_line counts from 1, so it cannot be {header_line}. With none, set columns.")
+        if columns is not None:
+            named = [name for name in columns if name]
+            if isinstance(columns, str) or not named or len(set(named)) < len(named):
+                raise DefinitionError(f"columns must be a list of different names, not {columns!r}.")
+        self.options = HeaderOptions(delimiter, quotechar, skip_spaces, header_line, columns)
+        self.ignore_extra = ignore_extra
+
+    def column_names(self, ctx: StepContext) -> list[str]:
+        """The names in the header of the first file, without `open`."""
+        with closing(TextFile(find_files(self.path, ctx)[0], self.encoding)) as file:
+            return [name for name in Header(file, self.options, self.shape).names if name]
+
+    def layout(self, file: TextFile) -> Layout:
+        header = Header(file, self.options, self.shape)
+        columns = Columns(header.names, self.shape)
+        columns.check(header.where, self.ignore_extra)
+        # Spreadsheets write semicolons where the decimal mark is a comma, so there 1.234 may well be a thousand.
+        columns.use(self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
+        return _CsvLayout(header, columns)
+
+
+class _CsvLayout(Layout):
+    def __init__(self, header: Header, columns: Columns) -> None:
+        super().__init__(header.start, header.line, header.text)
+        self._syntax, self._columns = header.syntax, columns
+        self._width = len(header.names)
+        self._unnamed = [index for index, name in enumerate(header.names) if not name]
+
+    def framing(self) -> str:
+        syntax = self._syntax
+        spaces = " and spaces" if syntax.skip_spaces else ""
+        return f"{super().framing()}, separated by {syntax.delimiter!r}{spaces}, quoted by {syntax.quotechar!r}"
+
+    def cut(self, data: bytes, end: int) -> int:
+        return self._syntax.cut(data, end)
+
+    def open_quote(self, data: bytes) -> int | None:
+        return self._syntax.open_quote(data)
+
+    def extents(self, data: bytes) -> list[tuple[int, int]]:
+        return [(record.first, record.stop) for record in self._syntax.records(data.decode())]
+
+    def label(self, record: bytes) -> str:
+        return next(filter(None, map(str.strip, self._syntax.rows(record.decode())[0])))
+
+    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
+        rows = self._syntax.rows(data.decode())
+        columns = list(zip(*rows, strict=True)) if set(map(len, rows)) == {self._width} else []
+        # One column without a gap proves that no row is blank.
+        if not any(all(map(str.strip, column)) for column in columns):
+            rows = [cells for cells in rows if not is_blank(cells)]
+            for index, cells in enumerate(rows):
+                if len(cells) != self._width:
+                    faults[index] = self._wrong_width(len(cells))
+                    rows[index] = [""] * self._width
+            if not (columns := list(zip(*rows, strict=True))):
+                return []
+        for position in self._unnamed:
+            for index, cell in enumerate(columns[position]):
+                if cell.strip():
+                    faults[index] = ValueError(f"column {position + 1} has no name, but holds {cell[:40]!r}")
+        return self._columns.items(columns, faults)
+
+    def _wrong_width(self, count: int) -> ValueError:
+        advice = f"Quote any value that holds {self._syntax.delimiter!r}" if count > self._width else "Add the rest"
+        return ValueError(
+            f"there are {count} values for {self._width} columns. {advice} or, if this is a note below the data, "
+            "set footer"
+        )

@@ -1,0 +1,220 @@
+"""What all readers of text files share: many files, checkpoints, partitions and the origin of an item."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.layouts import Block, Faults, Layout, Places, count_lines, read_blocks
+from batch_celery.items.rows import RowType, Shape
+from batch_celery.items.spans import Span, framing, survey
+from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.items.values import AmbiguousValue, Formats
+from batch_celery.model.items import BadRecord, Late, Origin, Reader
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+MAX_RECORD_SIZE = 8 << 20
+_BLOCK_SIZE = 1 << 16
+
+
+@dataclass
+class _Page:
+    """A parsed block without its items, which is all that is needed to say where they stood."""
+
+    path: str
+    layout: Layout
+    block: Block
+    count: int
+
+    @cached_property
+    def places(self) -> Places:
+        return Places(self.block, self.layout, self.count)
+
+    def origin(self, index: int) -> Origin:
+        record = self.places[index]
+        return Origin(self.path, record.line, record.data.decode().rstrip("\r\n"), self.layout.header)
+
+    def error(self, index: int, fault: Exception) -> Exception:
+        origin = self.origin(index)
+        message = f"{self.path}, line {origin.line}: {str(fault).rstrip('.')}."
+        is_about_record = isinstance(fault, ValueError) and not isinstance(fault, AmbiguousValue)
+        return BadRecord(message, origin) if is_about_record else InputError(message)
+
+
+class FileReader(Reader[Any]):
+    """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
+
+    _next: int
+    """The index in the page of the record to deliver next."""
+
+    def __init__(
+        self, path: Late[Paths], row: RowType | None, formats: Formats, encoding: str, footer: int | None, limit: int
+    ) -> None:
+        try:
+            "text".encode(encoding)
+        except LookupError:
+            raise DefinitionError(f"There is no encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
+        if footer is not None and footer < 0:
+            raise DefinitionError(f"footer is the number of rows to leave out at the end, so it cannot be {footer}.")
+        if limit < 1:
+            raise DefinitionError(f"max_record_size must be at least 1 byte, not {limit}.")
+        self.path = path
+        self.shape = None if row is None else Shape(row)
+        self.formats = formats
+        self.encoding = encoding
+        self.footer = footer
+        self.max_record_size = limit
+        self._file: TextFile | None = None
+
+    def layout(self, file: TextFile) -> Layout:
+        raise NotImplementedError
+
+    def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
+        spans = self._survey(ctx, grid_size)
+        return {
+            f"part{number:0{len(str(len(spans)))}}": {"file_span": list(span)} for number, span in enumerate(spans, 1)
+        }
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        if checkpoint is not None:
+            spans = [Span(*span) for span in checkpoint["spans"]]
+        elif "file_span" in ctx.partition:
+            spans = [Span(*ctx.partition["file_span"])]
+        else:
+            spans = self._survey(ctx, 1)
+        if len(spans) == 1 and not os.path.exists(spans[0].path):
+            # The file may have moved, with the step told where. Its fingerprint shows whether it is the same one.
+            with suppress(InputError):
+                paths = find_files(self.path, ctx)
+                spans = [spans[0]._replace(path=paths[0])] if len(paths) == 1 else spans
+        self._spans = spans
+        self._delivered: list[tuple[_Page, int, int]] = []
+        index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
+        for span in spans[:index]:
+            if os.path.exists(span.path):  # A finished file may have been archived.
+                with closing(TextFile(span.path, self.encoding)) as file:
+                    file.expect(span.fingerprint)
+        self._enter(index, offset, line)
+
+    def read(self) -> Any:
+        items: list[Any] = []
+        self.read_into(items, 1)
+        return items[0] if items else None
+
+    def read_into(self, items: list[Any], limit: int) -> None:
+        while limit > 0 and (self._next < len(self._items) or self._turn_page()):
+            first, page = self._next, self._page
+            stop = min(first + limit, self._faults[-1][0] if self._faults else page.count)
+            if stop == first:
+                fault = self._faults[-1][1]
+                error = page.error(first, fault)
+                if isinstance(error, BadRecord):
+                    self._faults.pop()
+                    self._next += 1
+                # The message holds all that a ValueError said, and as the root cause it would hide the line.
+                raise error from (None if isinstance(fault, ValueError) else fault)
+            items += self._items[first:stop]
+            self._delivered.append((page, first, stop - first))
+            self._next = stop
+            limit -= stop - first
+
+    def checkpoint(self) -> Any:
+        self._delivered = []
+        block = self._page.block
+        if self._next < self._page.count:
+            _, offset, line = self._page.places[self._next]
+        else:
+            offset, line = block.offset + len(block.data), block.line + count_lines(block.data)
+        return {"spans": [list(span) for span in self._spans], "at": [self._index, offset, line]}
+
+    def locate(self, index: int) -> Origin | None:
+        for page, first, count in self._delivered:
+            if index < count:
+                return page.origin(first + index)
+            index -= count
+        return None
+
+    def progress(self) -> float | None:
+        sizes = [span.end - span.start for span in self._spans]
+        block, count = self._page.block, self._page.count
+        offset = block.offset + len(block.data) * (self._next / count if count else 1)
+        done = sum(sizes[: self._index]) + offset - self._spans[self._index].start
+        return min(1.0, done / sum(sizes)) if sum(sizes) else 1.0
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def outcomes(self, ctx: StepContext) -> Iterator[tuple[int, Any]]:
+        """Go through the whole input, without `open`: each record's line, with its item or else its error."""
+        for span in self._survey(ctx, 1):
+            with closing(TextFile(span.path, self.encoding)) as file:
+                layout = self.layout(file)
+                for block in self._blocks_of(file, layout, span.start, span.line, span.end):
+                    faults: Faults = {}
+                    items = layout.parse(block.data, faults)
+                    for index, (first, _) in enumerate(layout.extents(block.data)):
+                        yield block.line + first, faults.get(index, items[index])
+
+    def _survey(self, ctx: StepContext, grid_size: int) -> list[Span]:
+        paths = find_files(self.path, ctx)
+        sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
+        total, spans = sum(sizes) or 1, []
+        for path, size in zip(paths, sizes, strict=True):
+            with closing(TextFile(path, self.encoding)) as file:
+                parts = max(1, round(grid_size * size / total))
+                spans += survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
+        return spans
+
+    def _blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int) -> Iterator[Block]:
+        return read_blocks(file, layout, offset, line, end=end, size=_BLOCK_SIZE, limit=self.max_record_size)
+
+    def _enter(self, index: int, offset: int, line: int) -> None:
+        span = self._spans[index]
+        self.close()
+        file = self._file = TextFile(span.path, self.encoding)
+        file.expect(span.fingerprint)
+        layout = self.layout(file)
+        now, footer = framing(file, layout), self.footer or 0
+        if now == span.framing and footer > span.footer:
+            # A totals row may come to light only when it is reached. Leaving it out is safe as long as it is unread.
+            (whole,) = survey(file, layout, parts=1, footer=footer, limit=self.max_record_size)
+            if offset <= (end := max(span.start, min(span.end, whole.end))):
+                span = self._spans[index] = span._replace(end=end, footer=footer)
+        if (now, footer) != (span.framing, span.footer):
+            raise InputError(
+                f"This job began to read {span.path} as [{span.framing}, footer={span.footer}] and cannot go on as "
+                f"[{now}, footer={footer}]. Restart with the earlier options, or remove what was loaded and launch "
+                "with --new."
+            )
+        self._index = index
+        self._blocks = self._blocks_of(file, layout, offset, line, span.end)
+        self._load(span.path, layout, Block(b"", offset, line))
+
+    def _load(self, path: str, layout: Layout, block: Block) -> None:
+        faults: Faults = {}
+        self._items: Sequence[Any] = layout.parse(block.data, faults) if block.data else []
+        self._faults = sorted(faults.items(), reverse=True)
+        self._page = _Page(path, layout, block, len(self._items))
+        self._next = 0
+
+    def _turn_page(self) -> bool:
+        while self._next == len(self._items):
+            if (block := next(self._blocks, None)) is not None:
+                self._load(self._page.path, self._page.layout, block)
+            elif self._page.block.offset + len(self._page.block.data) < self._spans[self._index].end:
+                # A generator that raised is finished, and that must not pass for the end of the input.
+                raise InputError(f"Reading {self._page.path} broke off before its end. Restart the job.")
+            elif self._index + 1 < len(self._spans):
+                span = self._spans[self._index + 1]
+                self._enter(self._index + 1, span.start, span.line)
+            else:
+                return False
+        return True

@@ -1,0 +1,45 @@
+"""Tells whether a file still holds the bytes that it held when a job began."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+
+# Digests by stamp, so that a process reads a copied file once and not once for each partition.
+_known: dict[str, str] = {}
+
+
+def stamp(fd: int) -> str:
+    """A cheap value that every write changes, as do a copy and a touch."""
+    status = os.fstat(fd)
+    return f"{status.st_size:x}.{status.st_ino:x}.{status.st_mtime_ns:x}.{status.st_ctime_ns:x}"
+
+
+def fingerprint(fd: int) -> str:
+    """A digest of the bytes, and the stamp that vouches for it."""
+    before, settled = stamp(fd), _is_settled(fd)
+    if (digest := _known.get(before)) is None:
+        hasher, offset = hashlib.sha1(usedforsecurity=False), 0
+        while data := os.pread(fd, 1 << 22, offset):
+            hasher.update(data)
+            offset += len(data)
+        digest = hasher.hexdigest()[:24]
+    if not settled or stamp(fd) != before:
+        return f"{digest}/"
+    if len(_known) >= 1000:
+        _known.clear()
+    _known[before] = digest
+    return f"{digest}/{before}"
+
+
+def matches(fd: int, earlier: str) -> bool:
+    digest, _, earlier_stamp = earlier.partition("/")
+    return stamp(fd) == earlier_stamp or fingerprint(fd).startswith(digest)
+
+
+def _is_settled(fd: int) -> bool:
+    # A second write within one tick of the file system's clock would leave the stamp as it is.
+    changed = os.fstat(fd).st_ctime_ns
+    tick = 0.05 if changed % 10**9 else 2
+    return time.time() - changed / 1e9 > tick

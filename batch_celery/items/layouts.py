@@ -1,0 +1,114 @@
+"""What the file readers need to know about a format, and how a file is cut into blocks of whole records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from batch_celery.errors import InputError
+from batch_celery.items.text_files import TextFile
+
+Faults: TypeAlias = dict[int, Exception]
+"""What is wrong with a block's records, by their index. Such a record keeps its place among the items."""
+
+
+class Block(NamedTuple):
+    """Whole records, with the offset and line number at which they start."""
+
+    data: bytes
+    offset: int
+    line: int
+
+
+class Layout:
+    """The arrangement of one file. This base class has one record a line, and ignores blank lines."""
+
+    def __init__(self, start: int, line: int, header: str | None = None) -> None:
+        self.start = start
+        """The offset after the header."""
+        self.line = line
+        self.header = header
+
+    def framing(self) -> str:
+        """The settings that decide where records start. Stored offsets hold only as long as these do."""
+        return f"records from line {self.line}"
+
+    def cut(self, data: bytes, end: int) -> int:
+        """The length of the whole records in `data[:end]`."""
+        return line_start(data, end)
+
+    def open_quote(self, data: bytes) -> int | None:
+        """Where a quote opens that `data` does not close."""
+        return None
+
+    def extents(self, data: bytes) -> list[tuple[int, int]]:
+        """For each record that is not blank, the range of lines that it takes."""
+        return [(index, index + 1) for index, line in enumerate(data.splitlines()) if line.strip()]
+
+    def label(self, record: bytes) -> str:
+        """The first text in a record, which gives a totals row away."""
+        return ""
+
+    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
+        """An item for each record that is not blank."""
+        raise NotImplementedError
+
+
+class Places:
+    """Finds the records of a block. Built only for a checkpoint or an error, so reading keeps no books."""
+
+    def __init__(self, block: Block, layout: Layout, count: int | None = None) -> None:
+        self._block = block
+        self._lines = block.data.splitlines(keepends=True)
+        self._extents = None if count == len(self._lines) else layout.extents(block.data)
+
+    def __len__(self) -> int:
+        return len(self._lines if self._extents is None else self._extents)
+
+    def __getitem__(self, index: int) -> Block:
+        first, stop = (index, index + 1) if self._extents is None else self._extents[index]
+        offset = self._block.offset + sum(map(len, self._lines[:first]))
+        return Block(b"".join(self._lines[first:stop]), offset, self._block.line + first)
+
+
+def line_start(data: bytes, position: int) -> int:
+    feed = data.rfind(b"\n", 0, position) + 1
+    return max(feed, data.rfind(b"\r", feed, position) + 1)
+
+
+def count_lines(data: bytes) -> int:
+    """The number of line ends of any kind."""
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+
+
+def read_blocks(
+    file: TextFile, layout: Layout, offset: int, line: int, *, end: int | None, size: int, limit: int
+) -> Iterator[Block]:
+    """Blocks of about `size` bytes from `offset`, where a record starts. No record may be longer than `limit`."""
+    file.seek(offset)
+    data = b""
+    while True:
+        # Doubling keeps the cost of a long record linear.
+        wanted = min(max(size, len(data)), limit + 1 - len(data))
+        more = file.read(wanted if end is None else min(wanted, end - offset - len(data)))
+        if not more:
+            break
+        data += more
+        # A last \r may be half of a line end.
+        if length := layout.cut(data, len(data) - data.endswith(b"\r")):
+            block, data = Block(data[:length], offset, line), data[length:]
+            yield block
+            offset, line = offset + length, line + count_lines(block.data)
+        elif len(data) > limit:
+            cause = "" if layout.open_quote(data) is None else " It opens a quote that may never be closed."
+            raise InputError(
+                f"{file.path}, line {line}: the record is longer than the limit of {limit:,} bytes.{cause} "
+                "Mend the file or, if the record is right, raise max_record_size."
+            )
+    if (quote := layout.open_quote(data)) is not None:
+        raise InputError(
+            f"{file.path}, line {line + count_lines(data[:quote])}: a quote opens here and is never closed. "
+            "Mend the file or, if its quotes are plain text, set quotechar=''."
+        )
+    if data:
+        yield Block(data, offset, line)

@@ -1,0 +1,140 @@
+"""What a row is to become: the fields of a dataclass, a pydantic model or a mapping of names to types."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import types
+import typing
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, NotRequired, TypeAlias, get_args, get_origin
+
+import pydantic
+
+from batch_celery.errors import DefinitionError
+from batch_celery.items.values import TYPES
+
+RowType: TypeAlias = type | Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    name: str
+    kind: type | None
+    """One of the types that `values` parses, or None if `convert` does the work."""
+    convert: Callable[[Any], Any]
+    nullable: bool
+    required: bool
+    """Whether the input must have it."""
+    default: Callable[[], Any] | None
+
+    def empty(self) -> Any:
+        """The value of an empty cell."""
+        if self.nullable:
+            return None
+        if self.default is None:
+            raise ValueError("a value is needed, but it is empty")
+        return self.default()
+
+
+class Shape:
+    """The fields of a row type, and the way to make one."""
+
+    def __init__(self, row: RowType) -> None:
+        self.build: Callable[[dict[str, Any]], Any] | None = None
+        """Makes the item from a dict of its values. None if that dict is the item."""
+        if isinstance(row, Mapping):
+            self.fields = [_field(name, hint) for name, hint in row.items()]
+        elif isinstance(row, type) and issubclass(row, pydantic.BaseModel):
+            self.fields = _model_fields(row)
+            self.build = partial(row.model_validate, by_alias=True)
+        elif isinstance(row, type) and dataclasses.is_dataclass(row):
+            hints = typing.get_type_hints(row, include_extras=True)
+            self.fields = [_field(f.name, hints[f.name], _default(f)) for f in dataclasses.fields(row) if f.init]
+            self.build = lambda values: row(**values)
+        else:
+            raise DefinitionError(f"row must be a dataclass, a pydantic model or a mapping of names to types: {row!r}.")
+        if not self.fields:
+            raise DefinitionError(f"row must have at least one field: {row!r}.")
+
+    def match(self, names: Sequence[str]) -> dict[int, Field]:
+        """The field for each name that has one, by position. Case, spaces and hyphens count only to break a tie."""
+        exact = {field.name: field for field in self.fields}
+        found = {index: exact.pop(name) for index, name in enumerate(names) if name in exact}
+        loose = [_loosely(name) if index not in found else None for index, name in enumerate(names)]
+        wanted = [_loosely(name) for name in exact]
+        for key, field in zip(wanted, exact.values(), strict=True):
+            if key and loose.count(key) == 1 and wanted.count(key) == 1:
+                found[loose.index(key)] = field
+        return dict(sorted(found.items(), key=lambda pair: self.fields.index(pair[1])))
+
+
+def reason(error: Exception) -> str:
+    """An error of user code or of pydantic, on one line."""
+    if isinstance(error, pydantic.ValidationError):
+        return "; ".join(
+            f"column {'.'.join(map(str, problem['loc']))!r}: {problem['msg']}"
+            if problem["loc"]
+            else f"{problem['msg']}, but it is {problem['input']!r:.60}"
+            for problem in error.errors()
+        )
+    return str(error) if isinstance(error, ValueError) else repr(error)
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _default(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory
+    return None if field.default is dataclasses.MISSING else lambda: field.default
+
+
+def _model_fields(model: type[pydantic.BaseModel]) -> list[Field]:
+    decorators = model.__pydantic_decorators__.field_validators.values()
+    raw = {name for decorator in decorators if decorator.info.mode != "after" for name in decorator.info.fields}
+    early = (pydantic.BeforeValidator, pydantic.WrapValidator, pydantic.PlainValidator)
+    fields = []
+    for name, info in model.model_fields.items():
+        column = info.validation_alias if isinstance(info.validation_alias, str) else name
+        default = None if info.is_required() else partial(info.get_default, call_default_factory=True)
+        hint, nullable = _without_none(info.annotation)
+        # A validator that comes before the type's own is there to see the text as it stands.
+        wants_text = bool(raw & {name, "*"}) or any(isinstance(extra, early) for extra in info.metadata)
+        kind = hint if hint in TYPES and not wants_text else None
+        fields.append(Field(column, kind, _same, nullable, default is None, default))
+    return fields
+
+
+def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Field:
+    required = default is None and get_origin(hint) is not NotRequired
+    hint, nullable = _without_none(get_args(hint)[0] if get_origin(hint) is NotRequired else hint)
+    if hint in TYPES:
+        return Field(name, hint, _same, nullable, required, default)
+    if isinstance(hint, types.FunctionType | types.BuiltinFunctionType | types.MethodType | partial):
+        return Field(name, None, hint, True, required, default)
+    try:
+        return Field(name, None, pydantic.TypeAdapter(hint).validate_python, nullable, required, default)
+    except pydantic.PydanticUserError:
+        raise DefinitionError(
+            f"Field {name!r} has the type {hint!r}, which cannot be made from text. Read it as str, and convert it in "
+            "the processor."
+        ) from None
+
+
+def _without_none(hint: Any) -> tuple[Any, bool]:
+    if get_origin(hint) is Annotated and all(isinstance(extra, str) for extra in get_args(hint)[1:]):
+        return _without_none(get_args(hint)[0])
+    if hasattr(hint, "__supertype__"):  # A NewType.
+        return _without_none(hint.__supertype__)
+    if get_origin(hint) in (typing.Union, types.UnionType) and type(None) in get_args(hint):
+        others = [member for member in get_args(hint) if member is not type(None)]
+        return _without_none(others[0])[0] if len(others) == 1 else hint, True
+    return hint, False
+
+
+def _same(value: Any) -> Any:
+    return value

@@ -1,0 +1,92 @@
+"""One quick pass over a file before any row is read: it checks the text, and finds where the file can be split."""
+
+from __future__ import annotations
+
+import os
+import re
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from batch_celery.errors import InputError
+from batch_celery.items import fingerprints
+from batch_celery.items.layouts import Block, Layout, Places, read_blocks
+from batch_celery.items.text_files import TextFile
+
+# A partition of a compressed or recoded file must read through all that lies before it.
+_MOST_PARTS_WITHOUT_SEEK = 8
+_WORD = re.compile(rb"[0-9A-Za-z]")
+_TOTAL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt(summe)?|totale|totaal|合计|合計)( ?\(.*\))? ?:?|totals? ?:.*",
+    re.IGNORECASE,
+)
+
+
+class Span(NamedTuple):
+    """A run of whole records in one file. Plans and checkpoints store it as a list."""
+
+    path: str
+    start: int
+    line: int
+    end: int
+    fingerprint: str
+    framing: str
+    footer: int
+
+
+def framing(file: TextFile, layout: Layout) -> str:
+    return f"{file.encoding}, {layout.framing()}"
+
+
+def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, limit: int) -> list[Span]:
+    """Split the file's records, less the last `footer`, into at most `parts` spans of about equal size."""
+    if not file.is_plain:
+        parts = min(parts, _MOST_PARTS_WITHOUT_SEEK)
+    size = max(1, min(1 << 20, os.fstat(file.fd).st_size // (parts * 32)))
+    marks, end = [(layout.start, layout.line)], layout.start
+    tail: deque[Block] = deque(maxlen=footer or 1)
+    before = fingerprints.stamp(file.fd)
+    with file.explaining(), ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(fingerprints.fingerprint, file.fd)  # Hashing frees the GIL, so it runs beside the scan.
+        for block in read_blocks(file, layout, layout.start, layout.line, end=None, size=size, limit=limit):
+            if not block.data.isascii():
+                block.data.decode()
+            marks.append((block.offset, block.line))
+            end = block.offset + len(block.data)
+            if _WORD.search(block.data) or layout.extents(block.data):
+                tail.append(block)
+        fingerprint = hashing.result()
+    if fingerprints.stamp(file.fd) != before:
+        raise InputError(f"{file.path} changed while it was being read. Restart once it is written in full.")
+
+    if footer:
+        last = _last_records(tail, layout, footer)
+        if len(last) < footer:
+            raise InputError(f"{file.path} has {len(last)} records, which is fewer than footer={footer}.")
+        end = last[0].offset
+    elif footer is None:
+        for record in _last_records(tail, layout, 1):
+            if _TOTAL.fullmatch(label := layout.label(record.data)):
+                raise InputError(
+                    f"{file.path}, line {record.line}: the last row starts with {label!r}, like a totals row. "
+                    "Set footer=1 to leave it out, or footer=0 to read it as data."
+                )
+
+    marks = marks[: max(1, bisect_left(marks, (end, 0)))]
+    targets = (layout.start + (end - layout.start) * part // parts for part in range(parts))
+    starts = sorted({marks[min(bisect_left(marks, (target, 0)), len(marks) - 1)] for target in targets})
+    ends = [offset for offset, _ in starts[1:]] + [end]
+    return [
+        Span(file.path, start, line, stop, fingerprint, framing(file, layout), footer or 0)
+        for (start, line), stop in zip(starts, ends, strict=True)
+    ]
+
+
+def _last_records(blocks: Iterable[Block], layout: Layout, count: int) -> list[Block]:
+    records: list[Block] = []
+    for block in blocks:
+        places = Places(block, layout)
+        records += (places[index] for index in range(max(0, len(places) - count), len(places)))
+    return records[-count:]

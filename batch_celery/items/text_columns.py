@@ -1,0 +1,129 @@
+"""Makes items from rows of text, a whole column at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from batch_celery.errors import InputError
+from batch_celery.items.layouts import Faults
+from batch_celery.items.rows import Field, Shape, reason
+from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
+
+
+class Columns:
+    """The columns of one file, bound to the fields of the row type. Without one, items are dicts of text."""
+
+    def __init__(self, names: Sequence[str], shape: Shape | None) -> None:
+        self._names = names
+        self._build = shape.build if shape else None
+        self.fields = shape.match(names) if shape else {}
+        self._used = list(self.fields) if shape else [index for index, name in enumerate(names) if name]
+        self._make = _dict_maker(tuple(self.fields[index].name if shape else names[index] for index in self._used))
+        self._parsers: dict[int, _Parser] = {}
+        self._shape = shape
+
+    def check(self, where: str, ignore_extra: bool | None) -> None:
+        """Fail if a field has no column, or if a column's values would be dropped against the user's intent."""
+        if self._shape is None:
+            return
+        absent = [field for field in self._shape.fields if field not in self.fields.values()]
+        extra = [name for index, name in enumerate(self._names) if name and index not in self.fields]
+        if (missing := [field.name for field in absent if field.required]) or not self.fields:
+            raise InputError(
+                f"{where}: the columns are {_some(self._names)}, without "
+                f"{_some(missing or [field.name for field in absent])}. Mend the names, set header_line if they are "
+                "on another line, or give them in columns."
+            )
+        # Beside an absent field, an unknown column may well be that field misspelt.
+        if extra and (ignore_extra is False or (ignore_extra is None and absent)):
+            raise InputError(
+                f"{where}: there is no place for {_some(extra)} among "
+                f"{_some([field.name for field in self._shape.fields])}. Mend the names, or set ignore_extra=True to "
+                "leave those values out."
+            )
+
+    def use(self, formats: Formats, sample: Sequence[Sequence[str]], mark_if_unseen: str | None) -> None:
+        """Choose the parsers. The sample is the head of the file, so that every partition chooses alike."""
+        numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
+        texts = {row[index] for row in sample for index in numeric}
+        formats = formats.seeing((text for text in texts if "." in text or "," in text), mark_if_unseen)
+        self._parsers = {index: _Parser(field, formats) for index, field in self.fields.items()}
+
+    def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> list[Any]:
+        values = [
+            self._parsers[index](columns[index], self._names[index], faults) if self._parsers else columns[index]
+            for index in self._used
+        ]
+        items = list(map(self._make, *values))
+        return items if self._build is None else build_all(self._build, items, faults)
+
+
+def build_all(build: Callable[[dict[str, Any]], Any], rows: list[Any], faults: Faults) -> list[Any]:
+    """Replace each dict that is not at fault with the user's own type."""
+    for index, values in enumerate(rows):
+        if index not in faults:
+            try:
+                rows[index] = build(values)
+            except Exception as error:
+                faults[index] = as_fault(error)
+    return rows
+
+
+def as_fault(error: Exception, column: str | None = None) -> Exception:
+    """Word an error. Only a ValueError is the record's fault; any other is a bug, and stops the step."""
+    message = reason(error) if column is None else f"column {column!r}: {reason(error)}"
+    if isinstance(error, ValueError):
+        return AmbiguousValue(message) if isinstance(error, AmbiguousValue) else ValueError(message)
+    fault = RuntimeError(message)
+    fault.__cause__ = error
+    return fault
+
+
+class _Parser:
+    """Converts one column: all at once if it is clean, else value by value."""
+
+    def __init__(self, field: Field, formats: Formats) -> None:
+        self._field = field
+        self._one = parser(field.kind, formats) if field.kind else field.convert
+        self._all = column_parser(field.kind, formats) if field.kind else None
+
+    def __call__(self, texts: Sequence[str], name: str, faults: Faults) -> Sequence[Any]:
+        field = self._field
+        if field.kind is str:
+            if all(texts) or not (field.nullable or field.default):
+                return texts
+            return [text or field.empty() for text in texts]
+        if self._all is not None:
+            try:
+                if all(texts):
+                    return self._all(texts)
+                if field.nullable:
+                    take = iter(self._all(list(filter(None, texts)))).__next__
+                    return [take() if text else None for text in texts]
+            except ValueError:
+                pass
+        values: list[Any] = [None] * len(texts)
+        for index, text in enumerate(texts):
+            if index not in faults:
+                try:
+                    values[index] = self._one(text) if text.strip() else field.empty()
+                except Exception as error:
+                    faults[index] = as_fault(error, name)
+        return values
+
+
+@lru_cache(64)
+def _dict_maker(keys: tuple[str, ...]) -> Callable[..., dict[str, Any]]:
+    """A function from values to a dict, three times as fast as `dict(zip(...))`. No name is part of its source."""
+    numbers = range(len(keys))
+    source = f"lambda {', '.join(f'v{n}' for n in numbers)}: {{{', '.join(f'k{n}: v{n}' for n in numbers)}}}"
+    maker: Callable[..., dict[str, Any]] = eval(source, {f"k{n}": keys[n] for n in numbers})
+    return maker
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:20])
+    return shown if len(names) <= 20 else f"{shown} and {len(names) - 20} more"

@@ -1,0 +1,147 @@
+"""Finds input files, and reads each as UTF-8 bytes, whatever its compression and encoding."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
+
+from batch_celery.errors import InputError
+from batch_celery.items import fingerprints
+from batch_celery.model.items import Late, resolve
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""A file, a pattern with `*` or `?`, or a list of those."""
+
+HEAD_SIZE = 1 << 18
+
+# No real text holds a lone surrogate, so it marks the place of bytes that do not decode.
+_MARK = "\udcff"
+codecs.register_error("batch_celery.mark", lambda error: (_MARK, cast(UnicodeDecodeError, error).end))
+
+
+def is_pattern(path: str) -> bool:
+    return ("*" in path or "?" in path) and not os.path.exists(path)
+
+
+def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
+    """Absolute paths, each once: a list keeps its order, and a pattern's matches are sorted."""
+    paths: Any = resolve(given, ctx)
+    found: list[str] = []
+    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        matches = sorted(filter(os.path.isfile, glob.glob(path, recursive=True))) if is_pattern(path) else [path]
+        if not matches:
+            raise InputError(
+                f"No file matches {os.path.abspath(path)}. Check the pattern, and that workers can see it."
+            )
+        found += map(os.path.abspath, matches)
+    if not found:
+        raise InputError("The list of input files is empty. Give at least one.")
+    return list(dict.fromkeys(found))
+
+
+class TextFile:
+    """An open file. Offsets count the bytes of its text in UTF-8, which for most files are its own bytes."""
+
+    def __init__(self, path: str, encoding: str) -> None:
+        self.path = path
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        self.is_gzip = path.lower().endswith(".gz")
+        self.is_plain = self.encoding == "utf-8" and not self.is_gzip
+        if not os.path.isfile(path):
+            what = "is not a regular file, so it cannot be read twice" if os.path.exists(path) else "does not exist"
+            raise InputError(f"{path} {what}. Give the path of a file that every worker can see.")
+        with self.explaining():
+            self._raw = open(path, "rb")  # noqa: SIM115
+        self.fd = self._raw.fileno()
+        self._stamp = fingerprints.stamp(self.fd)
+        self._fingerprint: str | None = None
+        self._text: io.TextIOWrapper | None = None
+        self._ahead = b""
+
+    def close(self) -> None:
+        self._raw.close()
+
+    def expect(self, fingerprint: str) -> None:
+        """Fail unless the file has these bytes, now and at every later read."""
+        self._fingerprint = fingerprint
+        with self.explaining():
+            if not fingerprints.matches(self.fd, fingerprint):
+                raise InputError(
+                    f"{self.path} has changed since this job began to read it, so going on could lose or repeat rows. "
+                    "Put the earlier file back and restart, or remove what was loaded and launch with --new."
+                )
+
+    def seek(self, offset: int) -> None:
+        if self.is_plain:
+            self._raw.seek(offset)
+            return
+        self._rewind("strict")
+        while offset and (data := self.read(min(offset, 1 << 20))):
+            offset -= len(data)
+
+    def read(self, size: int) -> bytes:
+        """Return `size` bytes, or fewer at the end."""
+        with self.explaining():
+            if self._text is None:
+                data = self._raw.read(size)
+            else:
+                data = self._ahead + self._text.read(max(0, size - len(self._ahead))).encode()
+                data, self._ahead = data[:size], data[size:]
+            # Checked after the read, so that no byte of a changed file gets out.
+            if self._fingerprint is not None and (stamp := fingerprints.stamp(self.fd)) != self._stamp:
+                self.expect(self._fingerprint)
+                self._stamp = stamp
+        return data
+
+    def head(self) -> tuple[int, list[str], bool]:
+        """The length of the byte order mark, the first whole lines, and whether they are all that there is."""
+        self.seek(0)
+        data = self.read(HEAD_SIZE)
+        start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
+        lines, is_all = data[start:].splitlines(keepends=True), len(data) < HEAD_SIZE
+        if is_all and not data[start:].strip():
+            raise InputError(f"{self.path} is empty. Check the export that made it.")
+        with self.explaining():
+            return start, [line.decode() for line in (lines if is_all else lines[:-1])], is_all
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turn errors of reading and decoding into ones that say where, and what to do."""
+        try:
+            yield
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.path}, line {self._undecodable_line()}: the bytes are not {self.encoding} text. Set encoding "
+                "to the one the file was saved in, such as encoding='cp1252' or encoding='utf-16'."
+            ) from error
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{self.path} is not a whole gzip file ({error}). Fetch it again.") from error
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be read: {error.strerror}. Mend that and restart.") from error
+
+    def _rewind(self, errors: str) -> io.TextIOWrapper:
+        if self._text is not None:
+            self._text.detach()  # Or collecting it would close the file.
+        self._raw.seek(0)
+        stream = cast(IO[bytes], gzip.GzipFile(fileobj=self._raw)) if self.is_gzip else self._raw
+        self._text, self._ahead = io.TextIOWrapper(stream, self.encoding, errors, newline=""), b""
+        return self._text
+
+    def _undecodable_line(self) -> int:
+        line, text = 1, self._rewind("batch_celery.mark")
+        try:
+            while (part := text.readline(1 << 20)) and _MARK not in part:
+                line += part.endswith(("\n", "\r"))
+        except (UnicodeError, OSError, EOFError, zlib.error):
+            pass  # It fails on this line in some other way too.
+        return line
