@@ -1,0 +1,244 @@
+"""Fits values to a table's column, a whole chunk at a time, so that every database stores the same thing."""
+
+from __future__ import annotations
+
+import enum
+import json
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from numbers import Integral, Real
+from operator import attrgetter
+from types import NoneType
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from sqlalchemy.types import TypeEngine
+
+from batch_celery.errors import StepError
+from batch_celery.items.values import TYPES, Formats, column_parser, parser
+
+
+class UnfitValue(ValueError):
+    """A value does not fit its column. `index` is its item's place among those given to `write`."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class Values(NamedTuple):
+    """One column of a chunk, with the types that occur in it."""
+
+    values: Sequence[Any]
+    types: set[type]
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> Values:
+        return cls(values, set(map(type, values)))
+
+
+# The first match counts: an Enum is also a String.
+_KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
+    (sa.Enum, enum.Enum),
+    (sa.String, str),
+    (sa.Boolean, bool),
+    (sa.Integer, int),
+    (sa.Float, float),
+    (sa.Numeric, Decimal),
+    (sa.DateTime, datetime),
+    (sa.Date, date),
+    (sa.Time, time),
+    (sa.Uuid, UUID),
+    (sa.JSON, dict),
+    (sa.ARRAY, list),
+]
+
+# MySQL reads what is given for a TIMESTAMP in the session's zone. Winter and summer are both tried.
+_SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
+
+
+class TargetColumn:
+    """A column that is written to. `kind` is the Python type that it stores, or None if that is not known."""
+
+    def __init__(self, column: sa.Column[Any], connection: sa.Connection, formats: Formats) -> None:
+        self.column = column
+        dialect = connection.dialect
+        self._postgres, self._mysql = dialect.name == "postgresql", dialect.name in ("mysql", "mariadb")
+        self._processor = column.type.dialect_impl(dialect).bind_processor(dialect)
+        self.custom = isinstance(column.type, sa.TypeDecorator) and not isinstance(column.type, sa.Interval)
+        self.type: Any = column.type.dialect_impl(dialect) if self.custom else column.type
+        while hasattr(self.type, "data_type") or (self.custom and isinstance(self.type, sa.TypeDecorator)):
+            self.type = self.type.impl_instance if isinstance(self.type, sa.TypeDecorator) else self.type.data_type
+        self.kind = _kind(self.type)
+        self.keeps_zone = self._postgres and getattr(self.type, "timezone", False)
+        zoned = self._mysql and isinstance(self.type, sa.TIMESTAMP)
+        self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
+        if self.kind is not None and self.kind in TYPES:
+            self._parse, self._parse_all = parser(self.kind, formats), column_parser(self.kind, formats)
+
+    def convert(self, values: Sequence[Any]) -> Values:
+        """Return the values as the column's SQLAlchemy type takes them, or raise `UnfitValue`."""
+        given = Values.of(values)
+        if self.custom or self.kind is None or self.is_native(given):
+            return given
+        if self.kind in TYPES and given.types <= {str, NoneType}:
+            with suppress(ValueError):  # The loop below finds the value at fault.
+                return self._from_texts(values)
+        converted = []
+        for index, value in enumerate(values):
+            try:
+                converted.append(None if value is None else self._from_any(value))
+            except (ValueError, OverflowError) as error:
+                raise UnfitValue(f"Column {self.column.name!r} of {self.column.table.name!r}: {error}", index) from None
+        return Values.of(converted)
+
+    def bind(self, given: Values) -> Values:
+        """Return converted values as the driver takes them."""
+        if (process := self._processor) is None:
+            return given
+        if self.kind is date and not self.custom:
+            return Values.of(map_distinct(process, given.values))
+        return Values.of(list(map(process, given.values)))
+
+    def is_native(self, given: Values) -> bool:
+        """Whether every database stores these values just as they are."""
+        if not given.types <= {self.kind, NoneType}:
+            return False
+        if self.kind in (datetime, time) and not self.keeps_zone:
+            return not any(map(attrgetter("tzinfo"), filter(None, given.values)))
+        if self.kind in (float, Decimal) and not self._postgres:
+            return all(map(Decimal.is_finite if self.kind is Decimal else math.isfinite, filter(None, given.values)))
+        return self.kind is not UUID or bool(self.type.as_uuid)
+
+    def _from_texts(self, texts: Sequence[Any]) -> Values:
+        present = list(filter(None, texts))
+        parsed = self._parse_all(present) if present else []
+        if self.kind is Decimal:
+            self._check_scale(parsed)
+        elif self.kind in (datetime, time, UUID) and not self.is_native(Values(parsed, {self.kind})):
+            parsed = list(map(self._from_any, parsed))
+        types = set(map(type, parsed[:1]))
+        if len(present) == len(texts):
+            return Values(parsed, types)
+        following = iter(parsed)
+        return Values([next(following) if text else None for text in texts], types | {NoneType})
+
+    def _from_any(self, value: Any) -> Any:
+        if self.kind is enum.Enum:
+            return self._member(value)
+        if isinstance(value, enum.Enum):
+            value = value.value
+        if self.kind is str:
+            return _text(value, self.type.length)
+        if isinstance(value, str):
+            if not value.strip():
+                return None
+            value = _json(value) if self.kind in (dict, list) else self._parse(value)
+            if self.kind is Decimal:
+                self._check_scale([value])
+        if self.kind is dict:
+            return value
+        fitted = self._number(value) if self.kind in (bool, int, float, Decimal) else self._other(value)
+        if fitted is None:
+            raise ValueError(f"the {type(value).__name__} {value!r:.60} does not fit the type {self.type}")
+        return fitted
+
+    def _number(self, value: Any) -> Any:
+        if not isinstance(value, Real | Decimal):
+            return None
+        number = int(value) if isinstance(value, Integral) else value if isinstance(value, Decimal) else float(value)
+        if not math.isfinite(number) and (self.kind in (bool, int) or not self._postgres):
+            return None
+        if self.kind is float:
+            return float(number)
+        if self.kind is Decimal:
+            return Decimal(str(number))
+        if number != int(number):
+            return None
+        # MySQL's BOOLEAN is a small integer, which may hold more than 0 and 1.
+        return int(number) if isinstance(self.type, sa.Integer) else {0: False, 1: True}.get(int(number))
+
+    def _other(self, value: Any) -> Any:
+        if self.kind is datetime and isinstance(value, date):
+            moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+            return moment if self.keeps_zone or not moment.tzinfo else self._utc(moment)
+        if self.kind is date and isinstance(value, datetime):
+            return value.date() if value.time() == time() else None
+        if self.kind is time and isinstance(value, timedelta) and self._mysql:
+            return value
+        if self.kind is time and isinstance(value, time):
+            return value if self.keeps_zone or not value.tzinfo else None
+        if self.kind is UUID and isinstance(value, UUID):
+            return value if self.type.as_uuid else str(value)
+        if self.kind is list and isinstance(value, list | tuple):
+            return list(value)
+        return value if self.kind is date and isinstance(value, date) else None
+
+    def _utc(self, moment: datetime) -> datetime:
+        if not self._takes_utc:
+            raise StepError(
+                f"Column {self.column.name!r} is a TIMESTAMP and the session is not in UTC, so {moment} would be "
+                "shifted. Add init_command=SET time_zone='+00:00' to the database URL's query, URL-encoded."
+            )
+        return moment.astimezone(UTC).replace(tzinfo=None)
+
+    def _member(self, value: Any) -> Any:
+        names, members = self.type.enums, self.type.enum_class or ()
+        if members and isinstance(value, members):
+            return value
+        spellings = (value.value, value.name) if isinstance(value, enum.Enum) else (value,)
+        if found := [each for each in spellings if each in names] or [m for m in members if m.value == value]:
+            return found[0]
+        if value == "":
+            return None
+        raise ValueError(f"{value!r:.60} is not one of {', '.join(names)}")
+
+    def _check_scale(self, numbers: Sequence[Decimal]) -> None:
+        """Text is not rounded: "1.234" for a column of cents more likely means a thousand and more."""
+        if (scale := self.type.scale) is None and self.type.precision is None:
+            return
+        factor = 10 ** (scale or 0)
+        for number in numbers:
+            if factor % number.as_integer_ratio()[1]:
+                raise ValueError(
+                    f"{number} has more than the column's {scale or 0} decimal places. Round it in the processor or, "
+                    "if its mark groups thousands, name the decimal mark with the option decimal"
+                )
+
+
+def map_distinct(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    """Like `map`, with one call for each distinct value. Dates repeat, and are slow to format."""
+    results = {value: function(value) for value in set(values)}
+    return list(map(results.__getitem__, values))
+
+
+def _kind(sql_type: Any) -> type | None:
+    if type(sql_type).__name__ == "TINYINT" and sql_type.display_width == 1:
+        return bool
+    if type(sql_type).__name__ == "SET":
+        return None
+    return next((kind for base, kind in _KINDS if isinstance(sql_type, base)), None)
+
+
+def _text(value: Any, length: int | None) -> str:
+    if isinstance(value, UUID) and length == 32:
+        return value.hex  # How SQLAlchemy stores a Uuid where the database has no such type.
+    if isinstance(value, bool | dict | list):
+        with suppress(TypeError):
+            return json.dumps(value, ensure_ascii=False)  # MariaDB's JSON is a text column.
+    elif isinstance(value, str | Real | date | time | UUID):
+        return str(value)
+    elif isinstance(value, Decimal):
+        return format(value, "f")
+    raise ValueError(f"the {type(value).__name__} {value!r:.60} is not text")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{text!r:.60} is not JSON ({error}). Give a JSON string as json.dumps(text)") from None

@@ -1,0 +1,115 @@
+"""Writers made of other writers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.mappings import as_rows
+from batch_celery.model.items import Writer
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+AnyWriter: TypeAlias = "Writer[Any] | Callable[[Any, StepContext], object]"
+
+
+class _Function(Writer[Any]):
+    def __init__(self, function: Callable[[Any, StepContext], object]) -> None:
+        self.function = function
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        self._ctx = ctx
+
+    def write(self, items: Sequence[Any]) -> None:
+        self.function(items, self._ctx)
+
+
+class _Composite(Writer[Any]):
+    """Passes the whole protocol on to its children. Their checkpoints are stored under their names."""
+
+    def __init__(self, writers: Mapping[str, AnyWriter]) -> None:
+        if not writers:
+            raise DefinitionError(f"{type(self).__name__} needs at least one writer.")
+        for writer in writers.values():
+            if isinstance(writer, type) or not (isinstance(writer, Writer) or callable(writer)):
+                raise DefinitionError(f"{type(self).__name__} takes Writers or fn(items, ctx), not {writer!r}.")
+        self.writers = {name: w if isinstance(w, Writer) else _Function(w) for name, w in writers.items()}
+        self.sql_only = all(writer.sql_only for writer in self.writers.values())
+        self._opened: dict[str, Writer[Any]] = {}
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        self._opened = {}
+        saved = checkpoint or {}
+        if gone := sorted(saved.keys() - self.writers.keys()):
+            raise StepError(
+                f"Step {ctx.step_name!r} has unfinished output from the writers {gone}, which its "
+                f"{type(self).__name__} no longer has in that place. Restore them, or launch the job anew."
+            )
+        for name, writer in self.writers.items():
+            self._opened[name] = copy.copy(writer)
+            self._opened[name].open(ctx, saved.get(name))
+
+    def checkpoint(self) -> dict[str, Any]:
+        positions = {name: writer.checkpoint() for name, writer in self._opened.items()}
+        return {name: position for name, position in positions.items() if position is not None}
+
+    def rewind(self, checkpoint: Any) -> None:
+        for name, writer in self._opened.items():
+            writer.rewind(checkpoint.get(name))
+
+    def flush(self) -> None:
+        for writer in self._opened.values():
+            writer.flush()
+
+    def finish(self) -> None:
+        for writer in self._opened.values():
+            writer.finish()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for writer in self._opened.values():
+                stack.callback(writer.close)
+
+
+class MultiWriter(_Composite):
+    """Gives every item to each of its writers, in order. An item that one refuses is kept by none."""
+
+    def __init__(self, *writers: AnyWriter) -> None:
+        super().__init__({str(place): writer for place, writer in enumerate(writers, 1)})
+
+    def write(self, items: Sequence[Any]) -> None:
+        for writer in self._opened.values():
+            writer.write(items)
+
+
+class RoutingWriter(_Composite):
+    """Gives each item to `writers[route(item)]`, or else to `default`."""
+
+    def __init__(
+        self,
+        route: Callable[[Any], Hashable],
+        writers: Mapping[Any, AnyWriter],
+        *,
+        default: AnyWriter | None = None,
+    ) -> None:
+        self.route = route
+        # A writer that serves several routes is opened once, or it would write one file twice.
+        names = {id(default): "default"}
+        self._names = {key: names.setdefault(id(writer), repr(key)) for key, writer in writers.items()}
+        every = [*writers.values(), *([] if default is None else [default])]
+        super().__init__({names[id(writer)]: writer for writer in every})
+
+    def write(self, items: Sequence[Any]) -> None:
+        shares: dict[str, list[Any]] = {name: [] for name in self._opened}
+        for item in as_rows(items):
+            key = self.route(item)
+            if (name := self._names.get(key, "default")) not in shares:
+                raise ValueError(f"There is no writer for the route {key!r}, only for {list(self._names)}.")
+            shares[name].append(item)
+        for name, share in shares.items():
+            if share:
+                self._opened[name].write(share)

@@ -1,0 +1,67 @@
+"""Sees the items that a writer is given as mappings from name to value."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from batch_celery.errors import StepError
+
+Record = Mapping[str, Any]
+
+
+def is_batch(items: Any) -> bool:
+    """Recognise an Arrow batch or table without importing the optional package."""
+    return hasattr(items, "to_pylist")
+
+
+def as_rows(items: Any) -> Sequence[Any]:
+    rows: Sequence[Any] = items.to_pylist() if is_batch(items) else items
+    return rows
+
+
+def as_mappings(items: Any) -> Sequence[Record]:
+    rows = as_rows(items)
+    kinds = set(map(type, rows))
+    if kinds == {dict}:
+        return rows
+    views = {kind: _view(kind) for kind in kinds}
+    return [views[type(row)](row) for row in rows]
+
+
+@lru_cache(256)
+def _view(kind: type) -> Callable[[Any], Record]:
+    if issubclass(kind, Mapping):
+        return dict
+    if sa.inspect(kind, raiseerr=False) is not None:
+        return _orm_attributes
+    if hasattr(kind, "_asdict"):
+        return lambda row: row._asdict()
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]
+        return lambda item: {name: getattr(item, name) for name in names}
+    if issubclass(kind, BaseModel):
+        return lambda model: model.model_dump(by_alias=False)
+    raise StepError(
+        f"An item of type {kind.__name__} has no named values to write. Give the writer dicts, dataclasses, "
+        "named tuples, pydantic models or ORM objects."
+    )
+
+
+def _orm_attributes(item: Any) -> Record:
+    """The columns of a mapped object. As in the ORM, what a new object leaves at None is left to the defaults."""
+    state = sa.inspect(item)
+    names = [each.key for each in state.mapper.column_attrs if isinstance(each.expression, sa.Column)]
+    if state.has_identity:
+        return {name: getattr(item, name) for name in names}
+    defaulted = {name for name, column in state.mapper.columns.items() if name in names and _has_default(column)}
+    return {name: value for name in names if (value := state.dict.get(name)) is not None or name not in defaulted}
+
+
+def _has_default(column: sa.Column[Any]) -> bool:
+    return column.default is not None or column.server_default is not None

@@ -1,0 +1,125 @@
+"""Partitioners that cut a column's values or a span of days into ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, timedelta
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal
+
+import sqlalchemy as sa
+
+from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.keyset import bind_stored, check_comparable, raw, to_stored
+from batch_celery.items.values import parser
+from batch_celery.model.items import Late, resolve
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+Partitioner = Callable[["StepContext", int], dict[str, dict[str, Any]]]
+
+
+def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
+    """Cut `column` into ranges that hold equally many of the rows that match `where`, a condition or `fn(ctx)`.
+
+    A partition has `start` (included) and `end` (not included). The first and last ranges are open, marked by None.
+    """
+    column = _column(column)
+
+    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+        rows = sa.select(raw(column).label("value")).where(column.is_not(None))
+        if where is not None:
+            rows = rows.where(resolve(where, ctx))
+        with ctx.read_connection() as connection:
+            check_comparable(column, connection.dialect)
+            least = connection.scalar(rows.order_by(column).limit(1))
+            found = [value for (value,) in quantiles(connection, rows, [column], grid_size, offset=1)]
+        bounds = [None, *(to_stored(value) for value in dict.fromkeys(found) if value != least), None]
+        return numbered([{"column": str(column), "start": start, "end": end} for start, end in pairwise(bounds)])
+
+    return partitioner
+
+
+def date_ranges(
+    start: Late[date | str],
+    end: Late[date | str],
+    *,
+    every: Literal["day", "week", "month", "year"] | None = None,
+    column: Any = None,
+) -> Partitioner:
+    """Cut the days from `start` up to but not including `end` into calendar periods, or else into `grid_size` parts.
+
+    A partition is named after its first day, and has the dates `start` and `end`. A `SqlReader` keeps to the
+    partition's range of `column`.
+    """
+    if every not in (None, *_BEGINS):
+        raise DefinitionError(f"date_ranges' every must be one of {', '.join(_BEGINS)}, not {every!r}.")
+    named = {} if column is None else {"column": str(_column(column))}
+
+    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+        first, stop = _day(resolve(start, ctx)), _day(resolve(end, ctx))
+        if (count := (stop - first).days) <= 0:
+            raise StepError(f"date_ranges' end, {stop}, must be after its start, {first}. The end is not included.")
+        if every is None:
+            starts = sorted({first + timedelta(count * part // grid_size) for part in range(grid_size)})
+        else:
+            starts = [first, *filter(_BEGINS[every], (first + timedelta(n) for n in range(1, count)))]
+        return {str(a): {**named, "start": a, "end": b} for a, b in pairwise([*starts, stop])}
+
+    return partitioner
+
+
+def in_range(column: Any, ctx: StepContext) -> sa.ColumnElement[bool]:
+    """The condition that `column` lies in the running partition's range. NULL belongs to an open first range."""
+    if not {"start", "end"} <= ctx.partition.keys():
+        raise StepError(f"Step {ctx.step_name!r} has no range. Partition it with key_ranges or date_ranges.")
+    column, start, end = _column(column), ctx.partition["start"], ctx.partition["end"]
+    below = sa.true() if end is None else raw(column) < bind_stored(end)
+    if start is not None:
+        return sa.and_(raw(column) >= bind_stored(start), below)
+    return sa.or_(below, column.is_(None))
+
+
+def quantiles(connection: sa.Connection, rows: Any, order: Sequence[Any], parts: int, offset: int = 0) -> list[Any]:
+    """The last row of each of `parts` equal shares but the final one or, with `offset` 1, the row after it."""
+    total = connection.scalar(sa.select(sa.func.count()).select_from(rows.subquery())) or 0
+    parts = min(parts, total)
+    if parts < 2:
+        return []
+    ranked = rows.add_columns(sa.func.row_number().over(order_by=order).label("batch_rank")).subquery()
+    *columns, rank = ranked.columns
+    # Row n ends a share where n * parts / total passes a whole number.
+    place = rank - offset
+    ends = (place * parts % total < parts, place > 0, place < total)
+    return list(connection.execute(sa.select(*columns).where(*ends).order_by(rank)))
+
+
+def numbered(partitions: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    width = len(str(len(partitions)))
+    return {f"{number:0{width}}": partition for number, partition in enumerate(partitions, 1)}
+
+
+_BEGINS: dict[str, Callable[[date], bool]] = {
+    "day": lambda day: True,
+    "week": lambda day: day.weekday() == 0,
+    "month": lambda day: day.day == 1,
+    "year": lambda day: day.day == day.month == 1,
+}
+
+
+def _column(given: Any) -> Any:
+    column = given.__clause_element__() if hasattr(given, "__clause_element__") else given
+    if not isinstance(column, sa.ColumnElement):
+        raise DefinitionError(f"A range needs a column, such as payments.c.id or Payment.id, not {given!r}.")
+    return column
+
+
+def _day(value: Any) -> date:
+    try:
+        day = parser(date)(value) if isinstance(value, str) else value
+    except ValueError:
+        day = None
+    if not isinstance(day, date) or isinstance(day, datetime):
+        raise StepError(f"date_ranges needs dates, or text such as '2026-12-31', not {value!r}.")
+    return day

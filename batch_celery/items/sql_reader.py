@@ -1,0 +1,142 @@
+"""Reads the rows of a SELECT in pages, by key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.keyset import Keyset, is_entity, source_columns, to_stored
+from batch_celery.items.partitioners import in_range, numbered, quantiles
+from batch_celery.model.items import Late, Origin, Reader, resolve
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+
+class SqlReader(Reader[Any]):
+    """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
+
+    Each page begins after the last row's key, so the job may change or delete the rows that it reads, as long as it
+    leaves their key alone. The key is `key` or the select's ORDER BY, followed by the primary key.
+    """
+
+    def __init__(self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 2000) -> None:
+        if page_size < 1:
+            raise DefinitionError(f"SqlReader's page_size must be at least 1, not {page_size}.")
+        self.select = select
+        self.key = list(key) if isinstance(key, list | tuple) else [key]
+        self.page_size = page_size
+
+    def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+        keyset = Keyset.of(resolve(self.select, ctx), self.key)
+        with ctx.read_connection() as connection:
+            keyset.check(connection)
+            ends = quantiles(connection, keyset.select(*keyset.labels()), keyset.order(), grid_size)
+            bounds = [None, *map(_stored, ends), _last_key(connection, keyset)]
+        return numbered([{"key": keyset.names, "after": a, "through": b} for a, b in pairwise(bounds)])
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        self._ctx = ctx
+        self._keyset = keyset = Keyset.of(resolve(self.select, ctx), self.key)
+        saved = checkpoint
+        if {"key", "after", "through"} <= ctx.partition.keys():
+            saved = checkpoint or ctx.partition
+        elif ctx.partition_name is not None:
+            self._keep_to_partition(ctx)
+        if saved is None:
+            # Rows added later are left for the next run, so a job that adds to its own source still ends.
+            with ctx.read_connection() as connection:
+                keyset.check(connection)
+                saved = {"key": keyset.names, "after": None, "through": _last_key(connection, keyset)}
+        elif saved["key"] != keyset.names:
+            raise InputError(
+                f"Step {ctx.step_name!r} began reading in the order {saved['key']}, but its key is now {keyset.names}. "
+                "Restore the key, or abandon this execution and launch a new one."
+            )
+        self._after: Sequence[Any] | None = saved["after"]
+        self._through = saved["through"]
+        self._more = self._through is not None
+        self._items: list[Any] = []
+        self._rows: Sequence[Any] = []
+        self._delivered: list[Any] = []
+        self._statement = keyset.statement.add_columns(*keyset.labels()).order_by(*keyset.order())
+        self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
+
+    def read(self) -> Any:
+        items: list[Any] = []
+        self.read_into(items, 1)
+        return items[0] if items else None
+
+    def read_into(self, items: list[Any], limit: int) -> None:
+        while limit and (self._items or self._more):
+            if not self._items:
+                self._fetch()
+                continue
+            items += self._items[:limit]
+            rows, self._rows, self._items = self._rows[:limit], self._rows[limit:], self._items[limit:]
+            self._delivered += rows
+            self._after = _stored(self._key_of(rows[-1]))
+            limit -= len(rows)
+
+    def checkpoint(self) -> dict[str, Any]:
+        self._delivered = []
+        return {"key": self._keyset.names, "after": self._after, "through": self._through}
+
+    def locate(self, index: int) -> Origin:
+        values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
+        return Origin(", ".join(f"{key.column}={value}" for key, value in values))
+
+    def _key_of(self, row: Sequence[Any]) -> Sequence[Any]:
+        return row[-len(self._keyset.keys) :]
+
+    def _fetch(self) -> None:
+        """Changes nothing until it has succeeded, so that it can be retried."""
+        keyset = self._keyset
+        with self._ctx.read_connection() as connection:
+            # The extra row shows whether the page's edge cuts through equal keys.
+            page = self._statement.limit(self.page_size + 1)
+            page = page.where(keyset.compare(connection.dialect, self._through, after=False))
+            if self._after is not None:
+                page = page.where(keyset.compare(connection.dialect, self._after, after=True))
+            if any(self._entities):
+                with Session(connection, join_transaction_mode="rollback_only") as session:
+                    result = session.execute(page)
+                    # A joined eager load of a collection repeats its owner's row.
+                    names, rows = list(result.keys()), list(result.unique(self._key_of))
+            else:
+                result = connection.execute(page)
+                names, rows = list(result.keys()), list(result.all())
+        if len(rows) > self.page_size and self._key_of(rows[-1]) == self._key_of(rows[-2]):
+            raise keyset.not_unique(self._key_of(rows[-1]))
+        self._rows = rows[: self.page_size]
+        self._more = bool(rows) and _stored(self._key_of(self._rows[-1])) != self._through
+        if self._entities == [True]:
+            self._items = [row[0] for row in self._rows]
+        else:
+            names = names[: -len(keyset.keys)]
+            self._items = [dict(zip(names, row, strict=False)) for row in self._rows]
+
+    def _keep_to_partition(self, ctx: StepContext) -> None:
+        statement, name = self._keyset.statement, ctx.partition.get("column")
+        columns = source_columns(statement) if {"start", "end"} <= ctx.partition.keys() else []
+        if (column := next((each for each in columns if str(each) == name), None)) is not None:
+            self._keyset.statement = statement.where(in_range(column, ctx))
+        elif isinstance(self.select, sa.SelectBase):
+            raise DefinitionError(
+                f"Every partition of step {ctx.step_name!r} would read all of the rows. Partition by a column of the "
+                "select's own tables, or give SqlReader a function of ctx that filters by ctx.partition."
+            )
+
+
+def _last_key(connection: sa.Connection, keyset: Keyset) -> list[Any] | None:
+    row = connection.execute(keyset.select(*keyset.labels()).order_by(*keyset.order(reverse=True)).limit(1)).first()
+    return None if row is None else _stored(row)
+
+
+def _stored(values: Sequence[Any]) -> list[Any]:
+    return list(map(to_stored, values))

@@ -1,0 +1,197 @@
+"""Writes items into a table, in the chunk's transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from batch_celery.errors import StepError
+from batch_celery.items.columns import TargetColumn, UnfitValue, Values
+from batch_celery.items.mappings import Record, as_mappings, is_batch
+from batch_celery.items.postgres_copy import Copier
+from batch_celery.items.target import Target
+from batch_celery.items.upsert import Upsert
+from batch_celery.items.values import Formats
+from batch_celery.model.items import Late, Writer, resolve
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+Columns = dict[TargetColumn, Sequence[Any]]
+
+
+class TableWriter(Writer[Any]):
+    """Inserts dicts, dataclasses, models or Arrow batches: by COPY on PostgreSQL, by executemany elsewhere.
+
+    `table` is a name, a `Table` or an ORM class. `upsert` is True to update the rows whose primary key is there
+    already, or names the columns of another unique key. `date_format` and `decimal` say how text is spelt.
+    """
+
+    sql_only = True
+
+    def __init__(
+        self,
+        table: Late[str | sa.Table | type],
+        *,
+        upsert: bool | str | Sequence[str] = False,
+        schema: Late[str | None] = None,
+        date_format: Late[str | None] = None,
+        decimal: Late[str | None] = None,
+        copy: bool = True,
+    ) -> None:
+        self.table = table
+        self.upsert = [upsert] if isinstance(upsert, str) else upsert
+        self.schema = schema
+        self.date_format = date_format
+        self.decimal = decimal
+        self.copy = copy
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        self._ctx = ctx
+        formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
+        given: Any = resolve(self.table, ctx)
+        schema = resolve(self.schema, ctx)
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._upsert: Upsert | None = None
+        self._copier: Copier | None = None
+        with ctx.read_connection() as connection:
+            self._target = target = Target(connection, given, schema, formats)
+            if self.upsert:
+                key = () if self.upsert is True else target.match(self.upsert).values()
+                self._upsert = Upsert(connection, target.table, [each.column for each in key])
+            elif self.copy and connection.dialect.driver == "psycopg":
+                self._copier = Copier(connection, target.table)
+
+    def write(self, items: Sequence[Any]) -> None:
+        if is_batch(items) and self._copy_batch(items):
+            return
+        done = 0
+        for count, columns in self._runs(as_mappings(items)):
+            try:
+                converted = {column: column.convert(values) for column, values in columns.items()}
+            except UnfitValue as error:
+                error.index += done
+                raise
+            self._store(count, converted)
+            done += count
+
+    def _runs(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
+        """Cut the records, in order, into runs that one statement can take, and turn each into columns."""
+        for count, columns in self._same_keys(records):
+            serial = next((each for each in columns if each.column is each.column.table.autoincrement_column), None)
+            if serial is None or all(columns[serial]):
+                yield count, columns
+                continue
+            # An empty id asks for a generated one, which PostgreSQL gives only if the column is left out.
+            start = 0
+            for empty, run in groupby(value is None or value == "" for value in columns[serial]):
+                end = start + len(list(run))
+                yield end - start, {c: v[start:end] for c, v in columns.items() if not (empty and c is serial)}
+                start = end
+
+    def _same_keys(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
+        try:
+            if len(set(map(len, records))) == 1:
+                return iter([self._transpose(records)])
+        except KeyError:
+            pass
+        if self._target.reflected and not self._upsert:
+            # Where leaving a column out means NULL, say so, to keep ragged items in one statement.
+            keys = {key for record in records for key in record}
+            matched = {key: self._target.match([key])[key].column for key in keys}
+            if len(set(matched.values())) == len(keys):
+                nulls = dict.fromkeys(key for key, c in matched.items() if c.nullable and c.server_default is None)
+                records = [{**nulls, **record} for record in records]
+        return (self._transpose(list(run)) for _, run in groupby(records, lambda record: record.keys()))
+
+    def _transpose(self, records: Sequence[Record]) -> tuple[int, Columns]:
+        matched = self._target.match(records[0])
+        return len(records), {column: list(map(itemgetter(key), records)) for key, column in matched.items()}
+
+    def _store(self, count: int, given: dict[TargetColumn, Values]) -> None:
+        connection, table = self._ctx.connection, self._target.table
+        plan = self._plan(connection, tuple(given))
+        try:
+            if plan.direct and (self._copier or plan.positional):
+                given = given | {column: _default_values(column, count) for column in plan.defaults}
+                bound = {column: column.bind(values) for column, values in given.items()}
+                if self._copier and self._copier.copy(connection, list(bound), list(bound.values())):
+                    return
+                if plan.positional:
+                    ordered = (bound[self._target.columns[key]].values for key in plan.order)
+                    connection.exec_driver_sql(plan.positional, list(zip(*ordered, strict=True)))
+                    return
+            keys = [each.column.key for each in given]
+            tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
+            rows = [dict(zip(keys, row, strict=True)) for row in tuples]
+            if self._upsert:
+                self._upsert.execute(connection, rows)
+            else:
+                connection.execute(table.insert(), rows)
+        except OverflowError as error:
+            raise ValueError(f"A number is too large for table {table.name!r}: {error}") from None
+
+    def _plan(self, connection: sa.Connection, given: tuple[TargetColumn, ...]) -> _Plan:
+        if given in self._plans:
+            return self._plans[given]
+        table = self._target.table
+        for column in self._upsert.key if self._upsert else ():
+            if column is not table.autoincrement_column and not any(each.column is column for each in given):
+                raise StepError(f"An item lacks {column.name!r}, which the upsert into {table.name!r} goes by.")
+        defaults = [c for c in self._target.columns.values() if c not in given and c.column.default is not None]
+        direct = (
+            bool(given)
+            and not self._upsert
+            and all(_is_plain(each.column.default) for each in defaults)
+            and not any(each.column.type._has_bind_expression for each in (*given, *defaults))
+        )
+        plan = self._plans[given] = _Plan(direct, defaults)
+        if direct and connection.dialect.name == "sqlite" and connection.schema_for_object(table) == table.schema:
+            compiled = table.insert().inline().compile(connection, column_keys=[each.column.key for each in given])
+            plan.positional, plan.order = compiled.string, compiled.positiontup or []
+        return plan
+
+    def _copy_batch(self, batch: Any) -> bool:
+        """Copy an Arrow batch without making Python rows of it, where that stores the same values."""
+        from batch_celery.items.arrow.copying import csv_blocks
+
+        columns = list(self._target.match(batch.schema.names).values())
+        if len(columns) < batch.num_columns:
+            raise StepError(f"A batch names a column twice: {batch.schema.names}. Rename one in the processor.")
+        if not self._copier or not self._copier.covers(columns):
+            return False
+        connection = self._ctx.connection
+        plan = self._plan(connection, tuple(columns))
+        if not plan.direct:
+            return False
+        defaults = {column: _default_values(column, len(batch)).values for column in plan.defaults}
+        if (blocks := csv_blocks(batch, columns, defaults)) is None:
+            return False
+        self._copier.send(connection, [*columns, *defaults], blocks, "csv")
+        return True
+
+
+@dataclass
+class _Plan:
+    """How to write items that have one set of keys."""
+
+    direct: bool
+    """Whether values can go straight to the driver, without SQLAlchemy's work on each row."""
+    defaults: list[TargetColumn]
+    positional: str | None = None
+    order: Sequence[str] = ()
+
+
+def _is_plain(default: Any) -> bool:
+    """A constant or a function of no arguments, which SQLAlchemy wraps. The others need it to run the statement."""
+    return bool(default.is_scalar or (default.is_callable and default.arg is not default._fn))
+
+
+def _default_values(column: TargetColumn, count: int) -> Values:
+    default: Any = column.column.default
+    return column.convert([default.arg] * count if default.is_scalar else [default.arg(None) for _ in range(count)])

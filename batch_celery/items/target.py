@@ -1,0 +1,74 @@
+"""The table that a `TableWriter` fills: finds it, and matches the keys of items to its columns."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapper
+
+from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.columns import TargetColumn
+from batch_celery.items.values import Formats
+
+
+class Target:
+    def __init__(self, connection: sa.Connection, given: Any, schema: str | None, formats: Formats) -> None:
+        self.reflected = isinstance(given, str)
+        found = _reflect(connection, given, schema) if self.reflected else sa.inspect(given, raiseerr=False)
+        attributes: dict[str, Any] = {}
+        if isinstance(found, Mapper):
+            if found.inherits is not None or found.version_id_col is not None:
+                raise DefinitionError(
+                    f"{given.__name__} uses inheritance or a version counter, which only the ORM can fill in. "
+                    "Write it with OrmWriter."
+                )
+            found, attributes = found.local_table, dict(found.columns.items())
+        if not isinstance(found, sa.Table):
+            raise DefinitionError(f"TableWriter needs a table's name, a Table or an ORM class, not {given!r}.")
+        self.table = found
+        self.columns = {column.key: TargetColumn(column, connection, formats) for column in found.columns}
+        self._exact = {each.column.name: each for each in self.columns.values()} | self.columns
+        self._exact |= {name: self.columns[c.key] for name, c in attributes.items() if found.c.contains_column(c)}
+
+    def match(self, keys: Iterable[Any]) -> dict[Any, TargetColumn]:
+        """Find each key's column. Case, spaces and hyphens matter only where they tell two columns apart."""
+        matched: dict[TargetColumn, Any] = {}
+        for key in keys:
+            column = self._exact.get(key) or self._loose_match(key)
+            if matched.setdefault(column, key) != key:
+                raise StepError(
+                    f"The keys {matched[column]!r} and {key!r} both name the column {column.column.name!r} of "
+                    f"{self.table.name!r}. Drop one in the processor."
+                )
+        return {key: column for column, key in matched.items()}
+
+    def _loose_match(self, key: Any) -> TargetColumn:
+        candidates = {column for name, column in self._exact.items() if _fold(name) == _fold(str(key))}
+        if len(candidates) == 1:
+            return candidates.pop()
+        near = difflib.get_close_matches(str(key), self._exact, 1)
+        raise StepError(
+            f"Table {self.table.name!r} has no column {key!r}{f' (is it {near[0]!r}?)' if near else ''}; it has "
+            f"{', '.join(self.columns)}. Add the column, or rename or drop the key in the processor."
+        )
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def _reflect(connection: sa.Connection, name: str, schema: str | None) -> sa.Table:
+    try:
+        table = sa.Table(name, sa.MetaData(), schema=schema, autoload_with=connection, resolve_fks=False)
+    except sa.exc.NoSuchTableError:
+        hint = "Name a schema with schema=." if "." in name else "Create it first, for example in an earlier step."
+        where = f" in schema {schema!r}" if schema else ""
+        raise StepError(f"There is no table {name!r}{where} in {connection.engine.url}. {hint}") from None
+    for column in table.columns:
+        if isinstance(column.type, sa.JSON):
+            column.type.none_as_null = True
+    return table

@@ -1,0 +1,80 @@
+"""Inserts a row, or updates the one with the same key, with the same outcome on every database."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql, postgresql, sqlite
+
+from batch_celery.errors import DefinitionError
+
+
+class Upsert:
+    """Rows are applied in order, so the last one with a key wins. Columns that a row leaves out keep their values."""
+
+    def __init__(self, connection: sa.Connection, table: sa.Table, key: Sequence[sa.Column[Any]]) -> None:
+        self._table = table
+        unique = _unique_keys(connection, table)
+        names = {column.name for column in key} or (unique[0] if unique else set())
+        if not names or names not in unique:
+            have = "; ".join(", ".join(sorted(each)) for each in unique if each) or "none"
+            raise DefinitionError(
+                f"An upsert into {table.name!r} needs a primary key or unique constraint"
+                f"{' on ' + ', '.join(sorted(names)) if names else ''}. Those it has: {have}. "
+                "Add one, or name one with upsert=[...]."
+            )
+        self.key = [column for column in table.columns if column.name in names]
+        self._other_keys = [each for each in unique if each and each != names]
+
+    def execute(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
+        """Write rows that all have the same keys."""
+        changed = [name for name in rows[0] if not any(name == column.key for column in self.key)]
+        # An upsert statement does not apply `onupdate` by itself, and PyMySQL can bind no values in that clause.
+        hooks: dict[str, Any] = {c.key: c.onupdate for c in self._table.columns if changed and c.key not in rows[0]}
+        updates = {name: hook.arg for name, hook in hooks.items() if hook is not None}
+        is_sql = all(isinstance(each, sa.ClauseElement) and not each.compile().params for each in updates.values())
+        dialect = connection.dialect.name
+        if is_sql and dialect in ("postgresql", "sqlite"):
+            insert: Any = (sqlite if dialect == "sqlite" else postgresql).insert(self._table)
+            updates |= {name: insert.excluded[name] for name in changed}
+            if updates:
+                connection.execute(insert.on_conflict_do_update(index_elements=self.key, set_=updates), rows)
+            else:
+                connection.execute(insert.on_conflict_do_nothing(index_elements=self.key), rows)
+        elif is_sql and dialect in ("mysql", "mariadb") and not self._may_hit_another_key(rows[0]):
+            insert = mysql.insert(self._table)
+            updates |= {name: insert.inserted[name] for name in changed}
+            connection.execute(insert.on_duplicate_key_update(updates or {self.key[0].key: self.key[0]}), rows)
+        else:
+            self._one_by_one(connection, rows, changed)
+
+    def _may_hit_another_key(self, row: dict[str, Any]) -> bool:
+        """MySQL updates the row that collides on any unique key, which may be somebody else's row."""
+        serial = self._table.autoincrement_column
+        generated = serial.name if serial is not None and serial.key not in row else None
+        return any(generated not in key for key in self._other_keys)
+
+    def _one_by_one(self, connection: sa.Connection, rows: list[dict[str, Any]], changed: list[str]) -> None:
+        for row in rows:
+            key = {column: row.get(column.key) for column in self.key}
+            same = [column == value if value is not None else sa.false() for column, value in key.items()]
+            if changed:
+                update = self._table.update().where(*same).values({name: row[name] for name in changed})
+                found = connection.execute(update).rowcount > 0
+            else:
+                found = connection.execute(sa.select(*self.key).where(*same)).first() is not None
+            if not found:
+                connection.execute(self._table.insert(), row)
+
+
+def _unique_keys(connection: sa.Connection, table: sa.Table) -> list[set[str]]:
+    """What the database enforces, whatever the `Table` claims. The primary key is first, and may be empty."""
+    inspector, place = sa.inspect(connection), (table.name, connection.schema_for_object(table))
+    keys: list[Sequence[Any]] = [inspector.get_pk_constraint(*place)["constrained_columns"]]
+    for index in inspector.get_indexes(*place, include_auto_indexes=True):
+        partial = any(option.endswith("_where") for option in index.get("dialect_options", {}))
+        if index["unique"] and not partial:
+            keys.append(index["column_names"])
+    return [set(map(str, key)) for key in keys]
