@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 MAX_RECORD_SIZE = 8 << 20
-_BLOCK_SIZE = 1 << 16
+_BLOCK_SIZE = 1 << 15
 
 
 @dataclass

@@ -21,7 +21,7 @@ def fingerprint(fd: int) -> str:
     before, settled = stamp(fd), _is_settled(fd)
     if (digest := _known.get(before)) is None:
         hasher, offset = hashlib.sha1(usedforsecurity=False), 0
-        while data := os.pread(fd, 1 << 22, offset):
+        while data := os.pread(fd, 1 << 20, offset):
             hasher.update(data)
             offset += len(data)
         digest = hasher.hexdigest()[:24]

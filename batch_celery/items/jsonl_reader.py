@@ -102,17 +102,18 @@ class _JsonLayout(Layout):
 
     def _value(self, field: Field, value: Any) -> Any:
         kind = field.kind
-        if type(value) is kind:
-            return value
-        if value is None:
+        if value is None or (type(value) is str and kind not in (str, None) and not value.strip()):
             return field.empty()
-        if kind is None:
-            return field.convert(value)
-        if type(value) is str:
-            return self._parsers[field.name](value) if value.strip() else field.empty()
-        if type(value) in (int, Decimal):
-            if kind is float:
-                return _finite(str(value))
-            if kind is Decimal or (kind is int and value == int(value)) or (kind is bool and value in (0, 1)):
-                return kind(value)
-        raise ValueError(f"{json.dumps(value, default=float):.60} is not of the type {kind.__name__}")
+        if kind is not None and type(value) is not kind:
+            value = self._parsers[field.name](value) if type(value) is str else _retype(value, kind)
+        return field.convert(value) if field.convert else value
+
+
+def _retype(value: Any, kind: type) -> Any:
+    """Change a number's type where nothing is lost by it."""
+    if type(value) in (int, Decimal):
+        if kind is float:
+            return _finite(str(value))
+        if kind is Decimal or (kind is int and value == int(value)) or (kind is bool and value in (0, 1)):
+            return kind(value)
+    raise ValueError(f"{json.dumps(value, default=float):.60} is not of the type {kind.__name__}")

@@ -70,6 +70,8 @@ def _readings(text: str) -> dict[str, Decimal]:
     readings = {}
     for mark, spelling in _SPELLINGS.items():
         if len(text) <= _LONGEST and (match := spelling.fullmatch(text.strip())):
+            if match["gap"] and match["power"]:
+                continue
             sign = "" if match["sign"] in (None, "+") else "-"
             whole = match["whole"].replace(match["gap"], "") if match["gap"] else match["whole"]
             readings[mark] = Decimal(f"{sign}{whole}.{match['part'] or ''}{match['power'] or ''}")

@@ -23,8 +23,9 @@ RowType: TypeAlias = type | Mapping[str, Any]
 class Field:
     name: str
     kind: type | None
-    """One of the types that `values` parses, or None if `convert` does the work."""
-    convert: Callable[[Any], Any]
+    """The type that the text is parsed to, if it is one that `values` knows."""
+    convert: Callable[[Any], Any] | None
+    """What is done to the value after that: a check, or for any other type the whole conversion."""
     nullable: bool
     required: bool
     """Whether the input must have it."""
@@ -77,7 +78,7 @@ def reason(error: Exception) -> str:
         return "; ".join(
             f"column {'.'.join(map(str, problem['loc']))!r}: {problem['msg']}"
             if problem["loc"]
-            else f"{problem['msg']}, but it is {problem['input']!r:.60}"
+            else f"{problem['msg']}: {problem['input']!s:.60}"
             for problem in error.errors()
         )
     return str(error) if isinstance(error, ValueError) else repr(error)
@@ -96,45 +97,48 @@ def _default(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
 def _model_fields(model: type[pydantic.BaseModel]) -> list[Field]:
     decorators = model.__pydantic_decorators__.field_validators.values()
     raw = {name for decorator in decorators if decorator.info.mode != "after" for name in decorator.info.fields}
-    early = (pydantic.BeforeValidator, pydantic.WrapValidator, pydantic.PlainValidator)
     fields = []
     for name, info in model.model_fields.items():
         column = info.validation_alias if isinstance(info.validation_alias, str) else name
         default = None if info.is_required() else partial(info.get_default, call_default_factory=True)
-        hint, nullable = _without_none(info.annotation)
-        # A validator that comes before the type's own is there to see the text as it stands.
-        wants_text = bool(raw & {name, "*"}) or any(isinstance(extra, early) for extra in info.metadata)
-        kind = hint if hint in TYPES and not wants_text else None
-        fields.append(Field(column, kind, _same, nullable, default is None, default))
+        base, nullable, extras = _unwrap(info.annotation)
+        kind = None if raw & {name, "*"} else _kind(base, [*extras, *info.metadata])
+        fields.append(Field(column, kind, None, nullable, default is None, default))
     return fields
 
 
 def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Field:
     required = default is None and get_origin(hint) is not NotRequired
-    hint, nullable = _without_none(get_args(hint)[0] if get_origin(hint) is NotRequired else hint)
-    if hint in TYPES:
-        return Field(name, hint, _same, nullable, required, default)
+    hint = get_args(hint)[0] if get_origin(hint) is NotRequired else hint
     if isinstance(hint, types.FunctionType | types.BuiltinFunctionType | types.MethodType | partial):
         return Field(name, None, hint, True, required, default)
+    base, nullable, extras = _unwrap(hint)
+    kind = _kind(base, extras)
     try:
-        return Field(name, None, pydantic.TypeAdapter(hint).validate_python, nullable, required, default)
+        convert = None if kind and not extras else pydantic.TypeAdapter(hint).validator.validate_python
     except pydantic.PydanticUserError:
         raise DefinitionError(
             f"Field {name!r} has the type {hint!r}, which cannot be made from text. Read it as str, and convert it in "
             "the processor."
         ) from None
+    return Field(name, kind, convert, nullable, required, default)
 
 
-def _without_none(hint: Any) -> tuple[Any, bool]:
-    if get_origin(hint) is Annotated and all(isinstance(extra, str) for extra in get_args(hint)[1:]):
-        return _without_none(get_args(hint)[0])
-    if hasattr(hint, "__supertype__"):  # A NewType.
-        return _without_none(hint.__supertype__)
+def _kind(base: Any, extras: list[Any]) -> type | None:
+    # A validator that comes before the type's own is there to see the text as it stands.
+    early = pydantic.BeforeValidator | pydantic.WrapValidator | pydantic.PlainValidator
+    return base if base in TYPES and not any(isinstance(extra, early) for extra in extras) else None
+
+
+def _unwrap(hint: Any) -> tuple[Any, bool, list[Any]]:
+    """The bare type, whether None is allowed beside it, and what `Annotated` adds."""
+    if get_origin(hint) is Annotated:
+        base, nullable, extras = _unwrap(get_args(hint)[0])
+        return base, nullable, [*extras, *get_args(hint)[1:]]
+    if isinstance(hint, typing.NewType):
+        return _unwrap(hint.__supertype__)
     if get_origin(hint) in (typing.Union, types.UnionType) and type(None) in get_args(hint):
         others = [member for member in get_args(hint) if member is not type(None)]
-        return _without_none(others[0])[0] if len(others) == 1 else hint, True
-    return hint, False
-
-
-def _same(value: Any) -> Any:
-    return value
+        base, _, extras = _unwrap(others[0]) if len(others) == 1 else (hint, True, [])
+        return base, True, extras
+    return hint, False, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -87,32 +88,34 @@ class _Parser:
 
     def __init__(self, field: Field, formats: Formats) -> None:
         self._field = field
-        self._one = parser(field.kind, formats) if field.kind else field.convert
-        self._all = column_parser(field.kind, formats) if field.kind else None
+        self._one = parser(field.kind or str, formats)
+        self._all = column_parser(field.kind or str, formats)
 
     def __call__(self, texts: Sequence[str], name: str, faults: Faults) -> Sequence[Any]:
         field = self._field
-        if field.kind is str:
-            if all(texts) or not (field.nullable or field.default):
-                return texts
-            return [text or field.empty() for text in texts]
-        if self._all is not None:
-            try:
-                if all(texts):
-                    return self._all(texts)
-                if field.nullable:
-                    take = iter(self._all(list(filter(None, texts)))).__next__
-                    return [take() if text else None for text in texts]
-            except ValueError:
-                pass
+        # A plain str takes empty text as it is.
+        takes_empty = field.kind is str and not (field.nullable or field.default)
+        if field.kind is not None:
+            with suppress(Exception):  # The loop below finds the values at fault.
+                if takes_empty or all(texts):
+                    return self._convert(texts)
+                take = iter(self._convert(list(filter(None, texts)))).__next__
+                return [take() if text else field.empty() for text in texts]
         values: list[Any] = [None] * len(texts)
         for index, text in enumerate(texts):
             if index not in faults:
                 try:
-                    values[index] = self._one(text) if text.strip() else field.empty()
+                    if not takes_empty and not (text if field.kind is str else text.strip()):
+                        values[index] = field.empty()
+                    else:
+                        values[index] = field.convert(self._one(text)) if field.convert else self._one(text)
                 except Exception as error:
                     faults[index] = as_fault(error, name)
         return values
+
+    def _convert(self, texts: Sequence[str]) -> Sequence[Any]:
+        values = self._all(texts)
+        return list(map(self._field.convert, values)) if self._field.convert else values
 
 
 @lru_cache(64)

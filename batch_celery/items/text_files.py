@@ -37,7 +37,8 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     """Absolute paths, each once: a list keeps its order, and a pattern's matches are sorted."""
     paths: Any = resolve(given, ctx)
     found: list[str] = []
-    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for each in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.fspath(each)
         matches = sorted(filter(os.path.isfile, glob.glob(path, recursive=True))) if is_pattern(path) else [path]
         if not matches:
             raise InputError(
