@@ -5,10 +5,11 @@ from __future__ import annotations
 import enum
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Integral, Real
 from operator import attrgetter
 from types import NoneType
@@ -74,6 +75,8 @@ class TargetColumn:
         while hasattr(self.type, "data_type") or (self.custom and isinstance(self.type, sa.TypeDecorator)):
             self.type = self.type.impl_instance if isinstance(self.type, sa.TypeDecorator) else self.type.data_type
         self.kind = _kind(self.type)
+        if self.kind is date and self._processor and not self.custom:
+            self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
         self.keeps_zone = self._postgres and getattr(self.type, "timezone", False)
         zoned = self._mysql and isinstance(self.type, sa.TIMESTAMP)
         self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
@@ -100,8 +103,6 @@ class TargetColumn:
         """Return converted values as the driver takes them."""
         if (process := self._processor) is None:
             return given
-        if self.kind is date and not self.custom:
-            return Values.of(map_distinct(process, given.values))
         return Values.of(list(map(process, given.values)))
 
     def is_native(self, given: Values) -> bool:
@@ -208,12 +209,6 @@ class TargetColumn:
                     f"{number} has more than the column's {scale or 0} decimal places. Round it in the processor or, "
                     "if its mark groups thousands, name the decimal mark with the option decimal"
                 )
-
-
-def map_distinct(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
-    """Like `map`, with one call for each distinct value. Dates repeat, and are slow to format."""
-    results = {value: function(value) for value in set(values)}
-    return list(map(results.__getitem__, values))
 
 
 def _kind(sql_type: Any) -> type | None:

@@ -166,7 +166,7 @@ def _key(given: Any, statement: Any) -> Key:
         ):
             descending, given = descending or given.modifier is operators.desc_op, given.element
         elif given.__visit_name__ in ("label_reference", "textual_label_reference"):
-            given = given.element  # type: ignore[attr-defined]
+            given = given.element
         elif isinstance(given, sa.ColumnElement):
             return Key(given, descending)
         else:

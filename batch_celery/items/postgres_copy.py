@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from batch_celery.items.columns import TargetColumn, Values, map_distinct
+from batch_celery.items.columns import TargetColumn, Values
 
 _DATA = "batch_copy_data"
 _BLOCK_ROWS = 1000  # The server takes one block while the next is being formatted.
@@ -96,13 +97,18 @@ def _blocks(columns: Sequence[Values], driver_connection: Any) -> Iterator[str]:
             if types <= {str, NoneType}:
                 fields.append(_texts(block, NoneType in types))
             elif types <= {date, NoneType}:
-                fields.append(map_distinct(lambda day: r"\N" if day is None else str(day), block))
+                fields.append(map(_day, block))
             elif types <= _SPELT_BY_STR:
                 fields.append(map(str, block))
             else:
                 spell = str if types - {NoneType} <= _SPELT_BY_STR else dump
                 fields.append([r"\N" if value is None else spell(value) for value in block])
         yield "\n".join(map("\t".join, zip(*fields, strict=True))) + "\n"
+
+
+@lru_cache(1 << 14)
+def _day(day: date | None) -> str:
+    return r"\N" if day is None else str(day)
 
 
 def _texts(texts: Sequence[Any], nulls: bool) -> Iterable[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -123,8 +123,8 @@ class TableWriter(Writer[Any]):
                 if self._copier and self._copier.copy(connection, list(bound), list(bound.values())):
                     return
                 if plan.positional:
-                    ordered = (bound[self._target.columns[key]].values for key in plan.order)
-                    connection.exec_driver_sql(plan.positional, list(zip(*ordered, strict=True)))
+                    ordered = [bound[self._target.columns[key]].values for key in plan.order]
+                    _insert_positional(connection, plan.positional, ordered)
                     return
             keys = [each.column.key for each in given]
             tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
@@ -158,16 +158,19 @@ class TableWriter(Writer[Any]):
 
     def _copy_batch(self, batch: Any) -> bool:
         """Copy an Arrow batch without making Python rows of it, where that stores the same values."""
-        from batch_celery.items.arrow.copying import csv_blocks
+        from batch_celery.items.arrow.copying import csv_blocks, has_gaps
 
         columns = list(self._target.match(batch.schema.names).values())
         if len(columns) < batch.num_columns:
             raise StepError(f"A batch names a column twice: {batch.schema.names}. Rename one in the processor.")
         if not self._copier or not self._copier.covers(columns):
             return False
+        serial = self._target.table.autoincrement_column
+        if any(each.column is serial and has_gaps(array) for each, array in zip(columns, batch.columns, strict=True)):
+            return False
         connection = self._ctx.connection
         plan = self._plan(connection, tuple(columns))
-        if not plan.direct:
+        if not plan.direct or not self._copier.covers(plan.defaults):
             return False
         defaults = {column: _default_values(column, len(batch)).values for column in plan.defaults}
         if (blocks := csv_blocks(batch, columns, defaults)) is None:
@@ -185,6 +188,18 @@ class _Plan:
     defaults: list[TargetColumn]
     positional: str | None = None
     order: Sequence[str] = ()
+
+
+def _insert_positional(connection: sa.Connection, statement: str, columns: list[Sequence[Any]]) -> None:
+    """SQLite is nearly twice as fast with many rows to a statement. Every version takes 999 values."""
+    rows = max(1, min(100, 999 // len(columns)))
+    whole = len(columns[0]) // rows * rows
+    if whole:
+        values = chain.from_iterable(zip(*columns, strict=True))
+        more = f", ({', '.join('?' * len(columns))})" * (rows - 1)
+        connection.exec_driver_sql(statement + more, list(zip(*[values] * (rows * len(columns)), strict=False)))
+    if rest := list(zip(*(column[whole:] for column in columns), strict=True)):
+        connection.exec_driver_sql(statement, rest)
 
 
 def _is_plain(default: Any) -> bool:

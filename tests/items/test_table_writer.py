@@ -237,6 +237,14 @@ def test_names_stay_names(db):
     assert stored(db, table) == [(1, *"abcd")]
 
 
+def test_a_large_chunk_keeps_every_row_in_order(db):
+    table = create(db, sa.Column("a", sa.Integer), sa.Column("b", sa.String(9), default="b"))
+    for count in (100, 2050):
+        execute(db, "DELETE FROM t")
+        write(db, TableWriter(table), [{"a": n} for n in range(count)])
+        assert stored(db, table, "a", "b") == [(n, "b") for n in range(count)]
+
+
 def test_a_broken_constraint_raises_integrity_error(db):
     create(db, sa.Column("needed", sa.Integer, nullable=False))
     for items in ([{"id": 1, "needed": 1}] * 2, [{"id": 1, "needed": None}]):

@@ -1,0 +1,11 @@
+"""Readers of Arrow batches. They need the `arrow` extra."""
+
+from importlib.util import find_spec
+
+if find_spec("pyarrow") is None:
+    raise ImportError("batch_celery.items.arrow needs pyarrow. Install it with: pip install 'batch-celery[arrow]'")
+
+from batch_celery.items.arrow.csv_reader import ArrowCsvReader
+from batch_celery.items.arrow.parquet_reader import ParquetReader
+
+__all__ = ["ArrowCsvReader", "ParquetReader"]

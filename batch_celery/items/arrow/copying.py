@@ -1,0 +1,65 @@
+"""Turns an Arrow batch into the CSV that COPY takes, without making Python rows of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import csv, types
+
+from batch_celery.items.columns import TargetColumn
+from batch_celery.items.values import TYPES
+
+_BLOCK_ROWS = 4096  # The server takes one block while the next is being formatted.
+
+# For each kind of column, the Arrow types whose text PostgreSQL reads as the very same value.
+_EXACT: dict[type | None, tuple[Callable[[Any], bool], ...]] = {
+    str: (types.is_string, types.is_large_string, types.is_integer),
+    int: (types.is_integer,),
+    float: (types.is_float64, types.is_integer),
+    Decimal: (types.is_decimal, types.is_integer),
+    bool: (types.is_boolean,),
+    date: (types.is_date32,),
+}
+
+
+def csv_blocks(
+    batch: Any, columns: Sequence[TargetColumn], defaults: Mapping[TargetColumn, Sequence[Any]]
+) -> Iterator[memoryview] | None:
+    """Return None if a column needs SQLAlchemy's own handling, as JSON, enums and custom types do."""
+    if any(each.custom or each.kind not in TYPES for each in (*columns, *defaults)):
+        return None
+    arrays = [*map(_fit, batch.columns, columns), *map(_spell, defaults.values())]
+    return _format(pa.table(arrays, names=[str(place) for place in range(len(arrays))]))
+
+
+def has_gaps(array: Any) -> bool:
+    return bool(array.null_count or (not types.is_integer(array.type) and "" in array.to_pylist()))
+
+
+def _fit(array: Any, column: TargetColumn) -> Any:
+    if types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    if any(is_exact(array.type) for is_exact in _EXACT.get(column.kind, ())):
+        return array
+    if column.kind is datetime and types.is_timestamp(array.type):
+        with suppress(pa.ArrowInvalid):  # Nanoseconds would be lost.
+            return array.cast(pa.timestamp("us", "UTC" if array.type.tz and column.keeps_zone else None))
+    return _spell(column.convert(array.to_pylist()).values)
+
+
+def _spell(values: Sequence[Any]) -> Any:
+    return pa.array([None if value is None else str(value) for value in values], pa.string())
+
+
+def _format(table: Any) -> Iterator[memoryview]:
+    # Arrow quotes all text and leaves a null empty, which is how COPY tells the two apart.
+    options = csv.WriteOptions(include_header=False, batch_size=_BLOCK_ROWS)
+    for start in range(0, len(table), _BLOCK_ROWS):
+        sink = pa.BufferOutputStream()
+        csv.write_csv(table.slice(start, _BLOCK_ROWS), sink, options)
+        yield memoryview(sink.getvalue()).cast("B")

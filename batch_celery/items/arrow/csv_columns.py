@@ -1,0 +1,124 @@
+"""Types the columns of a CSV block. Arrow converts plain spellings; the rest goes through `CsvReader`'s parsers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from batch_celery.errors import DefinitionError
+from batch_celery.items.layouts import Faults
+from batch_celery.items.rows import Shape
+from batch_celery.items.text_columns import Columns
+from batch_celery.items.values import Formats
+
+_KINDS: list[tuple[Callable[[Any], bool], type]] = [
+    (lambda kind: types.is_string(kind) or types.is_large_string(kind), str),
+    (types.is_integer, int),
+    (types.is_float64, float),
+    (types.is_decimal, Decimal),
+    (types.is_boolean, bool),
+    (types.is_date32, date),
+    (lambda kind: types.is_timestamp(kind) and kind.unit in ("us", "ns"), datetime),
+    (lambda kind: kind == pa.time64("us"), time),
+]
+
+# The bytes that Arrow may be trusted with, since alone it would take "0x10" or "nan", and a sample with its meaning.
+# If the file's formats read the sample otherwise, Arrow is not used for that column.
+_DIGITS = b"0123456789-"
+_PLAIN: dict[type | None, tuple[bytes, str, Any]] = {
+    int: (_DIGITS, "12", 12),
+    float: (_DIGITS + b".", "1.234", 1.234),
+    Decimal: (_DIGITS + b".", "1.234", Decimal("1.234")),
+    bool: (b"01truefalseTRUEFALSE", "true", True),
+    date: (_DIGITS, "2026-01-02", date(2026, 1, 2)),
+    datetime: (_DIGITS + b"T :.+Z", "2026-01-02 03:04", datetime(2026, 1, 2, 3, 4)),
+}
+_MOST_DIGITS = {32: 9, 64: 18, 128: 38, 256: 76}
+
+
+def row_type(schema: Any) -> dict[str, Any]:
+    """The Python types that stand for the schema's."""
+    hints: dict[str, Any] = {}
+    for field in schema:
+        kind: Any = next((kind for matches, kind in _KINDS if matches(field.type)), None)
+        if kind is None:
+            raise DefinitionError(
+                f"Column {field.name!r} cannot be read from CSV as {field.type}. Use a string, integer, float64, "
+                "decimal, bool, date32, timestamp('us') or time64('us'), and cast it in the processor."
+            )
+        hints[field.name] = kind | None if field.nullable and kind is not str else kind
+    return hints
+
+
+class ArrowColumns(Columns):
+    """Its items are the rows of one record batch."""
+
+    def __init__(self, names: Sequence[str], shape: Shape | None, schema: Any) -> None:
+        super().__init__(names, shape)
+        self._schema = pa.schema((name, pa.string()) for name in names if name) if schema is None else schema
+        self._plain: dict[int, bytes] = {}
+
+    def use(self, formats: Formats, sample: Sequence[Sequence[str]], mark_if_unseen: str | None) -> None:
+        super().use(formats, sample, mark_if_unseen)
+        for index, field in self.fields.items():
+            if field.kind in _PLAIN:
+                allowed, text, meaning = _PLAIN[field.kind]
+                if self._parsers[index]([text], field.name, {})[0] == meaning:
+                    self._plain[index] = allowed
+
+    def items(self, columns: Sequence[Any], faults: Faults) -> Any:
+        arrays = []
+        for index, field in zip(self._used, self._schema, strict=True):
+            texts = columns[index] if isinstance(columns[index], pa.Array) else pa.array(columns[index], pa.string())
+            array = self._cast(index, texts, field)
+            arrays.append(self._parse(index, texts, field, faults) if array is None else array)
+        return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
+
+    def _cast(self, index: int, texts: Any, field: Any) -> Any:
+        if types.is_string(field.type) or types.is_large_string(field.type):
+            return texts.cast(field.type)
+        data, lengths = texts.buffers()[2].to_pybytes(), pc.binary_length(texts)
+        extremes = pc.min_max(lengths).as_py()
+        if index not in self._plain or data.translate(None, self._plain[index]):
+            return None
+        if not (extremes["min"] or field.nullable) or _may_be_misread(field.type, texts, data, extremes["max"]):
+            return None
+        if not extremes["min"]:
+            texts = pc.if_else(pc.equal(lengths, 0), None, texts)
+        with suppress(pa.ArrowInvalid):
+            return texts.cast(field.type)
+        return None
+
+    def _parse(self, index: int, texts: Any, field: Any, faults: Faults) -> Any:
+        name = self._names[index]
+        values = list(self._parsers[index](texts.to_pylist(), name, faults))
+        if getattr(field.type, "tz", None) or types.is_time(field.type):
+            for place, value in enumerate(values):
+                if value is not None and (value.tzinfo is None) != types.is_time(field.type):
+                    has = "has no" if value.tzinfo is None else "has an"
+                    faults.setdefault(place, ValueError(f"column {name!r}: {value} {has} offset, unlike {field.type}"))
+        with suppress(pa.ArrowException, OverflowError):
+            return pa.array(values, field.type)
+        for place, value in enumerate(values):
+            try:
+                pa.scalar(value, field.type)
+            except (pa.ArrowException, OverflowError):
+                faults.setdefault(place, ValueError(f"column {name!r}: {value} does not fit {field.type}"))
+                values[place] = None
+        return pa.array(values, field.type)
+
+
+def _may_be_misread(kind: Any, texts: Any, data: bytes, longest: int) -> bool:
+    """Arrow lets a long decimal wrap around and a long float become infinite, and takes the year 0 or a bare hour."""
+    if types.is_decimal(kind):
+        return bool(longest + max(kind.scale, 0) > _MOST_DIGITS[kind.bit_width])
+    if types.is_timestamp(kind) and pc.any(pc.match_substring_regex(texts, r"[T ]\d\d($|[^:])")).as_py():
+        return True
+    return b"0000-" in data if types.is_temporal(kind) else longest > 99

@@ -1,0 +1,137 @@
+"""Reads Parquet files as Arrow batches."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from batch_celery.errors import InputError
+from batch_celery.items import fingerprints
+from batch_celery.items.partitioners import numbered
+from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.model.items import BatchReader, Late, Origin
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+_BATCH_ROWS = 50_000
+
+
+class _Span(NamedTuple):
+    """A run of rows in one file. Plans and checkpoints store it as a list."""
+
+    path: str
+    start: int
+    end: int
+    fingerprint: str
+
+
+class ParquetReader(BatchReader):
+    """Reads a Parquet file, a pattern or a list of them, or only their `columns`. It splits them by row number."""
+
+    def __init__(self, path: Late[Paths], columns: Sequence[str] | None = None) -> None:
+        self.path = path
+        self.columns = None if columns is None else list(columns)
+        self._batches: Any = None
+        self._index = self._row = 0
+
+    def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+        files = self._survey(ctx)
+        total, spans = sum(file.end for file in files) or 1, []
+        for file in files:
+            parts = max(1, min(file.end, round(grid_size * file.end / total)))
+            bounds = [file.end * part // parts for part in range(parts + 1)]
+            spans += [file._replace(start=start, end=end) for start, end in pairwise(bounds)]
+        return numbered([{"row_span": list(span)} for span in spans])
+
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+        if checkpoint is not None:
+            self._spans = [_Span(*span) for span in checkpoint["spans"]]
+        else:
+            self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
+        self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
+        self._rest: Any = ()
+        self._delivered: list[tuple[str, int, int]] = []
+
+    def read_batch(self, limit: int) -> Any:
+        while self._row == self._spans[self._index].end:
+            if self._index + 1 == len(self._spans):
+                return None
+            self.close()
+            self._index, self._row = self._index + 1, self._spans[self._index + 1].start
+        span = self._spans[self._index]
+        if not len(self._rest):
+            self._batches = self._batches or self._read(span._replace(start=self._row))
+            try:
+                self._rest = next(self._batches)
+            except BaseException:
+                self.close()  # A retry opens the file again.
+                raise
+        batch, self._rest = self._rest[:limit], self._rest[limit:]
+        self._delivered.append((span.path, self._row, len(batch)))
+        self._row += len(batch)
+        return batch
+
+    def checkpoint(self) -> dict[str, Any]:
+        self._delivered = []
+        return {"spans": [list(span) for span in self._spans], "at": [self._index, self._row]}
+
+    def locate(self, index: int) -> Origin | None:
+        for path, first, count in self._delivered:
+            if index < count:
+                return Origin(path, first + index + 1)
+            index -= count
+        return None
+
+    def progress(self) -> float:
+        sizes = [span.end - span.start for span in self._spans]
+        done = sum(sizes[: self._index]) + self._row - self._spans[self._index].start
+        return float(done / sum(sizes)) if sum(sizes) else 1.0
+
+    def close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
+            self._batches = None
+
+    def _survey(self, ctx: StepContext) -> list[_Span]:
+        spans = []
+        for path in find_files(self.path, ctx):
+            with self._opened(path, None) as (file, content):
+                spans.append(_Span(path, 0, content.metadata.num_rows, fingerprints.fingerprint(file.fd)))
+        return spans
+
+    def _read(self, span: _Span) -> Iterator[Any]:
+        with self._opened(span.path, span.fingerprint) as (file, content):
+            row = 0
+            for group in range(content.num_row_groups):
+                if row + (size := content.metadata.row_group(group).num_rows) <= span.start:
+                    row += size
+                    continue
+                for batch in content.iter_batches(_BATCH_ROWS, [group], self.columns, use_threads=False):
+                    file.read(0)  # Raises if the file has changed since it was opened.
+                    if len(wanted := batch[max(0, span.start - row) : span.end - row]):
+                        yield wanted
+                    row += len(batch)
+        raise InputError(f"{span.path} holds fewer rows than it claims. Fetch it again.")
+
+    @contextmanager
+    def _opened(self, path: str, fingerprint: str | None) -> Iterator[tuple[TextFile, Any]]:
+        with closing(TextFile(path, "utf-8")) as file, os.fdopen(file.fd, "rb", 0, closefd=False) as stream:
+            if fingerprint is not None:
+                file.expect(fingerprint)
+            try:
+                content = parquet.ParquetFile(
+                    stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                )
+                names = content.schema_arrow.names
+                if missing := [name for name in self.columns or () if name not in names]:
+                    raise InputError(f"{path} has no column {missing[0]!r}. It has {', '.join(names)}.")
+                yield file, content
+            except (pa.ArrowException, OSError) as error:
+                raise InputError(f"{path} is not a whole Parquet file ({error}). Fetch it again.") from error
