@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from batch_celery.items.rows import RowType, Shape
 from batch_celery.items.spans import Span, framing, survey
 from batch_celery.items.text_files import Paths, TextFile, find_files
 from batch_celery.items.values import AmbiguousValue, Formats
-from batch_celery.model.items import BadRecord, Late, Origin, Reader
+from batch_celery.model.items import BadRecord, Late, Origin, Reader, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -89,11 +89,10 @@ class FileReader(Reader[Any]):
             spans = [Span(*ctx.partition["file_span"])]
         else:
             spans = self._survey(ctx, 1)
-        if len(spans) == 1 and not os.path.exists(spans[0].path):
-            # The file may have moved, with the step told where. Its fingerprint shows whether it is the same one.
-            with suppress(InputError):
-                paths = find_files(self.path, ctx)
-                spans = [spans[0]._replace(path=paths[0])] if len(paths) == 1 else spans
+        path = resolve(self.path, ctx)
+        if len(spans) == 1 and isinstance(path, str | os.PathLike) and os.path.isfile(path):
+            # The step may now be given another path. The fingerprint shows whether that holds the same bytes.
+            spans = [spans[0]._replace(path=os.path.abspath(path))]
         self._spans = spans
         self._delivered: list[tuple[_Page, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]

@@ -19,8 +19,7 @@ from batch_celery.items.text_files import TextFile
 _MOST_PARTS_WITHOUT_SEEK = 8
 _WORD = re.compile(rb"[0-9A-Za-z]")
 _TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|sum|summe|gesamt(summe)?|totale|totaal|合计|合計)( ?\(.*\))? ?:?|totals? ?:.*",
-    re.IGNORECASE,
+    r"((grand|sub)[ -]?)?totals?\b.*|(sum|summe|gesamt(summe)?|totale|totaal|合计|合計) ?:?", re.IGNORECASE
 )
 
 
@@ -70,7 +69,7 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
         for record in _last_records(tail, layout, 1):
             if _TOTAL.fullmatch(label := layout.label(record.data)):
                 raise InputError(
-                    f"{file.path}, line {record.line}: the last row starts with {label!r}, like a totals row. "
+                    f"{file.path}, line {record.line}: the last row starts with {label[:40]!r}, like a totals row. "
                     "Set footer=1 to leave it out, or footer=0 to read it as data."
                 )
 

@@ -153,8 +153,8 @@ def test_a_row_of_another_width_is_a_bad_record_even_if_its_extra_cell_is_empty(
     path = save(tmp_path, "id,name,note\n1,Al,x\n2,Smith, Jo,\n3,Cy\n4,Di,\n")
     first, shifted, short, last = read_all(CsvReader(path))
     assert (first["note"], last["note"]) == ("x", "")
-    assert "line 3: there are 4 values for 3 columns" in shifted
-    assert "line 4: there are 2 values for 3 columns" in short
+    assert "line 3: the file has 3 columns and this row has 4" in shifted
+    assert "line 4: the file has 3 columns and this row has 2" in short
 
 
 def test_a_late_value_in_an_unnamed_column_is_not_dropped(tmp_path):
