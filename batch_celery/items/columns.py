@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
 from numbers import Integral, Real
 from operator import attrgetter
@@ -58,6 +58,8 @@ _KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
     (sa.ARRAY, list),
 ]
 
+_HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
+
 # MySQL reads what is given for a TIMESTAMP in the session's zone. Winter and summer are both tried.
 _SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
 
@@ -77,6 +79,8 @@ class TargetColumn:
         self.kind = _kind(self.type)
         if self.kind is date and self._processor and not self.custom:
             self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
+        scaled = self.kind is Decimal and self.type.scale is not None
+        self._rounds = scaled and dialect.name == "sqlite" and not self.custom
         self.keeps_zone = self._postgres and getattr(self.type, "timezone", False)
         zoned = self._mysql and isinstance(self.type, sa.TIMESTAMP)
         self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
@@ -85,7 +89,11 @@ class TargetColumn:
 
     def convert(self, values: Sequence[Any]) -> Values:
         """Return the values as the column's SQLAlchemy type takes them, or raise `UnfitValue`."""
-        given = Values.of(values)
+        fitted = self._fit(Values.of(values))
+        return Values(self._round(fitted.values), fitted.types) if self._rounds else fitted
+
+    def _fit(self, given: Values) -> Values:
+        values = given.values
         if self.custom or self.kind is None or self.is_native(given):
             return given
         if self.kind in TYPES and given.types <= {str, NoneType}:
@@ -96,8 +104,21 @@ class TargetColumn:
             try:
                 converted.append(None if value is None else self._from_any(value))
             except (ValueError, OverflowError) as error:
-                raise UnfitValue(f"Column {self.column.name!r} of {self.column.table.name!r}: {error}", index) from None
+                raise self._unfit(str(error), index) from None
         return Values.of(converted)
+
+    def _round(self, numbers: Sequence[Any]) -> list[Any]:
+        """SQLite ignores a column's scale and keeps a float, so round as the others do and refuse to lose digits."""
+        unit, quantize = Decimal(1).scaleb(-self.type.scale), _HALF_UP.quantize
+        rounded = [number and quantize(number, unit) for number in numbers]
+        if max(map(abs, filter(None, rounded)), default=0) >= unit * 10**15:
+            for index, number in enumerate(rounded):
+                if number and Decimal(repr(float(number))) != number:
+                    raise self._unfit(f"SQLite keeps about 15 digits, and {number} has more. Use a text column", index)
+        return rounded
+
+    def _unfit(self, problem: str, index: int) -> UnfitValue:
+        return UnfitValue(f"Column {self.column.name!r} of {self.column.table.name!r}: {problem}", index)
 
     def bind(self, given: Values) -> Values:
         """Return converted values as the driver takes them."""

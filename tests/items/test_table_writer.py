@@ -125,6 +125,11 @@ def test_a_value_that_does_not_fit_is_refused_with_its_column_and_place(db):
     assert stored(db, table) == []
 
 
+def test_a_computed_amount_is_rounded_alike_everywhere(db):
+    write(db, TableWriter(typed_table(db)), [{"money": Decimal(text)} for text in ("0.125", "-0.005", "0.004")])
+    assert query(db, "SELECT round(money * 1000) FROM t ORDER BY id") == [(130,), (-10,), (0,)]
+
+
 def test_options_settle_the_spelling_of_dates_and_numbers(db):
     table = typed_table(db)
     write(db, TableWriter("t", date_format="%d/%m/%Y", decimal=","), [{"day": "01/02/2026", "money": "1.234,5"}])
@@ -134,7 +139,12 @@ def test_options_settle_the_spelling_of_dates_and_numbers(db):
 @pytest.mark.parametrize("database_url", ["sqlite", "mysql"], indirect=True)
 def test_a_number_that_the_database_cannot_hold_is_refused(db):
     table = typed_table(db)
-    for item in [{"real": float("nan")}, {"money": Decimal("Infinity")}, {"whole": 2**70}]:
+    for item in [
+        {"real": float("nan")},
+        {"money": Decimal("Infinity")},
+        {"whole": 2**70},
+        {"money": Decimal("1234567890123456.78")},
+    ]:
         with pytest.raises((ValueError, sa.exc.DataError)):
             write(db, TableWriter(table), [item])
 
