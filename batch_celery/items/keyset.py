@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.sql import operators, visitors
+from sqlalchemy.sql import visitors
 from sqlalchemy.types import UserDefinedType
 
 from batch_celery.errors import DefinitionError, InputError
-
-_AGGREGATES = {"count", "sum", "min", "max", "avg", "aggregate_strings", "group_concat", "total"}
+from batch_celery.items.selects import Key, as_subquery, combines_rows, identifying_columns, sources, to_key
 
 
 class Raw(UserDefinedType[Any]):
@@ -35,11 +34,6 @@ def to_stored(value: Any) -> Any:
 def bind_stored(value: Any) -> sa.ColumnElement[Any]:
     # SQLite's driver returns no dates and takes none, but `date_ranges` gives them.
     return sa.literal(value) if type(value) is date else sa.literal(value, Raw())
-
-
-class Key(NamedTuple):
-    column: Any
-    descending: bool = False
 
 
 @dataclass
@@ -65,14 +59,14 @@ class Keyset:
         order = getattr(statement, "_order_by_clauses", ())
         if key and order:
             raise DefinitionError("SqlReader's key sets the order. Give either key or ORDER BY, not both.")
-        named = [_key(each, statement) for each in key or order]
-        if isinstance(statement, sa.Select) and not _combines_rows(statement):
+        named = [to_key(each, statement) for each in key or order]
+        if isinstance(statement, sa.Select) and not combines_rows(statement):
             statement = statement.order_by(None)
-            parts = [_identity(each) for each in _froms(statement)]
+            parts = [identifying_columns(each) for each in sources(statement)]
             identity = [column for part in parts for column in part] if all(parts) else []
         else:
-            named = named or [_key(each, statement) for each in getattr(statement, "_group_by_clauses", ())]
-            statement, named, identity = *_wrap(statement, named), []
+            named = named or [to_key(each, statement) for each in getattr(statement, "_group_by_clauses", ())]
+            statement, named, identity = *as_subquery(statement, named), []
         if not named and not identity:
             raise DefinitionError(
                 "SqlReader cannot tell what makes this select's rows unique. Name those columns with key=[...]."
@@ -116,7 +110,7 @@ class Keyset:
 
     def check(self, connection: sa.Connection) -> None:
         """Refuse keys with which paging would lose rows."""
-        outer = any(getattr(each, "isouter", False) for f in _froms(self.statement) for each in visitors.iterate(f))
+        outer = any(getattr(each, "isouter", False) for f in sources(self.statement) for each in visitors.iterate(f))
         for place, (column, _) in enumerate(self.keys):
             check_comparable(column, connection.dialect)
             nullable = getattr(column, "nullable", True) or (place < self.named and (outer or not self.unique))
@@ -150,96 +144,3 @@ def check_comparable(column: Any, dialect: sa.Dialect) -> None:
             f"{column} cannot be a key: {dialect.name} does not compare {type(kind).__name__} values the way it "
             "sorts them. Use another column, or cast this one to Double or String."
         )
-
-
-def _key(given: Any, statement: Any) -> Key:
-    descending = False
-    while True:
-        given = given.__clause_element__() if not isinstance(given, sa.ClauseElement | str) else given
-        if isinstance(given, str):
-            if given not in statement.selected_columns:
-                names = ", ".join(statement.selected_columns.keys())
-                raise DefinitionError(f"The key {given!r} is not among the selected columns: {names}.")
-            given = statement.selected_columns[given]
-        elif (
-            isinstance(given, sa.UnaryExpression) and given.modifier and operators.is_ordering_modifier(given.modifier)
-        ):
-            descending, given = descending or given.modifier is operators.desc_op, given.element
-        elif given.__visit_name__ in ("label_reference", "textual_label_reference"):
-            given = given.element
-        elif isinstance(given, sa.ColumnElement):
-            return Key(given, descending)
-        else:
-            raise DefinitionError(f"SqlReader cannot page by {str(given)!r}. Order by columns, not by SQL text.")
-
-
-def _walk(element: Any) -> Iterator[Any]:
-    """The parts of an expression, without those of its subqueries."""
-    yield element
-    if not isinstance(element, sa.ScalarSelect | sa.ColumnClause | sa.SelectBase):
-        for child in element.get_children():
-            yield from _walk(child)
-
-
-def _combines_rows(statement: Any) -> bool:
-    """Whether a row of the result depends on other rows, so that one more WHERE would change its values."""
-    parts = (part for column in statement.selected_columns for part in _walk(column))
-    return bool(statement._distinct or statement._group_by_clauses) or any(
-        isinstance(part, sa.Over) or (isinstance(part, sa.Function) and part.name.lower() in _AGGREGATES)
-        for part in parts
-    )
-
-
-def _wrap(statement: Any, keys: list[Key]) -> tuple[Any, list[Key]]:
-    if any(is_entity(each) for each in getattr(statement, "column_descriptions", ())):
-        raise DefinitionError(
-            "SqlReader cannot page ORM objects from a select with DISTINCT, GROUP BY or a window function. "
-            "Select columns instead, or filter the objects with in_() or exists()."
-        )
-    inner, selected, outer_keys = statement.subquery(), list(statement.selected_columns), []
-    for column, descending in keys:
-        same = (p for p, c in enumerate(selected) if c.compare(column) or c.shares_lineage(column))
-        if (place := next(same, None)) is None:
-            raise DefinitionError(f"The key {column} must be among the columns that are selected.")
-        outer_keys.append(Key(inner.c[place], descending))
-    return sa.select(inner), outer_keys
-
-
-def is_entity(description: dict[str, Any]) -> bool:
-    return description.get("entity") is not None and isinstance(description["type"], type)
-
-
-def _froms(statement: Any) -> Sequence[Any]:
-    """The tables and joins, without those that the ORM adds for eager loading."""
-    froms: Sequence[Any] = statement.with_only_columns(sa.null(), maintain_column_froms=True).get_final_froms()
-    return froms
-
-
-def source_columns(statement: Any) -> list[Any]:
-    return [column for each in _froms(statement) for column in each.columns]
-
-
-def _identity(source: Any) -> list[Any]:
-    """The columns that tell the rows of a table or join apart, or none if that is not known."""
-    if isinstance(source, sa.FromGrouping):
-        return _identity(source.element)
-    if not isinstance(source, sa.Join):
-        table = source.element if isinstance(source, sa.Alias) else source
-        return list(source.primary_key) if isinstance(table, sa.Table) else []
-    if source.full:
-        return []
-    left, right = _identity(source.left), _identity(source.right)
-    # A side that is looked up by its whole key adds no rows, and leaving it out lets the other's index do the sort.
-    if right and set(right) <= _looked_up(source, source.left):
-        return left
-    if left and not source.isouter and set(left) <= _looked_up(source, source.right):
-        return right
-    return left + right if left and right else []
-
-
-def _looked_up(join: Any, by: Any) -> set[Any]:
-    on = join.onclause
-    terms = on.clauses if getattr(on, "operator", None) is operators.and_ else [on]
-    pairs = [(t.left, t.right) for t in terms if isinstance(t, sa.BinaryExpression) and t.operator is operators.eq]
-    known = set(by.columns)
-    return {one for pair in pairs for one, other in (pair, pair[::-1]) if other in known}

@@ -1,0 +1,111 @@
+"""Takes a SQLAlchemy select apart: its sort keys, its tables, and what makes its rows unique."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.sql import operators
+
+from batch_celery.errors import DefinitionError
+
+_AGGREGATES = {"count", "sum", "min", "max", "avg", "aggregate_strings", "group_concat", "total"}
+
+
+class Key(NamedTuple):
+    column: Any
+    descending: bool = False
+
+
+def to_key(given: Any, statement: Any) -> Key:
+    descending = False
+    while True:
+        given = given.__clause_element__() if not isinstance(given, sa.ClauseElement | str) else given
+        if isinstance(given, str):
+            if given not in statement.selected_columns:
+                names = ", ".join(statement.selected_columns.keys())
+                raise DefinitionError(f"The key {given!r} is not among the selected columns: {names}.")
+            given = statement.selected_columns[given]
+        elif (
+            isinstance(given, sa.UnaryExpression) and given.modifier and operators.is_ordering_modifier(given.modifier)
+        ):
+            descending, given = descending or given.modifier is operators.desc_op, given.element
+        elif given.__visit_name__ in ("label_reference", "textual_label_reference"):
+            given = given.element
+        elif isinstance(given, sa.ColumnElement):
+            return Key(given, descending)
+        else:
+            raise DefinitionError(f"SqlReader cannot page by {str(given)!r}. Order by columns, not by SQL text.")
+
+
+def _walk(element: Any) -> Iterator[Any]:
+    """The parts of an expression, without those of its subqueries."""
+    yield element
+    if not isinstance(element, sa.ScalarSelect | sa.ColumnClause | sa.SelectBase):
+        for child in element.get_children():
+            yield from _walk(child)
+
+
+def combines_rows(statement: Any) -> bool:
+    """Whether a row of the result depends on other rows, so that one more WHERE would change its values."""
+    parts = (part for column in statement.selected_columns for part in _walk(column))
+    return bool(statement._distinct or statement._group_by_clauses) or any(
+        isinstance(part, sa.Over) or (isinstance(part, sa.Function) and part.name.lower() in _AGGREGATES)
+        for part in parts
+    )
+
+
+def as_subquery(statement: Any, keys: list[Key]) -> tuple[Any, list[Key]]:
+    if any(is_entity(each) for each in getattr(statement, "column_descriptions", ())):
+        raise DefinitionError(
+            "SqlReader cannot page ORM objects from a select with DISTINCT, GROUP BY or a window function. "
+            "Select columns instead, or filter the objects with in_() or exists()."
+        )
+    inner, selected, outer_keys = statement.subquery(), list(statement.selected_columns), []
+    for column, descending in keys:
+        same = (p for p, c in enumerate(selected) if c.compare(column) or c.shares_lineage(column))
+        if (place := next(same, None)) is None:
+            raise DefinitionError(f"The key {column} must be among the columns that are selected.")
+        outer_keys.append(Key(inner.c[place], descending))
+    return sa.select(inner), outer_keys
+
+
+def is_entity(description: dict[str, Any]) -> bool:
+    return description.get("entity") is not None and isinstance(description["type"], type)
+
+
+def sources(statement: Any) -> Sequence[Any]:
+    """The tables and joins, without those that the ORM adds for eager loading."""
+    froms: Sequence[Any] = statement.with_only_columns(sa.null(), maintain_column_froms=True).get_final_froms()
+    return froms
+
+
+def source_columns(statement: Any) -> list[Any]:
+    return [column for each in sources(statement) for column in each.columns]
+
+
+def identifying_columns(source: Any) -> list[Any]:
+    """The columns that tell the rows of a table or join apart, or none if that is not known."""
+    if isinstance(source, sa.FromGrouping):
+        return identifying_columns(source.element)
+    if not isinstance(source, sa.Join):
+        table = source.element if isinstance(source, sa.Alias) else source
+        return list(source.primary_key) if isinstance(table, sa.Table) else []
+    if source.full:
+        return []
+    left, right = identifying_columns(source.left), identifying_columns(source.right)
+    # A side that is looked up by its whole key adds no rows, and leaving it out lets the other's index do the sort.
+    if right and set(right) <= _looked_up(source, source.left):
+        return left
+    if left and not source.isouter and set(left) <= _looked_up(source, source.right):
+        return right
+    return left + right if left and right else []
+
+
+def _looked_up(join: Any, by: Any) -> set[Any]:
+    on = join.onclause
+    terms = on.clauses if getattr(on, "operator", None) is operators.and_ else [on]
+    pairs = [(t.left, t.right) for t in terms if isinstance(t, sa.BinaryExpression) and t.operator is operators.eq]
+    known = set(by.columns)
+    return {one for pair in pairs for one, other in (pair, pair[::-1]) if other in known}
