@@ -119,6 +119,6 @@ class _CsvLayout(Layout):
     def _wrong_width(self, count: int) -> ValueError:
         advice = f"Quote any value that holds {self._syntax.delimiter!r}" if count > self._width else "Add the rest"
         return ValueError(
-            f"the file has {self._width} columns and this row has {count}. {advice} or, if this is a note below the data, "
-            "set footer"
+            f"the file has {self._width} columns and this row has {count}. {advice} or, if this is a note below "
+            "the data, set footer"
         )
