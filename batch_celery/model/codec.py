@@ -1,0 +1,106 @@
+"""JSON in which dates, decimals, UUIDs and paths keep their type."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import Path, PurePath
+from typing import Any
+from uuid import UUID
+
+from batch_celery.errors import NotStorable
+
+_TAG = "$type"
+_MICROSECOND = timedelta(microseconds=1)
+
+# datetime stands before date, its base class.
+_TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "timedelta": (timedelta, lambda span: span // _MICROSECOND, lambda count: count * _MICROSECOND),
+    "decimal": (Decimal, str, Decimal),
+    "uuid": (UUID, str, UUID),
+    "path": (PurePath, str, Path),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+}
+
+
+def dumps(value: Any, what: str = "value", limit: int | None = None) -> str:
+    """Encode `value`, which errors call `what`. The text is ASCII, so any database stores it."""
+    try:
+        plain = to_plain(value, what)
+    except RecursionError:
+        raise NotStorable(f"{what} contains itself or is nested too deeply. Store a flatter value.") from None
+    text = _encode(plain)
+    if limit is not None and len(text) > limit:
+        raise NotStorable(
+            f"{what} takes {len(text):,} bytes as JSON, and the limit is {limit:,}{_largest_key(plain)}. "
+            "Keep bulky data in a table or file, and store only its name."
+        )
+    return text
+
+
+def loads(text: str) -> Any:
+    return _decode(text)
+
+
+def canonical(values: Mapping[str, Any]) -> str:
+    """Encode so that equal values give equal text: key order, time zone and trailing zeros make no difference."""
+    return json.dumps(to_plain(_normal(values), "params"), sort_keys=True)
+
+
+def to_plain(value: Any, what: str) -> Any:
+    """Return `value` in JSON's own types, with the others tagged."""
+    if isinstance(value, Enum):
+        return to_plain(value.value, what)
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, list | tuple):
+        return [to_plain(item, f"{what}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise NotStorable(f"{what} has the key {key!r:.80}, but JSON keys are text. Use str(key).")
+        plain = {key: to_plain(item, f"{what}[{key!r}]") for key, item in value.items()}
+        return {_TAG: "dict", "value": list(plain.items())} if _TAG in plain else plain
+    for tag, (kind, encode, _) in _TYPES.items():
+        if isinstance(value, kind):
+            return {_TAG: tag, "value": encode(value)}
+    raise NotStorable(
+        f"{what} is not JSON: {value!r:.80} ({type(value).__name__}). Use text, finite numbers, booleans, None, "
+        "lists, dicts, dates, times, decimals, UUIDs, paths or bytes."
+    )
+
+
+def _revive(plain: dict[str, Any]) -> Any:
+    if _TAG not in plain:
+        return plain
+    return dict(plain["value"]) if plain[_TAG] == "dict" else _TYPES[plain[_TAG]][2](plain["value"])
+
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder(object_hook=_revive).decode
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _normal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_normal(item) for item in value]
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC)
+    if isinstance(value, Decimal) and value.is_finite():
+        # Decimal.normalize would round to the context's precision.
+        sign, digits, exponent = value.as_tuple()
+        kept = "".join(map(str, digits)).rstrip("0")
+        return Decimal(f"{'-' * sign}{kept}E{int(exponent) + len(digits) - len(kept)}" if kept else 0)
+    return value
+
+
+def _largest_key(plain: Any) -> str:
+    if not isinstance(plain, dict):
+        return ""
+    return f"; its largest key is {max(plain, key=lambda key: len(_encode(plain[key])))!r:.80}"

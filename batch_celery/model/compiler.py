@@ -1,0 +1,219 @@
+"""Turns a flow into its graph, refusing one that cannot work."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NoReturn, cast
+
+from batch_celery.errors import DefinitionError
+from batch_celery.model.flows import Ending, Flow, FlowNode, FlowStep, JobStep, Split, as_flow
+from batch_celery.model.graph import (
+    AFTER_JOB,
+    BEFORE_JOB,
+    GraphFlow,
+    GraphNode,
+    StepKind,
+    StepSpec,
+    Transition,
+    in_parallel,
+)
+from batch_celery.model.listeners import hooks
+from batch_celery.model.partitions import Partitioned
+from batch_celery.model.patterns import matches, specificity
+from batch_celery.model.settings import DATABASE
+from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
+
+_KINDS: dict[type[Step], StepKind] = {
+    Tasklet: "tasklet",
+    Chunk: "chunk",
+    Decider: "decider",
+    Partitioned: "partitioned",
+    FlowStep: "flow",
+    JobStep: "job",
+}
+_STORED_OPTIONS = (
+    "transferable",
+    "start_limit",
+    "allow_start_if_complete",
+    "handler",
+    "queue",
+    "priority",
+    "time_limit",
+    "soft_time_limit",
+)
+
+
+class Compiler:
+    def __init__(self, job_name: str, flow: FlowNode, listeners: Sequence[object]) -> None:
+        self.job_name = job_name
+        self.listeners = listeners
+        self.flows: list[GraphFlow] = []
+        self.specs: dict[str, StepSpec] = {}
+        self.steps: dict[str, Step] = {}
+        self.add_flow(as_flow(flow), StepSpec())
+        for hook in (BEFORE_JOB, AFTER_JOB):
+            if hook in self.steps:
+                self.refuse(f"the name {hook!r} is kept for job listeners. Rename that step")
+            if hooks(listeners, hook):
+                self.specs[hook] = self._listener_spec()
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise DefinitionError(f"Job {self.job_name!r}: {problem}.")
+
+    def add_flow(self, flow: Flow, place: StepSpec) -> int:
+        """Compile a flow that stands at `place`: inside certain branches, and perhaps inside `fail(after=)`."""
+        index = len(self.flows)
+        self.flows.append({"start": "", "nodes": {}})
+        _FlowCompiler(self, index, place).compile(flow)
+        return index
+
+    def add_step(self, step: Step, place: StepSpec) -> None:
+        if self.steps.setdefault(step.name, step) != step:
+            self.refuse(f"two different steps are named {step.name!r}. Rename one, since history is kept by name")
+        if (known := self.specs.get(step.name)) is not None:
+            if in_parallel(known, place) and not (known.get("handles_failure") and place.get("handles_failure")):
+                self.refuse(f"step {step.name!r} is in two branches of one split. Give each branch a step of its own")
+            if not place.get("handles_failure"):
+                known.pop("handles_failure", None)
+            return
+        kind = next(kind for cls, kind in _KINDS.items() if isinstance(step, cls))
+        options: dict[str, Any] = {option: value for option in _STORED_OPTIONS if (value := getattr(step, option))}
+        spec = self.specs[step.name] = cast(StepSpec, {"kind": kind, **place, **options})
+        if step.database is not None:
+            spec["external"] = True
+        if isinstance(step, Partitioned | FlowStep | JobStep):
+            spec["closes"] = bool(hooks([*step.listeners, *self.listeners], "after_step"))
+        if isinstance(step, Partitioned):
+            spec["closes"] |= step.aggregate is not None
+            if step.placement is not None:
+                spec["handler"] = DATABASE
+        elif isinstance(step, Decider | FlowStep | JobStep):
+            # These units only ask a question or launch something in their own transaction, so they can run again.
+            spec["transferable"] = True
+        if isinstance(step, FlowStep):
+            spec["flow"] = self.add_flow(as_flow(step.flow), place)
+        elif isinstance(step, JobStep):
+            spec["job"] = step.job.name
+
+    def _listener_spec(self) -> StepSpec:
+        # The queue of the job's first step, since no worker may be listening to the default one.
+        first = next(iter(self.specs.values()))
+        spec = StepSpec(kind="listener", transferable=True)
+        if "queue" in first:
+            spec["queue"] = first["queue"]
+        return spec
+
+
+class _FlowCompiler:
+    def __init__(self, job: Compiler, index: int, place: StepSpec) -> None:
+        self.job, self.index, self.place = job, index, place
+        self.nodes = job.flows[index]["nodes"]
+        self.nested: dict[Flow | Split, str] = {}
+
+    def compile(self, flow: Flow) -> None:
+        start = self.job.flows[self.index]["start"] = self.add(flow.chains[0][0])
+        for chain in flow.chains:
+            names = [self.add(node) for node in chain]
+            if twice := next((name for name, count in Counter(names).items() if count > 1), None):
+                self.job.refuse(
+                    f"{twice!r} is twice in one sequence, which would loop for ever. "
+                    "Write a loop with .on(), or give the second one a name of its own"
+                )
+            for name, successor in pairwise(names):
+                if (other := self.nodes[name].setdefault("next", successor)) != successor:
+                    self.job.refuse(
+                        f"{name!r} is followed by both {other!r} and {successor!r}. "
+                        "Choose between them with .on(), or run both with Split"
+                    )
+        for node, table in flow.tables:
+            self.add_table(self.add(node), table)
+        for name, compiled in self.nodes.items():
+            self.check_node(name, compiled)
+        self.check_reachable(start)
+
+    def add(self, node: FlowNode) -> str:
+        if isinstance(node, Step):
+            if node.name in self.nested.values():
+                self.job.refuse(f"a step and a flow are both named {node.name!r}. Rename one")
+            self.job.add_step(node, self.place)
+            self.nodes.setdefault(node.name, {"kind": "decider" if isinstance(node, Decider) else "step"})
+            return node.name
+        if node not in self.nested:
+            name = self.nested[node] = _label(node)
+            if name in self.nodes:
+                self.job.refuse(
+                    f"two different nodes are named {name!r}. To refer to one Flow or Split twice, keep it in a "
+                    "variable; otherwise give each a name="
+                )
+            compiled = self.nodes[name] = GraphNode(kind="split" if isinstance(node, Split) else "flow")
+            if isinstance(node, Split):
+                compiled["flows"] = [
+                    self.job.add_flow(branch, self.in_branch(name, number)) for number, branch in enumerate(node.flows)
+                ]
+            else:
+                compiled["flows"] = [self.job.add_flow(node, self.place)]
+        return self.nested[node]
+
+    def in_branch(self, split: str, number: int) -> StepSpec:
+        return {**self.place, "branches": [*self.place.get("branches", ()), [f"{self.index}/{split}", str(number)]]}
+
+    def add_table(self, name: str, table: Mapping[str, FlowNode | Ending]) -> None:
+        transitions = self.nodes[name].setdefault("on", [])
+        for pattern, target in table.items():
+            if any(known["pattern"] == pattern for known in transitions):
+                self.job.refuse(f"{name!r} has two transitions on {pattern!r}. Keep one")
+            transitions.append(self.transition(str(pattern), target))
+        transitions.sort(key=lambda transition: specificity(transition["pattern"]))
+
+    def transition(self, pattern: str, target: FlowNode | Ending) -> Transition:
+        if not isinstance(target, Ending):
+            return {"pattern": pattern, "then": "to", "node": self.add(target)}
+        transition = Transition(pattern=pattern, then=target.then)
+        if target.exit_code is not None:
+            transition["exit_code"] = target.exit_code
+        if target.node is not None and target.then == "stop":
+            transition["node"] = self.add(target.node)
+        elif target.node is not None:
+            transition["after"] = self.job.add_flow(as_flow(target.node), {**self.place, "handles_failure": True})
+        return transition
+
+    def check_node(self, name: str, node: GraphNode) -> None:
+        if "on" in node and "next" in node:
+            self.job.refuse(
+                f"{name!r} has both a successor, {node['next']!r}, and transitions. End the sequence at {name!r}, "
+                f"make {node['next']!r} a target, and go on from there with .chain()"
+            )
+        if node["kind"] == "decider":
+            if "on" not in node:
+                self.job.refuse(f"decider {name!r} has no transitions. Add .on({name}, {{answer: target}})")
+            return
+        taken = next((each for each in node.get("on", ()) if matches(each["pattern"], "FAILED")), None)
+        if taken is None or taken["pattern"] == "FAILED" or taken["then"] == "fail":
+            return
+        if not (taken["then"] == "stop" and taken["node"] == name):
+            self.job.refuse(
+                f"the pattern {taken['pattern']!r} on {name!r} also matches FAILED, so a failure would be passed over "
+                'and never run again. Add "FAILED": fail() to keep it restartable, or "FAILED": target if you mean it'
+            )
+
+    def check_reachable(self, start: str) -> None:
+        reached, pending = set(), [start]
+        while pending:
+            if (name := pending.pop()) not in reached:
+                reached.add(name)
+                node = self.nodes[name]
+                pending += [node["next"]] if "next" in node else [t["node"] for t in node.get("on", ()) if "node" in t]
+        if unreachable := [name for name in self.nodes if name not in reached]:
+            self.job.refuse(
+                f"nothing leads to {unreachable[0]!r}. Make it the target of a transition, or put it in a sequence"
+            )
+
+
+def _label(node: FlowNode) -> str:
+    if isinstance(node, Step) or node.name:
+        return str(node.name)
+    if isinstance(node, Flow):
+        return f"flow({_label(node.chains[0][0])})"
+    return f"split({', '.join(_label(branch.chains[0][0]) for branch in node.flows)})"

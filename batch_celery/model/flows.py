@@ -1,0 +1,142 @@
+"""The flow language: sequences, transitions, splits and nesting."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from batch_celery.errors import DefinitionError
+from batch_celery.model.limits import check_name
+from batch_celery.model.steps import Step
+
+if TYPE_CHECKING:
+    from batch_celery.model.jobs import JobDefinition
+    from batch_celery.runtime.context import StepContext
+
+FlowNode: TypeAlias = "Step | Flow | Split"
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A transition's target that finishes the flow it is in. Make one with `end`, `fail` or `stop`."""
+
+    then: Literal["end", "fail", "stop"]
+    exit_code: str | None
+    node: FlowNode | None = None
+
+    def __post_init__(self) -> None:
+        if self.exit_code is not None:
+            check_name(self.exit_code, f"The exit_code of {self.then}()")
+        if self.node is not None or self.then == "stop":
+            _check_nodes(f"{self.then}()", self.node)
+
+
+def end(exit_code: str | None = None) -> Ending:
+    """Finish the flow as COMPLETED."""
+    return Ending("end", exit_code)
+
+
+def fail(exit_code: str | None = None, *, after: FlowNode | None = None) -> Ending:
+    """Finish the flow as FAILED, first running `after`. A failed step stays restartable."""
+    return Ending("fail", exit_code, after)
+
+
+def stop(exit_code: str | None = None, *, restart_at: FlowNode) -> Ending:
+    """Finish the flow as STOPPED. A restart goes on at `restart_at`."""
+    return Ending("stop", exit_code, restart_at)
+
+
+class Flow:
+    """Nodes that run one after another. `chain` and `on` return a new flow and leave this one as it is."""
+
+    def __init__(self, *nodes: FlowNode, name: str | None = None) -> None:
+        _check_nodes("Flow", *nodes)
+        self.name = name and check_name(name, "The name of a Flow")
+        self.chains: tuple[tuple[FlowNode, ...], ...] = (nodes,)
+        self.tables: tuple[tuple[FlowNode, Mapping[str, FlowNode | Ending]], ...] = ()
+
+    def chain(self, *nodes: FlowNode) -> Flow:
+        """Add a further sequence, which a transition or another sequence leads into."""
+        _check_nodes("chain", *nodes)
+        flow = copy.copy(self)
+        flow.chains = (*self.chains, nodes)
+        return flow
+
+    def on(self, node: FlowNode, transitions: Mapping[str, FlowNode | Ending]) -> Flow:
+        """Route by the exit code of `node`. In a pattern, `*` is any run of characters and `?` is one."""
+        _check_nodes("on", node)
+        if not isinstance(transitions, Mapping) or not transitions:
+            raise DefinitionError(f"The transitions of {node!r} must be {{pattern: target}}, but are {transitions!r}.")
+        for pattern, target in transitions.items():
+            check_name(pattern, f"A pattern on {node!r}")
+            if not isinstance(target, Ending):
+                _check_nodes(f"The transition {pattern!r} of {node!r}", target)
+        flow = copy.copy(self)
+        flow.tables = (*self.tables, (node, dict(transitions)))
+        return flow
+
+    def __repr__(self) -> str:
+        return f"Flow({self.name or self.chains[0][0]!r})"
+
+
+class Split:
+    """Branches that run in parallel. Each runs to its own finish, and the worst result is the split's."""
+
+    def __init__(self, *flows: FlowNode, name: str | None = None) -> None:
+        _check_nodes("Split", *flows)
+        self.name = name and check_name(name, "The name of a Split")
+        self.flows = tuple(map(as_flow, flows))
+
+    def __repr__(self) -> str:
+        return f"Split({self.name or self.flows[0].chains[0][0]!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class FlowStep(Step):
+    """A flow that runs as one step, with a status, an exit code and restart rules of its own."""
+
+    name: str
+    flow: FlowNode
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_nodes(f"FlowStep {self.name!r}", self.flow)
+
+
+@dataclass(frozen=True, repr=False)
+class JobStep(Step):
+    """A child job that runs as one step. `params(ctx)` gives its parameters, which are otherwise the parent's."""
+
+    name: str
+    job: JobDefinition
+    params: Callable[[StepContext], Any] | Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not hasattr(self.job, "graph"):
+            raise DefinitionError(f"JobStep {self.name!r} takes what batch.job() returns, but got {self.job!r}.")
+
+
+def as_flow(node: FlowNode) -> Flow:
+    return node if isinstance(node, Flow) else Flow(node)
+
+
+def _check_nodes(owner: str, *nodes: object) -> None:
+    if not nodes:
+        raise DefinitionError(f"{owner} needs at least one step.")
+    for node in nodes:
+        if isinstance(node, Step | Flow | Split):
+            continue
+        if any(node is ending for ending in (end, fail, stop)):
+            hint = "Call it, with parentheses."
+        elif isinstance(node, Ending):
+            hint = "end(), fail() and stop() belong in .on(node, {pattern: ...})."
+        elif hasattr(node, "graph"):
+            hint = "Wrap a job in JobStep(name, job)."
+        elif hasattr(node, "apply_async"):
+            hint = "Wrap a Celery task in task_step(task)."
+        else:
+            hint = "Make a function into a step with @tasklet."
+        raise DefinitionError(f"{owner} takes a step, a Flow or a Split, but got {node!r}. {hint}")

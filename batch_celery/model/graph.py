@@ -1,0 +1,67 @@
+"""A job's flow as JSON, which is all that a process needs in order to advance it."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+StepKind = Literal["tasklet", "chunk", "decider", "partitioned", "flow", "job", "listener"]
+
+BEFORE_JOB = "before_job"
+AFTER_JOB = "after_job"
+
+
+class Transition(TypedDict):
+    pattern: str
+    then: Literal["to", "end", "fail", "stop"]
+    node: NotRequired[str]
+    """The target of `to`, or where `stop` restarts."""
+    after: NotRequired[int]
+    """The flow that `fail` runs first."""
+    exit_code: NotRequired[str]
+
+
+class GraphNode(TypedDict):
+    kind: Literal["step", "decider", "flow", "split"]
+    flows: NotRequired[list[int]]
+    next: NotRequired[str]
+    on: NotRequired[list[Transition]]
+    """Most specific first."""
+
+
+class GraphFlow(TypedDict):
+    start: str
+    nodes: dict[str, GraphNode]
+
+
+class StepSpec(TypedDict, total=False):
+    kind: StepKind
+    flow: int
+    job: str
+    closes: bool
+    """User code runs once the step's partitions, flow or child job have ended."""
+    branches: list[list[str]]
+    """The [split, branch] pairs that the step is inside, outermost first."""
+    handles_failure: bool
+    external: bool
+    transferable: bool
+    start_limit: int
+    allow_start_if_complete: bool
+    handler: str
+    queue: str
+    priority: int
+    time_limit: float
+    soft_time_limit: float
+
+
+class Graph(TypedDict):
+    flows: list[GraphFlow]
+    """The job's own flow is the first."""
+    steps: dict[str, StepSpec]
+    restartable: bool
+    params: dict[str, Any] | None
+
+
+def in_parallel(one: StepSpec, other: StepSpec) -> bool:
+    """Whether two steps are in different branches of one split."""
+    for mine, theirs in zip(one.get("branches", ()), other.get("branches", ()), strict=False):
+        if mine != theirs:
+            return mine[0] == theirs[0]
+    return False

@@ -1,0 +1,322 @@
+"""Walks a job's graph. Pure: a position and an event go in, and the actions to take come out.
+
+A *lane* is one path of control through one flow. An embedded flow, each branch of a split and a failure handler
+get a lane under the one that waits for them. A *scope* is the job or one flow step: it collects the endings of its
+lanes, and is as far as an abort reaches.
+"""
+
+from dataclasses import dataclass
+from typing import NotRequired, TypedDict
+
+from batch_celery.model.graph import Graph, GraphNode, Transition
+from batch_celery.model.patterns import matches
+from batch_celery.model.status import NOOP, Status, combine, worst
+
+JOB = "job"
+"""The scope of the job's own flow."""
+
+
+class StepRecord(TypedDict):
+    """The latest execution of a step in the instance."""
+
+    status: str
+    exit_code: str
+    starts: int
+    unused: int
+    """Starts that were stopped while still queued, which do not count against `start_limit`."""
+    visit: int
+    """Shared by the executions that continue one another's work."""
+    run: int
+
+
+class Result(TypedDict):
+    """How a lane finished."""
+
+    status: str
+    aborted: NotRequired[bool]
+    cause: NotRequired[str | None]
+    """The step whose failure led here."""
+    lost: NotRequired[bool]
+    problem: NotRequired[list[str]]
+    """The type and message of an error in the flow itself."""
+
+
+class Lane(TypedDict):
+    scope: str
+    flow: int
+    node: str
+    parent: str | None
+    previous: str | None
+    """The step that going on would abandon, if it failed."""
+    last: str | None
+    """The step that `ctx.previous` shows."""
+    handler: bool
+    open: NotRequired[int]
+    results: NotRequired[list[Result]]
+    failing: NotRequired[Result]
+    """The result that waits for a `fail(after=)` handler."""
+
+
+class Position(TypedDict):
+    run: int
+    steps: dict[str, StepRecord]
+    halted: dict[str, int]
+    """Each `stop` that has halted the instance, with the first run in which it did."""
+    passed: list[str]
+    lanes: dict[str, Lane]
+    lane_count: int
+    endings: dict[str, dict[str, str]]
+    worked: bool
+    questions: int
+    """How often deciders and job listeners have been called in the instance."""
+
+
+@dataclass(frozen=True)
+class Start:
+    lane: str
+    name: str
+    previous: str | None
+    start: int = 0
+    visit: int = 0
+    resumes: bool = False
+
+
+@dataclass(frozen=True)
+class Abandon:
+    name: str
+    start: int
+
+
+@dataclass(frozen=True)
+class Finish:
+    scope: str
+    status: Status
+    exit_code: str
+    result: Result
+
+
+Action = Start | Abandon | Finish
+
+
+def next_position(earlier: Position | None) -> Position:
+    """The position of a new execution. It holds only history: a restart walks the flow again from its start."""
+    return Position(
+        run=earlier["run"] + 1 if earlier else 1,
+        steps=earlier["steps"] if earlier else {},
+        halted=earlier["halted"] if earlier else {},
+        passed=[],
+        lanes={},
+        lane_count=0,
+        endings={},
+        worked=False,
+        questions=earlier["questions"] if earlier else 0,
+    )
+
+
+class Walk:
+    """Applies events to `position`, in place, and collects `actions`. While `stopping`, nothing new starts."""
+
+    def __init__(self, graph: Graph, position: Position, *, stopping: bool = False) -> None:
+        self.graph, self.position, self.stopping = graph, position, stopping
+        self.lanes, self.steps = position["lanes"], position["steps"]
+        self.actions: list[Action] = []
+
+    def begin(self, scope: str = JOB, outer: str | None = None) -> None:
+        """Enter the job's flow, or that of the flow step at which the lane `outer` stands."""
+        self.position["endings"][scope] = {}
+        lane = Lane(scope=scope, flow=0, node="", parent=None, previous=None, last=None, handler=False)
+        if outer is not None:
+            around = self.lanes[outer]
+            lane["flow"] = self.graph["steps"][around["node"]]["flow"]
+            lane["last"], lane["handler"] = around["last"], around["handler"]
+        self._enter(self._add_lane(lane))
+
+    def ended(self, lane_id: str, status: Status, exit_code: str, *, lost: bool = False, began: bool = True) -> None:
+        """The step or decider at which a lane stands has ended."""
+        lane = self.lanes[lane_id]
+        name = lane["node"]
+        is_step = self._node(lane)["kind"] == "step"
+        if is_step:
+            self.steps[name]["status"], self.steps[name]["exit_code"] = status.value, exit_code
+            self.steps[name]["unused"] += not began
+            lane["previous"] = lane["last"] = name
+        if status is Status.STOPPED or (status is Status.FAILED and not is_step):
+            self._finish(lane_id, Result(status=status, aborted=True, cause=name, lost=lost))
+        elif self._route(lane_id, exit_code, Result(status=status, cause=self._failed(lane), lost=lost), ran=is_step):
+            self._enter(lane_id)
+
+    def ask(self, name: str, lane_id: str = "", previous: str | None = None) -> None:
+        """Call a decider or a job listener. They have no history, so every call is a visit of its own."""
+        self.position["questions"] += 1
+        self.actions.append(Start(lane_id, name, previous, visit=self.position["questions"]))
+
+    def _node(self, lane: Lane) -> GraphNode:
+        return self.graph["flows"][lane["flow"]]["nodes"][lane["node"]]
+
+    def _add_lane(self, lane: Lane) -> str:
+        self.position["lane_count"] += 1
+        lane_id = str(self.position["lane_count"])
+        lane["node"] = self.graph["flows"][lane["flow"]]["start"]
+        self.lanes[lane_id] = lane
+        return lane_id
+
+    def _failed(self, lane: Lane) -> str | None:
+        name = lane["previous"]
+        return name if name is not None and self.steps[name]["status"] == Status.FAILED else None
+
+    def _abandon_previous(self, lane: Lane) -> None:
+        if (name := self._failed(lane)) is not None:
+            self.steps[name]["status"] = Status.ABANDONED.value
+            self.actions.append(Abandon(name, self.steps[name]["starts"]))
+
+    def _enter(self, lane_id: str) -> None:
+        """Go on from the lane's node until something must run or the lane finishes."""
+        lane = self.lanes[lane_id]
+        while True:
+            name, node = lane["node"], self._node(lane)
+            if self.stopping:
+                return self._finish(lane_id, Result(status=Status.STOPPED, aborted=True))
+            if node["kind"] == "decider":
+                return self.ask(name, lane_id, lane["last"])
+            if node["kind"] != "step":
+                return self._fork(lane_id, node["flows"], previous=lane["previous"], handler=lane["handler"])
+            self._abandon_previous(lane)
+            if not self._is_done(lane, name):
+                return self._start(lane_id, name)
+            record = self.steps[name]
+            record["run"] = self.position["run"]
+            lane["previous"] = lane["last"] = name
+            if not self._route(lane_id, record["exit_code"], Result(status=record["status"])):
+                return None
+
+    def _is_done(self, lane: Lane, name: str) -> bool:
+        record = self.steps.get(name)
+        # A handler reports every failure, and a loop does its work on every pass after the first.
+        if record is None or lane["handler"] or record["run"] == self.position["run"]:
+            return False
+        repeats = self.graph["steps"][name].get("allow_start_if_complete", False)
+        return record["status"] == Status.ABANDONED or (record["status"] == Status.COMPLETED and not repeats)
+
+    def _start(self, lane_id: str, name: str) -> None:
+        record = self.steps.get(name)
+        starts, unused, visit = (record["starts"], record["unused"], record["visit"]) if record else (0, 0, 0)
+        limit = self.graph["steps"][name].get("start_limit")
+        if limit is not None and starts - unused >= limit:
+            message = (
+                f"Step {name!r} has been started {starts - unused} times in this instance, which is its start_limit. "
+                "Raise the limit, or launch a new instance."
+            )
+            return self._abort(lane_id, "StartLimitExceeded", message)
+        # A loop back to a failed step also resumes it: starting afresh would write its committed rows again.
+        resumes = record is not None and record["status"] not in (Status.COMPLETED, Status.STARTED)
+        visit += not resumes
+        self.steps[name] = StepRecord(
+            status="STARTED", exit_code="", starts=starts + 1, unused=unused, visit=visit, run=self.position["run"]
+        )
+        self.position["worked"] = True
+        return self.actions.append(Start(lane_id, name, self.lanes[lane_id]["last"], starts + 1, visit, resumes))
+
+    def _fork(self, lane_id: str, flows: list[int], *, previous: str | None, handler: bool) -> None:
+        lane = self.lanes[lane_id]
+        lane["open"], lane["results"] = len(flows), []
+        scope, last = lane["scope"], lane["last"]
+        for flow in flows:
+            inner = Lane(scope=scope, flow=flow, node="", parent=lane_id, previous=previous, last=last, handler=handler)
+            self._enter(self._add_lane(inner))
+
+    def _route(self, lane_id: str, code: str, source: Result, *, ran: bool = False) -> bool:
+        """Follow the way out of the lane's node. True if the lane now stands at another node."""
+        lane = self.lanes[lane_id]
+        node = self._node(lane)
+        if "on" in node:
+            taken = next((each for each in node["on"] if matches(each["pattern"], code)), None)
+        elif code == Status.FAILED or (node["kind"] == "step" and source["status"] != Status.COMPLETED):
+            taken = Transition(pattern="", then="fail")
+        elif "next" in node:
+            taken = Transition(pattern="", then="to", node=node["next"])
+        else:
+            taken = Transition(pattern="", then="end")
+
+        if source.get("lost") and (taken is None or taken["then"] != "fail"):
+            self._finish(lane_id, {**source, "status": Status.FAILED, "aborted": True})
+        elif taken is None:
+            patterns = ", ".join(repr(each["pattern"]) for each in node["on"])
+            message = (
+                f"{lane['node']!r} ended with the exit code {code!r}, which none of its transitions match "
+                f"({patterns}). Add a transition for it."
+            )
+            self._abort(lane_id, "NoTransition", message, source.get("cause"))
+        elif taken["then"] == "to" or (taken["then"] == "stop" and self._passes(lane, taken, ran=ran)):
+            lane["node"] = taken["node"]
+            return True
+        else:
+            self._end(lane_id, taken, source)
+        return False
+
+    def _passes(self, lane: Lane, stop: Transition, *, ran: bool) -> bool:
+        """Whether a `stop` lets this run through, because it already halted an earlier one."""
+        key, run = f"{lane['node']} on {stop['pattern']}", self.position["run"]
+        at_source = stop["node"] == lane["node"]
+        halted_before = self.position["halted"].setdefault(key, run) < run
+        if halted_before and key not in self.position["passed"] and not (at_source and ran):
+            self.position["passed"].append(key)
+            return True
+        if not at_source and lane["previous"] == lane["node"]:
+            self._abandon_previous(lane)
+        return False
+
+    def _end(self, lane_id: str, ending: Transition, source: Result) -> None:
+        lane = self.lanes[lane_id]
+        status = {"end": Status.COMPLETED, "fail": Status.FAILED, "stop": Status.STOPPED}[ending["then"]]
+        if "exit_code" in ending and not self._under_handler(lane):
+            noted = self.position["endings"][lane["scope"]]
+            noted[status] = combine(noted.get(status, status), ending["exit_code"])
+        result: Result = {**source, "status": status} if status is Status.FAILED else {"status": status}
+        if "after" in ending:
+            lane["failing"] = result
+            self._fork(lane_id, [ending["after"]], previous=None, handler=True)
+        else:
+            self._finish(lane_id, result)
+
+    def _under_handler(self, lane: Lane) -> bool:
+        """Whether the lane's endings belong to a handler, rather than to a flow step inside one."""
+        parent = lane["parent"]
+        return parent is not None and ("failing" in self.lanes[parent] or self._under_handler(self.lanes[parent]))
+
+    def _abort(self, lane_id: str, kind: str, message: str, cause: str | None = None) -> None:
+        self._finish(lane_id, Result(status=Status.FAILED, aborted=True, cause=cause, problem=[kind, message]))
+
+    def _finish(self, lane_id: str, result: Result) -> None:
+        lane = self.lanes.pop(lane_id)
+        if lane["parent"] is None:
+            return self._finish_scope(lane["scope"], result)
+        outer = self.lanes[lane["parent"]]
+        outer["results"].append(result)
+        outer["open"] -= 1
+        if outer["open"]:
+            return None
+        if "failing" in outer:
+            return self._finish(lane["parent"], outer["failing"])
+        merged = _merge(outer["results"])
+        outer["previous"], outer["last"] = None, lane["last"] if len(outer["results"]) == 1 else None
+        if merged.get("aborted") or merged["status"] == Status.STOPPED:
+            return self._finish(lane["parent"], merged)
+        return self._enter(lane["parent"]) if self._route(lane["parent"], merged["status"], merged) else None
+
+    def _finish_scope(self, scope: str, result: Result) -> None:
+        status, noted = Status(result["status"]), self.position["endings"].pop(scope)
+        exit_code = status.value if result.get("aborted") else noted.get(status, status.value)
+        if scope == JOB and not self.position["worked"] and status is not Status.FAILED:
+            exit_code = combine(exit_code, NOOP)
+        self.actions.append(Finish(scope, status, exit_code, result))
+
+
+def _merge(results: list[Result]) -> Result:
+    """One result for the branches of a split, the same in whatever order they finished."""
+    deciding = [result for result in results if result.get("aborted")] or results
+    status = worst(result["status"] for result in deciding)
+    chosen = max(
+        (result for result in deciding if result["status"] == status),
+        key=lambda result: (result.get("lost", False), result.get("problem", []), result.get("cause") or ""),
+    )
+    return {**chosen, "lost": any(result.get("lost") for result in results)}

@@ -1,0 +1,202 @@
+"""Job parameters: their types, and which of them identify an instance."""
+
+import dataclasses
+import hashlib
+import typing
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
+from batch_celery.model import codec, limits
+from batch_celery.model.text import redact, suggest
+
+# The types that a process without the job's code can still convert to.
+_PORTABLE: dict[str, Any] = {
+    kind.__name__: kind for kind in (str, int, float, bool, date, datetime, time, timedelta, Decimal, UUID, Path)
+}
+_plain = TypeAdapter[Any](Any).dump_python
+
+
+class NotIdentifying:
+    """`Annotated[int, NotIdentifying]` marks a parameter that may differ between runs of one instance."""
+
+
+class Params(Mapping[str, Any]):
+    """A read-only mapping whose values can also be had as attributes: `params["day"]` or `params.day`."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.__values = dict(values)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.__values[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in self:
+            raise AttributeError(f"There is no parameter {name!r}; there are {sorted(self)}.")
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__values)
+
+    def __len__(self) -> int:
+        return len(self.__values)
+
+    def __repr__(self) -> str:
+        return repr(self.__values)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedParams:
+    values: dict[str, Any]
+    identifying: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(codec.canonical(self.identifying).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Field:
+    annotation: Any
+    identifying: bool
+    default: Any
+    """MISSING where there is none, or where only the job's code can compute it."""
+
+
+class ParamsModel:
+    """Checks parameters against a job's dataclass or pydantic model. With no model, all identify and none convert."""
+
+    def __init__(self, job_name: str, model: type | None) -> None:
+        self.job_name, self.model = job_name, model
+        self.fields = {} if model is None else _fields_of(job_name, model)
+
+    @classmethod
+    def from_description(cls, job_name: str, described: Mapping[str, Any] | None) -> "ParamsModel":
+        """Stand in for a model whose code is elsewhere. Its validators are not known here."""
+        if described is None:
+            return cls(job_name, None)
+        fields = []
+        for name, field in described.items():
+            kind = _PORTABLE.get(field["type"], Any)
+            kind = kind | None if field["optional"] else kind
+            annotation = kind if field["identifying"] else typing.Annotated[kind, NotIdentifying]
+            default: Any = (lambda value=field["default"]: value) if "default" in field else dataclasses.MISSING
+            fields.append((name, annotation, dataclasses.field(default_factory=default)))
+        return cls(job_name, dataclasses.make_dataclass("Parameters", fields, kw_only=True))
+
+    def describe(self) -> dict[str, Any] | None:
+        if self.model is None:
+            return None
+        described = {}
+        for name, field in self.fields.items():
+            options = typing.get_args(field.annotation)
+            optional = len(options) == 2 and type(None) in options
+            kind = next(each for each in options if each is not type(None)) if optional else field.annotation
+            type_name = kind.__name__ if isinstance(kind, type) else str(kind).replace("typing.", "")
+            described[name] = {"type": type_name, "optional": optional, "identifying": field.identifying}
+            if field.default is not dataclasses.MISSING:
+                described[name]["default"] = _plain(field.default)
+        return described
+
+    def check(self, given: Any) -> CheckedParams:
+        """Validate and convert what a launch was given."""
+        if given is None:
+            given = {}
+        elif self.model is not None and isinstance(given, self.model):
+            given = {name: getattr(given, name) for name in self.fields}
+        if not isinstance(given, Mapping):
+            raise InvalidParameters(f"The parameters of job {self.job_name!r} must be a dict, but are {given!r:.80}.")
+        values = dict(given) if self.model is None else self._convert(given)
+        try:
+            values = codec.loads(codec.dumps(values, "params", limits.PARAMS_BYTES))
+        except NotStorable as error:
+            raise InvalidParameters(f"Job {self.job_name!r}: {error}") from None
+        identifying = {name: values[name] for name in values if self.model is None or self.fields[name].identifying}
+        return CheckedParams(values, identifying)
+
+    def restore(self, stored: Mapping[str, Any]) -> Params:
+        """Give stored values their declared types again. Validators ran at launch, and the world may have moved on."""
+        defaults = {name: f.default for name, f in self.fields.items() if f.default is not dataclasses.MISSING}
+        adapters = self._field_adapters
+        typed = {
+            name: adapters[name].validate_python(value) if name in adapters and value is not None else value
+            for name, value in stored.items()
+        }
+        return Params(defaults | typed)
+
+    def check_names(self, given: Mapping[str, Any]) -> None:
+        for name in given:
+            if self.model is not None and name not in self.fields:
+                raise InvalidParameters(
+                    f"Job {self.job_name!r} has no parameter {name!r}.{suggest(str(name), self.fields)} {self._takes}"
+                )
+
+    @property
+    def _takes(self) -> str:
+        return f"It takes: {', '.join(self.fields) or 'no parameters'}."
+
+    def _convert(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        self.check_names(given)
+        try:
+            checked = self._adapter.validate_python(dict(given), by_name=True)
+        except ValidationError as error:
+            problems = "; ".join(_explain(problem) for problem in error.errors())
+            raise InvalidParameters(redact(f"Job {self.job_name!r}: {problems}. {self._takes}")) from None
+        return {name: _plain(getattr(checked, name)) for name in self.fields}
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.model or dict)
+
+    @cached_property
+    def _field_adapters(self) -> dict[str, TypeAdapter[Any]]:
+        def is_plain(annotation: Any) -> bool:
+            if typing.get_origin(annotation) is typing.Annotated:
+                return is_plain(typing.get_args(annotation)[0])
+            if typing.get_origin(annotation) in (typing.Union, type(int | str), list, dict):
+                return all(map(is_plain, typing.get_args(annotation)))
+            return annotation in (*_PORTABLE.values(), type(None), Any)
+
+        return {name: TypeAdapter(f.annotation) for name, f in self.fields.items() if not is_plain(f.annotation)}
+
+
+def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
+    def identifies(marks: Any) -> bool:
+        return not any(mark is NotIdentifying or isinstance(mark, NotIdentifying) for mark in marks)
+
+    if isinstance(model, type) and issubclass(model, BaseModel):
+        return {
+            name: _Field(
+                info.annotation,
+                identifies(info.metadata),
+                dataclasses.MISSING if info.is_required() or info.default_factory else info.default,
+            )
+            for name, info in model.model_fields.items()
+        }
+    if isinstance(model, type) and dataclasses.is_dataclass(model):
+        bare, marked = typing.get_type_hints(model), typing.get_type_hints(model, include_extras=True)
+        return {
+            field.name: _Field(
+                bare[field.name], identifies(getattr(marked[field.name], "__metadata__", ())), field.default
+            )
+            for field in dataclasses.fields(model)
+            if field.init
+        }
+    raise DefinitionError(f"Job {job_name!r}: params= takes a dataclass or a pydantic model, but got {model!r}.")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"the parameter {name!r} is missing"
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{name}={problem['input']!r:.200}: {reason}" if name else str(reason)

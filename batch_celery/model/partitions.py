@@ -1,0 +1,143 @@
+"""Partitioned steps, their plans, and where their partitions run."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from batch_celery.errors import DefinitionError, NotStorable, StepError
+from batch_celery.model import codec, limits
+from batch_celery.model.policies import check_count
+from batch_celery.model.settings import BROKER
+from batch_celery.model.steps import Chunk, Step, Tasklet
+
+if TYPE_CHECKING:
+    from batch_celery.repository.history import StepExecution
+    from batch_celery.repository.nodes import Node
+    from batch_celery.runtime.context import StepContext
+
+Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str, Any] | Partition]]"
+Placement: TypeAlias = "Callable[[Sequence[Node]], Iterator[Node]]"
+"""Given the live nodes that can run the step, of which there is at least one, yields a node for each partition."""
+
+
+@dataclass(frozen=True)
+class Partition:
+    """One partition's values, with its own answer to whether it may move when its owner is lost."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)
+    transferable: bool | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Partitioned(Step):
+    """Runs `step` once for each partition, in parallel. Options that are not given here are those of `step`.
+
+    With no `partitioner` the step's reader splits its own input. `aggregate(ctx, partitions)` runs once all have
+    completed; it may write `ctx.state` and `ctx.job_state`, and return the step's exit code.
+    """
+
+    step: Tasklet | Chunk
+    partitioner: Partitioner | None = None
+    grid_size: int | None = None
+    placement: Placement | None = None
+    aggregate: Callable[[StepContext, Sequence[StepExecution]], str | None] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.step.name
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.step, Tasklet | Chunk):
+            raise DefinitionError(f"Partitioned takes a Tasklet or a Chunk, but got {self.step!r}.")
+        for option in _INHERITED:
+            if getattr(self, option) is None or getattr(self, option) is False:
+                object.__setattr__(self, option, getattr(self.step, option))
+        super().__post_init__()
+        check_count(self.grid_size, f"The grid_size of step {self.name!r}")
+        if self.partitioner is None and isinstance(self.step, Tasklet):
+            raise DefinitionError(f"Step {self.name!r} has no reader to split its input. Give it a partitioner=.")
+        for option in ("partitioner", "placement", "aggregate"):
+            if (function := getattr(self, option)) is not None:
+                self._check_function(option, function)
+        if self.placement is not None and self.handler == BROKER:
+            raise DefinitionError(
+                f"Step {self.name!r} has a placement, but a broker decides for itself where messages go. "
+                "Leave out handler='broker'."
+            )
+
+
+_INHERITED = (
+    "transferable",
+    "start_limit",
+    "allow_start_if_complete",
+    "database",
+    "handler",
+    "queue",
+    "priority",
+    "time_limit",
+    "soft_time_limit",
+)
+
+
+class PlannedPartition(NamedTuple):
+    name: str
+    values: str
+    transferable: bool
+    checkpoint: str | None = None
+    progress: float | None = None
+
+
+def check_plan(step: Partitioned, plan: object) -> list[PlannedPartition]:
+    """Encode what a partitioner returned, refusing the whole of it if any part cannot be stored."""
+    what = f"The partitioner of step {step.name!r}"
+    if not isinstance(plan, Mapping):
+        raise StepError(f"{what} must return {{name: {{key: value}}}}, but returned {plan!r:.80}.")
+    if len(plan) > limits.PLAN_PARTITIONS:
+        raise NotStorable(
+            f"{what} made {len(plan):,} partitions, and the limit is {limits.PLAN_PARTITIONS:,}. Make each one larger."
+        )
+    planned, size = [], 0
+    for name, value in plan.items():
+        limits.check_name(name, f"A partition name of step {step.name!r}", StepError)
+        partition = value if isinstance(value, Partition) else Partition(value)
+        if not isinstance(partition.values, Mapping):
+            raise StepError(f"{what} must give a dict for each partition, but {name!r} has {partition.values!r:.80}.")
+        values = codec.dumps(partition.values, f"partition {name!r}", limits.PARTITION_BYTES)
+        size += len(values)
+        if size > limits.PLAN_BYTES:
+            raise NotStorable(
+                f"{what} made a plan of more than {limits.PLAN_BYTES:,} bytes. Give each partition the bounds of its "
+                "data, not the data."
+            )
+        transferable = step.transferable if partition.transferable is None else partition.transferable
+        planned.append(PlannedPartition(name, values, transferable))
+    return planned
+
+
+def round_robin(nodes: Sequence[Node]) -> Iterator[Node]:
+    """A placement: deal the partitions out evenly, starting with the least busy node."""
+    return cycle(_least_busy_first(nodes))
+
+
+def fixed_nodes(count: int) -> Placement:
+    """A placement: deal the partitions out to only the `count` least busy nodes."""
+    check_count(count, "The count of fixed_nodes")
+    return lambda nodes: cycle(_least_busy_first(nodes)[:count])
+
+
+def least_loaded(nodes: Sequence[Node]) -> Iterator[Node]:
+    """A placement: give each partition to the node that would then have the least work for each of its slots."""
+    heap = [((node.load + 1) / node.slots, node.id, node.load + 1, node) for node in nodes]
+    heapq.heapify(heap)
+    while True:
+        _, _, load, node = heap[0]
+        yield node
+        heapq.heapreplace(heap, ((load + 1) / node.slots, node.id, load + 1, node))
+
+
+def _least_busy_first(nodes: Sequence[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: (node.load / node.slots, node.id))

@@ -1,0 +1,79 @@
+"""The `batch_*` settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from typing import Any, Literal, TypeAlias
+
+from batch_celery.errors import BatchError, ConfigurationError, DefinitionError
+
+Duration: TypeAlias = float | timedelta
+Handler: TypeAlias = Literal["broker", "database"]
+
+BROKER: Handler = "broker"
+DATABASE: Handler = "database"
+LOCAL = "local"
+"""The handler of units that `job.run` keeps for its own process."""
+
+
+def seconds(value: Any, what: str, error: type[BatchError] = DefinitionError, *, zero: bool = False) -> float:
+    try:
+        number = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not (math.isfinite(number) and (number > 0 or (zero and number == 0))):
+        raise error(f"{what} must be a positive number of seconds or a timedelta, but is {value!r}.")
+    return number
+
+
+@dataclass(frozen=True)
+class Settings:
+    database_url: str = field(repr=False)
+    mode: Handler
+    has_broker: bool
+    heartbeat_interval: float = 3.0
+    unreachable_after: float = 10.0
+    remove_after: float = 30.0
+    poll_interval: float = 0.25
+    rescue_after: float = 5.0
+    max_takeovers: int = 5
+
+    @property
+    def overdue_after(self) -> float:
+        """The age at which a heartbeat has clearly been missed."""
+        return self.heartbeat_interval * 1.25
+
+    @classmethod
+    def load(cls, lookup: Callable[[str], Any], *, has_broker: bool) -> "Settings":
+        """Build the settings from `lookup`, which gives None for a name that is not set."""
+        names = [item.name for item in fields(cls) if item.name != "has_broker"]
+        given = {name: value for name in names if (value := lookup(f"batch_{name}")) is not None}
+        if has_broker and "database_url" not in given:
+            raise ConfigurationError(
+                "batch_database_url is not set. Workers on a broker must share one database: set "
+                "app.conf.batch_database_url or BATCH_DATABASE_URL, for example to postgresql+psycopg://host/name."
+            )
+        given.setdefault("database_url", "sqlite:///batch.sqlite3")
+        mode = given.setdefault("mode", BROKER if has_broker else DATABASE)
+        if mode not in (BROKER, DATABASE):
+            raise ConfigurationError(f"batch_mode must be 'broker' or 'database', but is {mode!r}.")
+        if mode == BROKER and not has_broker:
+            raise ConfigurationError(
+                "batch_mode is 'broker', but batch:// is not a broker. Set a broker URL, or batch_mode to 'database'."
+            )
+        for item in fields(cls):
+            if item.type is float and item.name in given:
+                given[item.name] = seconds(given[item.name], f"batch_{item.name}", ConfigurationError)
+        takeovers = given.get("max_takeovers", cls.max_takeovers)
+        if not str(takeovers).isdecimal():
+            raise ConfigurationError(f"batch_max_takeovers must be a whole number from 0, but is {takeovers!r}.")
+        given.update(max_takeovers=int(takeovers), has_broker=has_broker)
+        settings = cls(**given)
+        if not 2 * settings.heartbeat_interval <= settings.unreachable_after <= settings.remove_after:
+            raise ConfigurationError(
+                f"batch_unreachable_after ({settings.unreachable_after:g}) must be at least twice "
+                f"batch_heartbeat_interval ({settings.heartbeat_interval:g}) and at most batch_remove_after "
+                f"({settings.remove_after:g}), or one late heartbeat would evict a healthy worker."
+            )
+        return settings

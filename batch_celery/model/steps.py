@@ -1,0 +1,201 @@
+"""Steps that do the work themselves: tasklets, chunk steps and deciders."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
+
+from batch_celery.errors import DefinitionError
+from batch_celery.model.items import Reader, Writer
+from batch_celery.model.limits import check_name
+from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners
+from batch_celery.model.policies import Retry, Skip, check_count
+from batch_celery.model.settings import BROKER, DATABASE, Duration, Handler, seconds
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+    from batch_celery.runtime.context import StepContext
+
+
+class Repeat(Enum):
+    REPEAT = "REPEAT"
+
+
+REPEAT = Repeat.REPEAT
+"""Returned by a tasklet: commit, and call it again."""
+
+TaskletFunction: TypeAlias = "Callable[[StepContext], str | Repeat | None]"
+DeciderFunction: TypeAlias = "Callable[[StepContext], str]"
+DatabaseOption: TypeAlias = "str | URL | Callable[[StepContext], str | URL] | None"
+
+
+class StepOptions(TypedDict, total=False):
+    transferable: bool
+    start_limit: int | None
+    allow_start_if_complete: bool
+    listeners: Sequence[object]
+    database: DatabaseOption
+    handler: Handler | None
+    queue: str | None
+    priority: int | None
+    time_limit: Duration | None
+    soft_time_limit: Duration | None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Step:
+    """The options that every step has. Steps are values, free of any app, and can be used in many jobs."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def name(self) -> str: ...
+
+    transferable: bool = False
+    start_limit: int | None = None
+    allow_start_if_complete: bool = False
+    listeners: Sequence[object] = ()
+    database: DatabaseOption = None
+    handler: Handler | None = None
+    queue: str | None = None
+    priority: int | None = None
+    time_limit: Duration | None = None
+    soft_time_limit: Duration | None = None
+
+    def __post_init__(self) -> None:
+        check_name(self.name, f"The name of a {type(self).__name__}")
+        owner = f"step {self.name!r}"
+        step_hooks = [hook for hook in HOOKS if hook not in JOB_HOOKS]
+        object.__setattr__(self, "listeners", check_listeners(self.listeners, owner, step_hooks))
+        check_count(self.start_limit, f"The start_limit of {owner}")
+        check_count(self.priority, f"The priority of {owner}", least=0)
+        if self.handler not in (None, BROKER, DATABASE):
+            raise DefinitionError(f"The handler of {owner} must be 'broker' or 'database', but is {self.handler!r}.")
+        if self.queue is not None:
+            check_name(self.queue, f"The queue of {owner}")
+        for option in ("time_limit", "soft_time_limit"):
+            if (value := getattr(self, option)) is not None:
+                object.__setattr__(self, option, seconds(value, f"The {option} of {owner}"))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def _check_function(self, option: str, function: object) -> None:
+        if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise DefinitionError(
+                f"The {option} of step {self.name!r} must be an ordinary function, but is {function!r}. "
+                "Call async code with asyncio.run()."
+            )
+
+    def _check_action(self, option: str, function: object) -> None:
+        self._check_function(option, function)
+        if inspect.isgeneratorfunction(function):
+            raise DefinitionError(
+                f"The {option} of step {self.name!r} is a generator, so calling it would run nothing. "
+                "Use return instead of yield."
+            )
+
+
+@dataclass(frozen=True, repr=False)
+class Tasklet(Step):
+    """A step that is one function of `ctx`. It may return an exit code, or REPEAT.
+
+    With `transactional=False` each statement on `ctx.connection` commits by itself, as DDL on MySQL must.
+    """
+
+    name: str
+    fn: TaskletFunction
+    transactional: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_action("function", self.fn)
+
+
+@dataclass(frozen=True, repr=False)
+class Decider(Step):
+    """A function of `ctx` whose answer picks a transition. It is asked on every visit and leaves no step execution."""
+
+    name: str
+    fn: DeciderFunction
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_action("function", self.fn)
+
+
+@dataclass(frozen=True, repr=False)
+class Chunk(Step):
+    """A step that reads, processes and writes items, committing each chunk together with its checkpoint."""
+
+    name: str
+    reader: Reader[Any] | Callable[[StepContext], Reader[Any] | Iterable[Any]]
+    writer: Writer[Any] | Callable[[Any, StepContext], object]
+    processor: Callable[[Any], Any] | None = None
+    size: int | None = None
+    skip: Skip | None = None
+    retry: Retry | None = None
+    resume: Literal["count", "start"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.reader, Reader):
+            if not callable(self.reader):
+                raise DefinitionError(
+                    f"The reader of step {self.name!r} must be a Reader or a function of ctx, but is a "
+                    f"{type(self.reader).__name__}. For an iterable, write reader=lambda ctx: items, resume='count'."
+                )
+            self._check_function("reader", self.reader)
+        if not isinstance(self.writer, Writer):
+            self._check_action("writer", self.writer)
+        if self.processor is not None:
+            self._check_action("processor", self.processor)
+        check_count(self.size, f"The size of step {self.name!r}")
+        for option, kind in (("skip", Skip), ("retry", Retry)):
+            if not isinstance(value := getattr(self, option), kind | None):
+                raise DefinitionError(
+                    f"The {option} of step {self.name!r} must be a {kind.__name__}(...), but is {value!r}."
+                )
+        if self.resume is not None or inspect.isgeneratorfunction(self.reader):
+            self.check_resume()
+
+    def check_resume(self) -> None:
+        if self.resume not in ("count", "start"):
+            raise DefinitionError(
+                f"Step {self.name!r} reads a plain iterable, so it must say how to go on after a failure: "
+                "resume='count' if it gives the same items in the same order every time, or resume='start' if it "
+                f"gives only what is left to do. It has resume={self.resume!r}."
+            )
+
+
+@overload
+def tasklet(fn: TaskletFunction, /) -> Tasklet: ...
+@overload
+def tasklet(
+    *, name: str | None = None, transactional: bool = True, **options: Unpack[StepOptions]
+) -> Callable[[TaskletFunction], Tasklet]: ...
+def tasklet(fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Make a function into a Tasklet of the same name: `@tasklet`, or `@tasklet(transferable=True)`."""
+    return _decorate(Tasklet, fn, name, options)
+
+
+@overload
+def decider(fn: DeciderFunction, /) -> Decider: ...
+@overload
+def decider(*, name: str | None = None, **options: Unpack[StepOptions]) -> Callable[[DeciderFunction], Decider]: ...
+def decider(fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Make a function into a Decider of the same name."""
+    return _decorate(Decider, fn, name, options)
+
+
+def _decorate(kind: Callable[..., Step], fn: Any, name: str | None, options: dict[str, Any]) -> Any:
+    def make(function: Any) -> Step:
+        if not callable(function):
+            raise DefinitionError(f"Step options are keywords: write name={function!r}.")
+        return kind(name or function.__name__, function, **options)
+
+    return make if fn is None else make(fn)
