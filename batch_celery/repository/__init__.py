@@ -1,0 +1,1 @@
+"""All of the SQL. Every function here leaves the database in a state that any other process can go on from."""

@@ -1,0 +1,163 @@
+"""Ending a unit, and moving its job on in the same transaction."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
+from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
+from batch_celery.model.results import STOPPED, Failure, Outcome
+from batch_celery.model.status import Status, combine, worst
+from batch_celery.repository import queueing
+from batch_celery.repository.columns import now
+from batch_celery.repository.executions import Locked, lock, lock_tree
+from batch_celery.repository.schema import executions, units
+from batch_celery.repository.store import Change
+from batch_celery.repository.units import CLOSE, STOPPABLE, Unit, get_unit, lineage, partitions_of, steps_of
+
+_END = units.update().where(queueing.UNCHANGED).values(phase=None, ended_at=now())
+_PARENT = units.c.id == sa.bindparam("parent")
+_COUNT_DOWN = units.update().where(_PARENT).values(remaining=units.c.remaining - sa.bindparam("ended"))
+_COUNT_DOWN_RETURNING = _COUNT_DOWN.returning(units.c.remaining)
+_REMAINING = sa.select(units.c.remaining).where(_PARENT)
+
+
+def begin_job(execution: Locked) -> None:
+    walk = _walk(execution)
+    if BEFORE_JOB in execution.graph["steps"]:
+        walk.ask(BEFORE_JOB)
+    else:
+        walk.begin()
+    _apply(execution, walk)
+
+
+def begin_flow(execution: Locked, step: Unit) -> None:
+    walk = _walk(execution)
+    walk.begin(str(step.id), step.lane)
+    _apply(execution, walk)
+
+
+def end_unit(change: Change, unit: Unit, outcome: Outcome, *, began: bool = True, **values: Any) -> None:
+    """Store a unit's outcome and start whatever follows. Raises Superseded if the unit has moved on."""
+    error = outcome.error
+    lost = error is not None and error.lost
+    values |= {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": error, "lost": lost}
+    if unit.parent_id is not None:
+        lock_tree(change, unit.root_id)
+        queueing.update_fenced(change, unit, _END, **values)
+        return count_down(change, unit.parent_id, 1)
+
+    execution = lock(change, unit.execution_id, unit.root_id)
+    queueing.update_fenced(change, unit, _END, **values)
+    walk = _walk(execution)
+    if unit.kind != "listener":
+        walk.ended(unit.lane, outcome.status, outcome.exit_code, lost=lost, began=began)
+    elif execution.verdict is not None:
+        return _end_job(execution, execution.verdict)
+    elif outcome.status is Status.COMPLETED:
+        walk.begin()
+    else:
+        return _close_job(execution, outcome)
+    return _apply(execution, walk)
+
+
+def count_down(change: Change, step_id: int, ended: int) -> None:
+    """Note that some partitions have ended. The cost does not grow with the plan, except for the last one."""
+    connection, values = change.connection, {"parent": step_id, "ended": ended}
+    if connection.dialect.update_returning:
+        remaining = connection.execute(_COUNT_DOWN_RETURNING, values).scalar_one()
+    else:
+        connection.execute(_COUNT_DOWN, values)
+        remaining = connection.execute(_REMAINING, values).scalar_one()
+    if remaining == 0:
+        step = get_unit(connection, step_id)
+        close_step(change, step, _outcome_of_partitions(connection, step))
+
+
+def stop_partitions(change: Change, step: Unit) -> None:
+    """End the partitions that are still queued. The others notice the stop at their next commit."""
+    queued = units.update().where(partitions_of(step.instance_id, step.id), STOPPABLE)
+    stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())
+    if count := change.connection.execute(stopped).rowcount:
+        count_down(change, step.id, count)
+
+
+def close_step(change: Change, step: Unit, outcome: Outcome) -> None:
+    """What a step was waiting for has ended. End the step too, by way of a worker if user code has a say."""
+    execution = lock(change, step.execution_id, step.root_id)
+    if execution.graph["steps"][step.step_name].get("closes"):
+        queueing.requeue(change, execution, step, stage=CLOSE, verdict=outcome)
+    else:
+        end_unit(change, step, outcome)
+
+
+def _walk(execution: Locked) -> Walk:
+    return Walk(execution.graph, execution.position, stopping=execution.stopping)
+
+
+def _apply(execution: Locked, walk: Walk) -> None:
+    change = execution.change
+    # Saved first: an action may end another unit of this execution, which reads the position again.
+    execution.update(position=walk.position)
+    for action in walk.actions:
+        if isinstance(action, Start):
+            queueing.add_step(change, execution, action)
+        elif isinstance(action, Abandon):
+            step = (steps_of(execution.instance_id), units.c.step_name == action.name, units.c.start == action.start)
+            # By id, or MySQL would wait for the locks of the other rows that it scans.
+            step_id = change.connection.scalar(sa.select(units.c.id).where(*step))
+            change.connection.execute(units.update().where(units.c.id == step_id).values(status=Status.ABANDONED.value))
+        elif action.scope == JOB:
+            _close_job(execution, _outcome_of_flow(execution, action))
+        else:
+            close_step(change, get_unit(change.connection, int(action.scope)), _outcome_of_flow(execution, action))
+
+
+def _close_job(execution: Locked, outcome: Outcome) -> None:
+    # A job that is stopped before any worker touched it must end even if there is no worker.
+    if AFTER_JOB not in execution.graph["steps"] or (execution.stopping and execution.started_at is None):
+        return _end_job(execution, outcome)
+    execution.update(verdict=outcome)
+    walk = _walk(execution)
+    walk.ask(AFTER_JOB)
+    return _apply(execution, walk)
+
+
+def _end_job(execution: Locked, outcome: Outcome) -> None:
+    change = execution.change
+    ended = executions.update().where(executions.c.id == execution.id).values(ended_at=now(), verdict=None)
+    change.connection.execute(
+        ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
+    )
+    if execution.parent_unit_id is not None:
+        close_step(change, get_unit(change.connection, execution.parent_unit_id), outcome)
+
+
+def _outcome_of_flow(execution: Locked, finish: Finish) -> Outcome:
+    if finish.status is not Status.FAILED:
+        return Outcome(finish.status, finish.exit_code)
+    error, cause = None, finish.result.get("cause")
+    if cause is not None:
+        query = sa.select(units.c.error).where(steps_of(execution.instance_id), units.c.step_name == cause)
+        error = execution.change.connection.scalar(query.order_by(units.c.id.desc()).limit(1))
+    if "problem" in finish.result:
+        kind, message = finish.result["problem"]
+        error = Failure(kind, message, error and (error.root_cause or str(error)), error and error.traceback, cause)
+    elif error is None:
+        error = Failure("FlowFailed", f"The flow reached a fail, with the exit code {finish.exit_code!r}.", step=cause)
+    return Outcome(finish.status, finish.exit_code, error)
+
+
+def _outcome_of_partitions(connection: sa.Connection, step: Unit) -> Outcome:
+    """Partitions that completed in earlier executions count too, so that their exit codes still show."""
+    steps = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
+    relevant = sa.or_(units.c.parent_id == step.id, units.c.status == Status.COMPLETED.value)
+    query = sa.select(units.c.status, units.c.exit_code).where(partitions_of(step.instance_id, *steps), relevant)
+    results = connection.execute(query.distinct()).all()
+    status = worst(result.status for result in results)
+    if status is Status.COMPLETED:
+        return Outcome(status, combine(status, *(result.exit_code for result in results)))
+    # Another partition's custom exit code must not steer a failure down the path of a success.
+    exit_code = combine(*(result.exit_code for result in results if result.status == status))
+    failed = sa.select(units.c.error).where(partitions_of(step.instance_id, step.id), units.c.error.is_not(None))
+    return Outcome(status, exit_code, connection.scalar(failed.order_by(units.c.lost.desc(), units.c.id).limit(1)))

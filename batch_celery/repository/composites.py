@@ -1,0 +1,68 @@
+"""Opening the steps that wait for other work: partitioned steps, flow steps and job steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from batch_celery.model.partitions import PlannedPartition
+from batch_celery.model.results import STOPPED, Outcome
+from batch_celery.model.status import Status
+from batch_celery.repository import advance, launching, queueing
+from batch_celery.repository.executions import Locked
+from batch_celery.repository.launching import Launch
+from batch_celery.repository.schema import WAITING, executions, units
+from batch_celery.repository.units import Unit, lineage, partitions_of
+
+
+def unfinished_partitions(connection: sa.Connection, step: Unit) -> list[PlannedPartition]:
+    """What is left of the plan that an earlier execution of the step stored."""
+    earlier = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
+    # Each execution that got as far as its partitions queued all that were left, so the latest of them tells.
+    latest = connection.scalar(
+        sa.select(sa.func.max(units.c.parent_id)).where(partitions_of(step.instance_id, *earlier))
+    )
+    columns = (units.c.partition_name, units.c.partition_values, units.c.transferable, units.c.checkpoint)
+    left = (partitions_of(step.instance_id, latest or 0), units.c.status != Status.COMPLETED.value)
+    query = sa.select(*columns, units.c.progress).where(*left).order_by(units.c.id)
+    return [PlannedPartition(*row) for row in connection.execute(query)]
+
+
+def open_partitions(
+    execution: Locked, step: Unit, kind: str, plan: Sequence[PlannedPartition], node_ids: Sequence[str]
+) -> None:
+    change = execution.change
+    _wait(execution, step, remaining=len(plan))
+    queueing.add_partitions(change, execution, step, kind, plan, node_ids)
+    if not plan:
+        advance.count_down(change, step.id, 0)
+    elif execution.stopping:
+        advance.stop_partitions(change, step)
+
+
+def open_flow(execution: Locked, step: Unit) -> None:
+    _wait(execution, step)
+    advance.begin_flow(execution, step)
+
+
+def open_job(execution: Locked, step: Unit, request: Launch) -> None:
+    change = execution.change
+    if execution.stopping:
+        return advance.close_step(change, _wait(execution, step), STOPPED)
+    if step.child_id is not None:
+        # Someone may have restarted the child by hand since this step last ended.
+        instance_id = change.connection.scalar(sa.select(executions.c.instance_id).filter_by(id=step.child_id))
+        child = None if instance_id is None else launching.latest_execution(change.connection, instance_id)
+        if child is not None and child.status == Status.COMPLETED:
+            adopted = _wait(execution, step, child_id=child.id)
+            return advance.close_step(change, adopted, Outcome(Status.COMPLETED, child.exit_code))
+    # Waiting first: a child with nothing left to do ends inside its own launch.
+    _wait(execution, step)
+    child_id = launching.launch(change, request)
+    change.connection.execute(units.update().where(units.c.id == step.id).values(child_id=child_id))
+    return None
+
+
+def _wait(execution: Locked, step: Unit, **values: int) -> Unit:
+    queueing.update_fenced(execution.change, step, phase=WAITING, **values)
+    return replace(step, phase=WAITING)

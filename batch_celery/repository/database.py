@@ -1,0 +1,153 @@
+"""Connections and transactions on one database."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from batch_celery.errors import BatchError, RepositoryUnavailable
+from batch_celery.model.text import redact
+from batch_celery.repository import engines, forking
+from batch_celery.repository.columns import MYSQL
+from batch_celery.repository.faults import Busy, is_contention, is_disconnect
+
+log = logging.getLogger("batch_celery")
+
+patience: ContextVar[float] = ContextVar("batch_patience", default=0.0)
+"""For how many seconds this thread keeps trying to reach a database that is down."""
+
+_BEGIN = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "BEGIN ISOLATION LEVEL READ COMMITTED"}
+_sqlite_writers: dict[tuple[int, sa.URL], sa.Connection] = {}
+
+
+class SelfDeadlock(BatchError):
+    """This thread asked for SQLite's write lock while holding it."""
+
+
+class Database:
+    def __init__(self, url: sa.URL, setting: str) -> None:
+        self.url, self.setting = url, setting
+        self.engine = engines.create_engine(url)
+        self.is_sqlite = self.engine.dialect.name == "sqlite"
+        self.is_postgresql = self.engine.dialect.name == "postgresql"
+        self.is_mysql = self.engine.dialect.name in MYSQL
+
+    def __str__(self) -> str:
+        return engines.describe(self.url)
+
+    @contextmanager
+    def connect(self) -> Iterator[sa.Connection]:
+        """A connection on which each statement commits by itself, until `begin`."""
+        with ExitStack() as stack:
+            if self.is_sqlite:
+                stack.enter_context(forking.using_sqlite())
+            connection = self._open()
+            try:
+                yield connection
+            except DBAPIError as error:
+                if is_disconnect(error) and connection.invalidated:
+                    raise self.unavailable(error) from error
+                raise
+            finally:
+                self.rollback(connection)
+                connection.close()
+
+    @contextmanager
+    def transaction(self, *, wait: bool = True) -> Iterator[sa.Connection]:
+        """Commit on leaving. With `wait=False`, a lock that stays held for a second or two raises `Busy`."""
+        with self.connect() as connection:
+            try:
+                if self.is_mysql and not wait:
+                    connection.exec_driver_sql("SET SESSION innodb_lock_wait_timeout = 1")
+                self.begin(connection, wait=wait)
+                if self.is_postgresql and not wait:
+                    connection.exec_driver_sql("SET LOCAL lock_timeout = '1s'")
+                yield connection
+                self.commit(connection)
+            except DBAPIError as error:
+                if not wait and is_contention(error):
+                    raise Busy(f"Another process holds a lock in {self}.") from error
+                raise
+            finally:
+                if self.is_mysql and not wait and not connection.invalidated:
+                    self.rollback(connection)
+                    connection.exec_driver_sql("SET SESSION innodb_lock_wait_timeout = 3600")
+
+    def begin(self, connection: sa.Connection, *, wait: bool = True) -> None:
+        writer = (threading.get_ident(), self.url)
+        if self.is_sqlite and writer in _sqlite_writers:
+            raise SelfDeadlock(
+                f"This step already holds the write lock of {self}, and SQLite has only one. "
+                "Pass connection=ctx.connection, or do this before using ctx.connection."
+            )
+        deadline = time.monotonic() + patience.get()
+        for tries in range(1, 2**63):
+            try:
+                connection.exec_driver_sql(_BEGIN.get(self.engine.dialect.name, "BEGIN"))
+                break
+            except DBAPIError as error:
+                if wait and is_contention(error):
+                    if tries == 15:
+                        log.warning("Still waiting for the write lock of %s, which another process holds.", self)
+                    continue
+                # Nothing has happened on a connection that was found dead here, so a new one serves as well.
+                if not connection.invalidated:
+                    raise
+                self.rollback(connection)
+                if tries > 1:
+                    self._pause(error, deadline)
+        if self.is_sqlite:
+            _sqlite_writers[writer] = connection
+
+    def commit(self, connection: sa.Connection) -> None:
+        connection.commit()
+        self._unlocked(connection)
+
+    def rollback(self, connection: sa.Connection) -> None:
+        """Never raises: a connection that cannot roll back is closed, which has the same effect."""
+        try:
+            connection.rollback()
+            # After a commit that failed, SQLAlchemy takes the transaction for over, but SQLite may not.
+            if not connection.invalidated and not connection.closed and engines.in_transaction(connection):
+                connection.connection.rollback()
+        except (SQLAlchemyError, self.engine.dialect.loaded_dbapi.Error):
+            if not connection.closed:
+                connection.invalidate()
+                connection.rollback()
+        finally:
+            self._unlocked(connection)
+
+    def evict(self, node_id: str) -> None:
+        if not self.is_sqlite:
+            with self.connect() as connection:
+                engines.evict(connection, node_id)
+
+    def unavailable(self, error: DBAPIError) -> RepositoryUnavailable:
+        reason = redact(str(error.orig)).strip().partition("\n")[0]
+        remedy = "its folder exists and is writable" if self.is_sqlite else "the server is running"
+        return RepositoryUnavailable(
+            f"Cannot use the database {self}: {reason}. Check {self.setting}, and that {remedy}."
+        )
+
+    def _unlocked(self, connection: sa.Connection) -> None:
+        writer = (threading.get_ident(), self.url)
+        if self.is_sqlite and _sqlite_writers.get(writer) is connection:
+            del _sqlite_writers[writer]
+
+    def _open(self) -> sa.Connection:
+        deadline = time.monotonic() + patience.get()
+        while True:
+            try:
+                return self.engine.connect()
+            except DBAPIError as error:
+                self._pause(error, deadline)
+
+    def _pause(self, error: DBAPIError, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            raise self.unavailable(error) from None
+        time.sleep(0.25)

@@ -1,0 +1,67 @@
+"""Exactly once for a step whose data is in another database than the repository.
+
+That database holds one row for each piece of work, with the fence and the latest commit. The repository is told of
+each commit right afterwards, so it is at most one behind, and a new owner makes that one up before reading anything.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.errors import Superseded
+from batch_celery.repository import migrate
+from batch_celery.repository.columns import TABLE_OPTIONS, Json, Timestamp, now, upsert
+from batch_celery.repository.database import Database
+
+checkpoints = sa.Table(
+    "batch_checkpoint",
+    sa.MetaData(),
+    sa.Column("step_key", sa.String(64), primary_key=True),
+    sa.Column("fence", sa.BigInteger, nullable=False),
+    sa.Column("node_id", sa.String(64), nullable=False),
+    sa.Column("last_commit", Json),
+    sa.Column("updated_at", Timestamp, nullable=False),
+    **TABLE_OPTIONS,
+)
+
+
+def prepare(database: Database) -> None:
+    with database.connect() as connection:
+        if sa.inspect(connection).has_table(checkpoints.name):
+            return
+    with migrate.schema_lock(database) as connection:
+        checkpoints.create(connection, checkfirst=True)
+
+
+@dataclass(frozen=True)
+class Fence:
+    database: Database
+    step_key: str
+    height: int
+    node_id: str
+
+    def holder(self) -> str | None:
+        """The node that raised the fence last."""
+        with self.database.connect() as connection:
+            return connection.scalars(sa.select(checkpoints.c.node_id).filter_by(step_key=self.step_key)).first()
+
+    def take(self) -> Any:
+        """Shut every earlier owner out, and return the last commit that any of them made."""
+        mine = {"fence": self.height, "node_id": self.node_id, "updated_at": now()}
+        row = checkpoints.c.step_key == self.step_key
+        with self.database.transaction() as connection:
+            upsert(connection, checkpoints, {"step_key": self.step_key}, mine)
+            self._check(
+                connection.execute(checkpoints.update().where(row, checkpoints.c.fence <= self.height).values(mine))
+            )
+            return connection.scalar(sa.select(checkpoints.c.last_commit).where(row))
+
+    def record(self, connection: sa.Connection, commit: Any | None) -> None:
+        """Pass the fence in the step's own transaction, and store `commit` with it."""
+        update = checkpoints.update().filter_by(step_key=self.step_key, fence=self.height).values(updated_at=now())
+        self._check(connection.execute(update if commit is None else update.values(last_commit=commit)))
+
+    def _check(self, result: sa.CursorResult[Any]) -> None:
+        if result.rowcount != 1:
+            raise Superseded(f"A later owner has taken over this step in {self.database}.")

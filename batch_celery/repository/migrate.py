@@ -1,0 +1,112 @@
+"""Creating, checking and upgrading the tables."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
+
+from batch_celery.errors import ConfigurationError, SchemaMismatch
+from batch_celery.repository.database import Database
+from batch_celery.repository.faults import is_contention, is_disconnect
+
+REVISION = "0001"
+VERSION_TABLE = "batch_version"
+
+_POSTGRESQL_LOCK = 0x6261_7463_685F_6365
+_MYSQL_LOCK = "CONCAT('batch_celery:', MD5(DATABASE()))"
+
+
+def ensure(database: Database, parts: set[str]) -> None:
+    """Create the tables on first use. Tables of another version are an error: only `upgrade` changes them."""
+    with _explained(database), database.connect() as connection:
+        found = revision(connection)
+    if found is None:
+        with schema_lock(database) as connection:
+            create_if_missing(connection, database, parts)
+    else:
+        _check(found, database)
+
+
+def create_if_missing(connection: sa.Connection, database: Database, parts: set[str]) -> None:
+    if (found := revision(connection)) is None:
+        _run(connection, database, parts)
+    else:
+        _check(found, database)
+
+
+def upgrade(database: Database, parts: set[str]) -> str | None:
+    """Bring the tables up to date, and return the revision that they had."""
+    with schema_lock(database) as connection:
+        found = revision(connection)
+        _run(connection, database, parts)
+    return found
+
+
+def revision(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(sa.select(sa.column("version_num")).select_from(sa.table(VERSION_TABLE)))
+
+
+@contextmanager
+def schema_lock(database: Database) -> Iterator[sa.Connection]:
+    """A transaction in which only one process at a time changes tables."""
+    with _explained(database), database.transaction() as connection:
+        if database.is_postgresql:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
+        elif database.is_mysql:
+            connection.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 3600)")
+        try:
+            yield connection
+            database.commit(connection)
+        finally:
+            if database.is_mysql and not connection.invalidated:
+                connection.exec_driver_sql(f"SELECT RELEASE_LOCK({_MYSQL_LOCK})")
+
+
+@contextmanager
+def _explained(database: Database) -> Iterator[None]:
+    try:
+        yield
+    except DBAPIError as error:
+        if is_disconnect(error) or is_contention(error):
+            raise database.unavailable(error) from None
+        reason = str(error.orig).strip().partition("\n")[0]
+        raise ConfigurationError(
+            f"Cannot set up the batch_ tables in {database}: {reason}. Check {database.setting}, or run "
+            "`celery -A APP batch migrate` as a user who may create tables."
+        ) from None
+
+
+def _check(found: str, database: Database) -> None:
+    if found != REVISION:
+        raise SchemaMismatch(
+            f"The batch_ tables in {database} are at revision {found}, but this version of batch-celery needs "
+            f"{REVISION}. " + (_UPGRADE_TABLES if found < REVISION else _UPGRADE_LIBRARY)
+        )
+
+
+_UPGRADE_TABLES = "Run `celery -A APP batch migrate`."
+_UPGRADE_LIBRARY = "Install the batch-celery version that made them."
+
+
+def _run(connection: sa.Connection, database: Database, parts: set[str]) -> None:
+    # Imported here, since most processes never need Alembic.
+    from alembic.config import Config
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+    from alembic.script import ScriptDirectory
+
+    config = Config()
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    scripts = ScriptDirectory.from_config(config)
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    found = context.get_current_revision()
+    if found is not None and found not in {script.revision for script in scripts.walk_revisions()}:
+        raise SchemaMismatch(f"The batch_ tables in {database} are at the unknown revision {found}. {_UPGRADE_LIBRARY}")
+    # Each script is handed its operations: Alembic's global `op` is not safe with threads.
+    for script in reversed(list(scripts.iterate_revisions("head", found))):
+        script.module.upgrade(Operations(context), parts)
+        context.stamp(scripts, script.revision)

@@ -1,0 +1,7 @@
+"""The part of the first migration that `batch://` needs."""
+
+from alembic.operations import Operations
+
+
+def create(op: Operations) -> None:
+    pass

@@ -1,0 +1,128 @@
+"""Judging silent nodes, and recovering the work of those that are gone. Every node does this; none is in charge."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+import sqlalchemy as sa
+
+from batch_celery.errors import Superseded
+from batch_celery.model.settings import DATABASE, LOCAL
+from batch_celery.repository import nodes, recovery, stopping
+from batch_celery.repository.faults import Busy
+from batch_celery.repository.nodes import Node, NodeStatus
+from batch_celery.repository.schema import READY, RUNNING, stop_requests, units
+from batch_celery.repository.store import Change, Repository
+from batch_celery.repository.units import Unit, find_units
+
+log = logging.getLogger("batch_celery")
+
+_HOLDINGS = (
+    sa.select(units.c.node_id, units.c.phase, units.c.handler, units.c.pid)
+    .where(units.c.phase.in_([READY, RUNNING]), units.c.node_id.is_not(None))
+    .distinct()
+)
+_HOLDINGS_AND_STOPS = sa.union_all(
+    _HOLDINGS, sa.select(sa.null(), sa.null(), sa.null(), sa.null()).where(sa.exists(stop_requests.select()))
+)
+
+
+class Sweep:
+    """One pass. `steady_for` is how long the sweeper's own heartbeat has been unbroken.
+
+    A node is blamed only for a silence that the sweeper lived through, so a database outage evicts nobody.
+    """
+
+    def __init__(self, repository: Repository, steady_for: float, *, runners_only: bool = False) -> None:
+        self.repository, self.steady_for, self.runners_only = repository, steady_for, runners_only
+        self.again_in: float | None = None
+        """Set if a verdict is due before the next regular pass."""
+        self.running: set[tuple[str, int]] = set()
+        """The node and process of every running unit."""
+
+    def run(self) -> "Sweep":
+        repository = self.repository
+        # Units before nodes: a node registers before it claims, so an owner that is missing has really gone.
+        with repository.read() as connection:
+            rows = connection.execute(_HOLDINGS if repository.main.is_sqlite else _HOLDINGS_AND_STOPS).all()
+            holdings = [row for row in rows if row.node_id is not None]
+            asked = repository.main.is_sqlite or len(holdings) < len(rows)
+            stops = stopping.requests(repository, connection) if asked else []
+        self.running = {(row.node_id, row.pid) for row in holdings if row.phase == RUNNING}
+        present = {node.id: node for node in nodes.survey(repository) if not self._removes(node)}
+
+        for node_id in {row.node_id for row in holdings if row.handler == LOCAL or not self.runners_only}:
+            node = present.get(node_id)
+            if node is None:
+                self._recover(node_id, "is gone")
+            elif self._has_died(node):
+                self._recover(node_id, "lost its database session and stopped its heartbeat", only_transferable=True)
+            if node is None or node.status is not NodeStatus.ACTIVE or self._has_died(node):
+                self._lift_placements(node_id)
+        stopping.apply_requests(repository, stops)
+        return self
+
+    def _silent_past(self, node: Node, limit: float) -> bool:
+        return min(node.silent_for, self.steady_for) > limit
+
+    def _has_died(self, node: Node) -> bool:
+        if not node.session_closed:
+            return False
+        # A live node whose session was merely dropped still beats on time.
+        wait = self.repository.settings.overdue_after - min(node.silent_for, self.steady_for)
+        if wait >= 0:
+            self.again_in = min(wait + 0.01, self.again_in or float("inf"))
+        return wait < 0
+
+    def _removes(self, node: Node) -> bool:
+        repository, settings = self.repository, self.repository.settings
+        if self.runners_only and node.is_worker:
+            return False
+        dead = repository.lifelines.is_cut(node.id) or (not node.is_worker and self._has_died(node))
+        if dead or self._silent_past(node, settings.remove_after):
+            # Its connections first: nothing would point to the node afterwards, and it may hold an execution's lock.
+            repository.main.evict(node.id)
+            if nodes.remove(repository, node):
+                log.warning("Removed node %s (%s), silent for %.0f s.", node.name, node.id, node.silent_for)
+                repository.lifelines.forget(node.id)
+                return True
+        elif node.status is not NodeStatus.UNREACHABLE and self._silent_past(node, settings.unreachable_after):
+            nodes.mark_unreachable(repository, node)
+        return False
+
+    def _recover(self, node_id: str, fate: str, *, only_transferable: bool = False) -> None:
+        if not only_transferable:
+            self.repository.main.evict(node_id)
+        # Ending one unit of a dead job.run can queue another for it.
+        while stranded := self._stranded(node_id, only_transferable):
+            recovered = [self._lose(unit, f"node {unit.node_name or node_id} {fate}") for unit in stranded]
+            if not all(recovered):
+                return
+
+    def _stranded(self, node_id: str, only_transferable: bool) -> list[Unit]:
+        owned = sa.or_(units.c.phase == RUNNING, sa.and_(units.c.phase == READY, units.c.handler == LOCAL))
+        with self.repository.read() as connection:
+            found = find_units(connection, owned, units.c.node_id == node_id)
+        return [unit for unit in found if unit.transferable or not only_transferable]
+
+    def _lose(self, unit: Unit, reason: str) -> bool:
+        lose = partial(recovery.lose, unit=unit, reason=reason, runner_gone=unit.handler == LOCAL)
+        try:
+            self.repository.transact(lose, wait=False)
+        except (Busy, Superseded):
+            return False
+        log.warning("%s lost its owner: %s.", unit, reason)
+        return True
+
+    def _lift_placements(self, node_id: str) -> None:
+        def lift(change: Change) -> None:
+            placed = (units.c.phase == READY, units.c.handler == DATABASE, units.c.node_id == node_id)
+            change.wakes_nodes = bool(
+                change.connection.execute(units.update().where(*placed).values(node_id=None)).rowcount
+            )
+
+        with self.repository.read() as connection:
+            any_placed = connection.execute(_HOLDINGS.where(units.c.node_id == node_id, units.c.phase == READY)).first()
+        if any_placed:
+            with suppress(Busy):
+                self.repository.transact(lift, wait=False)

@@ -1,0 +1,109 @@
+"""A unit of work as the engine sees it."""
+
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from batch_celery.model.graph import StepKind
+from batch_celery.model.results import Outcome
+from batch_celery.repository.schema import READY, units
+
+# A unit's stage: what its next claim does.
+RUN = "run"
+CLOSE = "close"
+"""Its partitions, flow or child job have ended as `verdict`, and user code has the last word."""
+SETTLE = "settle"
+"""It is to end as `verdict`, once its last owner is fenced out of the step's own database."""
+
+
+class Offer(NamedTuple):
+    """All that it takes to send a ready unit to a worker. It is void once the unit's attempt number has moved on."""
+
+    id: int
+    attempt: int
+    execution_id: int
+    job_name: str
+    step_name: str
+    partition_name: str | None
+    queue: str | None
+    priority: int
+    time_limit: float | None
+    soft_time_limit: float | None
+
+
+@dataclass(slots=True)
+class Unit:
+    id: int
+    attempt: int
+    execution_id: int
+    job_name: str
+    step_name: str
+    partition_name: str | None
+    queue: str | None
+    priority: int
+    time_limit: float | None
+    soft_time_limit: float | None
+    root_id: int
+    instance_id: int
+    parent_id: int | None
+    partition_values: str | None
+    kind: StepKind
+    lane: str
+    start: int
+    visit: int
+    previous_step: str | None
+    phase: str | None
+    stage: str
+    verdict: Outcome | None
+    child_id: int | None
+    handler: str
+    transferable: bool
+    external: bool
+    stalls: int
+    node_id: str | None
+    node_name: str | None
+    pid: int | None
+    task_id: str | None
+    checkpoint: str | None
+    claimed_at: datetime | None
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(*(getattr(self, name) for name in Offer._fields))
+
+    def __str__(self) -> str:
+        return f"{self.job_name}.{self.step_name}" + (f"[{self.partition_name}]" if self.partition_name else "")
+
+
+OFFER_COLUMNS = [units.c[name] for name in Offer._fields]
+UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
+
+# A unit with a database of its own may have committed more there than we know, so only a worker can end it.
+STOPPABLE = sa.and_(units.c.phase == READY, units.c.stage == RUN, sa.or_(~units.c.external, units.c.attempt == 0))
+
+_BY_ID = sa.select(*UNIT_COLUMNS).where(units.c.id == sa.bindparam("unit"))
+
+
+def get_unit(connection: sa.Connection, unit_id: int) -> Unit:
+    return Unit(*connection.execute(_BY_ID, {"unit": unit_id}).one())
+
+
+def find_units(connection: sa.Connection, *conditions: Any) -> list[Unit]:
+    return [Unit(*row) for row in connection.execute(sa.select(*UNIT_COLUMNS).where(*conditions).order_by(units.c.id))]
+
+
+def steps_of(instance_id: int) -> sa.ColumnElement[bool]:
+    """An instance's units other than partitions, by way of the index."""
+    return sa.and_(units.c.instance_id == instance_id, units.c.parent_id.is_(None))
+
+
+def partitions_of(instance_id: int, *parent_ids: int) -> sa.ColumnElement[bool]:
+    return sa.and_(units.c.instance_id == instance_id, units.c.parent_id.in_(parent_ids))
+
+
+def lineage(connection: sa.Connection, instance_id: int, step_name: str, visit: int, up_to: int) -> list[int]:
+    """The step executions that continued one another's work, up to and including the unit `up_to`."""
+    same_work = sa.and_(units.c.step_name == step_name, units.c.visit == visit, units.c.id <= up_to)
+    return list(connection.scalars(sa.select(units.c.id).where(steps_of(instance_id), same_work).order_by(units.c.id)))
