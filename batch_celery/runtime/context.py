@@ -1,0 +1,197 @@
+"""`ctx`: what user code sees of the running step."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import logging
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import BatchError, StepError
+from batch_celery.model import codec
+from batch_celery.model.params import Params
+from batch_celery.repository import claims, nodes, reports
+from batch_celery.repository.history import LatestSteps, StepExecution
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+    from sqlalchemy.orm import Session
+
+    from batch_celery.runtime.run import Run
+
+running: ContextVar[StepContext] = ContextVar("batch_step")
+
+
+def current_step() -> StepContext:
+    """The context of the step that this thread is running, for code that is not handed `ctx`, such as a processor."""
+    if (ctx := running.get(None)) is None:
+        raise BatchError("current_step() was called outside a step. It works only in the thread that runs one.")
+    return ctx
+
+
+class StepContext:
+    def __init__(self, run: Run, params: Params) -> None:
+        unit = run.unit
+        self._run, self._unit, self._repository = run, unit, run.host.repository
+        self._job_state: JobState | None = None
+        self.job_name = unit.job_name
+        self.step_name = unit.step_name
+        self.partition_name = unit.partition_name
+        self.execution_id = unit.execution_id
+        self.attempt = unit.attempt
+        self.params = params
+        self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
+        self.fence = unit.id << 20 | unit.attempt
+        """A number that is higher for every later owner of this `step_key`."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The step's own values. They are saved with each commit, and a restart or takeover starts from them."""
+        state = self._run.checkpoint.state
+        self._run.transaction.protect("state", lambda: _snapshot(state))
+        return state
+
+    @property
+    def job_state(self) -> MutableMapping[str, Any]:
+        """Values shared by the job's steps. This step's changes merge when it completes; a partition only reads."""
+        if self._job_state is None:
+            stored = reports.job_state(self._repository, self.execution_id)
+            self._job_state = JobState(stored, self._run.checkpoint.job_state, self.partition_name)
+        job_state = self._job_state
+        self._run.transaction.protect("job_state", job_state.snapshot)
+        return job_state
+
+    @cached_property
+    def steps(self) -> Mapping[str, StepExecution]:
+        """The latest execution of each step that has run in this instance, by name."""
+        return LatestSteps(self._repository, self._unit.instance_id, self._unit.parent_id or self._unit.id)
+
+    @property
+    def previous(self) -> StepExecution | None:
+        """The step that led here. None at the start of the job and right after a split."""
+        name = self._unit.previous_step
+        return None if name is None else self.steps[name]
+
+    @property
+    def nodes(self) -> list[nodes.Node]:
+        """The live workers that can run this step."""
+        return [node for node in nodes.current(self._repository) if node.can_run(self.job_name, self._unit.queue)]
+
+    @property
+    def connection(self) -> Connection:
+        """A connection in the transaction that commits the step's checkpoint. Never commit it yourself."""
+        return self._run.transaction.connection
+
+    @property
+    def session(self) -> Session:
+        """An ORM session in that same transaction, flushed before each commit."""
+        return self._run.transaction.session
+
+    @contextmanager
+    def read_connection(self) -> Iterator[Connection]:
+        """A connection for reading that, unlike `connection`, never opens a transaction or takes SQLite's lock."""
+        transaction = self._run.transaction
+        if transaction.is_open:
+            yield transaction.connection
+        else:
+            with transaction.database.connect() as connection:
+                yield connection
+
+    @cached_property
+    def step_key(self) -> str:
+        """Names this step or partition of this instance. Retries, takeovers and restarts leave it the same."""
+        unit = self._unit
+        identity = [self._repository.id, unit.instance_id, unit.step_name, unit.visit, unit.partition_name]
+        return hashlib.sha256(codec.dumps(identity).encode()).hexdigest()[:32]
+
+    @property
+    def idempotency_key(self) -> str:
+        """Names the open chunk or call, and is the same if it is repeated. Give it to services outside SQL."""
+        self._run.checkpoint.keyed = True
+        return f"{self.step_key}-{self._run.piece}"
+
+    @property
+    def stopping(self) -> bool:
+        """Whether to return at the next safe point, because the job is stopping or the worker is leaving.
+
+        Once this has been True, returning None or ending the input means "not finished": the step goes on later.
+        """
+        run = self._run
+        run.told_to_stop = run.told_to_stop or run.stop_seen() or run.reason_to_leave() is not None
+        return run.told_to_stop
+
+    def check_owner(self) -> None:
+        """Raise `Superseded` if the step has been given to another owner."""
+        with self._repository.read() as connection:
+            claims.check_owner(connection, self._unit)
+
+    @cached_property
+    def log(self) -> logging.LoggerAdapter[logging.Logger]:
+        """A logger that names the job, step and partition."""
+        return _StepLog(logging.getLogger("batch_celery.step"), {"batch_step": str(self._unit)})
+
+
+class JobState(UserDict[str, Any]):
+    def __init__(self, stored: dict[str, Any], pending: dict[str, list[Any]], partition: str | None) -> None:
+        self._stored, self._partition = stored, partition
+        self._assigned = dict.fromkeys(pending)
+        self.data = {key: copy.deepcopy(value) for key, value in stored.items() if key not in pending}
+        self.data |= {key: value[0] for key, value in pending.items() if value}
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._check_writable(key)
+        self._assigned[key] = None
+        self.data[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        self._check_writable(key)
+        del self.data[key]
+        self._assigned[key] = None
+
+    def copy(self) -> Any:
+        return dict(self.data)
+
+    def changes(self) -> dict[str, list[Any]]:
+        """What was assigned, removed or changed in place."""
+        changed = [key for key, value in self.data.items() if key not in self._stored or value != self._stored[key]]
+        for key in changed:
+            self._check_writable(key)
+        return {key: [self.data[key]] if key in self.data else [] for key in (*self._assigned, *changed)}
+
+    def snapshot(self) -> Callable[[], None]:
+        restore_data, restore_assigned = _snapshot(self.data), _snapshot(self._assigned)
+
+        def restore() -> None:
+            restore_data()
+            restore_assigned()
+
+        return restore
+
+    def _check_writable(self, key: str) -> None:
+        if self._partition is not None:
+            raise StepError(
+                f"Partition {self._partition!r} changed job_state[{key!r}], but partitions only read it. Write to "
+                "ctx.state; later steps find that in ctx.steps[name].partitions."
+            )
+
+
+def _snapshot(values: dict[str, Any]) -> Callable[[], None]:
+    saved = copy.deepcopy(values)
+
+    def restore() -> None:
+        values.clear()
+        values.update(saved)
+
+    return restore
+
+
+class _StepLog(logging.LoggerAdapter[logging.Logger]):
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        name = str((self.extra or {})["batch_step"])
+        options["stacklevel"] = options.get("stacklevel", 1) + 1
+        super().log(level, f"{name.replace('%', '%%') if args else name}: {msg}", *args, **options)

@@ -1,0 +1,22 @@
+"""What a running unit knows of the process around it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.repository.claims import Owner
+from batch_celery.repository.store import Repository
+
+
+@dataclass(frozen=True)
+class Host:
+    repository: Repository
+    jobs: Mapping[str, JobDefinition]
+    owner: Owner
+    reason_to_leave: Callable[[], str | None] = lambda: None
+    """Says why work should move elsewhere at its next commit boundary, if it should."""
+    is_shutdown: Callable[[BaseException], bool] = lambda error: isinstance(error, KeyboardInterrupt)
+    """Whether an exception means that the process is being ended, rather than that the step has failed."""
+    time_limit_errors: tuple[type[BaseException], ...] = ()
+    app_time_limits: tuple[float | None, float | None] = (None, None)
+    """The hard and the soft limit that a task has where its step sets none."""

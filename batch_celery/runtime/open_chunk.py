@@ -1,0 +1,291 @@
+"""One chunk on its way from the reader to the writer, with its retries and skips.
+
+Nothing is kept for each item until something raises. An item's *index* counts what the reader has delivered in this
+chunk; its *position* counts from the start of the input, and includes records that could not be read.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from batch_celery.errors import StepError
+from batch_celery.model.items import BadRecord, BatchReader, Origin, Reader, Writer
+from batch_celery.model.results import Counts
+from batch_celery.model.steps import Chunk
+from batch_celery.runtime.adapters import IterableReader
+from batch_celery.runtime.run import Run
+from batch_celery.runtime.tolerance import Phase, Rejected, Tolerance, origin_of
+
+
+@dataclass(frozen=True)
+class Parts:
+    run: Run
+    step: Chunk
+    reader: Reader[Any]
+    writer: Writer[Any]
+    tolerance: Tolerance
+
+
+class OpenChunk:
+    def __init__(self, parts: Parts) -> None:
+        self.run, self.step, self.tolerance = parts.run, parts.step, parts.tolerance
+        self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
+        self.counts = Counts()
+        self.rejected: list[Rejected] = []
+        self.at_end = False
+        self._first = self.run.checkpoint.consumed + 1
+        self._unread: list[int] = []
+        """For each skipped read, how many items had been delivered before it."""
+        self.run.piece = str(self._first)
+
+    @property
+    def taken(self) -> int:
+        return self.counts.read + self.counts.read_skips
+
+    def take(self, limit: int) -> None:
+        """Read and process up to `limit` more items."""
+        raise NotImplementedError
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def _read_failed(self, error: Exception, retry: int, *, moved: bool = False) -> bool:
+        """Deal with a read's error, and return whether the same read is to be tried again."""
+        # A generator that raised is finished, so going on would take its end for the end of the input.
+        if isinstance(self.reader, IterableReader):
+            raise error
+        # Retrying a reader that has moved on would drop a record without a trace.
+        if not (moved or isinstance(error, BadRecord)) and self.tolerance.retries_after(error, retry):
+            return True
+        if not self.tolerance.is_skippable(error):
+            raise error
+        self.tolerance.count_skip(error, "")
+        self.rejected.append(Rejected("read", self._first + self.taken, None, error, origin_of(error)))
+        self._unread.append(self.counts.read)
+        self.counts.read_skips += 1
+        return False
+
+    def _reject(self, phase: Phase, index: int, item: Any, error: Exception) -> None:
+        """Skip an item, or fail the step with an error that says where the item came from."""
+        position, origin = self._first + index + bisect_right(self._unread, index), self.reader.locate(index)
+        where = _place(origin, position)
+        if not self.tolerance.is_skippable(error):
+            error.add_note(f"While handling the item{where}.")
+            raise error
+        self.tolerance.count_skip(error, where)
+        self.rejected.append(Rejected(phase, position, item, error, origin))
+        self.counts.process_skips += phase == "process"
+        self.counts.write_skips += phase == "write"
+
+    @contextmanager
+    def _attempts(self) -> Iterator[None]:
+        if self.step.skip or self.step.retry:
+            self.transaction.attempt()
+        try:
+            yield
+        finally:
+            self.transaction.no_attempts()
+
+    def _try(self, action: Callable[[], object], *, retry: int | None = 1) -> Exception | None:
+        """Run `action` so that nothing of a failed attempt is kept. Returns the error that outlasts the retries."""
+        while True:
+            try:
+                action()
+                self.transaction.keep()
+                return None
+            except Exception as error:
+                if not (self.step.skip or self.step.retry):
+                    return error
+                self.transaction.undo()
+                if retry is None or not self.tolerance.retries_after(error, retry):
+                    return error
+                retry += 1
+
+    def _write(self, items: Any, piece: str) -> None:
+        self.run.piece = f"{self._first}-{piece}"
+        mark = self.writer.checkpoint()
+        try:
+            self.writer.write(items)
+            self.transaction.keep()
+        except Exception:
+            self.writer.rewind(mark)
+            raise
+
+    def _halves(self, start: int, stop: int) -> Sequence[tuple[int, int]]:
+        """How to narrow a failed write down. Writers with effects outside SQL see each item only once more."""
+        if self.writer.sql_only and stop - start > 1:
+            return ((start, (start + stop) // 2), ((start + stop) // 2, stop))
+        return [(index, index + 1) for index in range(start, stop)]
+
+
+class ItemChunk(OpenChunk):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._items: list[Any] = []
+        self._dropped: set[int] = set()
+        """The indexes of the items that were filtered out or skipped."""
+        kind = type(self.reader)
+        # A reader that delivers one item at a time and keeps no origins can be asked at any time where it is.
+        self._watched = (
+            self.step.retry is not None and kind.read_into is Reader.read_into and kind.locate is Reader.locate
+        )
+
+    def take(self, limit: int) -> None:
+        first = self.counts.read
+        items = self._read(limit)
+        if self.step.processor is None:
+            self._items += items
+            return
+        results = self._process(self.step.processor, items, first)
+        kept = [result for result in results if result is not None]
+        self._items += kept
+        if len(kept) < len(results):
+            self._dropped.update(index for index, result in enumerate(results, first) if result is None)
+            self.counts.filtered = len(self._dropped) - self.counts.process_skips
+
+    def write(self) -> None:
+        if not self._items:
+            return
+        with self._attempts():
+            error = self._try(partial(self._write, self._items, str(self.taken)))
+            if error is not None:
+                if not self.tolerance.is_skippable(error):
+                    raise error
+                indexes = [index for index in range(self.counts.read) if index not in self._dropped]
+                self._write_apart(indexes, 0, len(self._items))
+        self.counts.written = len(self._items) - self.counts.write_skips
+
+    def _read(self, limit: int) -> list[Any]:
+        items: list[Any] = []
+        until, retry = self.taken + limit, 1
+        while (wanted := 1 if self._watched else until - self.taken) and self.taken < until:
+            before, place = len(items), repr(self.reader.checkpoint()) if self._watched else None
+            try:
+                self.reader.read_into(items, wanted)
+            except Exception as error:
+                self.counts.read += len(items) - before
+                retry = 1 if len(items) > before else retry
+                moved = self._watched and repr(self.reader.checkpoint()) != place
+                retry = retry + 1 if self._read_failed(error, retry, moved=moved) else 1
+            else:
+                self.counts.read, retry = self.counts.read + len(items) - before, 1
+                if len(items) - before < wanted:
+                    self.at_end = True
+                    break
+        return items
+
+    def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
+        results: list[Any] = []
+        append, transaction, pending = results.append, self.transaction, iter(items)
+        with self._attempts():
+            while len(results) < len(items):
+                try:
+                    for item in pending:
+                        result = processor(item)
+                        if transaction.touched:
+                            transaction.keep()
+                        append(result)
+                except Exception as error:
+                    append(self._process_again(processor, items[len(results)], first + len(results), error))
+        return results
+
+    def _process_again(self, processor: Callable[[Any], Any], item: Any, index: int, error: Exception) -> Any:
+        results: list[Any] = [None]
+        remaining: Exception | None = error
+        if self.step.skip or self.step.retry:
+            self.transaction.undo()
+        if self.tolerance.retries_after(error, 1):
+            remaining = self._try(lambda: results.append(processor(item)), retry=2)
+        if remaining is None:
+            return results[-1]
+        self._reject("process", index, item, remaining)
+        return None
+
+    def _write_apart(self, indexes: list[int], start: int, stop: int) -> None:
+        for low, high in self._halves(start, stop):
+            piece = f"{indexes[low]}-{indexes[high - 1]}"
+            error = self._try(partial(self._write, self._items[low:high], piece), retry=None)
+            if error is not None and high - low == 1:
+                self._reject("write", indexes[low], self._items[low], error)
+            elif error is not None:
+                if not self.tolerance.is_skippable(error):
+                    raise error
+                self._write_apart(indexes, low, high)
+
+
+class BatchChunk(OpenChunk):
+    """A chunk of whole batches. A batch that fails is halved, and processed again, until single rows are left."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._batches: list[tuple[int, Any, Any]] = []
+        """The index of each batch's first row, the batch, and what the processor made of it."""
+
+    def take(self, limit: int) -> None:
+        assert isinstance(self.reader, BatchReader)
+        retry = 1
+        while True:
+            try:
+                batch = self.reader.read_batch(limit)
+                break
+            except Exception as error:
+                if not self._read_failed(error, retry):
+                    return
+                retry += 1
+        if batch is None:
+            self.at_end = True
+        elif len(batch):
+            first, self.counts.read = self.counts.read, self.counts.read + len(batch)
+            with self._attempts():
+                self._batches += self._process(first, batch, retry=1)
+
+    def write(self) -> None:
+        with self._attempts():
+            for first, batch, result in self._batches:
+                self._write_batch(first, batch, result, retry=1)
+
+    def _process(self, first: int, batch: Any, *, retry: int | None) -> list[tuple[int, Any, Any]]:
+        results, processor = [batch], self.step.processor
+        error = processor and self._try(lambda: results.append(processor(batch)), retry=retry)
+        if error is None:
+            if results[-1] is not None and len(results[-1]) > len(batch):
+                raise StepError(
+                    f"The processor of step {self.step.name!r} made {len(results[-1])} rows out of {len(batch)}. "
+                    "A processor keeps or drops rows; add more in the writer."
+                )
+            return [(first, batch, results[-1])]
+        if self._gives_up("process", first, batch, error):
+            return []
+        return [done for index, half in _split(first, batch) for done in self._process(index, half, retry=None)]
+
+    def _write_batch(self, first: int, batch: Any, result: Any, *, retry: int | None) -> None:
+        rows = 0 if result is None else len(result)
+        error = self._try(partial(self._write, result, f"{first}-{len(batch)}"), retry=retry) if rows else None
+        if error is None:
+            self.counts.written += rows
+            self.counts.filtered += len(batch) - rows
+        elif not self._gives_up("write", first, batch, error):
+            for index, half in _split(first, batch):
+                for done in self._process(index, half, retry=None):
+                    self._write_batch(*done, retry=None)
+
+    def _gives_up(self, phase: Phase, first: int, batch: Any, error: Exception) -> bool:
+        if len(batch) == 1:
+            self._reject(phase, first, batch.to_pylist()[0] if hasattr(batch, "to_pylist") else batch, error)
+        elif not self.tolerance.is_skippable(error):
+            raise error
+        return len(batch) == 1
+
+
+def _split(first: int, batch: Any) -> list[tuple[int, Any]]:
+    middle = len(batch) // 2
+    return [(first, batch[:middle]), (first + middle, batch[middle:])]
+
+
+def _place(origin: Origin | None, position: int) -> str:
+    if origin is None or origin.source is None:
+        return f" at position {position}"
+    return f" in {origin.source}" + ("" if origin.line is None else f", line {origin.line}")

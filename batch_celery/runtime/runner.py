@@ -1,0 +1,214 @@
+"""The path that every unit takes, however it reached this process: claim, run, fenced commit."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from sqlalchemy.exc import DBAPIError
+
+from batch_celery.errors import DefinitionError, InvalidParameters, RepositoryUnavailable, StepError, Superseded
+from batch_celery.model.flows import FlowStep, JobStep
+from batch_celery.model.graph import AFTER_JOB
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.limits import check_name
+from batch_celery.model.params import Params
+from batch_celery.model.partitions import Partitioned
+from batch_celery.model.results import STOPPED, Counts, Failure, Outcome, causes, describe
+from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
+from batch_celery.repository import advance, claims, engines, recovery, reports
+from batch_celery.repository.database import patience
+from batch_celery.repository.faults import is_contention, is_disconnect
+from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.repository.store import Repository
+from batch_celery.repository.units import CLOSE, RUN, SETTLE, Unit
+from batch_celery.runtime import context, steps
+from batch_celery.runtime.chunks import ChunkLoop
+from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow
+from batch_celery.runtime.host import Host
+from batch_celery.runtime.run import Run
+
+log = logging.getLogger("batch_celery")
+
+_KINDS = {"tasklet": Tasklet, "chunk": Chunk, "decider": Decider, "partitioned": Partitioned, "flow": FlowStep}
+
+
+@dataclass(frozen=True)
+class Report:
+    """What became of a claim."""
+
+    result: str
+    counts: Counts
+    outcome: Outcome | None = None
+
+
+def run_unit(host: Host, unit_id: int, attempt: int) -> Report | None:
+    """Run a unit, or return None if someone else has got to it.
+
+    An exception from here means that the unit may still be marked as running, so the caller must have it recovered.
+    """
+    repository = host.repository
+    owner, waiting = engines.owner.set(host.owner.node_id), patience.set(repository.settings.remove_after)
+    try:
+        if (claimed := claims.claim(repository, unit_id, attempt, host.owner)) is None:
+            return None
+        unit, stop_asked = claimed
+        try:
+            return _run(host, unit, stop_asked)
+        except Superseded as error:
+            log.warning("%s", error)
+            return Report("superseded", Counts())
+    finally:
+        patience.reset(waiting)
+        engines.owner.reset(owner)
+
+
+def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
+    job = host.jobs[unit.job_name]
+    try:
+        params = _params(host.repository, job, unit.execution_id)
+    except (InvalidParameters, ValueError) as error:
+        outcome = Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=True))
+        host.repository.transact(lambda change: advance.end_unit(change, unit, outcome))
+        return Report("ended", Counts(), outcome)
+
+    run = Run(host, unit, job, params, stop_asked=stop_asked)
+    token = context.running.set(run.ctx)
+    try:
+        conclusion = _work(run)
+    except BaseException as error:
+        run.roll_back()
+        if isinstance(error, Superseded) or host.is_shutdown(error):
+            raise
+        if _is_loss(run, error):
+            run.transaction.close()
+            log.warning("%s was cut off from its database: %s", unit, describe(error))
+            reason = f"its transaction was lost ({describe(error).partition(chr(10))[0].rstrip('.')})"
+            host.repository.transact(partial(recovery.lose, unit=unit, reason=reason))
+            return Report("lost", run.counts)
+        conclusion = _fail(run, error)
+    finally:
+        context.running.reset(token)
+        run.transaction.close()
+    if isinstance(conclusion, End):
+        return Report("ended", run.counts, conclusion.outcome)
+    return Report("handed over" if isinstance(conclusion, HandOver) else "opened", run.counts)
+
+
+@lru_cache(maxsize=64)
+def _execution(repository: Repository, execution_id: int) -> ExecutionRecord:
+    record = reports.get(repository, execution_id)
+    if record.started_at is None:
+        claims.mark_started(repository, execution_id)
+    return record
+
+
+def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Params:
+    record = _execution(repository, execution_id)
+    if record.params_checked:
+        return job.params.restore(record.params)
+    # Launched by name, from a process that could not run the job's validators.
+    checked = job.params.check(record.params)
+    if not record.params_key.startswith("new:") and checked.key != record.params_key:
+        raise InvalidParameters(
+            f"Job {job.name!r} was launched by name with {record.params!r:.500}, which its own validators turn into "
+            f"{checked.values!r:.500}. That is another instance, so launch it with those values."
+        )
+    return job.params.restore(checked.values)
+
+
+def _work(run: Run) -> Conclusion:
+    unit = run.unit
+    conclusion = None if unit.kind == "listener" else run.bind(_find_step(run))
+    if conclusion is not None:
+        run.conclude(conclusion)
+    elif run.stop_asked and unit.stage == RUN and unit.step_name != AFTER_JOB:
+        run.conclude(conclusion := End(STOPPED, began=unit.attempt > 1), save=False)
+    else:
+        conclusion = _dispatch(run)
+        if isinstance(conclusion, End):
+            conclusion = End(_after_step(run, conclusion.outcome))
+        run.conclude(conclusion)
+    return conclusion
+
+
+def _find_step(run: Run) -> Step:
+    unit = run.unit
+    step = run.job.steps.get(unit.step_name)
+    actual = step.step if isinstance(step, Partitioned) and unit.parent_id is not None else step
+    if step is None or not isinstance(actual, _KINDS.get(unit.kind, JobStep)):
+        raise DefinitionError(
+            f"Job {unit.job_name!r} on {unit.node_name} has no {unit.kind} step named {unit.step_name!r}, which it had "
+            "when this execution was launched. Deploy the same code to every worker, then restart the job."
+        )
+    return step
+
+
+def _dispatch(run: Run) -> Conclusion:
+    unit, step = run.unit, run.step
+    if unit.stage in (CLOSE, SETTLE):
+        assert unit.verdict is not None
+        aggregates = unit.stage == CLOSE and isinstance(step, Partitioned)
+        return steps.aggregate_partitions(run, step, unit.verdict) if aggregates else End(unit.verdict)  # type: ignore[arg-type]
+    if step is None:
+        return steps.run_job_listeners(run)
+    if run.checkpoint.announced != unit.id and (hooks := run.hooks("before_step")):
+        run.checkpoint.announced = unit.id
+        for hook in hooks:
+            hook(run.ctx)
+    match step:
+        case Tasklet():
+            return steps.run_tasklet(run, step)
+        case Chunk():
+            return ChunkLoop(run, step).run()
+        case Decider():
+            return steps.run_decider(run, step)
+        case Partitioned():
+            return steps.plan_partitions(run, step)
+        case JobStep():
+            return steps.launch_child(run, step)
+    return OpenFlow()
+
+
+def _after_step(run: Run, outcome: Outcome) -> Outcome:
+    if run.step is None:
+        return outcome
+    run.piece = "end"
+    for hook in run.hooks("after_step"):
+        if (exit_code := hook(run.ctx, outcome)) is not None:
+            what = f"The exit code from after_step of step {run.unit.step_name!r}"
+            outcome = replace(outcome, exit_code=str(check_name(exit_code, what, StepError)))
+    return outcome
+
+
+def _is_loss(run: Run, error: BaseException) -> bool:
+    """Whether the step was cut off from its own database, as opposed to failing."""
+    if any(isinstance(link, run.host.time_limit_errors) for link in causes(error)):
+        return False
+    if run.transaction.broken or isinstance(error, RepositoryUnavailable):
+        return True
+    # A deadlock's victim has done nothing wrong, and work that may be repeated simply is.
+    return run.unit.transferable and isinstance(error, DBAPIError) and is_contention(error)
+
+
+def _fail(run: Run, error: BaseException) -> End:
+    unit = run.unit
+    outcome = Outcome.failed(Failure.of(error, unit.step_name, unit.partition_name))
+    assert outcome.error is not None
+    log.error("%s failed: %s", unit, outcome.error)
+    try:
+        if unit.kind == "chunk" and run.step is not None:
+            for hook in run.hooks("on_chunk_error"):
+                hook(run.ctx, error)
+        # If an after_step hook is what failed, the others have already heard of the step's end.
+        conclusion = End(outcome if run.piece == "end" else _after_step(run, outcome))
+        run.conclude(conclusion, save=False)
+    except Exception as second:
+        run.roll_back()
+        if isinstance(second, Superseded):
+            raise
+        if not is_disconnect(second):
+            log.error("While %s was failing, this happened too: %s", unit, describe(second))
+        run.transaction.close()
+        conclusion = End(outcome)
+        run.host.repository.transact(lambda change: advance.end_unit(change, unit, outcome))
+    return conclusion

@@ -1,0 +1,108 @@
+"""Deciding whether an item's error is retried, skipped or the end of the step."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from batch_celery.errors import SkipLimitExceeded, StepError
+from batch_celery.model import limits
+from batch_celery.model.items import BadRecord, Origin
+from batch_celery.model.results import SkippedItem, causes, describe, message_of
+from batch_celery.model.steps import Chunk
+from batch_celery.model.text import redact, storable
+from batch_celery.repository.faults import is_environmental
+from batch_celery.runtime.run import Run
+
+Phase = Literal["read", "process", "write"]
+
+_NAP = 0.1
+
+
+class Interrupted(BaseException):
+    """A stop came during a retry's wait. The open chunk is dropped."""
+
+
+@dataclass(frozen=True)
+class Rejected:
+    phase: Phase
+    position: int
+    item: Any
+    error: Exception
+    origin: Origin | None
+
+
+class Tolerance:
+    def __init__(self, run: Run, step: Chunk, skipped_before: int) -> None:
+        self.run, self.step, self.skipped = run, step, skipped_before
+        self.retries = 0
+
+    def retries_after(self, error: Exception, retry: int) -> bool:
+        """Wait and return True if `error` earns a `retry`th repeat."""
+        policy = self.step.retry
+        if policy is None or retry > policy.limit or not isinstance(error, policy.errors) or self._is_fatal(error):
+            return False
+        self.retries += 1
+        for hook in self.run.hooks("on_retry"):
+            hook(self.run.ctx, error, retry)
+        self.run.transaction.keep()
+        until = time.monotonic() + policy.delay(retry)
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, _NAP))
+            if self.run.stop_seen():
+                raise Interrupted
+        return True
+
+    def is_skippable(self, error: Exception) -> bool:
+        policy = self.step.skip
+        # An error of the surroundings would strike good items too.
+        return (
+            policy is not None
+            and isinstance(error, policy.errors)
+            and not self._is_fatal(error)
+            and not is_environmental(error)
+        )
+
+    def count_skip(self, error: Exception, where: str) -> None:
+        assert self.step.skip is not None
+        self.skipped += 1
+        limit = self.step.skip.limit if self.step.skip.limit is not None else self.step.skip.total_limit
+        if limit is not None and self.skipped > limit:
+            raise SkipLimitExceeded(
+                f"Step {self.step.name!r} may skip {limit} items, and one more has failed{where}: "
+                f"{describe(error).rstrip('.')}. Mend the cause or raise the limit, then restart."
+            ) from error
+
+    def record(self, rejected: Rejected) -> SkippedItem:
+        origin, error = rejected.origin or Origin(), rejected.error
+        item = None if rejected.phase == "read" else storable(redact(_repr(rejected.item)), limits.ERROR_CHARACTERS)
+        source, record, header = (
+            text and storable(text, limits.RECORD_CHARACTERS) for text in (origin.source, origin.record, origin.header)
+        )
+        return SkippedItem(
+            step=self.step.name,
+            partition=self.run.unit.partition_name,
+            phase=rejected.phase,
+            position=rejected.position,
+            error_type=type(error).__name__[: limits.NAME_LENGTH],
+            error=message_of(error),
+            item=item,
+            source=source,
+            line=origin.line,
+            record=record,
+            header=header,
+        )
+
+    def _is_fatal(self, error: Exception) -> bool:
+        fatal: tuple[type[BaseException], ...] = (StepError, *self.run.host.time_limit_errors)
+        return self.run.transaction.broken or any(isinstance(link, fatal) for link in causes(error))
+
+
+def origin_of(error: Exception) -> Origin | None:
+    return error.origin if isinstance(error, BadRecord) else None
+
+
+def _repr(item: Any) -> str:
+    try:
+        return repr(item)
+    except Exception:
+        return f"<{type(item).__name__}>"

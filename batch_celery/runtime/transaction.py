@@ -1,0 +1,230 @@
+"""The transaction that user code shares with the step's checkpoint."""
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import SQLAlchemyError
+
+from batch_celery.errors import TransactionEnded
+from batch_celery.repository.database import Database
+from batch_celery.repository.engines import in_transaction
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+_START = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
+_ENDING = r"COMMIT|END|ABORT|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)|START\s+TRANSACTION|PREPARE\s+TRANSACTION"
+_MYSQL_ENDING = r"BEGIN(?!\s+NOT)|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY)|ALTER|RENAME|TRUNCATE|LOCK|GRANT"
+_ENDS = re.compile(rf"{_START}(?:{_ENDING})\b", re.IGNORECASE | re.DOTALL)
+_ENDS_ON_MYSQL = re.compile(rf"{_START}(?:{_ENDING}|{_MYSQL_ENDING})\b", re.IGNORECASE | re.DOTALL)
+_SAVEPOINT = "batch_attempt"
+
+
+class StepTransaction:
+    """One connection for the life of a unit. Its transactions begin on first use, and only the engine ends them.
+
+    An *attempt* is a piece of user code that may be skipped or retried. It gets a savepoint only if it touches SQL.
+    """
+
+    def __init__(self, database: Database, step: str, *, transactional: bool = True) -> None:
+        self.database, self.step, self.transactional = database, step, transactional
+        self.is_open = False
+        self.touched = False
+        """The attempt has done something that `keep` or `undo` must deal with."""
+        self.broken = False
+        """The connection or the transaction was lost through no fault of the step."""
+        self._resources = ExitStack()
+        self._connection: sa.Connection | None = None
+        self._session: Session | None = None
+        self._guarded = self._ours = self._attempting = self._saved = self._began_in_attempt = False
+        self._violation: TransactionEnded | None = None
+        self._restores: dict[object, Callable[[], None]] = {}
+
+    @property
+    def connection(self) -> sa.Connection:
+        """The connection, for user code."""
+        connection = self._connect()
+        if self.transactional:
+            if not self._guarded:
+                self._guard(connection)
+            self._touch(connection)
+        return connection
+
+    @property
+    def session(self) -> "Session":
+        connection = self.connection
+        if self._session is None:
+            from sqlalchemy.orm import Session  # Slow to import, and most steps never need it.
+
+            mode: Any = "create_savepoint" if self.transactional else "rollback_only"
+            self._session = Session(connection, join_transaction_mode=mode, expire_on_commit=False)
+        return self._session
+
+    def attempt(self) -> None:
+        """From here until `no_attempts`, each `keep` or `undo` ends one attempt and starts the next."""
+        self._flush()
+        self._attempting = True
+
+    def no_attempts(self) -> None:
+        self._attempting = False
+
+    def protect(self, key: object, snapshot: Callable[[], Callable[[], None]]) -> None:
+        """Have something in memory put back if the attempt is undone. `snapshot` returns the way to do that."""
+        if self._attempting and key not in self._restores:
+            self._restores[key] = snapshot()
+            self.touched = True
+
+    def keep(self) -> None:
+        self._flush()
+        if self._saved:
+            self._execute(f"RELEASE SAVEPOINT {_SAVEPOINT}")
+        self._next_attempt()
+
+    def undo(self) -> None:
+        self._check()
+        for restore in self._restores.values():
+            restore()
+        if self._began_in_attempt:
+            self.rollback()
+        elif self._saved:
+            try:
+                if self._session is not None:
+                    self._session.rollback()
+                self._execute(f"ROLLBACK TO SAVEPOINT {_SAVEPOINT}")
+                self._execute(f"RELEASE SAVEPOINT {_SAVEPOINT}")
+            except SQLAlchemyError:
+                self.broken = True  # MySQL answers a deadlock by rolling everything back.
+                raise
+        self._next_attempt()
+
+    def take(self) -> sa.Connection:
+        """Hand the transaction, begun if need be, to the engine. `commit` or `rollback` must follow."""
+        self._attempting = False
+        self._flush()
+        self._check()
+        connection = self._connect()
+        self._ours = True
+        if not self.is_open:
+            self._begin(connection)
+        return connection
+
+    def commit(self) -> None:
+        assert self._connection is not None
+        self.database.commit(self._connection)
+        self._reset(self._connection)
+
+    def rollback(self) -> None:
+        if (connection := self._connection) is None:
+            return
+        self._ours = True
+        self.broken |= connection.invalidated
+        if self._session is not None:
+            with suppress(SQLAlchemyError):
+                self._session.rollback()
+        self.database.rollback(connection)
+        self._violation = None
+        self._reset(connection)
+
+    def close(self) -> None:
+        self._ours = True
+        with self._resources:
+            if self._session is not None:
+                with suppress(SQLAlchemyError):
+                    self._session.close()
+        self._connection = self._session = None
+        self.is_open = self._guarded = self._ours = False
+
+    def _connect(self) -> sa.Connection:
+        if self._connection is not None and self._connection.closed:
+            raise self._ended("closed ctx.connection")
+        if self._connection is None:
+            self._connection = self._resources.enter_context(self.database.connect())
+            self._connection.begin()
+        return self._connection
+
+    def _reset(self, connection: sa.Connection) -> None:
+        self.is_open = self._ours = False
+        self._next_attempt()
+        if self._session is not None:
+            self._session.expire_all()
+        if connection.closed or connection.invalidated:
+            self.close()
+        else:
+            # Nothing goes to the server. It keeps a session that user code holds on to from owning the transaction.
+            connection.begin()
+
+    def _next_attempt(self) -> None:
+        self.touched = self._saved = self._began_in_attempt = False
+        self._restores.clear()
+
+    def _begin(self, connection: sa.Connection) -> None:
+        ours, self._ours = self._ours, True
+        try:
+            self.database.begin(connection)
+        finally:
+            self._ours = ours
+        self.is_open = True
+
+    def _touch(self, connection: sa.Connection) -> None:
+        self._check()
+        if not self.is_open:
+            self._begin(connection)
+            self.touched = self._began_in_attempt = self._attempting
+        elif self._attempting and not (self._saved or self._began_in_attempt):
+            self._execute(f"SAVEPOINT {_SAVEPOINT}")
+            self.touched = self._saved = True
+
+    def _flush(self) -> None:
+        if self._session is not None and self._session.in_transaction():
+            self._session.commit()
+
+    def _execute(self, statement: str) -> None:
+        ours, self._ours = self._ours, True
+        try:
+            self._connect().exec_driver_sql(statement)
+        finally:
+            self._ours = ours
+
+    def _check(self) -> None:
+        if self._violation is not None:
+            raise self._violation
+        connection = self._connection
+        if self.is_open and connection is not None:
+            if connection.closed:
+                raise self._ended("closed ctx.connection")
+            if not connection.invalidated and not in_transaction(connection):
+                raise self._ended("ended the transaction through the driver, or ran a statement that does so")
+
+    def _guard(self, connection: sa.Connection) -> None:
+        ends = _ENDS_ON_MYSQL if self.database.is_mysql else _ENDS
+
+        def before_statement(_: Any, cursor: Any, statement: str, *rest: Any) -> None:
+            if not self._ours:
+                if ends.match(statement):
+                    raise self._ended(f"ran {' '.join(statement.split()[:2])}, which ends the transaction")
+                self._touch(connection)
+
+        def before_commit(_: Any) -> None:
+            if not self._ours:
+                raise self._ended("called commit() on ctx.connection")
+
+        def before_rollback(_: Any) -> None:
+            if not self._ours:
+                self._ended("called rollback() on ctx.connection")
+
+        sa.event.listen(connection, "before_cursor_execute", before_statement)
+        sa.event.listen(connection, "commit", before_commit)
+        sa.event.listen(connection, "rollback", before_rollback)
+        self._guarded = True
+
+    def _ended(self, deed: str) -> TransactionEnded:
+        # Kept, so that the step fails even if user code catches it.
+        self._violation = TransactionEnded(
+            f"Step {self.step!r} {deed}. The step commits its own writes, together with its checkpoint. Use "
+            "ctx.connection.begin_nested() for a part that may fail, and a tasklet with transactional=False for "
+            "statements that commit by themselves."
+        )
+        return self._violation
