@@ -1,0 +1,60 @@
+"""Recovering the units of this worker's own tasks, when they end without having stored an outcome."""
+
+import logging
+import os
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+
+from batch_celery.model.results import Outcome
+from batch_celery.repository import recovery
+from batch_celery.repository.store import Repository
+
+log = logging.getLogger("batch_celery")
+
+
+@dataclass(frozen=True)
+class Casualty:
+    reason: str
+    which: recovery.Whose
+    outcome: Outcome | None = None
+    """How the unit ends. None if it was lost, and may be taken over."""
+
+
+class Casualties:
+    """Reports come from the event loop, which must not wait for SQL. They are kept until the database has them."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self._queue: deque[Casualty] = deque()
+        self._suspects: dict[str, set[int]] = {}
+
+    def report(self, casualty: Casualty) -> None:
+        self._queue.append(casualty)
+
+    def watch(self, source: str, node_id: str, pids: set[int]) -> None:
+        """Notice dead pool processes without Celery, which takes seconds, and never does while its broker is down."""
+        dead = {pid for pid in pids if _is_dead(pid)}
+        # Only the second time: a process that Celery has just killed on purpose is about to be reported.
+        for pid in dead & self._suspects.get(source, set()):
+            self.report(Casualty(f"its process, {pid}, died", recovery.Whose(node_id, pid=pid)))
+        self._suspects[source] = dead
+
+    def settle(self) -> None:
+        """In order, so that a termination or a time limit is not taken for the death that follows it."""
+        while self._queue:
+            casualty = self._queue[0]
+            settle = partial(recovery.settle, which=casualty.which, reason=casualty.reason, outcome=casualty.outcome)
+            for unit in self.repository.transact(settle, wait=False):
+                log.warning("%s was cut off: %s.", unit, casualty.reason)
+            self._queue.popleft()
+
+
+def _is_dead(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+        return hasattr(os, "waitid") and os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ProcessLookupError:
+        return True
+    except OSError:
+        return False

@@ -1,0 +1,68 @@
+"""Installs batch jobs in a Celery app, without changing any of its settings."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from celery import Celery, bootsteps
+
+from batch_celery.dispatch import config, internals, messages, tasks
+from batch_celery.dispatch.node import WorkerNode
+from batch_celery.dispatch.vitals import Vitals
+from batch_celery.errors import BatchError
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.repository.store import Repository
+from batch_celery.repository.units import Offer
+
+internals.register_transport(config.SCHEME, "batch_celery.dispatch.transport:Transport")
+
+
+class Engine:
+    """Nothing is read from the app's configuration until it is first needed."""
+
+    def __init__(self, app: Celery) -> None:
+        self.app = app
+        self.jobs: dict[str, JobDefinition] = {}
+        self.node: WorkerNode | None = None
+        """Set in a worker's main process."""
+        self.vitals: Vitals | None = None
+        self._publisher = messages.Publisher(app)
+        for name, acks_late in ((messages.SENT_TASK, False), (messages.TAKEN_TASK, True)):
+            options = {"base": tasks.UnitTask, "bind": True, "shared": False, "acks_late": acks_late, "engine": self}
+            app.task(name=name, **options)(tasks.run)
+        app.steps["worker"].add(type("BatchNode", (NodeStep,), {"engine": self, "__module__": __name__}))
+
+    @cached_property
+    def repository(self) -> Repository:
+        return Repository(config.load_settings(self.app), self._publish)
+
+    def pool_vitals(self) -> Vitals:
+        self.vitals = self.vitals or Vitals.of_parent()
+        if self.vitals is None:
+            raise BatchError("Steps run as tasks only on a worker. To run a job in this process, call job.run().")
+        return self.vitals
+
+    def close(self) -> None:
+        self._publisher.close()
+        if "repository" in vars(self):
+            self.repository.close()
+
+    def _publish(self, offers: Sequence[Offer]) -> None:
+        self._publisher.publish(self.repository.id, offers, self.repository.settings.rescue_after)
+
+
+class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    engine: Engine
+    requires = ("celery.worker.components:Pool",)
+
+    def create(self, worker: Any) -> None:
+        engine = self.engine
+        # Before the pool starts, so that its processes share this memory.
+        engine.vitals = Vitals.for_spawned_pool() if worker.pool_start_method == "spawn" else Vitals()
+        self.node = engine.node = WorkerNode(worker, engine.repository, engine.jobs, engine.vitals)
+
+    def start(self, worker: Any) -> None:
+        self.node.start()
+
+    def close(self, worker: Any) -> None:
+        self.node.drain()

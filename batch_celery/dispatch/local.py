@@ -1,0 +1,68 @@
+"""`job.run`: the same claims and commits as on a worker, one unit after another in the calling thread."""
+
+import contextvars
+import os
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from functools import partial
+
+from batch_celery.dispatch.heartbeat import Heartbeat
+from batch_celery.dispatch.vitals import Vitals
+from batch_celery.errors import InvalidAction, RepositoryUnavailable
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.results import STOPPED
+from batch_celery.repository import offers, recovery, stopping
+from batch_celery.repository.claims import Owner
+from batch_celery.repository.lifelines import Session
+from batch_celery.repository.store import Repository
+from batch_celery.repository.sweeping import Sweep
+from batch_celery.runtime.host import Host
+from batch_celery.runtime.runner import run_unit
+
+_FACTS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
+
+
+def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: Callable[[str], int]) -> int:
+    """Call `launch` with the id of a node that stands for this call, and run the execution that it returns.
+
+    The node beats like any other, so that a job whose process is killed does not stay STARTED.
+    """
+    name = f"job.run@{socket.gethostname()}"
+    with closing(Session(repository.main)) as session:
+        heartbeat = Heartbeat(repository, name, Vitals(), session, _FACTS.copy, is_worker=False)
+        session.open()
+        # In a context of its own, since beating tags the thread's connections.
+        heartbeat.duty.start(contextvars.copy_context().run(heartbeat.beat))
+        try:
+            assert heartbeat.node_id is not None
+            host = Host(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None))
+            execution_id = launch(host.owner.node_id)
+            try:
+                _run_all(host)
+            except KeyboardInterrupt:
+                _stop(host, execution_id)
+                raise
+        finally:
+            with suppress(RepositoryUnavailable):
+                heartbeat.leave()
+                recover_runners(repository)
+    return execution_id
+
+
+def recover_runners(repository: Repository) -> None:
+    """Fail what a dead `job.run` left behind. There may be no worker to do that."""
+    Sweep(repository, float("inf"), runners_only=True).run()
+
+
+def _run_all(host: Host) -> None:
+    while (offer := offers.next_local(host.repository, host.owner.node_id)) is not None:
+        run_unit(host, offer.id, offer.attempt)
+
+
+def _stop(host: Host, execution_id: int) -> None:
+    with suppress(InvalidAction):
+        stopping.stop(host.repository, execution_id)
+    mine = recovery.Whose(host.owner.node_id, pid=os.getpid())
+    host.repository.transact(partial(recovery.settle, which=mine, reason="it was interrupted", outcome=STOPPED))
+    _run_all(host)

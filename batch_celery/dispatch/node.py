@@ -1,0 +1,125 @@
+"""What a Celery worker's main process does for batch jobs."""
+
+import atexit
+import logging
+import os
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from celery import signals
+
+from batch_celery.dispatch import internals, messages
+from batch_celery.dispatch.casualties import Casualties, Casualty
+from batch_celery.dispatch.duty import Duty
+from batch_celery.dispatch.heartbeat import Heartbeat
+from batch_celery.dispatch.taker import Taker
+from batch_celery.dispatch.vitals import Vitals
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.results import describe
+from batch_celery.repository import definitions, engines
+from batch_celery.repository.lifelines import Session
+from batch_celery.repository.offers import Reach
+from batch_celery.repository.store import CHANNEL, Repository
+from batch_celery.repository.sweeping import Sweep
+
+log = logging.getLogger("batch_celery")
+
+_WATCH_INTERVAL = 0.5
+
+
+class WorkerNode:
+    """Three threads: one beats, one takes work, and one recovers work. None of them runs user code."""
+
+    def __init__(self, worker: Any, repository: Repository, jobs: Mapping[str, JobDefinition], vitals: Vitals) -> None:
+        self.worker, self.repository, self.jobs, self.vitals = worker, repository, jobs, vitals
+        session = Session(repository.main, CHANNEL)
+        self.heartbeat = Heartbeat(repository, worker.hostname, vitals, session, self._facts, is_worker=True)
+        self.taker = Taker(worker, repository, vitals, session, self._reach)
+        self.casualties = Casualties(repository)
+        self.sweeper = Duty("sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval))
+        self._default_queue = internals.default_queue(worker.app, messages.SENT_TASK)
+        self._known_reach: Reach | None = None
+        self._sweep_at = 0.0
+        self._registered = self._left = False
+        self._pid = os.getpid()
+
+    def start(self) -> None:
+        # A database that is down must not keep the worker from its other tasks, so these calls only log.
+        self.taker.session.open()
+        self.heartbeat.duty.start(self.heartbeat.duty.once())
+        self.sweeper.start(self.sweeper.once())
+        signals.worker_ready.connect(self._on_ready)
+        signals.worker_shutting_down.connect(self._on_shutting_down)
+        # Not in the bootstep's stop(), which runs before the pool has drained.
+        signals.worker_shutdown.connect(self.leave)
+        atexit.register(self.leave)
+        internals.before_soft_shutdown(self.worker, self.drain)
+
+    def drain(self) -> None:
+        self.vitals.drain()
+        self.heartbeat.duty.wake()
+
+    def report(self, casualty: Casualty) -> None:
+        self.casualties.report(casualty)
+        self.sweeper.wake()
+
+    def leave(self, **_: Any) -> None:
+        """Whatever is still marked as ours is recovered at once, rather than after the removal time."""
+        if self._left or self._pid != os.getpid():
+            return
+        self._left = True
+        self.vitals.drain()
+        self.taker.stop()
+        self.sweeper.stop()
+        for farewell in (self.casualties.settle, self.heartbeat.leave, Sweep(self.repository, 0.0).run):
+            try:
+                farewell()
+            except Exception as error:
+                log.warning("Could not leave the cluster in order; other workers will notice. %s", describe(error))
+
+    def _on_ready(self, sender: Any, **_: Any) -> None:
+        if sender.controller is self.worker:
+            self.taker.duty.start()
+
+    def _on_shutting_down(self, **_: Any) -> None:
+        # In a signal handler, so nothing that takes a lock.
+        self.vitals.drain()
+
+    def _reach(self) -> Reach:
+        queues = tuple(internals.consumed_queues(self.worker))
+        reach = Reach(self.vitals.node_id, tuple(sorted(self.jobs)), queues, self._default_queue in queues)
+        if reach != self._known_reach:
+            self._known_reach = reach  # It caches its statements.
+        return self._known_reach
+
+    def _facts(self) -> dict[str, Any]:
+        reach, slots = self._reach(), internals.slots(self.worker)
+        where = {"jobs": reach.jobs, "queues": reach.queues, "takes_default": reach.takes_default}
+        return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), **where}
+
+    def _patrol(self) -> float:
+        node_id = self.vitals.node_id
+        engines.owner.set(node_id or None)
+        ours = [
+            request for request in internals.requests() if request.type in (messages.SENT_TASK, messages.TAKEN_TASK)
+        ]
+        self.casualties.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
+        try:
+            self.casualties.settle()
+            if not self._registered:
+                graphs = {name: job.graph for name, job in self.jobs.items()}
+                self.repository.transact(partial(definitions.register, graphs=graphs), wait=False)
+                self._registered = True
+        finally:
+            # Even if that met a lock, since it may take this sweep to evict the holder.
+            if time.monotonic() >= self._sweep_at:
+                self._sweep(node_id)
+        return min(_WATCH_INTERVAL, max(0.0, self._sweep_at - time.monotonic()))
+
+    def _sweep(self, node_id: str) -> None:
+        sweep = Sweep(self.repository, self.heartbeat.steady_for).run()
+        self.casualties.watch("units", node_id, {pid for node, pid in sweep.running if node == node_id})
+        interval = self.repository.settings.heartbeat_interval
+        self._sweep_at = time.monotonic() + min(interval, sweep.again_in or interval)

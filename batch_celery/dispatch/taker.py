@@ -1,0 +1,135 @@
+"""Feeds a worker's pool from the database."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from batch_celery.dispatch import config, internals, messages
+from batch_celery.dispatch.duty import Duty
+from batch_celery.dispatch.vitals import Vitals
+from batch_celery.model.settings import BROKER, DATABASE
+from batch_celery.repository import engines, offers
+from batch_celery.repository.lifelines import Session
+from batch_celery.repository.offers import Reach
+from batch_celery.repository.store import Repository
+from batch_celery.repository.units import Offer
+
+_SLOT_CHECK = 0.05
+_BROKER_QUIET = 1.0
+
+
+class Taker:
+    """Takes database-mode units as slots come free, and broker-mode units whose messages are overdue.
+
+    The second is why nothing is ever published twice: a lost, hoarded or misdelivered message only delays its unit.
+    """
+
+    def __init__(
+        self, worker: Any, repository: Repository, vitals: Vitals, session: Session, reach: Callable[[], Reach]
+    ) -> None:
+        self.worker, self.repository, self.vitals, self.session = worker, repository, vitals, session
+        self.reach, self.settings = reach, repository.settings
+        self.duty = Duty("search for work", self._work, rest_after_error=min(1.0, self.settings.heartbeat_interval))
+        self.last_message = float("-inf")
+        """When a unit last came through the broker."""
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        self._look_at = {DATABASE: 0.0, BROKER: 0.0}
+        self._handed: dict[int, float] = {}
+        """The units on their way to the event loop, and since when."""
+        self._loop_answers = False
+        self._had_room = time.monotonic()
+
+    def wake(self, *_: Any, **__: Any) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._writer, b".")
+
+    def stop(self) -> None:
+        self.duty.stop(self.wake)
+        self.session.close()
+
+    def _work(self) -> float:
+        node_id = self.vitals.node_id
+        engines.owner.set(node_id or None)
+        was_listening, listening = self.session.pid is not None, self.session.open()
+        if listening and not was_listening:
+            self._look_at[DATABASE] = 0.0
+        fit = self.vitals.reason_to_leave(node_id, self.settings.unreachable_after) is None and self._loop_is_running()
+        self._wait(self._take(listening=listening) if fit else self.settings.poll_interval, listening=listening)
+        return 0.0
+
+    def _take(self, *, listening: bool) -> float:
+        """Fill the free slots, and return how long to wait before looking again."""
+        moment = time.monotonic()
+        if self._room() > 0:
+            self._had_room = moment
+        elif moment - self._had_room > 2 * self.settings.rescue_after and self._crowded_out():
+            # The user's own tasks may never leave a slot free, so now and then a unit joins their queue.
+            self._had_room = moment
+            for handler in self._look_at:
+                self._hand_over(offers.take(self.repository, self.reach(), handler, 1))
+
+        slow = min(self.settings.heartbeat_interval, self.settings.rescue_after)
+        for handler, due in self._look_at.items():
+            if moment < due or (room := self._room()) <= 0:
+                continue
+            found = []
+            if handler == DATABASE or moment - self.last_message > _BROKER_QUIET:
+                found = offers.take(self.repository, self.reach(), handler, room)
+                self._hand_over(found)
+            if len(found) < room:
+                polls = handler == DATABASE and not listening
+                self._look_at[handler] = moment + (self.settings.poll_interval if polls else slow)
+        # Nothing tells us when one of the user's own tasks ends, so a full pool is watched.
+        return max(min(self._look_at.values()) - time.monotonic(), 0.0 if self._room() > 0 else _SLOT_CHECK)
+
+    def _wait(self, timeout: float, *, listening: bool) -> None:
+        poll = select.poll()
+        for source in (self._reader, self.session) if listening else (self._reader,):
+            poll.register(source, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poll.poll(timeout * 1000)}
+        if self._reader in ready:
+            os.read(self._reader, 4096)
+        if ready - {self._reader}:
+            self.session.drain()
+        if ready:
+            self._look_at[DATABASE] = 0.0
+
+    def _room(self) -> int:
+        return internals.slots(self.worker) - len(self._handed) - internals.tasks_in_hand()
+
+    def _crowded_out(self) -> bool:
+        return not self._handed and all(request.type != messages.TAKEN_TASK for request in internals.requests())
+
+    def _loop_is_running(self) -> bool:
+        """The event loop stops while the broker is down. Taking work then would only hide it from other nodes."""
+        if any(time.monotonic() - since > self.settings.rescue_after for since in list(self._handed.values())):
+            self._handed.clear()
+            self._loop_answers = False
+        if not self._loop_answers:
+            internals.in_event_loop(self.worker, self._answer)
+        return self._loop_answers
+
+    def _answer(self) -> None:
+        if not self._loop_answers:
+            self._loop_answers = True
+            self.wake()
+
+    def _hand_over(self, found: list[Offer]) -> None:
+        self._handed |= dict.fromkeys((offer.id for offer in found), time.monotonic())
+        if found:
+            internals.in_event_loop(self.worker, partial(self._deliver, found))
+
+    def _deliver(self, found: list[Offer]) -> None:
+        serializer = config.serializer(self.worker.app)
+        for offer in found:
+            try:
+                if offer.id in self._handed and not self.vitals.draining:
+                    arguments = messages.pointer(self.repository.id, offer)
+                    internals.deliver(self.worker, messages.taken_headers(offer), arguments, serializer, self.wake)
+            finally:
+                self._handed.pop(offer.id, None)
