@@ -1,0 +1,1 @@
+"""What users hold: the batch, its jobs and their executions."""

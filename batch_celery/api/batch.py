@@ -1,0 +1,141 @@
+"""`Batch`: batch jobs for one Celery app."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from celery import Celery
+
+from batch_celery.api import launch_task
+from batch_celery.api.execution import Execution
+from batch_celery.api.job import Job
+from batch_celery.api.launcher import Launcher, Transaction
+from batch_celery.dispatch.engine import Engine
+from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
+from batch_celery.model.flows import FlowNode, JobStep
+from batch_celery.model.params import ParamsModel
+from batch_celery.model.settings import Duration, Settings, seconds
+from batch_celery.model.status import Status
+from batch_celery.model.text import suggest
+from batch_celery.repository import definitions, nodes, purging, reports
+from batch_celery.repository.launching import Launch
+from batch_celery.repository.store import Repository
+
+_ATTRIBUTE = "_batch_celery"
+
+
+class Batch:
+    """Adds batch jobs to `app`. Its settings are read on first use, so they may be set afterwards."""
+
+    def __init__(self, app: Celery) -> None:
+        if hasattr(app, _ATTRIBUTE):
+            raise ConfigurationError(f"The Celery app {app.main!r} already has a Batch. Import and use that one.")
+        setattr(app, _ATTRIBUTE, self)
+        self.app = app
+        self.engine = Engine(app)
+        self.launcher = Launcher(self.engine)
+        self._jobs: dict[str, Job] = {}
+        launch_task.register(self)
+
+    @classmethod
+    def of(cls, app: Celery) -> Batch:
+        """The Batch that was made for `app`."""
+        batch = getattr(app, _ATTRIBUTE, None)
+        if not isinstance(batch, cls):
+            raise ConfigurationError(
+                f"The Celery app {app.main!r} has no batch jobs. Name your app with -A, and call Batch(app) in it."
+            )
+        return batch
+
+    @property
+    def repository(self) -> Repository:
+        return self.engine.repository
+
+    @property
+    def settings(self) -> Settings:
+        return self.repository.settings
+
+    @property
+    def jobs(self) -> Mapping[str, Job]:
+        """The jobs that are defined in this process."""
+        return self._jobs
+
+    def job(
+        self,
+        name: str,
+        flow: FlowNode,
+        *,
+        params: type | None = None,
+        restartable: bool = True,
+        listeners: Sequence[object] = (),
+    ) -> Job:
+        """Define a job. `params` is a dataclass or a pydantic model; `listeners` hear the job and all of its steps."""
+        if name in self._jobs:
+            raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
+        job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners)
+        for step in job.steps.values():
+            if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:
+                raise DefinitionError(
+                    f"Job {name!r}: step {step.name!r} launches {step.job.name!r}, which belongs to another Batch. "
+                    "Define both jobs on the same one."
+                )
+        self._jobs[name] = self.engine.jobs[name] = job
+        return job
+
+    def launch(
+        self, name: str, params: Any = None, *, connection: Transaction | None = None, new: bool = False
+    ) -> Execution:
+        """Launch a job by name. This process needs none of its code, once a worker that has it has been started."""
+        if name in self._jobs:
+            return self._jobs[name].launch(params, connection=connection, new=new)
+        if (graph := definitions.registered(self.repository, name)) is None:
+            raise self.no_such_job(name)
+        checked = ParamsModel.from_description(name, graph["params"]).check(params)
+        request = Launch(name, graph, checked, new=new, params_checked=graph["params"] is None)
+        return Execution(self, self.launcher.launch(request, connection))
+
+    def no_such_job(self, name: str) -> NotFound:
+        known = sorted({*self._jobs, *definitions.registered_names(self.repository)})
+        return NotFound(
+            f"There is no job named {name!r}.{suggest(name, known)} "
+            + (
+                f"The jobs are: {', '.join(known)}."
+                if known
+                else "Define one with batch.job(), in a module of the app."
+            )
+        )
+
+    def execution(self, execution_id: int) -> Execution:
+        """Look an execution up. Raises NotFound."""
+        return Execution(self, execution_id).refresh()
+
+    def executions(
+        self,
+        job: str | None = None,
+        *,
+        status: Status | str | Collection[Status | str] = (),
+        before: int | None = None,
+        limit: int = 50,
+    ) -> list[Execution]:
+        """The newest executions, or those with ids below `before`."""
+        statuses = [status] if isinstance(status, str) else status
+        records = reports.search(self.repository, job, statuses, before, limit)
+        return [Execution(self, record.id, record) for record in records]
+
+    def nodes(self) -> list[nodes.Node]:
+        """The workers, and the processes that are inside `job.run`."""
+        return nodes.current(self.repository)
+
+    def purge(self, older_than: Duration, *, job: str | None = None, dry_run: bool = False) -> int:
+        """Delete old executions that can never run again, and return their number. Their instances stay refused."""
+        age = seconds(older_than, "older_than", ConfigurationError, zero=True)
+        return purging.purge(self.repository, age, job, dry_run=dry_run)
+
+    def migrate(self) -> str | None:
+        """Create or upgrade the tables. Returns the revision that they had, or None if there were none."""
+        return self.repository.upgrade()
+
+    def close(self) -> None:
+        """Close idle connections. They open again on the next use."""
+        self.engine.close()

@@ -1,0 +1,195 @@
+"""`Execution`: one run of a job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
+from batch_celery.model.graph import Graph
+from batch_celery.model.params import CheckedParams, Params
+from batch_celery.model.results import Counts, Failure, SkippedItem
+from batch_celery.model.settings import Duration, seconds
+from batch_celery.model.status import Status
+from batch_celery.repository import definitions, history, reports, stopping
+from batch_celery.repository.history import StepExecution
+from batch_celery.repository.launching import Launch
+from batch_celery.repository.reports import ExecutionRecord
+
+if TYPE_CHECKING:
+    from batch_celery.api.batch import Batch
+
+_FIRST_POLL = 0.005
+
+
+class Steps(list[StepExecution]):
+    """Step executions in starting order. A name gives the latest one of that step: `execution.steps["load"]`."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        for step in reversed(self):
+            if step.name == key:
+                return step
+        raise KeyError(f"This execution has not run a step named {key!r}; it has run {[step.name for step in self]}.")
+
+    def __contains__(self, key: object) -> bool:
+        return any(step.name == key for step in self) if isinstance(key, str) else super().__contains__(key)
+
+
+class Execution:
+    """A handle on an execution. While it runs, every attribute that can change is read afresh from the database."""
+
+    def __init__(self, batch: Batch, execution_id: int, record: ExecutionRecord | None = None) -> None:
+        self.batch, self.id = batch, execution_id
+        self._record = record
+
+    def __repr__(self) -> str:
+        known = f" of {self._record.job_name}: {self._record.status}" if self._record else ""
+        return f"<Execution {self.id}{known}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Execution) and (other.batch, other.id) == (self.batch, self.id)
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def record(self) -> ExecutionRecord:
+        """All of the execution's own fields, as last read. They belong to one moment, and reading them is free."""
+        return self._record or self._read()
+
+    def refresh(self) -> Execution:
+        self._read()
+        return self
+
+    @property
+    def job_name(self) -> str:
+        return self.record.job_name
+
+    @property
+    def params(self) -> Params:
+        return Params(self.record.params)
+
+    @property
+    def status(self) -> Status:
+        # FAILED and STOPPED can still become ABANDONED.
+        return self.record.status if self._record and self._record.status is Status.COMPLETED else self._read().status
+
+    @property
+    def exit_code(self) -> str:
+        return self._current().exit_code
+
+    @property
+    def error(self) -> Failure | None:
+        """Why it failed, with the step, the partition and the root cause."""
+        return self._current().error
+
+    @property
+    def created_at(self) -> datetime:
+        return self.record.created_at
+
+    @property
+    def started_at(self) -> datetime | None:
+        return self._current().started_at
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return self._current().ended_at
+
+    @property
+    def steps(self) -> Steps:
+        """The steps that this execution ran. Those that a restart passed over are in `instance_steps`."""
+        return Steps(history.steps_of_execution(self.batch.repository, self.record.instance_id, self.id))
+
+    @property
+    def instance_steps(self) -> Mapping[str, StepExecution]:
+        """The latest execution of every step that has run in this instance, by name."""
+        return history.LatestSteps(self.batch.repository, self.record.instance_id)
+
+    @property
+    def listener_errors(self) -> list[Failure]:
+        """What `before_job` and `after_job` listeners raised."""
+        calls = history.steps_of_execution(self.batch.repository, self.record.instance_id, self.id, ("listener",))
+        return [call.error for call in calls if call.error is not None]
+
+    @property
+    def counts(self) -> Counts:
+        """The sum over this execution's steps."""
+        return sum((step.counts for step in self.steps), Counts())
+
+    @property
+    def job_state(self) -> Mapping[str, Any]:
+        return reports.job_state(self.batch.repository, self.id)
+
+    @property
+    def graph(self) -> Graph:
+        """The flow as it was when this execution was launched."""
+        return reports.graph(self.batch.repository, self.record)
+
+    @property
+    def waiting_for(self) -> list[str]:
+        """What keeps it from getting on, in sentences: no worker for a step, or a silent owner."""
+        return reports.obstacles(self.batch.repository, self.record)
+
+    def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
+        """The items that this execution, and the ones that it continues, have skipped."""
+        return history.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
+
+    def wait(self, timeout: Duration | None = None) -> Execution:
+        """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
+        limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
+        deadline, pause = time.monotonic() + limit, _FIRST_POLL
+        while True:
+            try:
+                if not self._read().status.is_running:
+                    return self
+                if time.monotonic() >= deadline:
+                    still = f"Execution {self.id} of job {self.job_name!r} is still {self.record.status}"
+                    raise WaitTimeout(" ".join([f"{still} after {limit:g} s.", *self.waiting_for]))
+            except RepositoryUnavailable:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
+            pause = min(pause * 1.1, self.batch.settings.poll_interval)
+
+    def stop(self) -> Execution:
+        """Ask it to stop: open chunks commit, nothing further starts, and a restart goes on from there."""
+        stopping.stop(self.batch.repository, self.id)
+        return self.refresh()
+
+    def abandon(self) -> Execution:
+        """Give up a failed or stopped execution. Its instance can never be launched again."""
+        self.batch.repository.transact(partial(stopping.abandon, execution_id=self.id))
+        return self.refresh()
+
+    def restart(self, params: Mapping[str, Any] | None = None, *, here: bool = False) -> Execution:
+        """Launch its instance again, and return the new execution. `params` changes non-identifying parameters.
+
+        With `here`, run it to its end in this thread, as `job.run` does.
+        """
+        batch, record = self.batch, self.record
+        job = batch.jobs.get(record.job_name)
+        if job is None and (here or params):
+            raise NotFound(f"That needs the code of job {record.job_name!r}, which this process has not defined.")
+        graph = job.graph if job else definitions.registered(batch.repository, record.job_name) or self.graph
+        checked = CheckedParams(record.params, record.identifying)
+        if job and params:
+            checked = job.params.check(record.params | dict(params))
+            if checked.key != CheckedParams({}, record.identifying).key:
+                raise InvalidParameters(
+                    f"{sorted(params)} would change what identifies execution {self.id}, which is "
+                    f"{record.identifying!r:.500}. Launch the job instead: that is another instance."
+                )
+        request = Launch(record.job_name, graph, checked, key=record.params_key, params_checked=record.params_checked)
+        return Execution(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
+
+    def _current(self) -> ExecutionRecord:
+        return self._record if self._record and not self._record.status.is_running else self._read()
+
+    def _read(self) -> ExecutionRecord:
+        self._record = reports.get(self.batch.repository, self.id)
+        return self._record

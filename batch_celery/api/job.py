@@ -1,0 +1,49 @@
+"""`Job`: a definition that belongs to a batch, and can be launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.api import launch_task
+from batch_celery.api.execution import Execution
+from batch_celery.api.launcher import Transaction
+from batch_celery.model.flows import FlowNode
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.repository.launching import Launch
+
+if TYPE_CHECKING:
+    from celery import Signature
+
+    from batch_celery.api.batch import Batch
+
+
+class Job(JobDefinition):
+    """Made by `batch.job`. A launch with the parameters of a failed or stopped instance restarts it."""
+
+    def __init__(self, batch: Batch, name: str, flow: FlowNode, **options: Any) -> None:
+        super().__init__(name, flow, **options)
+        self.batch = batch
+        self.computed: list[Callable[[], Any]] = []
+        """The functions that signatures get their parameters from."""
+
+    def launch(self, params: Any = None, *, connection: Transaction | None = None, new: bool = False) -> Execution:
+        """Queue the job for the workers and return at once. A refusal raises a subclass of `LaunchRefused`.
+
+        With `connection`, the launch is part of that transaction. `new` makes a new instance whatever the parameters.
+        """
+        return Execution(self.batch, self.batch.launcher.launch(self.request(params, new=new), connection))
+
+    def run(self, params: Any = None, *, new: bool = False) -> Execution:
+        """Run the job to its end in this thread, with no worker. A failure is in the result and is not raised."""
+        return self.batch.execution(self.batch.launcher.run(self.request(params, new=new)))
+
+    def s(self, params: Any = None, *, new: bool = False) -> Signature:
+        """A Celery signature that launches the job and returns the execution's id, for beat or a canvas.
+
+        `params` may be a function of no arguments, which is called each time that the signature is sent.
+        """
+        return launch_task.signature(self, params, new=new)
+
+    def request(self, params: Any, *, new: bool) -> Launch:
+        return Launch(self.name, self.graph, self.params.check(params), new=new)

@@ -1,0 +1,51 @@
+"""The three ways to launch: by itself, inside the caller's transaction, and in this process."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeAlias
+
+from sqlalchemy import Connection
+
+from batch_celery.dispatch import local
+from batch_celery.dispatch.engine import Engine
+from batch_celery.errors import AlreadyRunning, ConfigurationError
+from batch_celery.repository import launching, reports
+from batch_celery.repository.launching import Launch
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+Transaction: TypeAlias = "Connection | Session"
+
+
+class Launcher:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def launch(self, request: Launch, connection: Transaction | None = None) -> int:
+        repository = self.engine.repository
+        if connection is not None:
+            with launching.joining(repository, _connection_of(connection)) as change:
+                return launching.launch(change, request)
+        launch = partial(repository.transact, partial(launching.launch, request=request))
+        try:
+            return launch()
+        except AlreadyRunning as refusal:
+            if refusal.execution_id is None or reports.get(repository, refusal.execution_id).runner is None:
+                raise
+        local.recover_runners(repository)
+        return launch()
+
+    def run(self, request: Launch) -> int:
+        return local.run_here(
+            self.engine.repository, self.engine.jobs, lambda node_id: self.launch(replace(request, runner=node_id))
+        )
+
+
+def _connection_of(transaction: Transaction) -> Connection:
+    found = transaction.connection() if callable(getattr(transaction, "get_bind", None)) else transaction  # type: ignore[operator]
+    if not isinstance(found, Connection):
+        raise ConfigurationError(f"connection= takes a SQLAlchemy Connection or Session, but got {transaction!r:.80}.")
+    return found

@@ -1,0 +1,105 @@
+"""The names that `batch_celery` exports."""
+
+from batch_celery.api.batch import Batch
+from batch_celery.api.execution import Execution
+from batch_celery.api.job import Job
+from batch_celery.api.task_step import task_step
+from batch_celery.errors import (
+    AlreadyComplete,
+    AlreadyRunning,
+    BatchError,
+    ConfigurationError,
+    DefinitionChanged,
+    DefinitionError,
+    InputError,
+    InvalidAction,
+    InvalidParameters,
+    LaunchRefused,
+    NotFound,
+    NotRestartable,
+    NotStorable,
+    RepositoryUnavailable,
+    SchemaMismatch,
+    SkipLimitExceeded,
+    StateConflict,
+    StepError,
+    Superseded,
+    TransactionEnded,
+    WaitTimeout,
+)
+from batch_celery.model.flows import Flow, FlowStep, JobStep, Split, end, fail, stop
+from batch_celery.model.items import BadRecord, Param
+from batch_celery.model.listeners import Listener
+from batch_celery.model.params import NotIdentifying, Params
+from batch_celery.model.partitions import Partition, Partitioned, fixed_nodes, least_loaded, round_robin
+from batch_celery.model.policies import Retry, Skip
+from batch_celery.model.results import Counts, Failure, Outcome, SkippedItem
+from batch_celery.model.status import Status
+from batch_celery.model.steps import REPEAT, Chunk, Decider, Step, Tasklet, decider, tasklet
+from batch_celery.repository.history import StepExecution
+from batch_celery.repository.nodes import Node, NodeStatus
+from batch_celery.runtime.context import StepContext, current_step
+
+__all__ = [
+    "REPEAT",
+    "AlreadyComplete",
+    "AlreadyRunning",
+    "BadRecord",
+    "Batch",
+    "BatchError",
+    "Chunk",
+    "ConfigurationError",
+    "Counts",
+    "Decider",
+    "DefinitionChanged",
+    "DefinitionError",
+    "Execution",
+    "Failure",
+    "Flow",
+    "FlowStep",
+    "InputError",
+    "InvalidAction",
+    "InvalidParameters",
+    "Job",
+    "JobStep",
+    "LaunchRefused",
+    "Listener",
+    "Node",
+    "NodeStatus",
+    "NotFound",
+    "NotIdentifying",
+    "NotRestartable",
+    "NotStorable",
+    "Outcome",
+    "Param",
+    "Params",
+    "Partition",
+    "Partitioned",
+    "RepositoryUnavailable",
+    "Retry",
+    "SchemaMismatch",
+    "Skip",
+    "SkipLimitExceeded",
+    "SkippedItem",
+    "Split",
+    "StateConflict",
+    "Status",
+    "Step",
+    "StepContext",
+    "StepError",
+    "StepExecution",
+    "Superseded",
+    "Tasklet",
+    "TransactionEnded",
+    "WaitTimeout",
+    "current_step",
+    "decider",
+    "end",
+    "fail",
+    "fixed_nodes",
+    "least_loaded",
+    "round_robin",
+    "stop",
+    "task_step",
+    "tasklet",
+]
