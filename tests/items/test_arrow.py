@@ -1,4 +1,5 @@
 import random
+import shutil
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -108,10 +109,12 @@ def test_parquet_rows_are_located_and_faults_of_the_file_are_named(tmp_path):
 
     reader = Owner().open(ParquetReader(path))
     reader.read_batch(2)
+    moved = shutil.copy(path, tmp_path / "moved.parquet")
     parquet.write_table(pa.table({"a": range(1, 6), "b": range(5)}), path, row_group_size=2)
     for each in (reader, Owner().open(ParquetReader(path), reader.checkpoint())):
         with pytest.raises(InputError, match="has changed"):
             each.read_batch(2)
+    assert Owner().open(ParquetReader(moved), reader.checkpoint()).read_batch(1).to_pylist() == [{"a": 2, "b": 2}]
     path.write_bytes(path.read_bytes()[:-9])
     assert "not a whole Parquet file" in outcomes(ParquetReader(path))[0]
 

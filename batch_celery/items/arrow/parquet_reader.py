@@ -15,7 +15,7 @@ from batch_celery.errors import InputError
 from batch_celery.items import fingerprints
 from batch_celery.items.partitioners import numbered
 from batch_celery.items.text_files import Paths, TextFile, find_files
-from batch_celery.model.items import BatchReader, Late, Origin
+from batch_celery.model.items import BatchReader, Late, Origin, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -55,6 +55,10 @@ class ParquetReader(BatchReader):
             self._spans = [_Span(*span) for span in checkpoint["spans"]]
         else:
             self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
+        given = resolve(self.path, ctx)
+        if len(self._spans) == 1 and isinstance(given, str | os.PathLike) and os.path.isfile(given):
+            # A restart may name another path, which must hold the same bytes.
+            self._spans[0] = self._spans[0]._replace(path=os.path.abspath(given))
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
         self._rest: Any = ()
         self._delivered: list[tuple[str, int, int]] = []
