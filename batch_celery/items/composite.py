@@ -10,22 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_rows
 from batch_celery.model.items import Writer
+from batch_celery.runtime.adapters import FunctionWriter
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 AnyWriter: TypeAlias = "Writer[Any] | Callable[[Any, StepContext], object]"
-
-
-class _Function(Writer[Any]):
-    def __init__(self, function: Callable[[Any, StepContext], object]) -> None:
-        self.function = function
-
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
-        self._ctx = ctx
-
-    def write(self, items: Sequence[Any]) -> None:
-        self.function(items, self._ctx)
 
 
 class _Composite(Writer[Any]):
@@ -37,7 +27,7 @@ class _Composite(Writer[Any]):
         for writer in writers.values():
             if isinstance(writer, type) or not (isinstance(writer, Writer) or callable(writer)):
                 raise DefinitionError(f"{type(self).__name__} takes Writers or fn(items, ctx), not {writer!r}.")
-        self.writers = {name: w if isinstance(w, Writer) else _Function(w) for name, w in writers.items()}
+        self.writers = {name: w if isinstance(w, Writer) else FunctionWriter(w) for name, w in writers.items()}
         self.sql_only = all(writer.sql_only for writer in self.writers.values())
         self._opened: dict[str, Writer[Any]] = {}
 
