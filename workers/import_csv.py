@@ -3,28 +3,41 @@
 A missing table is created with text columns. For one that exists, values are converted to its types.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, NotRequired, Self
 
 import pydantic
 import sqlalchemy as sa
-from batch_celery.runtime.context import StepContext
 from sqlalchemy.dialects import mysql
-from workers.app import batch
 
-from batch_celery import Chunk, Flow, NotIdentifying, Param, Partitioned, Skip, tasklet
-from batch_celery.errors import DefinitionError, InputError, StepError
+from batch_celery import (
+    Chunk,
+    DefinitionError,
+    Flow,
+    InputError,
+    Listener,
+    NotIdentifying,
+    Param,
+    Partitioned,
+    Skip,
+    SkippedItem,
+    StepContext,
+    StepError,
+    current_step,
+    tasklet,
+)
 from batch_celery.items import CsvReader, TableWriter
 from batch_celery.items.values import TYPES
-from batch_celery.model.listeners import Listener
-from batch_celery.model.results import SkippedItem
+from workers.app import batch
 
 # PostgreSQL would cut a longer name short without a word.
 NAME_BYTES = 63
 RESERVED = ("batch_", "pg_", "sqlite_")
+ROW_ERRORS = (ValueError, sa.exc.IntegrityError, sa.exc.DataError)
 
 
 class Options(pydantic.BaseModel):
@@ -76,7 +89,7 @@ class ImportParams(Options):
 
 
 def make_reader(options: dict[str, Any], table: sa.Table | None) -> CsvReader:
-    typed = {
+    typed: dict[str, Any] = {
         "delimiter": "\t" if options["delimiter"] in (r"\t", "tab") else options["delimiter"],
         "columns": [name.strip() for name in options["columns"].split(",")] if options["columns"] else None,
     }
@@ -93,12 +106,23 @@ def hint_for(column: sa.Column[Any]) -> Any:
     elif isinstance(sql_type, sa.Float):
         hint = float
     elif hint is Decimal and sql_type.precision is not None:
-        # The database would round without a word.
-        hint = Annotated[Decimal, pydantic.Field(decimal_places=max(0, sql_type.scale or 0))]
+        hint = Annotated[Decimal, pydantic.AfterValidator(fits_scale(sql_type.scale or 0))]
     if column.nullable and not column.primary_key:
         return NotRequired[hint | None]
     has_default = column.server_default is not None or column is column.table.autoincrement_column
     return NotRequired[hint] if has_default else hint
+
+
+def fits_scale(places: int) -> Callable[[Decimal], Decimal]:
+    """Refuse what the database would round without a word. Pydantic's `decimal_places` takes three times as long."""
+    step = Decimal(1).scaleb(-places)
+
+    def check(number: Decimal) -> Decimal:
+        if not number.same_quantum(step) and Fraction(number) % Fraction(step):
+            raise ValueError(f"the column holds only {places} decimal places")
+        return number
+
+    return check
 
 
 def find_table(ctx: StepContext, connection: sa.Connection) -> sa.Table:
@@ -170,23 +194,40 @@ def read_file(ctx: StepContext) -> CsvReader:
         return make_reader(options_of(ctx), find_table(ctx, connection))
 
 
+def stop_at(problem: str) -> StepError:
+    return StepError(
+        f"{problem.strip().rstrip('.')}. To load the rest and list such rows, run again with skip_bad=true."
+    )
+
+
 class StopAtBadRow(Listener):
-    """The step always looks for the row at fault, so as to name its line. Only `skip_bad` lets it go on."""
+    """The step always has a `Skip`, which makes it look for the row at fault. Only `skip_bad` lets it go on."""
 
     def on_skip(self, ctx: StepContext, skipped: SkippedItem, item: Any, error: Exception) -> None:
         if not ctx.params["skip_bad"]:
-            where = "" if skipped.phase == "read" else f"{skipped.source}, line {skipped.line}: "
-            raise StepError(
-                f"{where}{skipped.error.rstrip('.')}. To load the other rows and keep a list of the bad ones, run "
-                "again with skip_bad=true."
-            ) from None
+            raise stop_at(skipped.error)
+
+
+class RowWriter(TableWriter):
+    """Without `skip_bad`, ends the search at the first rejected row; a file loaded twice has nothing else."""
+
+    is_searching = False
+
+    def write(self, items: Sequence[Any]) -> None:
+        try:
+            super().write(items)
+        except ROW_ERRORS as error:
+            if self.is_searching and len(items) == 1 and not current_step().params["skip_bad"]:
+                raise stop_at(str(getattr(error, "orig", error))) from None
+            self.is_searching = True
+            raise
 
 
 load = Chunk(
     "load",
     reader=read_file,
-    writer=TableWriter(Param("table")),
-    skip=Skip(ValueError, sa.exc.IntegrityError, sa.exc.DataError, limit=100_000, exit_code="COMPLETED WITH SKIPS"),
+    writer=RowWriter(Param("table")),
+    skip=Skip(*ROW_ERRORS, limit=100_000, exit_code="COMPLETED WITH SKIPS"),
     listeners=[StopAtBadRow()],
     transferable=True,
 )

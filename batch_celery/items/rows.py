@@ -75,13 +75,15 @@ class Shape:
 def reason(error: Exception) -> str:
     """An error of user code or of pydantic, on one line."""
     if isinstance(error, pydantic.ValidationError):
-        return "; ".join(
-            f"column {'.'.join(map(str, problem['loc']))!r}: {problem['msg']}"
-            if problem["loc"]
-            else f"{problem['msg']}: {problem['input']!s:.60}"
-            for problem in error.errors()
-        )
+        return "; ".join(map(_problem, error.errors()))
     return str(error) if isinstance(error, ValueError) else repr(error)
+
+
+def _problem(problem: Mapping[str, Any]) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["loc"]:
+        return f"column {'.'.join(map(str, problem['loc']))!r}: {message}"
+    return f"{message}: {problem['input']!s:.60}"
 
 
 def _loosely(name: str) -> str:

@@ -73,17 +73,35 @@ def test_a_messy_file_is_converted_to_the_types_of_the_table(load, db, payments)
 
 @pytest.mark.parametrize(
     ("bad", "message"),
-    [("1,again,1,,\n", "line 42: "), ("41,x,1.505,,\n", "line 42: column 'amount'.*2 decimal places")],
+    [("1,again,1,,\n", "line 42"), ("41,x,1.505,,\n", "line 42: column 'amount'.*2 decimal places")],
 )
 def test_a_bad_row_stops_the_load_until_it_may_be_skipped(load, db, payments, bad, message):
     failed = load(HEADER + clean_rows(range(1, 41)) + bad + clean_rows(range(42, 60)))
     assert failed.status == "FAILED"
-    assert re.search(rf"(?s)in\.csv, {message}.*skip_bad=true", str(failed.error))
+    assert re.search(rf"in\.csv, {message}", str(failed.error))
+    assert "skip_bad=true" in str(failed.error)
 
     finished = load(skip_bad="true")
     assert (finished.status, finished.exit_code) == ("COMPLETED", "COMPLETED")
     assert [row[0] for row in rows(db, payments)] == [*range(1, 41), *range(42, 60)]
     assert [(skip.line, skip.header, skip.record) for skip in finished.skips()] == [(42, HEADER.strip(), bad.strip())]
+
+
+@only_sqlite
+def test_a_file_that_is_all_duplicates_fails_without_trying_every_row(load, db, payments):
+    assert load(HEADER + clean_rows(range(1000))).status == "COMPLETED"
+    errors = []
+
+    def count(context):
+        errors.append(context.original_exception)
+
+    sa.event.listen(sa.Engine, "handle_error", count)
+    try:
+        failed = load(table="PAYMENTS")  # Another instance, but to SQLite the same table.
+    finally:
+        sa.event.remove(sa.Engine, "handle_error", count)
+    assert "in.csv, line 2" in str(failed.error)
+    assert 0 < len(errors) < 100
 
 
 def load_until_an_ambiguous_date(load, db, payments):
