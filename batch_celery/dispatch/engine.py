@@ -7,7 +7,9 @@ from typing import Any
 from celery import Celery, bootsteps
 
 from batch_celery.dispatch import config, internals, messages, tasks
+from batch_celery.dispatch.link import Link
 from batch_celery.dispatch.node import WorkerNode
+from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.errors import BatchError
 from batch_celery.model.jobs import JobDefinition
@@ -26,10 +28,10 @@ class Engine:
         self.node: WorkerNode | None = None
         """Set in a worker's main process."""
         self.vitals: Vitals | None = None
-        self._publisher = messages.Publisher(app)
-        for name, acks_late in ((messages.SENT_TASK, False), (messages.TAKEN_TASK, True)):
-            options = {"base": tasks.UnitTask, "bind": True, "shared": False, "acks_late": acks_late, "engine": self}
-            app.task(name=name, **options)(tasks.run)
+        self.publisher = Publisher(app)
+        self._link = Link(app, lambda: self.repository)
+        for name, base in ((messages.SENT_TASK, tasks.SentTask), (messages.TAKEN_TASK, tasks.TakenTask)):
+            app.task(name=name, base=base, bind=True, shared=False, engine=self)(tasks.run)
         app.steps["worker"].add(type("BatchNode", (NodeStep,), {"engine": self, "__module__": __name__}))
 
     @cached_property
@@ -43,12 +45,13 @@ class Engine:
         return self.vitals
 
     def close(self) -> None:
-        self._publisher.close()
+        self._link.close()
+        self.publisher.close()
         if "repository" in vars(self):
             self.repository.close()
 
     def _publish(self, offers: Sequence[Offer]) -> None:
-        self._publisher.publish(self.repository.id, offers, self.repository.settings.rescue_after)
+        self.publisher.publish(self.repository.id, offers)
 
 
 class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]

@@ -57,13 +57,31 @@ def deliver(worker: Any, headers: dict[str, Any], args: list[Any], serializer: s
 
 def before_soft_shutdown(worker: Any, callback: Callable[[], None]) -> None:
     """On SIGQUIT, Celery's own signal comes only after the tasks have been killed."""
-    wait = worker.wait_for_soft_shutdown
+    worker.wait_for_soft_shutdown = _preceded_by(callback, worker.wait_for_soft_shutdown)
 
-    def announce_and_wait() -> None:
-        callback()
-        wait()
 
-    worker.wait_for_soft_shutdown = announce_and_wait
+def before_control_commands(worker: Any, callback: Callable[[], None]) -> None:
+    """Call `callback` before `inspect`, `revoke` and the like look at the worker's requests."""
+    for step in worker.consumer.steps:
+        if hasattr(step, "box"):
+            step.box.node.dispatch = _preceded_by(callback, step.box.node.dispatch)
+
+
+def rename_request(request: Any, task_id: str, name: str, argsrepr: str, args: list[Any]) -> None:
+    if state.requests.pop(request.id, None) is not None:
+        state.requests[task_id] = request
+    request.id, request.name, request._argsrepr, request._args = task_id, name, argsrepr, args
+
+
+def sends_task_events(request: Any) -> bool:
+    eventer = request.eventer
+    return bool(eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups))
+
+
+def success_of(traced: Any) -> dict[str, Any] | None:
+    """The fields of the task-succeeded event for what a tracer returned, or None if the task did not succeed."""
+    _, failure, runtime, result = traced
+    return None if failure else {"result": result, "runtime": runtime}
 
 
 def is_shutdown(error: BaseException) -> bool:
@@ -74,3 +92,11 @@ def is_shutdown(error: BaseException) -> bool:
 
 def exception_of(exc_info: Any) -> BaseException:
     return getattr(exc_info.exception, "exc", exc_info.exception)  # type: ignore[no-any-return]
+
+
+def _preceded_by(callback: Callable[[], None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*args: Any, **options: Any) -> Any:
+        callback()
+        return method(*args, **options)
+
+    return both

@@ -36,7 +36,7 @@ class WorkerNode:
         self.worker, self.repository, self.jobs, self.vitals = worker, repository, jobs, vitals
         session = Session(repository.main, CHANNEL)
         self.heartbeat = Heartbeat(repository, worker.hostname, vitals, session, self._facts, is_worker=True)
-        self.taker = Taker(worker, repository, vitals, session, self._reach)
+        self.taker = Taker(worker, repository, vitals, session, self.reach)
         self.casualties = Casualties(repository)
         self.sweeper = Duty("sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval))
         self._default_queue = internals.default_queue(worker.app, messages.SENT_TASK)
@@ -81,13 +81,19 @@ class WorkerNode:
 
     def _on_ready(self, sender: Any, **_: Any) -> None:
         if sender.controller is self.worker:
+            internals.before_control_commands(self.worker, self._follow_streaks)
             self.taker.duty.start()
+
+    def _follow_streaks(self) -> None:
+        for request in internals.requests():
+            if request.type == messages.TAKEN_TASK:
+                request.follow()
 
     def _on_shutting_down(self, **_: Any) -> None:
         # In a signal handler, so nothing that takes a lock.
         self.vitals.drain()
 
-    def _reach(self) -> Reach:
+    def reach(self) -> Reach:
         queues = tuple(internals.consumed_queues(self.worker))
         reach = Reach(self.vitals.node_id, tuple(sorted(self.jobs)), queues, self._default_queue in queues)
         if reach != self._known_reach:
@@ -95,7 +101,7 @@ class WorkerNode:
         return self._known_reach
 
     def _facts(self) -> dict[str, Any]:
-        reach, slots = self._reach(), internals.slots(self.worker)
+        reach, slots = self.reach(), internals.slots(self.worker)
         where = {"jobs": reach.jobs, "queues": reach.queues, "takes_default": reach.takes_default}
         return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), **where}
 

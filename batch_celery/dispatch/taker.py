@@ -130,6 +130,7 @@ class Taker:
             try:
                 if offer.id in self._handed and not self.vitals.draining:
                     arguments = messages.pointer(self.repository.id, offer)
-                    internals.deliver(self.worker, messages.taken_headers(offer), arguments, serializer, self.wake)
+                    headers = messages.taken_headers(offer, messages.new_task_id())
+                    internals.deliver(self.worker, headers, arguments, serializer, self.wake)
             finally:
                 self._handed.pop(offer.id, None)

@@ -7,15 +7,18 @@ import tempfile
 import time
 import weakref
 
+from batch_celery.dispatch import batons
+
 _LAYOUT = struct.Struct("d32s")
 _DRAINING = _LAYOUT.size
-_SIZE = _DRAINING + 1
+_SIZE = _DRAINING + 1 + batons.SIZE
 _PATH_VARIABLE = "_BATCH_CELERY_VITALS"
 
 
 class Vitals:
     def __init__(self, memory: mmap.mmap | None = None) -> None:
         self._memory = memory or mmap.mmap(-1, _SIZE)
+        self.batons = batons.Batons(self._memory, _DRAINING + 1)
 
     @classmethod
     def for_spawned_pool(cls) -> "Vitals":

@@ -3,17 +3,21 @@
 import os
 import uuid
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery.errors import RepositoryUnavailable, SkipLimitExceeded
+from batch_celery.model import limits
 from batch_celery.model.results import Counts, SkippedItem
+from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import Status
 from batch_celery.repository import queueing, stopping
 from batch_celery.repository.columns import now
 from batch_celery.repository.faults import is_contention
+from batch_celery.repository.offers import Reach
 from batch_celery.repository.schema import COUNT_COLUMNS, READY, RUNNING, executions, skips, stop_requests, units
 from batch_celery.repository.store import Change, Repository
 from batch_celery.repository.units import UNIT_COLUMNS, Unit
@@ -44,19 +48,17 @@ _STOP_ASKED = sa.literal_column(
     sa.Boolean,
 )
 _BY_ID = units.c.id == sa.bindparam("unit")
-_CLAIM = (
-    units.update()
-    .where(queueing.UNCHANGED)
-    .values(
-        phase=RUNNING,
-        status=Status.STARTED.value,
-        attempt=units.c.attempt + 1,
-        claimed_at=now(),
-        started_at=sa.func.coalesce(units.c.started_at, now()),
-    )
+_TAKE = units.update().values(
+    phase=RUNNING,
+    status=Status.STARTED.value,
+    attempt=units.c.attempt + 1,
+    claimed_at=now(),
+    started_at=sa.func.coalesce(units.c.started_at, now()),
 )
+_CLAIM = _TAKE.where(queueing.UNCHANGED)
 _CLAIM_RETURNING = _CLAIM.returning(*UNIT_COLUMNS, _STOP_ASKED)
-_CLAIMED = sa.select(*UNIT_COLUMNS).where(_BY_ID, units.c.claim == sa.bindparam("token"), units.c.phase == RUNNING)
+_CLAIMED = sa.select(*UNIT_COLUMNS).where(units.c.claim == sa.bindparam("token"), units.c.phase == RUNNING)
+_CLAIMED_BY_ID = _CLAIMED.where(_BY_ID)
 _COMMIT = (
     units.update()
     .where(queueing.UNCHANGED)
@@ -69,31 +71,74 @@ _OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
 
 def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> tuple[Unit, bool] | None:
     """Become the unit's one owner, if it is still ready at `attempt`. Also says whether its job is stopping."""
-    token = uuid.uuid4().hex
-    values = {"unit": unit_id, "as_attempt": attempt, "in_phase": READY, "claim": token, "pid": os.getpid()}
-    values |= vars(owner)
+    values = {"unit": unit_id, "as_attempt": attempt, "in_phase": READY} | _signature(owner)
     try:
-        return _claim(repository, values, unsure=False)
+        if repository.main.is_postgresql:
+            return _claim_at_once(repository, _CLAIM_RETURNING, values)
+        return _claim_and_read(repository, values)
     except (RepositoryUnavailable, DBAPIError) as error:
         if isinstance(error, DBAPIError) and not is_contention(error):
             raise
         # The claim may have gone through although its answer was lost. The token tells.
-        return _claim(repository, values, unsure=True)
+        return _claim_and_read(repository, values)
 
 
-def _claim(repository: Repository, values: dict[str, Any], *, unsure: bool) -> tuple[Unit, bool] | None:
-    if repository.main.is_postgresql and not unsure:
+def claim_after(repository: Repository, reach: Reach, last: Unit, owner: Owner) -> tuple[Unit, bool] | None:
+    """Claim the next database-mode unit of the same priority as `last`, of those that have no time limit."""
+    place = {"by_handler": DATABASE, "count": 1, "of_priority": last.priority, "after": last.id}
+    if not repository.main.is_postgresql:
         with repository.read() as connection:
-            row = connection.execute(_CLAIM_RETURNING, values).first()
-        return None if row is None else (Unit(*row[:-1]), row[-1])
+            found = connection.execute(_offers_after(reach), place).first()
+        return found and claim(repository, found.id, found.attempt, owner)
+    values = place | _signature(owner)
+    try:
+        return _claim_at_once(repository, _claim_after(reach), values)
+    except RepositoryUnavailable:
+        with repository.read() as connection:
+            return _read_claim(repository, connection, _CLAIMED, {"token": values["claim"]})
+
+
+@lru_cache(maxsize=4)
+def _offers_after(reach: Reach) -> sa.Select[Any]:
+    return reach.following.add_columns(units.c.attempt)
+
+
+@lru_cache(maxsize=4)
+def _claim_after(reach: Reach) -> sa.Executable:
+    chosen = reach.following.with_for_update(skip_locked=True, key_share=True).correlate(None).scalar_subquery()
+    return _TAKE.where(units.c.id == chosen).returning(*UNIT_COLUMNS, _STOP_ASKED)
+
+
+def _signature(owner: Owner) -> dict[str, Any]:
+    return vars(owner) | {
+        "node_name": owner.node_name[: limits.NAME_LENGTH],
+        "claim": uuid.uuid4().hex,
+        "pid": os.getpid(),
+    }
+
+
+def _claim_at_once(
+    repository: Repository, statement: sa.Executable, values: dict[str, Any]
+) -> tuple[Unit, bool] | None:
+    with repository.read() as connection:
+        row = connection.execute(statement, values).first()
+    return None if row is None else (Unit(*row[:-1]), row[-1])
+
+
+def _claim_and_read(repository: Repository, values: dict[str, Any]) -> tuple[Unit, bool] | None:
     # SQLite needs BEGIN in order to wait for its lock.
     with repository.main.transaction() if repository.main.is_sqlite else repository.read() as connection:
         connection.execute(_CLAIM, values)
-        row = connection.execute(_CLAIMED, {"unit": values["unit"], "token": values["claim"]}).first()
-        if row is None:
-            return None
-        unit = Unit(*row)
-        return unit, stop_asked(repository, connection, unit.execution_id)
+        return _read_claim(repository, connection, _CLAIMED_BY_ID, {"unit": values["unit"], "token": values["claim"]})
+
+
+def _read_claim(
+    repository: Repository, connection: sa.Connection, query: sa.Executable, values: dict[str, Any]
+) -> tuple[Unit, bool] | None:
+    if (row := connection.execute(query, values).first()) is None:
+        return None
+    unit = Unit(*row)
+    return unit, stop_asked(repository, connection, unit.execution_id)
 
 
 def commit(change: Change, unit: Unit, work: Commit) -> bool:

@@ -45,6 +45,21 @@ class Reach:
         )
 
     @cached_property
+    def following(self) -> sa.Select[Any]:
+        """The due units behind a given one. Seeking to it skips the index entries that ended units leave behind."""
+        return self.due.where(
+            units.c.priority == sa.bindparam("of_priority"),
+            units.c.id > sa.bindparam("after"),
+            units.c.time_limit.is_(None),
+            units.c.soft_time_limit.is_(None),
+        )
+
+    def covers(self, offer: Offer) -> bool:
+        return offer.job_name in self.jobs and (
+            self.takes_default if offer.queue is None else offer.queue in self.queues
+        )
+
+    @cached_property
     def take_at_once(self) -> sa.Update:
         chosen = self.due.with_for_update(skip_locked=True, key_share=True).cte("chosen")
         return _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS)

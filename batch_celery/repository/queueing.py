@@ -70,8 +70,16 @@ def add_step(change: Change, execution: Locked, start: Start) -> None:
             steps_of(execution.instance_id), units.c.step_name == start.name, units.c.start == start.start - 1
         )
         values |= change.connection.execute(earlier).one()._asdict()
-    values["id"] = new_id(change.connection.execute(_INSERT, values))
-    _announce(change, values["handler"], [Offer(*(values[name] for name in Offer._fields))])
+    offer = Offer(0, *(values[name] for name in Offer._fields[1:]))
+    keep = values["handler"] == DATABASE and change.kept is None and change.wants is not None and change.wants(offer)
+    if keep:
+        # Hidden like an offer that a node has taken, so it turns up again if this process dies.
+        values["delay"] = change.repository.settings.rescue_after
+    offer = offer._replace(id=new_id(change.connection.execute(_INSERT, values)))
+    if keep:
+        change.kept = offer
+    else:
+        _announce(change, values["handler"], [offer])
 
 
 def add_partitions(

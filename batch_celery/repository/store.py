@@ -109,10 +109,20 @@ class Repository:
 class Change:
     """One transaction, and what must be announced about it."""
 
-    def __init__(self, repository: Repository, connection: sa.Connection, *, can_publish: bool = True) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        connection: sa.Connection,
+        *,
+        can_publish: bool = True,
+        wants: Callable[[Offer], bool] | None = None,
+    ) -> None:
         self.repository, self.connection = repository, connection
         self.can_publish = can_publish
         """False in a caller's transaction, whose commit we never see. Its units are claimed from the database."""
+        self.wants = wants
+        """Whether this process would run a new step itself. The first that it would becomes `kept`."""
+        self.kept: Offer | None = None
         self.offers: list[Offer] = []
         self.wakes_nodes = False
 

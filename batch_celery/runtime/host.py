@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.store import Repository
+from batch_celery.repository.units import Offer
 
 
 @dataclass(frozen=True)
@@ -18,5 +19,7 @@ class Host:
     is_shutdown: Callable[[BaseException], bool] = lambda error: isinstance(error, KeyboardInterrupt)
     """Whether an exception means that the process is being ended, rather than that the step has failed."""
     time_limit_errors: tuple[type[BaseException], ...] = ()
+    wants: Callable[[Offer], bool] | None = None
+    """Whether this process would run a step itself, straight after the unit that leads to it."""
     app_time_limits: tuple[float | None, float | None] = (None, None)
     """The hard and the soft limit that a task has where its step sets none."""

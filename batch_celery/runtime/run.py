@@ -14,11 +14,11 @@ from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.results import STOPPED, Counts, SkippedItem
 from batch_celery.model.steps import Step, Tasklet
-from batch_celery.repository import claims, external, nodes
+from batch_celery.repository import claims, external, nodes, shortcuts
 from batch_celery.repository.claims import Commit
 from batch_celery.repository.database import patience
 from batch_celery.repository.store import Change
-from batch_celery.repository.units import Unit
+from batch_celery.repository.units import Offer, Unit
 from batch_celery.runtime import conclusions
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
@@ -46,6 +46,7 @@ class Run:
         self.transaction = StepTransaction(host.repository.main, unit.step_name)
         self.ctx = StepContext(self, params)
         self.step: Step | None = None
+        self.kept: Offer | None = None
         self._outer: Step | None = None
         self._saved = unit.checkpoint
         self._fence: external.Fence | None = None
@@ -128,15 +129,26 @@ class Run:
         finished = not isinstance(conclusion, End) or (
             conclusion.outcome.error is None and conclusion.outcome != STOPPED
         )
-        self._transact(
-            lambda change: conclusion.apply(change, self, work, self.checkpoint), work, conclusion if finished else None
-        )
+        if not (work and finished and self._end_at_once(conclusion, work)):
+            self._transact(
+                lambda change: conclusion.apply(change, self, work, self.checkpoint),
+                work,
+                conclusion if finished else None,
+            )
 
     def roll_back(self) -> None:
         """Go back to the last commit, in memory too."""
         self.transaction.no_attempts()
         self.transaction.rollback()
         self.checkpoint, self.ctx._job_state = Checkpoint.load(self._saved), None
+
+    def _end_at_once(self, conclusion: Conclusion, work: Commit) -> bool:
+        """A partition that has nothing else to commit may need no transaction at all."""
+        if not isinstance(conclusion, End) or self.unit.parent_id is None or self._fence is not None:
+            return False
+        if self.transaction.is_used or not self.host.repository.main.is_postgresql:
+            return False
+        return shortcuts.end_partition(self.host.repository, self.unit, conclusion.outcome, work.checkpoint)
 
     def _dump(self) -> str:
         if self.ctx._job_state is not None:
@@ -151,8 +163,9 @@ class Run:
 
     def _transact(self, store: Callable[[Change], T], work: Commit | None, conclusion: Conclusion | None = None) -> T:
         repository = self.host.repository
+        wants = None if conclusion is None else self.host.wants
         if self._fence is None:
-            change = Change(repository, self.transaction.take())
+            change = Change(repository, self.transaction.take(), wants=wants)
             result = store(change)
             change.before_commit()
             self.transaction.commit()
@@ -161,10 +174,11 @@ class Run:
             self._fence.record(self.transaction.take(), work and {"work": asdict(work), "then": then})
             # The step's database commits inside the repository's fence. If only it commits, `_catch_up` mends that.
             with repository.main.transaction() as connection:
-                change = Change(repository, connection)
+                change = Change(repository, connection, wants=wants)
                 result = store(change)
                 change.before_commit()
                 self.transaction.commit()
+        self.kept = change.kept
         change.after_commit()
         return result
 

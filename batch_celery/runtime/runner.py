@@ -1,6 +1,8 @@
 """The path that every unit takes, however it reached this process: claim, run, fenced commit."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
@@ -16,11 +18,13 @@ from batch_celery.model.partitions import Partitioned
 from batch_celery.model.results import STOPPED, Counts, Failure, Outcome, causes, describe
 from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.repository import advance, claims, engines, recovery, reports
+from batch_celery.repository.claims import Owner
 from batch_celery.repository.database import patience
 from batch_celery.repository.faults import is_contention, is_disconnect
+from batch_celery.repository.offers import Reach
 from batch_celery.repository.reports import ExecutionRecord
 from batch_celery.repository.store import Repository
-from batch_celery.repository.units import CLOSE, RUN, SETTLE, Unit
+from batch_celery.repository.units import CLOSE, RUN, SETTLE, Offer, Unit
 from batch_celery.runtime import context, steps
 from batch_celery.runtime.chunks import ChunkLoop
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow
@@ -36,30 +40,51 @@ _KINDS = {"tasklet": Tasklet, "chunk": Chunk, "decider": Decider, "partitioned":
 class Report:
     """What became of a claim."""
 
+    unit: Unit
     result: str
     counts: Counts
     outcome: Outcome | None = None
+    kept: Offer | None = None
+    """A step that was queued for this process alone."""
 
 
 def run_unit(host: Host, unit_id: int, attempt: int) -> Report | None:
-    """Run a unit, or return None if someone else has got to it.
+    """Claim and run a unit, or return None if someone else has got to it.
 
     An exception from here means that the unit may still be marked as running, so the caller must have it recovered.
     """
-    repository = host.repository
-    owner, waiting = engines.owner.set(host.owner.node_id), patience.set(repository.settings.remove_after)
-    try:
-        if (claimed := claims.claim(repository, unit_id, attempt, host.owner)) is None:
-            return None
-        unit, stop_asked = claimed
+    with _working_for(host.repository, host.owner):
+        claimed = claims.claim(host.repository, unit_id, attempt, host.owner)
+    return claimed and run_claimed(host, *claimed)
+
+
+def claim_next(
+    repository: Repository, owner: Owner, reach: Reach, kept: Offer | None, last: Unit | None
+) -> tuple[Unit, bool] | None:
+    """Claim the step that was kept for this process or, failing that, the ready unit that comes after `last`."""
+    with _working_for(repository, owner):
+        if kept is not None:
+            return claims.claim(repository, kept.id, kept.attempt, owner)
+        return None if last is None else claims.claim_after(repository, reach, last, owner)
+
+
+def run_claimed(host: Host, unit: Unit, stop_asked: bool) -> Report:
+    with _working_for(host.repository, host.owner):
         try:
             return _run(host, unit, stop_asked)
         except Superseded as error:
             log.warning("%s", error)
-            return Report("superseded", Counts())
+            return Report(unit, "superseded", Counts())
+
+
+@contextmanager
+def _working_for(repository: Repository, owner: Owner) -> Iterator[None]:
+    tag, waiting = engines.owner.set(owner.node_id), patience.set(repository.settings.remove_after)
+    try:
+        yield
     finally:
         patience.reset(waiting)
-        engines.owner.reset(owner)
+        engines.owner.reset(tag)
 
 
 def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
@@ -69,7 +94,7 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
     except (InvalidParameters, ValueError) as error:
         outcome = Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=True))
         host.repository.transact(lambda change: advance.end_unit(change, unit, outcome))
-        return Report("ended", Counts(), outcome)
+        return Report(unit, "ended", Counts(), outcome)
 
     run = Run(host, unit, job, params, stop_asked=stop_asked)
     token = context.running.set(run.ctx)
@@ -84,14 +109,14 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
             log.warning("%s was cut off from its database: %s", unit, describe(error))
             reason = f"its transaction was lost ({describe(error).partition(chr(10))[0].rstrip('.')})"
             host.repository.transact(partial(recovery.lose, unit=unit, reason=reason))
-            return Report("lost", run.counts)
+            return Report(unit, "lost", run.counts)
         conclusion = _fail(run, error)
     finally:
         context.running.reset(token)
         run.transaction.close()
     if isinstance(conclusion, End):
-        return Report("ended", run.counts, conclusion.outcome)
-    return Report("handed over" if isinstance(conclusion, HandOver) else "opened", run.counts)
+        return Report(unit, "ended", run.counts, conclusion.outcome, run.kept)
+    return Report(unit, "handed over" if isinstance(conclusion, HandOver) else "opened", run.counts, kept=run.kept)
 
 
 @lru_cache(maxsize=64)

@@ -63,6 +63,11 @@ class StepTransaction:
             self._session = Session(connection, join_transaction_mode=mode, expire_on_commit=False)
         return self._session
 
+    @property
+    def is_used(self) -> bool:
+        """Whether user code may have left something to commit, or to be refused."""
+        return self.is_open or self._violation is not None or self._session is not None
+
     def attempt(self) -> None:
         """From here until `no_attempts`, each `keep` or `undo` ends one attempt and starts the next."""
         self._flush()

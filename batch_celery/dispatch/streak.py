@@ -1,0 +1,104 @@
+"""Lets a pool process go on to the next unit by itself, which saves the round trip through the main process.
+
+Each unit still goes through Celery's tracer as a task of its own, with its own id, signals and events. The main process
+holds one request for the whole streak, and renames it to the current task whenever that matters. A streak starts no
+unit after a quarter of a second, so the user's own tasks get their turn.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from batch_celery.dispatch import internals, messages
+from batch_celery.model.results import describe
+from batch_celery.repository.claims import Owner
+from batch_celery.repository.offers import Reach
+from batch_celery.repository.units import Offer, Unit
+from batch_celery.runtime import runner
+
+if TYPE_CHECKING:
+    from batch_celery.dispatch.engine import Engine
+
+log = logging.getLogger("batch_celery")
+
+HEADER = "batch_streak"
+SLICE = 0.25
+
+current: ContextVar[Streak | None] = ContextVar("batch_streak", default=None)
+
+
+class Permit(NamedTuple):
+    """What the main process sends along with a task that may start a streak."""
+
+    baton: int
+    queues: tuple[str, ...]
+    takes_default: bool
+    sends_events: bool
+
+
+class Streak:
+    def __init__(self, engine: Engine, permit: Permit, hostname: str) -> None:
+        self.engine, self.permit, self.hostname = engine, permit, hostname
+        self.vitals = engine.pool_vitals()
+        self.reach = _reach(self.vitals.node_id, tuple(sorted(engine.jobs)), permit.queues, permit.takes_default)
+        self.claimed: tuple[Unit, bool] | None = None
+        """The unit that the next task runs."""
+        self.last: Unit | None = None
+        self.kept: Offer | None = None
+        self._baton: dict[str, Any] = {}
+        self._until = time.monotonic() + SLICE
+
+    def wants(self, offer: Offer) -> bool:
+        """Whether this process will run a step that it is about to queue, so that no other needs to hear of it."""
+        # The pool has no timer for a task that it did not start.
+        return self._may_go_on() and not (offer.time_limit or offer.soft_time_limit) and self.reach.covers(offer)
+
+    def run(self, trace: Callable[..., Any], task_id: str, args: Any, request: dict[str, Any]) -> Any:
+        """Trace the first task and those that follow. The main process reports the end of the last one."""
+        token = current.set(self)
+        try:
+            result = trace(task_id, args, {}, request)
+            while (summary := internals.success_of(result)) and (headers := self._claim_next()):
+                assert self.claimed is not None
+                unit, ended_id, task_id = self.claimed[0], task_id, headers["id"]
+                args = messages.pointer(self.engine.repository.id, unit.offer._replace(attempt=unit.attempt - 1))
+                self._pass_baton(task=[task_id, headers["shadow"], headers["argsrepr"], args])
+                if self.permit.sends_events:
+                    self.engine.publisher.announce(self.hostname, ended_id, summary, headers)
+                result = trace(task_id, args, {}, request | headers | {"args": args})
+            return result
+        finally:
+            current.reset(token)
+
+    def _pass_baton(self, **news: Any) -> None:
+        self._baton |= news
+        self.vitals.batons.write(self.permit.baton, self._baton)
+
+    def _may_go_on(self) -> bool:
+        limit = self.engine.repository.settings.unreachable_after
+        return time.monotonic() < self._until and self.vitals.reason_to_leave(self.reach.node_id, limit) is None
+
+    def _claim_next(self) -> dict[str, Any] | None:
+        kept, last, self.kept, self.last = self.kept, self.last, None, None
+        if kept is None and (last is None or not self._may_go_on()):
+            return None
+        task_id = messages.new_task_id()
+        owner = Owner(self.reach.node_id, self.hostname, task_id)
+        try:
+            self.claimed = runner.claim_next(self.engine.repository, owner, self.reach, kept, last)
+        except Exception as error:
+            # The finished task has still succeeded. The claim may have gone through, so the main process must look.
+            log.warning("Could not take the next unit: %s", describe(error))
+            self._pass_baton(doubtful=task_id)
+            return None
+        return self.claimed and messages.taken_headers(self.claimed[0].offer, task_id)
+
+
+@lru_cache(maxsize=4)
+def _reach(node_id: str, jobs: tuple[str, ...], queues: tuple[str, ...], takes_default: bool) -> Reach:
+    return Reach(node_id, jobs, queues, takes_default)
