@@ -7,6 +7,7 @@ from typing import Any
 
 from celery import Celery
 
+from batch_celery import flower
 from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
@@ -37,6 +38,7 @@ class Batch:
         self.launcher = Launcher(self.engine)
         self._jobs: dict[str, Job] = {}
         launch_task.register(self)
+        flower.install(app)
 
     @classmethod
     def of(cls, app: Celery) -> Batch:
