@@ -24,7 +24,7 @@ class Batons:
     def lend(self) -> int | None:
         if not self._free:
             return None
-        number = self._free.pop()
+        number = self._free.popleft()
         self.write(number, None)
         return number
 

@@ -1,0 +1,125 @@
+"""A pool process goes from one short unit to the next by itself. Each must still be a Celery task in every way."""
+
+import os
+import signal
+
+import pytest
+
+from batch_celery import Status
+from tests.dispatch.app import journal
+from tests.support.waiting import wait_until
+
+
+def holding(folder, attempt=1):
+    """The process that is inside the step `hold`."""
+    return wait_until(lambda: [e[1] for e in journal(folder) if e[0] == "holding" and e[2] == attempt], what="hold")[0]
+
+
+def states(state):
+    return {task.uuid: (task.name, task.state) for task in list(state.tasks.values())}
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+def test_every_step_has_its_own_id_signals_and_events(start, monitor, tmp_path, pool):
+    batch, worker = start(pool=pool, args=["-E"])
+    state = monitor(batch.app)
+
+    steps = batch.launch("sequence").wait(60).steps
+
+    expected = {step.task_id: (f"sequence.{step.name}", "SUCCESS") for step in steps}
+    assert len(expected) == 30
+    wait_until(lambda: states(state) == expected, what="every task's events")
+    signals = [[["prerun", id, name], ["postrun", id, "SUCCESS"]] for id, (name, _) in expected.items()]
+    assert journal(tmp_path) == [entry for pair in signals for entry in pair]
+    assert worker.log().count("] received") < 30, "no step was run without the main process"
+
+
+def test_partitions_run_once_each_when_two_processes_take_them(start, tmp_path):
+    batch, worker = start(concurrency=2)
+
+    execution = batch.launch("fan", {"n": 300}).wait(90)
+
+    partitions = execution.steps["part"].partitions
+    assert execution.status is Status.COMPLETED
+    assert [(each.status, each.attempt) for each in partitions] == [(Status.COMPLETED, 1)] * 300
+    assert len({each.task_id for each in partitions}) == 300
+    assert worker.log().count("] received") < 300
+
+
+def test_a_failure_belongs_to_the_task_that_failed(start, monitor):
+    batch, _ = start(args=["-E"])
+    state = monitor(batch.app)
+
+    steps = batch.launch("failing").wait(60).steps
+
+    expected = {s.task_id: (f"failing.{s.name}", "FAILURE" if s.name == "boom" else "SUCCESS") for s in steps}
+    wait_until(lambda: states(state) == expected, what="every task's events")
+    assert "ValueError: boom" in state.tasks[steps["boom"].task_id].traceback
+
+
+def test_inspect_and_terminate_see_the_task_that_is_running_now(start, monitor, tmp_path):
+    batch, worker = start(args=["-E"])
+    state = monitor(batch.app)
+    execution = batch.launch("held")
+    holding(tmp_path)
+    first, held = execution.steps["s0"].task_id, execution.steps["hold"].task_id
+
+    def terminate(task_id):
+        return batch.app.control.terminate(task_id, reply=True, limit=1, timeout=60)[0][worker.name]["ok"]
+
+    assert terminate(first) == "terminate: tasks unknown"
+    (active,) = batch.app.control.inspect([worker.name], timeout=60).active()[worker.name]
+    assert (active["id"], active["name"]) == (held, "held.hold")
+    assert terminate(held) == f"terminate: {held}"
+
+    assert execution.wait(60).status is Status.STOPPED
+    assert [step.status for step in execution.steps] == [Status.COMPLETED] * 5 + [Status.STOPPED]
+    wait_until(lambda: states(state).get(held) == ("held.hold", "REVOKED"), what="the revocation's event")
+    assert states(state)[first] == ("held.s0", "SUCCESS")
+
+
+def test_a_process_that_dies_in_a_later_task_loses_only_that_one(start, tmp_path):
+    batch, _ = start()
+    execution = batch.launch("held")
+
+    os.kill(holding(tmp_path), signal.SIGKILL)
+    holding(tmp_path, attempt=2)
+    (tmp_path / "go").touch()
+
+    assert execution.wait(60).status is Status.COMPLETED
+    assert [step.attempt for step in execution.steps] == [1, 1, 1, 1, 1, 2, 1]
+
+
+def test_a_later_step_keeps_its_own_time_limit(start):
+    batch, _ = start()
+
+    error = batch.launch("limited").wait(60).error
+
+    assert (error.type, error.step) == ("TimeLimitExceeded", "hold")
+
+
+def test_a_step_on_another_queue_is_left_to_that_queues_worker(start):
+    batch, near = start()
+    _, far = start(args=["-Q", "far"])
+
+    steps = batch.launch("elsewhere").wait(60).steps
+
+    assert [step.node_name for step in steps] == [near.name] * 3 + [far.name]
+
+
+def test_the_users_own_task_gets_the_only_slot_while_steps_keep_coming(start):
+    batch, _ = start()
+    execution = batch.launch("endless")
+    wait_until(lambda: len(execution.steps) > 10, what="the loop to get going")
+
+    batch.app.send_task("own")
+
+    assert execution.wait(60).status is Status.COMPLETED
+
+
+def test_max_tasks_per_child_gives_every_step_a_fresh_process(start):
+    batch, _ = start(args=["--max-tasks-per-child=1"])
+
+    steps = batch.launch("failing").wait(90).steps
+
+    assert len({step.pid for step in steps}) == 6
