@@ -99,11 +99,11 @@ class _CsvLayout(Layout):
         return next(filter(None, map(str.strip, self._syntax.rows(record.decode())[0])))
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
-        rows = self._syntax.rows(data.decode())
-        columns = list(zip(*rows, strict=True)) if set(map(len, rows)) == {self._width} else []
+        text = data.decode()
+        columns: Sequence[Sequence[str]] = self._syntax.columns(text, self._width)
         # One column without a gap proves that no row is blank.
         if not any(all(map(str.strip, column)) for column in columns):
-            rows = [cells for cells in rows if not is_blank(cells)]
+            rows = [cells for cells in self._syntax.rows(text) if not is_blank(cells)]
             for index, cells in enumerate(rows):
                 if len(cells) != self._width:
                     faults[index] = self._wrong_width(len(cells))

@@ -34,6 +34,17 @@ class Syntax:
         with self._reader(text) as reader:
             return list(reader)
 
+    def columns(self, text: str, width: int) -> list[list[str]]:
+        """The cells by column, or no columns unless every row has `width` cells."""
+        # Rows are let go at once: kept for the length of a block, they cost the garbage collector as much as parsing.
+        cells: list[str] = []
+        with self._reader(text) as reader:
+            for row in reader:
+                if len(row) != width:
+                    return []
+                cells += row
+        return [cells[index::width] for index in range(width)]
+
     def records(self, text: str, limit: int | None = None) -> list[Record]:
         """The rows that are not blank, with their lines."""
 
