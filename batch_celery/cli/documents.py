@@ -1,0 +1,79 @@
+"""What `--json` writes. The views for people are drawn from the same documents."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any, TypeAlias
+
+from batch_celery.api.execution import Execution
+from batch_celery.cli.session import Session
+from batch_celery.model.results import Counts
+from batch_celery.repository.history import StepExecution
+from batch_celery.repository.reports import ExecutionRecord
+
+Document: TypeAlias = dict[str, Any]
+
+
+def summary(record: ExecutionRecord) -> Document:
+    return {
+        "id": record.id,
+        "job": record.job_name,
+        "instance_id": record.instance_id,
+        "number": record.number,
+        "params": record.params,
+        "created_at": record.created_at,
+        **_outcome(record),
+    }
+
+
+def execution(session: Session, found: Execution, *, partitions: bool = False) -> Document:
+    """`counts` is what this execution did; `totals` includes the executions that it continues."""
+    record, steps = found.refresh().record, found.steps
+    names = {each.name for each in steps}
+    latest = found.instance_steps if record.number > 1 else {}
+    earlier = [each for name in latest if name not in names and (each := latest[name]).execution_id < record.id]
+    return summary(record) | {
+        "counts": _counts(sum((each.counts for each in steps), Counts())),
+        "steps": [step(each, partitions=partitions) for each in steps],
+        "earlier_steps": [step(each, partitions=partitions) for each in earlier],
+        "restartable": found.graph["restartable"],
+        "job_state": dict(found.job_state),
+        "listener_errors": [asdict(error) for error in found.listener_errors],
+        "waiting_for": waiting_for(session, found) if record.status.is_running else [],
+    }
+
+
+def waiting_for(session: Session, found: Execution) -> list[str]:
+    return [sentence.replace("celery -A APP worker", session.celery("worker")) for sentence in found.waiting_for]
+
+
+def step(found: StepExecution, *, partitions: bool = False) -> Document:
+    document = {
+        "name": found.partition or found.name,
+        "kind": found.kind,
+        "execution_id": found.execution_id,
+        **_outcome(found),
+        "progress": found.progress,
+        "counts": _counts(found.counts),
+        "totals": _counts(found.totals),
+        "node": found.node_name,
+        "attempt": found.attempt,
+        "child_id": found.child_id,
+        "partition_statuses": found.partition_statuses,
+    }
+    return document | ({"partitions": [step(each) for each in found.partitions]} if partitions else {})
+
+
+def _outcome(found: ExecutionRecord | StepExecution) -> Document:
+    until = found.ended_at or datetime.now(UTC)
+    return {
+        "status": found.status,
+        "exit_code": found.exit_code,
+        "started_at": found.started_at,
+        "ended_at": found.ended_at,
+        "seconds": found.started_at and max(0.0, round((until - found.started_at).total_seconds(), 3)),
+        "error": found.error and asdict(found.error),
+    }
+
+
+def _counts(counts: Counts) -> dict[str, int]:
+    return asdict(counts) | {"skipped": counts.skipped}

@@ -1,0 +1,120 @@
+"""Staying with an execution until it ends, the user interrupts, or the command's own worker dies."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from batch_celery.api.execution import Execution
+from batch_celery.cli import documents, progress
+from batch_celery.cli.own_worker import OwnWorker
+from batch_celery.cli.session import Session
+from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
+from batch_celery.model.results import message_of
+from batch_celery.repository.nodes import NodeStatus
+
+_POLL = 0.1
+_OBSTACLE_INTERVAL = 1.0
+_WORKER_START = 15.0
+
+
+class WorkerDied(BatchError):
+    def __init__(self, message: str, execution_id: int) -> None:
+        super().__init__(message)
+        self.execution_id = execution_id
+
+
+@dataclass
+class Interrupt:
+    asked: bool = False
+
+
+@contextmanager
+def interruptible() -> Iterator[Interrupt]:
+    """Only note a first Ctrl-C or SIGTERM, so that it cannot land between a launch and the news of it."""
+    interrupt = Interrupt()
+
+    def handle(*_: object) -> None:
+        if interrupt.asked:
+            raise KeyboardInterrupt
+        interrupt.asked = True
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupt
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def follow(session: Session, execution: Execution, interrupt: Interrupt, worker: OwnWorker | None = None) -> None:
+    """Return when the execution has ended. An interrupt stops it if `worker` runs it, and else returns at once."""
+    notices = _Notices(session, execution, _WORKER_START if worker else 0.0)
+    stopping = False
+    with progress.showing(session.out) as shown:
+        while worker is not None or not interrupt.asked:
+            began, died = time.monotonic(), worker is not None and not worker.alive
+            try:
+                if interrupt.asked and not stopping:
+                    with suppress(InvalidAction):  # It has ended just now.
+                        execution.stop()
+                    stopping = True
+                    session.out.say("Stopping at the next commit. Press Ctrl-C again to kill the worker.", "yellow")
+                running = execution.status.is_running
+                shown.update(execution)
+                if not running:
+                    return
+                notices.look()
+            except RepositoryUnavailable as error:
+                notices.tell({"outage": f"{message_of(error)} Still trying."})
+            if died and worker is not None:
+                raise WorkerDied(
+                    f"The worker ended before execution {execution.id} did. What it committed is kept. To go on: "
+                    f"{session.celery('batch', 'restart', execution.id, *session.worker_option)}\n"
+                    f"The end of its log:\n{worker.last_words()}",
+                    execution.id,
+                )
+            # However large the job, watching it takes a small share of the database's time.
+            time.sleep(min(max(_POLL, 10 * (time.monotonic() - began)), 10 * _POLL))
+
+
+def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
+    """Whether no live process has this running execution. One just killed looks alive until it misses a beat."""
+    record, first_seen = execution.record, dict[str, object]()
+    queues = {step.get("queue") for step in execution.graph["steps"].values()}
+    while not interrupt.asked and execution.status.is_running:
+        nodes = [
+            node
+            for node in execution.batch.nodes()
+            if any(node.can_run(record.job_name, queue) for queue in queues)
+            or (node.id == record.runner and node.status is NodeStatus.ACTIVE)
+        ]
+        if not nodes:
+            return True
+        if any(first_seen.setdefault(node.id, node.heartbeat_at) != node.heartbeat_at for node in nodes):
+            return bool(execution.waiting_for) and record.runner is None
+        time.sleep(_POLL)
+    return False
+
+
+class _Notices:
+    """Says once what the execution is waiting for, and again if that comes back."""
+
+    def __init__(self, session: Session, execution: Execution, patience: float) -> None:
+        self._session, self._execution = session, execution
+        self._due = time.monotonic() + patience
+        self._told: set[str] = set()
+
+    def look(self) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _OBSTACLE_INTERVAL
+            sentences = documents.waiting_for(self._session, self._execution)
+            # A count of seconds does not make it news.
+            self.tell({"".join(c for c in sentence if not c.isdigit()): sentence for sentence in sentences})
+
+    def tell(self, sentences: dict[str, str]) -> None:
+        for key, sentence in sentences.items():
+            if key not in self._told:
+                self._session.out.say(sentence, "yellow")
+        self._told = set(sentences)

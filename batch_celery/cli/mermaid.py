@@ -1,0 +1,80 @@
+"""A job's graph as a Mermaid flowchart."""
+
+import itertools
+
+from batch_celery.model.graph import Graph, GraphNode, Transition
+
+_SHAPES = {"decider": '{{"{}"}}', "partitioned": '[["{}"]]', "job": '[/"{}"/]'}
+
+
+def draw(graph: Graph) -> str:
+    drawing = _Drawing(graph)
+    drawing.lines.append(f'    start(("start")) --> {drawing.flow(0, 1)}')
+    return "\n".join(["flowchart TD", *drawing.lines])
+
+
+def _label(text: str) -> str:
+    """Anything that Mermaid could take for syntax, HTML, Markdown or a formula becomes an entity."""
+    plain = (
+        c if c.isalnum() or c in " ,.-" or (c == "_" and _inside_word(text, at)) else f"#{ord(c)};"
+        for at, c in enumerate(text)
+    )
+    return "".join(plain) or " "
+
+
+def _inside_word(text: str, at: int) -> bool:
+    return text[at - 1 : at].isalnum() and text[at + 1 : at + 2].isalnum()
+
+
+class _Drawing:
+    """Ids are made up, since a name may be one of Mermaid's keywords."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.lines: list[str] = []
+        self._ids = (f"n{number}" for number in itertools.count(1))
+
+    def flow(self, index: int, depth: int) -> str:
+        """Draw a flow, and return the id of its first node."""
+        flow = self.graph["flows"][index]
+        ids = {name: self._node(name, node, depth) for name, node in flow["nodes"].items()}
+        for name, node in flow["nodes"].items():
+            if "next" in node:
+                self._add(depth, f"{ids[name]} --> {ids[node['next']]}")
+            for transition in node.get("on", ()):
+                target = self._target(transition, ids, depth)
+                self._add(depth, f'{ids[name]} -->|"{_label(transition["pattern"])}"| {target}')
+        return ids[flow["start"]]
+
+    def _node(self, name: str, node: GraphNode, depth: int) -> str:
+        spec = self.graph["steps"].get(name, {}) if "flows" not in node else {}
+        inner = [spec["flow"]] if "flow" in spec else node.get("flows", [])
+        if inner:
+            return self._group("split" if name.startswith("split(") else name, inner, depth)
+        node_id, title = next(self._ids), f"{name}, job {spec['job']}" if "job" in spec else name
+        self._add(depth, node_id + _SHAPES.get(spec["kind"], '["{}"]').format(_label(title)))
+        return node_id
+
+    def _group(self, title: str, flows: list[int], depth: int) -> str:
+        group_id = next(self._ids)
+        self._add(depth, f'subgraph {group_id} ["{_label(title)}"]')
+        for index in flows:
+            self.flow(index, depth + 1)
+        self._add(depth, "end")
+        return group_id
+
+    def _target(self, transition: Transition, ids: dict[str, str], depth: int) -> str:
+        if transition["then"] == "to":
+            return ids[transition["node"]]
+        ending, title = next(self._ids), ", ".join(filter(None, [transition["then"], transition.get("exit_code")]))
+        self._add(depth, f'{ending}(["{_label(title)}"])')
+        if "node" in transition:
+            self._add(depth, f'{ending} -.->|"restart"| {ids[transition["node"]]}')
+        if "after" not in transition:
+            return ending
+        handler = self._group("before failing", [transition["after"]], depth)
+        self._add(depth, f"{handler} --> {ending}")
+        return handler
+
+    def _add(self, depth: int, statement: str) -> None:
+        self.lines.append("    " * depth + statement)

@@ -1,0 +1,92 @@
+"""`--workers N`: a stock worker that lives as long as the command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Self
+
+from batch_celery.cli import guard
+from batch_celery.cli.session import Session
+from batch_celery.dispatch import config, internals, messages
+from batch_celery.errors import ConfigurationError
+from batch_celery.model.settings import DATABASE
+from batch_celery.model.text import redact
+
+_TAIL_BYTES = 4_000
+
+
+def use_database_mode() -> None:
+    """Call this before the launch. The worker reads no broker, so its units must not be sent to one."""
+    os.environ["BATCH_MODE"] = DATABASE
+
+
+def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
+    """These jobs and their child jobs. The worker loads the same app, so it can run only what that defines."""
+    found = list(names)
+    for name in found:
+        if name not in session.batch.jobs:
+            session.graph(name)
+            raise ConfigurationError(
+                f"--workers needs the code of job {name!r}, which this app does not define. Name the app that does "
+                "with -A, or leave the job to its own workers."
+            )
+        children = {step["job"] for step in session.graph(name)["steps"].values() if "job" in step}
+        found += children.difference(found)
+    return found
+
+
+class OwnWorker:
+    """Runs `jobs`, or only one execution of them. It takes nothing else, since it could not see that to its end."""
+
+    def __init__(self, session: Session, slots: int, jobs: Iterable[str], execution_id: int | None = None) -> None:
+        names = jobs_within(session, jobs)
+        queues = {step["queue"] for name in names for step in session.graph(name)["steps"].values() if "queue" in step}
+        queues.add(internals.default_queue(session.app, messages.SENT_TASK))
+        self._command = [sys.executable, "-m", "celery", *session.app_option, "--workdir", os.getcwd(), "--quiet"]
+        self._command += ["worker", *session.preload_options, f"--concurrency={slots}", "--loglevel=WARNING"]
+        self._command += [f"--hostname=batch-run-{os.getpid()}@%h", f"--queues={','.join(sorted(queues))}"]
+        self._command += ["--without-mingle", "--without-gossip"]
+        self._environment = os.environ | {
+            # It consumes no message from the user's broker, while its steps can still send tasks there.
+            "CELERY_BROKER_READ_URL": f"{config.SCHEME}://",
+            "_BATCH_CELERY_SCOPE": json.dumps({"jobs": names, "execution": execution_id}),
+        }
+
+    def __enter__(self) -> Self:
+        self._log = tempfile.TemporaryFile("a+b")
+        # In a session of its own, so that Ctrl-C reaches only the command, which then stops the job in order.
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", guard.__file__, *self._command],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=self._environment,
+            start_new_session=True,
+        )
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._guard.stdin is not None
+        try:
+            self._guard.stdin.close()
+            if kind is not KeyboardInterrupt:
+                with suppress(subprocess.TimeoutExpired):
+                    self._guard.wait(guard.GRACE + 1)
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+            self._guard.wait()
+            self._log.close()
+
+    @property
+    def alive(self) -> bool:
+        return self._guard.poll() is None
+
+    def last_words(self) -> str:
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        return redact(self._log.read().decode(errors="replace").strip())

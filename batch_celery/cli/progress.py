@@ -1,0 +1,85 @@
+"""A running execution: bars on a terminal, plain lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from batch_celery.api.execution import Execution
+from batch_celery.cli import documents, views
+from batch_celery.cli.documents import Document
+from batch_celery.cli.output import Output, duration, line, status
+from batch_celery.model.status import Status
+
+_LOG_INTERVAL = 10.0
+_BAR_WIDTH = 20
+
+
+class Progress:
+    def __init__(self, out: Output, live: Live | None) -> None:
+        self._out, self._live = out, live
+        self._steps: dict[int, Document] = {}
+        self._logged: dict[int, tuple[Status, float]] = {}
+        self._spinner = Spinner("dots", style="cyan")
+
+    def update(self, execution: Execution) -> None:
+        for step in execution.steps:
+            known = self._steps.get(step.id)
+            if known is None or known["status"].is_running:
+                self._steps[step.id] = documents.step(step)
+                if self._live is None:
+                    self._log(step.id)
+        if self._live is not None:
+            self._live.update(self._bars(), refresh=True)
+
+    def _log(self, step_id: int) -> None:
+        step, now = self._steps[step_id], time.monotonic()
+        was, when = self._logged.get(step_id, (Status.STARTING, now))
+        if step["status"] != was or (was is not Status.STARTING and now - when >= _LOG_INTERVAL):
+            self._logged[step_id] = step["status"], now
+            share = f"{step['progress']:.0%}" if step["status"].is_running and step["progress"] else ""
+            facts = [status(step["status"], step["exit_code"]).plain, share, views.partitions_done(step), _counts(step)]
+            self._out.say(line(f"{datetime.now():%H:%M:%S} {step['name']}: {', '.join(filter(None, facts))}"))
+
+    def _bars(self) -> Table:
+        grid = Table.grid(padding=(0, 1))
+        for justify in ("left", "left", "left", "right", "right"):
+            grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+        grid.add_column(overflow="ellipsis")
+        # When they do not all fit, the running ones stay.
+        room = max(1, self._out.console.height - 2)
+        kept = sorted(self._steps, key=lambda key: (self._steps[key]["status"].is_running, key))[-room:]
+        for key in sorted(kept):
+            grid.add_row(*self._row(self._steps[key]))
+        return grid
+
+    def _row(self, step: Document) -> list[Any]:
+        state, share = step["status"], step["progress"]
+        marks = {Status.COMPLETED: Text("✓", "green"), Status.FAILED: Text("✗", "red")}
+        mark = self._spinner if state.is_running else marks.get(state, Text("■", "yellow"))
+        unknown = share is None and state is Status.STARTED
+        bar = ProgressBar(1, share or 0, _BAR_WIDTH, pulse=unknown, complete_style="cyan", finished_style="green")
+        facts = "queued" if state is Status.STARTING else _counts(step)
+        percent = "" if share is None else f"{share:.0%}"
+        return [mark, line(step["name"]), bar, Text(percent), Text(duration(step["seconds"]), "dim"), Text(facts)]
+
+
+@contextmanager
+def showing(out: Output) -> Iterator[Progress]:
+    if not out.console.is_interactive:
+        yield Progress(out, None)
+        return
+    with Live(console=out.console, transient=True, redirect_stdout=False, redirect_stderr=False) as live:
+        yield Progress(out, live)
+
+
+def _counts(step: Document) -> str:
+    totals = step["totals"]
+    return ", ".join(f"{totals[name]:,} {name}" for name in ("written", "filtered", "skipped") if totals[name])

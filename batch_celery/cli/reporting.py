@@ -1,0 +1,110 @@
+"""`show`, `list`, `jobs`, `graph` and `nodes`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from batch_celery.cli import documents, mermaid, views
+from batch_celery.cli.output import duration, moment, status, table
+from batch_celery.cli.session import Session, command, execution_argument
+from batch_celery.model.status import Status
+from batch_celery.repository import definitions
+
+
+@command("show")
+@execution_argument
+@click.option("--partitions", is_flag=True, help="List each partition.")
+@click.option("--traceback", is_flag=True, help="Give the traceback of each failure.")
+def show_command(session: Session, execution_id: int, partitions: bool, traceback: bool) -> None:
+    """Describe an execution: steps, counts and errors."""
+    document = documents.execution(session, session.batch.execution(execution_id), partitions=partitions)
+    title, *rest = views.execution(session, document, tracebacks=traceback)
+    session.out.result(document, [title, *views.details(document), *rest])
+
+
+@command("list")
+@click.argument("job", required=False)
+@click.option(
+    "--status",
+    "statuses",
+    multiple=True,
+    type=click.Choice([each.value for each in Status], case_sensitive=False),
+    help="Only this status. May be repeated.",
+)
+@click.option("--limit", type=click.IntRange(1, 100_000), default=20, show_default=True, metavar="N")
+@click.option("--before", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="Only executions older than this one.")
+def list_command(session: Session, job: str | None, statuses: Sequence[str], limit: int, before: int | None) -> None:
+    """List executions, newest first."""
+    session.check_history_of(job)
+    records = [each.record for each in session.batch.executions(job, status=statuses, before=before, limit=limit)]
+    found = [documents.summary(record) for record in records]
+    rows = (
+        [
+            str(record.id),
+            record.job_name,
+            status(record.status, record.exit_code),
+            moment(record.created_at),
+            duration(document["seconds"]),
+            views.pairs(record.identifying),
+        ]
+        for record, document in zip(records, found, strict=True)
+    )
+    headings = [">ID", "Job", "Status", "Launched", ">Time", "Parameters"]
+    session.out.result(found, [table(headings, rows) if found else "No executions."])
+
+
+@command("jobs")
+def jobs_command(session: Session) -> None:
+    """List the jobs and their parameters."""
+    batch, found, rows = session.batch, [], []
+    for name in sorted({*batch.jobs, *definitions.registered_names(batch.repository)}):
+        graph = session.graph(name)
+        steps = [step for step, spec in graph["steps"].items() if spec["kind"] != "listener"]
+        facts = {"params": graph["params"], "restartable": graph["restartable"], "defined_here": name in batch.jobs}
+        found.append({"name": name, "steps": steps, **facts})
+        rows.append([name, len(steps), _usage(graph["params"])])
+    empty = "No jobs. Define one with batch.job(), in a module that the app imports or includes."
+    session.out.result(found, [table(["Job", ">Steps", "Parameters"], rows) if rows else empty])
+
+
+@command("graph")
+@click.argument("job")
+def graph_command(session: Session, job: str) -> None:
+    """Draw a job's flow in Mermaid."""
+    graph = session.graph(job)
+    drawing = mermaid.draw(graph)
+    session.out.result({"job": job, "mermaid": drawing, "graph": graph}, [drawing])
+
+
+@command("nodes")
+def nodes_command(session: Session) -> None:
+    """List the workers, with their status and load."""
+    nodes = session.batch.nodes()
+    rows = (
+        [
+            node.name,
+            status(node.status),
+            f"{node.load}/{node.slots}",
+            f"{duration(node.silent_for)} ago",
+            ", ".join(node.queues),
+            ", ".join(node.jobs),
+        ]
+        for node in nodes
+    )
+    empty = f"No worker is running on this database. Start one: {session.celery('worker')}"
+    headings = ["Node", "Status", ">Load", ">Heartbeat", "Queues", "Jobs"]
+    session.out.result([asdict(node) for node in nodes], [table(headings, rows) if nodes else empty])
+
+
+def _usage(params: dict[str, Any] | None) -> str:
+    if params is None:
+        return "any"
+    required = [f"{name}={field['type'].upper()}" for name, field in params.items() if "default" not in field]
+    optional = [
+        f"[{views.pairs({name: field['type'].upper() if field['default'] is None else field['default']})}]"
+        for name, field in params.items()
+        if "default" in field
+    ]
+    return " ".join(required + optional)

@@ -1,0 +1,100 @@
+"""An execution, for people."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from batch_celery.cli.documents import Document
+from batch_celery.cli.output import duration, line, moment, plural, status, table, text
+from batch_celery.cli.session import Session
+from batch_celery.model.status import Status
+from batch_celery.model.text import redact, storable
+
+COUNTS = ("read", "written", "filtered", "skipped")
+_VALUE_CHARACTERS = 200
+
+
+def execution(session: Session, document: Document, *, tracebacks: bool = False) -> Iterator[RenderableType]:
+    took = f" in {duration(document['seconds'])}" if document["ended_at"] and document["started_at"] else ""
+    title = line(f"Execution {document['id']} of {document['job']}: ", "bold")
+    yield Text.assemble(title, status(document["status"], document["exit_code"]), took)
+    steps = [*document["earlier_steps"], *document["steps"]]
+    if steps:
+        yield ""
+        headings = ["Step", "Status", *(f">{name.title()}" for name in COUNTS), ">Time"]
+        yield table(headings, (row for step in steps for row in _rows(step, document["id"])))
+    notes = [*_notes(document, steps), *_errors(document, steps, tracebacks), *_hints(session, document, steps)]
+    yield from ["", *notes] if notes else []
+
+
+def details(document: Document) -> Iterator[RenderableType]:
+    yield line(f"Launched:   {moment(document['created_at'])}")
+    if given := {name: value for name, value in document["params"].items() if value is not None}:
+        yield line(f"Parameters: {pairs(given)}")
+
+
+def pairs(values: Mapping[str, Any]) -> str:
+    shown = (f"{name}={storable(redact(str(value)), _VALUE_CHARACTERS)}" for name, value in values.items())
+    return " ".join(shown)
+
+
+def partitions_done(step: Document) -> str:
+    statuses = step["partition_statuses"]
+    return f"{statuses.get(Status.COMPLETED, 0):,}/{plural(sum(statuses.values()), 'partition')}" if statuses else ""
+
+
+def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[Any]]:
+    name = line(indent + step["name"])
+    if step["partition_statuses"]:
+        name.append(f" {partitions_done(step).split()[0]}", "dim")
+    if step["child_id"]:
+        name.append(f" (execution {step['child_id']})", "dim")
+    counted = step["kind"] == "chunk" or any(step["totals"][count] for count in COUNTS)
+    counts = [step["totals"][count] if counted else None for count in COUNTS]
+    time = duration(step["seconds"]) if step["execution_id"] == execution_id else Text("earlier", "dim")
+    yield [name, status(step["status"], step["exit_code"]), *counts, time]
+    for partition in step.get("partitions", ()):
+        yield from _rows(partition, execution_id, "  ")
+
+
+def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
+    if any(step["counts"] != step["totals"] for step in steps):
+        now = document["counts"]
+        yield text(f"Counts include earlier executions. This one read {now['read']:,} and wrote {now['written']:,}.")
+    for name, value in document["job_state"].items():
+        if not isinstance(value, list | dict):
+            yield line(pairs({name: value}))
+    for sentence in document["waiting_for"]:
+        yield line(sentence, "yellow")
+
+
+def _errors(document: Document, steps: list[Document], tracebacks: bool) -> Iterator[Text]:
+    found = [document["error"], *(step["error"] for step in steps), *document["listener_errors"]]
+    found += [partition["error"] for step in steps for partition in step.get("partitions", ())]
+    distinct = {(each["step"], each["partition"], each["message"]): each for each in found if each}
+    for error in distinct.values():
+        where = "The job" if error["step"] is None else f"Step {error['step']!r}"
+        where += "" if error["partition"] is None else f", partition {error['partition']!r},"
+        yield Text.assemble(line(f"{where} failed: ", "bold red"), _block(f"{error['type']}: {error['message']}"))
+        if error["root_cause"]:
+            yield Text.assemble(("Root cause: ", "bold red"), _block(error["root_cause"]))
+        if tracebacks and error["traceback"]:
+            yield _block("\n" + error["traceback"])
+
+
+def _hints(session: Session, document: Document, steps: list[Document]) -> Iterator[Text]:
+    def hint(label: str, name: str, *options: str) -> Text:
+        return Text.assemble((f"{label}: ", "dim"), line(session.celery("batch", name, document["id"], *options)))
+
+    if any(step["totals"]["skipped"] for step in steps):
+        yield hint("Skipped items", "skips")
+    if document["error"] and document["error"]["traceback"]:
+        yield hint("Traceback", "show", "--traceback")
+    if document["status"] in (Status.FAILED, Status.STOPPED) and document["restartable"]:
+        yield hint("To go on from here", "restart", *session.worker_option)
+
+
+def _block(message: str) -> Text:
+    return text(message.rstrip().replace("\n", "\n  "))
