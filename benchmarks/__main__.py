@@ -1,0 +1,32 @@
+"""python -m benchmarks [PART ...]: run it on a machine that is doing nothing else."""
+
+import argparse
+
+from benchmarks import growth, overhead, races
+from benchmarks.rig import Rig
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        races.loads,
+        races.units,
+        overhead.traffic,
+        overhead.idle,
+        growth.history,
+        growth.memory,
+        growth.nodes,
+        growth.plans,
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+parser.add_argument("--rounds", type=int, default=5)
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"there is no part named {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
+
+with Rig() as rig:
+    for name in arguments.parts or PARTS:
+        print(f"\n{name}: {PARTS[name].__doc__}", flush=True)
+        PARTS[name](rig, arguments.rounds)

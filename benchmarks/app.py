@@ -1,0 +1,81 @@
+"""Our side of each workload."""
+
+import os
+import time
+from datetime import date
+from decimal import Decimal
+
+from celery import Celery
+
+from batch_celery import REPEAT, Batch, Chunk, Flow, Param, Partitioned, Tasklet
+from batch_celery.items import CsvReader, TableWriter
+from benchmarks.data import STEPS
+
+ROW = {"id": int, "account": str, "amount": Decimal, "day": date, "memo": str}
+
+
+def tidy_row(row):
+    row["account"] = row["account"].upper()
+    return row
+
+
+def arrow_reader(ctx):
+    # Imported late, so that the memory of a worker that never uses Arrow can be measured.
+    import pyarrow as pa
+
+    from batch_celery.items.arrow import ArrowCsvReader
+
+    types = (pa.int64(), pa.string(), pa.decimal128(12, 2), pa.date32(), pa.string())
+    return ArrowCsvReader(Param("path"), dict(zip(ROW, types, strict=True)))
+
+
+def tidy_batch(rows):
+    import pyarrow.compute as pc
+
+    return rows.set_column(1, "account", pc.utf8_upper(rows["account"]))
+
+
+def load(reader, processor):
+    return Partitioned(
+        Chunk("load", reader=reader, processor=processor, writer=TableWriter("payments"), transferable=True)
+    )
+
+
+def nothing(ctx):
+    pass
+
+
+def nap(ctx):
+    time.sleep(ctx.params["seconds"])
+
+
+def stamp(ctx):
+    ctx.state["at"] = time.time()
+
+
+def count_up(ctx):
+    ctx.state["calls"] = ctx.state.get("calls", 0) + 1
+    return REPEAT if ctx.state["calls"] < ctx.params["n"] else None
+
+
+def numbered(ctx, grid_size):
+    return {str(number): {"number": number} for number in range(ctx.params["n"])}
+
+
+def make(broker, database_url, mode):
+    """Everything but the mode is left at its default."""
+    app = Celery("bench", broker=broker, set_as_current=False)
+    app.conf.update(batch_database_url=database_url, batch_mode=mode)
+    batch = Batch(app)
+    batch.job("rows", load(CsvReader(Param("path"), ROW), tidy_row))
+    batch.job("arrow", load(arrow_reader, tidy_batch))
+    batch.job("fan", Flow(Partitioned(Tasklet("part", nothing), numbered), Tasklet("join", nothing)))
+    batch.job("sequence", Flow(*(Tasklet(f"step{number}", nothing) for number in range(STEPS))))
+    batch.job("naps", Partitioned(Tasklet("nap", nap), numbered))
+    batch.job("stamp", Tasklet("stamp", stamp))
+    batch.job("commits", Tasklet("count", count_up))
+    return batch
+
+
+if "BENCH_MODE" in os.environ:
+    app = make(os.environ["BENCH_BROKER"], os.environ["BENCH_DATABASE"], os.environ["BENCH_MODE"]).app

@@ -1,0 +1,97 @@
+"""Servers and warm workers."""
+
+import tempfile
+import time
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+import psycopg
+
+from batch_celery import Status
+from benchmarks import app, canvas
+from benchmarks.data import expect
+from tests.support.servers import Postgres, Redis
+from tests.support.waiting import wait_until
+from tests.support.workers import Workers
+
+QUIET = ["--loglevel=WARNING"]
+
+
+class Rig(ExitStack):
+    """A PostgreSQL with its stock durability, and a Redis."""
+
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        settings = {"fsync": "on", "full_page_writes": "on", "shared_preload_libraries": "pg_stat_statements"}
+        self.postgres = self.enter_context(Postgres(**settings)).start()
+        self.redis = self.enter_context(Redis()).start()
+
+    @contextmanager
+    def ours(self, mode="database", nodes=2):
+        """One-slot workers on an empty database: on batch:// in database mode, and on Redis in broker mode."""
+        url = self.postgres.create_database()
+        broker = "batch://" if mode == "database" else self.redis.create_database()
+        environment = {"BENCH_BROKER": broker, "BENCH_DATABASE": url, "BENCH_MODE": mode}
+        with ExitStack() as stack:
+            stack.callback(self.postgres.drop_database, url)
+            batch = stack.enter_context(closing(app.make(broker, url, mode)))
+            db = stack.enter_context(psycopg.connect(url.replace("+psycopg", ""), autocommit=True))
+            db.execute("CREATE EXTENSION pg_stat_statements")
+            batch.migrate()
+            workers = stack.enter_context(Workers(self.folder))
+            for _ in range(nodes):
+                workers.start("benchmarks.app", env=environment, args=QUIET, wait=False)
+            cluster = Cluster(batch, db, workers.started)
+            wait_until(lambda: cluster.nodes_used() == nodes, 300, "every worker to run a partition")
+            yield cluster
+
+    @contextmanager
+    def canvas(self):
+        url = self.redis.create_database()
+        with canvas.make(url) as celery, Workers(self.folder) as workers:
+            for _ in range(2):
+                workers.start(
+                    "benchmarks.canvas", env={"BENCH_CANVAS": url}, args=[*QUIET, "--without-heartbeat"], wait=False
+                )
+            wait_until(lambda: len(celery.control.ping(timeout=0.5)) == 2, 120, "both workers")
+            yield celery
+
+
+class Cluster:
+    def __init__(self, batch, db, workers):
+        self.batch, self.db, self.workers = batch, db, workers
+
+    def run(self, job, **params):
+        """Launch a job and wait for it, as a user would. Returns the seconds that took, and the execution."""
+        began = time.perf_counter()
+        execution = self.batch.launch(job, params, new=True).wait(1800)
+        seconds = time.perf_counter() - began
+        expect((execution.status, execution.error), (Status.COMPLETED, None))
+        return seconds, execution
+
+    def fan(self, count):
+        seconds, execution = self.run("fan", n=count)
+        expect(execution.steps["part"].partition_statuses, {Status.COMPLETED: count})
+        expect(execution.steps["join"].status, Status.COMPLETED)
+        return seconds
+
+    def nodes_used(self):
+        _, execution = self.run("naps", n=2 * len(self.workers), seconds=0.3)
+        return len({partition.node_name for partition in execution.steps["nap"].partitions})
+
+    def traffic(self):
+        """The statements that the database has had so far, and the transactions that wrote."""
+        mine = "dbid = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        query = (
+            f"SELECT sum(calls)::bigint FROM pg_stat_statements WHERE {mine} AND query NOT LIKE '%pg_stat_statements%'"
+        )
+        return self.db.execute(f"SELECT ({query}), pg_snapshot_xmax(pg_current_snapshot())::text::bigint").fetchone()
+
+
+def report(label, figure, target=""):
+    print(f"{label:<62}{figure:>28}   {target}".rstrip(), flush=True)
+
+
+def at_most(value, limit, unit=""):
+    return f"{'met' if value <= limit else 'MISSED'}: at most {limit:g}{unit}"
