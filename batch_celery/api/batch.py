@@ -89,13 +89,15 @@ class Batch:
         self, name: str, params: Any = None, *, connection: Transaction | None = None, new: bool = False
     ) -> Execution:
         """Launch a job by name. This process needs none of its code, once a worker that has it has been started."""
+        return Execution(self, self.launcher.launch(self.request(name, params, new=new), connection))
+
+    def request(self, name: str, params: Any, *, new: bool) -> Launch:
         if name in self._jobs:
-            return self._jobs[name].launch(params, connection=connection, new=new)
+            return self._jobs[name].request(params, new=new)
         if (graph := definitions.registered(self.repository, name)) is None:
             raise self.no_such_job(name)
         checked = ParamsModel.from_description(name, graph["params"]).check(params)
-        request = Launch(name, graph, checked, new=new, params_checked=graph["params"] is None)
-        return Execution(self, self.launcher.launch(request, connection))
+        return Launch(name, graph, checked, new=new, params_checked=graph["params"] is None)
 
     def no_such_job(self, name: str) -> NotFound:
         known = sorted({*self._jobs, *definitions.registered_names(self.repository)})

@@ -1,6 +1,7 @@
 """What a Celery worker's main process does for batch jobs."""
 
 import atexit
+import json
 import logging
 import os
 import time
@@ -26,6 +27,8 @@ from batch_celery.repository.sweeping import Sweep
 
 log = logging.getLogger("batch_celery")
 
+SCOPE_VARIABLE = "_BATCH_CELERY_SCOPE"
+"""Set by `batch run --workers`, whose worker goes away with the command and so must start nobody else's work."""
 _WATCH_INTERVAL = 0.5
 
 
@@ -40,6 +43,7 @@ class WorkerNode:
         self.casualties = Casualties(repository)
         self.sweeper = Duty("sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval))
         self._default_queue = internals.default_queue(worker.app, messages.SENT_TASK)
+        self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
         self._known_reach: Reach | None = None
         self._sweep_at = 0.0
         self._registered = self._left = False
@@ -95,7 +99,8 @@ class WorkerNode:
 
     def reach(self) -> Reach:
         queues = tuple(internals.consumed_queues(self.worker))
-        reach = Reach(self.vitals.node_id, tuple(sorted(self.jobs)), queues, self._default_queue in queues)
+        jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
+        reach = Reach(self.vitals.node_id, jobs, queues, self._default_queue in queues, self._scope.get("execution"))
         if reach != self._known_reach:
             self._known_reach = reach  # It caches its statements.
         return self._known_reach

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from dataclasses import astuple
 from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded, TimeLimitExceeded
@@ -91,7 +92,7 @@ class UnitRequest(Request):  # type: ignore[misc]
         if (baton := batons.lend()) is not None:
             self._baton = baton
             weakref.finalize(self, batons.give_back, baton)
-            permit = streak.Permit(baton, reach.queues, reach.takes_default, internals.sends_task_events(self))
+            permit = streak.Permit(baton, astuple(reach), internals.sends_task_events(self))
             self.request_dict[streak.HEADER] = tuple(permit)
 
     def _out_of_time(self, limit: float | None) -> None:

@@ -36,8 +36,8 @@ class Permit(NamedTuple):
     """What the main process sends along with a task that may start a streak."""
 
     baton: int
-    queues: tuple[str, ...]
-    takes_default: bool
+    reach: tuple[Any, ...]
+    """The fields of the node's Reach."""
     sends_events: bool
 
 
@@ -45,7 +45,7 @@ class Streak:
     def __init__(self, engine: Engine, permit: Permit, hostname: str) -> None:
         self.engine, self.permit, self.hostname = engine, permit, hostname
         self.vitals = engine.pool_vitals()
-        self.reach = _reach(self.vitals.node_id, tuple(sorted(engine.jobs)), permit.queues, permit.takes_default)
+        self.reach = _reach(*permit.reach)
         self.claimed: tuple[Unit, bool] | None = None
         """The unit that the next task runs."""
         self.last: Unit | None = None
@@ -99,6 +99,4 @@ class Streak:
         return self.claimed and messages.taken_headers(self.claimed[0].offer, task_id)
 
 
-@lru_cache(maxsize=4)
-def _reach(node_id: str, jobs: tuple[str, ...], queues: tuple[str, ...], takes_default: bool) -> Reach:
-    return Reach(node_id, jobs, queues, takes_default)
+_reach = lru_cache(maxsize=4)(Reach)  # A Reach caches its statements.

@@ -1,5 +1,6 @@
 """Opening the steps that wait for other work: partitioned steps, flow steps and job steps."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,8 +11,8 @@ from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository import advance, launching, queueing
 from batch_celery.repository.executions import Locked
-from batch_celery.repository.launching import Launch
-from batch_celery.repository.schema import WAITING, executions, units
+from batch_celery.repository.launching import NEW_PREFIX, Launch
+from batch_celery.repository.schema import WAITING, executions, instances, units
 from batch_celery.repository.units import Unit, lineage, partitions_of
 
 
@@ -58,9 +59,20 @@ def open_job(execution: Locked, step: Unit, request: Launch) -> None:
             return advance.close_step(change, adopted, Outcome(Status.COMPLETED, child.exit_code))
     # Waiting first: a child with nothing left to do ends inside its own launch.
     _wait(execution, step)
-    child_id = launching.launch(change, request)
+    child_id = launching.launch(change, _as_child_of(execution, request))
     change.connection.execute(units.update().where(units.c.id == step.id).values(child_id=child_id))
     return None
+
+
+def _as_child_of(parent: Locked, request: Launch) -> Launch:
+    """An instance that was forced to be new gets new children, under keys that its restarts arrive at too."""
+    query = sa.select(instances.c.params_key).where(instances.c.id == parent.instance_id)
+    parent_key = parent.change.connection.execute(query).scalar_one()
+    if not parent_key.startswith(NEW_PREFIX):
+        return request
+    return replace(
+        request, key=NEW_PREFIX + hashlib.sha256(f"{parent_key} {request.params.key}".encode()).hexdigest()[:32]
+    )
 
 
 def _wait(execution: Locked, step: Unit, **values: int) -> Unit:

@@ -25,6 +25,8 @@ class Reach:
     jobs: tuple[str, ...]
     queues: tuple[str, ...]
     takes_default: bool
+    root_id: int | None = None
+    """Set for a worker that serves one execution and its children only."""
 
     @cached_property
     def due(self) -> sa.Select[Any]:
@@ -38,6 +40,7 @@ class Reach:
                 units.c.offer_at <= now(),
                 sa.or_(sa.false(), *(units.c.job_name == job for job in self.jobs)),
                 sa.or_(sa.false(), *on_queue),
+                sa.true() if self.root_id is None else units.c.root_id == self.root_id,
                 sa.or_(units.c.node_id.is_(None), units.c.node_id == self.node_id),
             )
             .order_by(units.c.priority.desc(), units.c.id)
