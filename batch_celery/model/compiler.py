@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NoReturn, cast
@@ -52,6 +52,7 @@ class Compiler:
         self.flows: list[GraphFlow] = []
         self.specs: dict[str, StepSpec] = {}
         self.steps: dict[str, Step] = {}
+        self._places: defaultdict[str, list[StepSpec]] = defaultdict(list)
         self.add_flow(as_flow(flow), StepSpec())
         for hook in (BEFORE_JOB, AFTER_JOB):
             if hook in self.steps:
@@ -72,11 +73,18 @@ class Compiler:
     def add_step(self, step: Step, place: StepSpec) -> None:
         if self.steps.setdefault(step.name, step) != step:
             self.refuse(f"two different steps are named {step.name!r}. Rename one, since history is kept by name")
-        if (known := self.specs.get(step.name)) is not None:
-            if in_parallel(known, place) and not (known.get("handles_failure") and place.get("handles_failure")):
+        if place in (places := self._places[step.name]):
+            return
+        for other in places:
+            if in_parallel(other, place) and not (other.get("handles_failure") and place.get("handles_failure")):
                 self.refuse(f"step {step.name!r} is in two branches of one split. Give each branch a step of its own")
+        places.append(place)
+        if (known := self.specs.get(step.name)) is not None:
             if not place.get("handles_failure"):
                 known.pop("handles_failure", None)
+            if isinstance(step, FlowStep):
+                # Only to check its inner steps at this place too. The first copy is the one that runs.
+                del self.flows[self.add_flow(as_flow(step.flow), place) :]
             return
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(step, cls))
         options: dict[str, Any] = {option: value for option in _STORED_OPTIONS if (value := getattr(step, option))}
@@ -161,10 +169,13 @@ class _FlowCompiler:
 
     def add_table(self, name: str, table: Mapping[str, FlowNode | Ending]) -> None:
         transitions = self.nodes[name].setdefault("on", [])
+        first_pattern: dict[int, str] = {}
         for pattern, target in table.items():
             if any(known["pattern"] == pattern for known in transitions):
                 self.job.refuse(f"{name!r} has two transitions on {pattern!r}. Keep one")
-            transitions.append(self.transition(str(pattern), target))
+            transitions.append(transition := self.transition(str(pattern), target))
+            if transition["then"] == "stop" and first_pattern.setdefault(id(target), str(pattern)) != pattern:
+                transition["same_as"] = first_pattern[id(target)]
         transitions.sort(key=lambda transition: specificity(transition["pattern"]))
 
     def transition(self, pattern: str, target: FlowNode | Ending) -> Transition:

@@ -16,6 +16,8 @@ class Transition(TypedDict):
     after: NotRequired[int]
     """The flow that `fail` runs first."""
     exit_code: NotRequired[str]
+    same_as: NotRequired[str]
+    """An earlier pattern of this node that leads to the very same `stop`."""
 
 
 class GraphNode(TypedDict):

@@ -5,6 +5,7 @@ get a lane under the one that waits for them. A *scope* is the job or one flow s
 lanes, and is as far as an abort reaches.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from typing import NotRequired, TypedDict
 
@@ -27,6 +28,8 @@ class StepRecord(TypedDict):
     visit: int
     """Shared by the executions that continue one another's work."""
     run: int
+    before_handling: NotRequired["StepRecord | None"]
+    """Present if this execution was a failure handler's: the latest one that was not."""
 
 
 class Result(TypedDict):
@@ -52,7 +55,8 @@ class Lane(TypedDict):
     """The step that `ctx.previous` shows."""
     handler: bool
     open: NotRequired[int]
-    results: NotRequired[list[Result]]
+    results: NotRequired[dict[str, Result]]
+    """By the id of the inner lane."""
     failing: NotRequired[Result]
     """The result that waits for a `fail(after=)` handler."""
 
@@ -120,6 +124,8 @@ class Walk:
         self.graph, self.position, self.stopping = graph, position, stopping
         self.lanes, self.steps = position["lanes"], position["steps"]
         self.actions: list[Action] = []
+        self._moving: deque[str] = deque()
+        """Lanes to go on with. Not by recursion: a restart may pass any number of finished splits in one go."""
 
     def begin(self, scope: str = JOB, outer: str | None = None) -> None:
         """Enter the job's flow, or that of the flow step at which the lane `outer` stands."""
@@ -129,7 +135,8 @@ class Walk:
             around = self.lanes[outer]
             lane["flow"] = self.graph["steps"][around["node"]]["flow"]
             lane["last"], lane["handler"] = around["last"], around["handler"]
-        self._enter(self._add_lane(lane))
+        self._moving.append(self._add_lane(lane))
+        self._move()
 
     def ended(self, lane_id: str, status: Status, exit_code: str, *, lost: bool = False, began: bool = True) -> None:
         """The step or decider at which a lane stands has ended."""
@@ -143,12 +150,17 @@ class Walk:
         if status is Status.STOPPED or (status is Status.FAILED and not is_step):
             self._finish(lane_id, Result(status=status, aborted=True, cause=name, lost=lost))
         elif self._route(lane_id, exit_code, Result(status=status, cause=self._failed(lane), lost=lost), ran=is_step):
-            self._enter(lane_id)
+            self._moving.append(lane_id)
+        self._move()
 
     def ask(self, name: str, lane_id: str = "", previous: str | None = None) -> None:
         """Call a decider or a job listener. They have no history, so every call is a visit of its own."""
         self.position["questions"] += 1
         self.actions.append(Start(lane_id, name, previous, visit=self.position["questions"]))
+
+    def _move(self) -> None:
+        while self._moving:
+            self._enter(self._moving.popleft())
 
     def _node(self, lane: Lane) -> GraphNode:
         return self.graph["flows"][lane["flow"]]["nodes"][lane["node"]]
@@ -181,21 +193,24 @@ class Walk:
             if node["kind"] != "step":
                 return self._fork(lane_id, node["flows"], previous=lane["previous"], handler=lane["handler"])
             self._abandon_previous(lane)
-            if not self._is_done(lane, name):
+            if (record := self._done(lane, name)) is None:
                 return self._start(lane_id, name)
-            record = self.steps[name]
             record["run"] = self.position["run"]
-            lane["previous"] = lane["last"] = name
+            lane["previous"], lane["last"] = None, name
             if not self._route(lane_id, record["exit_code"], Result(status=record["status"])):
                 return None
 
-    def _is_done(self, lane: Lane, name: str) -> bool:
-        record = self.steps.get(name)
+    def _done(self, lane: Lane, name: str) -> StepRecord | None:
+        """The earlier execution that lets a restart pass over this step, if there is one."""
+        latest = self.steps.get(name)
+        # Having run as a handler does not stand in for the step's own place in the flow.
+        record = latest.get("before_handling", latest) if latest else None
         # A handler reports every failure, and a loop does its work on every pass after the first.
         if record is None or lane["handler"] or record["run"] == self.position["run"]:
-            return False
+            return None
         repeats = self.graph["steps"][name].get("allow_start_if_complete", False)
-        return record["status"] == Status.ABANDONED or (record["status"] == Status.COMPLETED and not repeats)
+        done = record["status"] == Status.ABANDONED or (record["status"] == Status.COMPLETED and not repeats)
+        return record if done else None
 
     def _start(self, lane_id: str, name: str) -> None:
         record = self.steps.get(name)
@@ -213,16 +228,18 @@ class Walk:
         self.steps[name] = StepRecord(
             status="STARTED", exit_code="", starts=starts + 1, unused=unused, visit=visit, run=self.position["run"]
         )
+        if self.lanes[lane_id]["handler"] and (record is None or not resumes or "before_handling" in record):
+            self.steps[name]["before_handling"] = record.get("before_handling", record) if record else None
         self.position["worked"] = True
         return self.actions.append(Start(lane_id, name, self.lanes[lane_id]["last"], starts + 1, visit, resumes))
 
     def _fork(self, lane_id: str, flows: list[int], *, previous: str | None, handler: bool) -> None:
         lane = self.lanes[lane_id]
-        lane["open"], lane["results"] = len(flows), []
+        lane["open"], lane["results"] = len(flows), {}
         scope, last = lane["scope"], lane["last"]
         for flow in flows:
             inner = Lane(scope=scope, flow=flow, node="", parent=lane_id, previous=previous, last=last, handler=handler)
-            self._enter(self._add_lane(inner))
+            self._moving.append(self._add_lane(inner))
 
     def _route(self, lane_id: str, code: str, source: Result, *, ran: bool = False) -> bool:
         """Follow the way out of the lane's node. True if the lane now stands at another node."""
@@ -255,7 +272,7 @@ class Walk:
 
     def _passes(self, lane: Lane, stop: Transition, *, ran: bool) -> bool:
         """Whether a `stop` lets this run through, because it already halted an earlier one."""
-        key, run = f"{lane['node']} on {stop['pattern']}", self.position["run"]
+        key, run = f"{lane['node']} on {stop.get('same_as', stop['pattern'])}", self.position["run"]
         at_source = stop["node"] == lane["node"]
         halted_before = self.position["halted"].setdefault(key, run) < run
         if halted_before and key not in self.position["passed"] and not (at_source and ran):
@@ -291,17 +308,19 @@ class Walk:
         if lane["parent"] is None:
             return self._finish_scope(lane["scope"], result)
         outer = self.lanes[lane["parent"]]
-        outer["results"].append(result)
+        outer["results"][lane_id] = result
         outer["open"] -= 1
         if outer["open"]:
             return None
         if "failing" in outer:
             return self._finish(lane["parent"], outer["failing"])
-        merged = _merge(outer["results"])
+        merged = _merge([outer["results"][inner] for inner in sorted(outer["results"], key=int)])
         outer["previous"], outer["last"] = None, lane["last"] if len(outer["results"]) == 1 else None
         if merged.get("aborted") or merged["status"] == Status.STOPPED:
             return self._finish(lane["parent"], merged)
-        return self._enter(lane["parent"]) if self._route(lane["parent"], merged["status"], merged) else None
+        if self._route(lane["parent"], merged["status"], merged):
+            self._moving.append(lane["parent"])
+        return None
 
     def _finish_scope(self, scope: str, result: Result) -> None:
         status, noted = Status(result["status"]), self.position["endings"].pop(scope)
@@ -312,11 +331,9 @@ class Walk:
 
 
 def _merge(results: list[Result]) -> Result:
-    """One result for the branches of a split, the same in whatever order they finished."""
-    deciding = [result for result in results if result.get("aborted")] or results
-    status = worst(result["status"] for result in deciding)
-    chosen = max(
-        (result for result in deciding if result["status"] == status),
-        key=lambda result: (result.get("lost", False), result.get("problem", []), result.get("cause") or ""),
-    )
-    return {**chosen, "lost": any(result.get("lost") for result in results)}
+    """One result for the branches of a split, which are in the order of their definition and not of their finish."""
+    # The first abort decides, as in Spring Batch, except that a lost owner always fails the job.
+    aborts = sorted((each for each in results if each.get("aborted")), key=lambda each: not each.get("lost"))
+    status = worst(result["status"] for result in results)
+    chosen = max(results, key=lambda each: (each["status"] == status, each.get("lost", False), bool(each.get("cause"))))
+    return {**(aborts[0] if aborts else chosen), "lost": any(result.get("lost") for result in results)}

@@ -170,14 +170,16 @@ class ParamsModel:
 
 
 def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
-    def identifies(marks: Any) -> bool:
-        return not any(mark is NotIdentifying or isinstance(mark, NotIdentifying) for mark in marks)
+    def identifies(*parts: Any) -> bool:
+        """The mark counts wherever it stands, as in `Annotated[int, NotIdentifying] | None`."""
+        marked = any(part is NotIdentifying or isinstance(part, NotIdentifying) for part in parts)
+        return not marked and all(identifies(*typing.get_args(part)) for part in parts)
 
     if isinstance(model, type) and issubclass(model, BaseModel):
         return {
             name: _Field(
                 info.annotation,
-                identifies(info.metadata),
+                identifies(info.annotation, *info.metadata),
                 dataclasses.MISSING if info.is_required() or info.default_factory else info.default,
             )
             for name, info in model.model_fields.items()
@@ -185,9 +187,7 @@ def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
     if isinstance(model, type) and dataclasses.is_dataclass(model):
         bare, marked = typing.get_type_hints(model), typing.get_type_hints(model, include_extras=True)
         return {
-            field.name: _Field(
-                bare[field.name], identifies(getattr(marked[field.name], "__metadata__", ())), field.default
-            )
+            field.name: _Field(bare[field.name], identifies(marked[field.name]), field.default)
             for field in dataclasses.fields(model)
             if field.init
         }

@@ -125,6 +125,12 @@ class Decider(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for option in ("start_limit", "allow_start_if_complete", "listeners"):
+            if getattr(self, option):
+                raise DefinitionError(
+                    f"Decider {self.name!r} leaves no step execution, so {option}= would do nothing. "
+                    "Leave it out, or use a tasklet that returns an exit code."
+                )
         self._check_action("function", self.fn)
 
 
