@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 
 import pytest
 import sqlalchemy
@@ -146,6 +147,31 @@ def workers(request, tmp_path):
     with Workers(tmp_path) as workers:
         request.node.stash[WORKERS] = workers
         yield workers
+
+
+@pytest.fixture
+def make_cluster(request, workers):
+    """Makes a `Cluster` from the kinds of its servers. `data` is the kind of a second database, for `database=`."""
+    from tests.support.cluster import QUICK, Cluster
+
+    def new_database(kind):
+        if kind == "sqlite":
+            return f"sqlite:///{workers.folder / uuid.uuid4().hex[:8]}.sqlite3"
+        server = request.getfixturevalue("mariadb" if kind == "mysql" else "postgres")
+        url = server.start().create_database()
+        cleanup.callback(lambda: server.start().drop_database(url))
+        return request.getfixturevalue("pgbouncer").url_for(url) if kind == "pgbouncer" else url
+
+    def make(repository="postgresql", broker=None, *, data=None, conf=None, quick=True, **options):
+        broker_url = request.getfixturevalue(f"{broker}_url") if broker else "batch://"
+        options |= {"database": new_database(data)} if data else {}
+        conf = (QUICK if quick else {}) | (conf or {})
+        cluster = Cluster(workers, new_database(repository), broker_url, conf=conf, **options)
+        cleanup.callback(cluster.close)
+        return cluster
+
+    with contextlib.ExitStack() as cleanup:
+        yield make
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,23 +9,23 @@ from pathlib import Path
 import psutil
 
 from tests.support import reaper
+from tests.support.forks import Fork
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 
 
 class Process:
-    def __init__(self, command, log_path, *, abort_signal=signal.SIGKILL, **options):
+    def __init__(self, command, log_path, *, abort_signal=signal.SIGKILL, forked=False, **options):
+        """With `forked`, a `python -m` command starts with the libraries already imported. It needs `env` and `cwd`."""
         self.log_path = Path(log_path)
+        command = [str(word) for word in command]
         with self.log_path.open("ab") as log:
-            self._popen = subprocess.Popen(
-                [str(word) for word in command],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                **options,
-            )
+            if forked:
+                self._popen = Fork(command, self.log_path, **options)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self._popen = subprocess.Popen(command, start_new_session=True, **streams, **options)
         self.pid = self._popen.pid
         self._killed = False
         reaper.hold(self.pid, abort_signal)
@@ -63,11 +63,11 @@ class Process:
         if self._killed:  # by now the id may be another group's
             return
         # Stopped first, so that none forks or reacts to another's death while they are listed.
-        self._signal_group(signal.SIGSTOP)
+        self.signal_group(signal.SIGSTOP)
         victims = self._group()
         if self.running:  # PostgreSQL's backends each leave the group
             victims += psutil.Process(self.pid).children(recursive=True)
-        self._signal_group(signal.SIGKILL)
+        self.signal_group(signal.SIGKILL)
         for victim in victims:
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.kill()
@@ -76,7 +76,7 @@ class Process:
         self._killed = True
         reaper.release(self.pid)
 
-    def _signal_group(self, signum):
+    def signal_group(self, signum):
         # macOS refuses to signal a group of zombies.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signum)

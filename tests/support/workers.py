@@ -13,13 +13,13 @@ from tests.support.waiting import wait_until
 class Worker(Process):
     """One `celery worker` and its pool. `kill`, `freeze` and `thaw` act on all of it."""
 
-    def __init__(self, app_module, *, env, concurrency, pool, args, cwd, log_folder):
+    def __init__(self, app_module, *, env, concurrency, pool, args, cwd, log_folder, forked):
         self.name = f"worker-{uuid.uuid4().hex[:8]}@localhost"
         command = [sys.executable, "-m", "celery", "-A", app_module, "worker", "-n", self.name, "--loglevel=INFO"]
         command += [f"--concurrency={concurrency}", f"--pool={pool}", "--without-mingle", "--without-gossip", *args]
         env = os.environ | {"PYTHONUNBUFFERED": "1"} | {name: str(value) for name, value in env.items()}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-        super().__init__(command, log_folder / f"{self.name}.log", env=env, cwd=cwd)
+        super().__init__(command, log_folder / f"{self.name}.log", env=env, cwd=cwd, forked=forked)
 
     def wait_for_log(self, text, timeout=60):
         """Wait until the log has `text`, and return the log. Fails at once if the worker exits without it."""
@@ -45,8 +45,8 @@ class Workers:
         self.folder = Path(folder)
         self.started = []
 
-    def start(self, app_module, *, env=None, concurrency=1, pool="prefork", args=(), cwd=None, wait=True):
-        """Start a worker with `env` added to this process's environment."""
+    def start(self, app_module, *, env=None, concurrency=1, pool="prefork", args=(), cwd=None, wait=True, forked=False):
+        """Start a worker with `env` added to this process's environment. `forked` saves it importing the libraries."""
         worker = Worker(
             app_module,
             env=env or {},
@@ -55,6 +55,7 @@ class Workers:
             args=args,
             cwd=cwd or self.folder,
             log_folder=self.folder,
+            forked=forked,
         )
         self.started.append(worker)
         if wait:
