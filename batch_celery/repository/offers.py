@@ -93,7 +93,7 @@ def take(repository: Repository, reach: Reach, handler: str, count: int) -> list
 
 def next_local(repository: Repository, node_id: str) -> Offer | None:
     """The next unit of the jobs that a `job.run` keeps for itself."""
-    mine = (units.c.phase == READY, units.c.handler == LOCAL, units.c.node_id == node_id)
+    mine = (units.c.phase == READY, units.c.handler == LOCAL, units.c.node_id == node_id, units.c.offer_at <= now())
     with repository.read() as connection:
         row = connection.execute(sa.select(*OFFER_COLUMNS).where(*mine).order_by(units.c.id).limit(1)).first()
     return None if row is None else Offer(*row)

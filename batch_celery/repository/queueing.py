@@ -62,7 +62,7 @@ def add_step(change: Change, execution: Locked, start: Start) -> None:
         "previous_step": start.previous,
         "attempt": 0,
         **_options(spec),
-        **_route(change, execution, spec),
+        **route(change, execution.runner, spec),
         **_FRESH,
     }
     if start.resumes:
@@ -79,7 +79,7 @@ def add_step(change: Change, execution: Locked, start: Start) -> None:
     if keep:
         change.kept = offer
     else:
-        _announce(change, values["handler"], [offer])
+        announce(change, values["handler"], [offer])
 
 
 def add_partitions(
@@ -94,7 +94,7 @@ def add_partitions(
     spec = execution.graph["steps"][step.step_name]
     inherited = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
     shared = {name: getattr(step, name) for name in (*inherited, "previous_step")}
-    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **_route(change, execution, spec), **_FRESH}
+    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **route(change, execution.runner, spec), **_FRESH}
     for first in range(0, len(plan), _BATCH):
         rows = [
             shared
@@ -113,14 +113,14 @@ def add_partitions(
     if shared["handler"] == BROKER:
         query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id)).order_by(units.c.id)
         offers = [Offer(*row) for row in change.connection.execute(query)]
-    _announce(change, shared["handler"], offers)
+    announce(change, shared["handler"], offers)
 
 
 def requeue(change: Change, execution: Locked, unit: Unit, **values: Any) -> None:
     """Make a running or waiting unit ready again. From here on its last owner fails the fence."""
-    route = _route(change, execution, execution.graph["steps"][unit.step_name])
-    update_fenced(change, unit, _REQUEUE, **route, **values)
-    _announce(change, route["handler"], [unit.offer])
+    where = route(change, execution.runner, execution.graph["steps"][unit.step_name])
+    update_fenced(change, unit, _REQUEUE, **where, **values)
+    announce(change, where["handler"], [unit.offer])
 
 
 def _options(spec: StepSpec) -> dict[str, Any]:
@@ -134,17 +134,17 @@ def _options(spec: StepSpec) -> dict[str, Any]:
     }
 
 
-def _route(change: Change, execution: Locked, spec: StepSpec) -> dict[str, Any]:
+def route(change: Change, runner: str | None, spec: StepSpec) -> dict[str, Any]:
     settings = change.repository.settings
-    if execution.runner is not None:
-        return {"handler": LOCAL, "node_id": execution.runner, "delay": 0.0}
+    if runner is not None:
+        return {"handler": LOCAL, "node_id": runner, "delay": 0.0}
     if spec.get("handler", settings.mode) == BROKER and settings.has_broker and change.can_publish:
         # The message gets a head start. After that a node may take the row, in case the message was lost.
         return {"handler": BROKER, "node_id": None, "delay": settings.rescue_after}
     return {"handler": DATABASE, "node_id": None, "delay": 0.0}
 
 
-def _announce(change: Change, handler: str, offers: list[Offer]) -> None:
+def announce(change: Change, handler: str, offers: list[Offer]) -> None:
     if handler == BROKER:
         change.offers += offers
     elif handler == DATABASE:
