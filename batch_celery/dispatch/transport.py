@@ -100,13 +100,13 @@ class Channel(virtual.Channel):
         self.connection.drop(queue)
 
     def basic_consume(self, *args: Any, **options: Any) -> None:
-        super().basic_consume(*args, **options)
+        virtual.Channel.basic_consume(self, *args, **options)
         self.connection.announce()
 
     def basic_cancel(self, consumer_tag: str) -> None:
         if consumer_tag in self._consumers:
             self.connection.drop(self._tag_to_queue[consumer_tag])
-        super().basic_cancel(consumer_tag)
+        virtual.Channel.basic_cancel(self, consumer_tag)
 
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         with suppress(KeyError, IndexError):
@@ -128,7 +128,7 @@ class Transport(virtual.Transport):
     )
 
     def __init__(self, client: Any, **options: Any) -> None:
-        super().__init__(client, **options)
+        virtual.Transport.__init__(self, client, **options)
         self.link = Link.of(client)
         self.inboxes: dict[str, Inbox] = {}
         self._event_exchange = self.link.app.conf.event_exchange if self.link else "celeryev"
@@ -159,7 +159,7 @@ class Transport(virtual.Transport):
         self._loop = loop
         self.announce()
 
-    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+    def drain_events(self, connection: Any, timeout: float | None = None, **_: Any) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             self._arrived.clear()
@@ -172,7 +172,7 @@ class Transport(virtual.Transport):
         self._loop = None
         for queue in list(self.inboxes):
             self.drop(queue)
-        super().close_connection(connection)
+        virtual.Transport.close_connection(self, connection)
 
     def _deliver_one(self) -> bool:
         for queue, inbox in list(self.inboxes.items()):

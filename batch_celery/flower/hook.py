@@ -1,2 +1,48 @@
+"""The one place that reaches into Flower, which has no plugin API. tests/flower/test_hook.py pins what it relies on.
+
+Celery imports Flower for every command once it is installed, so the pages load only when a server really starts.
+"""
+
+import logging
+import sys
+from functools import wraps
+from typing import Any
+
+log = logging.getLogger("batch_celery")
+
+_FAILURE = "Flower runs without its Batch section, which could not be attached: %s: %s"
+
+
 def install() -> None:
-    """Filled in below."""
+    """Have every Flower attach the section just before it opens its port."""
+    try:
+        flower = sys.modules["flower.app"].Flower
+        listen = flower.start_http_server
+    except AttributeError as error:
+        log.warning(_FAILURE, type(error).__name__, f"{error}. Install batch-celery with its [flower] extra.")
+        return
+    if getattr(listen, "attaches_batch", False):
+        return
+
+    @wraps(listen)
+    def attach_and_listen(application: Any, *args: Any, **options: Any) -> Any:
+        try:
+            _attach(application)
+        except Exception as error:
+            log.warning(_FAILURE, type(error).__name__, error)
+        return listen(application, *args, **options)
+
+    attach_and_listen.attaches_batch = True  # type: ignore[attr-defined]
+    flower.start_http_server = attach_and_listen
+
+
+def _attach(application: Any) -> None:
+    from batch_celery.api.batch import Batch
+    from batch_celery.flower import pages, theme
+
+    # All that can fail comes before the first change, so that a failure leaves Flower as it was.
+    batch = Batch.of(application.capp)
+    loader = theme.Loader(application.settings["template_path"])
+    routes = pages.routes(batch, application.reverse_url("main"))
+    application.add_handlers(".*", routes)  # Tornado tries these before the routes that Flower gave it.
+    application.settings["template_loader"] = loader

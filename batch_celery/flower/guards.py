@@ -1,0 +1,85 @@
+"""Who may see and do what. Authentication is Flower's own."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from flower.views import BaseHandler
+from tornado import web
+
+from batch_celery.api.batch import Batch
+from batch_celery.errors import BatchError, ConfigurationError, NotFound, RepositoryUnavailable, SchemaMismatch
+from batch_celery.flower import theme
+
+T = TypeVar("T")
+
+# Not Flower's own pool, which a database that hangs would then fill.
+_threads = ThreadPoolExecutor(4, "batch-flower")
+_PATIENCE = 30.0
+
+
+class Page(BaseHandler):  # type: ignore[misc]
+    tab = "Executions"
+
+    def initialize(self, batch: Batch, home: str) -> None:
+        self.batch, self.home = batch, home
+
+    @web.authenticated
+    def prepare(self) -> None:
+        """Here, so that no page can forget it."""
+
+    def set_default_headers(self) -> None:
+        # None of Flower's CORS headers: another site may neither read these pages nor frame their buttons.
+        self.set_header("X-Content-Type-Options", "nosniff")
+        self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
+        self.set_header("Cache-Control", "no-store")
+
+    def check_xsrf_cookie(self) -> None:
+        """Flower asks for the token only under OAuth. We always do, and also refuse a sibling domain's requests."""
+        super().check_xsrf_cookie()
+        if self.request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+            raise web.HTTPError(403, "Cross-site request forbidden")
+        web.RequestHandler.check_xsrf_cookie(self)
+
+    @property
+    def why_no_actions(self) -> tuple[int, str] | None:
+        """The status and the reason wherever Flower's API would refuse to change anything."""
+        options = self.application.options
+        if not (options.basic_auth or options.auth or self.unauthenticated_api):
+            return 401, "Actions are off until Flower has authentication, or FLOWER_UNAUTHENTICATED_API is true."
+        return (403, "Actions are off, because Flower is read-only.") if options.read_only else None
+
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        """All SQL goes through here, so that none holds up the rest of Flower."""
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(work, *args)), _PATIENCE)
+        except BatchError as error:
+            unusable = isinstance(error, RepositoryUnavailable | SchemaMismatch | ConfigurationError)
+            self.refuse(404 if isinstance(error, NotFound) else 503 if unusable else 409, str(error))
+        except TimeoutError:
+            self.refuse(503, f"The database has not answered in {_PATIENCE:g} s. An action may still take effect.")
+        raise web.Finish
+
+    def refuse(self, status: int, message: str) -> None:
+        self.set_status(status)
+        self.render("batch_refusal.html", message=message)
+
+    def whole_number(self, name: str) -> int | None:
+        text = self.get_query_argument(name, "")
+        if text and not (text.isascii() and text.isdecimal() and len(text) <= 15):
+            self.refuse(400, f"{name} must be a whole number, but is {text[:50]!r}.")
+            raise web.Finish
+        return int(text) if text else None
+
+    def link(self, *path: object, **query: object) -> str:
+        given = urlencode({name: value for name, value in query.items() if value})
+        return "/".join([self.home, *map(str, path)]) + (f"?{given}" if given else "")
+
+    def get_template_namespace(self) -> dict[str, Any]:
+        def when(moment: datetime | None) -> str:
+            return "" if moment is None else f"{moment.astimezone(self.capp.timezone):%Y-%m-%d %H:%M:%S %Z}"
+
+        return {**super().get_template_namespace(), **theme.FUNCTIONS, "link": self.link, "when": when}

@@ -1,0 +1,152 @@
+"""Lays a directed graph out in columns from left to right. It knows nothing about jobs."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+_COLUMN_GAP = 30.0
+_ROW_GAP = 14.0
+_LANE = 22.0
+_LABEL_CHARACTER = 6.9
+
+
+class Shape(NamedTuple):
+    """A rectangle with up to two lines of text."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    style: str
+    text: str = ""
+    note: str = ""
+    title: str = ""
+
+
+class Line(NamedTuple):
+    points: Sequence[tuple[float, float]]
+    curved: bool = True
+
+    @property
+    def path(self) -> str:
+        """For SVG's `d`."""
+        moves = [
+            f"C{(x0 + x) / 2:g},{y0:g} {(x0 + x) / 2:g},{y:g} {x:g},{y:g}" if self.curved else f"L{x:g},{y:g}"
+            for (x0, y0), (x, y) in pairwise(self.points)
+        ]
+        return " ".join([f"M{self.points[0][0]:g},{self.points[0][1]:g}", *moves])
+
+
+class Edge(NamedTuple):
+    source: Hashable
+    target: Hashable
+    label: str = ""
+
+
+@dataclass
+class Drawing:
+    width: float = 0.0
+    height: float = 0.0
+    shapes: list[Shape] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Drawing":
+        return cls(shape.width, shape.height, [shape])
+
+    def place(self, other: "Drawing", x: float, y: float) -> None:
+        self.shapes += [shape._replace(x=shape.x + x, y=shape.y + y) for shape in other.shapes]
+        self.lines += [line._replace(points=[(a + x, b + y) for a, b in line.points]) for line in other.lines]
+        self.width, self.height = max(self.width, x + other.width), max(self.height, y + other.height)
+
+
+def clip(text: str, limit: int = 32) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def arrange(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing:
+    """The first node is the start. Edges that close a loop run back underneath."""
+    boxes, ranks = dict(nodes), dict.fromkeys(nodes, 0)
+    order = {node: place for place, node in enumerate(_flow_order(nodes, edges))}
+    forward = sorted((e for e in edges if order[e.source] < order[e.target]), key=lambda edge: order[edge.source])
+    for edge in forward:
+        ranks[edge.target] = max(ranks[edge.target], ranks[edge.source] + (2 if edge.label else 1))
+
+    # An edge takes a place in every column that it crosses, so it never runs through a box. The first holds its label.
+    routes, feeders = [], defaultdict(list)
+    for edge in forward:
+        route = [edge.source]
+        for rank in range(ranks[edge.source] + 1, ranks[edge.target]):
+            stop = object()
+            boxes[stop], ranks[stop] = _label(edge.label if len(route) == 1 else ""), rank
+            route.append(stop)
+        routes.append([*route, edge.target])
+        for before, after in pairwise(routes[-1]):
+            feeders[after].append(before)
+
+    columns = defaultdict(list)
+    for node in boxes:
+        columns[ranks[node]].append(node)
+    middle: dict[Hashable, float] = {}
+    sides: dict[Hashable, tuple[float, float]] = {}
+    x = 0.0
+    for rank in sorted(columns):
+        level = {n: sum(middle[each] for each in feeders[n]) / max(1, len(feeders[n])) for n in columns[rank]}
+        middle |= _spread(level, boxes)
+        width = max(boxes[node].width for node in level)
+        sides |= dict.fromkeys(level, (x, x + width))
+        x += width + _COLUMN_GAP
+    top = min(middle[node] - box.height / 2 for node, box in boxes.items())
+    middle = {node: y - top for node, y in middle.items()}
+
+    whole = Drawing()
+    for node, box in boxes.items():
+        whole.place(box, sides[node][0], middle[node] - box.height / 2)
+    for source, *stops, target in routes:
+        points = [(sides[source][0] + boxes[source].width, middle[source]), (sides[source][1], middle[source])]
+        points += [(side, middle[stop]) for stop in stops for side in sides[stop]]
+        whole.lines.append(Line([*points, (sides[target][0], middle[target])]))
+    for edge in (edge for edge in edges if order[edge.source] >= order[edge.target]):
+        (left, _), (start, end), lane = sides[edge.target], sides[edge.source], whole.height + _LANE
+        out, back = middle[edge.source] + 12, middle[edge.target] + 12
+        points = [(start + boxes[edge.source].width, out), (end + 9, out), (end + 9, lane), (left - 12, lane)]
+        whole.lines.append(Line([*points, (left - 12, back), (left, back)], curved=False))
+        label = _label(edge.label)
+        whole.place(label, max(0, (left + end - label.width) / 2), lane - label.height / 2)
+    return whole
+
+
+def _label(text: str) -> Drawing:
+    if not text:
+        return Drawing(0, 8)
+    return Drawing.of(Shape(0, 0, len(clip(text)) * _LABEL_CHARACTER + 12, 18, "label", clip(text), title=text))
+
+
+def _spread(level: Mapping[Hashable, float], boxes: Mapping[Hashable, Drawing]) -> dict[Hashable, float]:
+    """Put the boxes of one column as near to their wanted heights as they can be without touching."""
+    placed, floor = {}, float("-inf")
+    for node in sorted(level, key=level.__getitem__):
+        placed[node] = max(level[node], floor + boxes[node].height / 2)
+        floor = placed[node] + boxes[node].height / 2 + _ROW_GAP
+    pushed = sum(placed[node] - level[node] for node in level) / len(level)
+    return {node: y - pushed for node, y in placed.items()}
+
+
+def _flow_order(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> list[Hashable]:
+    """Reverse postorder, in which only the edges that close a loop point backwards. Iterative, for long flows."""
+    targets = defaultdict(list)
+    for edge in edges:
+        targets[edge.source].append(edge.target)
+    seen, finished = set(), []
+    stack: list[tuple[Hashable, Iterator[Hashable]]] = [(None, iter(nodes))]
+    while stack:
+        _, rest = stack[-1]
+        following = next((each for each in rest if each not in seen), None)
+        if following is None:
+            finished.append(stack.pop()[0])
+        else:
+            seen.add(following)
+            stack.append((following, iter(targets[following])))
+    return finished[-2::-1]

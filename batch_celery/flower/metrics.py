@@ -1,0 +1,86 @@
+"""Adds batch jobs to Flower's /metrics."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from flower.views import monitor
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from batch_celery.api.batch import Batch
+from batch_celery.model.results import describe
+from batch_celery.model.status import Status
+from batch_celery.repository import statistics
+from batch_celery.repository.nodes import NodeStatus
+
+log = logging.getLogger("batch_celery")
+
+OTHER = "(other)"
+"""The label of every job that Flower's app does not define. So the code bounds the labels, and history does not."""
+
+_PATIENCE = 5.0
+_UP = "# HELP batch_up Whether the batch database could be read\n# TYPE batch_up gauge\nbatch_up {}\n"
+
+
+class Exporter(Collector):
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._odometer = statistics.Odometer(batch.repository)
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._thread = ThreadPoolExecutor(1, "batch-metrics")
+        self._thread.submit(self._odometer.read)  # Counters start now. If this fails, they start at the first scrape.
+
+    async def text(self) -> bytes:
+        """Without the database the figures are left out, rather than stale or zero."""
+        try:
+            reading = asyncio.wrap_future(self._thread.submit(generate_latest, self._registry))
+            return await asyncio.wait_for(reading, _PATIENCE) + _UP.format(1).encode()
+        except Exception as error:
+            log.warning("The batch metrics could not be read. %s", describe(error))
+            return _UP.format(0).encode()
+
+    def collect(self) -> Iterator[Metric]:
+        repository = self.batch.repository
+        figures: dict[str, Counter[str]] = {job: Counter() for job in [*sorted(self.batch.jobs), OTHER]}
+        for (job, status), count in statistics.executions_by_status(repository).items():
+            figures.get(job, figures[OTHER])[status] += count
+        for job, counts in self._odometer.read().items():
+            figures.get(job, figures[OTHER]).update(counts)
+
+        # Not "job", which is Prometheus's own label for the target.
+        executions = GaugeMetricFamily("batch_executions", "Stored executions", labels=["job_name", "status"])
+        items = CounterMetricFamily("batch_items", "Items in committed chunks", labels=["job_name", "outcome"])
+        takeovers = CounterMetricFamily("batch_takeovers", "Units taken from a lost owner", labels=["job_name"])
+        for job, counts in figures.items():
+            for status in Status:
+                executions.add_metric([job, status.value], counts[status.value])
+            for outcome in statistics.ITEMS:
+                items.add_metric([job, outcome], counts[outcome])
+            takeovers.add_metric([job], counts[statistics.TAKEOVERS])
+        yield from (executions, items, takeovers)
+
+        waiting, oldest = statistics.waiting(repository)
+        yield GaugeMetricFamily("batch_waiting_units", "Units that are ready for a worker", waiting)
+        yield GaugeMetricFamily("batch_oldest_waiting_seconds", "How long the oldest of them has waited", oldest)
+
+        workers = Counter(node.status for node in self.batch.nodes() if node.is_worker)
+        nodes = GaugeMetricFamily("batch_nodes", "Workers", labels=["status"])
+        for state in NodeStatus:
+            nodes.add_metric([state.value], workers[state])
+        yield nodes
+
+
+class Metrics(monitor.Metrics):  # type: ignore[misc]
+    """A collector in Flower's own registry would run its SQL on the event loop."""
+
+    def initialize(self, exporter: Exporter) -> None:
+        self.exporter = exporter
+
+    async def get(self) -> None:
+        await super().get()
+        self.write(await self.exporter.text())

@@ -1,0 +1,103 @@
+"""The pages under /batch, and the three actions."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tornado import web
+
+from batch_celery.api.batch import Batch
+from batch_celery.flower import detail, metrics
+from batch_celery.flower.guards import Page
+from batch_celery.model.status import RUNNING, Status
+from batch_celery.repository import statistics, timeline
+
+PAGE_SIZE = 50
+
+_FILTERS = {"": (), "RUNNING": RUNNING} | {status.value: (status,) for status in Status if not status.is_running}
+
+
+def routes(batch: Batch, root: str) -> list[Any]:
+    """`root` is Flower's own address, with any url_prefix and a final slash."""
+    home, shared = re.escape(f"{root}batch"), {"batch": batch, "home": f"{root}batch"}
+    execution = f"{home}/executions/([0-9]{{1,18}})"
+    return [
+        (f"{home}(?:/|/executions/?)?", Executions, shared),
+        (execution, Execution, shared),
+        (f"{execution}/steps/([0-9]{{1,18}})", Partitions, shared),
+        (f"{execution}/skips", Skips, shared),
+        (f"{execution}/(stop|restart|abandon)", Action, shared),
+        (f"{home}/nodes", Nodes, shared),
+        (f"{home}/static/(.*)", web.StaticFileHandler, {"path": str(Path(__file__).with_name("static"))}),
+        (re.escape(f"{root}metrics"), metrics.Metrics, {"exporter": metrics.Exporter(batch)}),
+    ]
+
+
+class Executions(Page):
+    async def get(self) -> None:
+        job, status = self.get_query_argument("job", ""), self.get_query_argument("status", "").upper()
+        before = self.whole_number("before")
+        if status not in _FILTERS:
+            self.refuse(400, f"status must be one of {', '.join(filter(None, _FILTERS))}, but is {status[:50]!r}.")
+            return
+        found = await self.in_thread(self._read, job, status, before)
+        self.render("batch_executions.html", job=job, status=status, before=before, **found)
+
+    def _read(self, job: str, status: str, before: int | None) -> dict[str, Any]:
+        found = self.batch.executions(job or None, status=_FILTERS[status], before=before, limit=PAGE_SIZE + 1)
+        counted = statistics.executions_by_status(self.batch.repository)
+        counts: Counter[str] = Counter()
+        for (name, state), count in counted.items():
+            if job in ("", name):
+                counts.update({key: count for key, states in _FILTERS.items() if not states or state in states})
+        with self.batch.repository.read() as connection:
+            now = timeline.clock(connection)
+        return {
+            "records": [execution.record for execution in found[:PAGE_SIZE]],
+            "more": len(found) > PAGE_SIZE,
+            "jobs": sorted({*self.batch.jobs, *(name for name, _ in counted), job} - {""}),
+            "counts": {key: counts[key] for key in _FILTERS},
+            "now": now,
+        }
+
+
+class Execution(Page):
+    async def get(self, execution_id: str) -> None:
+        self.render("batch_execution.html", **await self.in_thread(detail.execution, self.batch, int(execution_id)))
+
+
+class Partitions(Page):
+    async def get(self, execution_id: str, step_id: str) -> None:
+        offset = self.whole_number("offset") or 0
+        found = await self.in_thread(detail.partitions, self.batch, int(execution_id), int(step_id), offset, PAGE_SIZE)
+        self.render("batch_partitions.html", offset=offset, size=PAGE_SIZE, **found)
+
+
+class Skips(Page):
+    async def get(self, execution_id: str) -> None:
+        after = self.whole_number("after") or 0
+        self.render("batch_skips.html", after=after, **await self.in_thread(self._read, int(execution_id), after))
+
+    def _read(self, execution_id: int, after: int) -> dict[str, Any]:
+        record = self.batch.execution(execution_id).record
+        with self.batch.repository.read() as connection:
+            found = timeline.skipped(connection, record, after, PAGE_SIZE + 1)
+        return {"record": record, "skips": found[:PAGE_SIZE], "more": len(found) > PAGE_SIZE}
+
+
+class Nodes(Page):
+    tab = "Nodes"
+
+    async def get(self) -> None:
+        nodes, waiting = await self.in_thread(lambda: (self.batch.nodes(), statistics.waiting(self.batch.repository)))
+        self.render("batch_nodes.html", nodes=nodes, waiting=waiting[0], oldest=waiting[1])
+
+
+class Action(Page):
+    async def post(self, execution_id: str, action: str) -> None:
+        if refusal := self.why_no_actions:
+            self.refuse(*refusal)
+            return
+        execution = await self.in_thread(lambda: getattr(self.batch.execution(int(execution_id)), action)())
+        self.redirect(self.link("executions", execution.id), status=303)
