@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from batch_celery.api.execution import Execution
 from batch_celery.cli import documents, progress
-from batch_celery.cli.own_worker import OwnWorker
+from batch_celery.cli.own_worker import OwnWorker, serves_another
 from batch_celery.cli.session import Session
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
 from batch_celery.model.results import message_of
@@ -50,6 +50,23 @@ def interruptible() -> Iterator[Interrupt]:
 
 def follow(session: Session, execution: Execution, interrupt: Interrupt, worker: OwnWorker | None = None) -> None:
     """Return when the execution has ended. An interrupt stops it if `worker` runs it, and else returns at once."""
+    try:
+        _watch(session, execution, interrupt, worker)
+    except KeyboardInterrupt:
+        if worker is None:
+            raise
+        worker.kill()
+        raise WorkerDied(
+            f"Killed the worker of execution {execution.id}. {_way_on(session, execution)}", execution.id
+        ) from None
+
+
+def _way_on(session: Session, execution: Execution) -> str:
+    restart = session.celery("batch", "restart", execution.id, *session.worker_option)
+    return f"What it committed is kept. To go on: {restart}"
+
+
+def _watch(session: Session, execution: Execution, interrupt: Interrupt, worker: OwnWorker | None) -> None:
     notices = _Notices(session, execution, _WORKER_START if worker else 0.0)
     stopping = False
     with progress.showing(session.out) as shown:
@@ -70,8 +87,7 @@ def follow(session: Session, execution: Execution, interrupt: Interrupt, worker:
                 notices.tell({"outage": f"{message_of(error)} Still trying."})
             if died and worker is not None:
                 raise WorkerDied(
-                    f"The worker ended before execution {execution.id} did. What it committed is kept. To go on: "
-                    f"{session.celery('batch', 'restart', execution.id, *session.worker_option)}\n"
+                    f"The worker ended before execution {execution.id} did. {_way_on(session, execution)}\n"
                     f"The end of its log:\n{worker.last_words()}",
                     execution.id,
                 )
@@ -87,8 +103,9 @@ def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
         nodes = [
             node
             for node in execution.batch.nodes()
-            if any(node.can_run(record.job_name, queue) for queue in queues)
-            or (node.id == record.runner and node.status is NodeStatus.ACTIVE)
+            if node.status is NodeStatus.ACTIVE
+            and not serves_another(node.name, execution.id)
+            and (node.id == record.runner or any(node.can_run(record.job_name, queue) for queue in queues))
         ]
         if not nodes:
             return True

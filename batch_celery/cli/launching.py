@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -87,54 +88,60 @@ def _prepare(workers: int | None, detach: bool) -> None:
 
 
 def _launch(session: Session, job: str, launch: Callable[[], Execution], workers: int | None, detach: bool) -> Exit:
+    if workers:
+        own_worker.jobs_within(session, [job])
     with interruptible() as interrupt:
-        if workers:
-            own_worker.jobs_within(session, [job])
-            execution = _run_on_own_worker(session, launch, workers, interrupt)
-        else:
-            execution = _announce(session, launch())
-            if not detach:
-                follow(session, execution, interrupt)
+        try:
+            execution = launch()
+        except AlreadyRunning as refusal:
+            if not workers:
+                raise
+            if (code := _adopt(session, refusal, workers, interrupt)) is not None:
+                return code
+            execution = launch()
+        verb = "Launched" if execution.record.number == 1 else "Restarted"
+        session.out.say(line(f"{verb} {job} as execution {execution.id}."))
+        if detach:
+            return _report(session, execution, detached=True)
+        with OwnWorker(session, workers, [job], execution.id) if workers else nullcontext() as worker:
+            follow(session, execution, interrupt, worker)
+            return _report(session, execution)
+
+
+def _adopt(session: Session, refusal: AlreadyRunning, slots: int, interrupt: Interrupt) -> Exit | None:
+    """See an execution to its end whose command was killed. None means that the launch should be tried again."""
+    execution = None if refusal.execution_id is None else session.batch.execution(refusal.execution_id)
+    if execution is None or execution.record.root_id is not None:
+        raise refusal
+    if not is_orphan(execution, interrupt):
+        if execution.status.is_running:
+            raise refusal
+        return None
+    session.out.say(
+        f"Execution {execution.id} is still marked as running, but no live worker has it. "
+        "Going on with it, under the parameters of its launch."
+    )
+    was_stopping = execution.status is Status.STOPPING
+    cut_off = {step.name for step in execution.steps if step.started_at and step.status.is_running}
+    with OwnWorker(session, slots, [execution.job_name], execution.id) as worker:
+        follow(session, execution, interrupt, worker)
+        status, error = execution.status, execution.error
+        # If this only recorded how the earlier command ended, the restart that this one asks for is still owed.
+        owed = (was_stopping and status is Status.STOPPED) or (error and error.lost and error.step in cut_off)
+        if interrupt.asked or not owed:
+            return _report(session, execution)
+    session.out.say(f"Execution {execution.id} was cut off, and has ended {status}.")
+    return None
+
+
+def _report(session: Session, execution: Execution, *, detached: bool = False) -> Exit:
     document = documents.execution(session, execution)
-    if not detach and not document["status"].is_running:
+    if not detached and not document["status"].is_running:
         session.out.result(document, ["", *views.execution(session, document)])
         return {Status.COMPLETED: Exit.OK, Status.STOPPED: Exit.STOPPED}.get(document["status"], Exit.FAILED)
     show, stop = (session.celery("batch", name, execution.id) for name in ("show", "stop"))
-    fate = document["waiting_for"] if detach else [f"Execution {execution.id} carries on without this command."]
+    fate = document["waiting_for"] if detached else [f"Execution {execution.id} carries on without this command."]
     for sentence in [*fate, f"To see it:  {show}", f"To stop it: {stop}"]:
         session.out.say(line(sentence))
     session.out.result(document, [])
-    return Exit.OK if detach else Exit.INTERRUPTED
-
-
-def _run_on_own_worker(
-    session: Session, launch: Callable[[], Execution], slots: int, interrupt: Interrupt
-) -> Execution:
-    def work_on(execution: Execution) -> Execution:
-        with OwnWorker(session, slots, [execution.job_name], execution.id) as worker:
-            follow(session, execution, interrupt, worker)
-        return execution
-
-    try:
-        execution = launch()
-    except AlreadyRunning as refusal:
-        orphan = None if refusal.execution_id is None else session.batch.execution(refusal.execution_id)
-        if orphan is None or orphan.record.root_id is not None or not is_orphan(orphan, interrupt):
-            raise
-        session.out.say(f"Execution {orphan.id} is still marked as running, but no live worker has it. Starting one.")
-        was_stopping = orphan.status is Status.STOPPING
-        cut_off = {step.name for step in orphan.steps if step.started_at and step.status.is_running}
-        error = work_on(orphan).error
-        # The earlier command's end has only now been recorded, so the restart that this one asks for is still owed.
-        owed = (was_stopping and orphan.status is Status.STOPPED) or (error and error.lost and error.step in cut_off)
-        if interrupt.asked or not owed:
-            return orphan
-        session.out.say(f"Execution {orphan.id} was cut off, and has ended {orphan.status}.")
-        execution = launch()
-    return work_on(_announce(session, execution))
-
-
-def _announce(session: Session, execution: Execution) -> Execution:
-    verb = "Launched" if execution.record.number == 1 else "Restarted"
-    session.out.say(line(f"{verb} {execution.job_name} as execution {execution.id}."))
-    return execution
+    return Exit.OK if detached else Exit.INTERRUPTED

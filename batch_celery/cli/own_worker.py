@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from batch_celery.model.settings import DATABASE
 from batch_celery.model.text import redact
 
 _TAIL_BYTES = 4_000
+_NAME = "batch-run"
 
 
 def use_database_mode() -> None:
@@ -40,6 +42,12 @@ def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
     return found
 
 
+def serves_another(node_name: str, execution_id: int) -> bool:
+    """Whether a node is the worker of a command that runs some other execution."""
+    found = re.match(rf"{_NAME}-(\d+)-\d+@", node_name)
+    return found is not None and int(found[1]) != execution_id
+
+
 class OwnWorker:
     """Runs `jobs`, or only one execution of them. It takes nothing else, since it could not see that to its end."""
 
@@ -49,7 +57,10 @@ class OwnWorker:
         queues.add(internals.default_queue(session.app, messages.SENT_TASK))
         self._command = [sys.executable, "-m", "celery", *session.app_option, "--workdir", os.getcwd(), "--quiet"]
         self._command += ["worker", *session.preload_options, f"--concurrency={slots}", "--loglevel=WARNING"]
-        self._command += [f"--hostname=batch-run-{os.getpid()}@%h", f"--queues={','.join(sorted(queues))}"]
+        self._command += [
+            f"--hostname={_NAME}-{execution_id or 'any'}-{os.getpid()}@%h",
+            f"--queues={','.join(sorted(queues))}",
+        ]
         self._command += ["--without-mingle", "--without-gossip"]
         self._environment = os.environ | {
             # It consumes no message from the user's broker, while its steps can still send tasks there.
@@ -70,18 +81,19 @@ class OwnWorker:
         )
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         assert self._guard.stdin is not None
-        try:
-            self._guard.stdin.close()
-            if kind is not KeyboardInterrupt:
-                with suppress(subprocess.TimeoutExpired):
-                    self._guard.wait(guard.GRACE + 1)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._guard.pid, signal.SIGKILL)
-            self._guard.wait()
-            self._log.close()
+        self._guard.stdin.close()
+        with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+            self._guard.wait(guard.GRACE + 1)
+        self.kill()
+        self._log.close()
+
+    def kill(self) -> None:
+        # Even if the guard has ended: it may have been killed before the rest of its group.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        self._guard.wait()
 
     @property
     def alive(self) -> bool:

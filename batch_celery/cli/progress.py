@@ -51,7 +51,7 @@ class Progress:
     def _bars(self) -> Table:
         grid = Table.grid(padding=(0, 1))
         for justify in ("left", "left", "left", "right", "right"):
-            grid.add_column(justify=justify, no_wrap=True)  # type: ignore[arg-type]
+            grid.add_column(justify=justify, no_wrap=True)
         grid.add_column(overflow="ellipsis")
         # When they do not all fit, the running ones stay.
         room = max(1, self._out.console.height - 2)

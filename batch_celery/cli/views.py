@@ -26,7 +26,9 @@ def execution(session: Session, document: Document, *, tracebacks: bool = False)
         headings = ["Step", "Status", *(f">{name.title()}" for name in COUNTS), ">Time"]
         yield table(headings, (row for step in steps for row in _rows(step, document["id"])))
     notes = [*_notes(document, steps), *_errors(document, steps, tracebacks), *_hints(session, document, steps)]
-    yield from ["", *notes] if notes else []
+    if notes:
+        yield ""
+        yield from notes
 
 
 def details(document: Document) -> Iterator[RenderableType]:
