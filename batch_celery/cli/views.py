@@ -25,10 +25,10 @@ def execution(session: Session, document: Document, *, tracebacks: bool = False)
         yield ""
         headings = ["Step", "Status", *(f">{name.title()}" for name in COUNTS), ">Time"]
         yield table(headings, (row for step in steps for row in _rows(step, document["id"])))
-    notes = [*_notes(document, steps), *_errors(document, steps, tracebacks), *_hints(session, document, steps)]
-    if notes:
-        yield ""
-        yield from notes
+    for section in (_notes(document, steps), _errors(document, steps, tracebacks), _hints(session, document, steps)):
+        if lines := list(section):
+            yield ""
+            yield from lines
 
 
 def details(document: Document) -> Iterator[RenderableType]:
@@ -49,7 +49,7 @@ def partitions_done(step: Document) -> str:
 
 def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[Any]]:
     name = line(indent + step["name"])
-    if step["partition_statuses"]:
+    if step["partition_statuses"] and step["status"] is not Status.COMPLETED:
         name.append(f" {partitions_done(step).split()[0]}", "dim")
     if step["child_id"]:
         name.append(f" (execution {step['child_id']})", "dim")
@@ -65,9 +65,9 @@ def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
     if any(step["counts"] != step["totals"] for step in steps):
         now = document["counts"]
         yield text(f"Counts include earlier executions. This one read {now['read']:,} and wrote {now['written']:,}.")
-    for name, value in document["job_state"].items():
-        if not isinstance(value, list | dict):
-            yield line(pairs({name: value}))
+    if state := {name: value for name, value in document["job_state"].items() if not isinstance(value, list | dict)}:
+        yield Text("Job state", "bold")
+        yield from (line(f"  {pairs({name: value})}") for name, value in state.items())
     for sentence in document["waiting_for"]:
         yield line(sentence, "yellow")
 
