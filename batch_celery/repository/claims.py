@@ -169,7 +169,7 @@ def _store_skips(change: Change, unit: Unit, work: Commit) -> None:
             last = work.skipped[-1]
             raise SkipLimitExceeded(
                 f"Step {unit.step_name!r} would skip {total} items in all, and its total_limit is "
-                f"{work.total_skip_limit}. The last one: {last.error_type}: {last.error}. "
+                f"{work.total_skip_limit}. The last one: {last.error_type}: {last.error.rstrip('.')}. "
                 "Mend the cause or raise the limit, then restart."
             )
     place = {
