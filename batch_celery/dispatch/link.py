@@ -56,8 +56,9 @@ class Link:
         return self.started
 
     def close(self) -> None:
-        relay, self.started = self.started, None
-        if relay is not None:
+        """End the relay, unless a worker or a monitor in this process still listens through it."""
+        if (relay := self.started) is not None and not relay.subscriptions:
+            self.started = None
             relay.close()
 
 

@@ -108,8 +108,12 @@ def arrange(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing
         points = [(sides[source][0] + boxes[source].width, middle[source]), (sides[source][1], middle[source])]
         points += [(side, middle[stop]) for stop in stops for side in sides[stop]]
         whole.lines.append(Line([*points, (sides[target][0], middle[target])]))
+    floors = {rank: max(middle[node] + boxes[node].height / 2 for node in column) for rank, column in columns.items()}
     for edge in (edge for edge in edges if order[edge.source] >= order[edge.target]):
-        (left, _), (start, end), lane = sides[edge.target], sides[edge.source], whole.height + _LANE
+        (left, _), (start, end) = sides[edge.target], sides[edge.source]
+        crossed = range(ranks[edge.target], ranks[edge.source] + 1)
+        lane = _LANE + max(floors[rank] for rank in crossed)
+        floors |= dict.fromkeys(crossed, lane)
         out, back = middle[edge.source] + 12, middle[edge.target] + 12
         points = [(start + boxes[edge.source].width, out), (end + 9, out), (end + 9, lane), (left - 12, lane)]
         whole.lines.append(Line([*points, (left - 12, back), (left, back)], curved=False))

@@ -47,7 +47,7 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         repository = self.batch.repository
         figures: dict[str, Counter[str]] = {job: Counter() for job in [*sorted(self.batch.jobs), OTHER]}
-        for (job, status), count in statistics.executions_by_status(repository).items():
+        for (job, status), count in statistics.executions_by_job_and_status(repository).items():
             figures.get(job, figures[OTHER])[status] += count
         for job, counts in self._odometer.read().items():
             figures.get(job, figures[OTHER]).update(counts)

@@ -46,18 +46,14 @@ class Executions(Page):
 
     def _read(self, job: str, status: str, before: int | None) -> dict[str, Any]:
         found = self.batch.executions(job or None, status=_FILTERS[status], before=before, limit=PAGE_SIZE + 1)
-        counted = statistics.executions_by_status(self.batch.repository)
-        counts: Counter[str] = Counter()
-        for (name, state), count in counted.items():
-            if job in ("", name):
-                counts.update({key: count for key, states in _FILTERS.items() if not states or state in states})
+        counts = Counter(statistics.executions_by_status(self.batch.repository, job or None))
         with self.batch.repository.read() as connection:
             now = timeline.clock(connection)
         return {
             "records": [execution.record for execution in found[:PAGE_SIZE]],
             "more": len(found) > PAGE_SIZE,
-            "jobs": sorted({*self.batch.jobs, *(name for name, _ in counted), job} - {""}),
-            "counts": {key: counts[key] for key in _FILTERS},
+            "jobs": sorted({*self.batch.jobs, *statistics.job_names(self.batch.repository), job} - {""}),
+            "counts": {key: sum(counts[state] for state in states or Status) for key, states in _FILTERS.items()},
             "now": now,
         }
 

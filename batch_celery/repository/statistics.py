@@ -23,8 +23,21 @@ _OVERLAP = timedelta(minutes=1)
 _PAGE = 500
 
 
-def executions_by_status(repository: Repository) -> dict[tuple[str, str], int]:
-    """By job and status."""
+def job_names(repository: Repository) -> list[str]:
+    """Of the jobs that have any history."""
+    with repository.read() as connection:
+        return list(connection.scalars(sa.select(executions.c.job_name).distinct()))
+
+
+def executions_by_status(repository: Repository, job_name: str | None) -> dict[str, int]:
+    query = sa.select(executions.c.status, sa.func.count()).group_by(executions.c.status)
+    with repository.read() as connection:
+        rows = connection.execute(query if job_name is None else query.where(executions.c.job_name == job_name))
+        return {status: count for status, count in rows}
+
+
+def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str], int]:
+    """Slower than the above, since no index has both."""
     keys = (executions.c.job_name, executions.c.status)
     with repository.read() as connection:
         rows = connection.execute(sa.select(*keys, sa.func.count()).group_by(*keys))

@@ -84,6 +84,13 @@ def test_rows_that_commit_out_of_order_are_each_read_once(batch, db):
     assert tail.read(["event"]) == []
 
 
+def test_closing_the_batch_does_not_deafen_a_listener(sqlite_batch, monitor):
+    with monitor(sqlite_batch.app) as events:
+        sqlite_batch.close()
+        send(sqlite_batch.app, "afterwards")
+        assert wait_until(lambda: events)[0]["type"] == "afterwards"
+
+
 def test_events_that_nobody_reads_are_not_stored(batch):
     send(batch.app, "task-counted", 10)
     batch.close()

@@ -1,0 +1,67 @@
+import os
+import time
+from pathlib import Path
+
+from celery import Celery
+
+from batch_celery import Batch, Chunk, Flow, Partitioned, Skip, tasklet
+from batch_celery.model.items import Reader
+
+app = Celery("watched", broker=os.environ.get("CELERY_BROKER_URL", "batch://"))
+batch = Batch(app)
+
+ITEMS = 100_000
+
+
+class Numbers(Reader):
+    """Trickles until there is a file named `hurry`."""
+
+    def open(self, ctx, checkpoint):
+        self.last = checkpoint or 0
+
+    def read(self):
+        if self.last % 1000 == 0 and not Path("hurry").exists():
+            time.sleep(0.4)
+        if self.last == ITEMS:
+            return None
+        self.last += 1
+        return self.last
+
+    def checkpoint(self):
+        return self.last
+
+    def progress(self):
+        return self.last / ITEMS
+
+
+@tasklet
+def prepare(ctx):
+    pass
+
+
+@tasklet
+def explode(ctx):
+    raise ZeroDivisionError(ctx.params.get("message", "no sums today"))
+
+
+def check(item):
+    if item == 3:
+        raise ValueError("three is odd")
+    return item
+
+
+def discard(items, ctx):
+    pass
+
+
+load = Chunk(
+    "load",
+    reader=lambda ctx: range(10),
+    resume="count",
+    processor=check,
+    writer=discard,
+    skip=Skip(ValueError, limit=5),
+)
+batch.job("trickle", Flow(prepare, Chunk("count", reader=Numbers(), writer=discard, size=1000)))
+batch.job("split", Partitioned(load, partitioner=lambda ctx, grid_size: {"north": {}, "south": {}}))
+batch.job("broken", Flow(prepare, explode))

@@ -1,0 +1,124 @@
+"""Flower as a process and in this one, and a browser."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import os
+import re
+import sys
+import threading
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from selenium import webdriver
+from tornado.web import RequestHandler
+
+from tests.support.processes import ROOT, Process
+from tests.support.servers.base import HOST, Port, find_program
+from tests.support.waiting import wait_until
+
+
+class Response(NamedTuple):
+    status: int
+    headers: http.client.HTTPMessage
+    text: str
+
+
+class Site:
+    """Follows no redirect and keeps no cookie."""
+
+    def __init__(self, port):
+        self.port, self.url = port, f"http://{HOST}:{port}"
+
+    def request(self, method, path, headers=None, body=None):
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=60)) as connection:
+            connection.request(method, path, body, headers or {})
+            response = connection.getresponse()
+            return Response(response.status, response.headers, response.read().decode(errors="replace"))
+
+    def get(self, path, headers=None):
+        return self.request("GET", path, headers)
+
+    def page(self, path, headers=None):
+        response = self.get(path, headers)
+        assert response.status == 200, response.text
+        return response.text
+
+    def post(self, path, headers=None, *, token=True):
+        """With `token`, as a form on one of the pages would."""
+        headers = {"Content-Type": "application/x-www-form-urlencoded", **(headers or {})}
+        headers["Cookie"] = "; ".join(filter(None, ["_xsrf=abcd", headers.get("Cookie")]))
+        return self.request("POST", path, headers, "_xsrf=abcd" if token else "")
+
+    def json(self, path):
+        return json.loads(self.page(path))
+
+    def metrics(self):
+        return {name: float(value) for name, value in re.findall(r"^(batch_.*) (\S+)$", self.page("/metrics"), re.M)}
+
+
+@contextlib.contextmanager
+def flower_process(folder, env, *args, app="tests.flower.app"):
+    """`celery -A APP flower`, with its API open."""
+    with Port() as port:
+        command = [sys.executable, "-m", "celery", "-A", app, "flower", f"--address={HOST}", f"--port={port}", *args]
+        env = os.environ | {"PYTHONPATH": str(ROOT), "FLOWER_UNAUTHENTICATED_API": "true"} | env
+        process = Process(command, folder / f"flower-{port}.log", env=env, cwd=folder)
+        site = Site(port)
+        site.process = process
+        try:
+            wait_until(lambda: "Visit me" in process.log() or not process.running, what="Flower to start")
+            assert process.running, process.log()
+            yield site
+        finally:
+            process.kill()
+            print(process.log())
+
+
+@contextlib.contextmanager
+def flower_thread(app, **given):
+    """Flower's web application alone, which starts much sooner. It captures no events."""
+    from flower.app import Flower
+    from flower.options import default_options
+    from flower.urls import settings
+
+    options = SimpleNamespace(**{name.replace("-", "_"): value for name, value in default_options.items()})
+    vars(options).update(address=HOST, port=0, **given)
+    running = SimpleNamespace(site=None)
+    RequestHandler._template_loaders.clear()  # Tornado keeps them for the process, which in real use has one Flower.
+
+    async def serve():
+        flower = Flower(capp=app, options=options, **settings)
+        running.loop, running.stop = asyncio.get_running_loop(), asyncio.Event()
+        running.site = Site(flower.start_http_server())
+        await running.stop.wait()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    thread.start()
+    wait_until(lambda: running.site or not thread.is_alive(), what="Flower to start")
+    try:
+        yield running.site
+    finally:
+        running.loop.call_soon_threadsafe(running.stop.set)
+        thread.join()
+
+
+def chromium():
+    """A headless browser that can resolve no name, so it reaches nothing but the loopback address."""
+    options = webdriver.ChromeOptions()
+    options.binary_location = str(find_program("chromium", "chromium"))
+    service = webdriver.ChromeService(str(find_program("chromedriver", "chromium-driver")))
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    for flag in [*flags.split(), "disable-sync", "disable-dev-shm-usage", "window-size=1400,1000"]:
+        options.add_argument(f"--{flag}")
+    options.add_argument(f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}")
+    if os.geteuid() == 0:  # Chromium will not start its sandbox as root.
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    return webdriver.Chrome(options, service)
+
+
+def text_of(page):
+    """Roughly what a reader sees, still escaped."""
+    return " ".join(re.sub(r"<[^>]*>", " ", page.partition('id="batch-content"')[2]).split())
