@@ -1,17 +1,17 @@
 """Readers and writers."""
 
-from batch_celery.items.columns import UnfitValue
 from batch_celery.items.composite import MultiWriter, RoutingWriter
-from batch_celery.items.csv_reader import CsvReader
-from batch_celery.items.file_partitioners import byte_ranges, one_per_file
-from batch_celery.items.file_writers import CsvWriter, JsonLinesWriter
-from batch_celery.items.fixed_width_reader import FixedWidthReader
-from batch_celery.items.jsonl_reader import JsonLinesReader
-from batch_celery.items.orm_writer import OrmWriter
+from batch_celery.items.files.csv_reader import CsvReader
+from batch_celery.items.files.file_partitioners import byte_ranges, one_per_file
+from batch_celery.items.files.file_writers import CsvWriter, JsonLinesWriter
+from batch_celery.items.files.fixed_width_reader import FixedWidthReader
+from batch_celery.items.files.jsonl_reader import JsonLinesReader
 from batch_celery.items.paged import PagedReader
-from batch_celery.items.partitioners import date_ranges, in_range, key_ranges
-from batch_celery.items.sql_reader import SqlReader
-from batch_celery.items.table_writer import TableWriter
+from batch_celery.items.sql.columns import UnfitValue
+from batch_celery.items.sql.orm_writer import OrmWriter
+from batch_celery.items.sql.partitioners import date_ranges, in_range, key_ranges
+from batch_celery.items.sql.sql_reader import SqlReader
+from batch_celery.items.sql.table_writer import TableWriter
 from batch_celery.model.items import BadRecord, BatchReader, Origin, Reader, Writer
 
 __all__ = [

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import csv, types
 
-from batch_celery.items.columns import TargetColumn
+from batch_celery.items.sql.columns import TargetColumn
 from batch_celery.items.values import TYPES
 
 _BLOCK_ROWS = 4096  # The server takes one block while the next is being formatted.

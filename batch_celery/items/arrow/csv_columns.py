@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.layouts import Faults
-from batch_celery.items.rows import Shape
-from batch_celery.items.text_columns import Columns
+from batch_celery.items.files.layouts import Faults
+from batch_celery.items.files.rows import Shape
+from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.values import Formats
 
 _KINDS: list[tuple[Callable[[Any], bool], type]] = [

@@ -12,10 +12,10 @@ from pyarrow import csv
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.arrow.csv_columns import ArrowColumns, row_type
-from batch_celery.items.csv_header import Header
-from batch_celery.items.csv_reader import CsvReader, _CsvLayout
-from batch_celery.items.layouts import Block, Faults, Layout, read_blocks
-from batch_celery.items.text_files import Paths, TextFile
+from batch_celery.items.files.csv_header import Header
+from batch_celery.items.files.csv_reader import CsvReader, _CsvLayout
+from batch_celery.items.files.layouts import Block, Faults, Layout, read_blocks
+from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.model.items import BatchReader, Late
 
 _BLOCK_SIZE = 1 << 21

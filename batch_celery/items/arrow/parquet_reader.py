@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from batch_celery.errors import InputError
-from batch_celery.items import fingerprints
-from batch_celery.items.partitioners import numbered
-from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.items.files import fingerprints
+from batch_celery.items.files.text_files import Paths, TextFile, find_files
+from batch_celery.items.sql.partitioners import numbered
 from batch_celery.model.items import BatchReader, Late, Origin, resolve
 
 if TYPE_CHECKING:

@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.layouts import Block, Faults, Layout, Places, count_lines, read_blocks
-from batch_celery.items.rows import RowType, Shape
-from batch_celery.items.spans import Span, framing, survey
-from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.items.files.layouts import Block, Faults, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.rows import RowType, Shape
+from batch_celery.items.files.spans import Span, framing, survey
+from batch_celery.items.files.text_files import Paths, TextFile, find_files
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.items import BadRecord, Late, Origin, Reader, resolve
 

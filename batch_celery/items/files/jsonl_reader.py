@@ -9,11 +9,11 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from batch_celery.items.file_reader import MAX_RECORD_SIZE, FileReader
-from batch_celery.items.layouts import Faults, Layout
-from batch_celery.items.rows import Field, RowType, Shape
-from batch_celery.items.text_columns import as_fault, build_all
-from batch_celery.items.text_files import Paths, TextFile
+from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
+from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.rows import Field, RowType, Shape
+from batch_celery.items.files.text_columns import as_fault, build_all
+from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.items.values import Formats, parser
 from batch_celery.model.items import Late
 

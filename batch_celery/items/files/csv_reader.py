@@ -7,13 +7,13 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.csv_header import Header, HeaderOptions
-from batch_celery.items.csv_syntax import is_blank
-from batch_celery.items.file_reader import MAX_RECORD_SIZE, FileReader
-from batch_celery.items.layouts import Faults, Layout
-from batch_celery.items.rows import RowType
-from batch_celery.items.text_columns import Columns
-from batch_celery.items.text_files import Paths, TextFile, find_files
+from batch_celery.items.files.csv_header import Header, HeaderOptions
+from batch_celery.items.files.csv_syntax import is_blank
+from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
+from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.rows import RowType
+from batch_celery.items.files.text_columns import Columns
+from batch_celery.items.files.text_files import Paths, TextFile, find_files
 from batch_celery.items.values import Formats
 from batch_celery.model.items import Late
 

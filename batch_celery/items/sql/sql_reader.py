@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.keyset import Keyset, to_stored
-from batch_celery.items.partitioners import in_range, numbered, quantiles
-from batch_celery.items.selects import is_entity, source_columns
+from batch_celery.items.sql.keyset import Keyset, to_stored
+from batch_celery.items.sql.partitioners import in_range, numbered, quantiles
+from batch_celery.items.sql.selects import is_entity, source_columns
 from batch_celery.model.items import Late, Origin, Reader, resolve
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.columns import TargetColumn
+from batch_celery.items.sql.columns import TargetColumn
 from batch_celery.items.values import Formats
 
 

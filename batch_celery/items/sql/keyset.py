@@ -13,7 +13,7 @@ from sqlalchemy.sql import visitors
 from sqlalchemy.types import UserDefinedType
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.selects import Key, as_subquery, combines_rows, identifying_columns, sources, to_key
+from batch_celery.items.sql.selects import Key, as_subquery, combines_rows, identifying_columns, sources, to_key
 
 
 class Raw(UserDefinedType[Any]):

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any
 
 from batch_celery.errors import InputError
-from batch_celery.items.layouts import Faults
-from batch_celery.items.rows import Field, Shape, reason
+from batch_celery.items.files.layouts import Faults
+from batch_celery.items.files.rows import Field, Shape, reason
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.file_reader import FileReader
-from batch_celery.items.text_files import Paths, find_files
+from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.text_files import Paths, find_files
 from batch_celery.model.items import Late
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.files.staged_file import StagedFile, partition_path
 from batch_celery.items.mappings import as_mappings, as_rows
-from batch_celery.items.staged_file import StagedFile, partition_path
 from batch_celery.model.items import Late, Writer, resolve
 
 if TYPE_CHECKING:

@@ -7,11 +7,11 @@ from operator import itemgetter
 from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.file_reader import MAX_RECORD_SIZE, FileReader
-from batch_celery.items.layouts import Faults, Layout
-from batch_celery.items.rows import RowType
-from batch_celery.items.text_columns import Columns
-from batch_celery.items.text_files import Paths, TextFile
+from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
+from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.rows import RowType
+from batch_celery.items.files.text_columns import Columns
+from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.items.values import Formats
 from batch_celery.model.items import Late
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from batch_celery.errors import InputError
-from batch_celery.items.csv_syntax import Record, Syntax
-from batch_celery.items.rows import Shape
-from batch_celery.items.text_files import HEAD_SIZE, TextFile
+from batch_celery.items.files.csv_syntax import Record, Syntax
+from batch_celery.items.files.rows import Shape
+from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
-from batch_celery.items.text_files import TextFile
+from batch_celery.items.files.text_files import TextFile
 
 Faults: TypeAlias = dict[int, Exception]
 """What is wrong with a block's records, by their index. Such a record keeps its place among the items."""

@@ -12,7 +12,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from batch_celery.items.columns import TargetColumn, Values
+from batch_celery.items.sql.columns import TargetColumn, Values
 
 _DATA = "batch_copy_data"
 _BLOCK_ROWS = 1000  # The server takes one block while the next is being formatted.

@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from batch_celery.errors import InputError
-from batch_celery.items import fingerprints
-from batch_celery.items.layouts import Block, Layout, Places, read_blocks
-from batch_celery.items.text_files import TextFile
+from batch_celery.items.files import fingerprints
+from batch_celery.items.files.layouts import Block, Layout, Places, read_blocks
+from batch_celery.items.files.text_files import TextFile
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.keyset import bind_stored, check_comparable, raw, to_stored
+from batch_celery.items.sql.keyset import bind_stored, check_comparable, raw, to_stored
 from batch_celery.items.values import parser
 from batch_celery.model.items import Late, resolve
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from batch_celery.items.layouts import line_start
+from batch_celery.items.files.layouts import line_start
 
 _limit_lock = threading.Lock()
 

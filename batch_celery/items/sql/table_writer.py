@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from batch_celery.errors import StepError
-from batch_celery.items.columns import TargetColumn, UnfitValue, Values
 from batch_celery.items.mappings import Record, as_mappings, is_batch
-from batch_celery.items.postgres_copy import Copier
-from batch_celery.items.target import Target
-from batch_celery.items.upsert import Upsert
+from batch_celery.items.sql.columns import TargetColumn, UnfitValue, Values
+from batch_celery.items.sql.postgres_copy import Copier
+from batch_celery.items.sql.target import Target
+from batch_celery.items.sql.upsert import Upsert
 from batch_celery.items.values import Formats
 from batch_celery.model.items import Late, Writer, resolve
 
