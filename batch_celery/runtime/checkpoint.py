@@ -26,6 +26,7 @@ class Checkpoint:
     """The size planned for the next chunk."""
     keyed: bool = False
     """User code relies on `idempotency_key`, so a chunk that is repeated must end where it did before."""
+    has_written: bool = False
 
     planned: bool = False
     child_params: dict[str, Any] | None = None

@@ -24,11 +24,16 @@ def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
     source = step.reader if isinstance(step.reader, Reader) else step.reader(ctx)
     if isinstance(source, Reader):
         return copy.copy(source)
-    if not isinstance(source, Iterable):
+    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
         raise DefinitionError(
-            f"The reader of step {step.name!r} must give a Reader or an iterable, but gave {source!r:.80}."
+            f"The reader of step {step.name!r} must give a Reader or an iterable of items, but gave {source!r:.80}."
         )
     step.check_resume()
+    if step.resume == "count" and isinstance(source, set | frozenset):
+        raise DefinitionError(
+            f"The reader of step {step.name!r} gave a set, whose order differs between processes, so resume='count' "
+            "would lose some items and repeat others. Use sorted()."
+        )
     return IterableReader(source, counts=step.resume == "count")
 
 
@@ -79,6 +84,7 @@ class ChunkLoop:
         if chunk.taken or run.told_to_stop:
             checkpoint.consumed += chunk.taken
             checkpoint.has_skipped |= bool(skipped)
+            checkpoint.has_written |= bool(chunk.counts.written)
             if self.step.size is None:
                 checkpoint.size = pacing.next_size(size, chunk.taken, self.slices.elapsed())
             chunk.counts.commits, chunk.counts.retries, self.tolerance.retries = 1, self.tolerance.retries, 0
@@ -90,8 +96,13 @@ class ChunkLoop:
         while chunk.taken < size and not chunk.at_end:
             before = chunk.taken
             chunk.take(size - before if whole else min(self.slices.size, size - before))
-            if self.slices.lap(chunk.taken - before) and self.step.size is None and not self.unit_run.checkpoint.keyed:
+            if self.slices.lap(chunk.taken - before) and self._may_end_early():
                 return
+
+    def _may_end_early(self) -> bool:
+        """The clock ends a repeated chunk elsewhere, which is safe only if nothing relies on `idempotency_key`."""
+        checkpoint = self.unit_run.checkpoint
+        return self.step.size is None and not checkpoint.keyed and (self.writer.sql_only or checkpoint.has_written)
 
     def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
         run = self.unit_run

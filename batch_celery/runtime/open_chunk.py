@@ -106,6 +106,7 @@ class OpenChunk:
 
     def _write(self, items: Any, piece: str) -> None:
         self.run.piece = f"{self._first}-{piece}"
+        _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
         try:
             self.writer.write(items)

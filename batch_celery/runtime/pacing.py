@@ -5,15 +5,14 @@ import time
 MOST_ITEMS = 10_000
 MOST_SECONDS = 1.0
 
-_FIRST_CHUNK = 20
 _MOST_SLICE = 500
 _SLICE_SECONDS = 0.05
 _GROWTH = 25
 
 
 def first_size(*, trusted_writer: bool) -> int:
-    """A write cannot be cut short, so a writer whose speed is unknown starts with little."""
-    return MOST_ITEMS if trusted_writer else _FIRST_CHUNK
+    """A write cannot be cut short, so a writer whose speed is unknown starts with one item."""
+    return MOST_ITEMS if trusted_writer else 1
 
 
 def next_size(planned: int, taken: int, seconds: float) -> int:

@@ -61,6 +61,7 @@ class StepTransaction:
 
             mode: Any = "create_savepoint" if self.transactional else "rollback_only"
             self._session = Session(connection, join_transaction_mode=mode, expire_on_commit=False)
+            sa.event.listen(self._session, "after_transaction_create", self._session_used)
         return self._session
 
     @property
@@ -94,12 +95,13 @@ class StepTransaction:
             restore()
         if self._began_in_attempt:
             self.rollback()
-        elif self._saved:
+        else:
             try:
                 if self._session is not None:
                     self._session.rollback()
-                self._execute(f"ROLLBACK TO SAVEPOINT {_SAVEPOINT}")
-                self._execute(f"RELEASE SAVEPOINT {_SAVEPOINT}")
+                if self._saved:
+                    self._execute(f"ROLLBACK TO SAVEPOINT {_SAVEPOINT}")
+                    self._execute(f"RELEASE SAVEPOINT {_SAVEPOINT}")
             except SQLAlchemyError:
                 self.broken = True  # MySQL answers a deadlock by rolling everything back.
                 raise
@@ -181,6 +183,10 @@ class StepTransaction:
         elif self._attempting and not (self._saved or self._began_in_attempt):
             self._execute(f"SAVEPOINT {_SAVEPOINT}")
             self.touched = self._saved = True
+
+    def _session_used(self, *event: Any) -> None:
+        # Adding or changing an object sends no SQL yet, and may go through a session that user code has kept.
+        self.touched |= self._attempting
 
     def _flush(self) -> None:
         if self._session is not None and self._session.in_transaction():
