@@ -46,7 +46,7 @@ class LaunchTask(Task):  # type: ignore[misc]
 
 
 def register(batch: Batch) -> None:
-    def launch(task: LaunchTask, job: str, params: str = "{}", new: bool = False, computed: str | None = None) -> int:
+    def launch(task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None) -> int:
         if computed is not None:
             params = _encode(_job(batch, job), _computed(_job(batch, job), computed)())
         return _launch(batch, task.request.id or str(uuid.uuid4()), job, params, new)
@@ -64,10 +64,10 @@ def signature(job: Job, params: Any, *, new: bool) -> Signature:
     return Signature(NAME, kwargs={"job": job.name, "new": new, **given}, immutable=True, app=job.batch.app)
 
 
-def _launch(batch: Batch, task_id: str, job: str, params: str, new: bool) -> int:
-    if job not in batch.jobs:
-        return batch.launch(job, codec.loads(params), new=new).id
-    request = batch.jobs[job].request(codec.loads(params), new=False)
+def _launch(batch: Batch, task_id: str, job: str, params: Any = None, new: bool = False) -> int:
+    # A signature carries its own JSON, so that dates keep their type. A schedule that was typed in has a plain dict.
+    params = codec.loads(params) if isinstance(params, str) else params
+    request = batch.request(job, params, new=False)
     if not new:
         return batch.launcher.launch(request)
     try:

@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -111,11 +112,14 @@ class ParamsModel:
         """Validate and convert what a launch was given."""
         if given is None:
             given = {}
-        elif self.model is not None and isinstance(given, self.model):
-            given = {name: getattr(given, name) for name in self.fields}
-        if not isinstance(given, Mapping):
+        if self.model is not None and isinstance(given, self.model):
+            # A pydantic model has been through its validators. A dataclass holds whatever it was given.
+            held = {name: getattr(given, name) for name in self.fields}
+            values = self._values(given, ()) if isinstance(given, BaseModel) else self._convert(held)
+        elif isinstance(given, Mapping):
+            values = dict(given) if self.model is None else self._convert(given)
+        else:
             raise InvalidParameters(f"The parameters of job {self.job_name!r} must be a dict, but are {given!r:.80}.")
-        values = dict(given) if self.model is None else self._convert(given)
         try:
             values = codec.loads(codec.dumps(values, "params", limits.PARAMS_BYTES))
         except NotStorable as error:
@@ -151,7 +155,16 @@ class ParamsModel:
         except ValidationError as error:
             problems = "; ".join(_explain(problem) for problem in error.errors())
             raise InvalidParameters(redact(f"Job {self.job_name!r}: {problems}. {self._takes}")) from None
-        return {name: _plain(getattr(checked, name)) for name in self.fields}
+        return self._values(checked, given)
+
+    def _values(self, checked: Any, converted: Container[str]) -> dict[str, Any]:
+        """Pydantic leaves defaults as they are written, so `rate: float = 1` and rate=1.0 would be two instances."""
+        values = {name: getattr(checked, name) for name in self.fields}
+        for name, field in self.fields.items():
+            if name not in converted and values[name] is not None and type(values[name]) is not field.annotation:
+                with suppress(ValidationError):
+                    values[name] = TypeAdapter(field.annotation).validate_python(values[name])
+        return {name: _plain(value) for name, value in values.items()}
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:
