@@ -117,6 +117,8 @@ class JobStep(Step):
         super().__post_init__()
         if not hasattr(self.job, "graph"):
             raise DefinitionError(f"JobStep {self.name!r} takes what batch.job() returns, but got {self.job!r}.")
+        if callable(self.params):
+            self._check_function("params", self.params, "ctx")
 
 
 def as_flow(node: FlowNode) -> Flow:

@@ -60,9 +60,13 @@ class Partitioned(Step):
         check_count(self.grid_size, f"The grid_size of step {self.name!r}")
         if self.partitioner is None and isinstance(self.step, Tasklet):
             raise DefinitionError(f"Step {self.name!r} has no reader to split its input. Give it a partitioner=.")
-        for option in ("partitioner", "placement", "aggregate"):
+        for option, *takes in (
+            ("partitioner", "ctx", "grid_size"),
+            ("placement", "nodes"),
+            ("aggregate", "ctx", "partitions"),
+        ):
             if (function := getattr(self, option)) is not None:
-                self._check_function(option, function)
+                self._check_function(option, function, *takes)
         if self.placement is not None and self.handler == BROKER:
             raise DefinitionError(
                 f"Step {self.name!r} has a placement, but a broker decides for itself where messages go. "

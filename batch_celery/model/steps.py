@@ -84,15 +84,23 @@ class Step:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def _check_function(self, option: str, function: object) -> None:
+    def _check_function(self, option: str, function: object, *takes: str) -> None:
         if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise DefinitionError(
                 f"The {option} of step {self.name!r} must be an ordinary function, but is {function!r}. "
                 "Call async code with asyncio.run()."
             )
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*takes)
+        except ValueError:
+            pass  # A built-in that does not tell.
+        except TypeError as error:
+            raise DefinitionError(
+                f"The {option} of step {self.name!r} must take ({', '.join(takes)}), but does not: {error}."
+            ) from None
 
-    def _check_action(self, option: str, function: object) -> None:
-        self._check_function(option, function)
+    def _check_action(self, option: str, function: object, *takes: str) -> None:
+        self._check_function(option, function, *takes)
         if inspect.isgeneratorfunction(function):
             raise DefinitionError(
                 f"The {option} of step {self.name!r} is a generator, so calling it would run nothing. "
@@ -113,7 +121,7 @@ class Tasklet(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_action("function", self.fn)
+        self._check_action("function", self.fn, "ctx")
 
 
 @dataclass(frozen=True, repr=False)
@@ -131,7 +139,7 @@ class Decider(Step):
                     f"Decider {self.name!r} leaves no step execution, so {option}= would do nothing. "
                     "Leave it out, or use a tasklet that returns an exit code."
                 )
-        self._check_action("function", self.fn)
+        self._check_action("function", self.fn, "ctx")
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,11 +163,11 @@ class Chunk(Step):
                     f"The reader of step {self.name!r} must be a Reader or a function of ctx, but is a "
                     f"{type(self.reader).__name__}. For an iterable, write reader=lambda ctx: items, resume='count'."
                 )
-            self._check_function("reader", self.reader)
+            self._check_function("reader", self.reader, "ctx")
         if not isinstance(self.writer, Writer):
-            self._check_action("writer", self.writer)
+            self._check_action("writer", self.writer, "items", "ctx")
         if self.processor is not None:
-            self._check_action("processor", self.processor)
+            self._check_action("processor", self.processor, "item")
         check_count(self.size, f"The size of step {self.name!r}")
         for option, kind in (("skip", Skip), ("retry", Retry)):
             if not isinstance(value := getattr(self, option), kind | None):

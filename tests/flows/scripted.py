@@ -25,6 +25,6 @@ def follow(outcomes, default):
 
 
 def ran(execution):
-    """The job's status and its steps, as in "FAILED: a b!". A step that failed has !, one abandoned ~, one stopped ^."""
+    """The job's status and its steps, as in "FAILED: a b!", where ! is failed, ~ abandoned and ^ stopped."""
     marks = {"COMPLETED": "", "FAILED": "!", "ABANDONED": "~", "STOPPED": "^"}
     return " ".join([f"{execution.status}:", *(each.name + marks[each.status] for each in execution.steps)])
