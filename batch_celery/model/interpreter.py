@@ -7,72 +7,14 @@ lanes, and is as far as an abort reaches.
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
 
-from batch_celery.model.graph import Graph, GraphNode, Transition
+from batch_celery.model.graph import Graph, GraphNode, Transition, in_parallel
 from batch_celery.model.patterns import matches
+from batch_celery.model.position import Lane, Position, Result, StepRecord
 from batch_celery.model.status import NOOP, Status, combine, worst
 
 JOB = "job"
 """The scope of the job's own flow."""
-
-
-class StepRecord(TypedDict):
-    """The latest execution of a step in the instance."""
-
-    status: str
-    exit_code: str
-    starts: int
-    unused: int
-    """Starts that were stopped while still queued, which do not count against `start_limit`."""
-    visit: int
-    """Shared by the executions that continue one another's work."""
-    run: int
-    before_handling: NotRequired["StepRecord | None"]
-    """Present if this execution was a failure handler's: the latest one that was not."""
-
-
-class Result(TypedDict):
-    """How a lane finished."""
-
-    status: str
-    aborted: NotRequired[bool]
-    cause: NotRequired[str | None]
-    """The step whose failure led here."""
-    lost: NotRequired[bool]
-    problem: NotRequired[list[str]]
-    """The type and message of an error in the flow itself."""
-
-
-class Lane(TypedDict):
-    scope: str
-    flow: int
-    node: str
-    parent: str | None
-    previous: str | None
-    """The step that going on would abandon, if it failed."""
-    last: str | None
-    """The step that `ctx.previous` shows."""
-    handler: bool
-    open: NotRequired[int]
-    results: NotRequired[dict[str, Result]]
-    """By the id of the inner lane."""
-    failing: NotRequired[Result]
-    """The result that waits for a `fail(after=)` handler."""
-
-
-class Position(TypedDict):
-    run: int
-    steps: dict[str, StepRecord]
-    halted: dict[str, int]
-    """Each `stop` that has halted the instance, with the first run in which it did."""
-    passed: list[str]
-    lanes: dict[str, Lane]
-    lane_count: int
-    endings: dict[str, dict[str, str]]
-    worked: bool
-    questions: int
-    """How often deciders and job listeners have been called in the instance."""
 
 
 @dataclass(frozen=True)
@@ -100,21 +42,6 @@ class Finish:
 
 
 Action = Start | Abandon | Finish
-
-
-def next_position(earlier: Position | None) -> Position:
-    """The position of a new execution. It holds only history: a restart walks the flow again from its start."""
-    return Position(
-        run=earlier["run"] + 1 if earlier else 1,
-        steps=earlier["steps"] if earlier else {},
-        halted=earlier["halted"] if earlier else {},
-        passed=[],
-        lanes={},
-        lane_count=0,
-        endings={},
-        worked=False,
-        questions=earlier["questions"] if earlier else 0,
-    )
 
 
 class Walk:
@@ -193,9 +120,10 @@ class Walk:
             if node["kind"] != "step":
                 return self._fork(lane_id, node["flows"], previous=lane["previous"], handler=lane["handler"])
             self._abandon_previous(lane)
+            self.position["reached"] += 1
             if (record := self._done(lane, name)) is None:
                 return self._start(lane_id, name)
-            record["run"] = self.position["run"]
+            record["run"], record["order"] = self.position["run"], self.position["reached"]
             lane["previous"], lane["last"] = None, name
             if not self._route(lane_id, record["exit_code"], Result(status=record["status"])):
                 return None
@@ -206,7 +134,7 @@ class Walk:
         # Having run as a handler does not stand in for the step's own place in the flow.
         record = latest.get("before_handling", latest) if latest else None
         # A handler reports every failure, and a loop does its work on every pass after the first.
-        if record is None or lane["handler"] or record["run"] == self.position["run"]:
+        if record is None or lane["handler"] or record["run"] == self.position["run"] or "stale" in record:
             return None
         repeats = self.graph["steps"][name].get("allow_start_if_complete", False)
         done = record["status"] == Status.ABANDONED or (record["status"] == Status.COMPLETED and not repeats)
@@ -225,13 +153,24 @@ class Walk:
         # A loop back to a failed step also resumes it: starting afresh would write its committed rows again.
         resumes = record is not None and record["status"] not in (Status.COMPLETED, Status.STARTED)
         visit += not resumes
+        run, order = self.position["run"], self.position["reached"]
+        if record is not None and record["run"] == run and "stale" not in record and not self.lanes[lane_id]["handler"]:
+            self._begin_pass(name, record)
         self.steps[name] = StepRecord(
-            status="STARTED", exit_code="", starts=starts + 1, unused=unused, visit=visit, run=self.position["run"]
+            status="STARTED", exit_code="", starts=starts + 1, unused=unused, visit=visit, run=run, order=order
         )
         if self.lanes[lane_id]["handler"] and (record is None or not resumes or "before_handling" in record):
             self.steps[name]["before_handling"] = record.get("before_handling", record) if record else None
         self.position["worked"] = True
         return self.actions.append(Start(lane_id, name, self.lanes[lane_id]["last"], starts + 1, visit, resumes))
+
+    def _begin_pass(self, name: str, first: StepRecord) -> None:
+        """A loop has come back to a step. If it is cut off now, the steps after that one still have this pass to do."""
+        specs = self.graph["steps"]
+        for other, record in self.steps.items():
+            later = record["run"] == first["run"] and record["order"] > first["order"]
+            if later and not in_parallel(specs[other], specs[name]):
+                record["stale"] = first["run"]
 
     def _fork(self, lane_id: str, flows: list[int], *, previous: str | None, handler: bool) -> None:
         lane = self.lanes[lane_id]
@@ -327,6 +266,11 @@ class Walk:
         exit_code = status.value if result.get("aborted") else noted.get(status, status.value)
         if scope == JOB and not self.position["worked"] and status is not Status.FAILED:
             exit_code = combine(exit_code, NOOP)
+        if scope == JOB and not (self.stopping or result.get("lost")):
+            # After an ending of the flow's own, Spring Batch's rule holds: the latest execution counts, of any pass.
+            for record in self.steps.values():
+                if record.get("stale") == self.position["run"]:
+                    del record["stale"]
         self.actions.append(Finish(scope, status, exit_code, result))
 
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from batch_celery.errors import NotFound, StateConflict
 from batch_celery.model import codec, limits
 from batch_celery.model.graph import Graph, in_parallel
-from batch_celery.model.interpreter import Position
+from batch_celery.model.position import Position
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository import definitions

@@ -12,10 +12,10 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, ConfigurationError, DefinitionChanged, NotRestartable
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
-from batch_celery.model.interpreter import Position, next_position
 from batch_celery.model.params import CheckedParams
+from batch_celery.model.position import Position, next_position
 from batch_celery.model.status import EXECUTING, Status
-from batch_celery.repository import advance, definitions, migrate, schema
+from batch_celery.repository import advance, definitions, migrate, schema, watching
 from batch_celery.repository.columns import new_id, now, upsert
 from batch_celery.repository.executions import lock
 from batch_celery.repository.faults import is_disconnect
@@ -75,6 +75,8 @@ def launch(change: Change, request: Launch) -> int:
     except IntegrityError:
         # Only a caller's own transaction, reading from an old snapshot, gets this far.
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
+    if last is not None:
+        watching.tell_status(change, request.job_name, instance.id, execution_id, Status.STARTING, EXECUTING)
     advance.begin_job(lock(change, execution_id, None))
     return execution_id
 
@@ -147,6 +149,12 @@ def _check(change: Change, request: Launch, purged_as: str | None, last: sa.Row[
             f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW}", last.id
         )
     earlier = definitions.load(change.repository, change.connection, last.definition_id)
+    if earlier.get("pipeline") != request.graph.get("pipeline"):
+        raise DefinitionChanged(
+            f"{what} cannot go on from execution {last.id}: its members, dependencies or triggers have changed. Put "
+            f"them back as they were until this instance has completed. {_NEW}",
+            last.id,
+        )
     if problem := _misfit(last.position, earlier, request.graph):
         raise DefinitionChanged(
             f"{what} cannot go on from execution {last.id}: {problem}. Put the step back as it was until this "
