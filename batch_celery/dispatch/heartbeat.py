@@ -48,6 +48,8 @@ class Heartbeat:
         return 0.0 if self._steady_since is None or self._has_gap(moment) else moment - self._steady_since
 
     def beat(self) -> float:
+        if not self.is_worker:  # A worker's search for work looks after the session.
+            self.session.renew()
         began = time.monotonic()
         status = NodeStatus.DRAINING if self.vitals.draining else NodeStatus.ACTIVE
         facts = self.facts() | {"status": status.value, "session_pid": self.session.pid}
@@ -80,6 +82,9 @@ class Heartbeat:
             log.warning("This node was taken for dead and its work was recovered. It joins again under a new id.")
         # Never the old id: what was claimed under that must stay disowned.
         node_id = uuid.uuid4().hex
+        if self.node_id is not None:
+            process = engines.process_of(self.node_id)
+            node_id = process + node_id[len(process) :]
         _ = self.repository.id
         self._lifeline.close()
         self._lifeline.enter_context(self.repository.lifelines.hold(node_id))

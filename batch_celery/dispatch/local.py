@@ -3,6 +3,7 @@
 import contextvars
 import os
 import socket
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
@@ -12,7 +13,7 @@ from batch_celery.dispatch.vitals import Vitals
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
-from batch_celery.repository import offers, recovery, stopping
+from batch_celery.repository import offers, recovery, reports, stopping
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.store import Repository
@@ -31,7 +32,6 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
     name = f"job.run@{socket.gethostname()}"
     with closing(Session(repository.main)) as session:
         heartbeat = Heartbeat(repository, name, Vitals(), session, _FACTS.copy, is_worker=False)
-        session.open()
         # In a context of its own, since beating tags the thread's connections.
         heartbeat.duty.start(contextvars.copy_context().run(heartbeat.beat))
         try:
@@ -40,6 +40,10 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
             execution_id = launch(host.owner.node_id)
             try:
                 _run_all(host)
+                # A pipeline may be waiting for another run, an operator or a time.
+                while reports.get(repository, execution_id).status.is_running:
+                    time.sleep(repository.settings.poll_interval)
+                    _run_all(host)
             except KeyboardInterrupt:
                 _stop(host, execution_id)
                 raise

@@ -1,16 +1,17 @@
 """Connections and transactions on one database."""
 
 import logging
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
-from batch_celery.errors import BatchError, RepositoryUnavailable
+from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
 from batch_celery.model.text import redact
 from batch_celery.repository import engines, forking
 from batch_celery.repository.columns import MYSQL
@@ -22,6 +23,7 @@ patience: ContextVar[float] = ContextVar("batch_patience", default=0.0)
 """For how many seconds this thread keeps trying to reach a database that is down."""
 
 _BEGIN = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "BEGIN ISOLATION LEVEL READ COMMITTED"}
+_MYSQL_USUAL = {"innodb_lock_wait_timeout": 3600, "idle_transaction_timeout": "DEFAULT"}
 _sqlite_writers: dict[tuple[int, sa.URL], sa.Connection] = {}
 
 
@@ -58,15 +60,20 @@ class Database:
                 connection.close()
 
     @contextmanager
-    def transaction(self, *, wait: bool = True) -> Iterator[sa.Connection]:
-        """Commit on leaving. With `wait=False`, a lock that stays held for a second or two raises `Busy`."""
+    def transaction(self, *, wait: bool = True, idle_limit: float | None = None) -> Iterator[sa.Connection]:
+        """Commit on leaving. With `wait=False`, a lock that stays held for a second or two raises `Busy`.
+
+        The server ends a transaction that is idle for `idle_limit` seconds, if it is PostgreSQL or MariaDB.
+        """
         with self.connect() as connection:
+            limits = self._limits(wait, idle_limit)
             try:
-                if self.is_mysql and not wait:
-                    connection.exec_driver_sql("SET SESSION innodb_lock_wait_timeout = 1")
                 self.begin(connection, wait=wait)
-                if self.is_postgresql and not wait:
-                    connection.exec_driver_sql("SET LOCAL lock_timeout = '1s'")
+                if self.is_mysql and limits:
+                    _set_session(connection, limits)
+                elif self.is_postgresql:
+                    for name, seconds in limits.items():
+                        connection.exec_driver_sql(f"SET LOCAL {name} = '{seconds}s'")
                 yield connection
                 self.commit(connection)
             except DBAPIError as error:
@@ -74,9 +81,9 @@ class Database:
                     raise Busy(f"Another process holds a lock in {self}.") from error
                 raise
             finally:
-                if self.is_mysql and not wait and not connection.invalidated:
+                if self.is_mysql and limits and not connection.invalidated:
                     self.rollback(connection)
-                    connection.exec_driver_sql("SET SESSION innodb_lock_wait_timeout = 3600")
+                    _set_session(connection, {name: _MYSQL_USUAL[name] for name in limits})
 
     def begin(self, connection: sa.Connection, *, wait: bool = True) -> None:
         writer = (threading.get_ident(), self.url)
@@ -127,12 +134,33 @@ class Database:
             with self.connect() as connection:
                 engines.evict(connection, node_id)
 
+    def uptime(self) -> float:
+        """Seconds since the server started."""
+        if self.is_sqlite:
+            return math.inf
+        query = "SHOW GLOBAL STATUS LIKE 'Uptime'"
+        if self.is_postgresql:
+            query = "SELECT extract(epoch FROM now() - pg_postmaster_start_time())"
+        with self.connect() as connection:
+            return float(connection.exec_driver_sql(query).one()[-1])
+
     def unavailable(self, error: DBAPIError) -> RepositoryUnavailable:
         reason = redact(str(error.orig)).strip().partition("\n")[0]
         remedy = "its folder exists and is writable" if self.is_sqlite else "the server is running"
         return RepositoryUnavailable(
             f"Cannot use the database {self}: {reason}. Check {self.setting}, and that {remedy}."
         )
+
+    def _limits(self, wait: bool, idle_limit: float | None) -> dict[str, int]:
+        """The server's names for these limits, and whole seconds."""
+        limits = {}
+        if not wait:
+            limits["lock_timeout" if self.is_postgresql else "innodb_lock_wait_timeout"] = 1
+        if idle_limit and self.is_postgresql:
+            limits["idle_in_transaction_session_timeout"] = math.ceil(idle_limit)
+        elif idle_limit and getattr(self.engine.dialect, "is_mariadb", False):
+            limits["idle_transaction_timeout"] = math.ceil(idle_limit)
+        return limits
 
     def _unlocked(self, connection: sa.Connection) -> None:
         writer = (threading.get_ident(), self.url)
@@ -146,8 +174,14 @@ class Database:
                 return self.engine.connect()
             except DBAPIError as error:
                 self._pause(error, deadline)
+            except TypeError as error:
+                raise ConfigurationError(f"{self.setting} has an option that its driver lacks: {error}.") from None
 
     def _pause(self, error: DBAPIError, deadline: float) -> None:
         if time.monotonic() >= deadline:
             raise self.unavailable(error) from None
         time.sleep(0.25)
+
+
+def _set_session(connection: sa.Connection, values: Mapping[str, object]) -> None:
+    connection.exec_driver_sql("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in values.items()))

@@ -109,8 +109,13 @@ def evict(connection: sa.Connection, node_id: str) -> None:
                     raise
 
 
+def process_of(node_id: str) -> str:
+    """The part of its id that a node keeps when it joins again. Its old steps may still be running, and take locks."""
+    return node_id[:24]
+
+
 def _tag(node_id: str | None) -> str:
-    return f"batch_celery:{node_id}:" if node_id else "batch_celery"
+    return f"batch_celery:{process_of(node_id)}:" if node_id else "batch_celery"
 
 
 def _set_up_sqlite(raw: sqlite3.Connection, _: Any) -> None:

@@ -1,25 +1,27 @@
 """Exactly once for a step whose data is in another database than the repository.
 
-That database holds one row for each piece of work, with the fence and the latest commit. The repository is told of
-each commit right afterwards, so it is at most one behind, and a new owner makes that one up before reading anything.
+That database holds one row for each unfinished piece of work, with the fence and the latest commit. The repository is
+told of each commit right afterwards, so it is at most one behind, and a new owner makes that up before it reads.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
 
-from batch_celery.errors import Superseded
+from batch_celery.errors import RepositoryUnavailable, Superseded
 from batch_celery.repository import migrate
 from batch_celery.repository.columns import TABLE_OPTIONS, Json, Timestamp, now, upsert
 from batch_celery.repository.database import Database
+from batch_celery.repository.faults import is_contention
 
 checkpoints = sa.Table(
     "batch_checkpoint",
     sa.MetaData(),
     sa.Column("step_key", sa.String(64), primary_key=True),
     sa.Column("fence", sa.BigInteger, nullable=False),
-    sa.Column("node_id", sa.String(64), nullable=False),
     sa.Column("last_commit", Json),
     sa.Column("updated_at", Timestamp, nullable=False),
     **TABLE_OPTIONS,
@@ -39,28 +41,34 @@ class Fence:
     database: Database
     step_key: str
     height: int
-    node_id: str
-
-    def holder(self) -> str | None:
-        """The node that raised the fence last."""
-        with self.database.connect() as connection:
-            return connection.scalars(sa.select(checkpoints.c.node_id).filter_by(step_key=self.step_key)).first()
 
     def take(self) -> Any:
-        """Shut every earlier owner out, and return the last commit that any of them made."""
-        mine = {"fence": self.height, "node_id": self.node_id, "updated_at": now()}
+        """Shut every earlier owner out, and return the last commit that any of them made.
+
+        Each statement commits by itself, so that a process which freezes here holds no lock.
+        """
         row = checkpoints.c.step_key == self.step_key
-        with self.database.transaction() as connection:
-            upsert(connection, checkpoints, {"step_key": self.step_key}, mine)
-            self._check(
-                connection.execute(checkpoints.update().where(row, checkpoints.c.fence <= self.height).values(mine))
-            )
-            return connection.scalar(sa.select(checkpoints.c.last_commit).where(row))
+        mine = {"fence": self.height, "updated_at": now()}
+        while True:
+            try:
+                with self.database.connect() as connection:
+                    upsert(connection, checkpoints, {"step_key": self.step_key}, mine)
+                    lower = checkpoints.c.fence <= self.height
+                    self._check(connection.execute(checkpoints.update().where(row, lower).values(mine)))
+                    return connection.scalar(sa.select(checkpoints.c.last_commit).where(row))
+            except DBAPIError as error:
+                if not is_contention(error):
+                    raise
 
     def record(self, connection: sa.Connection, commit: Any | None) -> None:
         """Pass the fence in the step's own transaction, and store `commit` with it."""
         update = checkpoints.update().filter_by(step_key=self.step_key, fence=self.height).values(updated_at=now())
         self._check(connection.execute(update if commit is None else update.values(last_commit=commit)))
+
+    def remove(self) -> None:
+        """Once the repository has the work's end, its own fence is enough. A row that stays behind does no harm."""
+        with suppress(RepositoryUnavailable, DBAPIError), self.database.connect() as connection:
+            connection.execute(checkpoints.delete().filter_by(step_key=self.step_key, fence=self.height))
 
     def _check(self, result: sa.CursorResult[Any]) -> None:
         if result.rowcount != 1:

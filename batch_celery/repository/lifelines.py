@@ -76,6 +76,13 @@ class Session:
                 self.close()
         return self._raw is not None
 
+    def renew(self) -> None:
+        """Replace the session if the server has ended it."""
+        for _ in ("its last message", "the end of the stream"):
+            if self._raw is not None:
+                self.drain()
+        self.open()
+
     def fileno(self) -> int:
         return int(self._raw.fileno())
 

@@ -103,6 +103,6 @@ def _move(change: Change, execution: Locked, unit: Unit, **values: int) -> None:
 
 def _record_attempt(change: Change, unit: Unit, outcome: Literal["yielded", "lost"], reason: str) -> None:
     if unit.phase == RUNNING:
-        who = {"unit_id": unit.id, "attempt": unit.attempt, "node_name": unit.node_name, "task_id": unit.task_id}
+        who = {name: getattr(unit, name) for name in ("attempt", "node_id", "node_name", "task_id")}
         what = {"outcome": outcome, "reason": reason, "started_at": unit.claimed_at, "ended_at": now()}
-        change.connection.execute(attempts.insert().values(**who, **what))
+        change.connection.execute(attempts.insert().values(unit_id=unit.id, **who, **what))

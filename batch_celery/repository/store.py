@@ -68,9 +68,11 @@ class Repository:
 
     def transact(self, work: "Callable[[Change], T]", *, wait: bool = True) -> T:
         """Run `work` in a transaction, again if it loses a deadlock, and then offer the units that it made ready."""
+        # No sweep can evict a process that is not a node, such as a launcher whose host has vanished.
+        idle_limit = None if engines.owner.get() else self.settings.remove_after
         for tries in range(1, _TRIES + 1):
             try:
-                with self._ready(self.main).transaction(wait=wait) as connection:
+                with self._ready(self.main).transaction(wait=wait, idle_limit=idle_limit) as connection:
                     change = Change(self, connection)
                     result = work(change)
                     change.before_commit()

@@ -3,12 +3,13 @@
 import logging
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import Superseded
 from batch_celery.model.settings import DATABASE, LOCAL
-from batch_celery.repository import nodes, recovery, stopping
+from batch_celery.repository import engines, nodes, recovery, stopping
 from batch_celery.repository.faults import Busy
 from batch_celery.repository.nodes import Node, NodeStatus
 from batch_celery.repository.schema import READY, RUNNING, stop_requests, units
@@ -18,12 +19,12 @@ from batch_celery.repository.units import Unit, find_units
 log = logging.getLogger("batch_celery")
 
 _HOLDINGS = (
-    sa.select(units.c.node_id, units.c.phase, units.c.handler, units.c.pid)
+    sa.select(units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
     .where(units.c.phase.in_([READY, RUNNING]), units.c.node_id.is_not(None))
     .distinct()
 )
-_HOLDINGS_AND_STOPS = sa.union_all(
-    _HOLDINGS, sa.select(sa.null(), sa.null(), sa.null(), sa.null()).where(sa.exists(stop_requests.select()))
+_HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
+    _HOLDINGS, sa.select(*(sa.null() for _ in _HOLDINGS.selected_columns)).where(sa.exists(stop_requests.select()))
 )
 
 
@@ -49,16 +50,27 @@ class Sweep:
             asked = repository.main.is_sqlite or len(holdings) < len(rows)
             stops = stopping.requests(repository, connection) if asked else []
         self.running = {(row.node_id, row.pid) for row in holdings if row.phase == RUNNING}
-        present = {node.id: node for node in nodes.survey(repository) if not self._removes(node)}
+        everyone = nodes.survey(repository)
+        if self.runners_only and not all(node.is_worker for node in everyone):
+            # This sweeper has no heartbeat to tell it of an outage.
+            self.steady_for = min(self.steady_for, repository.main.uptime())
+        present = {node.id: node for node in everyone if not self._removes(node)}
+        processes = {engines.process_of(node_id) for node_id in present}
 
-        for node_id in {row.node_id for row in holdings if row.handler == LOCAL or not self.runners_only}:
-            node = present.get(node_id)
-            if node is None:
+        holdings = [row for row in holdings if row.handler == LOCAL or not self.runners_only]
+        for node_id in {row.node_id for row in holdings}:
+            if (node := present.get(node_id)) is None:
+                if engines.process_of(node_id) not in processes:
+                    repository.main.evict(node_id)
                 self._recover(node_id, "is gone")
             elif self._has_died(node):
                 self._recover(node_id, "lost its database session and stopped its heartbeat", only_transferable=True)
-            if node is None or node.status is not NodeStatus.ACTIVE or self._has_died(node):
-                self._lift_placements(node_id)
+        for row in holdings:
+            if row.phase == READY and row.handler == DATABASE:
+                node = present.get(row.node_id)
+                if node is None or not node.can_run(row.job_name, row.queue) or self._has_died(node):
+                    with suppress(Busy):
+                        repository.transact(partial(_lift_placements, row), wait=False)
         stopping.apply_requests(repository, stops)
         return self
 
@@ -91,8 +103,6 @@ class Sweep:
         return False
 
     def _recover(self, node_id: str, fate: str, *, only_transferable: bool = False) -> None:
-        if not only_transferable:
-            self.repository.main.evict(node_id)
         # Ending one unit of a dead job.run can queue another for it.
         while stranded := self._stranded(node_id, only_transferable):
             recovered = [self._lose(unit, f"node {unit.node_name or node_id} {fate}") for unit in stranded]
@@ -114,15 +124,7 @@ class Sweep:
         log.warning("%s lost its owner: %s.", unit, reason)
         return True
 
-    def _lift_placements(self, node_id: str) -> None:
-        def lift(change: Change) -> None:
-            placed = (units.c.phase == READY, units.c.handler == DATABASE, units.c.node_id == node_id)
-            change.wakes_nodes = bool(
-                change.connection.execute(units.update().where(*placed).values(node_id=None)).rowcount
-            )
 
-        with self.repository.read() as connection:
-            any_placed = connection.execute(_HOLDINGS.where(units.c.node_id == node_id, units.c.phase == READY)).first()
-        if any_placed:
-            with suppress(Busy):
-                self.repository.transact(lift, wait=False)
+def _lift_placements(holding: Any, change: Change) -> None:
+    same = {name: getattr(holding, name) for name in ("phase", "handler", "node_id", "job_name", "queue")}
+    change.wakes_nodes = bool(change.connection.execute(units.update().filter_by(**same).values(node_id=None)).rowcount)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ from batch_celery.model.listeners import hooks
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.results import STOPPED, Counts, SkippedItem
+from batch_celery.model.settings import LOCAL
 from batch_celery.model.steps import Step, Tasklet
-from batch_celery.repository import claims, external, nodes, shortcuts
+from batch_celery.repository import claims, eviction, external, shortcuts
 from batch_celery.repository.claims import Commit
 from batch_celery.repository.database import patience
 from batch_celery.repository.store import Change
@@ -50,6 +52,7 @@ class Run:
         self._outer: Step | None = None
         self._saved = unit.checkpoint
         self._fence: external.Fence | None = None
+        self._watch = ExitStack()
         self._started = self._last_commit = time.monotonic()
         self._longest_piece, self._stop_checked = 0.0, float("-inf")
 
@@ -68,7 +71,11 @@ class Run:
         self.transaction = StepTransaction(database, step.name, transactional=transactional)
         if database is repository.main:
             return None
-        self._fence = external.Fence(database, self.ctx.step_key, self.ctx.fence, self.host.owner.node_id)
+        self._fence = external.Fence(database, self.ctx.step_key, self.ctx.fence)
+        if not database.is_sqlite:
+            self._watch.enter_context(eviction.watching(repository, database))
+            if self.unit.attempt > 1:
+                eviction.evict_lost_owners(repository, database)
         return self._catch_up(self._fence)
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
@@ -135,12 +142,19 @@ class Run:
                 work,
                 conclusion if finished else None,
             )
+        if self._fence is not None and work and finished:
+            self.transaction.close()
+            self._fence.remove()
 
     def roll_back(self) -> None:
         """Go back to the last commit, in memory too."""
         self.transaction.no_attempts()
         self.transaction.rollback()
         self.checkpoint, self.ctx._job_state = Checkpoint.load(self._saved), None
+
+    def close(self) -> None:
+        with self._watch:
+            self.transaction.close()
 
     def _end_at_once(self, conclusion: Conclusion, work: Commit) -> bool:
         """A partition that has nothing else to commit may need no transaction at all."""
@@ -183,8 +197,8 @@ class Run:
         return result
 
     def _reach(self, url: Any) -> Any:
-        # A database that was never reached is more likely misnamed than down, so say that at once.
-        token = patience.set(patience.get() if self.unit.attempt > 1 else 0.0)
+        # A database that cannot be reached at all may be misnamed. Someone is watching a job.run, so say it at once.
+        token = patience.set(0.0 if self.unit.handler == LOCAL else patience.get())
         try:
             return self.host.repository.other(url, f"the database= of step {self.unit.step_name!r}", external.prepare)
         except RepositoryUnavailable as error:
@@ -195,10 +209,7 @@ class Run:
             patience.reset(token)
 
     def _catch_up(self, fence: external.Fence) -> Conclusion | None:
-        repository, holder = self.host.repository, fence.holder()
-        if holder not in (None, fence.node_id) and all(node.id != holder for node in nodes.survey(repository)):
-            fence.database.evict(str(holder))
-        last = fence.take()
+        repository, last = self.host.repository, fence.take()
         if last is None or Checkpoint.load(last["work"]["checkpoint"]).sequence <= self.checkpoint.sequence:
             return None
         plain = last["work"]

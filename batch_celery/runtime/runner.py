@@ -113,7 +113,7 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
         conclusion = _fail(run, error)
     finally:
         context.running.reset(token)
-        run.transaction.close()
+        run.close()
     if isinstance(conclusion, End):
         return Report(unit, "ended", run.counts, conclusion.outcome, run.kept)
     return Report(unit, "handed over" if isinstance(conclusion, HandOver) else "opened", run.counts, kept=run.kept)

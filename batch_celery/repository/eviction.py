@@ -1,0 +1,62 @@
+"""Freeing the locks that lost owners hold in a step's own database.
+
+A sweep cannot do that, since only a running step knows which database it uses. So the steps do it, both before they
+start and while they run: every slot in the cluster may be waiting for the same frozen process.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from batch_celery.model.results import describe
+from batch_celery.repository import engines, nodes
+from batch_celery.repository.database import Database
+from batch_celery.repository.schema import READY, RUNNING, attempts, units
+from batch_celery.repository.store import Repository
+
+log = logging.getLogger("batch_celery")
+
+_LOST_OWNERS = (
+    sa.select(attempts.c.node_id)
+    .join(units, units.c.id == attempts.c.unit_id)
+    .where(units.c.phase.in_([READY, RUNNING]), units.c.external, units.c.attempt > 0, attempts.c.outcome == "lost")
+    .distinct()
+)
+
+
+def evict_lost_owners(repository: Repository, database: Database) -> None:
+    with repository.read() as connection:
+        lost = connection.scalars(_LOST_OWNERS).all()
+    if not lost:
+        return
+    overdue = repository.settings.overdue_after
+    alive = {
+        engines.process_of(node.id)
+        for node in nodes.survey(repository)
+        if not (node.session_closed and node.silent_for > overdue)
+    }
+    for node_id in lost:
+        if engines.process_of(node_id) not in alive:
+            database.evict(node_id)
+
+
+@contextmanager
+def watching(repository: Repository, database: Database) -> Iterator[None]:
+    """Keep evicting from a thread, since the step's own may be waiting for a lock."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(repository.settings.heartbeat_interval):
+            try:
+                evict_lost_owners(repository, database)
+            except Exception as error:
+                log.debug("Could not look for lost owners in %s. %s", database, describe(error))
+
+    threading.Thread(target=watch, name="batch-eviction", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
