@@ -89,7 +89,7 @@ def _prepare(workers: int | None, detach: bool) -> None:
 
 def _launch(session: Session, job: str, launch: Callable[[], Execution], workers: int | None, detach: bool) -> Exit:
     if workers:
-        own_worker.jobs_within(session, [job])
+        own_worker.check(session, [job])
     with interruptible() as interrupt:
         try:
             execution = launch()

@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
+from kombu.exceptions import OperationalError
+
 from batch_celery.cli import guard
 from batch_celery.cli.session import Session
 from batch_celery.dispatch import config, internals, messages
-from batch_celery.errors import ConfigurationError
+from batch_celery.errors import BatchError, ConfigurationError
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.text import redact
 
@@ -42,6 +44,20 @@ def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
     return found
 
 
+def check(session: Session, jobs: Iterable[str]) -> None:
+    """Refuse, before anything is launched, what the worker would wait for in silence."""
+    jobs_within(session, jobs)
+    if config.has_broker(session.app) and session.app.conf.worker_send_task_events:
+        with session.app.connection_for_write() as connection:
+            try:
+                connection.ensure_connection(max_retries=0)
+            except OperationalError as error:
+                raise BatchError(
+                    f"The broker {connection.as_uri()} cannot be reached, and a worker of this app must send its "
+                    f"events there. Start it, or turn worker_send_task_events off. The cause: {error}"
+                ) from None
+
+
 def serves_another(node_name: str, execution_id: int) -> bool:
     """Whether a node is the worker of a command that runs some other execution."""
     found = re.match(rf"{_NAME}-(\d+)-\d+@", node_name)
@@ -62,6 +78,9 @@ class OwnWorker:
             f"--queues={','.join(sorted(queues))}",
         ]
         self._command += ["--without-mingle", "--without-gossip"]
+        if config.has_broker(session.app) and not session.app.conf.worker_send_task_events:
+            # Celery's heartbeat is an event, and a worker that cannot send one takes no work.
+            self._command.append("--without-heartbeat")
         self._environment = os.environ | {
             # It consumes no message from the user's broker, while its steps can still send tasks there.
             "CELERY_BROKER_READ_URL": f"{config.SCHEME}://",

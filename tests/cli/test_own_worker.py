@@ -146,6 +146,20 @@ def test_the_worker_leaves_other_tasks_and_other_executions_alone(shop, sqlite_b
     wait_until(lambda: len(list(shop.folder.glob("sent-*"))) == 2, what="both ordinary tasks to run")
 
 
+def test_a_broker_that_is_down_matters_only_to_an_app_that_sends_events(shop, sqlite_batch, redis_server, redis_url):
+    shop.env["CELERY_BROKER_URL"] = redis_url
+    redis_server.stop()
+    (shop.folder / "send-events").touch()
+
+    refused = shop(*HOLD)
+
+    assert refused.code == 1
+    assert "cannot be reached" in refused.err
+    assert sqlite_batch.executions() == []
+    (shop.folder / "send-events").unlink()
+    finish(shop, HOLD)
+
+
 def test_without_workers_a_run_says_what_it_waits_for_and_ctrl_c_leaves_it_running(shop, sqlite_batch):
     command = shop.start("run", "send")
     command.wait_for("no worker is running on this database. Start one: celery -A tests.cli.shop worker -Q mail")
