@@ -90,8 +90,10 @@ def _export(skips: Sequence[SkippedItem], path: Path) -> None:
             f"These files have different headers: {', '.join(headers.values())}. Export one at a time, with --source."
         )
     lines = [*filter(None, headers), *(skip.record for skip in skips)]
+    # Without the mark, Excel reads a table in the local code page.
+    marked = any(headers) and not all(str(each).isascii() for each in lines)
     try:
-        with path.open("x", encoding="utf-8", newline="") as file:
+        with path.open("x", encoding="utf-8-sig" if marked else "utf-8", newline="") as file:
             try:
                 file.writelines(f"{each}\n" for each in lines)
                 file.flush()

@@ -34,6 +34,7 @@ def test_skips_are_listed_and_their_export_can_be_mended_and_loaded(cli, load):
 
     assert cli("skips", 1, "--export", "bad.csv").code == 0
     mended = Path("bad.csv").read_text(encoding="utf-8").replace("two", "2").replace("four", "4")
+    assert mended.startswith("\ufeffid;note\n")
     Path("bad.csv").write_text(mended, encoding="utf-8")
     assert cli("skips", 1, "--export", "bad.csv").code == 4
     assert sorted(tuple(row.values()) for row in load("bad.csv")) == [(2, "é;\n\x1b[2J"), (4, "=1+1")]
