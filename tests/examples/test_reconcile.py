@@ -27,9 +27,10 @@ def inputs(db, state):
     return ledger, bank, unreadable
 
 
-def test_every_break_is_found_and_the_totals_are_right(database_url, db, tmp_path):
+def test_every_break_is_found_and_the_totals_are_right(database_url, db, tmp_path, workers):
     with Commands("workers", tmp_path, BATCH_DATABASE_URL=database_url) as celery:
-        result = celery(*RUN, "--workers", 2)
+        workers.start("workers", env=celery.env, concurrency=2, wait=False)
+        result = celery(*RUN)
         assert result.code == 0, result
         skips = celery("skips", result.json["id"], "--json").json
 
