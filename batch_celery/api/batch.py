@@ -37,6 +37,7 @@ class Batch:
         self.engine = Engine(app)
         self.launcher = Launcher(self.engine)
         self._jobs: dict[str, Job] = {}
+        self._handles: dict[str, type[Execution]] = {}
         launch_task.register(self)
         flower.install(app)
 
@@ -73,8 +74,6 @@ class Batch:
         listeners: Sequence[object] = (),
     ) -> Job:
         """Define a job. `params` is a dataclass or a pydantic model; `listeners` hear the job and all of its steps."""
-        if name in self._jobs:
-            raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
         job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners)
         for step in job.steps.values():
             if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:
@@ -82,14 +81,22 @@ class Batch:
                     f"Job {name!r}: step {step.name!r} launches {step.job.name!r}, which belongs to another Batch. "
                     "Define both jobs on the same one."
                 )
-        self._jobs[name] = self.engine.jobs[name] = job
+        self.add(job)
         return job
+
+    def add(self, job: Job, handle: type[Execution] = Execution) -> None:
+        """Take on a definition. `handle` is the class of its executions."""
+        if (name := job.name) in self._jobs:
+            raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
+        self._jobs[name] = self.engine.jobs[name] = job
+        self._handles[name] = handle
 
     def launch(
         self, name: str, params: Any = None, *, connection: Transaction | None = None, new: bool = False
     ) -> Execution:
         """Launch a job by name. This process needs none of its code, once a worker that has it has been started."""
-        return Execution(self, self.launcher.launch(self.request(name, params, new=new), connection))
+        execution_id = self.launcher.launch(self.request(name, params, new=new), connection)
+        return self._handles.get(name, Execution)(self, execution_id)
 
     def request(self, name: str, params: Any, *, new: bool) -> Launch:
         if name in self._jobs:
@@ -112,7 +119,7 @@ class Batch:
 
     def execution(self, execution_id: int) -> Execution:
         """Look an execution up. Raises NotFound."""
-        return Execution(self, execution_id).refresh()
+        return self._handle(reports.get(self.repository, execution_id))
 
     def executions(
         self,
@@ -125,7 +132,10 @@ class Batch:
         """The newest executions, or those with ids below `before`."""
         statuses = [status] if isinstance(status, str) else status
         records = reports.search(self.repository, job, statuses, before, limit)
-        return [Execution(self, record.id, record) for record in records]
+        return [self._handle(record) for record in records]
+
+    def _handle(self, record: reports.ExecutionRecord) -> Execution:
+        return self._handles.get(record.job_name, Execution)(self, record.id, record)
 
     def nodes(self) -> list[nodes.Node]:
         """The workers, and the processes that are inside `job.run`."""

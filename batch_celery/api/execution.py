@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
 from batch_celery.model.graph import Graph
@@ -62,7 +62,7 @@ class Execution:
         """All of the execution's own fields, as last read. They belong to one moment, and reading them is free."""
         return self._record or self._read()
 
-    def refresh(self) -> Execution:
+    def refresh(self) -> Self:
         self._read()
         return self
 
@@ -139,7 +139,7 @@ class Execution:
         """The items that this execution, and the ones that it continues, have skipped."""
         return history.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
 
-    def wait(self, timeout: Duration | None = None) -> Execution:
+    def wait(self, timeout: Duration | None = None) -> Self:
         """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
         limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
         deadline, pause = time.monotonic() + limit, _FIRST_POLL
@@ -156,17 +156,17 @@ class Execution:
             time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
             pause = min(pause * 1.1, self.batch.settings.poll_interval)
 
-    def stop(self) -> Execution:
+    def stop(self) -> Self:
         """Ask it to stop: open chunks commit, nothing further starts, and a restart goes on from there."""
         stopping.stop(self.batch.repository, self.id)
         return self.refresh()
 
-    def abandon(self) -> Execution:
+    def abandon(self) -> Self:
         """Give up a failed or stopped execution. Its instance can never be launched again."""
         self.batch.repository.transact(partial(stopping.abandon, execution_id=self.id))
         return self.refresh()
 
-    def restart(self, params: Mapping[str, Any] | None = None, *, here: bool = False) -> Execution:
+    def restart(self, params: Mapping[str, Any] | None = None, *, here: bool = False) -> Self:
         """Launch its instance again, and return the new execution. `params` changes non-identifying parameters.
 
         With `here`, run it to its end in this thread, as `job.run` does.
@@ -185,7 +185,7 @@ class Execution:
                     f"{record.identifying!r:.500}. Launch the job instead: that is another instance."
                 )
         request = Launch(record.job_name, graph, checked, key=record.params_key, params_checked=record.params_checked)
-        return Execution(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
+        return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
 
     def _current(self) -> ExecutionRecord:
         return self._record if self._record and not self._record.status.is_running else self._read()

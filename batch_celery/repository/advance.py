@@ -8,7 +8,7 @@ from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
 from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.status import Status, combine, worst
-from batch_celery.repository import queueing
+from batch_celery.repository import queueing, watching
 from batch_celery.repository.columns import now
 from batch_celery.repository.executions import Locked, lock, lock_tree
 from batch_celery.repository.schema import executions, units
@@ -128,6 +128,9 @@ def _end_job(execution: Locked, outcome: Outcome) -> None:
     ended = executions.update().where(executions.c.id == execution.id).values(ended_at=now(), verdict=None)
     change.connection.execute(
         ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
+    )
+    watching.tell_status(
+        change, execution.job_name, execution.instance_id, execution.id, outcome.status, outcome.exit_code
     )
     if execution.parent_unit_id is not None:
         close_step(change, get_unit(change.connection, execution.parent_unit_id), outcome)

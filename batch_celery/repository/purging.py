@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.model.status import Status
-from batch_celery.repository import definitions
+from batch_celery.repository import definitions, members, watching
 from batch_celery.repository.columns import now
 from batch_celery.repository.launching import NEW_PREFIX, latest_execution
 from batch_celery.repository.schema import attempts, executions, instances, skips, units
@@ -45,6 +45,8 @@ def _condemn(instance_id: int, age: float, dry_run: bool, change: Change) -> int
     status = _final_status(change, instance_id)
     if status is None or not all(old for _, old in rows) or any(_is_needed(change, parent) for parent, _ in rows):
         return 0
+    if watching.is_watched(connection, instance_id):
+        return 0
     if not dry_run:
         connection.execute(instances.update().where(instances.c.id == instance_id).values(purged_as=status))
     return len(rows)
@@ -81,6 +83,7 @@ def _delete_some(instance_id: int, change: Change) -> bool:
                 connection.execute(attempts.delete().where(attempts.c.unit_id.in_(ids)))
             if len(ids) == _BATCH:
                 return True
+    members.delete(connection, instance_id)
     connection.execute(executions.delete().where(executions.c.instance_id == instance_id))
     # The instance's row keeps it refused, unless no launch could ever name it.
     connection.execute(

@@ -153,6 +153,7 @@ attempts = _table(
     "batch_attempt",
     sa.Column("unit_id", ID, primary_key=True, autoincrement=False),
     sa.Column("attempt", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("node_id", _TOKEN),
     sa.Column("node_name", _NAME),
     sa.Column("task_id", _TOKEN),
     _required("outcome", _WORD),
@@ -180,6 +181,65 @@ skips = _table(
     sa.Column("record", LONG_TEXT),
     sa.Column("header", LONG_TEXT),
     sa.Index("batch_skip_by_step", "instance_id", "step_name", "visit"),
+)
+
+members = _table(
+    "batch_member",
+    # A pipeline's rows belong to its instance, so that a restart goes on with them.
+    sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("parent_id", sa.Integer),
+    _required("name", _NAME),
+    _required("definition", _NAME),
+    _required("path", LONG_TEXT),
+    _required("path_key", _TOKEN),
+    _required("state", _WORD),
+    sa.Column("exit_state", _NAME),
+    sa.Column("instance_id", ID),
+    sa.Column("execution_id", ID),
+    _required("details", LONG_TEXT),
+    _required("created_at", Timestamp),
+    sa.Column("closed_at", Timestamp),
+    sa.Index("batch_member_by_parent", "pipeline_id", "parent_id"),
+    sa.Index("batch_member_by_path", "pipeline_id", "path_key"),
+    sa.Index("batch_member_by_state", "pipeline_id", "state"),
+    sa.Index("batch_member_by_name", "pipeline_id", "name"),
+    sa.Index("batch_member_by_definition", "definition", "pipeline_id"),
+    sa.Index("batch_member_by_instance", "instance_id", "pipeline_id"),
+)
+
+dependencies = _table(
+    "batch_dependency",
+    sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    _required("member_id", sa.Integer),
+    _required("target", _NAME),
+    sa.Column("required_id", sa.Integer),
+    _required("state", _WORD),
+    _required("details", LONG_TEXT),
+    sa.Index("batch_dependency_by_member", "pipeline_id", "member_id"),
+    sa.Index("batch_dependency_by_target", "pipeline_id", "target"),
+    sa.Index("batch_dependency_by_required", "pipeline_id", "required_id"),
+)
+
+watches = _table(
+    "batch_watch",
+    sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("name", _NAME, primary_key=True),
+    sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+    sa.Index("batch_watch_by_pipeline", "pipeline_id"),
+)
+
+notices = _table(
+    "batch_notice",
+    sa.Column("id", ID, primary_key=True),
+    _required("pipeline_id", ID),
+    _required("kind", _WORD),
+    _required("name", _NAME),
+    _required("instance_id", ID),
+    _required("details", LONG_TEXT),
+    sa.Index("batch_notice_by_pipeline", "pipeline_id", "id"),
+    sa.Index("batch_notice_by_instance", "instance_id"),
 )
 
 nodes = _table(

@@ -9,7 +9,7 @@ from batch_celery.errors import InvalidAction, Superseded
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.results import STOPPED
 from batch_celery.model.status import Status
-from batch_celery.repository import advance
+from batch_celery.repository import advance, members, rounds, watching
 from batch_celery.repository.columns import upsert
 from batch_celery.repository.database import SelfDeadlock
 from batch_celery.repository.executions import lock, no_such_execution
@@ -71,6 +71,9 @@ def _apply(execution_id: int, change: Change) -> list[int]:
         for step in find_units(connection, *own, STOPPABLE, units.c.step_name != AFTER_JOB):
             with suppress(Superseded):  # It was claimed just now, and its owner will see the status.
                 advance.end_unit(change, step, STOPPED, began=step.attempt > 0)
+    for member in reversed(marked):
+        if "pipeline" in member.graph:
+            rounds.stop_if_idle(member)
     return family
 
 
@@ -90,10 +93,12 @@ def abandon(change: Change, execution_id: int) -> None:
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")
     connection.execute(executions.update().filter_by(id=execution_id).values(status=Status.ABANDONED.value))
+    watching.tell_status(change, last.job_name, last.instance_id, execution_id, Status.ABANDONED, last.exit_code)
+    members.abandon(change, last.instance_id)
 
 
 def _family(connection: sa.Connection, execution_id: int) -> list[int]:
-    """An execution and its running descendants, parents first."""
+    """An execution and its running descendants and members, parents first."""
     family = [execution_id]
     for member in family:
         instance_id = sa.select(executions.c.instance_id).where(executions.c.id == member).scalar_subquery()
@@ -102,4 +107,5 @@ def _family(connection: sa.Connection, execution_id: int) -> list[int]:
             units.c.instance_id == instance_id, *waiting, units.c.kind == "job"
         )
         family += connection.scalars(children)
+        family += [each for each in members.running_jobs(connection, instance_id) if each not in family]
     return family

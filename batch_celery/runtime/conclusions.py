@@ -5,6 +5,7 @@ They are plain data, so that one which was committed in a step's own database ca
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from batch_celery.repository.columns import OutcomeJson
 from batch_celery.repository.executions import Locked, lock, merge_job_state
 from batch_celery.repository.launching import Launch
 from batch_celery.repository.store import Change
+from batch_celery.repository.units import Unit
 from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -45,6 +47,16 @@ class HandOver:
 
     def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
         recovery.hand_over(change, run.unit, self.reason)
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Work of the library's own that ends the claim itself, behind the fence: a round of a pipeline."""
+
+    work: Callable[[Change, Unit], None]
+
+    def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
+        self.work(change, run.unit)
 
 
 class _Opening:
@@ -89,7 +101,7 @@ class OpenJob(_Opening):
         composites.open_job(execution, run.unit, request)
 
 
-Conclusion = End | HandOver | OpenPartitions | OpenFlow | OpenJob
+Conclusion = End | HandOver | Apply | OpenPartitions | OpenFlow | OpenJob
 
 
 def to_plain(conclusion: Conclusion) -> list[Any]:

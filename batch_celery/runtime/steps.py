@@ -17,14 +17,16 @@ from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
 from batch_celery.repository import composites, reports
 from batch_celery.repository.history import LatestSteps
 from batch_celery.runtime.chunks import make_reader
-from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions
+from batch_celery.runtime.conclusions import Apply, Conclusion, End, OpenJob, OpenPartitions
 from batch_celery.runtime.run import Run
 
 
 def run_tasklet(run: Run, step: Tasklet) -> Conclusion:
     while True:
         run.piece = str(run.checkpoint.calls)
-        result = step.fn(run.ctx)
+        result: object = step.fn(run.ctx)
+        if isinstance(result, Apply):
+            return result
         if result is not REPEAT and (result is not None or not run.told_to_stop):
             return End(completed(step.name, result))
         # A call that was told to stop may not have finished, so the next one keeps its idempotency key.

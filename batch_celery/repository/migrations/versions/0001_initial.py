@@ -21,6 +21,7 @@ OPTIONS: dict[str, Any] = {**TABLE_OPTIONS, "if_not_exists": True}
 
 def upgrade(op: Operations, parts: set[str]) -> None:
     if "main" in parts:
+        _pipelines(op)
         _main(op)
     if "live" in parts:
         _live(op)
@@ -158,6 +159,7 @@ def _main(op: Operations) -> None:
         "batch_attempt",
         sa.Column("unit_id", ID, primary_key=True, autoincrement=False),
         sa.Column("attempt", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("node_id", sa.String(64)),
         sa.Column("node_name", sa.String(200)),
         sa.Column("task_id", sa.String(64)),
         sa.Column("outcome", sa.String(16), nullable=False),
@@ -190,6 +192,67 @@ def _main(op: Operations) -> None:
     repository = sa.table("batch_repository", sa.column("id"))
     if op.get_bind().scalar(sa.select(repository.c.id)) is None:
         op.execute(repository.insert().values(id=uuid.uuid4().hex))
+
+
+def _pipelines(op: Operations) -> None:
+    op.create_table(
+        "batch_member",
+        sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("parent_id", sa.Integer),
+        sa.Column("name", sa.String(200), nullable=False),
+        sa.Column("definition", sa.String(200), nullable=False),
+        sa.Column("path", TEXT, nullable=False),
+        sa.Column("path_key", sa.String(64), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("exit_state", sa.String(200)),
+        sa.Column("instance_id", ID),
+        sa.Column("execution_id", ID),
+        sa.Column("details", TEXT, nullable=False),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.Column("closed_at", TIME),
+        **OPTIONS,
+    )
+    _index(op, "batch_member_by_parent", "batch_member", ["pipeline_id", "parent_id"])
+    _index(op, "batch_member_by_path", "batch_member", ["pipeline_id", "path_key"])
+    _index(op, "batch_member_by_state", "batch_member", ["pipeline_id", "state"])
+    _index(op, "batch_member_by_name", "batch_member", ["pipeline_id", "name"])
+    _index(op, "batch_member_by_definition", "batch_member", ["definition", "pipeline_id"])
+    _index(op, "batch_member_by_instance", "batch_member", ["instance_id", "pipeline_id"])
+    op.create_table(
+        "batch_dependency",
+        sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("member_id", sa.Integer, nullable=False),
+        sa.Column("target", sa.String(200), nullable=False),
+        sa.Column("required_id", sa.Integer),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("details", TEXT, nullable=False),
+        **OPTIONS,
+    )
+    _index(op, "batch_dependency_by_member", "batch_dependency", ["pipeline_id", "member_id"])
+    _index(op, "batch_dependency_by_target", "batch_dependency", ["pipeline_id", "target"])
+    _index(op, "batch_dependency_by_required", "batch_dependency", ["pipeline_id", "required_id"])
+    op.create_table(
+        "batch_watch",
+        sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("name", sa.String(200), primary_key=True),
+        sa.Column("pipeline_id", ID, primary_key=True, autoincrement=False),
+        **OPTIONS,
+    )
+    _index(op, "batch_watch_by_pipeline", "batch_watch", ["pipeline_id"])
+    op.create_table(
+        "batch_notice",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("pipeline_id", ID, nullable=False),
+        sa.Column("kind", sa.String(16), nullable=False),
+        sa.Column("name", sa.String(200), nullable=False),
+        sa.Column("instance_id", ID, nullable=False),
+        sa.Column("details", TEXT, nullable=False),
+        **OPTIONS,
+    )
+    _index(op, "batch_notice_by_pipeline", "batch_notice", ["pipeline_id", "id"])
+    _index(op, "batch_notice_by_instance", "batch_notice", ["instance_id"])
 
 
 def _live(op: Operations) -> None:

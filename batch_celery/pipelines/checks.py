@@ -1,0 +1,69 @@
+"""What is wrong with a plan however it is launched or nested: cycles, and dependencies that cannot mean anything."""
+
+from collections import defaultdict
+from datetime import UTC, datetime
+from graphlib import CycleError, TopologicalSorter
+from itertools import groupby
+
+from batch_celery.pipelines.compiler import Compiler, check_states
+from batch_celery.pipelines.growth import nearest
+from batch_celery.pipelines.ledger import Node
+from batch_celery.pipelines.plan import ROOT, Plan
+
+# The two moments of a member that others can wait for.
+_OWN, _ALL = "job_final", "all_final"
+
+
+def check(compiler: Compiler) -> None:
+    plan, nodes = compiler.plan, _one_of_each(compiler.plan)
+    called: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes.values():
+        for name in {node.name, node.definition}:
+            called[name].append(node)
+
+    waits: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    holding: dict[str, list[tuple[str, tuple[str, str]]]] = {}
+    for key, node in nodes.items():
+        parent = None if key == ROOT else key.rpartition("/")[0]
+        inherited = [] if parent is None else holding[parent]
+        holding[key] = [(name, moment) for name, moment in inherited if name not in plan[key]["ignore"]]
+        for need in (each for each in plan[key]["needs"] if each["search"] != "external"):
+            candidates = called[need["target"]]
+            found = nearest(node, candidates)
+            if not found and need["search"] == "internal" and any(node.id in (e.id, *e.line) for e in candidates):
+                compiler.refuse(key, f"requires {need['target']!r}, which is itself or inside it, and so waits for it")
+            for required in found:
+                if need["wait"] == _OWN and required.kind != "job":
+                    compiler.refuse(key, f'waits for "job_final" of {required.label!r}, which is not a job')
+                check_states(compiler, key, required.label, need["states"], required.profile)
+            # An ambiguous one is for the launch to refuse.
+            holding[key] += [(need["name"], (found[0].key, need["wait"]))] if len(found) == 1 else []
+        waits[key, _OWN] += [moment for _, moment in holding[key]]
+        waits[key, _ALL].append((key, _OWN))
+        if parent is not None:
+            waits[parent, _ALL].append((key, _ALL))
+    try:
+        TopologicalSorter(waits).prepare()
+    except CycleError as error:
+        cycle = [repr(nodes[key].label) for key, _ in groupby(key for key, _ in reversed(error.args[1]))]
+        compiler.refuse(ROOT, f"has a cycle: {' waits for '.join(cycle)}. Remove one of those dependencies")
+
+
+def _one_of_each(plan: Plan) -> dict[str, Node]:
+    """The tree as it would be if every dynamic child were submitted once. A plan has parents before children."""
+    nodes: dict[str, Node] = {}
+    for key, spec in plan.items():
+        parent = None if key == ROOT else nodes[key.rpartition("/")[0]]
+        nodes[key] = Node(
+            len(nodes),
+            parent.id if parent else None,
+            spec["name"],
+            spec["definition"],
+            key,
+            datetime.min.replace(tzinfo=UTC),
+            key=key,
+            kind=spec["kind"],
+            line=[*parent.line, parent.id] if parent else [],
+            states=spec["profile"],
+        )
+    return nodes

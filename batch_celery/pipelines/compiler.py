@@ -1,0 +1,198 @@
+"""Turns members into a plan, and sets the user's code aside under keys that the plan can name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from batch_celery.errors import DefinitionError
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.params import Params, ParamsModel
+from batch_celery.model.settings import seconds
+from batch_celery.model.text import suggest
+from batch_celery.pipelines.dependencies import After, AnyOf, Requirements, as_dependencies, as_list, names
+from batch_celery.pipelines.members import Child, Member, Milestone, Rerun, Submit
+from batch_celery.pipelines.plan import ROOT, MemberSpec, NeedSpec, Plan, TriggerSpec, path_of
+from batch_celery.pipelines.profiles import DEFAULT_PROFILE, Profile
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a pipeline was defined with. It is compiled again wherever the pipeline is nested."""
+
+    members: Sequence[Child]
+    after: Requirements
+    triggers: Sequence[Submit]
+    profile: Profile | None
+
+
+@dataclass
+class Code:
+    jobs: dict[str, JobDefinition] = field(default_factory=dict)
+    params: dict[str, Callable[[Params], dict[str, Any]]] = field(default_factory=dict)
+    conditions: dict[tuple[str, ...], Callable[..., object]] = field(default_factory=dict)
+
+
+def contents_of(job: object) -> Contents | None:
+    return getattr(job, "contents", None)
+
+
+def taken_by(model: ParamsModel, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The inherited parameters that a job has a use for."""
+    return {name: value for name, value in params.items() if model.model is None or name in model.fields}
+
+
+class Compiler:
+    def __init__(self, pipeline: JobDefinition) -> None:
+        self.name = pipeline.name
+        self.plan: Plan = {}
+        self.code = Code()
+        self._add(ROOT, Member(pipeline, name="root"), DEFAULT_PROFILE, ())
+        self.plan[ROOT]["name"] = pipeline.name
+
+    def refuse(self, key: str, problem: str) -> NoReturn:
+        raise DefinitionError(f"Pipeline {self.name!r}: {repr(key) if key else 'it'} {problem}.")
+
+    def _child(self, parent: str, child: Child, profile: Profile, inherited: Sequence[str]) -> str:
+        member = child if isinstance(child, Member | Milestone) else Member(child)
+        if (key := path_of(parent, str(member.name))) in self.plan:
+            self.refuse(key, "is there twice. Give one of them a name= of its own")
+        self._add(key, member, profile, inherited)
+        return key
+
+    def _add(self, key: str, member: Member | Milestone, outer: Profile, inherited: Sequence[str]) -> None:
+        link = member if isinstance(member, Member) else None
+        inner = contents_of(link and link.job) or Contents((), (), (), None)
+        profile = member.profile or inner.profile or outer
+        groups = [after for after in (member.after, inner.after) if as_dependencies(after)]
+        if len(groups) > 1 and any(isinstance(after, AnyOf) for after in groups):
+            self.refuse(key, "has dependencies of its own and more from its place, with AnyOf. Use a Milestone")
+        spec = self.plan[key] = MemberSpec(
+            name=str(member.name),
+            definition=link.job.name if link else str(member.name),
+            kind="milestone" if link is None else "pipeline" if contents_of(link.job) else "job",
+            profile=profile.describe(),
+            any=any(isinstance(after, AnyOf) for after in groups),
+            needs=[self._need(key, each) for after in groups for each in as_dependencies(after)],
+            children=[],
+            submits=[],
+            triggers=[],
+            ignore=names(member.ignore),
+            translate=dict(member.translate),
+            new=bool(link and link.new),
+            shared=bool(link and link.shared),
+        )
+        self._check(key, spec, profile, outer, inherited)
+        below = [*inherited, *(need["name"] for need in spec["needs"])]
+        if link is None:
+            self.code.params[key] = dict
+        else:
+            self._keep_code(key, link)
+            children = [*inner.members, *as_list(link.children)]
+            spec["children"] = [self._child(key, child, profile, below) for child in children]
+            spec["submits"] = [self._child(key, child, profile, below) for child in as_list(link.submits)]
+            if spec["kind"] != "job" and (spec["submits"] or link.new or link.shared):
+                self.refuse(key, "is a pipeline, but submits=, new= and shared= are for jobs")
+        for trigger in [*inner.triggers, *as_list(member.triggers)]:
+            child = None
+            if isinstance(trigger, Submit) and trigger.at != "final":
+                child = self._child(key, trigger.child, profile, below)
+            elif isinstance(trigger, Submit):
+                if key == ROOT:
+                    self.refuse(key, 'has no siblings, so it cannot submit at="final". Use at="before_final"')
+                child = self._child(key.rpartition("/")[0], trigger.child, outer, inherited)
+            spec["triggers"].append(self._trigger(key, trigger, child, profile))
+
+    def _check(self, key: str, spec: MemberSpec, profile: Profile, outer: Profile, inherited: Sequence[str]) -> None:
+        own = [need["name"] for need in spec["needs"]]
+        if len(set(own)) < len(own):
+            twice = next(name for name in own if own.count(name) > 1)
+            self.refuse(key, f"has two dependencies named {twice!r}. Keep one, or give each a name=")
+        for name in spec["ignore"]:
+            if name not in inherited:
+                self.refuse(key, f"ignores {name!r}, but inherits no dependency of that name{_hint(name, inherited)}")
+        for mine, theirs in spec["translate"].items():
+            if profile.kind(mine) is None or outer.kind(theirs) is None:
+                self.refuse(key, f"translates {mine!r} to {theirs!r}, which its or its parent's profile lacks")
+            if profile.kind(mine) == "final" != outer.kind(theirs):
+                self.refuse(key, f"translates the final state {mine!r} to {theirs!r}, which is not final")
+
+    def _keep_code(self, key: str, member: Member) -> None:
+        model, nested = member.job.params, contents_of(member.job) is not None
+        if isinstance(member.params, Mapping) and not nested and not (member.children or member.submits):
+            model.check_names(member.params)
+
+        def params(inherited: Params) -> dict[str, Any]:
+            merged = dict(inherited) | dict(member.params(inherited) if callable(member.params) else member.params)
+            # A job's own parameters are checked when it starts: an earlier member may have yet to write its file.
+            return merged | model.check(taken_by(model, merged)).values if nested else merged
+
+        if key != ROOT:
+            self.code.params[key] = params
+            self.code.jobs[key] = member.job
+
+    def _need(self, key: str, after: After) -> NeedSpec:
+        name = after.name or after.target
+        required = after.required.job if isinstance(after.required, Member) else after.required
+        if after.wait == "job_final" and (isinstance(required, Milestone) or contents_of(required)):
+            self.refuse(key, f'waits for "job_final" of {after.target!r}, which is not a job. Leave wait= out')
+        if after.search == "external":
+            check_states(self, key, after.target, names(after.conditions), after.profile or DEFAULT_PROFILE)
+            model = getattr(required, "params", None)
+            for param in names(after.same) if isinstance(model, ParamsModel) and model.model else ():
+                if param not in model.fields:  # type: ignore[union-attr]
+                    self.refuse(key, f"needs the same {param!r} as {after.target!r}, which has no such parameter")
+        functions = {"when": after.when, "where": after.where}
+        functions |= {f"state {state}": function for state, function in after.conditions.items()}
+        given = {role: function for role, function in functions.items() if function is not None}
+        self.code.conditions |= {(key, name, role): function for role, function in given.items()}
+        return NeedSpec(
+            name=name,
+            target=after.target,
+            select=after.select or ("final" if after.states else "all_reachable"),
+            states=names(after.conditions),
+            conditions=sorted(given),
+            wait=after.wait,
+            search=after.search,
+            unresolved=after.unresolved,
+            same=names(after.same),
+            within=None if after.within is None else seconds(after.within, "within"),
+            profile=after.profile.describe() if after.profile else None,
+        )
+
+    def _trigger(self, key: str, trigger: Rerun | Submit, child: str | None, profile: Profile) -> TriggerSpec:
+        spec = self.plan[key]
+        if not isinstance(trigger, Rerun | Submit):
+            self.refuse(key, f"has the trigger {trigger!r:.80}. Use Rerun or Submit")
+        rerun = trigger if isinstance(trigger, Rerun) else None
+        for state in [*names(trigger.on), *([rerun.then] if rerun and rerun.then else [])]:
+            if profile.kind(state) is None:
+                self.refuse(key, f"has a trigger with {state!r}, which its profile lacks{_hint(state, profile.states)}")
+        if rerun and (spec["kind"] != "job" or any(profile.kind(each) != "restartable" for each in names(rerun.on))):
+            self.refuse(key, "has a Rerun, which is only for a job that ends in a restartable state")
+        if trigger.when is not None:
+            self.code.conditions[key, "trigger", str(len(spec["triggers"]))] = trigger.when
+        return TriggerSpec(
+            child=child,
+            at=getattr(trigger, "at", "ended"),
+            on=names(trigger.on),
+            when=trigger.when is not None,
+            limit=trigger.limit,
+            delay=seconds(rerun.delay, "delay", zero=True) if rerun else 0.0,
+            then=rerun.then if rerun else None,
+        )
+
+
+def check_states(compiler: Compiler, key: str, target: str, states: Sequence[str], profile: Profile) -> None:
+    for state in states:
+        if profile.kind(state) != "final":
+            compiler.refuse(
+                key,
+                f"requires {target!r} to end {state}, which is not a final state of its profile. To act on a failure, "
+                "use a trigger, or a profile in which that state is final",
+            )
+
+
+def _hint(name: str, known: Any) -> str:
+    return f".{hint}".removesuffix("?") if (hint := suggest(name, known)) else ""

@@ -1,0 +1,102 @@
+"""Who takes a turn, and under which lock: the pipeline's step, its rounds and operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from batch_celery.errors import InvalidAction
+from batch_celery.model import codec
+from batch_celery.model.params import CheckedParams
+from batch_celery.model.status import Status
+from batch_celery.pipelines.plan import Plan, external_names
+from batch_celery.pipelines.turn import HALTED, Turn
+from batch_celery.repository import launching, members, reports, rounds, watching
+from batch_celery.repository.executions import lock
+from batch_celery.repository.launching import Launch
+from batch_celery.repository.schema import WAITING
+from batch_celery.repository.store import Change
+from batch_celery.repository.units import Unit, get_unit
+from batch_celery.runtime.conclusions import Apply
+from batch_celery.runtime.context import StepContext
+
+if TYPE_CHECKING:
+    from batch_celery.pipelines.pipeline import Pipeline
+
+
+def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
+    """The function of a pipeline's step and of its rounds."""
+    unit, repository = ctx._unit, pipeline.batch.repository
+    if unit.stage == watching.VERIFY:
+        plan = cast(Plan, reports.graph(repository, reports.get(repository, unit.execution_id))["pipeline"])
+        rounds.outwait(repository, unit.instance_id, sorted(external_names(plan)))
+    return Apply(partial(_open if unit.parent_id is None else _round, pipeline))
+
+
+def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Turn], None], change: Change, *, revives: bool) -> int:
+    """Carry out an operator's action, and return the id of the pipeline's latest execution."""
+    execution, last = rounds.lock_latest(change, pipeline_id)
+    if last.status in (Status.COMPLETED, Status.ABANDONED):
+        raise InvalidAction(f"The pipeline is {last.status}, as execution {last.id}, so its members cannot be changed.")
+    at = watching.anchor(change.connection, pipeline_id)
+    turn = Turn(pipeline, execution, at.step if at and at.step.phase == WAITING else None)
+    turn.read_inbox()
+    turn.rules.settle()
+    action(turn)
+    if revives and _has_halted(last):
+        _revive(turn, last)
+    turn.finish()
+    return max(execution.id, turn.ledger.root.execution_id or 0)
+
+
+def _open(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+    execution = lock(change, unit.execution_id, unit.root_id)
+    turn = Turn(pipeline, execution, rounds.park(change, unit))
+    turn.open()
+    turn.finish()
+
+
+def _round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+    assert unit.parent_id is not None
+    if get_unit(change.connection, unit.parent_id).phase is None:
+        return _late_round(pipeline, change, unit)
+    execution = lock(change, unit.execution_id, unit.root_id)
+    rounds.retire(change, unit)
+    step = get_unit(change.connection, unit.parent_id)
+    if step.phase == WAITING:
+        turn = Turn(pipeline, execution, step)
+        turn.read_inbox(verify=unit.stage == watching.VERIFY)
+        turn.finish()
+    elif step.phase is None and members.inbox(change.connection, unit.instance_id, 1):
+        # It ended while we waited for its lock, and the instance's lock may not be taken after that one.
+        watching.wake(change, unit.instance_id)
+    return None
+
+
+def _late_round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+    """The round's execution has ended. Its news is for the next one, which a member that has moved on brings about."""
+    execution, last = rounds.lock_latest(change, unit.instance_id)
+    rounds.retire(change, unit)
+    if Status(last.status).is_running:
+        watching.wake(change, unit.instance_id)
+    elif _has_halted(last):
+        turn = Turn(pipeline, execution, None)
+        turn.read_inbox()
+        if turn.rules.has_work:
+            _revive(turn, last)
+        turn.finish()
+
+
+def _has_halted(last: Any) -> bool:
+    """Whether the pipeline is only waiting for help. One that ran under `run` is not given to the workers."""
+    return bool(last.status == Status.FAILED and last.runner is None and last.error and last.error.type == HALTED)
+
+
+def _revive(turn: Turn, last: Any) -> None:
+    """Start the next execution. Unlike a restart, it runs no failed member again."""
+    params = CheckedParams(codec.loads(last.params), codec.loads(turn.instance.params))
+    request = Launch(
+        last.job_name, turn.execution.graph, params, key=turn.instance.params_key, params_checked=last.params_checked
+    )
+    turn.ledger.root.execution_id = launching.launch(turn.change, request)

@@ -1,0 +1,86 @@
+"""`Pipeline`: a job whose work is to run other jobs in the order of their dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, cast
+
+from batch_celery.api.batch import Batch
+from batch_celery.api.job import Job
+from batch_celery.api.launcher import Transaction
+from batch_celery.errors import DefinitionError, InvalidParameters
+from batch_celery.model.steps import Tasklet
+from batch_celery.pipelines import checks, driving, growth
+from batch_celery.pipelines.compiler import Compiler, Contents
+from batch_celery.pipelines.dependencies import Requirements, as_list
+from batch_celery.pipelines.execution import PipelineExecution
+from batch_celery.pipelines.ledger import Ledger
+from batch_celery.pipelines.members import Child, Submit
+from batch_celery.pipelines.plan import ROOT, Plan, external_names
+from batch_celery.pipelines.profiles import Profile
+from batch_celery.pipelines.surroundings import Surroundings
+from batch_celery.pipelines.world import Fault
+from batch_celery.repository import watching
+from batch_celery.repository.launching import Launch
+
+
+class Pipeline(Job):
+    """Launched, restarted and stopped like any job. Its members inherit its parameters, dependencies and profile.
+
+    `queue` is for the short tasks that apply its rules.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        name: str,
+        members: Sequence[Child],
+        *,
+        params: type | None = None,
+        after: Requirements = (),
+        triggers: Sequence[Submit] = (),
+        profile: Profile | None = None,
+        queue: str | None = None,
+    ) -> None:
+        step = Tasklet(watching.STEP, partial(driving.drive, self), transferable=True, queue=queue)
+        super().__init__(batch, name, step, params=params)
+        self.contents = Contents(as_list(members), after, as_list(triggers), profile)
+        compiled = Compiler(self)
+        checks.check(compiled)
+        self.plan, self.code = compiled.plan, compiled.code
+        for key, job in self.code.jobs.items():
+            if batch.jobs.get(job.name) is not job:
+                raise DefinitionError(
+                    f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
+                )
+        self.graph["pipeline"] = cast(dict[str, Any], self.plan)
+        self._watched: dict[str, set[str]] = {}
+        batch.add(self, PipelineExecution)
+
+    def __repr__(self) -> str:
+        return f"<Pipeline {self.name}>"
+
+    def launch(
+        self, params: Any = None, *, connection: Transaction | None = None, new: bool = False
+    ) -> PipelineExecution:
+        return PipelineExecution(self.batch, super().launch(params, connection=connection, new=new).id)
+
+    def run(self, params: Any = None, *, new: bool = False) -> PipelineExecution:
+        """Run it to its end in this thread, one job at a time. It waits for external runs and operators if it must."""
+        return cast(PipelineExecution, super().run(params, new=new))
+
+    def request(self, params: Any, *, new: bool) -> Launch:
+        request = super().request(params, new=new)
+        try:
+            # A worker makes the members. This refuses at once what it would fail on.
+            growth.grow(self.plan, Ledger(), Surroundings(self), None, ROOT, "", request.params.values)
+        except Fault as fault:
+            raise InvalidParameters(f"Pipeline {self.name!r}: {fault}") from fault.__cause__
+        return request
+
+    def watched(self, definition_id: str, plan: Plan) -> set[str]:
+        """The names that a stored plan's external dependencies require."""
+        if definition_id not in self._watched:
+            self._watched[definition_id] = external_names(plan)
+        return self._watched[definition_id]

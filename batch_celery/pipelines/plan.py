@@ -1,0 +1,67 @@
+"""A pipeline's definition as JSON, which is all that the rules need apart from the conditions' code."""
+
+from typing import Any, Literal, TypedDict
+
+ROOT = ""
+"""The key of the pipeline itself. Any other key is the member's path, without tags."""
+
+
+class NeedSpec(TypedDict):
+    name: str
+    target: str
+    select: str
+    states: list[str]
+    conditions: list[str]
+    """Which of `when`, `where` and `state NAME` it has."""
+    wait: str
+    search: str
+    unresolved: str
+    same: list[str]
+    within: float | None
+    profile: list[dict[str, Any]] | None
+
+
+class TriggerSpec(TypedDict):
+    child: str | None
+    """The key of what it submits. None for a rerun."""
+    at: str
+    on: list[str]
+    when: bool
+    limit: int
+    delay: float
+    then: str | None
+
+
+class MemberSpec(TypedDict):
+    name: str
+    definition: str
+    kind: Literal["job", "pipeline", "milestone"]
+    profile: list[dict[str, Any]] | None
+    any: bool
+    needs: list[NeedSpec]
+    children: list[str]
+    submits: list[str]
+    triggers: list[TriggerSpec]
+    ignore: list[str]
+    translate: dict[str, str]
+    new: bool
+    shared: bool
+
+
+Plan = dict[str, MemberSpec]
+
+
+def path_of(parent: str, name: str) -> str:
+    return f"{parent}/{name}" if parent else name
+
+
+def external_names(plan: Plan) -> set[str]:
+    return {need["target"] for spec in plan.values() for need in spec["needs"] if need["search"] != "internal"}
+
+
+def subtree(plan: Plan, key: str) -> list[str]:
+    """A member and the descendants that are made with it."""
+    keys = [key]
+    for each in keys:
+        keys += plan[each]["children"]
+    return keys

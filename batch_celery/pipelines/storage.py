@@ -1,0 +1,82 @@
+"""A ledger that loads from the repository as it is asked, and writes back what has changed."""
+
+from dataclasses import MISSING, fields
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.model import codec
+from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
+from batch_celery.repository import members, schema
+from batch_celery.repository.members import Row
+
+_TABLES: dict[type, sa.Table] = {Node: schema.members, Need: schema.dependencies}
+_COLUMNS = {
+    kind: [c.name for c in table.c if c.name not in ("pipeline_id", "details")] for kind, table in _TABLES.items()
+}
+_DETAILS = {
+    kind: {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(kind)
+        if each.name not in _COLUMNS[kind]
+    }
+    for kind in _TABLES
+}
+
+
+class StoredLedger(Ledger):
+    def __init__(self, connection: sa.Connection, pipeline_id: int) -> None:
+        super().__init__(
+            lambda *match: [node_of(row) for row in self._load(Node, *match)],
+            lambda *match: [need_of(row) for row in self._load(Need, *match)],
+        )
+        self.connection, self.pipeline_id = connection, pipeline_id
+        self._stored: dict[type, dict[int, Row]] = {Node: {}, Need: {}}
+        self.is_new = False
+        self.is_new = not self.nodes.find("id", 0)
+        """Nothing has been stored yet."""
+
+    def save(self) -> None:
+        for kind, records in ((Node, self.nodes), (Need, self.needs)):
+            stored = self._stored[kind]
+            rows = [self._row_of(record) for record in records.known.values()]
+            new = [row for row in rows if row["id"] not in stored]
+            changed = [row for row in rows if row["id"] in stored and row != dict(stored[row["id"]])]
+            members.save(self.connection, _TABLES[kind], new, changed)
+
+    def _load(self, kind: type, attribute: str, value: Any) -> list[Row]:
+        if self.is_new:
+            return []
+        value = value.value if isinstance(value, MemberState | DependencyState) else value
+        rows = members.find(self.connection, _TABLES[kind], self.pipeline_id, **{attribute: value})
+        self._stored[kind] |= {row["id"]: row for row in rows}
+        return list(rows)
+
+    def _row_of(self, record: Any) -> Row:
+        kind = type(record)
+        details = {name: value for name, usual in _DETAILS[kind].items() if (value := getattr(record, name)) != usual}
+        row = {name: getattr(record, name) for name in _COLUMNS[kind]}
+        return row | {"pipeline_id": self.pipeline_id, "state": record.state.value, "details": codec.dumps(details)}
+
+
+def node_of(row: Row) -> Node:
+    columns = {name: row[name] for name in _COLUMNS[Node] if name != "path_key"}
+    columns["state"] = MemberState(row["state"])
+    return Node(**columns, **codec.loads(row["details"]))
+
+
+def need_of(row: Row) -> Need:
+    columns = {name: row[name] for name in _COLUMNS[Need]}
+    columns["state"] = DependencyState(row["state"])
+    return Need(**columns, **codec.loads(row["details"]))
+
+
+def whole_ledger(connection: sa.Connection, pipeline_id: int) -> Ledger:
+    """Everything at once, for reading. The rows are of one moment only if the caller holds the pipeline's lock."""
+    ledger = Ledger()
+    for row in members.find(connection, schema.members, pipeline_id):
+        ledger.nodes.track(node_of(row))
+    for row in members.find(connection, schema.dependencies, pipeline_id):
+        if row["member_id"] in ledger.nodes.known:
+            ledger.needs.track(need_of(row))
+    return ledger

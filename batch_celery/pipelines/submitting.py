@@ -1,0 +1,92 @@
+"""`submit`: adding a child to the member that the running step belongs to."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, cast
+
+from batch_celery.api.job import Job
+from batch_celery.errors import InvalidAction
+from batch_celery.model import codec, limits
+from batch_celery.pipelines import inputs
+from batch_celery.pipelines.compiler import contents_of
+from batch_celery.pipelines.members import Member
+from batch_celery.pipelines.pipeline import Pipeline
+from batch_celery.pipelines.plan import Plan, subtree
+from batch_celery.pipelines.rules import Rules
+from batch_celery.pipelines.storage import StoredLedger
+from batch_celery.pipelines.surroundings import Surroundings
+from batch_celery.repository import definitions, members, watching
+from batch_celery.repository.store import Change
+from batch_celery.repository.watching import Notice
+from batch_celery.runtime.context import current_step
+
+_TAG_LENGTH = 100
+
+
+def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag: str | None = None) -> None:
+    """Add one of the children that the member lists in `submits`. It takes effect when the step next commits.
+
+    Repeating a submission does nothing. `tag` tells children apart, and is made from `params` by default.
+    """
+    run, job = current_step()._run, cast(Job, child.job if isinstance(child, Member) else child)
+    values = codec.loads(codec.dumps(dict(params or {}), "params", limits.PARAMS_BYTES))
+    if contents_of(job) is None and not (isinstance(child, Member) and (child.children or child.submits)):
+        job.params.check_names(values)
+    label = _tag_of(values) if tag is None else limits.check_name(tag, "The tag of a submission", InvalidAction)
+    work = partial(_post, job, str(child.name), run.unit.instance_id, label, values)
+    repository = run.host.repository
+    if run.transaction.database is repository.main and run.transaction.transactional:
+        change = Change(repository, run.ctx.connection, can_publish=False)
+        work(change)
+        change.before_commit()
+    else:
+        repository.transact(work)
+
+
+def _post(job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], change: Change) -> None:
+    """The pipeline's lock is not taken, since the step might hold it for long. The submission is only tried out."""
+    connection = change.connection
+    for pipeline_id, pipeline_name in members.holding(connection, instance_id):
+        pipeline, at = job.batch.jobs.get(pipeline_name), watching.anchor(connection, pipeline_id)
+        if not isinstance(pipeline, Pipeline) or at is None or at.status in ("COMPLETED", "ABANDONED"):
+            continue
+        plan = cast(Plan, definitions.load(change.repository, connection, at.definition_id)["pipeline"])
+        earlier = members.submissions(connection, pipeline_id, _required_children(plan))
+        ledger = StoredLedger(connection, pipeline_id)
+        for parent in ledger.nodes.find("instance_id", instance_id):
+            offered = plan[parent.key]["submits"]
+            keys = [key for field in ("name", "definition") for key in offered if dict(plan[key])[field] == name]
+            if not keys:
+                continue
+            rules = Rules(plan, ledger, Surroundings(pipeline, connection, pipeline_id), live=False)
+            for notice in earlier:
+                inputs.submitted(rules, ledger.nodes[notice.details.pop("parent")], **notice.details)
+            inputs.submit(rules, parent, keys[0], tag, params)
+            details = {"parent": parent.id, "key": keys[0], "tag": tag, "params": params}
+            watching.post(change, pipeline_id, Notice(watching.SUBMIT, plan[keys[0]]["name"], instance_id, details))
+            return watching.wake(change, pipeline_id)
+    raise InvalidAction(
+        f"This job is not running as a member that may submit {name!r}. Launch it through a pipeline that has "
+        f"Member(..., submits=[{name}])."
+    )
+
+
+def _required_children(plan: Plan) -> list[str]:
+    """The dynamic children that can change what a dependency means. Only their unread submissions matter."""
+    targets = {need["target"] for spec in plan.values() for need in spec["needs"]}
+    return [
+        plan[key]["name"]
+        for spec in plan.values()
+        for key in spec["submits"]
+        if any({plan[each]["name"], plan[each]["definition"]} & targets for each in subtree(plan, key))
+    ]
+
+
+def _tag_of(params: Mapping[str, Any]) -> str:
+    text = ",".join(f"{name}={value}" for name, value in sorted(params.items()))
+    if len(text) <= _TAG_LENGTH and text.isprintable():
+        return text
+    return hashlib.sha256(codec.canonical(params).encode()).hexdigest()[:16]
