@@ -4,11 +4,12 @@ import json
 import os
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("BATCH_CASES") or Path(__file__).parent / "cases").resolve()
+OURS = Path(__file__).parent / "cases"
+FOLDER = Path(os.environ.get("BATCH_CASES") or OURS).resolve()
 
 
-def load(name):
-    lines = (FOLDER / name).read_text(encoding="utf-8").splitlines()
+def load(name, folder=FOLDER):
+    lines = (folder / name).read_text(encoding="utf-8").splitlines()
     return [json.loads(line) for line in lines if line.strip()]
 
 

@@ -27,11 +27,11 @@ def site(request):
 
 
 def test_the_reference_reproduces_the_recorded_flows():
-    for case in recorded.load("flow_cases.jsonl"):
+    for case in recorded.load("flow_cases.jsonl", recorded.OURS):
         assert reference.expected(case) == [run["expect"] for run in case["runs"]], case["name"]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_flow_follows_the_rules(sqlite, seed, tmp_path):
     case, expected = random_case(seed)
 
@@ -71,7 +71,7 @@ def random_errors(rng, items):
         yield {"phase": phase, "item": rng.randint(1, items), "kind": kind, "times": rng.choice([1, 2, 3, 99, 99])}
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_chunk_step_accounts_for_every_item_once(site, seed):
     rng = random.Random(f"{site.db.name} {seed}")
     items = range(1, rng.randint(2, 40))

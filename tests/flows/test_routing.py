@@ -10,6 +10,7 @@ from batch_celery import (
     JobStep,
     Partitioned,
     Split,
+    Status,
     Tasklet,
     decider,
     end,
@@ -17,6 +18,8 @@ from batch_celery import (
     stop,
     tasklet,
 )
+from batch_celery.model.interpreter import Walk
+from batch_celery.model.position import next_position
 from tests.conftest import open_batch
 from tests.flows.scripted import ran, step
 
@@ -72,6 +75,51 @@ def test_one_stop_under_two_patterns_halts_once(sqlite_batch):
     job = sqlite_batch.job("job", Flow(check).on(check, {"ODD": pause, "OLD": pause}))
 
     assert [ran(job.run()) for _ in range(2)] == ["STOPPED: check", "COMPLETED: check go"]
+
+
+LOOPS = {
+    "sequence": lambda a, b, c: Flow(a, b, c),
+    "flow step": lambda a, b, c: FlowStep("body", Flow(a, b, c)),
+    "split first": lambda a, b, c: Flow(Split(a, b), c),
+    "split last": lambda a, b, c: Flow(a, Split(b, c)),
+    "long branch": lambda a, b, c: Split(Flow(a, b), c),
+}
+
+
+@pytest.mark.parametrize("shape", LOOPS)
+@pytest.mark.parametrize("stops_at", [{1}, {4}, {5}, {6}, {4, 5, 6, 7, 8}], ids=str)
+def test_a_loop_that_an_operator_stops_does_every_step_once_in_every_pass(sqlite_batch, shape, stops_at):
+    done = []
+
+    def work(ctx):
+        done.append(ctx.step_name)
+        if len(done) in stops_at:
+            sqlite_batch.execution(ctx.execution_id).stop()
+
+    body = LOOPS[shape](*(Tasklet(name, work) for name in "abc"))
+    more = decider(name="more")(lambda ctx: "YES" if done.count("a") < 3 else "NO")
+    job = sqlite_batch.job("job", Flow(body, more).on(more, {"YES": body, "NO": end()}))
+
+    assert [job.run().status for _ in range(len(stops_at) + 1)] == ["STOPPED"] * len(stops_at) + ["COMPLETED"]
+    assert [sorted(done[first : first + 3]) for first in range(0, len(done), 3)] == [["a", "b", "c"]] * 3
+
+
+def test_a_loop_that_loses_its_owner_finishes_that_pass_on_restart(sqlite_batch):
+    a, b = step("a"), step("b")
+    graph = sqlite_batch.job("job", Flow(a, b).on(b, {"AGAIN": a, "COMPLETED": end()})).graph
+
+    def run(position, *endings):
+        walk = Walk(graph, position)
+        walk.begin()
+        for status, exit_code, lost in endings:
+            walk.ended(walk.actions[-1].lane, status, exit_code, lost=lost)
+        return [getattr(action, "name", None) or action.status for action in walk.actions]
+
+    first, completed = next_position(None), (Status.COMPLETED, "COMPLETED", False)
+    again, lost = (Status.COMPLETED, "AGAIN", False), (Status.FAILED, "FAILED", True)
+
+    assert run(first, completed, again, lost) == ["a", "b", "a", "FAILED"]
+    assert run(next_position(first), completed, completed) == ["a", "b", "COMPLETED"]
 
 
 def test_an_unmatched_exit_code_names_the_step_the_code_and_the_patterns(sqlite_batch):

@@ -19,7 +19,7 @@ APP = "tests.launching.shop_app"
 MODES = {
     "broker": ("postgresql", "redis"),
     "database-sqlite": ("sqlite", "batch"),
-    "database-mysql": ("mysql", "batch"),
+    "database-postgresql": ("postgresql", "batch"),
 }
 
 DIES_AFTER_COMMIT = f"""

@@ -85,6 +85,16 @@ def test_code_that_ends_the_transaction_fails_the_step_and_commits_nothing(batch
         assert f"Step {each.name!r}" in execution.error.message
 
 
+def test_a_commit_on_the_drivers_own_connection_fails_the_step_afterwards(batch, stored):
+    @tasklet
+    def book(ctx):
+        insert([1], ctx)
+        ctx.connection.connection.commit()
+        insert([2], ctx)
+
+    assert (batch.job("job", book).run().error.type, stored()) == ("TransactionEnded", [1])
+
+
 def test_a_session_commit_only_flushes(batch, stored):
     @tasklet
     def book(ctx):
