@@ -1,0 +1,127 @@
+"""Turning an app away from its real database, broker and result backend, and back again."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import sqlalchemy as sa
+from celery import Celery
+
+from batch_celery.api.batch import Batch
+from batch_celery.dispatch.config import SCHEME
+from batch_celery.errors import ConfigurationError, StepError
+from batch_celery.model.settings import BROKER, DATABASE, Settings
+from batch_celery.repository import engines
+from batch_celery.repository.database import Database
+from batch_celery.repository.store import Repository
+
+_DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
+# Each of these would win over its part of the test's broker URL.
+_BROKER_PARTS = ("transport", "user", "password", "vhost", "port", "use_ssl", "login_method")
+
+
+def real_databases(app: Celery) -> list[sa.URL]:
+    """What the app's settings and the environment name as the repository."""
+    values = [value for value in (os.environ.get("BATCH_DATABASE_URL"), app.conf.get("batch_database_url")) if value]
+    found = []
+    for value in values or [Settings.load(lambda _: None, has_broker=False).database_url]:
+        with suppress(ConfigurationError):  # A placeholder, where the real one is set only in production.
+            found.append(engines.parse_url(value, "batch_database_url"))
+    return found
+
+
+def check_throwaway(app: Celery, database: sa.URL, broker_url: str) -> None:
+    if any(_place(database) == _place(real) for real in real_databases(app)):
+        raise ConfigurationError(
+            f"The tests were given {engines.describe(database)}, which is the app's own batch database. "
+            "Have the fixture batch_database_url give an empty database that no setting names."
+        )
+    conf = app.conf
+    real = (conf.broker_url, conf.broker_read_url, conf.broker_write_url, conf.get("broker_url"))
+    if broker_url in real and not broker_url.startswith((f"{SCHEME}://", "memory://")):
+        raise ConfigurationError(
+            "The tests were given the app's own broker, where their worker would take real tasks. "
+            "Have the fixture batch_broker_url give one that no setting names."
+        )
+
+
+def environment(app: Celery, database: sa.URL, broker_url: str) -> dict[str, str]:
+    """The environment wins over every setting, and reaches the processes that a test starts."""
+    mode = os.environ.get("BATCH_MODE") or app.conf.get("batch_mode") or BROKER
+    backend = "cache+memory://" if app.conf.result_backend else ""
+    return {
+        "BATCH_DATABASE_URL": database.render_as_string(hide_password=False),
+        "BATCH_MODE": DATABASE if broker_url.startswith(f"{SCHEME}://") else mode,
+        **dict.fromkeys(("CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRITE_URL"), broker_url),
+        "CELERY_RESULT_BACKEND": backend,
+        # The `celery` command copies these two over Celery's own.
+        "BROKER_URL": broker_url,
+        "RESULT_BACKEND": backend,
+    }
+
+
+@contextmanager
+def disconnected(batch: Batch) -> Iterator[None]:
+    """Set aside what the app has cached of its servers, so that it looks them up again."""
+    app = batch.app
+    changes: dict[str, Any] = {f"broker_{part}": None for part in _BROKER_PARTS}
+    changes |= {"broker_transport_options": {}, "result_backend_transport_options": {}}
+    # A spawned pool process would import the app afresh, and so without any of this.
+    changes["worker_pool_start_method"] = "fork"
+    batch.close()
+    with ExitStack() as stack:
+        for owner, name in ((batch.engine, "repository"), (app, "control")):
+            stack.enter_context(mock.patch.dict(vars(owner)))
+            vars(owner).pop(name, None)
+        vars(app).update(_pool=None, _backend_cache=None, _local=threading.local())
+        stack.enter_context(mock.patch.object(app.amqp, "_producer_pool", None))
+        # Under the name that is looked up first, which a namespace changes.
+        first_names = {app.conf._to_keys(name)[0]: value for name, value in changes.items()}
+        stack.enter_context(mock.patch.dict(app.conf.changes, first_names))
+        stack.callback(batch.close)
+        yield
+
+
+class StandIns:
+    """The databases that take the place of steps' `database=`. They are noted in files, for workers to find."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, real: sa.URL, stand_in: sa.URL) -> None:
+        self._note(real).write_text(stand_in.render_as_string(hide_password=False), encoding="utf-8")
+
+    def default_for(self, real: sa.URL) -> str:
+        note = self._note(real)
+        return note.read_text(encoding="utf-8") if note.exists() else f"sqlite:///{note.with_suffix('.sqlite3')}"
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        other = Repository.other
+
+        def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
+            url = engines.parse_url(value, setting)
+            if not self._note(url).exists():
+                raise StepError(
+                    f"A test may not use {engines.describe(url)}, which is {setting}. "
+                    "Call batch_sandbox.stand_in(that_url) first, to put a throwaway database in its place."
+                )
+            return other(repository, self.default_for(url), setting, *rest)
+
+        with mock.patch.object(Repository, "other", stand_in):
+            yield
+
+    def _note(self, url: sa.URL) -> Path:
+        return self.folder / f"{hashlib.sha256(repr(_place(url)).encode()).hexdigest()[:16]}.url"
+
+
+def _place(url: sa.URL) -> tuple[object, ...]:
+    """A database is the same one whoever signs in to it."""
+    backend = url.get_backend_name().replace("mariadb", "mysql")
+    host = "localhost" if url.host in (None, "127.0.0.1", "::1") else url.host
+    return backend, url.query.get("host", host), url.port or _DEFAULT_PORTS.get(backend), url.database

@@ -1,0 +1,113 @@
+"""`Sandbox`: an existing Batch on a throwaway database."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, Self
+from unittest import mock
+
+import sqlalchemy as sa
+
+from batch_celery.api.execution import Execution
+from batch_celery.api.job import Job
+from batch_celery.errors import DefinitionError
+from batch_celery.model.flows import Flow
+from batch_celery.model.partitions import Partitioned
+from batch_celery.model.steps import Step, Tasklet
+from batch_celery.repository import engines
+from batch_celery.testing import isolation, worker
+from batch_celery.testing.failures import Failures
+from batch_celery.testing.process import LocalProcess
+
+
+class Sandbox:
+    """Inside `with`, the jobs of `app` (named as after `celery -A`) use only the given database and broker."""
+
+    def __init__(self, app: str, folder: Path, *, database_url: str | sa.URL, broker_url: str = "batch://") -> None:
+        self.batch = worker.load(app)
+        self.workers: list[LocalProcess] = []
+        self._app_name, self._folder, self._broker_url = app, folder, broker_url
+        self._url = engines.parse_url(database_url, "batch_database_url")
+        self.db = sa.create_engine(self._url, poolclass=sa.NullPool)
+        """The throwaway database, for making your tables and checking them."""
+        self._stand_ins, self._failures = isolation.StandIns(folder), Failures(folder)
+
+    def __enter__(self) -> Self:
+        batch, app = self.batch, self.batch.app
+        isolation.check_throwaway(app, self._url, self._broker_url)
+        for url in (*isolation.real_databases(app), self._url):
+            self._stand_ins.add(url, self._url)
+        with ExitStack() as exits:
+            for name, value in isolation.environment(app, self._url, self._broker_url).items():
+                exits.callback(_set_variable, name, os.environ.get(name))
+                os.environ[name] = value
+            exits.enter_context(worker.sandboxed(batch, self._folder))
+            for jobs in (batch.jobs, batch.engine.jobs):
+                exits.enter_context(mock.patch.dict(jobs))
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def stand_in(self, url: str | sa.URL, test_url: str | sa.URL | None = None) -> sa.Engine:
+        """Give steps whose `database=` is `url` another one: `test_url`, or a new SQLite file."""
+        real = engines.parse_url(url, "The url of stand_in")
+        stand_in = engines.parse_url(test_url or self._stand_ins.default_for(real), "The test_url of stand_in")
+        self._stand_ins.add(real, stand_in)
+        return sa.create_engine(stand_in, poolclass=sa.NullPool)
+
+    def run_step(
+        self,
+        step: Step,
+        params: Any = None,
+        *,
+        job_state: Mapping[str, Any] | None = None,
+        partition: Mapping[str, Any] | None = None,
+    ) -> Execution:
+        """Run one step in this process, as a job of its own. After a failure, the same call restarts it.
+
+        `job_state` is what earlier steps would have left, and `partition` the values of the one partition to run.
+        """
+        if partition is not None:
+            inner: Any = step.step if isinstance(step, Partitioned) else step
+            step = Partitioned(inner, lambda ctx, grid_size: {"test": partition}, database=step.database)
+        given = Tasklet("given job_state", lambda ctx: ctx.job_state.update(job_state or {}))
+        model = None if params is None or isinstance(params, Mapping) else type(params)
+        job = Job(self.batch, f"step {step.name}", Flow(given, step) if job_state else step, params=model)
+        with mock.patch.dict(self.batch.engine.jobs, {job.name: job}):
+            return job.run(params)
+
+    def fail_at(
+        self, step: Step | str, item: int, *, partition: str | None = None, kill: bool = False
+    ) -> AbstractContextManager[None]:
+        """Fail a chunk step once, when the chunk with its `item`th item is written and not yet committed.
+
+        With `kill`, the worker's pool process dies instead. Leaving the block fails if the item was never reached.
+        """
+        if not isinstance(item, int) or item < 1:
+            raise DefinitionError(f"fail_at counts items from 1, but got {item!r}.")
+        return self._failures.planned(step if isinstance(step, str) else step.name, item, partition, kill=kill)
+
+    def start_worker(self, slots: int = 1) -> LocalProcess:
+        """Start a prefork worker on every queue that the app's steps name, and wait until it is ready."""
+        name = f"test-{len(self.workers) + 1}@localhost"
+        plan = {"app": self._app_name, "folder": str(self._folder), "name": name, "slots": slots}
+        # The path is set before any import, since pytest may be what made the app, or this package, importable.
+        path = [str(each) for each in sys.path]
+        script = f"import sys; sys.path[:] = {path!r}; import {worker.__name__} as w; w.main(sys.argv[1])"
+        command = [sys.executable, "-u", "-c", script, json.dumps(plan)]
+        process = self._exits.enter_context(LocalProcess(command, self._folder / f"{name}.log", name=name))
+        self.workers.append(process)
+        process.wait_for_log(worker.READY)
+        return process
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,44 @@
+"""What a test's process and its workers both do to the app, and the worker's own start."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from celery import signals
+from celery.app.utils import find_app
+
+from batch_celery.api.batch import Batch
+from batch_celery.dispatch import internals, messages
+from batch_celery.testing import isolation
+from batch_celery.testing.failures import Failures
+
+READY = "The test worker is ready."
+
+
+def load(app_name: str) -> Batch:
+    """Import the app and its modules, as a worker does."""
+    app = find_app(app_name)
+    app.loader.init_worker()
+    return Batch.of(app)
+
+
+@contextmanager
+def sandboxed(batch: Batch, folder: Path) -> Iterator[None]:
+    with isolation.disconnected(batch), isolation.StandIns(folder).enforced(), Failures(folder).enforced():
+        yield
+
+
+def main(text: str) -> None:
+    """The sandbox's URLs come in the environment."""
+    plan = json.loads(text)
+    batch = load(plan["app"])
+    app = batch.app
+    steps = [step for job in batch.engine.jobs.values() for step in job.graph["steps"].values()]
+    queues = {step["queue"] for step in steps if "queue" in step}
+    queues |= {*app.amqp.queues, internals.default_queue(app, messages.SENT_TASK)}
+    # Straight to the file, whatever the app makes of logging and of sys.stdout.
+    with open(1, "w", closefd=False) as output, sandboxed(batch, Path(plan["folder"])):
+        signals.worker_ready.connect(lambda **_: print(READY, file=output, flush=True), weak=False)
+        options = [f"--hostname={plan['name']}", f"--concurrency={plan['slots']}", f"--queues={','.join(queues)}"]
+        app.worker_main(["worker", *options, "--pool=prefork", "--loglevel=INFO", "--without-mingle"])
