@@ -3,8 +3,7 @@
 A missing table is created with text columns. For one that exists, values are converted to its types.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
@@ -31,6 +30,7 @@ from batch_celery import (
     tasklet,
 )
 from batch_celery.items import CsvReader, TableWriter
+from batch_celery.items.files.rereading import first_change
 from batch_celery.items.values import TYPES
 from workers.app import batch
 
@@ -47,6 +47,7 @@ class Options(pydantic.BaseModel):
     delimiter: Annotated[str | None, NotIdentifying] = None
     quotechar: Annotated[str, NotIdentifying] = '"'
     skip_spaces: Annotated[bool | None, NotIdentifying] = None
+    trim: Annotated[bool | None, NotIdentifying] = None
     header_line: Annotated[int | None, NotIdentifying] = None
     columns: Annotated[str | None, NotIdentifying] = None
     footer: Annotated[int | None, NotIdentifying] = None
@@ -170,23 +171,14 @@ def create_table(ctx: StepContext, reader: CsvReader) -> None:
 
 
 def check_same_reading(ctx: StepContext, table: sa.Table, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """Fail if any row that the earlier options could have loaded reads otherwise under the present ones."""
-    later, line, item = make_reader(now, table).outcomes(ctx), 0, None
-    for old_line, old_item in readable(ctx, make_reader(before, table)):
-        while line < old_line:
-            line, item = next(later, (old_line, None))
-        if (line, item) != (old_line, old_item):
-            changed = ", ".join(f"{name}={value!r}" for name, value in before.items() if value != now[name])
-            raise InputError(
-                f"{ctx.params['path']}, line {old_line}: this row may already be loaded as it read with {changed}, "
-                f"and now it reads otherwise. Go on with the earlier options, or delete the file's rows from "
-                f"{table.name!r} and run with --new."
-            )
-
-
-def readable(ctx: StepContext, reader: CsvReader) -> Iterator[tuple[int, Any]]:
-    with suppress(InputError):  # Options that the file as a whole does not fit have loaded nothing.
-        yield from (outcome for outcome in reader.outcomes(ctx) if not isinstance(outcome[1], Exception))
+    """The reader checks its own partition's history. Only the job knows of every option that any partition used."""
+    if line := first_change(make_reader(before, table).outcomes(ctx), make_reader(now, table).outcomes(ctx)):
+        changed = ", ".join(f"{name}={value!r}" for name, value in before.items() if value != now[name])
+        raise InputError(
+            f"{ctx.params['path']}, line {line}: this row may already be loaded as it read with {changed}, "
+            f"and now it reads otherwise. Go on with the earlier options, or delete the file's rows from "
+            f"{table.name!r} and run with --new."
+        )
 
 
 def read_file(ctx: StepContext) -> CsvReader:

@@ -42,6 +42,11 @@ class _Composite(Writer[Any]):
         for name, writer in self.writers.items():
             self._opened[name] = copy.copy(writer)
             self._opened[name].open(ctx, saved.get(name))
+            if checkpoint is not None and name not in saved and self._opened[name].checkpoint() is not None:
+                raise StepError(
+                    f"Step {ctx.step_name!r} began without writer {name} of its {type(self).__name__}, whose output "
+                    "would lack the items so far. Take it out, or launch the job anew."
+                )
 
     def checkpoint(self) -> dict[str, Any]:
         positions = {name: writer.checkpoint() for name, writer in self._opened.items()}

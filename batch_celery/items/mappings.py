@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,6 +15,11 @@ from pydantic import BaseModel
 from batch_celery.errors import StepError
 
 Record = Mapping[str, Any]
+
+
+def loosely(name: str) -> str:
+    """A name without the case, spaces, hyphens and underscores in which people's spellings of it differ."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_batch(items: Any) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from batch_celery.errors import InputError
-from batch_celery.model.items import Origin, Reader
+from batch_celery.items.reading import BulkReader, find_delivered
+from batch_celery.model.items import Origin
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class PagedReader(Reader[T]):
+class PagedReader(BulkReader[T]):
     """Calls `fetch(cursor, ctx)`, which returns a page's items and the next cursor, or None after the last page.
 
     The first cursor is `start`. A cursor is any JSON value, and must give the same page when it is asked again.
@@ -32,11 +34,6 @@ class PagedReader(Reader[T]):
         self._next: Any = None
         self._delivered: list[tuple[Any, int, int]] = []
 
-    def read(self) -> T | None:
-        items: list[T] = []
-        self.read_into(items, 1)
-        return items[0] if items else None
-
     def read_into(self, items: list[T], limit: int) -> None:
         while limit and not self._done:
             if self._page is None:
@@ -53,23 +50,21 @@ class PagedReader(Reader[T]):
         self._delivered = []
         return {"cursor": self._cursor, "offset": self._offset, "done": self._done}
 
-    def locate(self, index: int) -> Origin | None:
-        for cursor, offset, count in self._delivered:
-            if index < count:
-                return Origin("the first page" if cursor is None else f"page {cursor}", offset + index + 1)
-            index -= count
-        return None
+    def locate(self, index: int) -> Origin:
+        cursor, place = find_delivered(self._delivered, index)
+        return Origin("the first page" if cursor is None else f"page {cursor}", place + 1)
 
     def _fetch(self) -> tuple[list[T], Any]:
-        """Changes nothing, so that it can be retried."""
-        result: Any = self.fetch(self._cursor, self._ctx)
+        """Changes nothing, so that it can be retried, even if `fetch` changes the cursor that it is given."""
+        result: Any = self.fetch(copy.deepcopy(self._cursor), self._ctx)
         if not isinstance(result, tuple) or len(result) != 2 or isinstance(result[0], dict | str | bytes):
             raise InputError(f"PagedReader's fetch must return (list of items, next cursor), not {result!r:.80}.")
-        # Many APIs mark the last page with an empty cursor, which would fetch the first page again.
-        page, following = list(result[0]), None if result[1] == "" else result[1]
-        if following is not None and following == self._cursor:
+        # Many APIs mark the last page with an empty or false cursor, which would fetch the first page again.
+        page, following = list(result[0]), None if result[1] == "" or result[1] is False else result[1]
+        if following is not None and following in (self._cursor, self.start):
+            which = "itself" if following == self._cursor else "the first page"
             raise InputError(
-                f"The page at cursor {following!r} names itself as the next one. Return None after the last page."
+                f"The page at cursor {self._cursor!r} names {which} as the next one. Return None after the last page."
             )
         if len(page) < self._offset:
             raise InputError(

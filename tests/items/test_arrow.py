@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from pyarrow import parquet
 
 from batch_celery.errors import DefinitionError, InputError, StepError
-from batch_celery.items import BadRecord, BatchReader, CsvReader, TableWriter, UnfitValue
+from batch_celery.items import BadRecord, BatchReader, CsvReader, TableWriter
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
 from tests.items.owners import Owner, execute, query, write
 
@@ -163,7 +163,7 @@ def test_a_batch_stores_what_its_rows_would(db):
         assert rows[:4] == rows[4:8] == rows[8:]
     assert sum("FORMAT csv" in statement for statement in seen) == (2 if db.name == "postgresql" else 0)
 
-    with pytest.raises(UnfitValue, match="date_format"):
+    with pytest.raises(InputError, match="date_format"):
         write(db, TableWriter(table), pa.table({"c9": ["01/02/2026"]}))
     with pytest.raises(StepError, match="no column 'other'"):
         write(db, TableWriter(table), pa.table({"other": [1]}))

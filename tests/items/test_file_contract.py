@@ -7,6 +7,8 @@ import os
 import random
 import shutil
 import tracemalloc
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -237,12 +239,14 @@ def test_a_restart_may_leave_out_a_footer_that_is_still_unread(tmp_path):
         assert [item for _, item in read_chunk(running, 9)] == [{"id": 2, "name": "b"}]
 
 
-@pytest.mark.parametrize("split", ["one_per_file", "byte_ranges"])
+@pytest.mark.parametrize("split", ["one_per_file", "one_per_file of the same pattern", "byte_ranges"])
 def test_file_partitioners_cover_every_row(sqlite_batch, tmp_path, split):
     whole, written = many_files(tmp_path), {}
     reader, partitioner = whole, byte_ranges(whole, size=100)
     if split == "one_per_file":
         reader, partitioner = CsvReader(Param("path"), ROW), one_per_file(Param("path"))
+    elif split != "byte_ranges":
+        partitioner = one_per_file(whole.path)
     step = Chunk(
         "load",
         reader=reader,
@@ -252,7 +256,36 @@ def test_file_partitioners_cover_every_row(sqlite_batch, tmp_path, split):
     job = sqlite_batch.job("load", Partitioned(step, partitioner=partitioner))
     assert job.run({"path": str(tmp_path / "*.csv")}).status == "COMPLETED"
     assert [item for name in sorted(written) for item in written[name]] == EXPECTED
-    if split == "one_per_file":
+    if split != "byte_ranges":
         assert sorted(written) == ["a.csv", "b.csv"]
     else:
         assert abs(len(written) - sum(path.stat().st_size for path in tmp_path.glob("*.csv")) / 100) <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "before", "now", "last"),
+    [
+        (Decimal, ["7", "1.200", "2,5"], {"decimal": "."}, {"decimal": ","}, Decimal("2.5")),
+        (
+            date,
+            ["2024-01-01", "01/02/2024", "01/13/2024"],
+            {"date_format": "%d/%m/%Y"},
+            {"date_format": "%m/%d/%Y"},
+            date(2024, 1, 13),
+        ),
+    ],
+)
+def test_a_restart_may_spell_values_otherwise_only_if_the_rows_read_so_far_stay_the_same(
+    tmp_path, kind, values, before, now, last
+):
+    path = save(tmp_path, "a;v\n" + "".join(f"x;{value}\n" for value in values))
+    first, second = (CsvReader(path, {"v": kind}, **options) for options in (before, now))
+    *_, partition = first.partitions(context(), 3).values()
+    for start in ({"checkpoint": checkpoint_after(first, 2)}, {"partition": partition}):
+        with pytest.raises(InputError, match="line 3: this row may already be loaded"), opened(second, **start):
+            pass
+    with opened(second, checkpoint_after(first, 1)) as running:
+        read_chunk(running, 1)
+        checkpoint = running.checkpoint()
+    with opened(second, checkpoint) as running:
+        assert running.read() == {"v": last}

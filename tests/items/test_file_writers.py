@@ -1,13 +1,15 @@
 import csv
 import json
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pytest
 
+from batch_celery import Chunk, Partitioned
 from batch_celery.errors import StepError, Superseded
-from batch_celery.items import CsvWriter, JsonLinesWriter
+from batch_celery.items import CsvReader, CsvWriter, JsonLinesWriter, MultiWriter
 from tests.items.owners import Owner
 
 ITEMS = [{"id": n, "text": f"中文 {n}\n"} for n in range(6)]
@@ -180,3 +182,23 @@ def test_columns_are_the_first_item_s_unless_listed(begin, tmp_path):
     assert whole(begin, CsvWriter(path, header=False), items[:1]) == b"1,2\r\n"
     with pytest.raises(StepError, match="began its file with the columns"):
         begin(CsvWriter(path, ["b", "a"]), commit(begin(CsvWriter(path)), items[:1]))
+
+
+@pytest.mark.parametrize("pattern", ["rows-{partition}.csv", "{partition}/rows.csv"])
+def test_a_later_run_with_fewer_partitions_leaves_none_of_the_earlier_files(sqlite_batch, tmp_path, pattern):
+    source, folder = tmp_path / "in.csv", tmp_path / "out"
+    source.write_text("n\n" + "".join(f"{n}\n" for n in range(60)))
+    foreign = folder / pattern.format(partition="part9")
+    foreign.parent.mkdir(parents=True)
+    foreign.write_text("n\n60\n")
+    step = Chunk("export", reader=CsvReader(source), writer=CsvWriter(folder / pattern))
+    for grid_size in (12, 3, 2):
+        sqlite_batch.job(f"export-{grid_size}", Partitioned(step, grid_size=grid_size)).run()
+        assert sorted(int(n) for path in folder.rglob("*.csv") for n in path.read_text().split()[1:]) == list(range(61))
+
+
+def test_a_file_writer_cannot_join_a_step_that_is_half_done(begin, tmp_path):
+    first, second = CsvWriter(tmp_path / "a"), CsvWriter(tmp_path / "b")
+    checkpoint = commit(begin(MultiWriter(first)), ITEMS[:2])
+    with closing(MultiWriter(first, second)) as writer, pytest.raises(StepError, match="began without writer 2"):
+        writer.open(Owner(fence=9), checkpoint)

@@ -9,7 +9,7 @@ from decimal import Decimal
 import pytest
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items import CsvReader
+from batch_celery.items import CsvReader, FixedWidthReader
 from tests.items.file_support import read_all, save
 
 ROW = {"name": str, "amount": Decimal, "paid_on": date}
@@ -35,6 +35,7 @@ SAME_TEXT = {
     "spaces after separators": CLEAN.replace(",", ", ").replace("-2.25", '"-2.25"'),
     "spaces in the rows alone": HEADER + BODY.replace(",", ", "),
     "spaces after names": "name ,amount ,paid_on \n" + BODY,
+    "columns lined up": "name  ,amount  ,paid_on\nZoë   ,1234.50 ,2024-01-31\n#Bob  ,-2.25   ,2024-02-13\n",
     "blank rows": "\n,,\n" + CLEAN.replace("\n", "\n\n  \n,,\n, ,,,\n"),
     "trailing column": CLEAN.replace("\n", ",\n"),
     "trailing column in the header": HEADER.replace("\n", ",\n") + BODY,
@@ -75,9 +76,18 @@ def test_a_row_type_settles_what_has_one_meaning(tmp_path, case):
         ("Payments,,\n" + CLEAN, None, "line 1: column 2 has values but no name.*header_line=2", {"header_line": 2}),
         ("Al,1,2024-01-01\n" + CLEAN, ROW, "line 1: .*title or a record.*header_line=2", {"header_line": 2}),
         (CLEAN + "Total,1232.25,\n,,\n", None, "line 4: .*'Total'.*footer=1", {"footer": 1}),
+        (CLEAN + ",1232.25,\n", None, "line 4: .*only numbers.*footer=1", {"footer": 1}),
+        (CLEAN + "Total,1232.25,\n\nExported in May\n", None, "line 4: .*'Total'.*footer=2", {"footer": 2}),
+        (BODY, None, "line 1: the header holds '1234.50', like a record", {"columns": list(ROW)}),
         (CLEAN.encode("cp1252"), ROW, "line 2: .*not utf-8.*encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), ROW, "line 1: .*not utf-8.*encoding", {"encoding": "utf-16"}),
-        (BODY, ROW, "line 1: .*without 'name'.*columns", {"columns": list(ROW)}),
+        (
+            CLEAN.replace("name", "who"),
+            ROW,
+            "line 1: .*without 'name'.*columns",
+            {"columns": list(ROW), "header_line": 1},
+        ),
+        (BODY, ROW, "line 1: .*like a record.*columns", {"columns": list(ROW)}),
         ("a,a,b\n" + BODY, None, "line 1: 2 columns are named 'a'", {"columns": list(ROW), "header_line": 1}),
     ],
 )
@@ -208,3 +218,21 @@ def test_given_columns_do_not_turn_a_header_into_a_row(tmp_path):
 def test_a_wrong_option_is_refused_by_name_at_definition(options):
     with pytest.raises(DefinitionError, match=next(iter(options))):
         CsvReader("in.csv", **options)
+
+
+def test_a_last_row_with_gaps_is_data_unless_it_looks_like_bare_sums(tmp_path):
+    for text in ("id,name,sum\n1,a,5\n2,b,6\n3,,7\n", "tag,sum\nx,5\n,6\n,7\n", "a,b,c\nx,y,1\nx,z,2\n,z,3\n"):
+        assert len(read_all(CsvReader(save(tmp_path, text)))) == 3
+    with pytest.raises(InputError, match=r"line 3: .*only numbers.*footer=1"):
+        read_all(FixedWidthReader(save(tmp_path, "AB  5\nCD  6\n   11\n"), columns={"code": 2, "fee": 3}))
+
+
+def test_the_header_of_a_second_file_joined_to_the_first_is_a_bad_record(tmp_path):
+    rows = read_all(CsvReader(save(tmp_path, f"{CLEAN}\ufeff{CLEAN}")))
+    assert "line 4: the header is repeated" in rows.pop(2)
+    assert rows == TEXTS * 2
+
+
+def test_spaces_around_text_are_taken_off_on_request(tmp_path):
+    assert read_all(CsvReader(save(tmp_path, "a,b\n x , y z \n"), trim=True)) == [{"a": "x", "b": "y z"}]
+    assert read_all(CsvReader(save(tmp_path, "a ,b\nx ,y\n"), trim=False)) == [{"a": "x ", "b": "y"}]

@@ -45,3 +45,25 @@ def test_a_page_that_cannot_be_right_is_an_error(page, message):
     reader.read_into([], 2)
     with pytest.raises(InputError, match=message):
         Owner().open(PagedReader(lambda cursor, ctx: page), reader.checkpoint()).read()
+
+
+def test_a_fetch_that_changes_its_cursor_and_then_fails_skips_no_page():
+    outages = [TimeoutError()]
+
+    def fetch(cursor, ctx):
+        cursor["page"] += 1
+        if outages:
+            raise outages.pop()
+        return [cursor["page"]], cursor["page"] < 3 and cursor
+
+    reader, items = Owner().open(PagedReader(fetch, start={"page": 0})), []
+    with pytest.raises(TimeoutError):
+        reader.read_into(items, 10)
+    reader.read_into(items, 10)
+    assert items == [1, 2, 3]
+
+
+def test_a_cursor_that_leads_back_to_the_first_page_is_an_error():
+    reader = Owner().open(PagedReader(lambda cursor, ctx: ([cursor], (cursor + 1) % 3), start=0))
+    with pytest.raises(InputError, match="cursor 2 names the first page"):
+        reader.read_into([], 10)

@@ -6,11 +6,12 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
+from batch_celery import Chunk, Partitioned
 from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.items import SqlReader, date_ranges, in_range, key_ranges
 from batch_celery.model import codec
 from batch_celery.model.items import Param
-from tests.items.owners import Owner, execute
+from tests.items.owners import Owner, execute, query
 
 
 class Base(orm.DeclarativeBase):
@@ -152,6 +153,7 @@ def test_a_key_that_would_lose_rows_is_refused(shop):
         (SqlReader(sa.select(sa.func.count(o.id))), DefinitionError, "key="),
         (SqlReader(sa.select(keyless), key="amount"), InputError, "not unique"),
         (SqlReader(sa.select(claimed), page_size=2), InputError, "not unique"),
+        (SqlReader(sa.select(claimed)), InputError, "not unique"),
         (SqlReader(sa.select(orders), key="note"), InputError, "NULL"),
         (SqlReader(sa.select(customers).outerjoin(orders), key=o.id), InputError, "NULL"),
         (SqlReader(sa.select(orders), key="nope"), DefinitionError, "'nope' is not among"),
@@ -193,8 +195,9 @@ def test_key_ranges_are_even_on_sparse_keys_and_cover_repeats_and_nulls(shop):
 
 def test_a_select_that_ignores_its_partition_is_refused(shop):
     plan = key_ranges(customers.c.id)(Owner(shop), 2)
-    with pytest.raises(DefinitionError, match="would read all of the rows"):
-        read_parts(shop, SqlReader(sa.select(orders)), plan)
+    for select in (sa.select(orders), lambda ctx: sa.select(orders).where(orders.c.id > len(ctx.params))):
+        with pytest.raises(DefinitionError, match="would read all of the rows"):
+            read_parts(shop, SqlReader(select), plan)
     reader = SqlReader(lambda ctx: sa.select(orders).where(in_range(orders.c.customer_id, ctx)))
     assert list(map(len, read_parts(shop, reader, plan))) == [8, 4]
 
@@ -213,3 +216,21 @@ def test_date_ranges_follow_the_calendar_or_the_grid(shop):
     for start, end in [("2026-01-02", "2026-01-02"), ("01/02/2026", "2027-01-01")]:
         with pytest.raises(StepError, match="date_ranges"):
             date_ranges(start, end)(owner, 2)
+
+
+@pytest.mark.parametrize("split", ["whole", "shares", "key_ranges"])
+def test_a_job_that_changes_the_column_it_reads_by_never_gets_a_row_twice(batch, shop, split):
+    def run(name, select):
+        def move_on(items, ctx):
+            mine = orders.c.id.in_([item["id"] for item in items])
+            ctx.connection.execute(orders.update().where(mine).values(amount=orders.c.amount + 0.1, note="done"))
+
+        step = Chunk("raise", reader=SqlReader(select, page_size=2), writer=move_on, size=2)
+        partitioner = key_ranges(orders.c.amount) if split == "key_ranges" else None
+        return batch.job(name, step if split == "whole" else Partitioned(step, partitioner, grid_size=2)).run()
+
+    select = sa.select(orders) if split == "key_ranges" else sa.select(orders).order_by(orders.c.amount)
+    assert "could then be read twice" in str(run("careless", select).error)
+    assert run("careful", select.where(orders.c.note.is_(None))).status == "COMPLETED"
+    amounts = query(shop, sa.select(orders.c.amount).order_by(orders.c.id))
+    assert amounts == [(Decimal(n % 4 + 1) / 10,) for n in range(1, 13)]

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.dialects import postgresql
 
-from batch_celery.errors import DefinitionError, StepError
+from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.items import TableWriter, UnfitValue
 from tests.items.owners import Owner, execute, query, write
 
@@ -65,7 +65,7 @@ def typed_table(db):
 FITTING = {
     "text": [*((text, text) for text in AWKWARD), (7, "7"), (Decimal("1E+2"), "100"), (Colour.RED, "r")],
     "whole": [(2**62, 2**62), ("-12", -12), (" 12 ", 12), (3.0, 3), (Decimal(4), 4), (True, 1), ("", None)],
-    "money": [(Decimal("1.10"), Decimal("1.10")), ("2.500", Decimal("2.5")), (0.1, Decimal("0.1")), (" ", None)],
+    "money": [(Decimal("1.10"), Decimal("1.10")), ("2.5000", Decimal("2.5")), (0.1, Decimal("0.1")), (" ", None)],
     "real": [(0.1 + 0.2, 0.1 + 0.2), ("1.5", 1.5), (Decimal("0.25"), 0.25), (2, 2.0)],
     "flag": [(True, True), (False, False), ("no", False), ("TRUE", True), (1, True)],
     "day": [(date(2026, 2, 1), date(2026, 2, 1)), ("2026-02-01", date(2026, 2, 1)), ("", None)],
@@ -109,9 +109,9 @@ def test_a_table_given_by_name_stores_what_the_declared_one_reads(db):
 def test_a_value_that_does_not_fit_is_refused_with_its_column_and_place(db):
     table = typed_table(db)
     unfit = {
-        "day": ["01/02/2026", "2026-02-30", datetime(2026, 2, 1, 10), 20260201],
+        "day": ["2026-02-30", datetime(2026, 2, 1, 10), 20260201],
         "whole": [1.5, "1.5", "1_0", float("nan"), "x"],
-        "money": ["1.234", "abc", date(2026, 1, 1)],
+        "money": ["1.2345", "abc", date(2026, 1, 1)],
         "flag": ["maybe", 0.5],
         "text": [b"bytes", object()],
         "document": ["not json"],
@@ -374,3 +374,29 @@ def test_a_timestamp_column_of_mysql_is_never_shifted(db):
     with pytest.raises(StepError, match="not in UTC"):
         write(tokyo, TableWriter("t"), [item])
     assert query(db, "SELECT UNIX_TIMESTAMP(at) FROM t") == [(item["at"].timestamp(),)]
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_text_with_two_meanings_is_never_stored_or_skippable(db):
+    table = typed_table(db)
+    for item, option in [
+        ({"money": "1.200"}, "decimal"),
+        ({"money": "12,50"}, "decimal"),
+        ({"day": "1/2/2026"}, "date_"),
+    ]:
+        with pytest.raises(InputError, match=f"Column .* Set {option}"):
+            write(db, TableWriter(table), [item])
+    for mark in ".,":
+        write(db, TableWriter(table, decimal=mark), [{"money": "1.200"}])
+    assert stored(db, table, "money") == [(Decimal("1.2"),), (1200,)]
+
+
+def test_a_zero_id_or_a_long_number_is_stored_as_it_is_or_refused(db):
+    table = create(db, sa.Column("n", sa.Numeric().with_variant(sa.Numeric(30), "mysql")))
+    for item, refuser in [({"id": 0, "n": 1}, "mysql"), ({"id": 5, "n": "12345678901234567"}, "sqlite")]:
+        if db.name == refuser:
+            with pytest.raises(UnfitValue, match=r"generated id|15 digits"):
+                write(db, TableWriter(table), [item])
+        else:
+            write(db, TableWriter(table), [item])
+            assert (item["id"], Decimal(item["n"])) in stored(db, table)

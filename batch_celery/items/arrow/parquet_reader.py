@@ -13,9 +13,9 @@ from pyarrow import parquet
 
 from batch_celery.errors import InputError
 from batch_celery.items.files import fingerprints
-from batch_celery.items.files.text_files import Paths, TextFile, find_files
-from batch_celery.items.sql.partitioners import numbered
-from batch_celery.model.items import BatchReader, Late, Origin, resolve
+from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
+from batch_celery.items.reading import find_delivered, numbered, share_read
+from batch_celery.model.items import BatchReader, Late, Origin
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -55,10 +55,7 @@ class ParquetReader(BatchReader):
             self._spans = [_Span(*span) for span in checkpoint["spans"]]
         else:
             self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
-        given = resolve(self.path, ctx)
-        if len(self._spans) == 1 and isinstance(given, str | os.PathLike) and os.path.isfile(given):
-            # A restart may name another path, which must hold the same bytes.
-            self._spans[0] = self._spans[0]._replace(path=os.path.abspath(given))
+        self._spans = follow_path(self._spans, self.path, ctx)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
         self._rest: Any = ()
         self._delivered: list[tuple[str, int, int]] = []
@@ -86,17 +83,12 @@ class ParquetReader(BatchReader):
         self._delivered = []
         return {"spans": [list(span) for span in self._spans], "at": [self._index, self._row]}
 
-    def locate(self, index: int) -> Origin | None:
-        for path, first, count in self._delivered:
-            if index < count:
-                return Origin(path, first + index + 1)
-            index -= count
-        return None
+    def locate(self, index: int) -> Origin:
+        path, row = find_delivered(self._delivered, index)
+        return Origin(path, row + 1)
 
     def progress(self) -> float:
-        sizes = [span.end - span.start for span in self._spans]
-        done = sum(sizes[: self._index]) + self._row - self._spans[self._index].start
-        return float(done / sum(sizes)) if sum(sizes) else 1.0
+        return share_read(self._spans, self._index, self._row)
 
     def close(self) -> None:
         if self._batches is not None:
@@ -105,7 +97,7 @@ class ParquetReader(BatchReader):
 
     def _survey(self, ctx: StepContext) -> list[_Span]:
         spans = []
-        for path in find_files(self.path, ctx):
+        for path in own_files(self.path, ctx):
             with self._opened(path, None) as (file, content):
                 spans.append(_Span(path, 0, content.metadata.num_rows, fingerprints.fingerprint(file.fd)))
         return spans

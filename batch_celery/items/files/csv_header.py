@@ -17,6 +17,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 30
 _FIGURE = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
+_FRACTION = re.compile(r"\s*[-+]?[\d.,]*\d[.,]\d{1,3}\s*")
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,13 @@ class HeaderOptions:
     delimiter: str | None
     quotechar: str
     skip_spaces: bool | None
+    trim: bool | None
     header_line: int | None
     columns: Sequence[str] | None
 
 
 class Header:
-    """The outcome: `syntax`, `names`, the `text` of the header, and the `start` and `line` of what follows it."""
+    """The outcome: `syntax`, `names`, `trim`, the `text` of the header, and the `start` and `line` after it."""
 
     def __init__(self, file: TextFile, options: HeaderOptions, shape: Shape | None) -> None:
         self._path, self._options, self._shape = file.path, options, shape
@@ -61,6 +63,9 @@ class Header:
         if header and options.columns is None:
             self._check_names(header, records)
         self._fit_width(records)
+        # Where most names are padded to line the columns up, so are the values.
+        padded = [cell.endswith(" ") for cell in header.cells[:-1]] if header else []
+        self.trim = sum(padded) * 2 > len(padded) if options.trim is None else options.trim
         self.sample = [record.cells for record in records if len(record.cells) == len(self.names)]
 
     def _records(self, syntax: Syntax) -> list[Record]:
@@ -120,11 +125,13 @@ class Header:
             self._ask_for_line(records[0], "this may be a title or a record", records[index])
         if not known[index]:
             self._check_is_not_title(records[0])
-            if _FIGURE.fullmatch(records[0].cells[0]):
+            start, *others = records[0].cells
+            # Years and days may name columns, but hardly the first, and amounts never do.
+            for cell in [start] if _FIGURE.fullmatch(start) else filter(_FRACTION.fullmatch, others):
                 self._fail(
                     self._line(records[0]),
-                    f"the header starts with {records[0].cells[0][:40]!r}, like a record. Give the names in columns "
-                    f"or, if this is the header, set header_line={self._line(records[0])}",
+                    f"the header {'starts with' if cell == start else 'holds'} {cell[:40]!r}, like a record. Give the "
+                    f"names in columns or, if this is the header, set header_line={self._line(records[0])}",
                 )
         return index
 

@@ -38,6 +38,7 @@ class CsvReader(FileReader):
         delimiter: str | None = None,
         quotechar: str = '"',
         skip_spaces: bool | None = None,
+        trim: bool | None = None,
         header_line: int | None = None,
         columns: Sequence[str] | None = None,
         footer: int | None = None,
@@ -57,7 +58,7 @@ class CsvReader(FileReader):
             named = [name for name in columns if name]
             if isinstance(columns, str) or not named or len(set(named)) < len(named):
                 raise DefinitionError(f"columns must be a list of different names, not {columns!r}.")
-        self.options = HeaderOptions(delimiter, quotechar, skip_spaces, header_line, columns)
+        self.options = HeaderOptions(delimiter, quotechar, skip_spaces, trim, header_line, columns)
         self.ignore_extra = ignore_extra
 
     def column_names(self, ctx: StepContext) -> list[str]:
@@ -67,58 +68,82 @@ class CsvReader(FileReader):
 
     def layout(self, file: TextFile) -> Layout:
         header = Header(file, self.options, self.shape)
-        columns = Columns(header.names, self.shape)
+        columns = self.bind_columns(header.names)
         columns.check(header.where, self.ignore_extra)
         # Spreadsheets write semicolons where the decimal mark is a comma, so there 1.234 may well be a thousand.
         columns.use(self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
-        return _CsvLayout(header, columns)
+        return self.make_layout(header, columns)
+
+    def bind_columns(self, names: Sequence[str]) -> Columns:
+        """What turns the cells into items. A subclass overrides it to give another kind."""
+        return Columns(names, self.shape)
+
+    def make_layout(self, header: Header, columns: Columns) -> Layout:
+        """What turns a block into cells. A subclass overrides it to use another parser."""
+        return CsvLayout(header, columns)
 
 
-class _CsvLayout(Layout):
+class CsvLayout(Layout):
     def __init__(self, header: Header, columns: Columns) -> None:
         super().__init__(header.start, header.line, header.text)
-        self._syntax, self._columns = header.syntax, columns
-        self._width = len(header.names)
-        self._unnamed = [index for index, name in enumerate(header.names) if not name]
+        self.syntax, self.columns, self.sample, self.trim = header.syntax, columns, header.sample, header.trim
+        self.width = len(header.names)
+        self.unnamed = [index for index, name in enumerate(header.names) if not name]
+
+    def may_repeat_header(self, data: bytes) -> bool:
+        """Files that were joined end to end keep their headers. In a single column, the name may be a value too."""
+        return self.width > 1 and self.header is not None and self.header.encode() in data
 
     def framing(self) -> str:
-        syntax = self._syntax
+        syntax = self.syntax
         spaces = " and spaces" if syntax.skip_spaces else ""
         return f"{super().framing()}, separated by {syntax.delimiter!r}{spaces}, quoted by {syntax.quotechar!r}"
 
     def cut(self, data: bytes, end: int) -> int:
-        return self._syntax.cut(data, end)
+        return self.syntax.cut(data, end)
 
     def open_quote(self, data: bytes) -> int | None:
-        return self._syntax.open_quote(data)
+        return self.syntax.open_quote(data)
 
     def extents(self, data: bytes) -> list[tuple[int, int]]:
-        return [(record.first, record.stop) for record in self._syntax.records(data.decode())]
+        return [(record.first, record.stop) for record in self.syntax.records(data.decode())]
 
-    def label(self, record: bytes) -> str:
-        return next(filter(None, map(str.strip, self._syntax.rows(record.decode())[0])))
+    def cells(self, record: bytes) -> Sequence[str]:
+        return self.syntax.rows(record.decode())[0]
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
         text = data.decode()
-        columns: Sequence[Sequence[str]] = self._syntax.columns(text, self._width)
+        columns: Sequence[Sequence[str]] = self.syntax.columns(text, self.width)
         # One column without a gap proves that no row is blank.
         if not any(all(map(str.strip, column)) for column in columns):
-            rows = [cells for cells in self._syntax.rows(text) if not is_blank(cells)]
+            rows = [cells for cells in self.syntax.rows(text) if not is_blank(cells)]
             for index, cells in enumerate(rows):
-                if len(cells) != self._width:
+                if len(cells) != self.width:
                     faults[index] = self._wrong_width(len(cells))
-                    rows[index] = [""] * self._width
+                    rows[index] = [""] * self.width
             if not (columns := list(zip(*rows, strict=True))):
                 return []
-        for position in self._unnamed:
+        if self.header and self.may_repeat_header(data):
+            names = _bare(self.cells(self.header.encode()))
+            for index, row in enumerate(zip(*columns, strict=True)):
+                if _bare(row) == names:
+                    faults[index] = ValueError("the header is repeated here. Remove the line")
+        if self.trim:
+            columns = [[cell.strip(" ") for cell in column] for column in columns]
+        for position in self.unnamed:
             for index, cell in enumerate(columns[position]):
                 if cell.strip():
                     faults[index] = ValueError(f"column {position + 1} has no name, but holds {cell[:40]!r}")
-        return self._columns.items(columns, faults)
+        return self.columns.items(columns, faults)
 
     def _wrong_width(self, count: int) -> ValueError:
-        advice = f"Quote any value that holds {self._syntax.delimiter!r}" if count > self._width else "Add the rest"
+        advice = f"Quote any value that holds {self.syntax.delimiter!r}" if count > self.width else "Add the rest"
         return ValueError(
-            f"the file has {self._width} columns and this row has {count}. {advice} or, if this is a note below "
+            f"the file has {self.width} columns and this row has {count}. {advice} or, if this is a note below "
             "the data, set footer"
         )
+
+
+def _bare(cells: Sequence[str]) -> list[str]:
+    # A joined file's byte order mark stands before its first quote, which makes that quote plain text.
+    return [cell.strip('\ufeff"') for cell in cells if cell]

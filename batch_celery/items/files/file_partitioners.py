@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
-from batch_celery.items.files.text_files import Paths, find_files
+from batch_celery.items.files.text_files import Paths, find_files, paths_digest
+from batch_celery.items.reading import Partitioner
 from batch_celery.model.items import Late
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
-_Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str, Any]]]"
 
-
-def byte_ranges(reader: FileReader, *, size: int) -> _Partitioner:
+def byte_ranges(reader: FileReader, *, size: int) -> Partitioner:
     """Split the files of the step's `reader` between records, into partitions of about `size` bytes on disk."""
     if size < 1:
         raise DefinitionError(f"byte_ranges needs a size of at least 1 byte, not {size}.")
@@ -30,14 +29,18 @@ def byte_ranges(reader: FileReader, *, size: int) -> _Partitioner:
     return partitioner
 
 
-def one_per_file(paths: Late[Paths], *, key: str = "path") -> _Partitioner:
-    """Make a partition for each file, named after it. The step finds the file's path as `Param(key)`."""
+def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
+    """Make a partition for each file, named after it. The step finds the file's path as `Param(key)`.
+
+    A reader that is given these same `paths` reads only its partition's.
+    """
 
     def partitioner(ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
         files = find_files(paths, ctx)
         if missing := [path for path in files if not os.path.isfile(path)]:
             raise InputError(f"{missing[0]} is not a file. Give the path of a file that every worker can see.")
         folder = os.path.commonpath([os.path.dirname(path) for path in files])
-        return {os.path.relpath(path, folder): {key: path} for path in files}
+        among = paths_digest(paths, ctx)
+        return {os.path.relpath(path, folder): {key: path, "own_file": [among, path]} for path in files}
 
     return partitioner

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -11,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.layouts import Block, Faults, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.rereading import Outcome, first_change
 from batch_celery.items.files.rows import RowType, Shape
 from batch_celery.items.files.spans import Span, framing, survey
-from batch_celery.items.files.text_files import Paths, TextFile, find_files
+from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
+from batch_celery.items.mappings import as_rows
+from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
-from batch_celery.model.items import BadRecord, Late, Origin, Reader, resolve
+from batch_celery.model.items import BadRecord, Late, Origin
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 MAX_RECORD_SIZE = 8 << 20
-_BLOCK_SIZE = 1 << 15
 
 
 @dataclass
@@ -48,9 +51,10 @@ class _Page:
         return BadRecord(message, origin) if is_about_record else InputError(message)
 
 
-class FileReader(Reader[Any]):
+class FileReader(BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
+    block_size = 1 << 15
     _next: int
     """The index in the page of the record to deliver next."""
 
@@ -77,10 +81,7 @@ class FileReader(Reader[Any]):
         raise NotImplementedError
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
-        spans = self._survey(ctx, grid_size)
-        return {
-            f"part{number:0{len(str(len(spans)))}}": {"file_span": list(span)} for number, span in enumerate(spans, 1)
-        }
+        return numbered([{"file_span": list(span)} for span in self._survey(ctx, grid_size)], "part")
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         if checkpoint is not None:
@@ -89,11 +90,7 @@ class FileReader(Reader[Any]):
             spans = [Span(*ctx.partition["file_span"])]
         else:
             spans = self._survey(ctx, 1)
-        path = resolve(self.path, ctx)
-        if len(spans) == 1 and isinstance(path, str | os.PathLike) and os.path.isfile(path):
-            # The step may now be given another path. The fingerprint shows whether that holds the same bytes.
-            spans = [spans[0]._replace(path=os.path.abspath(path))]
-        self._spans = spans
+        self._spans = spans = follow_path(spans, self.path, ctx)
         self._delivered: list[tuple[_Page, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
         for span in spans[:index]:
@@ -101,28 +98,30 @@ class FileReader(Reader[Any]):
                 with closing(TextFile(span.path, self.encoding)) as file:
                     file.expect(span.fingerprint)
         self._enter(index, offset, line)
-
-    def read(self) -> Any:
-        items: list[Any] = []
-        self.read_into(items, 1)
-        return items[0] if items else None
+        self._check_formats(offset, is_shared="file_span" in ctx.partition)
 
     def read_into(self, items: list[Any], limit: int) -> None:
-        while limit > 0 and (self._next < len(self._items) or self._turn_page()):
-            first, page = self._next, self._page
-            stop = min(first + limit, self._faults[-1][0] if self._faults else page.count)
-            if stop == first:
-                fault = self._faults[-1][1]
-                error = page.error(first, fault)
-                if isinstance(error, BadRecord):
-                    self._faults.pop()
-                    self._next += 1
-                # The message holds all that a ValueError said, and as the root cause it would hide the line.
-                raise error from (None if isinstance(fault, ValueError) else fault)
-            items += self._items[first:stop]
-            self._delivered.append((page, first, stop - first))
-            self._next = stop
-            limit -= stop - first
+        while limit > 0 and (run := self.read_run(limit)) is not None:
+            items += run
+            limit -= len(run)
+
+    def read_run(self, limit: int) -> Any:
+        """Up to `limit` items as a slice of their block, which stops before a bad record. None at the end."""
+        if not self._turn_page():
+            return None
+        first, page = self._next, self._page
+        stop = min(first + limit, self._faults[-1][0] if self._faults else page.count)
+        if stop == first:
+            fault = self._faults[-1][1]
+            error = page.error(first, fault)
+            if isinstance(error, BadRecord):
+                self._faults.pop()
+                self._next += 1
+            # The message holds all that a ValueError said, and as the root cause it would hide the line.
+            raise error from (None if isinstance(fault, ValueError) else fault)
+        self._delivered.append((page, first, stop - first))
+        self._next = stop
+        return self._items[first:stop]
 
     def checkpoint(self) -> Any:
         self._delivered = []
@@ -133,47 +132,72 @@ class FileReader(Reader[Any]):
             offset, line = block.offset + len(block.data), block.line + count_lines(block.data)
         return {"spans": [list(span) for span in self._spans], "at": [self._index, offset, line]}
 
-    def locate(self, index: int) -> Origin | None:
-        for page, first, count in self._delivered:
-            if index < count:
-                return page.origin(first + index)
-            index -= count
-        return None
+    def locate(self, index: int) -> Origin:
+        page, place = find_delivered(self._delivered, index)
+        return page.origin(place)
 
-    def progress(self) -> float | None:
-        sizes = [span.end - span.start for span in self._spans]
+    def progress(self) -> float:
         block, count = self._page.block, self._page.count
         offset = block.offset + len(block.data) * (self._next / count if count else 1)
-        done = sum(sizes[: self._index]) + offset - self._spans[self._index].start
-        return min(1.0, done / sum(sizes)) if sum(sizes) else 1.0
+        return share_read(self._spans, self._index, offset)
 
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def outcomes(self, ctx: StepContext) -> Iterator[tuple[int, Any]]:
+    def outcomes(self, ctx: StepContext) -> Iterator[Outcome]:
         """Go through the whole input, without `open`: each record's line, with its item or else its error."""
         for span in self._survey(ctx, 1):
-            with closing(TextFile(span.path, self.encoding)) as file:
-                layout = self.layout(file)
-                for block in self._blocks_of(file, layout, span.start, span.line, span.end):
-                    faults: Faults = {}
-                    items = layout.parse(block.data, faults)
-                    for index, (first, _) in enumerate(layout.extents(block.data)):
-                        yield block.line + first, faults.get(index, items[index])
+            yield from self._outcomes(span.path, span.end)
+
+    def _outcomes(self, path: str, end: int | None) -> Iterator[Outcome]:
+        with closing(TextFile(path, self.encoding)) as file:
+            layout = self.layout(file)
+            for block in self._blocks_of(file, layout, layout.start, layout.line, end):
+                faults: Faults = {}
+                items = as_rows(layout.parse(block.data, faults))
+                for index, (first, _) in enumerate(layout.extents(block.data)):
+                    yield block.line + first, faults.get(index, items[index])
+
+    def _check_formats(self, offset: int, *, is_shared: bool) -> None:
+        """Go on with another `date_format` or `decimal` only if the rows that may be loaded still read the same."""
+        now = self.formats
+        for span, end in zip(self._spans, [*(each.end for each in self._spans[: self._index]), offset], strict=False):
+            # Without a date_format, only dates with one meaning were read.
+            if span.decimal == now.decimal and span.date_format in (None, now.date_format):
+                continue
+            before, after = self._with_formats(Formats(span.date_format, span.decimal)), self._with_formats(now)
+            stop = None if is_shared else end  # Other partitions may have loaded any row.
+            if os.path.exists(span.path) and (
+                line := first_change(before._outcomes(span.path, stop), after._outcomes(span.path, stop))
+            ):
+                raise InputError(
+                    f"{span.path}, line {line}: this row may already be loaded as it read with date_format="
+                    f"{span.date_format!r}, decimal={span.decimal!r}, and now it reads otherwise. Restart with the "
+                    "earlier options, or remove what was loaded and launch with --new."
+                )
+        self._spans = [span._replace(date_format=now.date_format, decimal=now.decimal) for span in self._spans]
+
+    def _with_formats(self, formats: Formats) -> FileReader:
+        """A copy that gives plain values, since the user's own type may not compare equal to itself."""
+        reader = copy.copy(self)
+        reader.formats, reader.shape = formats, copy.copy(self.shape)
+        if reader.shape is not None:
+            reader.shape.build = None
+        return reader
 
     def _survey(self, ctx: StepContext, grid_size: int) -> list[Span]:
-        paths = find_files(self.path, ctx)
+        paths = own_files(self.path, ctx)
         sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
         total, spans = sum(sizes) or 1, []
         for path, size in zip(paths, sizes, strict=True):
             with closing(TextFile(path, self.encoding)) as file:
                 parts = max(1, round(grid_size * size / total))
                 spans += survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
-        return spans
+        return [span._replace(date_format=self.formats.date_format, decimal=self.formats.decimal) for span in spans]
 
-    def _blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int) -> Iterator[Block]:
-        return read_blocks(file, layout, offset, line, end=end, size=_BLOCK_SIZE, limit=self.max_record_size)
+    def _blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
+        return read_blocks(file, layout, offset, line, end=end, size=self.block_size, limit=self.max_record_size)
 
     def _enter(self, index: int, offset: int, line: int) -> None:
         span = self._spans[index]

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.files.staged_file import StagedFile, partition_path
+from batch_celery.items.files.partition_files import Shares, partition_path
+from batch_celery.items.files.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.model.items import Late, Writer, resolve
 
@@ -40,6 +41,7 @@ class _FileWriter(Writer[Any]):
             raise StepError(f"{type(self).__name__} does not compress, so it cannot write {path}. Use a later step.")
         self._file = StagedFile(path, ctx)
         self._file.resume(*((checkpoint["size"], checkpoint["crc"]) if checkpoint else (0, 0)))
+        self._shares = Shares(given, ctx) if "first_of" in ctx.partition else None
 
     def checkpoint(self) -> dict[str, Any]:
         return {"size": self._file.size, "crc": self._file.crc}
@@ -52,6 +54,8 @@ class _FileWriter(Writer[Any]):
 
     def finish(self) -> None:
         self._file.publish()
+        if self._shares:
+            self._shares.remove_earlier()
 
     def close(self) -> None:
         if hasattr(self, "_file"):

@@ -61,8 +61,11 @@ class FixedWidthReader(FileReader):
             raise InputError(f"{file.path} has fewer lines than header_lines={self.header_lines}. Check the file.")
         header, body = "".join(lines[: self.header_lines]), lines[self.header_lines :][:200]
         columns = Columns(list(self.slices), self.shape)
-        columns.use(self.formats, [[line[place] for place in self.slices.values()] for line in body], ".")
-        return _FixedLayout(self, columns, bom, header)
+        sample = [[line[place] for place in self.slices.values()] for line in body if line.strip()]
+        columns.use(self.formats, sample, ".")
+        layout = _FixedLayout(self, columns, bom, header)
+        layout.sample = sample
+        return layout
 
 
 class _FixedLayout(Layout):
@@ -74,6 +77,9 @@ class _FixedLayout(Layout):
         # A number that is cut short would still be a number.
         typed = [] if reader.ragged else [index for index, field in columns.fields.items() if field.kind is not str]
         self._whole = [list(reader.slices.items())[index] for index in typed]
+
+    def cells(self, record: bytes) -> Sequence[str]:
+        return [record.decode()[place] for place in self._slices]
 
     def label(self, record: bytes) -> str:
         return record.decode().strip().split("  ")[0]

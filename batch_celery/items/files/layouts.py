@@ -28,6 +28,8 @@ class Layout:
         """The offset after the header."""
         self.line = line
         self.header = header
+        self.sample: Sequence[Sequence[str]] = ()
+        """The cells of the first records."""
 
     def framing(self) -> str:
         """The settings that decide where records start. Stored offsets hold only as long as these do."""
@@ -45,9 +47,13 @@ class Layout:
         """For each record that is not blank, the range of lines that it takes."""
         return [(index, index + 1) for index, line in enumerate(data.splitlines()) if line.strip()]
 
+    def cells(self, record: bytes) -> Sequence[str]:
+        """A record's values as text, in a format that can have a totals row."""
+        return ()
+
     def label(self, record: bytes) -> str:
         """The first text in a record, which gives a totals row away."""
-        return ""
+        return next(filter(None, map(str.strip, self.cells(record))), "")
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
         """An item for each record that is not blank."""

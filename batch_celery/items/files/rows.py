@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import types
 import typing
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, NotRequired, TypeAlias, get_args, get_origin
@@ -14,6 +12,7 @@ from typing import Annotated, Any, NotRequired, TypeAlias, get_args, get_origin
 import pydantic
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.mappings import loosely
 from batch_celery.items.values import TYPES
 
 RowType: TypeAlias = type | Mapping[str, Any]
@@ -64,8 +63,8 @@ class Shape:
         """The field for each name that has one, by position. Case, spaces and hyphens count only to break a tie."""
         exact = {field.name: field for field in self.fields}
         found = {index: exact.pop(name) for index, name in enumerate(names) if name in exact}
-        loose = [_loosely(name) if index not in found else None for index, name in enumerate(names)]
-        wanted = [_loosely(name) for name in exact]
+        loose = [loosely(name) if index not in found else None for index, name in enumerate(names)]
+        wanted = [loosely(name) for name in exact]
         for key, field in zip(wanted, exact.values(), strict=True):
             if key and loose.count(key) == 1 and wanted.count(key) == 1:
                 found[loose.index(key)] = field
@@ -84,10 +83,6 @@ def _problem(problem: Mapping[str, Any]) -> str:
     if problem["loc"]:
         return f"column {'.'.join(map(str, problem['loc']))!r}: {message}"
     return f"{message}: {problem['input']!s:.60}"
-
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _default(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:

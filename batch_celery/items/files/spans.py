@@ -6,7 +6,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Reversible
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -14,13 +14,11 @@ from batch_celery.errors import InputError
 from batch_celery.items.files import fingerprints
 from batch_celery.items.files.layouts import Block, Layout, Places, read_blocks
 from batch_celery.items.files.text_files import TextFile
+from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
 _WORD = re.compile(rb"[0-9A-Za-z]")
-_TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?totals?\b.*|(sum|summe|gesamt(summe)?|totale|totaal|合计|合計) ?:?", re.IGNORECASE
-)
 
 
 class Span(NamedTuple):
@@ -33,6 +31,8 @@ class Span(NamedTuple):
     fingerprint: str
     framing: str
     footer: int
+    date_format: str | None = None
+    decimal: str | None = None
 
 
 def framing(file: TextFile, layout: Layout) -> str:
@@ -45,7 +45,7 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
         parts = min(parts, _MOST_PARTS_WITHOUT_SEEK)
     size = max(1, min(1 << 20, os.fstat(file.fd).st_size // (parts * 32)))
     marks, end = [(layout.start, layout.line)], layout.start
-    tail: deque[Block] = deque(maxlen=footer or 1)
+    tail: deque[Block] = deque(maxlen=footer or (MOST_ROWS if size < 1 << 16 else 2))
     before = fingerprints.stamp(file.fd)
     with file.explaining(), ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(fingerprints.fingerprint, file.fd)  # Hashing frees the GIL, so it runs beside the scan.
@@ -66,12 +66,7 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
             raise InputError(f"{file.path} has {len(last)} records, which is fewer than footer={footer}.")
         end = last[0].offset
     elif footer is None:
-        for record in _last_records(tail, layout, 1):
-            if _TOTAL.fullmatch(label := layout.label(record.data)):
-                raise InputError(
-                    f"{file.path}, line {record.line}: the last row starts with {label[:40]!r}, like a totals row. "
-                    "Set footer=1 to leave it out, or footer=0 to read it as data."
-                )
+        check_for_totals(file.path, layout, _last_records(tail, layout, MOST_ROWS))
 
     marks = marks[: max(1, bisect_left(marks, (end, 0)))]
     targets = (layout.start + (end - layout.start) * part // parts for part in range(parts))
@@ -83,9 +78,10 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
     ]
 
 
-def _last_records(blocks: Iterable[Block], layout: Layout, count: int) -> list[Block]:
+def _last_records(blocks: Reversible[Block], layout: Layout, count: int) -> list[Block]:
     records: list[Block] = []
-    for block in blocks:
-        places = Places(block, layout)
-        records += (places[index] for index in range(max(0, len(places) - count), len(places)))
-    return records[-count:]
+    for block in reversed(blocks):
+        if (wanted := count - len(records)) > 0:
+            places = Places(block, layout)
+            records[:0] = (places[index] for index in range(max(0, len(places) - wanted), len(places)))
+    return records

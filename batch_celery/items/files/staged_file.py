@@ -9,7 +9,6 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from batch_celery.errors import StepError
 
@@ -34,7 +33,7 @@ class StagedFile:
         self.size = self.crc = 0
         self._published = False
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f".{path.name[:40]}.{_digest(f'{ctx.step_key}/{path.name}')}"
+        prefix = f".{path.name[:40]}.{digest(f'{ctx.step_key}/{path.name}')}"
         pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.(\d+)\.part")
         found = (pattern.fullmatch(name) for name in os.listdir(self.path.parent))
         ranks = sorted((int(match[1]), int(match[2])) for match in found if match and int(match[1]) <= ctx.fence)
@@ -102,21 +101,7 @@ class StagedFile:
         return (self.size, self.crc) == (size, crc)
 
 
-def partition_path(path: str | os.PathLike[str], partition: str | None) -> Path:
-    """Give a partition a file of its own: its name replaces `{partition}`, or else goes before the extension."""
-    if partition is None:
-        if "{partition}" in os.fspath(path):
-            raise StepError(f"The path {os.fspath(path)!r} has {{partition}} in it, but the step is not partitioned.")
-        return Path(path)
-    name = re.sub(r"^\.", "%2E", quote(partition, safe="="))
-    if not 0 < len(name) <= 100:
-        name = f"{name[-60:].lstrip('.')}-{_digest(partition)}"
-    if "{partition}" in os.fspath(path):
-        return Path(os.fspath(path).replace("{partition}", name))
-    return Path(path).with_stem(f"{Path(path).stem}-{name}")
-
-
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import glob
 import gzip
+import hashlib
 import io
 import os
 import zlib
@@ -35,10 +36,8 @@ def is_pattern(path: str) -> bool:
 
 def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     """Absolute paths, each once: a list keeps its order, and a pattern's matches are sorted."""
-    paths: Any = resolve(given, ctx)
     found: list[str] = []
-    for each in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = os.fspath(each)
+    for path in _as_list(given, ctx):
         matches = sorted(filter(os.path.isfile, glob.glob(path, recursive=True))) if is_pattern(path) else [path]
         if not matches:
             raise InputError(
@@ -48,6 +47,32 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     if not found:
         raise InputError("The list of input files is empty. Give at least one.")
     return list(dict.fromkeys(found))
+
+
+def own_files(given: Late[Paths], ctx: StepContext) -> list[str]:
+    """Like `find_files`, but without the files that belong to other partitions."""
+    among, own = ctx.partition.get("own_file", (None, None))
+    return [own] if among and among == paths_digest(given, ctx) else find_files(given, ctx)
+
+
+def follow_path(spans: list[Any], given: Late[Paths], ctx: StepContext) -> list[Any]:
+    """A restart may name a single file by another path. Its fingerprint shows whether that holds the same bytes."""
+    path: Any = resolve(given, ctx)
+    return [spans[0]._replace(path=os.path.abspath(path))] if len(spans) == 1 and _is_one_file(path) else spans
+
+
+def _as_list(given: Late[Paths], ctx: StepContext) -> list[str]:
+    paths: Any = resolve(given, ctx)
+    return [os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def paths_digest(given: Late[Paths], ctx: StepContext) -> str:
+    """Shows that a reader is given the same paths as its partitioner, however long their list."""
+    return hashlib.sha256(repr(_as_list(given, ctx)).encode()).hexdigest()[:16]
+
+
+def _is_one_file(paths: Any) -> bool:
+    return isinstance(paths, str | os.PathLike) and os.path.isfile(paths)
 
 
 class TextFile:

@@ -19,8 +19,9 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.types import TypeEngine
 
-from batch_celery.errors import StepError
-from batch_celery.items.values import TYPES, Formats, column_parser, parser
+from batch_celery.errors import InputError, StepError
+from batch_celery.items.numbers import ambiguous, could_be_grouped
+from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
 
 
 class UnfitValue(ValueError):
@@ -62,6 +63,8 @@ _HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
 
 # MySQL reads what is given for a TIMESTAMP in the session's zone. Winter and summer are both tried.
 _SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
+_KEEPS_ZERO = "SELECT FIND_IN_SET('NO_AUTO_VALUE_ON_ZERO', @@sql_mode)"
+_THREE_PLACES = Decimal("0.001")
 
 
 class TargetColumn:
@@ -79,8 +82,10 @@ class TargetColumn:
         self.kind = _kind(self.type)
         if self.kind is date and self._processor and not self.custom:
             self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
-        scaled = self.kind is Decimal and self.type.scale is not None
-        self._rounds = scaled and dialect.name == "sqlite" and not self.custom
+        self._rounds = self.kind is Decimal and dialect.name == "sqlite" and not self.custom
+        self._knows_mark = formats.decimal is not None
+        is_serial = self._mysql and column is column.table.autoincrement_column
+        self._replaces_zero = is_serial and not connection.scalar(sa.text(_KEEPS_ZERO))
         self.keeps_zone = self._postgres and getattr(self.type, "timezone", False)
         zoned = self._mysql and isinstance(self.type, sa.TIMESTAMP)
         self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
@@ -90,6 +95,9 @@ class TargetColumn:
     def convert(self, values: Sequence[Any]) -> Values:
         """Return the values as the column's SQLAlchemy type takes them, or raise `UnfitValue`."""
         fitted = self._fit(Values.of(values))
+        if self._replaces_zero and 0 in fitted.values:
+            problem = "MySQL would replace 0 with a generated id. Add NO_AUTO_VALUE_ON_ZERO to its sql_mode"
+            raise self._unfit(problem, fitted.values.index(0))
         return Values(self._round(fitted.values), fitted.types) if self._rounds else fitted
 
     def _fit(self, given: Values) -> Values:
@@ -103,17 +111,20 @@ class TargetColumn:
         for index, value in enumerate(values):
             try:
                 converted.append(None if value is None else self._from_any(value))
+            except AmbiguousValue as error:
+                # Skipping it would hide that the values which did parse may have been misread.
+                raise InputError(f"{self._unfit(str(error), index)}.") from None
             except (ValueError, OverflowError) as error:
                 raise self._unfit(str(error), index) from None
         return Values.of(converted)
 
     def _round(self, numbers: Sequence[Any]) -> list[Any]:
         """SQLite ignores a column's scale and keeps a float, so round as the others do and refuse to lose digits."""
-        unit, quantize = Decimal(1).scaleb(-self.type.scale), _HALF_UP.quantize
-        rounded = [number and quantize(number, unit) for number in numbers]
-        if max(map(abs, filter(None, rounded)), default=0) >= unit * 10**15:
+        unit, quantize = Decimal(1).scaleb(-(2 if self.type.scale is None else self.type.scale)), _HALF_UP.quantize
+        rounded = list(numbers) if self.type.scale is None else [each and quantize(each, unit) for each in numbers]
+        if max(map(abs, filter(None, rounded)), default=0) >= (large := unit * 10**15):
             for index, number in enumerate(rounded):
-                if number and Decimal(repr(float(number))) != number:
+                if number and abs(number) >= large and Decimal(repr(float(number))) != number:
                     raise self._unfit(f"SQLite keeps about 15 digits, and {number} has more. Use a text column", index)
         return rounded
 
@@ -220,15 +231,17 @@ class TargetColumn:
         raise ValueError(f"{value!r:.60} is not one of {', '.join(names)}")
 
     def _check_scale(self, numbers: Sequence[Decimal]) -> None:
-        """Text is not rounded: "1.234" for a column of cents more likely means a thousand and more."""
+        """Text is not rounded. For a column of cents, "1.200" may well mean twelve hundred."""
         if (scale := self.type.scale) is None and self.type.precision is None:
             return
+        if not self._knows_mark and (scale or 0) < 3:
+            for text in filter(could_be_grouped, map(str, filter(_THREE_PLACES.same_quantum, numbers))):
+                raise ambiguous(text)
         factor = 10 ** (scale or 0)
         for number in numbers:
             if factor % number.as_integer_ratio()[1]:
                 raise ValueError(
-                    f"{number} has more than the column's {scale or 0} decimal places. Round it in the processor or, "
-                    "if its mark groups thousands, name the decimal mark with the option decimal"
+                    f"{number} has more than the column's {scale or 0} decimal places. Round it in the processor"
                 )
 
 

@@ -44,8 +44,8 @@ class Keyset:
     keys: list[Key]
     named: int
     """How many of the keys the user named. The others break ties."""
-    unique: bool
-    """Whether the keys are known to be unique without looking at the rows."""
+    identity: list[Any]
+    """The primary keys that make the keys unique, or none if only the rows can show that."""
 
     @classmethod
     def of(cls, statement: Any, key: Sequence[Any]) -> Keyset:
@@ -72,7 +72,7 @@ class Keyset:
                 "SqlReader cannot tell what makes this select's rows unique. Name those columns with key=[...]."
             )
         taken = {each.column for each in named}
-        return cls(statement, named + [Key(c) for c in identity if c not in taken], len(named), bool(identity))
+        return cls(statement, named + [Key(c) for c in identity if c not in taken], len(named), identity)
 
     @property
     def names(self) -> list[str]:
@@ -113,13 +113,13 @@ class Keyset:
         outer = any(getattr(each, "isouter", False) for f in sources(self.statement) for each in visitors.iterate(f))
         for place, (column, _) in enumerate(self.keys):
             check_comparable(column, connection.dialect)
-            nullable = getattr(column, "nullable", True) or (place < self.named and (outer or not self.unique))
+            nullable = getattr(column, "nullable", True) or (place < self.named and (outer or not self.identity))
             if nullable and connection.execute(self.select(raw(column)).where(column.is_(None)).limit(1)).first():
                 raise InputError(
                     f"The key {column} is NULL in some rows, which cannot be paged through. Filter them out, or "
                     "order by func.coalesce(...)."
                 )
-        if not self.unique:
+        if not self.identity:
             columns = [key.column for key in self.keys]
             repeated = self.select(*self.labels()).group_by(*columns).having(sa.func.count() > 1)
             if row := connection.execute(repeated.limit(1)).first():

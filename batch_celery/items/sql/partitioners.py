@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.reading import Partitioner, numbered
 from batch_celery.items.sql.keyset import bind_stored, check_comparable, raw, to_stored
 from batch_celery.items.values import parser
 from batch_celery.model.items import Late, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
-
-Partitioner = Callable[["StepContext", int], dict[str, dict[str, Any]]]
 
 
 def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
@@ -93,11 +92,6 @@ def quantiles(connection: sa.Connection, rows: Any, order: Sequence[Any], parts:
     place = rank - offset
     ends = (place * parts % total < parts, place > 0, place < total)
     return list(connection.execute(sa.select(*columns).where(*ends).order_by(rank)))
-
-
-def numbered(partitions: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    width = len(str(len(partitions)))
-    return {f"{number:0{width}}": partition for number, partition in enumerate(partitions, 1)}
 
 
 _BEGINS: dict[str, Callable[[date], bool]] = {

@@ -10,16 +10,18 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.reading import BulkReader, numbered
 from batch_celery.items.sql.keyset import Keyset, to_stored
-from batch_celery.items.sql.partitioners import in_range, numbered, quantiles
+from batch_celery.items.sql.moved_rows import MovedRows
+from batch_celery.items.sql.partitioners import in_range, quantiles
 from batch_celery.items.sql.selects import is_entity, source_columns
-from batch_celery.model.items import Late, Origin, Reader, resolve
+from batch_celery.model.items import Late, Origin, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 
-class SqlReader(Reader[Any]):
+class SqlReader(BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
     Each page begins after the last row's key, so the job may change or delete the rows that it reads, as long as it
@@ -39,16 +41,25 @@ class SqlReader(Reader[Any]):
             keyset.check(connection)
             ends = quantiles(connection, keyset.select(*keyset.labels()), keyset.order(), grid_size)
             bounds = [None, *map(_stored, ends), _last_key(connection, keyset)]
-        return numbered([{"key": keyset.names, "after": a, "through": b} for a, b in pairwise(bounds)])
+        whole = {"key": keyset.names, "last": bounds[-1]}
+        return numbered([{**whole, "after": after, "through": through} for after, through in pairwise(bounds)])
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
-        self._keyset = keyset = Keyset.of(resolve(self.select, ctx), self.key)
-        saved = checkpoint
-        if {"key", "after", "through"} <= ctx.partition.keys():
+        watched: Any = _WatchedContext(ctx)
+        self._keyset = keyset = Keyset.of(resolve(self.select, watched), self.key)
+        saved, is_share = checkpoint, {"key", "after", "through"} <= ctx.partition.keys()
+        column = None if is_share else _range_column(keyset, ctx)
+        self._moved = MovedRows(keyset, column)
+        if is_share:
             saved = checkpoint or ctx.partition
-        elif ctx.partition_name is not None:
-            self._keep_to_partition(ctx)
+        elif column is not None:
+            keyset.statement = keyset.statement.where(in_range(column, ctx))
+        elif ctx.partition_name is not None and not watched.knows_partition:
+            raise DefinitionError(
+                f"Every partition of step {ctx.step_name!r} would read all of the rows. Partition by a column of the "
+                "select's own tables, or give SqlReader a function of ctx that filters by ctx.partition."
+            )
         if saved is None:
             # Rows added later are left for the next run, so a job that adds to its own source still ends.
             with ctx.read_connection() as connection:
@@ -65,13 +76,8 @@ class SqlReader(Reader[Any]):
         self._items: list[Any] = []
         self._rows: Sequence[Any] = []
         self._delivered: list[Any] = []
-        self._statement = keyset.statement.add_columns(*keyset.labels()).order_by(*keyset.order())
+        self._statement = keyset.statement.add_columns(*self._moved.labels, *keyset.labels()).order_by(*keyset.order())
         self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
-
-    def read(self) -> Any:
-        items: list[Any] = []
-        self.read_into(items, 1)
-        return items[0] if items else None
 
     def read_into(self, items: list[Any], limit: int) -> None:
         while limit and (self._items or self._more):
@@ -85,12 +91,25 @@ class SqlReader(Reader[Any]):
             limit -= len(rows)
 
     def checkpoint(self) -> dict[str, Any]:
+        # This comes after the chunk's writes and before its commit, so a failure here leaves nothing doubled.
+        if self._moved.labels and self._delivered:
+            keys = len(self._keyset.keys)
+            seen = [row[-keys - len(self._moved.labels) : -keys] for row in self._delivered]
+            with self._ctx.read_connection() as connection:
+                self._moved.check(connection, seen, self._unread(connection.dialect))
         self._delivered = []
         return {"key": self._keyset.names, "after": self._after, "through": self._through}
 
     def locate(self, index: int) -> Origin:
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
         return Origin(", ".join(f"{key.column}={value}" for key, value in values))
+
+    def _unread(self, dialect: sa.Dialect) -> sa.ColumnElement[bool]:
+        """The condition for the rows that this reader, or that of another partition, may still come to."""
+        compare, partition = self._keyset.compare, self._ctx.partition
+        if "through" in partition and "last" in partition:
+            return compare(dialect, partition["last"], after=False)
+        return compare(dialect, self._after or (), after=True) & compare(dialect, self._through, after=False)
 
     def _key_of(self, row: Sequence[Any]) -> Sequence[Any]:
         return row[-len(self._keyset.keys) :]
@@ -112,26 +131,34 @@ class SqlReader(Reader[Any]):
             else:
                 result = connection.execute(page)
                 names, rows = list(result.keys()), list(result.all())
-        if len(rows) > self.page_size and self._key_of(rows[-1]) == self._key_of(rows[-2]):
-            raise keyset.not_unique(self._key_of(rows[-1]))
+        # A declared primary key may not be enforced, and a page or a chunk could end between equal keys.
+        for one, following in pairwise(map(self._key_of, rows)):
+            if one == following:
+                raise keyset.not_unique(one)
         self._rows = rows[: self.page_size]
         self._more = bool(rows) and _stored(self._key_of(self._rows[-1])) != self._through
         if self._entities == [True]:
             self._items = [row[0] for row in self._rows]
         else:
-            names = names[: -len(keyset.keys)]
+            names = names[: -len(keyset.keys) - len(self._moved.labels)]
             self._items = [dict(zip(names, row, strict=False)) for row in self._rows]
 
-    def _keep_to_partition(self, ctx: StepContext) -> None:
-        statement, name = self._keyset.statement, ctx.partition.get("column")
-        columns = source_columns(statement) if {"start", "end"} <= ctx.partition.keys() else []
-        if (column := next((each for each in columns if str(each) == name), None)) is not None:
-            self._keyset.statement = statement.where(in_range(column, ctx))
-        elif isinstance(self.select, sa.SelectBase):
-            raise DefinitionError(
-                f"Every partition of step {ctx.step_name!r} would read all of the rows. Partition by a column of the "
-                "select's own tables, or give SqlReader a function of ctx that filters by ctx.partition."
-            )
+
+class _WatchedContext:
+    """Passes for `ctx`, and notes whether the function that makes the select asks which partition it is in."""
+
+    def __init__(self, ctx: StepContext) -> None:
+        self._ctx, self.knows_partition = ctx, False
+
+    def __getattr__(self, name: str) -> Any:
+        self.knows_partition |= name in ("partition", "partition_name")
+        return getattr(self._ctx, name)
+
+
+def _range_column(keyset: Keyset, ctx: StepContext) -> Any:
+    """The select's own column by which `key_ranges` or `date_ranges` cut the rows, if any."""
+    columns = source_columns(keyset.statement) if {"start", "end"} <= ctx.partition.keys() else []
+    return next((each for each in columns if str(each) == ctx.partition.get("column")), None)
 
 
 def _last_key(connection: sa.Connection, keyset: Keyset) -> list[Any] | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.mappings import loosely
 from batch_celery.items.sql.columns import TargetColumn
 from batch_celery.items.values import Formats
 
@@ -47,7 +47,7 @@ class Target:
         return {key: column for column, key in matched.items()}
 
     def _loose_match(self, key: Any) -> TargetColumn:
-        candidates = {column for name, column in self._exact.items() if _fold(name) == _fold(str(key))}
+        candidates = {column for name, column in self._exact.items() if loosely(name) == loosely(str(key))}
         if len(candidates) == 1:
             return candidates.pop()
         near = difflib.get_close_matches(str(key), self._exact, 1)
@@ -55,10 +55,6 @@ class Target:
             f"Table {self.table.name!r} has no column {key!r}{f' (is it {near[0]!r}?)' if near else ''}; it has "
             f"{', '.join(self.columns)}. Add the column, or rename or drop the key in the processor."
         )
-
-
-def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name).casefold()
 
 
 def _reflect(connection: sa.Connection, name: str, schema: str | None) -> sa.Table:

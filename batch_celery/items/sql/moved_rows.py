@@ -1,0 +1,42 @@
+"""Notices that a job changed the column by which it reads, which would bring a row round a second time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.errors import InputError
+from batch_celery.items.sql.keyset import Keyset, raw
+
+_ROWS_PER_QUERY = 500
+
+
+class MovedRows:
+    """Watches the columns that decide when, or by which partition, a row is read. A primary key is trusted to stay."""
+
+    def __init__(self, keyset: Keyset, range_column: Any) -> None:
+        placing = [key.column for key in keyset.keys] + ([] if range_column is None else [range_column])
+        self._watched = list(dict.fromkeys(c for c in placing if keyset.identity and c not in set(keyset.identity)))
+        self._identity = keyset.identity if self._watched else []
+        self.labels = [raw(c).label(f"batch_seen_{n}") for n, c in enumerate([*self._identity, *self._watched])]
+        """What to select with each row. It is empty where there is nothing to watch."""
+        self._range_column = range_column
+        self._select = keyset.select(*self.labels)
+
+    def check(self, connection: sa.Connection, seen: Sequence[tuple[Any, ...]], unread: Any) -> None:
+        """Fail if one of the rows, which were read with these `labels`, has moved to `unread` or to another range."""
+        size = len(self._identity)
+        identity = sa.tuple_(*map(raw, self._identity))
+        select = self._select.add_columns(sa.case((unread, 1), else_=0))
+        for start in range(0, len(seen), _ROWS_PER_QUERY):
+            before = {row[:size]: row[size:] for row in seen[start : start + _ROWS_PER_QUERY]}
+            for row in connection.execute(select.where(identity.in_(list(before)))):
+                for column, old, new in zip(self._watched, before.get(row[:size], ()), row[size:], strict=False):
+                    if old != new and (row[-1] or column is self._range_column):
+                        raise InputError(
+                            f"{column} changed from {old} to {new} in the row {', '.join(map(str, row[:size]))}, "
+                            "which could then be read twice. Order and partition by columns that the job leaves "
+                            "alone, or give the select a WHERE that leaves out the rows that are done."
+                        )
