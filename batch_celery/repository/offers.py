@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.model.settings import LOCAL
+from batch_celery.repository import members
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import READY, units
 from batch_celery.repository.store import Repository
@@ -38,9 +39,9 @@ class Reach:
                 units.c.phase == sa.literal_column(f"'{READY}'"),
                 units.c.handler == sa.bindparam("by_handler"),
                 units.c.offer_at <= now(),
-                sa.or_(sa.false(), *(units.c.job_name == job for job in self.jobs)),
+                units.c.job_name.in_([sa.literal(job) for job in self.jobs]),
                 sa.or_(sa.false(), *on_queue),
-                sa.true() if self.root_id is None else units.c.root_id == self.root_id,
+                sa.true() if self.root_id is None else units.c.root_id.in_(members.roots_under(self.root_id)),
                 sa.or_(units.c.node_id.is_(None), units.c.node_id == self.node_id),
             )
             .order_by(units.c.priority.desc(), units.c.id)
