@@ -1,5 +1,6 @@
 """Installs batch jobs in a Celery app, without changing any of its settings."""
 
+import sys
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,16 @@ class Engine:
             raise BatchError("Steps run as tasks only on a worker. To run a job in this process, call job.run().")
         return self.vitals
 
+    def defining_modules(self) -> list[str]:
+        """The modules that hold the app, its Batch or one of its jobs."""
+        jobs = self.jobs.values()
+        ours = {id(each) for each in (self.app, *jobs, *(getattr(job, "batch", job) for job in jobs))}
+        return [
+            name
+            for name, module in list(sys.modules.items())
+            if name != "__main__" and not ours.isdisjoint(map(id, getattr(module, "__dict__", {}).values()))
+        ]
+
     def close(self) -> None:
         self._link.close()
         self.publisher.close()
@@ -60,8 +71,12 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def create(self, worker: Any) -> None:
         engine = self.engine
+        spawns = internals.spawns(worker)
         # Before the pool starts, so that its processes share this memory.
-        engine.vitals = Vitals.for_spawned_pool() if worker.pool_start_method == "spawn" else Vitals()
+        engine.vitals = Vitals.for_spawned_pool() if spawns else Vitals()
+        if spawns:
+            # A spawned process imports only this list, to which Celery has just added the modules that have tasks.
+            worker.app.conf.include = (*worker.app.conf.include, *engine.defining_modules())
         self.node = engine.node = WorkerNode(worker, engine.repository, engine.jobs, engine.vitals)
 
     def start(self, worker: Any) -> None:

@@ -20,6 +20,11 @@ def slots(worker: Any) -> int:
     return int(getattr(worker, "max_concurrency", None) or worker.pool.num_processes or 1)
 
 
+def spawns(worker: Any) -> bool:
+    """Whether pool processes start as fresh interpreters. On macOS they do so unasked."""
+    return bool(worker.pool_start_method != "fork" or billiard.get_start_method() != "fork")
+
+
 def tasks_in_hand() -> int:
     """How many tasks of any kind this worker is running or has queued for its pool."""
     return len(state.reserved_requests)

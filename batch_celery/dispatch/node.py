@@ -117,6 +117,7 @@ class WorkerNode:
             request for request in internals.requests() if request.type in (messages.SENT_TASK, messages.TAKEN_TASK)
         ]
         self.casualties.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
+        self._release_messages(ours)
         try:
             self.casualties.settle()
             if not self._registered:
@@ -128,6 +129,14 @@ class WorkerNode:
             if time.monotonic() >= self._sweep_at:
                 self._sweep(node_id)
         return min(_WATCH_INTERVAL, max(0.0, self._sweep_at - time.monotonic()))
+
+    def _release_messages(self, requests: list[Any]) -> None:
+        """Acknowledge messages that wait behind long steps, or RabbitMQ's consumer timeout would end the worker."""
+        since = time.monotonic() - self.repository.settings.remove_after
+        for request in requests:
+            if request.type == messages.SENT_TASK and not request.acknowledged and request.received_at < since:
+                request.received_at = time.monotonic()
+                internals.in_event_loop(self.worker, request.acknowledge)
 
     def _sweep(self, node_id: str) -> None:
         sweep = Sweep(self.repository, self.heartbeat.steady_for).run()

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import astuple
 from typing import Any
 
@@ -26,6 +27,7 @@ class UnitRequest(Request):  # type: ignore[misc]
         super().__init__(*args, **options)
         self.node = self.task.engine.node
         self.node_id = self.node.vitals.node_id
+        self.received_at = time.monotonic()
         self._baton: int | None = None
         if self.type == messages.SENT_TASK:
             self.node.taker.last_message = time.monotonic()
@@ -44,6 +46,13 @@ class UnitRequest(Request):  # type: ignore[misc]
     def acknowledge(self) -> None:
         self.follow()
         super().acknowledge()
+
+    def cancel(self, *args: Any, **options: Any) -> None:
+        """Celery also cancels on losing the broker, for fear of a second delivery. A claim makes that harmless."""
+        if self.node.vitals.draining:
+            # The threads and solo pools cannot kill, and in the latter that error would be raised inside the step.
+            with suppress(NotImplementedError):
+                super().cancel(*args, **options)
 
     def send_event(self, type: str, **fields: Any) -> None:
         # A streak may be ahead of the news that its first task has started.
