@@ -1,11 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint
+.PHONY: test demo lint soak failover
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+# Random faults against running jobs, for about ten minutes. ARGS="--faults 50 --seed 2" changes that.
+soak: .venv/dev-installed
+	$(BIN)/python -m tests.soak $(ARGS)
+
+failover: .venv/dev-installed
+	$(BIN)/python -m tests.soak.failover $(ARGS)
 
 demo: .venv/base-installed
 	$(BIN)/celery -A workers batch run reconcile --new --workers 2

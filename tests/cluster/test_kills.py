@@ -14,12 +14,11 @@ SETUPS = [("postgresql", "redis"), ("mysql", None), ("sqlite", None)]
 @pytest.mark.parametrize(("database", "broker"), [*SETUPS, ("pgbouncer", None)])
 def test_a_killed_pool_process_is_taken_over_from_the_checkpoint(make_cluster, database, broker):
     cluster = make_cluster(database, broker, transferable=True)
-    worker = cluster.start()
-    traps = [cluster.trap(place) for place in ("write 30", "process 50", "first commit of 70")]
+    worker = cluster.start(concurrency=4)
+    kill_them = cluster.kill_at("write 30", "process 50", "first commit of 70")
     execution = cluster.launch("load")
 
-    for trap in traps:
-        os.kill(trap.wait(), signal.SIGKILL)
+    kill_them()
 
     step = cluster.completes(execution).steps["load"]
     assert [attempt.outcome for attempt in step.attempts] == ["lost"] * 3
@@ -100,7 +99,7 @@ def test_on_default_settings_postgresql_moves_work_long_before_the_node_is_remov
 
 def test_a_lost_step_takes_no_transition_but_a_fail(make_cluster):
     cluster = make_cluster("sqlite")
-    cluster.start()
+    cluster.start(concurrency=3)
     for job, handled in [("routed", []), ("handled", ["alert"])]:
         trap = cluster.trap("a")
         execution = cluster.launch(job, run=job)
@@ -115,12 +114,11 @@ def test_a_lost_step_takes_no_transition_but_a_fail(make_cluster):
 
 def test_a_job_survives_a_death_in_the_partitioner_a_partition_the_aggregation_and_the_next_step(make_cluster):
     cluster = make_cluster("postgresql", "redis", transferable=True)
-    cluster.start()
-    traps = [cluster.trap(place) for place in ("plan", "first commit of plan", "write 30", "aggregate", "after")]
+    cluster.start(concurrency=4)
+    kill_them = cluster.kill_at("plan", "first commit of plan", "write 30", "aggregate", "after")
     execution = cluster.launch("spread", partitions=10)
 
-    for trap in traps:
-        os.kill(trap.wait(), signal.SIGKILL)
+    kill_them()
 
     assert len(cluster.completes(execution).steps["load"].partitions) == 10
     assert execution.job_state["written"] == 100
@@ -130,7 +128,7 @@ def test_a_job_survives_a_death_in_the_partitioner_a_partition_the_aggregation_a
 @pytest.mark.parametrize("database", ["postgresql", "sqlite"])
 def test_a_step_that_always_kills_its_process_fails_after_a_few_takeovers(make_cluster, database):
     cluster = make_cluster(database, conf={"batch_max_takeovers": 2}, transferable=True)
-    cluster.start()
+    cluster.start(concurrency=4)
 
     execution = cluster.ends(cluster.launch("load", fatal=35), "FAILED")
 
@@ -144,12 +142,11 @@ def test_a_step_that_always_kills_its_process_fails_after_a_few_takeovers(make_c
 
 def test_takeovers_that_make_progress_are_not_capped(make_cluster):
     cluster = make_cluster("sqlite", conf={"batch_max_takeovers": 1}, transferable=True)
-    cluster.start()
-    traps = [cluster.trap(f"write {first}") for first in (10, 20, 30)]
+    cluster.start(concurrency=4)
+    kill_them = cluster.kill_at("write 10", "write 20", "write 30")
     execution = cluster.launch("load")
 
-    for trap in traps:
-        os.kill(trap.wait(), signal.SIGKILL)
+    kill_them()
 
     cluster.completes(execution)
 
@@ -157,7 +154,7 @@ def test_takeovers_that_make_progress_are_not_capped(make_cluster):
 def test_a_launcher_that_dies_before_it_publishes_still_gets_its_job_run(make_cluster):
     cluster = make_cluster("postgresql", "redis")
     cluster.start()
-    trap = cluster.trap("publish")
+    trap = cluster.trap("message")
     launcher = cluster.client("launch", "load")
     trap.wait()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import uuid
 
@@ -87,6 +88,18 @@ class Cluster:
         """Wait for the trap to catch a process, and return the worker that it belongs to."""
         group = os.getpgid(trap.wait())
         return next(worker for worker in self.workers.started if worker.pid == group)
+
+    def kill_at(self, *places):
+        """Set traps now. The function that is returned kills each process that they catch, in whatever order."""
+        traps = [self.trap(place) for place in places]
+
+        def kill_them():
+            while traps:
+                trap = wait_until(lambda: next((each for each in traps if each.sprung), None), what=f"one of {places}")
+                os.kill(trap.wait(), signal.SIGKILL)
+                traps.remove(trap)
+
+        return kill_them
 
     def numbers(self, run="1", db=None):
         with (db or self.db).connect() as connection:

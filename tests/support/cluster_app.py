@@ -5,11 +5,16 @@ import os
 import sys
 
 import sqlalchemy as sa
+from celery import signals
 
 from batch_celery import LaunchRefused
 from tests.support import cluster_jobs, traps
 
-STATEMENTS = {"UPDATE batch_checkpoint SET fence": "raising the fence", "INSERT INTO batch_attempt": "recording a loss"}
+STATEMENTS = {
+    "UPDATE batch_checkpoint SET fence": "raising the fence",
+    "INSERT INTO batch_attempt": "recording a loss",
+    "INSERT INTO batch_execution": "adding an execution",
+}
 FOLDER = os.getcwd()
 
 
@@ -20,6 +25,12 @@ def after_statement(connection, cursor, statement, *_):
             traps.pass_by(FOLDER, place)
 
 
+@signals.before_task_publish.connect
+def before_message(headers, **_):
+    partition = headers["argsrepr"].strip("()").partition("partition=")[2]
+    traps.pass_by(FOLDER, f"message for partition {partition}" if partition else "message")
+
+
 sa.event.listen(sa.Engine, "commit", cluster_jobs.on_commit)
 batch = cluster_jobs.build(**json.loads(os.environ["CLUSTER"]))
 app = batch.app
@@ -27,9 +38,6 @@ app = batch.app
 if __name__ == "__main__":
     method, job, params = sys.argv[1], batch.jobs[sys.argv[2]], json.loads(sys.argv[3])
     traps.pass_by(params["folder"], f"start of {sys.argv[4]}")
-    if method == "launch":
-        publish = batch.repository.publish
-        batch.repository.publish = lambda offers: (traps.pass_by(params["folder"], "publish"), publish(offers))
     try:
         print("accepted", getattr(job, method)(params).id)
     except LaunchRefused as refusal:

@@ -1,0 +1,1 @@
+"""Random faults against running jobs, and a check of the guarantees afterwards: `make soak`."""
