@@ -1,0 +1,103 @@
+"""compose.yaml, read by Compose itself and run as local processes. No container is started."""
+
+import base64
+import json
+import shelve
+import tomllib
+import urllib.error
+import urllib.request
+from datetime import timedelta
+from fnmatch import fnmatch
+
+import pytest
+
+from tests.compose.stack import Stack, configuration, find_compose, instructions, volumes
+from tests.conftest import installed
+from tests.support.processes import ROOT
+from tests.support.waiting import wait_until
+
+FILES = {"broker": ["compose.yaml"], "database": ["compose.yaml", "compose.no-redis.yaml"]}
+
+
+@pytest.fixture(scope="module")
+def compose():
+    return installed(find_compose)
+
+
+@pytest.mark.parametrize("mode", FILES)
+def test_the_configuration_is_safe_to_start_as_it_is(compose, mode):
+    config = configuration(compose, FILES[mode])
+    services = config["services"]
+
+    assert services.keys() == {"postgres", "worker", "beat", "flower"} | ({"redis"} if mode == "broker" else set())
+    assert ("redis" in json.dumps(services)) == (mode == "broker")
+    assert all(service["healthcheck"]["test"] for service in services.values())
+    assert [name for name, service in services.items() if "ports" in service] == ["flower"]
+    for port in services["flower"]["ports"]:
+        assert (port["host_ip"] if isinstance(port, dict) else port.partition(":")[0]) == "127.0.0.1"
+    assert not any("UNAUTHENTICATED" in name for name in services["flower"]["environment"])
+    assert volumes(services["postgres"])["/var/lib/postgresql/data"] in config["volumes"]
+    assert "container_name" not in services["worker"], "--scale would refuse it"
+    assert services["worker"]["stop_grace_period"] in ("2m", "2m0s")
+
+
+def test_the_image_is_not_root_and_has_all_that_it_copies_and_installs():
+    allowed = [line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (install,) = (words for words in instructions("RUN") if words[0] == "pip")
+
+    assert int(instructions("USER")[-1][0]) > 0
+    for source in (source for words in instructions("COPY") for source in words[:-1]):
+        assert (ROOT / source).exists() and any(fnmatch(source, pattern) for pattern in allowed)
+    assert set(install[-1].rstrip("]").partition("[")[2].split(",")) <= extras.keys()
+
+
+def fetch(stack, path, login="ops:secret"):
+    headers = {"Authorization": f"Basic {base64.b64encode(login.encode()).decode()}"}
+    request = urllib.request.Request(f"http://127.0.0.1:{stack.ports['flower']}{path}", headers=headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+        return response.read().decode()
+
+
+def miss_a_week(beat):
+    with shelve.open(str(beat.cwd / "celerybeat-schedule"), writeback=True) as saved:
+        saved["entries"]["reconcile"].last_run_at -= timedelta(days=7)
+
+
+@pytest.mark.parametrize("mode", FILES)
+def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mode, tmp_path):
+    variables = {"POSTGRES_PASSWORD": "p@ss/w:rd#", "FLOWER_BASIC_AUTH": "ops:secret", "WORKER_SLOTS": "1"}
+    with installed(Stack, configuration(compose, FILES[mode], **variables), tmp_path) as stack:
+        assert not any(stack.container(name).is_healthy() for name in stack.services.keys() - {"worker"})
+        stack.start_postgres()
+        assert stack.container("postgres").is_healthy()
+        if "redis" in stack.services:
+            stack.container("redis").start().wait_until_healthy()
+        first, second = (stack.container("worker", number).start() for number in (1, 2))
+        beat, flower = stack.container("beat").start(), stack.container("flower").start()
+        beat.wait_until_healthy("beat: Starting")
+        flower.wait_until_healthy("Visit me")
+        first.wait_until_healthy("ready.")
+        wait_until(lambda: "ready." in second.process.log(), what="the second worker")
+
+        assert beat.stop() == 0
+        miss_a_week(beat)
+        beat.start()
+        logs = {worker: worker.process.log for worker in (first, second)}
+        leaving = wait_until(lambda: next((w for w in logs if "reconcile.generate" in logs[w]()), None), what="a step")
+        assert leaving.stop() == 0
+        staying = second if leaving is first else first
+        wait_until(lambda: '{job_name="reconcile",status="COMPLETED"} 1' in fetch(stack, "/metrics"), 120, "the job")
+
+        execution = json.loads(staying.execute("celery", "-A", "workers", "batch", "show", "1", "--json").stdout)
+        assert (execution["status"], execution["job_state"]["rejected_lines"]) == ("COMPLETED", 12)
+        (report,) = staying.cwd.glob("reconciliations/*/breaks.csv")
+        assert len(report.read_text().splitlines()) == 1 + execution["job_state"]["breaks"]
+        assert "reconcile" in fetch(stack, "/batch")
+        assert "reconcile.balance" in wait_until(
+            lambda: fetch(stack, "/api/tasks?taskname=reconcile.balance").strip("{}")
+        )
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            fetch(stack, "/batch", login="ops:wrong")
+        if mode == "broker":  # It waits out its time-out, so once is enough.
+            assert not leaving.is_healthy()
