@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,15 @@ def real_databases(app: Celery) -> list[sa.URL]:
     return found
 
 
-def check_throwaway(app: Celery, database: sa.URL, broker_url: str) -> None:
-    if any(_place(database) == _place(real) for real in real_databases(app)):
+def check_database(database: sa.URL, real: Sequence[sa.URL]) -> None:
+    if _place(database) in map(_place, real):
         raise ConfigurationError(
             f"The tests were given {engines.describe(database)}, which is the app's own batch database. "
-            "Have the fixture batch_database_url give an empty database that no setting names."
+            "Give them an empty database that no setting names."
         )
+
+
+def check_broker(app: Celery, broker_url: str) -> None:
     conf = app.conf
     real = (conf.broker_url, conf.broker_read_url, conf.broker_write_url, conf.get("broker_url"))
     if broker_url in real and not broker_url.startswith((f"{SCHEME}://", "memory://")):
@@ -67,24 +70,38 @@ def environment(app: Celery, database: sa.URL, broker_url: str) -> dict[str, str
 
 @contextmanager
 def disconnected(batch: Batch) -> Iterator[None]:
-    """Set aside what the app has cached of its servers, so that it looks them up again."""
+    """Set aside what the app has cached of its servers, so that it finds those of `environment`."""
     app = batch.app
     changes: dict[str, Any] = {f"broker_{part}": None for part in _BROKER_PARTS}
     changes |= {"broker_transport_options": {}, "result_backend_transport_options": {}}
+    # For the user's code, which may open connections of its own from these settings.
+    changes["batch_database_url"] = os.environ["BATCH_DATABASE_URL"]
+    changes["broker_url"] = os.environ["CELERY_BROKER_URL"]
     # A spawned pool process would import the app afresh, and so without any of this.
     changes["worker_pool_start_method"] = "fork"
     batch.close()
     with ExitStack() as stack:
-        for owner, name in ((batch.engine, "repository"), (app, "control")):
-            stack.enter_context(mock.patch.dict(vars(owner)))
-            vars(owner).pop(name, None)
-        vars(app).update(_pool=None, _backend_cache=None, _local=threading.local())
+        stack.enter_context(_forgotten(batch.engine, "repository"))
+        stack.enter_context(_forgotten(app, "control"))
+        stack.enter_context(mock.patch.multiple(app, _pool=None, _backend_cache=None, _local=threading.local()))
         stack.enter_context(mock.patch.object(app.amqp, "_producer_pool", None))
         # Under the name that is looked up first, which a namespace changes.
         first_names = {app.conf._to_keys(name)[0]: value for name, value in changes.items()}
         stack.enter_context(mock.patch.dict(app.conf.changes, first_names))
         stack.callback(batch.close)
         yield
+
+
+@contextmanager
+def _forgotten(owner: object, cached_property: str) -> Iterator[None]:
+    cache = vars(owner)
+    before = cache.pop(cached_property, None)
+    try:
+        yield
+    finally:
+        cache.pop(cached_property, None)
+        if before is not None:
+            cache[cached_property] = before
 
 
 class StandIns:

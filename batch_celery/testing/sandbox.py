@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any, Self
-from unittest import mock
 
 import sqlalchemy as sa
 
@@ -37,16 +36,16 @@ class Sandbox:
 
     def __enter__(self) -> Self:
         batch, app = self.batch, self.batch.app
-        isolation.check_throwaway(app, self._url, self._broker_url)
-        for url in (*isolation.real_databases(app), self._url):
+        self._real = isolation.real_databases(app)
+        isolation.check_database(self._url, self._real)
+        isolation.check_broker(app, self._broker_url)
+        for url in (*self._real, self._url):
             self._stand_ins.add(url, self._url)
         with ExitStack() as exits:
             for name, value in isolation.environment(app, self._url, self._broker_url).items():
                 exits.callback(_set_variable, name, os.environ.get(name))
                 os.environ[name] = value
             exits.enter_context(worker.sandboxed(batch, self._folder))
-            for jobs in (batch.jobs, batch.engine.jobs):
-                exits.enter_context(mock.patch.dict(jobs))
             self._exits = exits.pop_all()
         return self
 
@@ -57,6 +56,7 @@ class Sandbox:
         """Give steps whose `database=` is `url` another one: `test_url`, or a new SQLite file."""
         real = engines.parse_url(url, "The url of stand_in")
         stand_in = engines.parse_url(test_url or self._stand_ins.default_for(real), "The test_url of stand_in")
+        isolation.check_database(stand_in, self._real)
         self._stand_ins.add(real, stand_in)
         return sa.create_engine(stand_in, poolclass=sa.NullPool)
 
@@ -78,8 +78,11 @@ class Sandbox:
         given = Tasklet("given job_state", lambda ctx: ctx.job_state.update(job_state or {}))
         model = None if params is None or isinstance(params, Mapping) else type(params)
         job = Job(self.batch, f"step {step.name}", Flow(given, step) if job_state else step, params=model)
-        with mock.patch.dict(self.batch.engine.jobs, {job.name: job}):
+        self.batch.engine.jobs[job.name] = job
+        try:
             return job.run(params)
+        finally:
+            del self.batch.engine.jobs[job.name]
 
     def fail_at(
         self, step: Step | str, item: int, *, partition: str | None = None, kill: bool = False

@@ -20,6 +20,7 @@ def load(app_name: str) -> Batch:
     """Import the app and its modules, as a worker does."""
     app = find_app(app_name)
     app.loader.init_worker()
+    app.finalize()
     return Batch.of(app)
 
 

@@ -93,6 +93,7 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
         assert (execution["status"], execution["job_state"]["rejected_lines"]) == ("COMPLETED", 12)
         (report,) = staying.cwd.glob("reconciliations/*/breaks.csv")
         assert len(report.read_text().splitlines()) == 1 + execution["job_state"]["breaks"]
+        assert any("Task batch.launch" in log() for log in logs.values()) == (mode == "broker")
         assert "reconcile" in fetch(stack, "/batch")
         assert "reconcile.balance" in wait_until(
             lambda: fetch(stack, "/api/tasks?taskname=reconcile.balance").strip("{}")

@@ -48,14 +48,15 @@ def numbers(engine):
 
 
 @pytest.mark.parametrize("turn", [1, 2])
-def test_each_test_has_a_new_repository_and_may_define_jobs(sandbox, turn):
-    execution = bank.batch.job("mine", bank.copy).run()
+def test_each_test_has_a_new_repository(sandbox, turn):
+    execution = sandbox.run_step(bank.copy)
 
     assert (execution.id, execution.status) == (1, "COMPLETED")
 
 
 def test_nothing_that_the_app_had_cached_is_used(sandbox):
     assert not any(now == before for now, before in zip(servers(), BEFORE, strict=True))
+    assert bank.ADDRESS not in bank.app.conf.batch_database_url + bank.app.conf["broker_url"]
     assert bank.app.control.ping(timeout=0.01) == []
     assert bank.send_receipt.AsyncResult("unknown").state == "PENDING"
     assert sandbox.batch.execution(bank.nightly.s().delay().get()).job_name == "nightly"
@@ -78,6 +79,8 @@ def test_another_database_is_refused_until_it_has_a_stand_in(sandbox):
     error = bank.nightly.run().error
     assert "stand_in" in error.message and "'export'" in error.message and "secret" not in error.message
 
+    with pytest.raises(ConfigurationError, match="the app's own"):
+        sandbox.stand_in(bank.WAREHOUSE, bank.REPOSITORY)
     warehouse = with_table(sandbox.stand_in(bank.WAREHOUSE))
 
     assert bank.nightly.run().status == "COMPLETED"
@@ -155,6 +158,7 @@ def test_a_kill_spares_the_test_itself(sandbox):
         assert "Start a worker" in sandbox.run_step(bank.copy).error.message
 
 
+@pytest.mark.parametrize("batch_database_url", [os.environ["TEST_DATABASE"]])
 def test_a_worker_keeps_to_the_sandbox_too(sandbox, batch_worker):
     with sandbox.fail_at(bank.spread, 11, partition="high"):
         assert bank.nightly.launch().wait(60).error.partition == "high"
@@ -172,4 +176,5 @@ def test_the_app_is_as_it_was_afterwards():
     assert servers() == BEFORE
     assert os.environ | {"PYTEST_CURRENT_TEST": ""} == ENVIRONMENT | {"PYTEST_CURRENT_TEST": ""}
     assert bank.app.conf.broker_transport == "redis"
-    assert list(bank.batch.jobs) == ["nightly"]
+    assert bank.app.conf.batch_database_url == bank.REPOSITORY
+    assert list(bank.batch.engine.jobs) == ["nightly"]

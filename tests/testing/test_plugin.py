@@ -34,12 +34,12 @@ def test_the_documented_tests_pass(tmp_path, run_pytest):
     app = tmp_path / "shop.py"
     app.write_text(app.read_text().replace("localhost", "shop.invalid"))
 
-    code, output = run_pytest("test_shop.py")
+    code, output = run_pytest("test_shop.py", "--override-ini=usefixtures=batch_sandbox")
 
     assert code == 0 and "4 passed" in output, output
 
 
-def test_a_users_suite_passes_and_touches_none_of_their_servers(tmp_path, run_pytest, production):
+def test_a_users_suite_passes_and_touches_none_of_their_servers(tmp_path, run_pytest, production, postgres_url):
     shutil.copy(HERE / "bank.py", tmp_path)
     shutil.copy(HERE / "bank_suite.py", tmp_path / "test_bank.py")
     address = "{}:{}".format(*production.getsockname())
@@ -47,7 +47,7 @@ def test_a_users_suite_passes_and_touches_none_of_their_servers(tmp_path, run_py
     for name in ("CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRITE_URL", "CELERY_RESULT_BACKEND"):
         env[name] = env[name.removeprefix("CELERY_")] = f"redis://{address}/1"
 
-    code, output = run_pytest(env=env)
+    code, output = run_pytest(env=env | {"TEST_DATABASE": postgres_url})
 
     assert code == 0 and " passed" in output, output
     with pytest.raises(BlockingIOError):
