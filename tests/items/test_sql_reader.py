@@ -234,3 +234,26 @@ def test_a_job_that_changes_the_column_it_reads_by_never_gets_a_row_twice(batch,
     assert run("careful", select.where(orders.c.note.is_(None))).status == "COMPLETED"
     amounts = query(shop, sa.select(orders.c.amount).order_by(orders.c.id))
     assert amounts == [(Decimal(n % 4 + 1) / 10,) for n in range(1, 13)]
+
+
+def test_text_keys_follow_the_collation_and_are_refused_where_they_are_too_long_to_sort(db):
+    collation = {"sqlite": "NOCASE", "mysql": "utf8mb4_general_ci"}.get(db.name)
+    table = sa.Table(
+        "t",
+        sa.MetaData(),
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("short", sa.Text(collation=collation)),
+        sa.Column("long", sa.Text),
+    )
+    table.create(db)
+    texts = ["a", "A", "a ", "á", "B", "b", "ß", "ss", "", " a"]
+    with db.begin() as connection:
+        connection.execute(table.insert(), [{"short": text, "long": "x" * 1500 + text} for text in texts])
+    for key in ("short", "long"):
+        reader = SqlReader(sa.select(table), key=key, page_size=2)
+        if (key, db.name) == ("long", "mysql"):
+            with pytest.raises(InputError, match="max_sort_length"):
+                read(Owner(db), reader)
+            continue
+        for plan in (reader.partitions(Owner(db), 4), key_ranges(table.c[key])(Owner(db), 4)):
+            assert sorted(item["short"] for part in read_parts(db, reader, plan) for item in part) == sorted(texts)

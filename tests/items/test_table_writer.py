@@ -114,7 +114,8 @@ def test_a_value_that_does_not_fit_is_refused_with_its_column_and_place(db):
         "money": ["1.2345", "abc", date(2026, 1, 1)],
         "flag": ["maybe", 0.5],
         "text": [b"bytes", object()],
-        "document": ["not json"],
+        "document": ["not json", '{"a": 1.10000000000000000001}', "1e999"],
+        "blob": ["text"],
         "colour": ["GREEN"],
     }
     for name, values in unfit.items():

@@ -102,6 +102,9 @@ class TargetColumn:
 
     def _fit(self, given: Values) -> Values:
         values = given.values
+        if str in given.types and not self.custom and self.type.python_type is bytes:
+            index = list(map(type, values)).index(str)
+            raise self._unfit(f"it holds bytes, and {values[index]!r:.60} is text. Encode it in the processor", index)
         if self.custom or self.kind is None or self.is_native(given):
             return given
         if self.kind in TYPES and given.types <= {str, NoneType}:
@@ -266,8 +269,15 @@ def _text(value: Any, length: int | None) -> str:
     raise ValueError(f"the {type(value).__name__} {value!r:.60} is not text")
 
 
+def _float(text: str) -> float:
+    number = Decimal(text)
+    if len(number.normalize(_HALF_UP).as_tuple().digits) > 17 or not math.isfinite(number):
+        raise ValueError(f"the JSON number {text:.60} would lose digits as a float. Write it in quotes")
+    return float(text)
+
+
 def _json(text: str) -> Any:
     try:
-        return json.loads(text)
-    except ValueError as error:
+        return json.loads(text, parse_float=_float)
+    except json.JSONDecodeError as error:
         raise ValueError(f"{text!r:.60} is not JSON ({error}). Give a JSON string as json.dumps(text)") from None

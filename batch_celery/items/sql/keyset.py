@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.sql import visitors
-from sqlalchemy.types import UserDefinedType
+from sqlalchemy.types import NullType, UserDefinedType
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.sql.selects import Key, as_subquery, combines_rows, identifying_columns, sources, to_key
@@ -112,7 +112,7 @@ class Keyset:
         """Refuse keys with which paging would lose rows."""
         outer = any(getattr(each, "isouter", False) for f in sources(self.statement) for each in visitors.iterate(f))
         for place, (column, _) in enumerate(self.keys):
-            check_comparable(column, connection.dialect)
+            check_comparable(connection, column, self.select(raw(column)))
             nullable = getattr(column, "nullable", True) or (place < self.named and (outer or not self.identity))
             if nullable and connection.execute(self.select(raw(column)).where(column.is_(None)).limit(1)).first():
                 raise InputError(
@@ -132,8 +132,9 @@ class Keyset:
         )
 
 
-def check_comparable(column: Any, dialect: sa.Dialect) -> None:
-    kind = column.type
+def check_comparable(connection: sa.Connection, column: Any, rows: Any) -> None:
+    """Refuse a column whose values, among the select `rows`, the database sorts one way and compares another."""
+    kind, dialect = column.type, connection.dialect
     single = isinstance(kind, sa.REAL) or (isinstance(kind, sa.Float) and not isinstance(kind, sa.Double))
     if dialect.name == "postgresql":
         unfit = isinstance(kind, sa.REAL) or (single and 0 < (kind.precision or 53) <= 24)
@@ -144,3 +145,11 @@ def check_comparable(column: Any, dialect: sa.Dialect) -> None:
             f"{column} cannot be a key: {dialect.name} does not compare {type(kind).__name__} values the way it "
             "sorts them. Use another column, or cast this one to Double or String."
         )
+    if dialect.name in ("mysql", "mariadb") and isinstance(kind, sa.String | sa.LargeBinary | NullType):
+        longest = connection.exec_driver_sql("SELECT @@max_sort_length DIV 4 - 1").scalar_one()
+        may_be_longer = (getattr(kind, "length", None) or longest + 1) > longest
+        if may_be_longer and connection.execute(rows.where(sa.func.char_length(column) > longest).limit(1)).first():
+            raise InputError(
+                f"The key {column} has values of more than {longest} characters, which {dialect.name} sorts by their "
+                "start alone, so paging would lose rows. Use another column, or raise the server's max_sort_length."
+            )

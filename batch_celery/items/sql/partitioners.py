@@ -31,7 +31,7 @@ def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
         if where is not None:
             rows = rows.where(resolve(where, ctx))
         with ctx.read_connection() as connection:
-            check_comparable(column, connection.dialect)
+            check_comparable(connection, column, rows)
             least = connection.scalar(rows.order_by(column).limit(1))
             found = [value for (value,) in quantiles(connection, rows, [column], grid_size, offset=1)]
         bounds = [None, *(to_stored(value) for value in dict.fromkeys(found) if value != least), None]
