@@ -11,6 +11,7 @@ from typing import Any
 
 from kombu.exceptions import OperationalError
 from kombu.transport import virtual
+from kombu.transport.virtual.exchange import TopicExchange
 from kombu.utils import json
 
 from batch_celery.dispatch.config import SCHEME
@@ -63,7 +64,7 @@ class Channel(virtual.Channel):
             if topic == COMMAND:
                 raise ConfigurationError("batch:// has no database to use here. Call Batch(app) on this Celery app.")
             return
-        self._inplace_augment_message(message, exchange, routing_key)
+        virtual.Channel._inplace_augment_message(self, message, exchange, routing_key)
         text = json.dumps(message)
         if len(text) > _MAX_SIZE:
             refusal = f"batch:// carries messages of up to {_MAX_SIZE:,} bytes, but this {topic} has {len(text):,}."
@@ -91,7 +92,7 @@ class Channel(virtual.Channel):
         patterns = {
             COMMAND: ".*",
             REPLY: re.escape(routing_key),
-            EVENT: self.exchange_types["topic"].key_to_pattern(routing_key),
+            EVENT: TopicExchange(self).key_to_pattern(routing_key),
         }
         inbox = transport.inboxes[queue] = Inbox(transport, topic, exchange, patterns[topic])
         transport.link.relay.subscribe(inbox.subscription)

@@ -121,6 +121,7 @@ def execution(batch: Batch, execution_id: int) -> dict[str, Any]:
     spans = [each.span for row in rows for each in (row, *row.partitions)]
     return {
         "record": record,
+        "is_pipeline": "pipeline" in graph,
         "now": now,
         "axis": axis,
         "rows": rows,

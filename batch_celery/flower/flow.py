@@ -20,6 +20,17 @@ def box(text: str, note: str, style: str) -> Drawing:
     return Drawing.of(Shape(0, 0, width, 48, style, clip(text), clip(note), f"{text}: {note}"))
 
 
+def frame(heading: str, contents: Sequence[Drawing], style: str) -> Drawing:
+    inner, y = Drawing(), _HEADING
+    for content in contents:
+        inner.place(content, _PADDING, y)
+        y = inner.height + 10
+    width = max(inner.width + _PADDING, len(clip(heading, 48)) * 6.6 + 2 * _PADDING)
+    whole = Drawing.of(Shape(0, 0, width, y + 2, f"group {style}", clip(heading, 48), title=heading))
+    whole.place(inner, 0, 0)
+    return whole
+
+
 class _Painter:
     def __init__(self, graph: Graph, latest: Mapping[str, Latest], execution_id: int) -> None:
         self.graph, self.latest, self.execution_id = graph, latest, execution_id
@@ -65,11 +76,4 @@ class _Painter:
         return Drawing.of(Shape(0, 0, len(clip(text)) * 6.9 + 28, 26, "ending", clip(text), title=text))
 
     def _group(self, heading: str, flows: Sequence[int], style: str) -> Drawing:
-        inner, y = Drawing(), _HEADING
-        for index in flows:
-            inner.place(self.flow(index), _PADDING, y)
-            y = inner.height + 10
-        width = max(inner.width + _PADDING, len(clip(heading, 48)) * 6.6 + 2 * _PADDING)
-        whole = Drawing.of(Shape(0, 0, width, y + 2, f"group {style}", clip(heading, 48), title=heading))
-        whole.place(inner, 0, 0)
-        return whole
+        return frame(heading, [self.flow(index) for index in flows], style)

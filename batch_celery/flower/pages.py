@@ -8,7 +8,7 @@ from typing import Any
 from tornado import web
 
 from batch_celery.api.batch import Batch
-from batch_celery.flower import detail, metrics
+from batch_celery.flower import detail, metrics, pipelines
 from batch_celery.flower.guards import Page
 from batch_celery.model.status import RUNNING, Status
 from batch_celery.repository import statistics, timeline
@@ -28,6 +28,7 @@ def routes(batch: Batch, root: str) -> list[Any]:
         (f"{execution}/steps/([0-9]{{1,18}})", Partitions, shared),
         (f"{execution}/skips", Skips, shared),
         (f"{execution}/(stop|restart|abandon)", Action, shared),
+        (f"{home}/pipelines", Pipelines, shared),
         (f"{home}/nodes", Nodes, shared),
         (f"{home}/static/(.*)", web.StaticFileHandler, {"path": str(Path(__file__).with_name("static"))}),
         (re.escape(f"{root}metrics"), metrics.Metrics, {"exporter": metrics.Exporter(batch)}),
@@ -60,7 +61,25 @@ class Executions(Page):
 
 class Execution(Page):
     async def get(self, execution_id: str) -> None:
-        self.render("batch_execution.html", **await self.in_thread(detail.execution, self.batch, int(execution_id)))
+        offset = self.whole_number("offset") or 0
+        found = await self.in_thread(detail.execution, self.batch, int(execution_id))
+        if not found["is_pipeline"]:
+            self.render("batch_execution.html", **found)
+            return
+        self.tab = Pipelines.tab
+        found |= await self.in_thread(
+            pipelines.members, self.batch, int(execution_id), found["obstacles"], offset, PAGE_SIZE
+        )
+        self.render("batch_pipeline.html", offset=offset, size=PAGE_SIZE, **found)
+
+
+class Pipelines(Page):
+    tab = "Pipelines"
+
+    async def get(self) -> None:
+        before = self.whole_number("before")
+        runs = await self.in_thread(pipelines.runs, self.batch, before, PAGE_SIZE + 1)
+        self.render("batch_pipelines.html", runs=runs[:PAGE_SIZE], more=len(runs) > PAGE_SIZE, before=before)
 
 
 class Partitions(Page):

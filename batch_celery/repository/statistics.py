@@ -1,12 +1,14 @@
 """Figures about the whole repository, for metrics and overviews."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
+from batch_celery.repository import definitions
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, attempts, executions, units
+from batch_celery.repository.schema import READY, attempts, executions, jobs, units
 from batch_celery.repository.store import Repository
 from batch_celery.repository.units import CLOSE
 
@@ -29,11 +31,21 @@ def job_names(repository: Repository) -> list[str]:
         return list(connection.scalars(sa.select(executions.c.job_name).distinct()))
 
 
+def pipeline_runs(repository: Repository, names: Collection[str], before: int | None, limit: int) -> list[int]:
+    """The newest executions of the named pipelines, and of those that workers have registered."""
+    with repository.read() as connection:
+        registered = connection.execute(sa.select(jobs.c.name, jobs.c.definition_id)).all()
+        known = [name for name, graph in registered if "pipeline" in definitions.load(repository, connection, graph)]
+        query = sa.select(executions.c.id).where(executions.c.job_name.in_([*names, *known]))
+        query = query if before is None else query.where(executions.c.id < before)
+        return list(connection.scalars(query.order_by(executions.c.id.desc()).limit(limit)))
+
+
 def executions_by_status(repository: Repository, job_name: str | None) -> dict[str, int]:
     query = sa.select(executions.c.status, sa.func.count()).group_by(executions.c.status)
     with repository.read() as connection:
         rows = connection.execute(query if job_name is None else query.where(executions.c.job_name == job_name))
-        return {status: count for status, count in rows}
+        return {row[0]: row[1] for row in rows}
 
 
 def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str], int]:
@@ -47,12 +59,16 @@ def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str]
 def waiting(repository: Repository) -> tuple[int, float]:
     """How many units are ready for a worker, and for how many seconds the oldest has been."""
     given_up = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
+    # A pipeline's round may be a timer, which is not waiting for a worker until its time has come.
+    is_round = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
     since = sa.case(
+        (is_round, units.c.offer_at),
         (units.c.attempt == 0, units.c.created_at),
         (units.c.stage == CLOSE, units.c.offer_at),
         else_=sa.func.coalesce(given_up, units.c.offer_at),
     )
     query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == READY)
+    query = query.where(sa.or_(~is_round, units.c.offer_at <= now()))
     with repository.read() as connection:
         count, oldest, moment = connection.execute(query).one()
     return count, 0.0 if oldest is None else max(0.0, (moment - oldest).total_seconds())

@@ -6,6 +6,7 @@ from celery import Celery
 
 from batch_celery import Batch, Chunk, Flow, Partitioned, Skip, tasklet
 from batch_celery.model.items import Reader
+from batch_celery.pipelines import Member, Pipeline, Rerun
 
 app = Celery("watched", broker=os.environ.get("CELERY_BROKER_URL", "batch://"))
 batch = Batch(app)
@@ -64,4 +65,12 @@ load = Chunk(
 )
 batch.job("trickle", Flow(prepare, Chunk("count", reader=Numbers(), writer=discard, size=1000)))
 batch.job("split", Partitioned(load, partitioner=lambda ctx, grid_size: {"north": {}, "south": {}}))
-batch.job("broken", Flow(prepare, explode))
+broken = batch.job("broken", Flow(prepare, explode))
+Pipeline(
+    batch,
+    "night",
+    [
+        Member(broken, triggers=[Rerun(on="FAILED", limit=1, delay=3600)]),
+        Member(batch.job("report", prepare), after=broken),
+    ],
+)
