@@ -56,7 +56,7 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
 
 def recover_runners(repository: Repository) -> None:
     """Fail what a dead `job.run` left behind. There may be no worker to do that."""
-    Sweep(repository, float("inf"), runners_only=True).run()
+    Sweep(repository, repository.main.uptime, runners_only=True).run()
 
 
 def _run_all(host: Host) -> None:

@@ -77,7 +77,7 @@ class WorkerNode:
         self.vitals.drain()
         self.taker.stop()
         self.sweeper.stop()
-        for farewell in (self.casualties.settle, self.heartbeat.leave, Sweep(self.repository, 0.0).run):
+        for farewell in (self.casualties.settle, self.heartbeat.leave, Sweep(self.repository, lambda: 0.0).run):
             try:
                 farewell()
             except Exception as error:
@@ -139,7 +139,7 @@ class WorkerNode:
                 internals.in_event_loop(self.worker, request.acknowledge)
 
     def _sweep(self, node_id: str) -> None:
-        sweep = Sweep(self.repository, self.heartbeat.steady_for).run()
+        sweep = Sweep(self.repository, lambda: self.heartbeat.steady_for).run()
         self.casualties.watch("units", node_id, {pid for node, pid in sweep.running if node == node_id})
         interval = self.repository.settings.heartbeat_interval
         self._sweep_at = time.monotonic() + min(interval, sweep.again_in or interval)

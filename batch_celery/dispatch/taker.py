@@ -38,7 +38,8 @@ class Taker:
         """When a unit last came through the broker."""
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
-        self._look_at = {DATABASE: 0.0, BROKER: 0.0}
+        self._look_at = {BROKER: 0.0, DATABASE: 0.0}
+        """Overdue units come first, or a steady supply of the others would leave them no slot."""
         self._handed: dict[int, float] = {}
         """The units on their way to the event loop, and since when."""
         self._loop_answers = False
@@ -77,11 +78,11 @@ class Taker:
         for handler, due in self._look_at.items():
             if moment < due or (room := self._room()) <= 0:
                 continue
-            found = []
-            if handler == DATABASE or moment - self.last_message > _BROKER_QUIET:
-                found = offers.take(self.repository, self.reach(), handler, room)
-                self._hand_over(found)
-            if len(found) < room:
+            # While messages flow, an overdue unit's is probably on its way. Taking the oldest finds one that is not.
+            flowing = handler == BROKER and moment - self.last_message <= _BROKER_QUIET
+            found = offers.take(self.repository, self.reach(), handler, 1 if flowing else room)
+            self._hand_over(found)
+            if flowing or len(found) < room:
                 polls = handler == DATABASE and not listening
                 self._look_at[handler] = moment + (self.settings.poll_interval if polls else slow)
         # Nothing tells us when one of the user's own tasks ends, so a full pool is watched.

@@ -65,9 +65,9 @@ def create_engine(url: sa.URL) -> sa.Engine:
     )  # type: ignore[assignment]
     arguments = {name: value for name, value in defaults.items() if name not in url.query}
     try:
-        engine = sa.create_engine(
-            url, isolation_level="AUTOCOMMIT", connect_args=arguments, max_overflow=-1, pool_use_lifo=True
-        )
+        # No reset: `Database.connect` has already rolled back, and on MySQL that would be a second round trip.
+        pool = {"max_overflow": -1, "pool_use_lifo": True, "pool_reset_on_return": None}
+        engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", connect_args=arguments, **pool)
     except ImportError as error:
         raise ConfigurationError(
             f"{describe(url)} needs the {error.name or _DRIVERS[backend][0]} driver. "

@@ -1,6 +1,7 @@
 """Judging silent nodes, and recovering the work of those that are gone. Every node does this; none is in charge."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -29,13 +30,14 @@ _HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
 
 
 class Sweep:
-    """One pass. `steady_for` is how long the sweeper's own heartbeat has been unbroken.
+    """One pass. `steadiness` says for how long the sweeper's own heartbeat has been unbroken.
 
     A node is blamed only for a silence that the sweeper lived through, so a database outage evicts nobody.
     """
 
-    def __init__(self, repository: Repository, steady_for: float, *, runners_only: bool = False) -> None:
-        self.repository, self.steady_for, self.runners_only = repository, steady_for, runners_only
+    def __init__(self, repository: Repository, steadiness: Callable[[], float], *, runners_only: bool = False) -> None:
+        self.repository, self.steadiness, self.runners_only = repository, steadiness, runners_only
+        self.steady_for = 0.0
         self.again_in: float | None = None
         """Set if a verdict is due before the next regular pass."""
         self.running: set[tuple[str, int]] = set()
@@ -51,9 +53,9 @@ class Sweep:
             stops = stopping.requests(repository, connection) if asked else []
         self.running = {(row.node_id, row.pid) for row in holdings if row.phase == RUNNING}
         everyone = nodes.survey(repository)
-        if self.runners_only and not all(node.is_worker for node in everyone):
-            # This sweeper has no heartbeat to tell it of an outage.
-            self.steady_for = min(self.steady_for, repository.main.uptime())
+        if any(not (self.runners_only and node.is_worker) for node in everyone):
+            # Asked only now, since the reads above may have spanned an outage.
+            self.steady_for = self.steadiness()
         present = {node.id: node for node in everyone if not self._removes(node)}
         processes = {engines.process_of(node_id) for node_id in present}
 

@@ -1,7 +1,9 @@
 """The database or the broker goes away, loses its data, or repeats itself."""
 
+import itertools
 import os
 import signal
+import time
 
 import pytest
 import redis
@@ -78,6 +80,24 @@ def test_an_outage_longer_than_the_removal_time_evicts_nobody(request, make_clus
     assert {node.id for node in cluster.batch.nodes()} == ids
 
 
+def test_a_sweep_that_began_before_the_database_hung_evicts_nobody(make_cluster, mariadb):
+    cluster = make_cluster("mysql")
+    workers = cluster.start_many(2)
+    ids, began = {node.id for node in cluster.batch.nodes()}, time.monotonic()
+    wait_until(lambda: time.monotonic() - began > 4.5, what="both to have the right to judge")
+    trap = cluster.trap("sweeping")
+    (late,) = set(workers) - {cluster.worker_at(trap)}
+
+    late.freeze()
+    mariadb.process.freeze()
+    time.sleep(4.5)  # the outage
+    mariadb.process.thaw()
+    trap.release()
+    cluster.trap("sweeping").wait()
+
+    assert {node.id for node in cluster.batch.nodes()} == ids
+
+
 def test_a_node_that_cannot_beat_gives_its_work_up_at_the_next_commit(make_cluster):
     cluster = make_cluster(conf={"batch_unreachable_after": 2, "batch_remove_after": 60})
     cluster.start_many(2)
@@ -144,6 +164,22 @@ def test_messages_that_redis_loses_only_delay_their_units(make_cluster, redis_se
 
     cluster.completes(queued)
     cluster.completes(while_down)
+
+
+def test_a_lost_message_is_made_up_for_while_other_messages_keep_coming(make_cluster, monkeypatch):
+    cluster = make_cluster("postgresql", "redis")
+    cluster.start(concurrency=2)
+    runs = map(str, itertools.count(2))
+    cluster.ends(cluster.launch("note", run=next(runs)))
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster.batch.app, "send_task", lambda *args, **options: None)
+        lost = cluster.launch("note")
+
+    def ends_amid_traffic():
+        cluster.ends(cluster.launch("note", run=next(runs)))
+        return lost.status == "COMPLETED"
+
+    wait_until(ends_amid_traffic, 20, "the unit to be found")
 
 
 def test_a_process_that_dies_while_the_broker_is_down_is_noticed(make_cluster, redis_server):

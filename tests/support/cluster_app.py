@@ -13,6 +13,7 @@ from tests.support import cluster_jobs, traps
 STATEMENTS = {
     "UPDATE batch_checkpoint SET fence": "raising the fence",
     "INSERT INTO batch_attempt": "recording a loss",
+    "SELECT DISTINCT batch_unit.node_id": "sweeping",
     "INSERT INTO batch_execution": "adding an execution",
 }
 FOLDER = os.getcwd()
