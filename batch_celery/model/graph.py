@@ -59,6 +59,8 @@ class Graph(TypedDict):
     steps: dict[str, StepSpec]
     restartable: bool
     params: dict[str, Any] | None
+    pipeline: NotRequired[dict[str, Any]]
+    """The members and dependencies, if the job is a pipeline."""
 
 
 def in_parallel(one: StepSpec, other: StepSpec) -> bool:
