@@ -151,6 +151,22 @@ def test_takeovers_that_make_progress_are_not_capped(make_cluster):
     cluster.completes(execution)
 
 
+@pytest.mark.parametrize("data", [None, "sqlite"])
+def test_a_takeover_keeps_the_skips_the_allowance_and_the_idempotency_key(make_cluster, data):
+    cluster = make_cluster(data=data, transferable=True)
+    cluster.start(concurrency=3)
+    kill_them = cluster.kill_at("second commit of 10" if data else "write 10", "write 30")
+    execution = cluster.launch("picky", bad=[15, 35, 55], keys=True)
+
+    kill_them()
+
+    assert cluster.ends(execution, "FAILED").error.type == "SkipLimitExceeded"
+    assert [skipped.item for skipped in execution.skips()] == ["15", "35"]
+    assert cluster.numbers() == [number for number in range(50) if number not in (15, 35)]
+    calls = (cluster.folder / "keys").read_text().splitlines()
+    assert len(calls) > len(set(calls)) == len({call.split()[1] for call in calls}) == 5
+
+
 def test_a_launcher_that_dies_before_it_publishes_still_gets_its_job_run(make_cluster):
     cluster = make_cluster("postgresql", "redis")
     cluster.start()

@@ -119,6 +119,15 @@ def test_a_failed_partition_fails_the_step_and_a_restart_keeps_the_plan_on_a_lar
     assert (step.counts.written, step.exit_code) == (30, "COMPLETED AND ADDED UP")
 
 
+def test_one_slot_runs_twenty_partitioned_steps_in_a_row(make_cluster):
+    cluster = make_cluster("postgresql", "redis")
+    cluster.start()
+
+    cluster.ends(cluster.launch("fans", partitions=2))
+
+    assert Counter(cluster.notes()) == {"p0": 20, "p1": 20}
+
+
 def test_the_users_own_tasks_and_steps_share_a_pool(make_cluster):
     cluster = make_cluster("postgresql", "redis", conf={"batch_mode": "database"})
     busy, trap = cluster.start(), cluster.trap("own")

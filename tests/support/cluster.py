@@ -47,7 +47,7 @@ class Cluster:
         return self._engines[url]
 
     def start(self, *, conf=None, without=(), wait=True, forked=True, **options):
-        """Start a worker, and wait until it has joined. It lacks the jobs in `without`."""
+        """Start a worker, and wait until it has joined. `without` names jobs, or steps of "abc", that it lacks."""
         config = self.config | {"conf": self.config["conf"] | (conf or {}), "without": without}
         worker = self.workers.start(APP, env={"CLUSTER": json.dumps(config)}, wait=False, forked=forked, **options)
         return self.joined(worker) if wait else worker

@@ -10,7 +10,20 @@ import sqlalchemy as sa
 from celery import Celery
 
 import batch_celery
-from batch_celery import REPEAT, Batch, Chunk, Flow, JobStep, Partition, Partitioned, Split, Tasklet, current_step, fail
+from batch_celery import (
+    REPEAT,
+    Batch,
+    Chunk,
+    Flow,
+    JobStep,
+    Partition,
+    Partitioned,
+    Skip,
+    Split,
+    Tasklet,
+    current_step,
+    fail,
+)
 from tests.support import traps
 
 CHUNK = 10
@@ -46,6 +59,8 @@ def process(number):
         traps.pass_by(params["folder"], f"process {number}")
     if number == params.get("fatal") and not Path(params["folder"], "mended").exists():
         os.kill(os.getpid(), signal.SIGKILL)
+    if number in params.get("bad", ()):
+        raise ValueError(number)
     return number
 
 
@@ -59,6 +74,9 @@ def write(items, ctx):
     ctx.connection.execute(numbers.insert(), [{"run": ctx.params["run"], "n": number} for number in items])
     add_to_tally(ctx, len(items))
     time.sleep(ctx.params.get("pause", 0) * 3)
+    if ctx.params.get("keys"):  # an effect outside the transaction
+        with Path(ctx.params["folder"], "keys").open("a") as file:
+            print(items[0], ctx.idempotency_key, file=file)
     traps.pass_by(ctx.params["folder"], f"write {items[0]}")
     at_commits(ctx, items[0])
 
@@ -128,14 +146,16 @@ def build(conf, options, without=()):
     first = step("a")
     flows = {
         "load": load(),
+        "picky": load(skip=Skip(ValueError, limit=2)),
         "note": first,
         "count": step("count", count_up),
         "patient": step("patient", patient),
-        "abc": Flow(first, step("b"), step("c")),
+        "abc": Flow(*(step(name) for name in "abc" if name not in without)),
         "routed": Flow(first).on(first, {"COMPLETED": step("b"), "FAILED": step("c")}),
         "handled": Flow(first).on(first, {"COMPLETED": step("b"), "*": fail(after=step("alert"))}),
         "spread": Flow(Partitioned(load(), split, placement=placement, aggregate=add_up), step("after")),
         "fan": Flow(Partitioned(step("fan"), split, placement=placement), step("after")),
+        "fans": Flow(*(Partitioned(step(f"fan{number}"), split) for number in range(20))),
     }
     for name, flow in flows.items():
         if name not in without:
