@@ -51,8 +51,7 @@ class Heartbeat:
         if not self.is_worker:  # A worker's search for work looks after the session.
             self.session.renew()
         began = time.monotonic()
-        status = NodeStatus.DRAINING if self.vitals.draining else NodeStatus.ACTIVE
-        facts = self.facts() | {"status": status.value, "session_pid": self.session.pid}
+        facts = {"status": NodeStatus.ACTIVE.value, "session_pid": self.session.pid} | self.facts()
         try:
             engines.owner.set(self.node_id)
             if self.node_id is None or not nodes.beat(self.repository, self.node_id, **facts):

@@ -41,6 +41,10 @@ def consumed_queues(worker: Any) -> list[str]:
     return sorted([queue.name for queue in consumer.queues] if consumer else worker.app.amqp.queues.consume_from)
 
 
+def is_connected(worker: Any) -> bool:
+    return worker.consumer is not None and worker.consumer.connection is not None
+
+
 def default_queue(app: Celery, task_name: str) -> str:
     return str(app.amqp.router.route({}, task_name)["queue"].name)
 

@@ -21,6 +21,7 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 from batch_celery.repository import definitions, engines
 from batch_celery.repository.lifelines import Session
+from batch_celery.repository.nodes import NodeStatus
 from batch_celery.repository.offers import Reach
 from batch_celery.repository.store import CHANNEL, Repository
 from batch_celery.repository.sweeping import Sweep
@@ -45,7 +46,7 @@ class WorkerNode:
         self._default_queue = internals.default_queue(worker.app, messages.SENT_TASK)
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
         self._known_reach: Reach | None = None
-        self._sweep_at = 0.0
+        self._sweep_at, self._connected_at = 0.0, time.monotonic()
         self._registered = self._left = False
         self._pid = os.getpid()
 
@@ -87,6 +88,7 @@ class WorkerNode:
         if sender.controller is self.worker:
             internals.before_control_commands(self.worker, self._follow_streaks)
             self.taker.duty.start()
+            self.heartbeat.duty.wake()
 
     def _follow_streaks(self) -> None:
         for request in internals.requests():
@@ -96,6 +98,7 @@ class WorkerNode:
     def _on_shutting_down(self, **_: Any) -> None:
         # In a signal handler, so nothing that takes a lock.
         self.vitals.drain()
+        self.taker.wake()
 
     def reach(self) -> Reach:
         queues = tuple(internals.consumed_queues(self.worker))
@@ -108,7 +111,15 @@ class WorkerNode:
     def _facts(self) -> dict[str, Any]:
         reach, slots = self.reach(), internals.slots(self.worker)
         where = {"jobs": reach.jobs, "queues": reach.queues, "takes_default": reach.takes_default}
-        return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), **where}
+        return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), "status": self._status().value, **where}
+
+    def _status(self) -> NodeStatus:
+        if self.vitals.draining:
+            return NodeStatus.DRAINING
+        if internals.is_connected(self.worker):
+            self._connected_at = time.monotonic()
+        cut_off = time.monotonic() - self._connected_at > self.repository.settings.unreachable_after
+        return NodeStatus.DISCONNECTED if cut_off else NodeStatus.ACTIVE
 
     def _patrol(self) -> float:
         node_id = self.vitals.node_id

@@ -86,7 +86,7 @@ class Publisher:
                     if not was_connected:
                         self._resume_at = time.monotonic() + _PAUSE_AFTER_FAILURE
                         log.warning(
-                            "The broker took no message (%s). Workers will find the work in the database.",
+                            "The broker took no message (%s). Connected workers will find the work in the database.",
                             describe(error),
                         )
         return None

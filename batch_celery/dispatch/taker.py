@@ -59,6 +59,9 @@ class Taker:
         was_listening, listening = self.session.pid is not None, self.session.open()
         if listening and not was_listening:
             self._look_at[DATABASE] = 0.0
+        if self.vitals.draining:
+            # A signal does not interrupt the event loop, which would notice the shutdown only at its next timer.
+            internals.in_event_loop(self.worker, lambda: None)
         fit = self.vitals.reason_to_leave(node_id, self.settings.unreachable_after) is None and self._loop_is_running()
         self._wait(self._take(listening=listening) if fit else self.settings.poll_interval, listening=listening)
         return 0.0

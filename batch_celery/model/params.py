@@ -71,6 +71,7 @@ class _Field:
     identifying: bool
     default: Any
     """MISSING where there is none, or where only the job's code can compute it."""
+    computed: bool
 
 
 class ParamsModel:
@@ -106,6 +107,8 @@ class ParamsModel:
             described[name] = {"type": type_name, "optional": optional, "identifying": field.identifying}
             if field.default is not dataclasses.MISSING:
                 described[name]["default"] = _plain(field.default)
+            elif field.computed:
+                described[name]["computed"] = True
         return described
 
     def check(self, given: Any) -> CheckedParams:
@@ -194,13 +197,19 @@ def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
                 info.annotation,
                 identifies(info.annotation, *info.metadata),
                 dataclasses.MISSING if info.is_required() or info.default_factory else info.default,
+                info.default_factory is not None,
             )
             for name, info in model.model_fields.items()
         }
     if isinstance(model, type) and dataclasses.is_dataclass(model):
         bare, marked = typing.get_type_hints(model), typing.get_type_hints(model, include_extras=True)
         return {
-            field.name: _Field(bare[field.name], identifies(marked[field.name]), field.default)
+            field.name: _Field(
+                bare[field.name],
+                identifies(marked[field.name]),
+                field.default,
+                field.default_factory is not dataclasses.MISSING,
+            )
             for field in dataclasses.fields(model)
             if field.init
         }

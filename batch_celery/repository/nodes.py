@@ -16,6 +16,8 @@ from batch_celery.repository.store import Repository
 class NodeStatus(StrEnum):
     ACTIVE = "ACTIVE"
     DRAINING = "DRAINING"
+    DISCONNECTED = "DISCONNECTED"
+    """From its broker. Celery then starts no task, wherever that comes from."""
     UNREACHABLE = "UNREACHABLE"
 
 

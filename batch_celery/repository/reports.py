@@ -1,7 +1,7 @@
 """Executions, as users and operators read them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
 from typing import Any
 
@@ -127,6 +127,12 @@ def _without_owner(repository: Repository, row: Any, node: Node | None) -> str |
 def _without_worker(row: Any, cluster: list[Node]) -> str | None:
     if any(node.can_run(row.job_name, row.queue) for node in cluster):
         return None
+    if any(
+        replace(node, status=NodeStatus.ACTIVE).can_run(row.job_name, row.queue)
+        for node in cluster
+        if node.status is NodeStatus.DISCONNECTED
+    ):
+        return f"Step {row.step_name!r} is waiting, because the workers that could run it cannot reach their broker."
     live = [node for node in cluster if node.is_worker and node.status is NodeStatus.ACTIVE]
     option = "" if row.queue is None else f" -Q {row.queue}"
     if not live:

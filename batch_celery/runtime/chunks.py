@@ -13,9 +13,10 @@ from batch_celery.model.steps import Chunk
 from batch_celery.repository import claims
 from batch_celery.runtime import pacing
 from batch_celery.runtime.adapters import FunctionWriter, IterableReader
+from batch_celery.runtime.batch_chunk import BatchChunk
 from batch_celery.runtime.conclusions import Conclusion, End
 from batch_celery.runtime.context import StepContext
-from batch_celery.runtime.open_chunk import BatchChunk, ItemChunk, OpenChunk, Parts
+from batch_celery.runtime.open_chunk import ItemChunk, OpenChunk, Parts
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.tolerance import Interrupted, Tolerance
 

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from batch_celery.errors import StepError
-from batch_celery.model.items import BadRecord, BatchReader, Origin, Reader, Writer
+from batch_celery.model.items import BadRecord, Origin, Reader, Writer
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.adapters import IterableReader
@@ -70,7 +69,7 @@ class OpenChunk:
 
     def _reject(self, phase: Phase, index: int, item: Any, error: Exception) -> None:
         """Skip an item, or fail the step with an error that says where the item came from."""
-        position, origin = self._first + index + bisect_right(self._unread, index), self.reader.locate(index)
+        position, origin = self._position(index), self.reader.locate(index)
         where = _place(origin, position)
         if not self.tolerance.is_skippable(error):
             error.add_note(f"While handling the item{where}.")
@@ -79,6 +78,38 @@ class OpenChunk:
         self.rejected.append(Rejected(phase, position, item, error, origin))
         self.counts.process_skips += phase == "process"
         self.counts.write_skips += phase == "write"
+
+    def _blame(self, error: Exception, items: Any, index_of: Callable[[int], int]) -> None:
+        """Note which item causes a write's fatal error. The chunk is lost anyway, so it can be tried in halves."""
+        if not (self.writer.sql_only and self.tolerance.may_be_about_an_item(error)):
+            return
+
+        def probe(low: int, high: int) -> Exception | None:
+            try:
+                self._write(items[low:high], "probe")
+            except Exception as found:
+                if not self.tolerance.may_be_about_an_item(found):
+                    raise
+                self.transaction.undo()
+                return found
+            return None
+
+        try:
+            self.transaction.rollback()
+            self.transaction.attempt()
+            low, high = 0, len(items)
+            while (middle := (low + high) // 2) > low:
+                low, high = (low, middle) if probe(low, middle) else (middle, high)
+            if type(probe(low, high)) is type(error):
+                index = index_of(low)
+                error.add_note(f"While writing the item{_place(self.reader.locate(index), self._position(index))}.")
+        except Exception as trouble:
+            # The error at hand is the news, unless the task has just run out of time.
+            if isinstance(trouble, self.run.host.time_limit_errors):
+                raise
+
+    def _position(self, index: int) -> int:
+        return self._first + index + bisect_right(self._unread, index)
 
     @contextmanager
     def _attempts(self) -> Iterator[None]:
@@ -153,9 +184,10 @@ class ItemChunk(OpenChunk):
         with self._attempts():
             error = self._try(partial(self._write, self._items, str(self.taken)))
             if error is not None:
-                if not self.tolerance.is_skippable(error):
-                    raise error
                 indexes = [index for index in range(self.counts.read) if index not in self._dropped]
+                if not self.tolerance.is_skippable(error):
+                    self._blame(error, self._items, indexes.__getitem__)
+                    raise error
                 self._write_apart(indexes, 0, len(self._items))
         self.counts.written = len(self._items) - self.counts.write_skips
 
@@ -212,78 +244,9 @@ class ItemChunk(OpenChunk):
             if error is not None and high - low == 1:
                 self._reject("write", indexes[low], self._items[low], error)
             elif error is not None:
-                if not self.tolerance.is_skippable(error):
+                if not self.tolerance.may_be_about_an_item(error):
                     raise error
                 self._write_apart(indexes, low, high)
-
-
-class BatchChunk(OpenChunk):
-    """A chunk of whole batches. A batch that fails is halved, and processed again, until single rows are left."""
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self._batches: list[tuple[int, Any, Any]] = []
-        """The index of each batch's first row, the batch, and what the processor made of it."""
-
-    def take(self, limit: int) -> None:
-        assert isinstance(self.reader, BatchReader)
-        retry = 1
-        while True:
-            try:
-                batch = self.reader.read_batch(limit)
-                break
-            except Exception as error:
-                if not self._read_failed(error, retry):
-                    return
-                retry += 1
-        if batch is None:
-            self.at_end = True
-        elif len(batch):
-            first, self.counts.read = self.counts.read, self.counts.read + len(batch)
-            with self._attempts():
-                self._batches += self._process(first, batch, retry=1)
-
-    def write(self) -> None:
-        with self._attempts():
-            for first, batch, result in self._batches:
-                self._write_batch(first, batch, result, retry=1)
-
-    def _process(self, first: int, batch: Any, *, retry: int | None) -> list[tuple[int, Any, Any]]:
-        results, processor = [batch], self.step.processor
-        error = processor and self._try(lambda: results.append(processor(batch)), retry=retry)
-        if error is None:
-            if results[-1] is not None and len(results[-1]) > len(batch):
-                raise StepError(
-                    f"The processor of step {self.step.name!r} made {len(results[-1])} rows out of {len(batch)}. "
-                    "A processor keeps or drops rows; add more in the writer."
-                )
-            return [(first, batch, results[-1])]
-        if self._gives_up("process", first, batch, error):
-            return []
-        return [done for index, half in _split(first, batch) for done in self._process(index, half, retry=None)]
-
-    def _write_batch(self, first: int, batch: Any, result: Any, *, retry: int | None) -> None:
-        rows = 0 if result is None else len(result)
-        error = self._try(partial(self._write, result, f"{first}-{len(batch)}"), retry=retry) if rows else None
-        if error is None:
-            self.counts.written += rows
-            self.counts.filtered += len(batch) - rows
-        elif not self._gives_up("write", first, batch, error):
-            for index, half in _split(first, batch):
-                for done in self._process(index, half, retry=None):
-                    self._write_batch(*done, retry=None)
-
-    def _gives_up(self, phase: Phase, first: int, batch: Any, error: Exception) -> bool:
-        if len(batch) == 1:
-            self._reject(phase, first, batch.to_pylist()[0] if hasattr(batch, "to_pylist") else batch, error)
-        elif not self.tolerance.is_skippable(error):
-            raise error
-        return len(batch) == 1
-
-
-def _split(first: int, batch: Any) -> list[tuple[int, Any]]:
-    middle = len(batch) // 2
-    return [(first, batch[:middle]), (first + middle, batch[middle:])]
 
 
 def _place(origin: Origin | None, position: int) -> str:

@@ -54,13 +54,11 @@ class Tolerance:
 
     def is_skippable(self, error: Exception) -> bool:
         policy = self.step.skip
-        # An error of the surroundings would strike good items too.
-        return (
-            policy is not None
-            and isinstance(error, policy.errors)
-            and not self._is_fatal(error)
-            and not is_environmental(error)
-        )
+        return policy is not None and isinstance(error, policy.errors) and self.may_be_about_an_item(error)
+
+    def may_be_about_an_item(self, error: Exception) -> bool:
+        """An error of the surroundings would strike good items too."""
+        return not (self._is_fatal(error) or is_environmental(error))
 
     def count_skip(self, error: Exception, where: str) -> None:
         assert self.step.skip is not None
@@ -71,6 +69,10 @@ class Tolerance:
                 f"Step {self.step.name!r} may skip {limit} items, and one more has failed{where}: "
                 f"{describe(error).rstrip('.')}. Mend the cause or raise the limit, then restart."
             ) from error
+        # The error is kept until the commit. Thousands of tracebacks would keep all of their frames alive too.
+        if not self.run.hooks("on_skip"):
+            for link in causes(error):
+                link.__traceback__ = None
 
     def record(self, rejected: Rejected) -> SkippedItem:
         origin, error = rejected.origin or Origin(), rejected.error
