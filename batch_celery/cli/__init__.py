@@ -12,6 +12,12 @@ _MODULES = {
     "restart": "launching",
     "stop": "control",
     "abandon": "control",
+    "suspend": "members",
+    "resume": "members",
+    "cancel": "members",
+    "rerun": "members",
+    "ignore": "members",
+    "set-state": "members",
     "show": "reporting",
     "skips": "skips",
     "jobs": "reporting",
@@ -32,7 +38,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), f"{cmd_name}_command")
+        module = import_module(f"{__name__}.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name.replace('-', '_')}_command")
         return command
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

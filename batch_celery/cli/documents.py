@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from batch_celery.api.execution import Execution
 from batch_celery.cli.session import Session
 from batch_celery.model.results import Counts
+from batch_celery.pipelines import MemberExecution, PipelineExecution
 from batch_celery.repository.history import StepExecution
 from batch_celery.repository.reports import ExecutionRecord
 
@@ -31,7 +32,9 @@ def execution(session: Session, found: Execution, *, partitions: bool = False) -
     names = {each.name for each in steps}
     latest = found.instance_steps if record.number > 1 else {}
     earlier = [each for name in latest if name not in names and (each := latest[name]).execution_id < record.id]
+    pipeline = PipelineExecution.of(found)
     return summary(record) | {
+        "members": pipeline and [member(each) for each in pipeline.members],
         "counts": _counts(sum((each.counts for each in steps), Counts())),
         "steps": [step(each, partitions=partitions) for each in steps],
         "earlier_steps": [step(each, partitions=partitions) for each in earlier],
@@ -42,8 +45,16 @@ def execution(session: Session, found: Execution, *, partitions: bool = False) -
     }
 
 
+def member(found: MemberExecution) -> Document:
+    return vars(found) | {"params": dict(found.params), "dependencies": [vars(each) for each in found.dependencies]}
+
+
 def waiting_for(session: Session, found: Execution) -> list[str]:
-    return [sentence.replace("celery -A APP worker", session.celery("worker")) for sentence in found.waiting_for]
+    return worded(session, (PipelineExecution.of(found) or found).waiting_for)
+
+
+def worded(session: Session, sentences: list[str]) -> list[str]:
+    return [sentence.replace("celery -A APP worker", session.celery("worker")) for sentence in sentences]
 
 
 def step(found: StepExecution, *, partitions: bool = False) -> Document:

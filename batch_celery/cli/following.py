@@ -12,6 +12,8 @@ from batch_celery.cli.own_worker import OwnWorker, serves_another
 from batch_celery.cli.session import Session
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
 from batch_celery.model.results import message_of
+from batch_celery.pipelines import PipelineExecution
+from batch_celery.repository import reports
 from batch_celery.repository.nodes import NodeStatus
 
 _POLL = 0.1
@@ -110,7 +112,7 @@ def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
         if not nodes:
             return True
         if any(first_seen.setdefault(node.id, node.heartbeat_at) != node.heartbeat_at for node in nodes):
-            return bool(execution.waiting_for) and record.runner is None
+            return bool(reports.obstacles(execution.batch.repository, record)) and record.runner is None
         time.sleep(_POLL)
     return False
 
@@ -126,7 +128,9 @@ class _Notices:
     def look(self) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _OBSTACLE_INTERVAL
-            sentences = documents.waiting_for(self._session, self._execution)
+            # That one member of a pipeline waits for another is no news.
+            pipeline = PipelineExecution.of(self._execution)
+            sentences = documents.worded(self._session, pipeline.obstacles if pipeline else self._execution.waiting_for)
             # A count of seconds does not make it news.
             self.tell({"".join(c for c in sentence if not c.isdigit()): sentence for sentence in sentences})
 

@@ -1,16 +1,56 @@
 """A job's graph as a Mermaid flowchart."""
 
 import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
 
 from batch_celery.model.graph import Graph, GraphNode, Transition
+from batch_celery.pipelines.checks import edges
+from batch_celery.pipelines.plan import ROOT, Plan
+from batch_celery.pipelines.views import wanted
 
 _SHAPES = {"decider": '{{"{}"}}', "partitioned": '[["{}"]]', "job": '[/"{}"/]'}
 
 
 def draw(graph: Graph) -> str:
+    if "pipeline" in graph:
+        return "\n".join(["flowchart TD", *_pipeline(graph["pipeline"])])
     drawing = _Drawing(graph)
     drawing.lines.append(f'    start(("start")) --> {drawing.flow(0, 1)}')
     return "\n".join(["flowchart TD", *drawing.lines])
+
+
+def _pipeline(plan: Plan) -> Iterator[str]:
+    """A solid arrow is a dependency. A dotted one is a dependency of which one is enough, or leads to a child."""
+    ids = {key: f"n{number}" for number, key in enumerate(plan)}
+    children = defaultdict(list)
+    for key in filter(None, plan):
+        children[key.rpartition("/")[0]].append(key)
+
+    def boxes(key: str, indent: str) -> Iterator[str]:
+        spec, title = plan[key], _label(plan[key]["name"])
+        if spec["kind"] == "pipeline":
+            yield f'{indent}subgraph {ids[key]} ["{title}"]'
+            yield from (each for child in children[key] for each in boxes(child, indent + "    "))
+            yield f"{indent}end"
+            return
+        yield indent + ids[key] + ('(("{}"))' if spec["kind"] == "milestone" else '["{}"]').format(title)
+        for child in children[key]:
+            yield from boxes(child, indent)
+            how = "child" if child in spec["children"] else "submits" if child in spec["submits"] else "trigger"
+            yield f'{indent}{ids[key]} -.-|"{how}"| {ids[child]}'
+
+    yield from boxes(ROOT, "    ")
+    for number, (key, need, required) in enumerate(edges(plan)):
+        if not required:
+            facts = [f"same {name}" for name in need["same"]]
+            facts += [f"within {timedelta(seconds=need['within'])}"] if need["within"] else []
+            where = "missing" if need["search"] == "internal" else "external"
+            yield f'    x{number}[/"{_label(", ".join([need["target"], where, *facts]))}"/]'
+        words = ["or"] * plan[key]["any"] + [text for text in [wanted(need)] if text != "finish"]
+        arrow = ("-.->" if plan[key]["any"] else "-->") + (f'|"{_label(", ".join(words))}"|' if words else "")
+        yield from (f"    {source} {arrow} {ids[key]}" for source in [ids[each] for each in required] or [f"x{number}"])
 
 
 def _label(text: str) -> str:

@@ -22,6 +22,11 @@ _COLOURS = {
     "STOPPING": "yellow",
     "STOPPED": "yellow",
     "DRAINING": "yellow",
+    "DISCONNECTED": "yellow",
+    "RUNNING": "cyan",
+    "CANCELLED": "yellow",
+    "BLOCKED": "red",
+    "ERROR": "red",
     "FAILED": "red",
     "UNREACHABLE": "red",
 }

@@ -30,7 +30,7 @@ def use_database_mode() -> None:
 
 
 def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
-    """These jobs and their child jobs. The worker loads the same app, so it can run only what that defines."""
+    """These jobs, their child jobs and their members. The worker can run only what this same app defines."""
     found = list(names)
     for name in found:
         if name not in session.batch.jobs:
@@ -40,6 +40,8 @@ def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
                 "with -A, or leave the job to its own workers."
             )
         children = {step["job"] for step in session.graph(name)["steps"].values() if "job" in step}
+        plan = session.graph(name).get("pipeline", {})
+        children |= {member["definition"] for member in plan.values() if member["kind"] == "job"}
         found += children.difference(found)
     return found
 

@@ -17,6 +17,7 @@ from batch_celery.cli import documents, views
 from batch_celery.cli.documents import Document
 from batch_celery.cli.output import Output, duration, line, status
 from batch_celery.model.status import Status
+from batch_celery.pipelines import PipelineExecution
 
 _LOG_INTERVAL = 10.0
 _BAR_WIDTH = 20
@@ -27,9 +28,12 @@ class Progress:
         self._out, self._live = out, live
         self._steps: dict[int, Document] = {}
         self._logged: dict[int, tuple[Status, float]] = {}
+        self._states: dict[str, str] = {}
         self._spinner = Spinner("dots", style="cyan")
 
     def update(self, execution: Execution) -> None:
+        if (pipeline := PipelineExecution.of(execution)) is not None:
+            return self._update_members([documents.member(each) for each in pipeline.members[1:]])
         for step in execution.steps:
             known = self._steps.get(step.id)
             if known is None or known["status"].is_running:
@@ -38,6 +42,24 @@ class Progress:
                     self._log(step.id)
         if self._live is not None:
             self._live.update(self._bars(), refresh=True)
+        return None
+
+    def _update_members(self, members: list[Document]) -> None:
+        for member in members:
+            state = views.member_state(member).plain
+            if self._live is None and self._states.get(member["path"], "WAITING") != state:
+                self._out.say(line(f"{datetime.now():%H:%M:%S} {member['path']}: {state}"))
+            self._states[member["path"]] = state
+        if self._live is not None:
+            grid = Table.grid(padding=(0, 1))
+            done = sum(member["state"].is_closed for member in members)
+            bar = ProgressBar(len(members) or 1, done, _BAR_WIDTH, complete_style="cyan", finished_style="green")
+            grid.add_row(self._spinner, Text(f"{done:,}/{len(members):,} members"), bar)
+            active = [each for each in members if each["kind"] == "job" and not each["state"].is_closed]
+            active.sort(key=lambda member: member["state"] == "WAITING")
+            for member in active[: max(1, self._out.console.height - 3)]:
+                grid.add_row("", line(member["path"]), views.member_state(member))
+            self._live.update(grid, refresh=True)
 
     def _log(self, step_id: int) -> None:
         step, now = self._steps[step_id], time.monotonic()

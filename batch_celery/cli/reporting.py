@@ -18,7 +18,7 @@ from batch_celery.repository import definitions
 @click.option("--partitions", is_flag=True, help="List each partition.")
 @click.option("--traceback", is_flag=True, help="Give the traceback of each failure.")
 def show_command(session: Session, execution_id: int, partitions: bool, traceback: bool) -> None:
-    """Describe an execution: steps, counts and errors."""
+    """Describe an execution: steps or members, counts and errors."""
     document = documents.execution(session, session.batch.execution(execution_id), partitions=partitions)
     title, *rest = views.execution(session, document, tracebacks=traceback)
     session.out.result(document, [title, *views.details(document), *rest])
@@ -72,7 +72,7 @@ def jobs_command(session: Session) -> None:
 @command("graph")
 @click.argument("job")
 def graph_command(session: Session, job: str) -> None:
-    """Draw a job's flow in Mermaid."""
+    """Draw a job's flow, or a pipeline, in Mermaid."""
     graph = session.graph(job)
     drawing = mermaid.draw(graph)
     session.out.result({"job": job, "mermaid": drawing, "graph": graph}, [drawing])
@@ -101,10 +101,14 @@ def nodes_command(session: Session) -> None:
 def _usage(params: dict[str, Any] | None) -> str:
     if params is None:
         return "any"
-    required = [f"{name}={field['type'].upper()}" for name, field in params.items() if "default" not in field]
+    required = [f"{name}={field['type'].upper()}" for name, field in params.items() if not _has_default(field)]
     optional = [
-        f"[{views.pairs({name: field['type'].upper() if field['default'] is None else field['default']})}]"
+        f"[{views.pairs({name: field['type'].upper() if field.get('default') is None else field['default']})}]"
         for name, field in params.items()
-        if "default" in field
+        if _has_default(field)
     ]
     return " ".join(required + optional)
+
+
+def _has_default(field: dict[str, Any]) -> bool:
+    return "default" in field or "computed" in field

@@ -21,7 +21,9 @@ def execution(session: Session, document: Document, *, tracebacks: bool = False)
     title = line(f"Execution {document['id']} of {document['job']}: ", "bold")
     yield Text.assemble(title, status(document["status"], document["exit_code"]), took)
     steps = [*document["earlier_steps"], *document["steps"]]
-    if steps:
+    if document["members"] is not None:
+        yield from _members(document["members"][1:])
+    elif steps:
         yield ""
         headings = ["Step", "Status", *(f">{name.title()}" for name in COUNTS), ">Time"]
         yield table(headings, (row for step in steps for row in _rows(step, document["id"])))
@@ -47,6 +49,29 @@ def partitions_done(step: Document) -> str:
     return f"{statuses.get(Status.COMPLETED, 0):,}/{plural(sum(statuses.values()), 'partition')}" if statuses else ""
 
 
+def member_state(member: Document) -> Text:
+    """The exit state where that tells more than the run state."""
+    state, exit_state = member["state"], member["exit_state"]
+    if state == "FINAL":
+        return status(exit_state)
+    shown = status(exit_state) if state == "FINISHED" and member["kind"] == "job" and exit_state else status(state)
+    if state == "FINISHED" and member["kind"] != "job":
+        shown = line("OPEN") + (line(" (") + status(exit_state) + line(")") if exit_state else "")
+    return shown + line(", suspended" if member["suspended"] else "", "yellow")
+
+
+def _members(members: list[Document]) -> Iterator[RenderableType]:
+    def row(member: Document) -> list[Any]:
+        name = "  " * (member["depth"] - 1) + member["path"].removeprefix(f"{member['parent']}/")
+        waits = [f"Waits for {'; for '.join(member['waiting_for']).rstrip('.')}."] if member["waiting_for"] else []
+        execution_id = member["execution_id"] and str(member["execution_id"])
+        return [name, member_state(member), execution_id, " ".join(filter(None, [*waits, member["note"]]))]
+
+    if members:
+        yield ""
+        yield table(["Member", "State", ">Execution", ""], map(row, members))
+
+
 def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[Any]]:
     name = line(indent + step["name"])
     if step["partition_statuses"] and step["status"] is not Status.COMPLETED:
@@ -68,8 +93,12 @@ def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
     if state := {name: value for name, value in document["job_state"].items() if not isinstance(value, list | dict)}:
         yield Text("Job state", "bold")
         yield from (line(f"  {pairs({name: value})}") for name, value in state.items())
-    for sentence in document["waiting_for"]:
-        yield line(sentence, "yellow")
+    members = document["members"] or []
+    if members and members[0]["note"]:
+        yield line(f"{document['job']}: {members[0]['note']}", "yellow")
+    # The table already says what each member waits for.
+    shown = tuple(f"{each['path']} {word}" for each in members[1:] for word in ("waits for ", "(execution "))
+    yield from (line(sentence, "yellow") for sentence in document["waiting_for"] if not sentence.startswith(shown))
 
 
 def _errors(document: Document, steps: list[Document], tracebacks: bool) -> Iterator[Text]:

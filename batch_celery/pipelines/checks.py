@@ -1,14 +1,15 @@
 """What is wrong with a plan however it is launched or nested: cycles, and dependencies that cannot mean anything."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
 from batch_celery.pipelines.compiler import Compiler, check_states
-from batch_celery.pipelines.growth import nearest
+from batch_celery.pipelines.growth import by_name, nearest
 from batch_celery.pipelines.ledger import Node
-from batch_celery.pipelines.plan import ROOT, Plan
+from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan
 
 # The two moments of a member that others can wait for.
 _OWN, _ALL = "job_final", "all_final"
@@ -16,11 +17,7 @@ _OWN, _ALL = "job_final", "all_final"
 
 def check(compiler: Compiler) -> None:
     plan, nodes = compiler.plan, _one_of_each(compiler.plan)
-    called: dict[str, list[Node]] = defaultdict(list)
-    for node in nodes.values():
-        for name in {node.name, node.definition}:
-            called[name].append(node)
-
+    called = by_name(nodes.values())
     waits: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     holding: dict[str, list[tuple[str, tuple[str, str]]]] = {}
     for key, node in nodes.items():
@@ -28,7 +25,7 @@ def check(compiler: Compiler) -> None:
         inherited = [] if parent is None else holding[parent]
         holding[key] = [(name, moment) for name, moment in inherited if name not in plan[key]["ignore"]]
         for need in (each for each in plan[key]["needs"] if each["search"] != "external"):
-            candidates = called[need["target"]]
+            candidates = called.get(need["target"], [])
             found = nearest(node, candidates)
             if not found and need["search"] == "internal" and any(node.id in (e.id, *e.line) for e in candidates):
                 compiler.refuse(key, f"requires {need['target']!r}, which is itself or inside it, and so waits for it")
@@ -47,6 +44,16 @@ def check(compiler: Compiler) -> None:
     except CycleError as error:
         cycle = [repr(nodes[key].label) for key, _ in groupby(key for key, _ in reversed(error.args[1]))]
         compiler.refuse(ROOT, f"has a cycle: {' waits for '.join(cycle)}. Remove one of those dependencies")
+
+
+def edges(plan: Plan) -> Iterator[tuple[str, NeedSpec, list[str]]]:
+    """Each dependency, between the key of its member and the keys of those in the pipeline that it can mean."""
+    nodes = _one_of_each(plan)
+    called = by_name(nodes.values())
+    for key, node in nodes.items():
+        for need in plan[key]["needs"]:
+            found = [] if need["search"] == "external" else nearest(node, called.get(need["target"], []))
+            yield key, need, [each.key for each in found]
 
 
 def _one_of_each(plan: Plan) -> dict[str, Node]:

@@ -10,7 +10,6 @@ from batch_celery.errors import DefinitionError
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.params import Params, ParamsModel
 from batch_celery.model.settings import seconds
-from batch_celery.model.text import suggest
 from batch_celery.pipelines.dependencies import After, AnyOf, Requirements, as_dependencies, as_list, names
 from batch_celery.pipelines.members import Child, Member, Milestone, Rerun, Submit
 from batch_celery.pipelines.plan import ROOT, MemberSpec, NeedSpec, Plan, TriggerSpec, path_of
@@ -48,20 +47,20 @@ class Compiler:
         self.name = pipeline.name
         self.plan: Plan = {}
         self.code = Code()
-        self._add(ROOT, Member(pipeline, name="root"), DEFAULT_PROFILE, ())
+        self._add(ROOT, Member(pipeline, name="root"), DEFAULT_PROFILE)
         self.plan[ROOT]["name"] = pipeline.name
 
     def refuse(self, key: str, problem: str) -> NoReturn:
         raise DefinitionError(f"Pipeline {self.name!r}: {repr(key) if key else 'it'} {problem}.")
 
-    def _child(self, parent: str, child: Child, profile: Profile, inherited: Sequence[str]) -> str:
+    def _child(self, parent: str, child: Child, profile: Profile) -> str:
         member = child if isinstance(child, Member | Milestone) else Member(child)
         if (key := path_of(parent, str(member.name))) in self.plan:
             self.refuse(key, "is there twice. Give one of them a name= of its own")
-        self._add(key, member, profile, inherited)
+        self._add(key, member, profile)
         return key
 
-    def _add(self, key: str, member: Member | Milestone, outer: Profile, inherited: Sequence[str]) -> None:
+    def _add(self, key: str, member: Member | Milestone, outer: Profile) -> None:
         link = member if isinstance(member, Member) else None
         inner = contents_of(link and link.job) or Contents((), (), (), None)
         profile = member.profile or inner.profile or outer
@@ -83,35 +82,31 @@ class Compiler:
             new=bool(link and link.new),
             shared=bool(link and link.shared),
         )
-        self._check(key, spec, profile, outer, inherited)
-        below = [*inherited, *(need["name"] for need in spec["needs"])]
+        self._check(key, spec, profile, outer)
         if link is None:
             self.code.params[key] = dict
         else:
             self._keep_code(key, link)
             children = [*inner.members, *as_list(link.children)]
-            spec["children"] = [self._child(key, child, profile, below) for child in children]
-            spec["submits"] = [self._child(key, child, profile, below) for child in as_list(link.submits)]
+            spec["children"] = [self._child(key, child, profile) for child in children]
+            spec["submits"] = [self._child(key, child, profile) for child in as_list(link.submits)]
             if spec["kind"] != "job" and (spec["submits"] or link.new or link.shared):
                 self.refuse(key, "is a pipeline, but submits=, new= and shared= are for jobs")
         for trigger in [*inner.triggers, *as_list(member.triggers)]:
             child = None
             if isinstance(trigger, Submit) and trigger.at != "final":
-                child = self._child(key, trigger.child, profile, below)
+                child = self._child(key, trigger.child, profile)
             elif isinstance(trigger, Submit):
                 if key == ROOT:
                     self.refuse(key, 'has no siblings, so it cannot submit at="final". Use at="before_final"')
-                child = self._child(key.rpartition("/")[0], trigger.child, outer, inherited)
+                child = self._child(key.rpartition("/")[0], trigger.child, outer)
             spec["triggers"].append(self._trigger(key, trigger, child, profile))
 
-    def _check(self, key: str, spec: MemberSpec, profile: Profile, outer: Profile, inherited: Sequence[str]) -> None:
+    def _check(self, key: str, spec: MemberSpec, profile: Profile, outer: Profile) -> None:
         own = [need["name"] for need in spec["needs"]]
         if len(set(own)) < len(own):
             twice = next(name for name in own if own.count(name) > 1)
             self.refuse(key, f"has two dependencies named {twice!r}. Keep one, or give each a name=")
-        for name in spec["ignore"]:
-            if name not in inherited:
-                self.refuse(key, f"ignores {name!r}, but inherits no dependency of that name{_hint(name, inherited)}")
         for mine, theirs in spec["translate"].items():
             if profile.kind(mine) is None or outer.kind(theirs) is None:
                 self.refuse(key, f"translates {mine!r} to {theirs!r}, which its or its parent's profile lacks")
@@ -168,7 +163,9 @@ class Compiler:
         rerun = trigger if isinstance(trigger, Rerun) else None
         for state in [*names(trigger.on), *([rerun.then] if rerun and rerun.then else [])]:
             if profile.kind(state) is None:
-                self.refuse(key, f"has a trigger with {state!r}, which its profile lacks{_hint(state, profile.states)}")
+                self.refuse(
+                    key, f"has a trigger with {state!r}, which its profile lacks; it has {list(profile.states)}"
+                )
         if rerun and (spec["kind"] != "job" or any(profile.kind(each) != "restartable" for each in names(rerun.on))):
             self.refuse(key, "has a Rerun, which is only for a job that ends in a restartable state")
         if trigger.when is not None:
@@ -192,7 +189,3 @@ def check_states(compiler: Compiler, key: str, target: str, states: Sequence[str
                 f"requires {target!r} to end {state}, which is not a final state of its profile. To act on a failure, "
                 "use a trigger, or a profile in which that state is final",
             )
-
-
-def _hint(name: str, known: Any) -> str:
-    return f".{hint}".removesuffix("?") if (hint := suggest(name, known)) else ""

@@ -80,10 +80,10 @@ def _late_round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
     rounds.retire(change, unit)
     if Status(last.status).is_running:
         watching.wake(change, unit.instance_id)
-    elif _has_halted(last):
+    elif last.status in (Status.FAILED, Status.STOPPED):
         turn = Turn(pipeline, execution, None)
         turn.read_inbox()
-        if turn.rules.has_work:
+        if turn.members_moved and _has_halted(last):
             _revive(turn, last)
         turn.finish()
 

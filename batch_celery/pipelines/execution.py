@@ -10,17 +10,20 @@ from typing import Any, Self, cast
 
 from batch_celery.api.execution import Execution
 from batch_celery.errors import InvalidAction, NotFound
+from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
 from batch_celery.pipelines import driving, inputs, views
 from batch_celery.pipelines.compiler import contents_of
 from batch_celery.pipelines.dependencies import Named
-from batch_celery.pipelines.ledger import Ledger, Node
+from batch_celery.pipelines.ledger import Ledger, MemberState, Node
 from batch_celery.pipelines.plan import Plan
+from batch_celery.pipelines.rules import RUNNING
 from batch_celery.pipelines.storage import whole_ledger
 from batch_celery.pipelines.turn import Turn
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.views import MemberExecution
 from batch_celery.pipelines.world import World
+from batch_celery.repository import members, watching
 
 Which = str | Named
 """A member's path or, if only one member has it, its name. The empty path is the whole pipeline."""
@@ -54,15 +57,13 @@ class PipelineExecution(Execution):
 
     @property
     def waiting_for(self) -> list[str]:
-        """Also what its members wait for, the first twenty of them, and what keeps their jobs from getting on."""
-        if not self.status.is_running:
-            return []
-        judge = self._judge()
-        nodes = list(judge.ledger.nodes.known.values())
-        running = islice((node.execution_id for node in nodes if node.state == "RUNNING"), _REASONS)
-        jobs = [reason for each in running if each for reason in self.batch.execution(each).waiting_for]
-        told = islice((sentence for node in nodes for sentence in views.sentences(judge, node)), _REASONS)
-        return list(dict.fromkeys([*super().waiting_for, *jobs, *told]))
+        """What keeps its jobs from getting on, and what the first twenty of its waiting members wait for."""
+        return self._reasons(lambda node: True)
+
+    @property
+    def obstacles(self) -> list[str]:
+        """The same without the members that only wait for other members."""
+        return self._reasons(lambda node: bool(set(node.activities) - {RUNNING}))
 
     def suspend(self, which: Which = "", *, recursive: bool = True) -> Self:
         """Keep a member from starting or becoming final. A running job goes on."""
@@ -101,11 +102,36 @@ class PipelineExecution(Execution):
         work = partial(driving.act, pipeline, self.record.instance_id, apply, revives=revives)
         return type(self)(self.batch, self.batch.repository.transact(work)).refresh()
 
+    def _reasons(self, chosen: Callable[[Node], bool]) -> list[str]:
+        if not self.status.is_running:
+            return []
+        judge = self._judge()
+        nodes = list(judge.ledger.nodes.known.values())
+        running = islice((node.execution_id for node in nodes if RUNNING in node.activities), _REASONS)
+        jobs = [reason for each in running if each for reason in self.batch.execution(each).waiting_for]
+        told = islice(
+            (sentence for node in filter(chosen, nodes) for sentence in views.sentences(judge, node)), _REASONS
+        )
+        return list(dict.fromkeys([*super().waiting_for, *jobs, *told]))
+
     def _judge(self) -> Judge:
         plan = cast(Plan, self.graph["pipeline"])
         with self.batch.repository.read() as connection:
-            # Describing a dependency asks nothing of the world.
-            return Judge(plan, whole_ledger(connection, self.record.instance_id), cast(World, None))
+            unread = members.inbox(connection, self.record.instance_id, None).values()
+            ledger = whole_ledger(connection, self.record.instance_id)
+        for notice in unread:
+            if notice.kind == watching.STATUS:
+                _show_end(ledger.nodes.find("instance_id", notice.instance_id), **notice.details)
+        # Describing a dependency asks nothing of the world.
+        return Judge(plan, ledger, cast(World, None))
+
+
+def _show_end(nodes: list[Node], execution_id: int, status: str, exit_code: str, lost: bool) -> None:
+    """A job that has ended is not shown as running, even if no worker is there to tell its pipeline."""
+    for node in nodes:
+        if node.state is MemberState.RUNNING and node.execution_id == execution_id and not Status(status).is_running:
+            node.state = MemberState.FINISHED
+            node.exit_state = node.own_state = node.profile.state_of(status, exit_code)
 
 
 def _find(ledger: Ledger, which: Which) -> Node:

@@ -29,6 +29,15 @@ class Growth:
     """The dependencies, new or old, that now have another required member."""
 
 
+def by_name(nodes: Iterable[Node]) -> dict[str, list[Node]]:
+    """A dependency may name a member, or the job or pipeline that the member runs."""
+    found: dict[str, list[Node]] = {}
+    for node in nodes:
+        for name in dict.fromkeys((node.name, node.definition)):
+            found.setdefault(name, []).append(node)
+    return found
+
+
 def nearest(dependent: Node, candidates: Iterable[Node]) -> list[Node]:
     """The candidates in the smallest subtree around `dependent` that has any. Depth inside it breaks no ties."""
     others = [each for each in candidates if each is not dependent and dependent.id not in each.line]
@@ -45,10 +54,7 @@ def grow(
 ) -> Growth:
     """Add a member with its static descendants. All or nothing: whatever can raise comes before the first change."""
     nodes = sprout(plan, world, parent, key, path, params, 0 if parent is None else ledger.root.member_count)
-    new: dict[str, list[Node]] = {}
-    for node in nodes:
-        for name in {node.name, node.definition}:
-            new.setdefault(name, []).append(node)
+    new = by_name(nodes)
 
     def resolve(node: Node, spec: NeedSpec) -> Node | None:
         found = nearest(node, [*ledger.called(spec["target"]), *new.get(spec["target"], ())])

@@ -14,30 +14,34 @@ from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.world import Fault
 
 
-def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_code: str) -> None:
-    """An execution of the member's instance has started, ended or been abandoned. Old news changes nothing."""
+def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_code: str, lost: bool) -> bool:
+    """An execution of the member's instance has started, ended or been abandoned. False if that is old news."""
     known = node.execution_id or 0
     if node.state.is_closed or node.own_final_at is not None or execution_id < known:
-        return None
+        return False
     if status == Status.ABANDONED:
         node.note = f"Its execution {execution_id} was abandoned."
         rules.move(node, MemberState.FINISHED)
-        return cancel(rules, node)
+        cancel(rules, node)
+        return True
     if execution_id > known:
         # Someone has restarted it by hand.
         rules.rerun(node)
         rules.ledger.root.reruns_due.pop(str(node.id), None)
         node.execution_id, node.runs = execution_id, node.runs + 1
         rules.move(node, MemberState.RUNNING)
-    if node.state is MemberState.RUNNING and not Status(status).is_running:
+    elif node.state is not MemberState.RUNNING:
+        return False
+    if not Status(status).is_running:
         state, node.last_status = node.profile.state_of(status, exit_code), status
         node.afresh = status == Status.COMPLETED and state is not None and node.profile.kind(state) == "restartable"
         if state is None:
             node.error = unmapped(status, exit_code)
         elif node.unsent:
             node.error = node.unsent[0]["error"]
-        rules.finish(node, state)
-    return None
+        # Work that lost its owner and is not transferable must never run again without somebody's say.
+        rules.finish(node, state, reruns=not lost)
+    return True
 
 
 def unmapped(status: str, exit_code: str) -> str:

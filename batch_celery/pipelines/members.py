@@ -97,7 +97,7 @@ class Submit:
     child: Child
     _: KW_ONLY
     on: str | Collection[str] = ()
-    """The default is every exit state but the unreachable one."""
+    """The default is every final state but the unreachable one."""
     when: Condition | None = None
     at: Moment = "ended"
     limit: int = 1

@@ -38,10 +38,6 @@ class Rules:
         self._queued: set[int] = set()
         self._searched: set[int] = set()
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._touched)
-
     def touch(self, *nodes: Node) -> None:
         for node in nodes:
             if node.id not in self._queued:
@@ -239,4 +235,4 @@ class Rules:
                     lost = DependencyState.CANCELLED if state is DependencyState.DEFERRED else DependencyState.DROPPED
                     ledger.mark(need, lost, "it was never submitted")
                     self.reconsider(need)
-        return self.has_work
+        return bool(self._touched)

@@ -40,11 +40,14 @@ def fire(rules: Rules, node: Node, moment: str, state: str | None, *, reruns: bo
 
 
 def _listens(node: Node, trigger: TriggerSpec, state: str) -> bool:
+    # Somebody asked for the stop, even if the profile files it under a failure.
+    if trigger["child"] is None and node.last_status == Status.STOPPED and Status.STOPPED not in trigger["on"]:
+        return False
     if trigger["on"]:
         return state in trigger["on"]
     if trigger["child"] is None:
-        return node.profile.kind(state) == "restartable" and node.last_status != Status.STOPPED
-    return state != node.profile.unreachable
+        return node.profile.kind(state) == "restartable"
+    return node.profile.kind(state) == "final" and state != node.profile.unreachable
 
 
 def _rerun(rules: Rules, node: Node, delay: float) -> None:

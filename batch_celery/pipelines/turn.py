@@ -42,6 +42,7 @@ class Turn:
         self.rules = Rules(self.plan, self.ledger, world, live=step is not None and not execution.stopping)
         self.verifies = False
         """A watch is new, so a round must look for news that it came too late for."""
+        self.members_moved = False
         if step is not None:
             rounds.absorb(self.change, step)
         if self.ledger.is_new:
@@ -98,7 +99,9 @@ class Turn:
         self.ledger.save()
         if self.rules.changed:
             watching.tell_changed(self.change, self.id, self.rules.changed)
-        if self.step is not None and outcome is not None:
+        if self.step is not None and self.ledger.root.state is MemberState.CANCELLED:
+            rounds.give_up(self.execution, self.step)
+        elif self.step is not None and outcome is not None:
             rounds.end(self.execution, self.step, outcome)
         elif self.step is not None:
             self._call_again(self.step, at_once=more)
@@ -108,8 +111,8 @@ class Turn:
         for node in self.ledger.nodes.find("state", MemberState.RUNNING):
             last = launching.latest_execution(self.connection, node.instance_id or 0)
             if last is not None:
-                status = (last.id, last.status, last.exit_code)
-                notices.append(watching.status_notice(node.definition, last.instance_id, *status))
+                outcome = Outcome(Status(last.status), last.exit_code, last.error)
+                notices.append(watching.status_notice(node.definition, last.instance_id, last.id, outcome))
         return notices
 
     def _hear(self, notice: Notice) -> None:
@@ -119,7 +122,7 @@ class Turn:
         if notice.kind == watching.STATUS:
             for node in self.ledger.nodes.find("instance_id", notice.instance_id):
                 if node.kind == "job":
-                    inputs.job_changed(self.rules, node, **notice.details)
+                    self.members_moved |= inputs.job_changed(self.rules, node, **notice.details)
         if notice.name in self.pipeline.watched(self.execution.definition_id, self.plan):
             inputs.elsewhere_changed(self.rules, notice.name)
         return None
@@ -128,8 +131,6 @@ class Turn:
         root = self.ledger.root
         if root.state is MemberState.FINAL:
             return Outcome(Status.COMPLETED, str(root.exit_state))
-        if root.state is MemberState.CANCELLED:
-            return Outcome(Status.STOPPED, MemberState.CANCELLED.value)
         if self.execution.stopping:
             return None if RUNNING in root.census else STOPPED
         if root.census.keys() <= {STUCK}:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from batch_celery.model.params import Params
+from batch_celery.model.text import redact
 from batch_celery.pipelines import gates
 from batch_celery.pipelines.gates import Gate
 from batch_celery.pipelines.ledger import DependencyState, MemberState, Need, Node
@@ -168,7 +169,7 @@ def _describe(judge: Judge, need: Need) -> str:
     spec, params = judge.spec(need), judge.ledger.nodes[need.member_id].params
     subject = need.found or need.target
     if need.found is None and need.external:
-        same = ", ".join(f"{name}={params.get(name)}" for name in spec["same"])
+        same = redact(", ".join(f"{name}={params.get(name)!s:.200}" for name in spec["same"]))
         subject = f"a run of {need.target}" + (f" with {same}" if same else "")
         subject += " that its condition selects" * ("where" in spec["conditions"])
     text = f"{subject} to {wanted(spec)}"

@@ -129,9 +129,7 @@ def _end_job(execution: Locked, outcome: Outcome) -> None:
     change.connection.execute(
         ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
     )
-    watching.tell_status(
-        change, execution.job_name, execution.instance_id, execution.id, outcome.status, outcome.exit_code
-    )
+    watching.tell_status(change, execution.job_name, execution.instance_id, execution.id, outcome)
     if execution.parent_unit_id is not None:
         close_step(change, get_unit(change.connection, execution.parent_unit_id), outcome)
 

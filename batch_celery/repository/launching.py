@@ -14,6 +14,7 @@ from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
+from batch_celery.model.results import Outcome
 from batch_celery.model.status import EXECUTING, Status
 from batch_celery.repository import advance, definitions, migrate, schema, watching
 from batch_celery.repository.columns import new_id, now, upsert
@@ -76,7 +77,7 @@ def launch(change: Change, request: Launch) -> int:
         # Only a caller's own transaction, reading from an old snapshot, gets this far.
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
     if last is not None:
-        watching.tell_status(change, request.job_name, instance.id, execution_id, Status.STARTING, EXECUTING)
+        watching.tell_status(change, request.job_name, instance.id, execution_id, Outcome(Status.STARTING, EXECUTING))
     advance.begin_job(lock(change, execution_id, None))
     return execution_id
 

@@ -12,7 +12,7 @@ from batch_celery.model import codec
 from batch_celery.model.status import RUNNING, Status
 from batch_celery.repository import watching
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import dependencies, executions, members, notices, watches
+from batch_celery.repository.schema import WAITING, dependencies, executions, members, notices, units, watches
 from batch_celery.repository.store import Change
 from batch_celery.repository.watching import Notice
 
@@ -103,6 +103,20 @@ def running_jobs(connection: sa.Connection, pipeline_id: int | sa.ScalarSelect[i
     own = (members.c.pipeline_id == pipeline_id, members.c.id != 0, members.c.closed_at.is_(None))
     live = executions.c.status.in_([status.value for status in RUNNING])
     return list(connection.scalars(query.where(*own, live).distinct().order_by(executions.c.id)))
+
+
+def roots_under(root_id: int) -> sa.Select[Any]:
+    """A root execution, and those of the members of any pipelines in its tree, however deep they are nested."""
+    start = sa.select(executions.c.id).where(executions.c.id == root_id)
+    roots = start.correlate(None).cte("roots", recursive=True, nesting=True)
+    steps = units.alias("pipeline_step")
+    below = (
+        sa.select(members.c.execution_id)
+        .join_from(roots, steps, sa.and_(steps.c.phase == WAITING, steps.c.root_id == roots.c.id))
+        .join(members, members.c.pipeline_id == steps.c.instance_id)
+        .where(members.c.state == "RUNNING")
+    )
+    return sa.select(roots.union(below.correlate(None)).c.id)
 
 
 def elsewhere(connection: sa.Connection, name: str, pipeline_id: int, since: datetime | None) -> Iterator[Row]:

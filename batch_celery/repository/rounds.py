@@ -42,7 +42,8 @@ def instance(connection: sa.Connection, instance_id: int) -> sa.Row[Any]:
 
 
 def find_instance(connection: sa.Connection, job_name: str, key: str) -> int | None:
-    return connection.scalar(sa.select(instances.c.id).filter_by(job_name=job_name, params_key=key))
+    found = connection.scalar(sa.select(instances.c.id).filter_by(job_name=job_name, params_key=key))
+    return None if found is None else int(found)
 
 
 def instance_of(connection: sa.Connection, execution_id: int) -> tuple[int, int]:
@@ -84,6 +85,14 @@ def end(execution: Locked, step: Unit, outcome: Outcome) -> None:
         members.release(change.connection, execution.instance_id)
 
 
+def give_up(execution: Locked, step: Unit) -> None:
+    """End a pipeline that was cancelled as a whole. No restart could make anything of it."""
+    connection = execution.change.connection
+    end(execution, step, STOPPED)
+    connection.execute(executions.update().filter_by(id=execution.id).values(status=Status.ABANDONED.value))
+    members.release(connection, execution.instance_id)
+
+
 def stop_if_idle(execution: Locked) -> None:
     """End a stopping pipeline that has no job running, without a worker. Otherwise a round will, after the last job."""
     change = execution.change
@@ -91,6 +100,7 @@ def stop_if_idle(execution: Locked) -> None:
     if at and at.step.phase == WAITING and not members.running_jobs(change.connection, execution.instance_id):
         absorb(change, at.step, (watching.READ, watching.VERIFY))
         end(execution, at.step, STOPPED)
+        watching.wake(change, execution.instance_id)
 
 
 def outwait(repository: Repository, pipeline_id: int, names: Collection[str]) -> None:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from batch_celery.errors import InvalidAction, Superseded
 from batch_celery.model.graph import AFTER_JOB
-from batch_celery.model.results import STOPPED
+from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository import advance, members, rounds, watching
 from batch_celery.repository.columns import upsert
@@ -93,7 +93,9 @@ def abandon(change: Change, execution_id: int) -> None:
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")
     connection.execute(executions.update().filter_by(id=execution_id).values(status=Status.ABANDONED.value))
-    watching.tell_status(change, last.job_name, last.instance_id, execution_id, Status.ABANDONED, last.exit_code)
+    watching.tell_status(
+        change, last.job_name, last.instance_id, execution_id, Outcome(Status.ABANDONED, last.exit_code)
+    )
     members.abandon(change, last.instance_id)
 
 

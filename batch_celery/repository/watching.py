@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from batch_celery.model import codec
+from batch_celery.model.results import Outcome
 from batch_celery.model.status import EXECUTING, Status
 from batch_celery.repository import definitions, queueing
 from batch_celery.repository.columns import new_id, now
 from batch_celery.repository.schema import READY, executions, notices, units, watches
 from batch_celery.repository.store import Change
-from batch_celery.repository.units import UNIT_COLUMNS, Offer, Unit, steps_of
+from batch_celery.repository.units import UNIT_COLUMNS, Unit, steps_of
 
 STEP = "pipeline"
 """The one step of a pipeline's execution. It waits as a partitioned step does, and its rounds are its partitions."""
@@ -35,6 +36,7 @@ STATUS = "status"
 CHANGED = "changed"
 SUBMIT = "submit"
 
+_RESTARTABLE = (Status.FAILED, Status.STOPPED)
 _WATCHERS = (
     sa.select(watches.c.pipeline_id)
     .where(watches.c.instance_id.in_([ANY, sa.bindparam("instance")]), watches.c.name == sa.bindparam("job"))
@@ -71,13 +73,14 @@ class Anchor(NamedTuple):
     definition_id: str
 
 
-def status_notice(name: str, instance_id: int, execution_id: int, status: str, exit_code: str) -> Notice:
-    return Notice(STATUS, name, instance_id, {"execution_id": execution_id, "status": status, "exit_code": exit_code})
+def status_notice(name: str, instance_id: int, execution_id: int, outcome: Outcome) -> Notice:
+    details = {"execution_id": execution_id, "status": outcome.status, "exit_code": outcome.exit_code}
+    return Notice(STATUS, name, instance_id, details | {"lost": outcome.error is not None and outcome.error.lost})
 
 
-def tell_status(change: Change, name: str, instance_id: int, execution_id: int, status: str, exit_code: str) -> None:
+def tell_status(change: Change, name: str, instance_id: int, execution_id: int, outcome: Outcome) -> None:
     """A job has ended, been restarted or been abandoned. The caller holds its execution's or its instance's lock."""
-    tell(change, status_notice(name, instance_id, execution_id, status, exit_code))
+    tell(change, status_notice(name, instance_id, execution_id, outcome))
 
 
 def tell(change: Change, notice: Notice, but: int | None = None) -> None:
@@ -100,9 +103,9 @@ def post(change: Change, pipeline_id: int, notice: Notice) -> None:
 
 
 def wake(change: Change, pipeline_id: int) -> None:
-    """Queue a round. A failed pipeline gets one too, since a member that was restarted by hand lets it go on."""
+    """Queue a round. A pipeline that has ended gets one too, since its members can still be restarted by hand."""
     found = anchor(change.connection, pipeline_id)
-    if found is not None and (found.status.is_running or (found.status is Status.FAILED and found.runner is None)):
+    if found is not None and (found.status.is_running or (found.status in _RESTARTABLE and found.runner is None)):
         add_round(change, found)
 
 

@@ -1,4 +1,4 @@
-"""A worker that is cranked by hand, so that a test decides which job ends when. All else goes through the public API."""
+"""A worker that is cranked by hand, so that a test decides which job ends when. The rest is the public API."""
 
 import sqlalchemy as sa
 
@@ -6,7 +6,7 @@ from batch_celery import Flow, Tasklet, end, fail
 from batch_celery.pipelines import Pipeline, Profile, State
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import executions, members, units
+from batch_celery.repository.schema import executions, units
 from batch_celery.runtime.host import Host
 from batch_celery.runtime.runner import run_unit
 
@@ -70,8 +70,11 @@ class Night:
         self.settle()
 
     def work(self, execution_id, code="SUCCESS", action=None):
-        self._script = (code, action)
         [unit] = self.ready(units.c.execution_id == execution_id)
+        self.perform(unit, code, action)
+
+    def perform(self, unit, code, action):
+        self._script = (code, action)
         run_unit(self.host, *unit)
 
     def alone(self, job, params=None, code="COMPLETED"):
@@ -97,7 +100,3 @@ class Night:
     def backdate(self, execution, **times):
         with self.batch.repository.main.transaction() as connection:
             connection.execute(executions.update().filter_by(id=execution.id).values(times))
-
-    def member_rows(self):
-        with self.batch.repository.read() as connection:
-            return connection.scalar(sa.select(sa.func.count()).select_from(members))
