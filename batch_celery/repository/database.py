@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
 from batch_celery.model.text import redact
@@ -174,6 +174,8 @@ class Database:
                 return self.engine.connect()
             except DBAPIError as error:
                 self._pause(error, deadline)
+            except InvalidRequestError as error:  # New connections kept breaking as they were checked out.
+                self._pause(DBAPIError(None, None, error), deadline)
             except TypeError as error:
                 raise ConfigurationError(f"{self.setting} has an option that its driver lacks: {error}.") from None
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from batch_celery.dispatch import messages
 from tests.support.cluster import QUICK
 from tests.support.servers import MariaDB, Postgres, Redis
+from tests.support.waiting import wait_until
 
 WORKERS = 3
 SLOTS = 3
@@ -86,6 +87,7 @@ class Faults:
         server = self.random.choice(self.databases)
         self.random.choice([server.stop, server.kill])()
         server.start()
+        wait_until(self._repository_answers, what="the repository")  # PgBouncer takes a moment longer
 
     def drop_connections(self):
         server = self.random.choice([each for each in self.databases if isinstance(each, Postgres | MariaDB)])
@@ -117,9 +119,15 @@ class Faults:
     def flush_broker(self):
         self.broker.flush()
 
+    def _repository_answers(self):
+        with contextlib.suppress(sa.exc.OperationalError), self.cluster.db.connect() as connection:
+            return connection.exec_driver_sql("SELECT 1").scalar()
+        return False
+
     def _victim(self):
         """A worker that is running a step, if there is one."""
-        with self.cluster.db.connect() as connection:
+        busy = []
+        with contextlib.suppress(sa.exc.OperationalError), self.cluster.db.connect() as connection:
             busy = (
                 connection.exec_driver_sql("SELECT node_name FROM batch_unit WHERE phase = 'running'").scalars().all()
             )
