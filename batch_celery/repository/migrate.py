@@ -1,5 +1,6 @@
 """Creating, checking and upgrading the tables."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -92,6 +93,24 @@ _UPGRADE_TABLES = "Run `celery -A APP batch migrate`."
 _UPGRADE_LIBRARY = "Install the batch-celery version that made them."
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Keep Alembic's chatter out of a worker's log, and leave the user's own use of it as it was."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING
+
+    loggers = [logging.getLogger(f"alembic.runtime.{name}") for name in ("migration", "plugins")]
+    for logger in loggers:
+        logger.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_warning)
+
+
+@_quietly()
 def _run(connection: sa.Connection, database: Database, parts: set[str]) -> None:
     # Imported here, since most processes never need Alembic.
     from alembic.config import Config

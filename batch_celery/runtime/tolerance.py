@@ -80,13 +80,14 @@ class Tolerance:
         source, record, header = (
             text and storable(text, limits.RECORD_CHARACTERS) for text in (origin.source, origin.record, origin.header)
         )
+        # SQLAlchemy's own message would add the whole statement, and the item again.
         return SkippedItem(
             step=self.step.name,
             partition=self.run.unit.partition_name,
             phase=rejected.phase,
             position=rejected.position,
             error_type=type(error).__name__[: limits.NAME_LENGTH],
-            error=message_of(error),
+            error=message_of(getattr(error, "orig", None) or error),
             item=item,
             source=source,
             line=origin.line,

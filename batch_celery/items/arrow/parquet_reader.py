@@ -36,7 +36,7 @@ class ParquetReader(BatchReader):
     """Reads a Parquet file, a pattern or a list of them, or only their `columns`. It splits them by row number."""
 
     def __init__(self, path: Late[Paths], columns: Sequence[str] | None = None) -> None:
-        self.path = path
+        self.path = self.local_files = path
         self.columns = None if columns is None else list(columns)
         self._batches: Any = None
         self._index = self._row = 0

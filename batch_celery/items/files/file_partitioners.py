@@ -26,6 +26,7 @@ def byte_ranges(reader: FileReader, *, size: int) -> Partitioner:
         paths = filter(os.path.isfile, find_files(reader.path, ctx))
         return reader.partitions(ctx, math.ceil(sum(map(os.path.getsize, paths)) / size))
 
+    vars(partitioner)["local_files"] = reader.path
     return partitioner
 
 
@@ -43,4 +44,5 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
         among = paths_digest(paths, ctx)
         return {os.path.relpath(path, folder): {key: path, "own_file": [among, path]} for path in files}
 
+    vars(partitioner)["local_files"] = paths
     return partitioner

@@ -69,7 +69,7 @@ class FileReader(BulkReader[Any]):
             raise DefinitionError(f"footer is the number of rows to leave out at the end, so it cannot be {footer}.")
         if limit < 1:
             raise DefinitionError(f"max_record_size must be at least 1 byte, not {limit}.")
-        self.path = path
+        self.path = self.local_files = path
         self.shape = None if row is None else Shape(row)
         self.formats = formats
         self.encoding = encoding

@@ -133,6 +133,10 @@ class TextFile:
         """The length of the byte order mark, the first whole lines, and whether they are all that there is."""
         self.seek(0)
         data = self.read(HEAD_SIZE)
+        if self.encoding != "utf-8" and os.pread(self.fd, len(codecs.BOM_UTF8), 0) == codecs.BOM_UTF8:
+            raise InputError(
+                f"{self.path}, line 1: the file is marked as UTF-8, not {self.encoding}. Leave encoding out."
+            )
         start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
         lines, is_all = data[start:].splitlines(keepends=True), len(data) < HEAD_SIZE
         if is_all and not data[start:].strip():
