@@ -89,11 +89,15 @@ def test_the_end_does_not_depend_on_the_way_there(night, seed):
         if night.batch.executions(name):
             night.batch.launch(name)
 
+    def stop(name):
+        run.stop()
+
+    def restart(name):
+        run.restart()
+
     for _ in range(50):
         name = rng.choice(list(codes))
-        action = rng.choice(
-            [run.suspend, run.resume, run.rerun, by_hand, lambda _: run.stop(), lambda _: run.restart()]
-        )
+        action = rng.choice([run.suspend, run.resume, run.rerun, by_hand, stop, restart])
         with suppress(InvalidAction, LaunchRefused):
             work(may_fail=True) if rng.random() < 0.6 else action(name)
         [run] = night.batch.executions("P", limit=1)
