@@ -14,6 +14,7 @@ from batch_celery.errors import NotStorable
 
 _TAG = "$type"
 _MICROSECOND = timedelta(microseconds=1)
+_MOST_ZEROS = 100
 
 # datetime stands before date, its base class.
 _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -48,7 +49,10 @@ def loads(text: str) -> Any:
 
 
 def canonical(values: Mapping[str, Any]) -> str:
-    """Encode so that equal values give equal text: key order, time zone and trailing zeros make no difference."""
+    """Encode so that equal values give equal text: key order, time zone and trailing zeros make no difference.
+
+    Nor does the type of a value, since a command line has only text: 1 is "1", and a date is its ISO form.
+    """
     return json.dumps(to_plain(_normal(values), "params"), sort_keys=True)
 
 
@@ -90,14 +94,27 @@ def _normal(value: Any) -> Any:
         return {key: _normal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_normal(item) for item in value]
+    if isinstance(value, Enum):
+        return _normal(value.value)
+    if isinstance(value, bool) or value in ("True", "False"):
+        return str(value).lower()
     if isinstance(value, datetime) and value.utcoffset() is not None:
-        return value.astimezone(UTC)
-    if isinstance(value, Decimal) and value.is_finite():
-        # Decimal.normalize would round to the context's precision.
-        sign, digits, exponent = value.as_tuple()
-        kept = "".join(map(str, digits)).rstrip("0")
-        return Decimal(f"{'-' * sign}{kept}E{int(exponent) + len(digits) - len(kept)}" if kept else 0)
-    return value
+        value = value.astimezone(UTC)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, float | Decimal):
+        return _shortest(Decimal(str(value)))
+    return str(value) if isinstance(value, int | UUID | PurePath) else value
+
+
+def _shortest(number: Decimal) -> str:
+    if not number.is_finite():
+        return str(number)
+    # Decimal.normalize would round to the context's precision.
+    sign, digits, exponent = number.as_tuple()
+    kept = "".join(map(str, digits)).rstrip("0")
+    number = Decimal(f"{'-' * sign}{kept}E{int(exponent) + len(digits) - len(kept)}" if kept else 0)
+    return f"{number:f}" if abs(number.adjusted()) < _MOST_ZEROS else str(number)
 
 
 def _largest_key(plain: Any) -> str:

@@ -59,6 +59,8 @@ class Graph(TypedDict):
     steps: dict[str, StepSpec]
     restartable: bool
     params: dict[str, Any] | None
+    files: NotRequired[dict[str, bool]]
+    """The parameters that name input files, each with whether every run needs it."""
     pipeline: NotRequired[dict[str, Any]]
     """The members and dependencies, if the job is a pipeline."""
 

@@ -67,6 +67,9 @@ class BadRecord(ValueError):
 class Reader(Generic[T]):
     """A source of items that can go on from a checkpoint. Implement `open`, `read` and `checkpoint`."""
 
+    local_files: Any = None
+    """The path or paths that it reads. If this is a `Param`, a launch makes that parameter absolute."""
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         """Get ready to read what follows `checkpoint`, which is None on a first start."""
         raise NotImplementedError

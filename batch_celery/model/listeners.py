@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -65,4 +66,16 @@ def check_listeners(listeners: object, owner: str, allowed: Sequence[str] = HOOK
             raise DefinitionError(f"A listener of {owner} is a class. Pass an instance: {listener.__name__}().")
         if not any(hooks([listener], name) for name in allowed):
             raise DefinitionError(f"The listener {listener!r} of {owner} has none of the hooks {', '.join(allowed)}.")
+        check_methods(listener, allowed, f"a listener of {owner}")
     return tuple(listeners)
+
+
+def check_methods(holder: object, names: Sequence[str], what: str) -> None:
+    """Refuse methods whose body a plain call would not run."""
+    lazy = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
+    for name in names:
+        if any(check(getattr(holder, name, None)) for check in lazy):
+            raise DefinitionError(
+                f"{type(holder).__name__}.{name}, in {what}, is async or a generator, so calling it would run "
+                "nothing. Make it an ordinary method, and call async code with asyncio.run()."
+            )

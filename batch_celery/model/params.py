@@ -16,6 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
+from batch_celery.model.file_params import absolute
 from batch_celery.model.text import redact, suggest
 
 # The types that a process without the job's code can still convert to.
@@ -77,15 +78,17 @@ class _Field:
 class ParamsModel:
     """Checks parameters against a job's dataclass or pydantic model. With no model, all identify and none convert."""
 
-    def __init__(self, job_name: str, model: type | None) -> None:
-        self.job_name, self.model = job_name, model
+    def __init__(self, job_name: str, model: type | None, files: Mapping[str, bool] | None = None) -> None:
+        self.job_name, self.model, self.files = job_name, model, files or {}
         self.fields = {} if model is None else _fields_of(job_name, model)
 
     @classmethod
-    def from_description(cls, job_name: str, described: Mapping[str, Any] | None) -> "ParamsModel":
+    def from_description(
+        cls, job_name: str, described: Mapping[str, Any] | None, files: Mapping[str, bool] | None = None
+    ) -> "ParamsModel":
         """Stand in for a model whose code is elsewhere. Its validators are not known here."""
         if described is None:
-            return cls(job_name, None)
+            return cls(job_name, None, files)
         fields = []
         for name, field in described.items():
             kind = _PORTABLE.get(field["type"], Any)
@@ -93,7 +96,7 @@ class ParamsModel:
             annotation = kind if field["identifying"] else typing.Annotated[kind, NotIdentifying]
             default: Any = (lambda value=field["default"]: value) if "default" in field else dataclasses.MISSING
             fields.append((name, annotation, dataclasses.field(default_factory=default)))
-        return cls(job_name, dataclasses.make_dataclass("Parameters", fields, kw_only=True))
+        return cls(job_name, dataclasses.make_dataclass("Parameters", fields, kw_only=True), files)
 
     def describe(self) -> dict[str, Any] | None:
         if self.model is None:
@@ -123,6 +126,14 @@ class ParamsModel:
             values = dict(given) if self.model is None else self._convert(given)
         else:
             raise InvalidParameters(f"The parameters of job {self.job_name!r} must be a dict, but are {given!r:.80}.")
+        for name, needed in self.files.items():
+            if name in values:
+                values[name] = absolute(values[name])
+            elif needed:
+                raise InvalidParameters(
+                    f"Job {self.job_name!r} needs the parameter {name!r}, which names its input, but the launch gave "
+                    f"{list(values) or 'none'}. Launch the job with {name}=..."
+                )
         try:
             values = codec.loads(codec.dumps(values, "params", limits.PARAMS_BYTES))
         except NotStorable as error:

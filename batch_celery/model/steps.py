@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, ov
 from batch_celery.errors import DefinitionError
 from batch_celery.model.items import Reader, Writer
 from batch_celery.model.limits import check_name
-from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners
+from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, check_methods
 from batch_celery.model.policies import Retry, Skip, check_count
 from batch_celery.model.settings import BROKER, DATABASE, Duration, Handler, seconds
 
@@ -164,7 +164,9 @@ class Chunk(Step):
                     f"{type(self.reader).__name__}. For an iterable, write reader=lambda ctx: items, resume='count'."
                 )
             self._check_function("reader", self.reader, "ctx")
-        if not isinstance(self.writer, Writer):
+        if isinstance(self.writer, Writer):
+            check_methods(self.writer, ("open", "write", "flush", "finish"), f"the writer of step {self.name!r}")
+        else:
             self._check_action("writer", self.writer, "items", "ctx")
         if self.processor is not None:
             self._check_action("processor", self.processor, "item")

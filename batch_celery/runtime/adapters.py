@@ -1,10 +1,15 @@
 """Plain iterables and functions in the shape of readers and writers."""
 
-from collections.abc import Callable, Iterable, Sequence
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date, datetime
 from itertools import islice
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
-from batch_celery.errors import InputError
+from batch_celery.errors import InputError, StepError
 from batch_celery.model.items import Reader, Writer
 from batch_celery.runtime.context import StepContext
 
@@ -13,23 +18,34 @@ class IterableReader(Reader[Any]):
     def __init__(self, items: Iterable[Any], *, counts: bool) -> None:
         self.items, self.counts = items, counts
 
-    def open(self, ctx: StepContext, checkpoint: int | None) -> None:
+    def open(self, ctx: StepContext, checkpoint: list[Any] | None) -> None:
         self.iterator = iter(self.items)
-        self.position = (checkpoint or 0) if self.counts else 0
-        if (found := sum(1 for _ in islice(self.iterator, self.position))) < self.position:
-            raise InputError(
-                f"Step {ctx.step_name!r} had committed {self.position:,} items, but its reader now gives only "
-                f"{found:,}. With resume='count' it must give the same items every time; if it gives only what is "
-                "left, use resume='start'."
-            )
+        self.position: int = checkpoint[0] if checkpoint and self.counts else 0
+        self.last: str | None = checkpoint[1] if checkpoint and self.counts else None
+        found, item = 0, None
+        for item in islice(self.iterator, self.position):  # noqa: B007
+            found += 1
+        if found < self.position:
+            problem = f"only {found:,}"
+        elif self.last is not None and _mark(item) not in (None, self.last):
+            problem = "another item in the place of the last one, so going on would lose or repeat items"
+        else:
+            return
+        raise InputError(
+            f"Step {ctx.step_name!r} had committed {self.position:,} items, but its reader now gives {problem}. With "
+            "resume='count' it must give the same items in the same order every time; if it gives only what is left, "
+            "use resume='start'."
+        )
 
     def read_into(self, items: list[Any], limit: int) -> None:
         before = len(items)
         items.extend(islice(self.iterator, limit))
         self.position += len(items) - before
+        if self.counts and len(items) > before:
+            self.last = _mark(items[-1])
 
-    def checkpoint(self) -> int:
-        return self.position
+    def checkpoint(self) -> list[Any]:
+        return [self.position, self.last]
 
     def progress(self) -> float | None:
         return self.position / len(self.items) if isinstance(self.items, Sequence) and self.items else None
@@ -37,6 +53,21 @@ class IterableReader(Reader[Any]):
     def close(self) -> None:
         if close := getattr(getattr(self, "iterator", None), "close", None):
             close()
+
+
+def _mark(item: Any) -> str | None:
+    """A digest of what names an item, if that can be told. The rest of a row is the step's to change."""
+    if (state := getattr(item, "_sa_instance_state", None)) is not None and state.identity:
+        item = state.identity
+    if isinstance(item, Mapping):
+        item = item.get("id", next(iter(item.values()), None))
+    elif hasattr(item, "id"):
+        item = item.id
+    elif isinstance(item, Sequence) and not isinstance(item, str | bytes):
+        item = next(iter(item), None)
+    if not isinstance(item, str | bytes | int | date | UUID | PurePath) or isinstance(item, bool | datetime):
+        return None
+    return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16]
 
 
 class FunctionWriter(Writer[Any]):
@@ -48,4 +79,10 @@ class FunctionWriter(Writer[Any]):
 
     def write(self, items: Sequence[Any]) -> None:
         # A copy, so that a function that sorts or empties its list changes no count and no later attempt.
-        self.function(items.copy() if isinstance(items, list) else items, self.ctx)
+        result = self.function(items.copy() if isinstance(items, list) else items, self.ctx)
+        if inspect.iscoroutine(result) or inspect.isgenerator(result) or isinstance(result, map):
+            getattr(result, "close", bool)()
+            raise StepError(
+                f"The writer of step {self.ctx.step_name!r} returned a {type(result).__name__}, which nothing would "
+                "run. Write the items in a loop, and call async code with asyncio.run()."
+            )

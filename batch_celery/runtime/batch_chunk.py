@@ -5,7 +5,7 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.items import BatchReader
-from batch_celery.runtime.open_chunk import OpenChunk, Parts
+from batch_celery.runtime.open_chunk import Entangled, OpenChunk, Parts
 from batch_celery.runtime.tolerance import Phase
 
 
@@ -33,7 +33,12 @@ class BatchChunk(OpenChunk):
         elif len(batch):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
             with self._attempts():
-                self._batches += self._process(first, batch, retry=1)
+                self._take_batch(first, batch)
+
+    def _take_batch(self, first: int, batch: Any) -> None:
+        writes = self.transaction.writes
+        self._batches += self._process(first, batch, retry=1)
+        self._entangled |= self.transaction.writes > writes
 
     def write(self) -> None:
         with self._attempts():
@@ -44,15 +49,18 @@ class BatchChunk(OpenChunk):
         results, processor = [batch], self.step.processor
         error = processor and self._try(lambda: results.append(processor(batch)), retry=retry)
         if error is None:
-            if results[-1] is not None and len(results[-1]) > len(batch):
-                raise StepError(
-                    f"The processor of step {self.step.name!r} made {len(results[-1])} rows out of {len(batch)}. "
-                    "A processor keeps or drops rows; add more in the writer."
-                )
-            return [(first, batch, results[-1])]
+            return [(first, batch, self._checked(batch, results[-1]))]
         if self._gives_up("process", first, batch, error):
             return []
-        return [done for index, half in _split(first, batch) for done in self._process(index, half, retry=None)]
+        return [done for index, half in split(first, batch) for done in self._process(index, half, retry=None)]
+
+    def _checked(self, batch: Any, result: Any) -> Any:
+        if result is not None and len(result) > len(batch):
+            raise StepError(
+                f"The processor of step {self.step.name!r} made {len(result)} rows out of {len(batch)}. "
+                "A processor keeps or drops rows; add more in the writer."
+            )
+        return result
 
     def _write_batch(self, first: int, batch: Any, result: Any, *, retry: int | None) -> None:
         rows = 0 if result is None else len(result)
@@ -63,8 +71,10 @@ class BatchChunk(OpenChunk):
         elif rows == len(batch) > 1 and not self.tolerance.is_skippable(error):
             self._blame(error, result, first.__add__)
             raise error
+        elif self._entangled and self.tolerance.is_skippable(error):
+            raise Entangled
         elif not self._gives_up("write", first, batch, error):
-            for index, half in _split(first, batch):
+            for index, half in split(first, batch):
                 for done in self._process(index, half, retry=None):
                     self._write_batch(*done, retry=None)
 
@@ -76,6 +86,6 @@ class BatchChunk(OpenChunk):
         return len(batch) == 1
 
 
-def _split(first: int, batch: Any) -> list[tuple[int, Any]]:
+def split(first: int, batch: Any) -> list[tuple[int, Any]]:
     middle = len(batch) // 2
     return [(first, batch[:middle]), (first + middle, batch[middle:])]

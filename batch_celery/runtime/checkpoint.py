@@ -27,6 +27,8 @@ class Checkpoint:
     keyed: bool = False
     """User code relies on `idempotency_key`, so a chunk that is repeated must end where it did before."""
     has_written: bool = False
+    singly: bool = False
+    """Each item is written straight after it is processed; see `runtime.single_items`."""
 
     planned: bool = False
     child_params: dict[str, Any] | None = None

@@ -14,10 +14,11 @@ from batch_celery.repository import claims
 from batch_celery.runtime import pacing
 from batch_celery.runtime.adapters import FunctionWriter, IterableReader
 from batch_celery.runtime.batch_chunk import BatchChunk
-from batch_celery.runtime.conclusions import Conclusion, End
+from batch_celery.runtime.conclusions import Conclusion, End, HandOver
 from batch_celery.runtime.context import StepContext
-from batch_celery.runtime.open_chunk import ItemChunk, OpenChunk, Parts
+from batch_celery.runtime.open_chunk import Entangled, ItemChunk, OpenChunk, Parts
 from batch_celery.runtime.run import Run
+from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
 from batch_celery.runtime.tolerance import Interrupted, Tolerance
 
 
@@ -61,6 +62,11 @@ class ChunkLoop:
                 interruption = run.interruption()
                 assert interruption is not None
                 return interruption
+            except Entangled:
+                run.roll_back()
+                run.checkpoint.singly = True
+                run.commit(Counts())
+                return HandOver("a write failed, so the chunk is read again and written item by item")
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
         exit_code = self.step.skip.exit_code if self.step.skip and run.checkpoint.has_skipped else None
@@ -70,7 +76,8 @@ class ChunkLoop:
         """Commit one chunk, and return whether there may be another."""
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
         size = self.step.size or checkpoint.size or pacing.first_size(trusted_writer=self.writer.sql_only)
-        kind = BatchChunk if isinstance(self.reader, BatchReader) else ItemChunk
+        kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
+        kind: type[OpenChunk] = kinds[checkpoint.singly]
         chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance))
         self.slices.start_chunk()
         self._call("before_chunk")

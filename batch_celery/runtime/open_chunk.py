@@ -11,12 +11,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from batch_celery.errors import StepError
 from batch_celery.model.items import BadRecord, Origin, Reader, Writer
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.run import Run
+from batch_celery.runtime.snapshots import snapshot
 from batch_celery.runtime.tolerance import Phase, Rejected, Tolerance, origin_of
+
+
+class Entangled(BaseException):
+    """The chunk must be dropped and read again; see `runtime.single_items`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class OpenChunk:
         self._first = self.run.checkpoint.consumed + 1
         self._unread: list[int] = []
         """For each skipped read, how many items had been delivered before it."""
+        self._entangled = False
+        """The processor has written, or a failed write has wiped the items' changes."""
         self.run.piece = str(self._first)
 
     @property
@@ -139,10 +147,13 @@ class OpenChunk:
         self.run.piece = f"{self._first}-{piece}"
         _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
+        may_repeat = (self.step.skip or self.step.retry) and isinstance(items, list)
+        restore = snapshot(items if may_repeat and not self.writer.sql_only else ())
         try:
             self.writer.write(items)
             self.transaction.keep()
         except Exception:
+            restore()
             self.writer.rewind(mark)
             raise
 
@@ -171,7 +182,9 @@ class ItemChunk(OpenChunk):
         if self.step.processor is None:
             self._items += items
             return
+        writes = self.transaction.writes
         results = self._process(self.step.processor, items, first)
+        self._entangled |= self.transaction.writes > writes
         kept = [result for result in results if result is not None]
         self._items += kept
         if len(kept) < len(results):
@@ -182,14 +195,32 @@ class ItemChunk(OpenChunk):
         if not self._items:
             return
         with self._attempts():
-            error = self._try(partial(self._write, self._items, str(self.taken)))
+            error = self._try_write(self._items, str(self.taken))
             if error is not None:
                 indexes = [index for index in range(self.counts.read) if index not in self._dropped]
                 if not self.tolerance.is_skippable(error):
                     self._blame(error, self._items, indexes.__getitem__)
                     raise error
+                if self._entangled:
+                    raise Entangled
                 self._write_apart(indexes, 0, len(self._items))
         self.counts.written = len(self._items) - self.counts.write_skips
+
+    def _try_write(self, items: list[Any], piece: str) -> Exception | None:
+        attached = self.transaction.attached
+
+        def write() -> None:
+            if self.transaction.attached > attached:
+                raise StepError(
+                    f"The write of step {self.step.name!r} cannot be retried: its writer added changed objects of "
+                    "another session to ctx.session, and the rollback wiped their changes. Save them with "
+                    "ctx.session.merge(item) or OrmWriter(), then restart."
+                )
+            self._write(items, piece)
+
+        error = self._try(write)
+        self._entangled |= self.transaction.attached > attached
+        return error
 
     def _read(self, limit: int) -> list[Any]:
         items: list[Any] = []
@@ -213,6 +244,8 @@ class ItemChunk(OpenChunk):
     def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
         results: list[Any] = []
         append, transaction, pending = results.append, self.transaction, iter(items)
+        if self.step.retry is not None:
+            processor = partial(_process_or_restore, processor)
         with self._attempts():
             while len(results) < len(items):
                 try:
@@ -247,6 +280,15 @@ class ItemChunk(OpenChunk):
                 if not self.tolerance.may_be_about_an_item(error):
                     raise error
                 self._write_apart(indexes, low, high)
+
+
+def _process_or_restore(processor: Callable[[Any], Any], item: Any) -> Any:
+    restore = snapshot((item,))
+    try:
+        return processor(item)
+    except Exception:
+        restore()
+        raise
 
 
 def _place(origin: Origin | None, position: int) -> str:

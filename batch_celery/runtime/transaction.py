@@ -1,8 +1,8 @@
 """The transaction that user code shares with the step's checkpoint."""
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -13,14 +13,16 @@ from batch_celery.repository.database import Database
 from batch_celery.repository.engines import in_transaction
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
+    from batch_celery.runtime.session import StepSession
 
 _START = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _ENDING = r"COMMIT|END|ABORT|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)|START\s+TRANSACTION|PREPARE\s+TRANSACTION"
 _MYSQL_ENDING = r"BEGIN(?!\s+NOT)|(?:CREATE|DROP)(?!\s+(?:OR\s+REPLACE\s+)?TEMPORARY)|ALTER|RENAME|TRUNCATE|LOCK|GRANT"
 _ENDS = re.compile(rf"{_START}(?:{_ENDING})\b", re.IGNORECASE | re.DOTALL)
 _ENDS_ON_MYSQL = re.compile(rf"{_START}(?:{_ENDING}|{_MYSQL_ENDING})\b", re.IGNORECASE | re.DOTALL)
+_READS = re.compile(rf"{_START}\(*(?:SELECT|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE | re.DOTALL)
 _SAVEPOINT = "batch_attempt"
+_ITEM_SAVEPOINT = "batch_item"
 
 
 class StepTransaction:
@@ -36,9 +38,13 @@ class StepTransaction:
         """The attempt has done something that `keep` or `undo` must deal with."""
         self.broken = False
         """The connection or the transaction was lost through no fault of the step."""
+        self.writes = 0
+        """How many statements of user code may have changed something."""
+        self.attached = 0
+        """How many objects with unsaved changes were added to the session from outside. `undo` wipes those changes."""
         self._resources = ExitStack()
         self._connection: sa.Connection | None = None
-        self._session: Session | None = None
+        self._session: StepSession | None = None
         self._guarded = self._ours = self._attempting = self._saved = self._began_in_attempt = False
         self._violation: TransactionEnded | None = None
         self._restores: dict[object, Callable[[], None]] = {}
@@ -54,14 +60,15 @@ class StepTransaction:
         return connection
 
     @property
-    def session(self) -> "Session":
+    def session(self) -> "StepSession":
         connection = self.connection
         if self._session is None:
-            from sqlalchemy.orm import Session  # Slow to import, and most steps never need it.
+            from batch_celery.runtime.session import StepSession
 
             mode: Any = "create_savepoint" if self.transactional else "rollback_only"
-            self._session = Session(connection, join_transaction_mode=mode, expire_on_commit=False)
+            self._session = StepSession(connection, join_transaction_mode=mode, expire_on_commit=False)
             sa.event.listen(self._session, "after_transaction_create", self._session_used)
+            sa.event.listen(self._session, "detached_to_persistent", self._note_attached)
         return self._session
 
     @property
@@ -107,6 +114,22 @@ class StepTransaction:
                 raise
         self._next_attempt()
 
+    @contextmanager
+    def item(self) -> Iterator[Callable[[], None]]:
+        """A savepoint around several attempts. Gives a function that takes back all of their SQL."""
+        self._flush()
+        self._touch(self._connect())
+        self._execute(f"SAVEPOINT {_ITEM_SAVEPOINT}")
+
+        def take_back() -> None:
+            self._execute(f"ROLLBACK TO SAVEPOINT {_ITEM_SAVEPOINT}")
+            if self._session is not None:
+                self._session.expire_all()
+
+        yield take_back
+        self._flush()
+        self._execute(f"RELEASE SAVEPOINT {_ITEM_SAVEPOINT}")
+
     def take(self) -> sa.Connection:
         """Hand the transaction, begun if need be, to the engine. `commit` or `rollback` must follow."""
         self._attempting = False
@@ -140,7 +163,7 @@ class StepTransaction:
         with self._resources:
             if self._session is not None:
                 with suppress(SQLAlchemyError):
-                    self._session.close()
+                    self._session.discard()
         self._connection = self._session = None
         self.is_open = self._guarded = self._ours = False
 
@@ -186,7 +209,11 @@ class StepTransaction:
 
     def _session_used(self, *event: Any) -> None:
         # Adding or changing an object sends no SQL yet, and may go through a session that user code has kept.
-        self.touched |= self._attempting
+        # Even with no attempts: an item's work is flushed, so that a later item's rollback() cannot take it along.
+        self.touched = True
+
+    def _note_attached(self, session: object, instance: Any) -> None:
+        self.attached += sa.inspect(instance).modified
 
     def _flush(self) -> None:
         if self._session is not None and self._session.in_transaction():
@@ -217,6 +244,7 @@ class StepTransaction:
                 if ends.match(statement):
                     raise self._ended(f"ran {' '.join(statement.split()[:2])}, which ends the transaction")
                 self._touch(connection)
+                self.writes += not _READS.match(statement)
 
         def before_commit(_: Any) -> None:
             if not self._ours:

@@ -139,3 +139,10 @@ def test_a_schedule_can_name_the_launch_task_with_plain_arguments(sqlite_batch, 
     result = sqlite_batch.app.tasks["batch.launch"].delay(job="job", **kwargs)
 
     assert sqlite_batch.execution(result.get()).params == params
+
+
+def test_first_use_logs_nothing_of_alembic(sqlite_batch, caplog):
+    with caplog.at_level("INFO"):
+        assert sqlite_batch.executions() == []
+
+    assert [record.message for record in caplog.records if record.name.startswith("alembic")] == []

@@ -59,13 +59,16 @@ def test_equal_values_are_one_instance_and_different_ones_are_two(batch):
         ({"a": 1, "b": 2}, {"b": 2, "a": 1}),
         ({"at": NOON}, {"at": NOON.astimezone(timezone(timedelta(hours=9)))}),
         ({"fee": Decimal("1.50")}, {"fee": Decimal("1.5")}),
+        ({"n": 1, "rate": 0.25, "whole": 100.0}, {"n": "1", "rate": "0.25", "whole": 100}),
+        ({"day": date(2026, 1, 2), "in": [Path("a/b")]}, {"day": "2026-01-02", "in": ["a/b"]}),
+        ({"dry": True, "wet": False, "fee": Decimal("9.90")}, {"dry": "true", "wet": "False", "fee": "9.9"}),
     ]
     for one, other in same:
         first = job.run(one)
         with pytest.raises(AlreadyComplete, match=r"has already completed.*new=True") as refusal:
             job.run(other)
         assert refusal.value.execution_id == first.id
-    values = [NOON + timedelta(microseconds=1), 1, "1", True, "a", "A", "a ", "á", "2026-01-02", date(2026, 1, 2)]
+    values = [NOON + timedelta(microseconds=1), 1, "01", "1.1", "1.10", True, None, "None", "a", "A", "a ", "á"]
 
     assert {job.run({"at": value}).status for value in values} == {"COMPLETED"}
     assert len(batch.executions()) == len(same) + len(values)

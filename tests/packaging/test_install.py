@@ -51,6 +51,10 @@ def python(tmp_path):
     return folder / "bin" / "python"
 
 
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
 def run_the_example(python, folder):
     folder.mkdir()
     (folder / "shop.py").write_text(re.search(r"```python\n(.*?)```", README, re.DOTALL)[1])
@@ -67,7 +71,10 @@ def no_way_to_the_checkout(monkeypatch):
 def test_the_readme_works_from_a_wheel(source, python, tmp_path):
     check(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     install(python, *(tmp_path / "dist").glob("*.whl"), cwd=tmp_path)
-    assert list(python.parents[1].rglob("batch_celery/py.typed"))
+    (package,) = python.parents[1].rglob("site-packages/batch_celery")
+    assert (package / "py.typed").exists()
+    for folder in ("flower/templates", "flower/static", "repository/migrations"):
+        assert files_in(package / folder) == files_in(source / "batch_celery" / folder) != set()
     assert not list(python.parents[1].rglob("site-packages/workers"))
 
     run_the_example(python, tmp_path / "project")

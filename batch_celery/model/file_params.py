@@ -1,0 +1,55 @@
+"""The parameters that name a job's input files.
+
+A launch makes them absolute. Otherwise `x.csv` and `./x.csv` would be two instances that load one file twice, and a
+worker would look for the file in a folder of its own.
+"""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from batch_celery.model.flows import JobStep
+from batch_celery.model.graph import GraphFlow
+from batch_celery.model.items import Param
+from batch_celery.model.partitions import Partitioned
+from batch_celery.model.steps import Step
+
+
+def file_params(steps: Mapping[str, Step], flow: GraphFlow) -> dict[str, bool]:
+    """Their names, each with whether every run needs it. One that is read only after a transition may be left out."""
+    certain, name = set(), flow["start"]
+    while name and name not in certain:
+        certain.add(name)
+        name = flow["nodes"][name].get("next", "")
+    found: dict[str, bool] = {}
+    for step in steps.values():
+        for param, needed in _read_by(step).items():
+            found[param] = found.get(param, False) or (needed and step.name in certain)
+    return found
+
+
+def absolute(value: Any) -> Any:
+    """A path, a pattern or a list of those, as seen from this process's folder."""
+    if isinstance(value, list | tuple):
+        return [absolute(each) for each in value]
+    if isinstance(value, PurePath):
+        return Path(absolute(str(value)))
+    if not isinstance(value, str) or not value:
+        return value
+    path = os.path.expanduser(value)
+    is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)
+
+
+def _read_by(step: Step) -> Mapping[str, bool]:
+    if isinstance(step, JobStep):
+        return step.job.params.files if step.params is None else {}
+    if isinstance(step, Partitioned):
+        # A partitioner may give its reader's `Param` a value of its own.
+        source = step.partitioner or getattr(step.step, "reader", None)
+    else:
+        source = getattr(step, "reader", None)
+    files = getattr(source, "local_files", None)
+    return {files.name: True} if isinstance(files, Param) else {}
