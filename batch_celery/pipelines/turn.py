@@ -134,7 +134,16 @@ class Turn:
         if self.execution.stopping:
             return None if RUNNING in root.census else STOPPED
         if root.census.keys() <= {STUCK}:
-            return Outcome.failed(Failure(HALTED, views.why_halted(self.rules.judge), step=watching.STEP))
+            return Outcome.failed(Failure(HALTED, views.why_halted(self.rules.judge), self._root_cause()))
+        return None
+
+    def _root_cause(self) -> str | None:
+        """Why the first of the failed jobs failed."""
+        for node in self.ledger.subtree(self.ledger.root):
+            if STUCK in node.activities and node.kind == "job" and node.instance_id is not None:
+                last = launching.latest_execution(self.connection, node.instance_id)
+                if last is not None and last.error is not None:
+                    return f"{node.label}: {last.error.root_cause or last.error}"
         return None
 
     def _call_again(self, step: Unit, *, at_once: bool) -> None:

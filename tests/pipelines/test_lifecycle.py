@@ -39,6 +39,7 @@ def test_run_goes_as_far_as_it_can_and_the_same_call_restarts_only_what_failed(b
     first = pipeline.run(MONDAY)
     assert (first.status, log, first.member().exit_state) == ("FAILED", ["A", "B"], "FAILED")
     assert first.error.message.startswith("A (execution 2) waits for a rerun, having ended FAILED.")
+    assert first.error.root_cause == "A: RuntimeError: not yet"
     second = pipeline.run(MONDAY)
     assert (second.status, second.exit_code, log) == ("COMPLETED", "COMPLETED", ["A", "B", "A", "C"])
     with pytest.raises(AlreadyComplete):
