@@ -130,9 +130,20 @@ class Database:
             self._unlocked(connection)
 
     def evict(self, node_id: str) -> None:
-        if not self.is_sqlite:
+        """End a node's connections. Not being allowed to is no error, since a takeover may need none of its locks."""
+        if self.is_sqlite:
+            return
+        try:
             with self.connect() as connection:
                 engines.evict(connection, node_id)
+        except DBAPIError as error:
+            log.warning(
+                "Could not end the connections of node %s to %s, so it may keep its locks: %s. Let all workers log "
+                "in as one database user.",
+                node_id,
+                self,
+                str(error.orig).strip().partition("\n")[0],
+            )
 
     def uptime(self) -> float:
         """Seconds since the server started."""

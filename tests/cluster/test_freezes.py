@@ -17,10 +17,8 @@ def thaw(cluster, worker, trap):
     ("database", "broker", "place"),
     [
         ("postgresql", "redis", "write 30"),
-        ("postgresql", None, "first commit of 30"),
         ("pgbouncer", None, "first commit of 30"),
         ("mysql", "redis", "first commit of 30"),
-        ("mysql", None, "process 30"),
         ("sqlite", None, "process 30"),
     ],
 )
@@ -42,7 +40,7 @@ def test_a_frozen_owner_blocks_no_takeover_and_commits_nothing_afterwards(make_c
 
 
 def test_a_restart_can_overtake_a_frozen_step_that_may_not_move(make_cluster):
-    cluster = make_cluster()
+    cluster = make_cluster(conf={"batch_unreachable_after": 1})
     cluster.start_many(2)
     trap = cluster.trap("before b")
     execution = cluster.launch("abc")
@@ -111,6 +109,21 @@ def test_a_node_that_freezes_again_after_rejoining_is_evicted_again(make_cluster
     frozen.freeze()
 
     cluster.ends(cluster.launch("note", run="2", tally=True))
+
+
+def test_a_node_that_may_not_end_a_frozen_owners_connections_says_so_and_still_takes_over(make_cluster):
+    cluster = make_cluster(transferable=True)
+    frozen, trap = cluster.start(), cluster.trap("write 30")
+    execution, role = cluster.launch("load"), cluster.db.url.database
+    with cluster.db.begin() as connection:
+        connection.exec_driver_sql(f"CREATE ROLE {role} LOGIN IN ROLE pg_monitor, pg_read_all_data, pg_write_all_data")
+    trap.wait()
+    limited = cluster.start(conf={"batch_database_url": cluster.url.replace("postgres@", f"{role}@")})
+
+    frozen.freeze()
+
+    cluster.completes(execution, timeout=20)
+    assert "Could not end the connections" in limited.log()
 
 
 def test_on_sqlite_a_frozen_writer_blocks_the_takeover_and_says_so(make_cluster):

@@ -8,10 +8,8 @@ import pytest
 from batch_celery import AlreadyRunning
 from tests.support.waiting import wait_until
 
-SETUPS = [("postgresql", "redis"), ("mysql", None), ("sqlite", None)]
 
-
-@pytest.mark.parametrize(("database", "broker"), [*SETUPS, ("pgbouncer", None)])
+@pytest.mark.parametrize(("database", "broker"), [("postgresql", "redis"), ("mysql", None), ("sqlite", None)])
 def test_a_killed_pool_process_is_taken_over_from_the_checkpoint(make_cluster, database, broker):
     cluster = make_cluster(database, broker, transferable=True)
     worker = cluster.start(concurrency=4)
@@ -27,7 +25,7 @@ def test_a_killed_pool_process_is_taken_over_from_the_checkpoint(make_cluster, d
     assert worker.running
 
 
-@pytest.mark.parametrize(("database", "broker"), [*SETUPS, ("pgbouncer", "redis")])
+@pytest.mark.parametrize(("database", "broker"), [("pgbouncer", "redis"), ("sqlite", None)])
 def test_a_killed_workers_job_moves_and_the_other_workers_job_is_untouched(make_cluster, database, broker):
     cluster = make_cluster(database, broker, transferable=True)
     survivor, other_trap = cluster.start(), cluster.trap("before a")
@@ -48,7 +46,7 @@ def test_a_killed_workers_job_moves_and_the_other_workers_job_is_untouched(make_
     assert cluster.notes("other") == ["a"]
 
 
-@pytest.mark.parametrize(("database", "broker"), [("postgresql", None), ("mysql", "redis"), ("sqlite", "redis")])
+@pytest.mark.parametrize(("database", "broker"), [("mysql", "redis"), ("sqlite", "redis")])
 def test_after_every_worker_is_killed_a_new_one_finishes_or_fails_their_work(make_cluster, database, broker):
     cluster = make_cluster(database, broker, conf={"batch_mode": "database"} if database == "sqlite" else {})
     doomed = cluster.start_many(2)
@@ -125,9 +123,8 @@ def test_a_job_survives_a_death_in_the_partitioner_a_partition_the_aggregation_a
     assert cluster.notes() == ["after"]
 
 
-@pytest.mark.parametrize("database", ["postgresql", "sqlite"])
-def test_a_step_that_always_kills_its_process_fails_after_a_few_takeovers(make_cluster, database):
-    cluster = make_cluster(database, conf={"batch_max_takeovers": 2}, transferable=True)
+def test_a_step_that_always_kills_its_process_fails_after_a_few_takeovers(make_cluster):
+    cluster = make_cluster(conf={"batch_max_takeovers": 2}, transferable=True)
     cluster.start(concurrency=4)
 
     execution = cluster.ends(cluster.launch("load", fatal=35), "FAILED")

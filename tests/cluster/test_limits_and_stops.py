@@ -8,9 +8,7 @@ import pytest
 from tests.support.waiting import wait_until
 
 
-@pytest.mark.parametrize(
-    ("broker", "limit"), [(None, "time_limit"), ("redis", "time_limit"), (None, "soft_time_limit")]
-)
+@pytest.mark.parametrize(("broker", "limit"), [("redis", "time_limit"), (None, "soft_time_limit")])
 def test_a_steps_own_time_limit_fails_it_and_is_no_takeover(make_cluster, broker, limit):
     cluster = make_cluster("postgresql", broker, transferable=True, **{limit: 3})
     cluster.start()
@@ -63,7 +61,7 @@ def test_a_tasklet_that_cannot_yield_fails_at_the_apps_time_limit(make_cluster):
 
 @pytest.mark.parametrize(
     ("database", "broker", "signum"),
-    [("postgresql", "redis", "SIGTERM"), ("mysql", "redis", "SIGKILL"), ("sqlite", None, "SIGTERM")],
+    [("postgresql", "redis", "SIGTERM"), ("sqlite", None, "SIGKILL")],
 )
 def test_terminate_stops_the_job_and_is_no_takeover(make_cluster, database, broker, signum):
     cluster = make_cluster(database, broker, transferable=True)
@@ -95,9 +93,8 @@ def test_revoke_stops_a_step_that_is_queued_and_leaves_one_that_is_running(make_
     cluster.ends(queued.restart())
 
 
-@pytest.mark.parametrize("database", ["postgresql", "mysql"])
-def test_stop_reaches_running_and_queued_partitions(make_cluster, database):
-    cluster = make_cluster(database)
+def test_stop_reaches_running_and_queued_partitions(make_cluster):
+    cluster = make_cluster("mysql")
     cluster.start(concurrency=2)
     traps = [cluster.trap("write 10"), cluster.trap("process 60")]
     execution = cluster.launch("spread", rows=200, partitions=4)

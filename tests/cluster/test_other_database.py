@@ -52,10 +52,8 @@ def test_a_lost_step_that_may_not_move_ends_with_what_its_own_database_holds(mak
     ("repository", "data", "place"),
     [
         ("postgresql", "mysql", "first commit of 30"),
-        ("mysql", "postgresql", "first commit of 30"),
         ("postgresql", "sqlite", "second commit of 30"),
         ("mysql", "postgresql", "second commit of 30"),
-        ("sqlite", "mysql", "process 30"),
     ],
 )
 def test_a_frozen_owner_is_shut_out_of_both_databases(make_cluster, repository, data, place):

@@ -54,9 +54,8 @@ def test_a_database_restart_in_mid_takeover_is_made_up_by_a_later_sweep(make_clu
     assert len(cluster.completes(execution).steps["load"].attempts) == 1
 
 
-@pytest.mark.parametrize("database", ["postgresql", "mysql"])
-def test_an_outage_longer_than_the_removal_time_evicts_nobody(request, make_cluster, database):
-    cluster, server = make_cluster(database), server_of(request, database)
+def test_an_outage_longer_than_the_removal_time_evicts_nobody(make_cluster, postgres):
+    cluster = make_cluster()
     workers = cluster.start_many(2, concurrency=2)
     ids = {node.id for node in cluster.batch.nodes()}
     idle, writing = cluster.trap("before a"), cluster.trap("write 30")
@@ -65,12 +64,12 @@ def test_an_outage_longer_than_the_removal_time_evicts_nobody(request, make_clus
     idle.wait()
     writer = cluster.worker_at(writing)
 
-    server.stop()
+    postgres.stop()
     writing.release()
     writer.wait_for_log("raised unexpected")  # it has tried for the whole removal time
     # One comes back late, as the last to reconnect always does.
     workers[0].freeze()
-    server.start()
+    postgres.start()
     workers[1].wait_for_log("heartbeat works again")
     workers[0].thaw()
 

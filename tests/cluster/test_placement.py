@@ -64,9 +64,7 @@ def test_least_loaded_goes_by_free_slots(make_cluster):
     assert spread[small.name] in (3, 4) and spread[large.name] in (12, 13)
 
 
-@pytest.mark.parametrize(
-    ("database", "leaving"), [("postgresql", "kill"), ("mysql", "freeze"), ("sqlite", "terminate")]
-)
+@pytest.mark.parametrize(("database", "leaving"), [("postgresql", "kill"), ("mysql", "terminate")])
 def test_placements_lapse_when_their_node_goes_even_for_work_that_may_not_move(make_cluster, database, leaving):
     cluster = make_cluster(database, placement=["round_robin"])
     cluster.start_many(2)

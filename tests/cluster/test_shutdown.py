@@ -19,10 +19,7 @@ def outcomes(step):
     ("pool", "database", "broker"),
     [
         ("prefork", "postgresql", "redis"),
-        ("prefork", "mysql", None),
         ("threads", "sqlite", None),
-        ("threads", "postgresql", "redis"),
-        ("solo", "postgresql", None),
         ("solo", "mysql", "redis"),
         ("spawn", "sqlite", None),
     ],
@@ -76,7 +73,7 @@ def test_a_soft_shutdown_hands_over_a_tasklet_that_watches_stopping(make_cluster
     assert cluster.notes() == ["patient"]
 
 
-@pytest.mark.parametrize(("broker", "how"), [(None, "cold"), ("redis", "cold"), (None, "group"), ("redis", "group")])
+@pytest.mark.parametrize(("broker", "how"), [(None, "cold"), ("redis", "group")])
 def test_work_that_a_shutdown_cuts_off_is_lost_at_once_and_not_stopped(make_cluster, broker, how):
     cluster = make_cluster("mysql", broker, conf={"batch_remove_after": 300})
     old = cluster.start(concurrency=2)

@@ -21,6 +21,7 @@ _LIBRARIES = """
     batch_celery.public celery.bin.celery celery.apps.worker celery.app.amqp celery.app.log celery.concurrency.prefork
     celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.pyamqp kombu.transport.redis
     psycopg pymysql sqlalchemy.dialects.postgresql.psycopg sqlalchemy.dialects.mysql.pymysql
+    alembic.config alembic.migration alembic.operations alembic.script
 """
 _lock = threading.Lock()
 

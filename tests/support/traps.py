@@ -18,8 +18,8 @@ def pass_by(folder, place):
         os.rename(Path(folder, f"{place}.set"), held)
     except FileNotFoundError:
         return
-    Path(folder, f"{place}.caught").write_text(f"{os.getpid()}\n")
     error = json.loads(held.read_text())
+    Path(folder, f"{place}.caught").write_text(f"{os.getpid()}\n")
     while error is None and held.exists():
         time.sleep(0.02)
     if error is not None:
