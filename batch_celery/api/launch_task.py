@@ -49,7 +49,7 @@ def register(batch: Batch) -> None:
     def launch(task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None) -> int:
         if computed is not None:
             params = _encode(_job(batch, job), _computed(_job(batch, job), computed)())
-        return _launch(batch, task.request.id or str(uuid.uuid4()), job, params, new)
+        return _launch(batch, _message_id(task.request), job, params, new)
 
     batch.app.task(name=NAME, base=LaunchTask, bind=True, shared=False, batch=batch)(launch)
 
@@ -64,7 +64,14 @@ def signature(job: Job, params: Any, *, new: bool) -> Signature:
     return Signature(NAME, kwargs={"job": job.name, "new": new, **given}, immutable=True, app=job.batch.app)
 
 
-def _launch(batch: Batch, task_id: str, job: str, params: Any = None, new: bool = False) -> int:
+def _message_id(request: Any) -> str:
+    """A chain that is sent again gives its last task the same id, so the task before it has to tell them apart."""
+    own = request.id or str(uuid.uuid4())
+    # A retry is its own parent, if it had none.
+    return own if request.parent_id in (None, own) else f"{request.parent_id} {own}"
+
+
+def _launch(batch: Batch, message_id: str, job: str, params: Any = None, new: bool = False) -> int:
     # A signature carries its own JSON, so that dates keep their type. A schedule that was typed in has a plain dict.
     params = codec.loads(params) if isinstance(params, str) else params
     request = batch.request(job, params, new=False)
@@ -73,7 +80,7 @@ def _launch(batch: Batch, task_id: str, job: str, params: Any = None, new: bool 
     try:
         # The message names its instance, so a second delivery meets the first.
         return batch.launcher.launch(
-            replace(request, key=NEW_PREFIX + hashlib.sha256(task_id.encode()).hexdigest()[:32])
+            replace(request, key=NEW_PREFIX + hashlib.sha256(message_id.encode()).hexdigest()[:32])
         )
     except LaunchRefused as refusal:
         if refusal.execution_id is None:

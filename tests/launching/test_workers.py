@@ -111,3 +111,15 @@ def test_a_launch_takes_its_place_in_a_canvas_among_the_apps_own_tasks(site):
     wait_until(result.exists, what="the end of the chain")
     assert site.batch.execution(int(result.read_text())).wait(60).job_state == {"day": days[0]}
     wait_until(lambda: {*days} <= {each.params.day for each in site.batch.executions("daily", status="COMPLETED")})
+
+
+@pytest.mark.parametrize("site", ["broker"], indirect=True)
+def test_a_chain_that_is_sent_twice_makes_two_new_instances(site):
+    day = date(2031, 1, 1)
+    report = site.batch.job("report", note_day, params=Day)
+    twice = chain(site.batch.app.signature("double", [1]), report.s({"day": day}, new=True))
+
+    twice.delay()
+    twice.delay()
+
+    wait_until(lambda: [each.params.day for each in site.batch.executions("report")].count(day) == 2)
