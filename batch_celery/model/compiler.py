@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NoReturn, cast
 
@@ -23,6 +23,7 @@ from batch_celery.model.listeners import hooks
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.patterns import matches, specificity
 from batch_celery.model.settings import DATABASE
+from batch_celery.model.status import combine
 from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 
 _KINDS: dict[type[Step], StepKind] = {
@@ -200,14 +201,25 @@ class _FlowCompiler:
             if "on" not in node:
                 self.job.refuse(f"decider {name!r} has no transitions. Add .on({name}, {{answer: target}})")
             return
-        taken = next((each for each in node.get("on", ()) if matches(each["pattern"], "FAILED")), None)
-        if taken is None or taken["pattern"] == "FAILED" or taken["then"] == "fail":
-            return
-        if not (taken["then"] == "stop" and taken["node"] == name):
-            self.job.refuse(
-                f"the pattern {taken['pattern']!r} on {name!r} also matches FAILED, so a failure would be passed over "
-                'and never run again. Add "FAILED": fail() to keep it restartable, or "FAILED": target if you mean it'
-            )
+        for code in ("FAILED", *self.own_failure_codes(name)):
+            taken = next((each for each in node.get("on", ()) if matches(each["pattern"], code)), None)
+            if taken is None or taken["pattern"] == code or taken["then"] == "fail":
+                continue
+            # A pattern such as "BAD*" was written for the failure. One that takes successes too was not.
+            by_accident = code == "FAILED" or matches(taken["pattern"], "COMPLETED")
+            if by_accident and not (taken["then"] == "stop" and taken["node"] == name):
+                self.job.refuse(
+                    f"the pattern {taken['pattern']!r} on {name!r} also matches {code}, so a failure would be passed "
+                    f'over and never run again. Add "{code}": fail() to keep it restartable, or "{code}": target if '
+                    "you mean it"
+                )
+
+    def own_failure_codes(self, name: str) -> Iterator[str]:
+        step = self.job.steps.get(name) if self.nodes[name]["kind"] == "step" else None
+        if isinstance(step, JobStep):
+            yield from _failure_codes(step.job.graph["flows"], 0)
+        elif isinstance(step, FlowStep):
+            yield from _failure_codes(self.job.flows, self.job.specs[name]["flow"])
 
     def check_reachable(self, start: str) -> None:
         reached, pending = set(), [start]
@@ -220,6 +232,16 @@ class _FlowCompiler:
             self.job.refuse(
                 f"nothing leads to {unreachable[0]!r}. Make it the target of a transition, or put it in a sequence"
             )
+
+
+def _failure_codes(flows: Sequence[GraphFlow], index: int) -> Iterator[str]:
+    """The exit codes that a flow's `fail(exit_code)` endings give it."""
+    for node in flows[index]["nodes"].values():
+        for transition in node.get("on", ()):
+            if transition["then"] == "fail" and "exit_code" in transition:
+                yield combine("FAILED", transition["exit_code"])
+        for inner in node.get("flows", ()):
+            yield from _failure_codes(flows, inner)
 
 
 def _label(node: FlowNode) -> str:

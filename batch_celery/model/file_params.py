@@ -30,14 +30,17 @@ def file_params(steps: Mapping[str, Step], flow: GraphFlow) -> dict[str, bool]:
     return found
 
 
+def is_paths(value: object) -> bool:
+    paths = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(path, str | PurePath) and path != "" and "\0" not in str(path) for path in paths)
+
+
 def absolute(value: Any) -> Any:
     """A path, a pattern or a list of those, as seen from this process's folder."""
     if isinstance(value, list | tuple):
         return [absolute(each) for each in value]
     if isinstance(value, PurePath):
         return Path(absolute(str(value)))
-    if not isinstance(value, str) or not value:
-        return value
     path = os.path.expanduser(value)
     is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)

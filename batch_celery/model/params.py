@@ -16,7 +16,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
-from batch_celery.model.file_params import absolute
+from batch_celery.model.file_params import absolute, is_paths
 from batch_celery.model.text import redact, suggest
 
 # The types that a process without the job's code can still convert to.
@@ -127,12 +127,16 @@ class ParamsModel:
         else:
             raise InvalidParameters(f"The parameters of job {self.job_name!r} must be a dict, but are {given!r:.80}.")
         for name, needed in self.files.items():
-            if name in values:
-                values[name] = absolute(values[name])
+            if (value := values.get(name)) is not None:
+                if not is_paths(value):
+                    raise InvalidParameters(
+                        f"Job {self.job_name!r}: {name}={value!r:.200} must be a path, a pattern or a list of those."
+                    )
+                values[name] = absolute(value)
             elif needed:
                 raise InvalidParameters(
                     f"Job {self.job_name!r} needs the parameter {name!r}, which names its input, but the launch gave "
-                    f"{list(values) or 'none'}. Launch the job with {name}=..."
+                    f"{[key for key in values if key != name] or 'none'}. Launch the job with {name}=..."
                 )
         try:
             values = codec.loads(codec.dumps(values, "params", limits.PARAMS_BYTES))

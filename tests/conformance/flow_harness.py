@@ -71,9 +71,19 @@ def build_flow(batch, job_name, described, name=None):
             flow = flow.chain(nodes[key], nodes[node["next"]])
         if node["type"] != "decider" and (pattern := best_pattern(table, "FAILED")):
             table["FAILED"] = table[pattern]
+        for code in failure_codes(node.get("job", node)["flow"]) if node["type"] in ("flow_step", "job_step") else ():
+            if (pattern := best_pattern(table, code)) and best_pattern([pattern], "COMPLETED"):
+                table[code] = table[pattern]
         if table:
             flow = flow.on(nodes[key], table)
     return flow
+
+
+def failure_codes(flow):
+    yield from (each["exit_code"] for each in flow["transitions"] if each["then"] == "fail" and each.get("exit_code"))
+    for node in flow["nodes"].values():
+        for inner in [node["flow"]] if node["type"] == "flow" else node.get("flows", ()):
+            yield from failure_codes(inner)
 
 
 def build_node(batch, job_name, name, node):

@@ -72,6 +72,16 @@ def test_a_wildcard_is_accepted_where_it_hides_no_failure(sqlite_batch, table):
     assert "a" in sqlite_batch.job("nightly", Flow(a).on(a, table)).steps
 
 
+def test_a_wildcard_cannot_swallow_the_code_that_an_inner_flow_fails_with(sqlite_batch):
+    inner = Split(c, Flow(a).on(a, {"COMPLETED": end(), "*": fail("BAD INPUT")}))
+    for outer in (FlowStep("outer", inner), JobStep("outer", sqlite_batch.job("child", inner))):
+        with pytest.raises(DefinitionError, match="on 'outer' also matches BAD INPUT"):
+            sqlite_batch.job("careless", Flow(outer).on(outer, {"*": b, "FAILED": fail()}))
+        for pattern in ("BAD INPUT", "BAD*"):
+            flow = Flow(outer).on(outer, {"*": b, "FAILED": fail(), pattern: end()})
+            assert "b" in sqlite_batch.job(f"{type(outer).__name__} {pattern}", flow).steps
+
+
 async def coroutine(ctx):
     pass
 

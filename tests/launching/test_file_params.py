@@ -61,6 +61,9 @@ def test_a_launch_without_the_path_is_refused_if_every_run_needs_it(sqlite_batch
     ask = step("ask")
     with pytest.raises(InvalidParameters, match=r"needs the parameter 'path'.*\['pth'\]"):
         sqlite_batch.job("always", Flow(ask, LOAD)).launch({"pth": "a.csv"})
+    for path in (5, "", None, ["a.csv", 5]):
+        with pytest.raises(InvalidParameters, match="path"):
+            sqlite_batch.launch("always", {"path": path})
     assert sqlite_batch.executions() == []
 
     perhaps = sqlite_batch.job("perhaps", Flow(ask).on(ask, {"COMPLETED": end(), "FILE": LOAD}))
