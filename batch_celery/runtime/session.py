@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from sqlalchemy import event, inspect
 from sqlalchemy.orm import Session
+from sqlalchemy.orm.attributes import flag_modified
 
 
 class StepSession(Session):
@@ -23,3 +25,12 @@ class StepSession(Session):
 
     def discard(self) -> None:
         super().close()
+
+
+@event.listens_for(StepSession, "persistent_to_transient")
+def _links_are_new_again(session: Session, instance: Any) -> None:
+    """A rolled-back object still takes its many-to-many rows for saved, so a second attempt would leave them out."""
+    state = inspect(instance)
+    for relationship in state.mapper.relationships:
+        if relationship.secondary is not None and not relationship.viewonly and relationship.key in state.dict:
+            flag_modified(instance, relationship.key)

@@ -100,7 +100,8 @@ class StepTransaction:
         self._check()
         for restore in self._restores.values():
             restore()
-        if self._began_in_attempt:
+        # New objects keep their ids through a rollback, and SQLite would give the same ones to the next writer.
+        if self._began_in_attempt and not (self._saved and self._session is not None):
             self.rollback()
         else:
             try:
@@ -202,8 +203,9 @@ class StepTransaction:
         self._check()
         if not self.is_open:
             self._begin(connection)
-            self.touched = self._began_in_attempt = self._attempting
-        elif self._attempting and not (self._saved or self._began_in_attempt):
+            self._began_in_attempt = self._attempting
+            self.touched |= self._attempting
+        if self._attempting and not self._saved and (self.database.is_sqlite or not self._began_in_attempt):
             self._execute(f"SAVEPOINT {_SAVEPOINT}")
             self.touched = self._saved = True
 
