@@ -3,6 +3,7 @@
 import uuid
 from typing import Any, NamedTuple
 
+from batch_celery.model.text import redact
 from batch_celery.repository.units import Offer
 
 SENT_TASK = "batch.run"
@@ -26,7 +27,7 @@ def pointer(repository_id: str, offer: Offer) -> list[Any]:
 
 def labels(offer: Offer) -> dict[str, str]:
     """What logs and Flower show. The partition stays out of the name, since each name becomes a metric's label."""
-    partition = "" if offer.partition_name is None else f", partition={offer.partition_name!r}"
+    partition = "" if offer.partition_name is None else f", partition={redact(offer.partition_name)!r}"
     return {
         "shadow": f"{offer.job_name}.{offer.step_name}",
         "argsrepr": f"(execution={offer.execution_id}{partition})",

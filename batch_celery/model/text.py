@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 
-_PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)\S{1,512}(?=@)|((?i:\b(?:ssl)?password|\bpasswd)=)[^&\s'\"]+")
+_PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)\S{1,512}(?=@)|((?i:passw(?:or)?d)=)[^&\s'\"]+")
 
 
 def redact(text: str) -> str:

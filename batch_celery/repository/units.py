@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery.model.graph import StepKind
 from batch_celery.model.results import Outcome
+from batch_celery.model.text import redact
 from batch_celery.repository.schema import READY, units
 
 # A unit's stage: what its next claim does.
@@ -74,7 +75,7 @@ class Unit:
         return Offer(*(getattr(self, name) for name in Offer._fields))
 
     def __str__(self) -> str:
-        return f"{self.job_name}.{self.step_name}" + (f"[{self.partition_name}]" if self.partition_name else "")
+        return f"{self.job_name}.{self.step_name}" + (f"[{redact(self.partition_name)}]" if self.partition_name else "")
 
 
 OFFER_COLUMNS = [units.c[name] for name in Offer._fields]

@@ -43,6 +43,7 @@ def make(broker, database_url):
     batch = Batch(app)
     batch.job("sequence", Flow(*quick(30)))
     batch.job("fan", Partitioned(Tasklet("part", nothing), lambda ctx, _: {str(n): {} for n in range(ctx.params["n"])}))
+    batch.job("shards", Partitioned(Tasklet("shard", boom), lambda ctx, _: {"postgresql://app:hunter2@db/one": {}}))
     batch.job("held", Flow(*quick(5), Tasklet("hold", hold, transferable=True), Tasklet("last", nothing)))
     batch.job("limited", Flow(*quick(5), Tasklet("hold", hold, time_limit=1)))
     batch.job("failing", Flow(*quick(5), Tasklet("boom", boom)))
