@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint soak failover
+.PHONY: test demo lint soak failover bench
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
@@ -13,6 +13,10 @@ soak: .venv/dev-installed
 
 failover: .venv/dev-installed
 	$(BIN)/python -m tests.soak.failover $(ARGS)
+
+# About twenty minutes, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 demo: .venv/base-installed
 	$(BIN)/celery -A workers batch run reconcile --new --workers 2
