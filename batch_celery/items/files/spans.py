@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from batch_celery.errors import InputError
 from batch_celery.items.files import fingerprints
-from batch_celery.items.files.layouts import Block, Layout, Places, read_blocks
+from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
+_END_SIZE = 1 << 13
 _WORD = re.compile(rb"[0-9A-Za-z]")
 
 
@@ -80,8 +81,16 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
 
 def _last_records(blocks: Reversible[Block], layout: Layout, count: int) -> list[Block]:
     records: list[Block] = []
-    for block in reversed(blocks):
+    for block in (piece for whole in reversed(blocks) for piece in _end_first(whole, layout)):
         if (wanted := count - len(records)) > 0:
             places = Places(block, layout)
             records[:0] = (places[index] for index in range(max(0, len(places) - wanted), len(places)))
     return records
+
+
+def _end_first(block: Block, layout: Layout) -> tuple[Block, ...]:
+    """Cut off a block's last few records, which usually saves parsing the rest of it."""
+    if len(block.data) <= _END_SIZE or not (cut := layout.cut(block.data, len(block.data) - _END_SIZE)):
+        return (block,)
+    front = block._replace(data=block.data[:cut])
+    return Block(block.data[cut:], block.offset + cut, block.line + count_lines(front.data)), front
