@@ -1,18 +1,22 @@
 """Turning an app away from its real database, broker and result backend, and back again."""
 
+import dataclasses
 import hashlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 from celery import Celery
+from celery.app.utils import Settings as CelerySettings
 
 from batch_celery.api.batch import Batch
+from batch_celery.dispatch import config
 from batch_celery.dispatch.config import SCHEME
 from batch_celery.errors import ConfigurationError, StepError
 from batch_celery.model.settings import BROKER, DATABASE, Settings
@@ -20,7 +24,8 @@ from batch_celery.repository import engines
 from batch_celery.repository.database import Database
 from batch_celery.repository.store import Repository
 
-_DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
+_DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "redis": 6379, "amqp": 5672, "pyamqp": 5672}
+_BROKER_URLS = ("broker_url", "broker_read_url", "broker_write_url")
 # Each of these would win over its part of the test's broker URL.
 _BROKER_PARTS = ("transport", "user", "password", "vhost", "port", "use_ssl", "login_method")
 
@@ -38,15 +43,16 @@ def real_databases(app: Celery) -> list[sa.URL]:
 def check_database(database: sa.URL, real: Sequence[sa.URL]) -> None:
     if _place(database) in map(_place, real):
         raise ConfigurationError(
-            f"The tests were given {engines.describe(database)}, which is the app's own batch database. "
+            f"The tests were given {engines.describe(database)}, which is one of the app's own databases. "
             "Give them an empty database that no setting names."
         )
 
 
 def check_broker(app: Celery, broker_url: str) -> None:
-    conf = app.conf
-    real = (conf.broker_url, conf.broker_read_url, conf.broker_write_url, conf.get("broker_url"))
-    if broker_url in real and not broker_url.startswith((f"{SCHEME}://", "memory://")):
+    if broker_url.startswith((f"{SCHEME}://", "memory://")):
+        return
+    real = [app.conf.get("broker_url"), *(getattr(app.conf, name) for name in _BROKER_URLS)]
+    if any(_brokers(broker_url) & _brokers(each) for each in real if each):
         raise ConfigurationError(
             "The tests were given the app's own broker, where their worker would take real tasks. "
             "Have the fixture batch_broker_url give one that no setting names."
@@ -69,18 +75,29 @@ def environment(app: Celery, database: sa.URL, broker_url: str) -> dict[str, str
 
 
 @contextmanager
-def disconnected(batch: Batch) -> Iterator[None]:
-    """Set aside what the app has cached of its servers, so that it finds those of `environment`."""
-    app = batch.app
+def disconnected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
+    """Hold the app to the servers in `variables`, from `environment`, and set aside what it has cached of its own."""
+    app, database_url, broker_url = batch.app, variables["BATCH_DATABASE_URL"], variables["CELERY_BROKER_URL"]
+    load_settings = config.load_settings
+
+    def settings(app: Celery) -> Settings:
+        return dataclasses.replace(load_settings(app), database_url=database_url)
+
     changes: dict[str, Any] = {f"broker_{part}": None for part in _BROKER_PARTS}
     changes |= {"broker_transport_options": {}, "result_backend_transport_options": {}}
     # For the user's code, which may open connections of its own from these settings.
-    changes["batch_database_url"] = os.environ["BATCH_DATABASE_URL"]
-    changes["broker_url"] = os.environ["CELERY_BROKER_URL"]
+    changes |= {"batch_database_url": database_url, "broker_url": broker_url}
     # A spawned pool process would import the app afresh, and so without any of this.
     changes["worker_pool_start_method"] = "fork"
     batch.close()
     with ExitStack() as stack:
+        for name, value in variables.items():
+            stack.callback(_set_variable, name, os.environ.get(name))
+            os.environ[name] = value
+        # The variables are not enough: any module may write over them with a .env file, whenever it is imported.
+        urls = dict.fromkeys(_BROKER_URLS, broker_url) | {"result_backend": variables["CELERY_RESULT_BACKEND"] or None}
+        stack.enter_context(mock.patch.multiple(CelerySettings, **urls))
+        stack.enter_context(mock.patch.object(config, "load_settings", settings))
         stack.enter_context(_forgotten(batch.engine, "repository"))
         stack.enter_context(_forgotten(app, "control"))
         stack.enter_context(mock.patch.multiple(app, _pool=None, _backend_cache=None, _local=threading.local()))
@@ -90,6 +107,13 @@ def disconnected(batch: Batch) -> Iterator[None]:
         stack.enter_context(mock.patch.dict(app.conf.changes, first_names))
         stack.callback(batch.close)
         yield
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 @contextmanager
@@ -140,5 +164,19 @@ class StandIns:
 def _place(url: sa.URL) -> tuple[object, ...]:
     """A database is the same one whoever signs in to it."""
     backend = url.get_backend_name().replace("mariadb", "mysql")
-    host = "localhost" if url.host in (None, "127.0.0.1", "::1") else url.host
-    return backend, url.query.get("host", host), url.port or _DEFAULT_PORTS.get(backend), url.database
+    return backend, url.query.get("host", _host(url.host)), url.port or _DEFAULT_PORTS.get(backend), url.database
+
+
+def _brokers(urls: str | Sequence[str]) -> set[tuple[object, ...]]:
+    """The same for a broker's URL and its alternates. Redis's database 0 and RabbitMQ's host / go without saying."""
+    found: set[tuple[object, ...]] = set()
+    for text in urls.split(";") if isinstance(urls, str) else urls:
+        with suppress(ValueError):  # A placeholder.
+            url = urlsplit(text)
+            name = url.path.strip("/")
+            found.add((_host(url.hostname), url.port or _DEFAULT_PORTS.get(url.scheme), "" if name == "0" else name))
+    return found
+
+
+def _host(name: str | None) -> str:
+    return "localhost" if name is None or name in ("127.0.0.1", "::1") else name.lower()

@@ -1,7 +1,6 @@
 """`Sandbox`: an existing Batch on a throwaway database."""
 
 import json
-import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -41,12 +40,10 @@ class Sandbox:
         isolation.check_broker(app, self._broker_url)
         for url in (*self._real, self._url):
             self._stand_ins.add(url, self._url)
-        with ExitStack() as exits:
-            for name, value in isolation.environment(app, self._url, self._broker_url).items():
-                exits.callback(_set_variable, name, os.environ.get(name))
-                os.environ[name] = value
-            exits.enter_context(worker.sandboxed(batch, self._folder))
-            self._exits = exits.pop_all()
+        variables = isolation.environment(app, self._url, self._broker_url)
+        (self._folder / worker.VARIABLES).write_text(json.dumps(variables))
+        self._exits = ExitStack()
+        self._exits.enter_context(worker.sandboxed(batch, self._folder))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,7 +53,7 @@ class Sandbox:
         """Give steps whose `database=` is `url` another one: `test_url`, or a new SQLite file."""
         real = engines.parse_url(url, "The url of stand_in")
         stand_in = engines.parse_url(test_url or self._stand_ins.default_for(real), "The test_url of stand_in")
-        isolation.check_database(stand_in, self._real)
+        isolation.check_database(stand_in, [*self._real, real])
         self._stand_ins.add(real, stand_in)
         return sa.create_engine(stand_in, poolclass=sa.NullPool)
 
@@ -107,10 +104,3 @@ class Sandbox:
         self.workers.append(process)
         process.wait_for_log(worker.READY)
         return process
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value

@@ -14,6 +14,7 @@ from batch_celery.testing import isolation
 from batch_celery.testing.failures import Failures
 
 READY = "The test worker is ready."
+VARIABLES = "variables.json"
 
 
 def load(app_name: str) -> Batch:
@@ -26,12 +27,12 @@ def load(app_name: str) -> Batch:
 
 @contextmanager
 def sandboxed(batch: Batch, folder: Path) -> Iterator[None]:
-    with isolation.disconnected(batch), isolation.StandIns(folder).enforced(), Failures(folder).enforced():
+    variables = json.loads((folder / VARIABLES).read_text())
+    with isolation.disconnected(batch, variables), isolation.StandIns(folder).enforced(), Failures(folder).enforced():
         yield
 
 
 def main(text: str) -> None:
-    """The sandbox's URLs come in the environment."""
     plan = json.loads(text)
     batch = load(plan["app"])
     app = batch.app

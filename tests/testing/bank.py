@@ -11,6 +11,15 @@ ADDRESS = os.environ["PRODUCTION"]
 REPOSITORY = f"postgresql+psycopg://app:secret@{ADDRESS}/bank"
 WAREHOUSE = f"postgresql+psycopg://app:secret@{ADDRESS}/warehouse"
 
+
+def load_dotenv():
+    """As python-dotenv does with override=True."""
+    os.environ["BATCH_DATABASE_URL"] = f"postgresql://{ADDRESS}/live"
+    for name in ("BROKER_URL", "BROKER_READ_URL", "BROKER_WRITE_URL", "RESULT_BACKEND"):
+        os.environ[name] = os.environ[f"CELERY_{name}"] = f"redis://{ADDRESS}/1"
+
+
+load_dotenv()
 app = Celery("bank")
 app.config_from_object(
     {

@@ -62,6 +62,14 @@ def test_nothing_that_the_app_had_cached_is_used(sandbox):
     assert sandbox.batch.execution(bank.nightly.s().delay().get()).job_name == "nightly"
 
 
+def test_a_module_that_loads_the_real_variables_in_the_middle_of_a_test_changes_nothing(sandbox):
+    bank.load_dotenv()
+
+    assert bank.ADDRESS not in str([sandbox.batch.repository.main.url, bank.app.backend.as_uri(), *servers()[2:]])
+    assert sandbox.run_step(bank.copy).status == "COMPLETED"
+    assert numbers(sandbox.db) == ALL
+
+
 def test_an_ordinary_task_is_refused_by_default(sandbox):
     with pytest.raises(BatchError, match="batch://"):
         bank.send_receipt.delay()
@@ -79,8 +87,9 @@ def test_another_database_is_refused_until_it_has_a_stand_in(sandbox):
     error = bank.nightly.run().error
     assert "stand_in" in error.message and "'export'" in error.message and "secret" not in error.message
 
-    with pytest.raises(ConfigurationError, match="the app's own"):
-        sandbox.stand_in(bank.WAREHOUSE, bank.REPOSITORY)
+    for real in (bank.REPOSITORY, bank.WAREHOUSE):
+        with pytest.raises(ConfigurationError, match="the app's own"):
+            sandbox.stand_in(bank.WAREHOUSE, real)
     warehouse = with_table(sandbox.stand_in(bank.WAREHOUSE))
 
     assert bank.nightly.run().status == "COMPLETED"
@@ -101,6 +110,7 @@ def test_a_step_that_names_the_real_repository_gets_the_throwaway_one(sandbox, u
         {"database_url": ENVIRONMENT["BATCH_DATABASE_URL"]},
         {"broker_url": ENVIRONMENT["CELERY_BROKER_URL"]},
         {"broker_url": f"redis://{bank.ADDRESS}/0"},
+        {"broker_url": f"redis://:secret@{bank.ADDRESS}".replace("127.0.0.1", "localhost")},
     ],
 )
 def test_the_apps_own_servers_are_refused_as_throwaway_ones(tmp_path, given):

@@ -42,12 +42,9 @@ def test_the_documented_tests_pass(tmp_path, run_pytest):
 def test_a_users_suite_passes_and_touches_none_of_their_servers(tmp_path, run_pytest, production, postgres_url):
     shutil.copy(HERE / "bank.py", tmp_path)
     shutil.copy(HERE / "bank_suite.py", tmp_path / "test_bank.py")
-    address = "{}:{}".format(*production.getsockname())
-    env = {"PRODUCTION": address, "BATCH_DATABASE_URL": f"postgresql://{address}/live", "BATCH_MODE": "broker"}
-    for name in ("CELERY_BROKER_URL", "CELERY_BROKER_READ_URL", "CELERY_BROKER_WRITE_URL", "CELERY_RESULT_BACKEND"):
-        env[name] = env[name.removeprefix("CELERY_")] = f"redis://{address}/1"
+    env = {"PRODUCTION": "{}:{}".format(*production.getsockname()), "TEST_DATABASE": postgres_url}
 
-    code, output = run_pytest(env=env | {"TEST_DATABASE": postgres_url})
+    code, output = run_pytest(env=env | {"BATCH_MODE": "broker"})
 
     assert code == 0 and " passed" in output, output
     with pytest.raises(BlockingIOError):
