@@ -8,6 +8,7 @@ from typing import Any
 from tornado import web
 
 from batch_celery.api.batch import Batch
+from batch_celery.dispatch import config
 from batch_celery.flower import detail, metrics, pipelines
 from batch_celery.flower.guards import Page
 from batch_celery.model.status import RUNNING, Status
@@ -22,7 +23,7 @@ def routes(batch: Batch, root: str) -> list[Any]:
     """`root` is Flower's own address, with any url_prefix and a final slash."""
     home, shared = re.escape(f"{root}batch"), {"batch": batch, "home": f"{root}batch"}
     execution = f"{home}/executions/([0-9]{{1,18}})"
-    return [
+    found: list[Any] = [
         (f"{home}(?:/|/executions/?)?", Executions, shared),
         (execution, Execution, shared),
         (f"{execution}/steps/([0-9]{{1,18}})", Partitions, shared),
@@ -33,6 +34,11 @@ def routes(batch: Batch, root: str) -> list[Any]:
         (f"{home}/static/(.*)", web.StaticFileHandler, {"path": str(Path(__file__).with_name("static"))}),
         (re.escape(f"{root}metrics"), metrics.Metrics, {"exporter": metrics.Exporter(batch)}),
     ]
+    if not config.has_broker(batch.app):  # Flower's own page would be an error.
+        found.append(
+            (re.escape(f"{root}broker"), web.RedirectHandler, {"url": f"{root}batch/nodes", "permanent": False})
+        )
+    return found
 
 
 class Executions(Page):

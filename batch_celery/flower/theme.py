@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tornado import template
+from tornado import escape, template
 
+from batch_celery.flower.layout import clip
 from batch_celery.model.text import redact, storable
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -16,7 +17,7 @@ _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'batch' %} 
 
 class Loader(template.Loader):
     def __init__(self, flower_templates: str) -> None:
-        super().__init__(flower_templates)
+        super().__init__(flower_templates, namespace={harmless.__name__: harmless})
         navbar = Path(flower_templates, "navbar.html").read_text(encoding="utf-8")
         if _END_OF_TABS not in navbar:
             raise LookupError("Flower's navbar.html has no list of tabs. Install batch-celery with its [flower] extra.")
@@ -27,8 +28,13 @@ class Loader(template.Loader):
 
     def _create_template(self, name: str) -> template.Template:
         if name in self._sources:
-            return template.Template(self._sources[name], name=name, loader=self)
+            return template.Template(self._sources[name], name=name, loader=self, autoescape=harmless.__name__)
         return super()._create_template(name)
+
+
+def harmless(value: bytes) -> str:
+    """All that our templates write goes through here, since even a partition may be named by its URL."""
+    return escape.xhtml_escape(redact(value.decode()))
 
 
 def number(value: float | None) -> str:
@@ -49,8 +55,8 @@ def duration(seconds: float | None) -> str:
 
 
 def shown(value: object, limit: int = 500) -> str:
-    """A user's value, cut short and without passwords. The template escapes it."""
-    return storable(redact(str(value)), limit)
+    """The start of a user's value. Passwords go first, since a URL that is cut short no longer looks like one."""
+    return storable(clip(redact(str(value)), limit), limit)
 
 
 def pairs(values: Mapping[str, Any], limit: int = 160) -> str:

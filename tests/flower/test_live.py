@@ -59,6 +59,7 @@ def test_steps_and_partitions_appear_as_tasks(env, client, workers, tmp_path):
         assert "no sums today" in failed["traceback"]
         assert f'href="/task/{north["uuid"]}"' in site.page(f"/batch/executions/{split.id}")
         assert f"{worker.name} pid {worker.pid} ACTIVE" in text_of(site.page("/batch/nodes"))
+        assert (site.get("/broker").status == 302) == (env["CELERY_BROKER_URL"] == "batch://")
         assert site.metrics()['batch_nodes{status="ACTIVE"}'] == 1
         wait_until(lambda: "stats" in site.json(f"/api/workers?refresh=1&workername={worker.name}")[worker.name])
 

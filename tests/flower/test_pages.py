@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, Partitioned, Skip, Tasklet
+from batch_celery.items import CsvReader
 from batch_celery.repository import schema
 from batch_celery.repository.columns import now
 from tests.conftest import open_batch
@@ -144,9 +145,10 @@ def test_users_text_stays_text_and_passwords_stay_hidden(sqlite_batch, serve):
         writer=discard,
         skip=Skip(ValueError, limit=9),
     )
-    first = Partitioned(step, plan([markup]), aggregate=lambda ctx, partitions: markup)
+    source = "postgresql://me:hunter2@db/shop"
+    first = Partitioned(step, plan([markup, source]), aggregate=lambda ctx, partitions: markup)
     job = sqlite_batch.job(markup, Flow(first).on(first, {markup: explode}))
-    execution = job.run({markup: markup, "message": markup, "source": "postgresql://me:hunter2@db/shop"})
+    execution = job.run({markup: markup, "message": markup, "source": source})
     assert execution.error.message == markup
     site, home = serve(sqlite_batch), f"/batch/executions/{execution.id}"
     for path in ("/batch", "/batch?job=%3Ci%3E", home, f"{home}/skips", f"{home}/steps/{execution.steps[0].id}"):
@@ -154,7 +156,29 @@ def test_users_text_stays_text_and_passwords_stay_hidden(sqlite_batch, serve):
         assert html.escape(markup) in page
         assert "<i>" not in page
         assert "hunter2" not in page
+    assert "postgresql://me:***@db/shop COMPLETED" in text_of(page)
     assert "<i>" not in site.get("/batch?status=%3Ci%3E").text.lower()
+
+
+def test_a_long_error_is_listed_by_its_start(sqlite_batch, serve):
+    sqlite_batch.job("nightly", explode).run({"message": "no sums " * 50})
+    assert f"ZeroDivisionError: {'no sums ' * 12}no s… " in text_of(serve(sqlite_batch).page("/batch"))
+
+
+def test_a_bad_record_is_listed_with_its_place_once(sqlite_batch, serve, tmp_path):
+    path = tmp_path / "day.csv"
+    path.write_text("id\n1\n2,3\n")
+    execution = sqlite_batch.job(
+        "nightly", Chunk("load", CsvReader(path), discard, skip=Skip(ValueError, limit=1))
+    ).run()
+    text = text_of(serve(sqlite_batch).page(f"/batch/executions/{execution.id}/skips"))
+    assert f"load reading {path} line&nbsp;3 BadRecord: " in text
+    assert text.count("day.csv") == 1
+
+
+def test_with_no_broker_flowers_broker_tab_leads_to_the_waiting_work(sqlite_batch, serve):
+    response = serve(sqlite_batch, url_prefix="ops").get("/ops/broker")
+    assert (response.status, response.headers["Location"]) == (302, "/ops/batch/nodes")
 
 
 @pytest.mark.parametrize(
