@@ -58,6 +58,9 @@ services:
 
   worker:
     <<: *app
+    # --scale wins over this, but only until the next `up`.
+    deploy:
+      replicas: ${WORKERS:-1}
     # With exec, so that SIGTERM reaches Celery.
     command:
       - sh

@@ -26,7 +26,7 @@ def compose():
 
 @pytest.mark.parametrize("mode", FILES)
 def test_the_configuration_is_safe_to_start_as_it_is(compose, mode):
-    config = configuration(compose, FILES[mode])
+    config = configuration(compose, FILES[mode], WORKERS="3")
     services = config["services"]
 
     assert services.keys() == {"postgres", "worker", "beat", "flower"} | ({"redis"} if mode == "broker" else set())
@@ -38,6 +38,7 @@ def test_the_configuration_is_safe_to_start_as_it_is(compose, mode):
     assert not any("UNAUTHENTICATED" in name for name in services["flower"]["environment"])
     assert volumes(services["postgres"])["/var/lib/postgresql/data"] in config["volumes"]
     assert "container_name" not in services["worker"], "--scale would refuse it"
+    assert services["worker"]["deploy"]["replicas"] == 3, "or every later `up` would undo --scale"
     assert services["worker"]["stop_grace_period"] in ("2m", "2m0s")
 
 
