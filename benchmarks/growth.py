@@ -93,7 +93,7 @@ def nodes(rig, rounds):
     """Partitions that sleep for half a second, twenty for each node."""
     for count in (2, 8, 32):
         with rig.ours(nodes=count) as ours:
-            before = ours.traffic()
-            seconds, _ = ours.run("naps", n=20 * count, seconds=0.5)
-            statements = (ours.traffic()[0] - before[0]) / (20 * count)
+            with ours.traffic() as counts:
+                seconds, _ = ours.run("naps", n=20 * count, seconds=0.5)
+            statements = counts["statements"] / (20 * count)
         report(f"{count} nodes: ideal 10.0 s, {statements:.1f} statements a partition", f"{seconds:.2f} s")

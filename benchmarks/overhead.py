@@ -22,10 +22,9 @@ def traffic(rig, rounds):
                 ("step", "sequence", {}, lambda execution: STEPS),
                 ("partition", "fan", {"n": PARTITIONS}, lambda execution: PARTITIONS),
             ):
-                before = ours.traffic()
-                execution = ours.run(job, **params)[1]
-                after, count = ours.traffic(), pieces(execution)
-                statements, commits = ((late - early) / count for early, late in zip(before, after, strict=True))
+                with ours.traffic() as counts:
+                    execution = ours.run(job, **params)[1]
+                statements, commits = (counts[name] / pieces(execution) for name in ("statements", "commits"))
                 report(f"A {label} in {mode} mode", f"{statements:.1f} statements, {commits:.1f} commits")
             check_table(ours.db, ROWS)
 
@@ -40,9 +39,10 @@ def idle(rig, rounds):
             def cpu(processes=processes):
                 return sum(sum(process.cpu_times()[:2]) for process in processes)
 
-            statements, spent = ours.traffic()[0], cpu()
-            time.sleep(IDLE_SECONDS)
-            rate, share = (ours.traffic()[0] - statements) / IDLE_SECONDS, (cpu() - spent) / IDLE_SECONDS * 100
+            with ours.traffic() as counts:
+                spent = cpu()
+                time.sleep(IDLE_SECONDS)
+            rate, share = counts["statements"] / IDLE_SECONDS, (cpu() - spent) / IDLE_SECONDS * 100
             report(f"An idle node in {mode} mode", f"{rate:.2f} statements a second", at_most(rate, 2))
             report("", f"{share:.2f}% of a core", at_most(share, 1, "%"))
 

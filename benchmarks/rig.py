@@ -1,5 +1,6 @@
 """Servers and warm workers."""
 
+import re
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
@@ -23,8 +24,7 @@ class Rig(ExitStack):
     def __init__(self):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-        settings = {"fsync": "on", "full_page_writes": "on", "shared_preload_libraries": "pg_stat_statements"}
-        self.postgres = self.enter_context(Postgres(**settings)).start()
+        self.postgres = self.enter_context(Postgres(fsync="on", full_page_writes="on")).start()
         self.redis = self.enter_context(Redis()).start()
 
     @contextmanager
@@ -37,12 +37,11 @@ class Rig(ExitStack):
             stack.callback(self.postgres.drop_database, url)
             batch = stack.enter_context(closing(app.make(broker, url, mode)))
             db = stack.enter_context(psycopg.connect(url.replace("+psycopg", ""), autocommit=True))
-            db.execute("CREATE EXTENSION pg_stat_statements")
             batch.migrate()
             workers = stack.enter_context(Workers(self.folder))
             for _ in range(nodes):
                 workers.start("benchmarks.app", env=environment, args=QUIET, wait=False)
-            cluster = Cluster(batch, db, workers.started)
+            cluster = Cluster(batch, db, workers.started, self.postgres.log)
             wait_until(lambda: cluster.nodes_used() == nodes, 300, "every worker to run a partition")
             yield cluster
 
@@ -59,8 +58,8 @@ class Rig(ExitStack):
 
 
 class Cluster:
-    def __init__(self, batch, db, workers):
-        self.batch, self.db, self.workers = batch, db, workers
+    def __init__(self, batch, db, workers, server_log):
+        self.batch, self.db, self.workers, self.server_log = batch, db, workers, server_log
 
     def run(self, job, **params):
         """Launch a job and wait for it, as a user would. Returns the seconds that took, and the execution."""
@@ -80,13 +79,24 @@ class Cluster:
         _, execution = self.run("naps", n=2 * len(self.workers), seconds=0.3)
         return len({partition.node_name for partition in execution.steps["nap"].partitions})
 
+    @contextmanager
     def traffic(self):
-        """The statements that the database has had so far, and the transactions that wrote."""
-        mine = "dbid = (SELECT oid FROM pg_database WHERE datname = current_database())"
-        query = (
-            f"SELECT sum(calls)::bigint FROM pg_stat_statements WHERE {mine} AND query NOT LIKE '%pg_stat_statements%'"
-        )
-        return self.db.execute(f"SELECT ({query}), pg_snapshot_xmax(pg_current_snapshot())::text::bigint").fetchone()
+        """Count the statements in the server's own log, BEGIN and COMMIT included, and the transactions that wrote."""
+        counts = {}
+        self._set_logging("all")
+        start, first = len(self.server_log()), self._next_transaction()
+        yield counts
+        counts["commits"] = self._next_transaction() - first
+        counts["statements"] = len(re.findall(r"LOG:  (?:statement|execute [^:]*): ", self.server_log()[start:])) - 2
+        self._set_logging("none")
+
+    def _set_logging(self, level):
+        self.db.execute(f"ALTER SYSTEM SET log_statement = '{level}'")
+        self.db.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: self.db.execute("SHOW log_statement").fetchone() == (level,), what="the setting")
+
+    def _next_transaction(self):
+        return int(self.db.execute("SELECT pg_snapshot_xmax(pg_current_snapshot())::text").fetchone()[0])
 
 
 def report(label, figure, target=""):
