@@ -30,6 +30,8 @@ class Contents:
 class Code:
     jobs: dict[str, JobDefinition] = field(default_factory=dict)
     params: dict[str, Callable[[Params], dict[str, Any]]] = field(default_factory=dict)
+    derived: set[str] = field(default_factory=set)
+    """The members whose parameters a function makes."""
     conditions: dict[tuple[str, ...], Callable[..., object]] = field(default_factory=dict)
 
 
@@ -40,6 +42,19 @@ def contents_of(job: object) -> Contents | None:
 def taken_by(model: ParamsModel, params: Mapping[str, Any]) -> dict[str, Any]:
     """The inherited parameters that a job has a use for."""
     return {name: value for name, value in params.items() if model.model is None or name in model.fields}
+
+
+def files_of(children: Sequence[Child]) -> dict[str, bool]:
+    """The parameters that reach a job unchanged and name its input, for a launch to make absolute."""
+    members = [
+        each if isinstance(each, Member) else Member(each) for each in children if not isinstance(each, Milestone)
+    ]
+    return {
+        name: False
+        for member in members
+        for name in (*member.job.params.files, *files_of(as_list(member.children)))
+        if not callable(member.params) and name not in member.params
+    }
 
 
 class Compiler:
@@ -64,6 +79,8 @@ class Compiler:
         link = member if isinstance(member, Member) else None
         inner = contents_of(link and link.job) or Contents((), (), (), None)
         profile = member.profile or inner.profile or outer
+        if not isinstance(profile, Profile) or not isinstance(member.translate, Mapping):
+            self.refuse(key, "takes a Profile for profile=, and a dict for translate=")
         groups = [after for after in (member.after, inner.after) if as_dependencies(after)]
         if len(groups) > 1 and any(isinstance(after, AnyOf) for after in groups):
             self.refuse(key, "has dependencies of its own and more from its place, with AnyOf. Use a Milestone")
@@ -83,6 +100,8 @@ class Compiler:
             shared=bool(link and link.shared),
         )
         self._check(key, spec, profile, outer)
+        if spec["shared"] and link and link.submits:
+            self.refuse(key, "has shared=True and submits=, but only one run could get its children. Keep one")
         if link is None:
             self.code.params[key] = dict
         else:
@@ -108,24 +127,30 @@ class Compiler:
             twice = next(name for name in own if own.count(name) > 1)
             self.refuse(key, f"has two dependencies named {twice!r}. Keep one, or give each a name=")
         for mine, theirs in spec["translate"].items():
-            if profile.kind(mine) is None or outer.kind(theirs) is None:
+            if not profile.knows(mine) or not outer.knows(theirs):
                 self.refuse(key, f"translates {mine!r} to {theirs!r}, which its or its parent's profile lacks")
             if profile.kind(mine) == "final" != outer.kind(theirs):
                 self.refuse(key, f"translates the final state {mine!r} to {theirs!r}, which is not final")
 
     def _keep_code(self, key: str, member: Member) -> None:
         model, nested = member.job.params, contents_of(member.job) is not None
-        if isinstance(member.params, Mapping) and not nested and not (member.children or member.submits):
+        submitting = any(isinstance(each, Submit) for each in as_list(member.triggers))
+        is_leaf = not (nested or member.children or member.submits or submitting)
+        if isinstance(member.params, Mapping) and is_leaf:
             model.check_names(member.params)
 
         def params(inherited: Params) -> dict[str, Any]:
             merged = dict(inherited) | dict(member.params(inherited) if callable(member.params) else member.params)
+            if is_leaf:
+                model.check_names({name: value for name, value in merged.items() if name not in inherited})
             # A job's own parameters are checked when it starts: an earlier member may have yet to write its file.
             return merged | model.check(taken_by(model, merged)).values if nested else merged
 
         if key != ROOT:
             self.code.params[key] = params
             self.code.jobs[key] = member.job
+        if callable(member.params):
+            self.code.derived.add(key)
 
     def _need(self, key: str, after: After) -> NeedSpec:
         name = after.name or after.target
@@ -162,7 +187,7 @@ class Compiler:
             self.refuse(key, f"has the trigger {trigger!r:.80}. Use Rerun or Submit")
         rerun = trigger if isinstance(trigger, Rerun) else None
         for state in [*names(trigger.on), *([rerun.then] if rerun and rerun.then else [])]:
-            if profile.kind(state) is None:
+            if not profile.knows(state):
                 self.refuse(
                     key, f"has a trigger with {state!r}, which its profile lacks; it has {list(profile.states)}"
                 )
@@ -183,6 +208,8 @@ class Compiler:
 
 def check_states(compiler: Compiler, key: str, target: str, states: Sequence[str], profile: Profile) -> None:
     for state in states:
+        if not profile.knows(state):
+            compiler.refuse(key, f"requires {target!r} to end {state!r}, but its profile has {list(profile.states)}")
         if profile.kind(state) != "final":
             compiler.refuse(
                 key,

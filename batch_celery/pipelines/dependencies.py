@@ -65,6 +65,8 @@ class After:
             raise DefinitionError(f"{owner} has both states= and select={self.select!r}. Keep one.")
         if self.search == "internal" and (self.same or self.within is not None or self.where or self.profile):
             raise DefinitionError(f"{owner} has options that only apply outside the pipeline. Use External.")
+        if not isinstance(self.profile, Profile | None):
+            raise DefinitionError(f"{owner} has profile={self.profile!r:.80}. Use a Profile.")
         for function in (self.when, self.where, *self.conditions.values()):
             check_function(function, f"A condition of the dependency on {self.target!r}")
         if self.within is not None:
@@ -115,9 +117,11 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def names(value: str | Collection[str]) -> list[str]:
+def names(value: Named | str | Collection[Named | str]) -> list[str]:
     """In an order that is the same in every process, since it becomes part of the stored definition."""
-    return sorted(str(each) for each in ([value] if isinstance(value, str) else value))
+    given = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    found = (each if isinstance(each, str) else getattr(each, "name", each) for each in given)
+    return sorted(str(check_name(each, "The name of a dependency, state or parameter")) for each in found)
 
 
 def check_function(function: object, what: str) -> None:

@@ -121,14 +121,19 @@ class PipelineExecution(Execution):
             ledger = whole_ledger(connection, self.record.instance_id)
         for notice in unread:
             if notice.kind == watching.STATUS:
-                _show_end(ledger.nodes.find("instance_id", notice.instance_id), **notice.details)
+                _show_news(ledger.nodes.find("instance_id", notice.instance_id), **notice.details)
         # Describing a dependency asks nothing of the world.
         return Judge(plan, ledger, cast(World, None))
 
 
-def _show_end(nodes: list[Node], execution_id: int, status: str, exit_code: str, lost: bool) -> None:
-    """A job that has ended is not shown as running, even if no worker is there to tell its pipeline."""
-    for node in nodes:
+def _show_news(nodes: list[Node], execution_id: int, status: str, exit_code: str, lost: bool) -> None:
+    """A job is shown as ended, or as restarted by hand, even if no worker is there to tell its pipeline."""
+    for node in (
+        each for each in nodes if each.kind == "job" and not each.state.is_closed and each.own_final_at is None
+    ):
+        if execution_id > (node.execution_id or 0):
+            node.state, node.execution_id, node.runs = MemberState.RUNNING, execution_id, node.runs + 1
+            node.exit_state = node.own_state = node.error = None
         if node.state is MemberState.RUNNING and node.execution_id == execution_id and not Status(status).is_running:
             node.state = MemberState.FINISHED
             node.exit_state = node.own_state = node.profile.state_of(status, exit_code)

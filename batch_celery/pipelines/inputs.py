@@ -1,17 +1,16 @@
-"""What can happen to a run from outside: its jobs end, steps submit children, time passes and operators act."""
+"""What can happen to a run from outside: its jobs end, time passes and operators act."""
 
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
 from batch_celery.errors import InvalidAction, NotFound
+from batch_celery.model.limits import check_name
 from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
-from batch_celery.pipelines.growth import UnresolvedDependency
+from batch_celery.pipelines import children
 from batch_celery.pipelines.ledger import DependencyState, MemberState, Node
-from batch_celery.pipelines.plan import path_of
 from batch_celery.pipelines.rules import Rules
-from batch_celery.pipelines.world import Fault
 
 
 def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_code: str, lost: bool) -> bool:
@@ -62,29 +61,6 @@ def time_passed(rules: Rules) -> None:
             rules.touch(node := ledger.nodes[int(node_id)])
             if timers is ledger.root.resumes_due:
                 resume(rules, node)
-
-
-def submit(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any]) -> None:
-    """Add a dynamic child, unless it is there already."""
-    path = path_of(parent.path, rules.plan[key]["name"]) + (f"[{tag}]" if tag else "")
-    if (known := rules.ledger.at(path)) is not None:
-        if any(known.params.get(name) != value for name, value in params.items()):
-            raise InvalidAction(f"{path!r} was already submitted, with other parameters. Give each child its own tag.")
-    elif parent.state.is_closed or parent.cancelling:
-        raise InvalidAction(f"{parent.label!r} is final or was cancelled, so it takes no more children.")
-    else:
-        rules.add(parent, key, path, params)
-
-
-def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any]) -> None:
-    """A step has committed a submission. It was checked then, but the pipeline may have moved on since."""
-    try:
-        submit(rules, parent, key, tag, params)
-    except (Fault, InvalidAction, UnresolvedDependency) as error:
-        if not parent.state.is_closed and not parent.cancelling:
-            problem = f"It could not submit {rules.plan[key]['name']!r}. {error}"
-            parent.unsent.append({"key": key, "tag": tag, "params": dict(params), "error": problem})
-            rules.fail(parent, problem)
 
 
 def restarted(rules: Rules, params: Mapping[str, Any]) -> None:
@@ -149,7 +125,7 @@ def rerun_all(rules: Rules, nodes: list[Node]) -> bool:
         if kept is not None and node.profile.kind(kept) != "restartable":
             rules.finish(node, kept)
         for each in unsent:
-            submitted(rules, node, each["key"], each["tag"], each["params"])
+            children.submitted(rules, node, each["key"], each["tag"], each["params"])
     return bool(chosen)
 
 
@@ -169,7 +145,7 @@ def set_state(rules: Rules, node: Node, state: str) -> None:
     _check_open(node, "given another state")
     if node.kind != "job":
         raise InvalidAction(f"{node.label!r} is a {node.kind}, which takes its state from its children. Set theirs.")
-    if node.profile.kind(state) is None:
+    if not node.profile.knows(check_name(state, "An exit state", InvalidAction)):
         raise InvalidAction(f"{node.label!r} has no exit state {state!r}. It has {list(node.profile.states)}.")
     ended = node.state in (MemberState.FINISHED, MemberState.ERROR)
     if not ended and (node.state is MemberState.RUNNING or not rules.ledger.is_suspended(node)):

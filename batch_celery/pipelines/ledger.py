@@ -71,6 +71,8 @@ class Node:
     params: dict[str, Any] = field(default_factory=dict)
     given: dict[str, Any] = field(default_factory=dict)
     """The parameters that it was submitted with."""
+    typed: dict[str, Any] = field(default_factory=dict)
+    """The parameters that its job converted or filled in when it was launched."""
     states: list[dict[str, Any]] | None = None
     own_state: str | None = None
     own_final_at: datetime | None = None
@@ -88,6 +90,8 @@ class Node:
     note: str | None = None
     unsent: list[dict[str, Any]] = field(default_factory=list)
     """Submissions that could not be carried out, for a rerun to try again."""
+    staged: list[dict[str, Any]] = field(default_factory=list)
+    """Submissions that wait for its own state to be final, since they could not commit with their step."""
     fired: dict[str, int] = field(default_factory=dict)
     reported: str | None = None
     """The exit state for which a pipeline's or milestone's `ended` triggers last fired."""

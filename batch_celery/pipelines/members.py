@@ -11,7 +11,7 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.limits import check_name
 from batch_celery.model.params import Params
 from batch_celery.model.settings import Duration, seconds
-from batch_celery.pipelines.dependencies import Condition, Requirements, check_function
+from batch_celery.pipelines.dependencies import Condition, Named, Requirements, check_function
 from batch_celery.pipelines.profiles import Profile
 
 Moment = Literal["ended", "before_final", "final"]
@@ -36,7 +36,7 @@ class Member:
     submits: Sequence[Child] = ()
     """The children that its steps may add with `submit`."""
     triggers: Sequence[Rerun | Submit] = ()
-    ignore: str | Collection[str] = ()
+    ignore: Named | str | Collection[Named | str] = ()
     """The names of inherited dependencies that do not hold it or its descendants back."""
     profile: Profile | None = None
     """The default is its parent's."""
@@ -65,7 +65,7 @@ class Milestone:
     _: KW_ONLY
     after: Requirements = ()
     triggers: Sequence[Submit] = ()
-    ignore: str | Collection[str] = ()
+    ignore: Named | str | Collection[Named | str] = ()
     profile: Profile | None = None
     translate: Mapping[str, str] = field(default_factory=dict)
 

@@ -11,11 +11,12 @@ from batch_celery.api.job import Job
 from batch_celery.api.launcher import Transaction
 from batch_celery.errors import DefinitionError, InvalidParameters
 from batch_celery.model.steps import Tasklet
+from batch_celery.model.text import suggest
 from batch_celery.pipelines import checks, driving, growth
-from batch_celery.pipelines.compiler import Compiler, Contents
+from batch_celery.pipelines.compiler import Compiler, Contents, files_of
 from batch_celery.pipelines.dependencies import Requirements, as_list
 from batch_celery.pipelines.execution import PipelineExecution
-from batch_celery.pipelines.ledger import Ledger
+from batch_celery.pipelines.ledger import Ledger, Node
 from batch_celery.pipelines.members import Child, Submit
 from batch_celery.pipelines.plan import ROOT, Plan, external_names
 from batch_celery.pipelines.profiles import Profile
@@ -55,6 +56,8 @@ class Pipeline(Job):
                     f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
                 )
         self.graph["pipeline"] = cast(dict[str, Any], self.plan)
+        if files := files_of(self.contents.members):
+            self.params.files = self.graph["files"] = files
         self._watched: dict[str, set[str]] = {}
         batch.add(self, PipelineExecution)
 
@@ -74,10 +77,38 @@ class Pipeline(Job):
         request = super().request(params, new=new)
         try:
             # A worker makes the members. This refuses at once what it would fail on.
-            growth.grow(self.plan, Ledger(), Surroundings(self), None, ROOT, "", request.params.values)
+            grown = growth.grow(self.plan, Ledger(), Surroundings(self), None, ROOT, "", request.params.values)
         except Fault as fault:
             raise InvalidParameters(f"Pipeline {self.name!r}: {fault}") from fault.__cause__
+        self._check_ignores()
+        if self.params.model is None:
+            self._check_spelling(grown.nodes)
         return request
+
+    def _check_ignores(self) -> None:
+        """Not at definition, since the dependency may come from a pipeline that is yet to be put around this one."""
+        plans = [job.plan for job in self.batch.jobs.values() if isinstance(job, Pipeline)]
+        known = {need["name"] for plan in plans for spec in plan.values() for need in spec["needs"]}
+        for key, spec in self.plan.items():
+            for name in (each for each in spec["ignore"] if each not in known):
+                raise growth.UnresolvedDependency(
+                    f"Pipeline {self.name!r}: {key!r} ignores {name!r}, but no pipeline has a dependency of that "
+                    f"name.{suggest(name, known)} Correct it, or leave it out."
+                )
+
+    def _check_spelling(self, nodes: list[Node]) -> None:
+        """With no model to refuse it, a misspelt parameter would leave a job with its default in silence."""
+        models = {key: job.params for key, job in self.code.jobs.items()}
+        taken = {name for model in models.values() for name in model.fields}
+        defaulted = {
+            name for node in nodes if node.key in models for name in models[node.key].fields.keys() - node.params
+        }
+        for name in nodes[0].params.keys() - taken:
+            if hint := suggest(name, defaulted):
+                raise InvalidParameters(
+                    f"Pipeline {self.name!r}: no job declares the parameter {name!r}.{hint} If it is right, put it "
+                    "in the pipeline's params=."
+                )
 
     def watched(self, definition_id: str, plan: Plan) -> set[str]:
         """The names that a stored plan's external dependencies require."""

@@ -1,5 +1,6 @@
 """Exit state profiles: what the ways in which a member can end mean, and how they rank."""
 
+import difflib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
@@ -63,6 +64,10 @@ class Profile:
         """None if the profile has no such state."""
         return self.states[name].kind if name in self.states else None
 
+    def knows(self, name: str) -> bool:
+        """Whether a name that somebody wrote can be taken for a state."""
+        return name in self.states
+
     def highest(self, names: Collection[str]) -> str | None:
         return next((name for name in self.states if name in names), None)
 
@@ -90,6 +95,10 @@ class _OpenProfile(Profile):
 
     def kind(self, name: str) -> Kind:
         return super().kind(name) or "final"
+
+    def knows(self, name: str) -> bool:
+        # Any exit code is a state, but "completed" or "SKIPED" would be a final one that nobody meant.
+        return name in self.states or not difflib.get_close_matches(name.upper(), self.states, cutoff=0.85)
 
     def highest(self, names: Collection[str]) -> str | None:
         reached = [name for name in names if name != SKIPPED]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from batch_celery.pipelines import gates, growth, triggers
+from batch_celery.pipelines import children, gates, growth, triggers
 from batch_celery.pipelines.gates import Gate, Group
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node, count
 from batch_celery.pipelines.plan import Plan
@@ -178,6 +178,10 @@ class Rules:
             if ended not in (None, before):
                 triggers.fire(self, node, "ended", ended)
         elif node.profile.kind(str(node.own_state)) != "final":
+            return
+        elif node.staged:
+            children.release(self, node)
+            self.touch(node)
             return
         elif node.own_final_at is None:
             node.own_final_at = self.world.now

@@ -10,7 +10,7 @@ from typing import Any, cast
 from batch_celery.api.job import Job
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec, limits
-from batch_celery.pipelines import inputs
+from batch_celery.pipelines import children
 from batch_celery.pipelines.compiler import contents_of
 from batch_celery.pipelines.members import Member
 from batch_celery.pipelines.pipeline import Pipeline
@@ -29,16 +29,21 @@ _TAG_LENGTH = 100
 def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag: str | None = None) -> None:
     """Add one of the children that the member lists in `submits`. It takes effect when the step next commits.
 
+    From a step with `database=`, it takes effect when the job has ended in a final state.
     Repeating a submission does nothing. `tag` tells children apart, and is made from `params` by default.
     """
     run, job = current_step()._run, cast(Job, child.job if isinstance(child, Member) else child)
+    if not isinstance(job, Job) or not isinstance(params, Mapping | None):
+        raise InvalidAction(f"submit takes a job or a member, and a dict, but got {child!r:.80} and {params!r:.80}.")
     values = codec.loads(codec.dumps(dict(params or {}), "params", limits.PARAMS_BYTES))
     if contents_of(job) is None and not (isinstance(child, Member) and (child.children or child.submits)):
         job.params.check_names(values)
     label = _tag_of(values) if tag is None else limits.check_name(tag, "The tag of a submission", InvalidAction)
-    work = partial(_post, job, str(child.name), run.unit.instance_id, label, values)
-    repository = run.host.repository
-    if run.transaction.database is repository.main and run.transaction.transactional:
+    repository, transactional = run.host.repository, run.transaction.transactional
+    # No transaction covers two databases. Posted later it could be lost, and acted on now it would outrun the data.
+    staged = transactional and run.transaction.database is not repository.main
+    work = partial(_post, job, str(child.name), run.unit.instance_id, label, values, staged)
+    if transactional and not staged:
         change = Change(repository, run.ctx.connection, can_publish=False)
         work(change)
         change.before_commit()
@@ -46,7 +51,9 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
         repository.transact(work)
 
 
-def _post(job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], change: Change) -> None:
+def _post(
+    job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], staged: bool, change: Change
+) -> None:
     """The pipeline's lock is not taken, since the step might hold it for long. The submission is only tried out."""
     connection = change.connection
     for pipeline_id, pipeline_name in members.holding(connection, instance_id):
@@ -63,9 +70,9 @@ def _post(job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any
                 continue
             rules = Rules(plan, ledger, Surroundings(pipeline, connection, pipeline_id), live=False)
             for notice in earlier:
-                inputs.submitted(rules, ledger.nodes[notice.details.pop("parent")], **notice.details)
-            inputs.submit(rules, parent, keys[0], tag, params)
-            details = {"parent": parent.id, "key": keys[0], "tag": tag, "params": params}
+                children.submitted(rules, ledger.nodes[notice.details.pop("parent")], **notice.details)
+            children.submit(rules, parent, keys[0], tag, params)
+            details = {"parent": parent.id, "key": keys[0], "tag": tag, "params": params, "staged": staged}
             watching.post(change, pipeline_id, Notice(watching.SUBMIT, plan[keys[0]]["name"], instance_id, details))
             return watching.wake(change, pipeline_id)
     raise InvalidAction(

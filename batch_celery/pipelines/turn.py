@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.model import codec
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.status import Status
-from batch_celery.pipelines import inputs, starting, views
+from batch_celery.pipelines import children, inputs, starting, views
 from batch_celery.pipelines.ledger import MemberState
 from batch_celery.pipelines.plan import ROOT, Plan, external_names
-from batch_celery.pipelines.rules import RUNNING, STUCK, Rules
+from batch_celery.pipelines.rules import BUSY, RUNNING, STUCK, Rules
 from batch_celery.pipelines.storage import StoredLedger
 from batch_celery.pipelines.surroundings import Surroundings
 from batch_celery.repository import launching, members, rounds, watching
@@ -21,6 +22,8 @@ from batch_celery.repository.watching import Anchor, Notice
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
+
+log = logging.getLogger("batch_celery")
 
 HALTED = "PipelineHalted"
 """The type of a pipeline's error when members need a rerun or an operator, and nothing else can happen."""
@@ -118,7 +121,7 @@ class Turn:
     def _hear(self, notice: Notice) -> None:
         if notice.kind == watching.SUBMIT:
             details = dict(notice.details)
-            return inputs.submitted(self.rules, self.ledger.nodes[details.pop("parent")], **details)
+            return children.submitted(self.rules, self.ledger.nodes[details.pop("parent")], **details)
         if notice.kind == watching.STATUS:
             for node in self.ledger.nodes.find("instance_id", notice.instance_id):
                 if node.kind == "job":
@@ -134,7 +137,13 @@ class Turn:
         if self.execution.stopping:
             return None if RUNNING in root.census else STOPPED
         if root.census.keys() <= {STUCK}:
-            return Outcome.failed(Failure(HALTED, views.why_halted(self.rules.judge), self._root_cause()))
+            return Outcome.failed(
+                Failure(
+                    HALTED,
+                    f"{views.why_waiting(self.rules.judge)} A restart runs the failed members again.",
+                    self._root_cause(),
+                )
+            )
         return None
 
     def _root_cause(self) -> str | None:
@@ -156,3 +165,6 @@ class Turn:
         elif self.execution.runner is not None:
             # If the process of a waiting `run` dies, this is the unit by which a sweep finds that out.
             watching.add_round(self.change, at, delay=_KEEPALIVE)
+            if BUSY not in root.census:
+                # Whoever called `run` would otherwise see it hang.
+                log.warning("Pipeline %r is waiting. %s", root.name, views.why_waiting(self.rules.judge))

@@ -1,9 +1,12 @@
 """Judging one dependency, and finding the run that an external one means."""
 
-from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from batch_celery.model import codec
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
 from batch_celery.pipelines.plan import NeedSpec, Plan
 from batch_celery.pipelines.world import Candidate, Fault, World
@@ -38,7 +41,9 @@ class Judge:
         if (required.own_final_at is None) if own else (required.state is not MemberState.FINAL):
             if required.state is MemberState.CANCELLED:
                 return DependencyState.CANCELLED, "it was cancelled"
-            return DependencyState.OPEN, None
+            # Outside, nothing else shows that it needs help.
+            ended = required.own_state if need.external and not required.open_children else None
+            return DependencyState.OPEN, ended and f"it has ended {ended} and is not final"
         state = required.own_state if own else required.exit_state
         if not self._allows(need, "when", required, state):
             return DependencyState.FAILED, f"it ended {state}, but the condition said no"
@@ -66,16 +71,17 @@ class Judge:
         return self._verdict(need, found.node)
 
     def _latest(self, need: Need) -> Candidate | None:
-        spec, params = self.spec(need), self.ledger.nodes[need.member_id].params
+        spec, params = self.spec(need), self.world.typed(self.ledger.nodes[need.member_id])
         if missing := [name for name in spec["same"] if name not in params]:
             raise Fault(f"It needs the same {missing[0]!r} as {need.target!r}, but has no such parameter itself.")
         since = None if spec["within"] is None else self.world.now - timedelta(seconds=spec["within"])
-        for candidate in self.world.candidates(spec, since):
+        for candidate in self.world.candidates(spec, since, [params[name] for name in spec["same"]]):
             node = candidate.node
             final_at = node.own_final_at if spec["wait"] == "job_final" and node.kind == "job" else node.closed_at
             if since is not None and final_at is not None and final_at < since:
                 continue
-            alike = all(_same(params, node.params, name) for name in spec["same"])
+            theirs = self.world.typed(node)
+            alike = all(name in theirs and _same(params[name], theirs[name]) for name in spec["same"])
             if alike and self._allows(need, "where", node, node.exit_state):
                 return candidate
         return None
@@ -89,6 +95,11 @@ def _selects(spec: NeedSpec, required: Node, state: str | None) -> bool:
     return (state == required.profile.unreachable) == (spec["select"] == "unreachable")
 
 
-def _same(mine: Mapping[str, Any], theirs: Mapping[str, Any], name: str) -> bool:
+def _same(one: Any, other: Any) -> bool:
     # A job with no model for its parameters has a day as the text that was typed, and one with a model has a date.
-    return name in theirs and (mine[name] == theirs[name] or str(mine[name]) == str(theirs[name]))
+    if isinstance(other, str):
+        one, other = other, one
+    if isinstance(one, str) and not isinstance(other, str):
+        with suppress(ValidationError):
+            one = TypeAdapter(type(other)).validate_python(one)
+    return codec.canonical({"": one}) == codec.canonical({"": other})

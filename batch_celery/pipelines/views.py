@@ -14,10 +14,10 @@ from batch_celery.pipelines import gates
 from batch_celery.pipelines.gates import Gate
 from batch_celery.pipelines.ledger import DependencyState, MemberState, Need, Node
 from batch_celery.pipelines.plan import NeedSpec
-from batch_celery.pipelines.rules import STUCK
 from batch_celery.pipelines.verdicts import Judge
 
 _SETTLED = (DependencyState.FULFILLED, DependencyState.DROPPED)
+_TROUBLED = (DependencyState.OPEN, DependencyState.FAILED, DependencyState.CANCELLED, DependencyState.BROKEN)
 _SHOWN = 5
 
 
@@ -119,13 +119,14 @@ def waiting_for(judge: Judge, node: Node) -> Iterator[str]:
                 yield from (text + suffix for text in ([", or ".join(texts)] if group.any else texts))
 
 
-def why_halted(judge: Judge) -> str:
+def why_waiting(judge: Judge) -> str:
+    """For a pipeline with no job running."""
     ledger = judge.ledger
     nodes = list(ledger.subtree(ledger.root))
-    stuck = [node for node in nodes if STUCK in node.activities] or [node for node in nodes if not node.passed]
+    stuck = [node for node in nodes if node.activities] or [node for node in nodes if not node.passed]
     told = [sentence for node in stuck[:_SHOWN] for sentence in islice(sentences(judge, node), _SHOWN)]
     more = [f"So do {len(stuck) - _SHOWN} more members."] if len(stuck) > _SHOWN else []
-    return " ".join([*told, *more, "A restart runs the failed members again."])
+    return " ".join([*told, *more])
 
 
 def sentences(judge: Judge, node: Node) -> Iterator[str]:
@@ -175,7 +176,7 @@ def _describe(judge: Judge, need: Need) -> str:
     text = f"{subject} to {wanted(spec)}"
     if need.found is None and need.external and spec["within"] is not None:
         text += f", no more than {timedelta(seconds=spec['within'])} earlier"
-    if need.state in (DependencyState.FAILED, DependencyState.CANCELLED, DependencyState.BROKEN):
+    if need.state in _TROUBLED and need.reason:
         return f"{text}, but {need.reason}"
     if need.state is DependencyState.DEFERRED:
         return f"{text}; " + ("there is none yet" if need.external else "it has not been submitted yet")

@@ -56,10 +56,13 @@ class World(Protocol):
     def params(self, key: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
         """The parameters of a new member. Raises Fault."""
 
+    def typed(self, node: Node) -> dict[str, Any]:
+        """A member's parameters, with the types and defaults that its job gives them."""
+
     def ask(self, key: tuple[str, ...], subject: Node, exit_state: str | None, asker: Node) -> bool:
         """Call a condition. Raises Fault."""
 
-    def candidates(self, need: NeedSpec, since: datetime | None) -> Iterable[Candidate]:
-        """The latest submitted first. Some may have become final before `since`."""
+    def candidates(self, need: NeedSpec, since: datetime | None, same: Iterable[Any]) -> Iterable[Candidate]:
+        """The latest submitted first. Some may have become final before `since`, or lack the values in `same`."""
 
     def keep(self, candidate: Candidate) -> None: ...

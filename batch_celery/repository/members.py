@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import count
 from typing import Any
 
 import sqlalchemy as sa
@@ -119,16 +118,22 @@ def roots_under(root_id: int) -> sa.Select[Any]:
     return sa.select(roots.union(below.correlate(None)).c.id)
 
 
-def elsewhere(connection: sa.Connection, name: str, pipeline_id: int, since: datetime | None) -> Iterator[Row]:
+def elsewhere(
+    connection: sa.Connection, name: str, pipeline_id: int, since: datetime | None, texts: Collection[str]
+) -> Iterator[Row]:
     """Runs of `name` outside a pipeline, the latest submitted first, without those that closed before `since`.
 
-    A row with `details` is another pipeline's member. The others are instances of a job that was launched on its own.
+    Each has all of `texts` somewhere in its parameters. A row with `details` is another pipeline's member. The others
+    are instances of a job that was launched on its own, or that went on after its member was cancelled.
     """
     theirs = sa.select(members).where(
         members.c.definition == name, members.c.pipeline_id != pipeline_id, members.c.state != CANCELLED
     )
     first, later = executions.alias(), executions.alias()
     last = executions.c
+    outlived = sa.and_(
+        members.c.state == CANCELLED, sa.or_(last.ended_at.is_(None), last.ended_at > members.c.closed_at)
+    )
     alone = (
         sa.select(
             last.id, last.instance_id, last.status, last.exit_code, last.params, last.ended_at, first.c.created_at
@@ -139,9 +144,11 @@ def elsewhere(connection: sa.Connection, name: str, pipeline_id: int, since: dat
             last.instance_id != pipeline_id,
             last.status != Status.ABANDONED.value,
             ~sa.exists().where(later.c.instance_id == last.instance_id, later.c.number > last.number),
-            ~sa.exists().where(members.c.instance_id == last.instance_id, members.c.definition == name),
+            ~sa.exists().where(members.c.instance_id == last.instance_id, members.c.definition == name, ~outlived),
         )
     )
+    for text in texts:
+        theirs, alone = theirs.where(members.c.details.contains(text)), alone.where(last.params.contains(text))
     if since is not None:
         theirs = theirs.where(sa.or_(members.c.closed_at.is_(None), members.c.closed_at >= since))
         alone = alone.where(sa.or_(last.status != Status.COMPLETED.value, last.ended_at >= since))
@@ -153,8 +160,11 @@ def elsewhere(connection: sa.Connection, name: str, pipeline_id: int, since: dat
 
 
 def _pages(connection: sa.Connection, query: sa.Select[Any]) -> Iterator[Row]:
-    for offset in count(0, _PAGE):
-        rows: Any = connection.execute(query.limit(_PAGE).offset(offset)).mappings().all()
+    """Each page is twice the last, since the database passes over all the earlier rows to find it."""
+    offset, size = 0, _PAGE
+    while True:
+        rows: Any = connection.execute(query.limit(size).offset(offset)).mappings().all()
         yield from rows
-        if len(rows) < _PAGE:
+        if len(rows) < size:
             return
+        offset, size = offset + size, size * 2

@@ -46,6 +46,10 @@ def find_instance(connection: sa.Connection, job_name: str, key: str) -> int | N
     return None if found is None else int(found)
 
 
+def find_execution(connection: sa.Connection, execution_id: int) -> sa.Row[Any] | None:
+    return connection.execute(sa.select(executions).filter_by(id=execution_id)).first()
+
+
 def instance_of(connection: sa.Connection, execution_id: int) -> tuple[int, int]:
     """The instance of an execution, and the execution's number in it."""
     row = connection.execute(sa.select(executions.c.instance_id, executions.c.number).filter_by(id=execution_id)).one()

@@ -24,6 +24,10 @@ MISTAKES = {
     "only for a job that ends in a restartable": lambda n, a, b: [Member(a, triggers=[Rerun(on="SUCCESS", limit=1)])],
     "from 1 to 100": lambda n, a, b: [Member(a, triggers=[Submit(b, limit=101)])],
     "needs a final state": lambda n, a, b: [Member(a, profile=Profile(State("BAD", "restartable")))],
+    "to end 'completed', but its profile has": lambda n, a, b: [Member(b, after=External(a, states="completed"))],
+    "state or parameter must be printable text": lambda n, a, b: [Member(b, after=External(a, same=5))],
+    "takes a Profile": lambda n, a, b: [Member(a, profile="strict")],
+    "shared=True and submits=": lambda n, a, b: [Member(a, shared=True, submits=[b])],
     "A member is a job or a pipeline": lambda n, a, b: ["A"],
 }
 

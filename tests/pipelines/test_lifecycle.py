@@ -57,7 +57,7 @@ def test_with_no_profile_exit_codes_are_final_and_skipped_is_unreachable(night):
     assert (run.status, run.exit_code) == ("COMPLETED", "WARNING")
 
 
-def test_run_waits_for_the_delay_of_a_rerun_and_for_an_external_run(sqlite_batch):
+def test_run_waits_for_the_delay_of_a_rerun_and_for_an_external_run(sqlite_batch, caplog):
     batch, log = sqlite_batch, []
     a, b, x = logging_job(batch, "A", log, failures=1), logging_job(batch, "B", log), logging_job(batch, "X", log)
     pipeline = Pipeline(
@@ -68,6 +68,7 @@ def test_run_waits_for_the_delay_of_a_rerun_and_for_an_external_run(sqlite_batch
     try:
         [run] = wait_until(lambda: batch.executions("P"))
         wait_until(lambda: run.obstacles == ["B waits for a run of X to finish; there is none yet."])
+        wait_until(lambda: "Pipeline 'P' is waiting. B waits for a run of X to finish" in caplog.text)
     finally:
         x.run()
         thread.join()

@@ -1,0 +1,47 @@
+"""Adding the children that steps submit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import InvalidAction
+from batch_celery.pipelines.growth import UnresolvedDependency
+from batch_celery.pipelines.ledger import Node
+from batch_celery.pipelines.plan import path_of
+from batch_celery.pipelines.world import Fault
+
+if TYPE_CHECKING:
+    from batch_celery.pipelines.rules import Rules
+
+
+def submit(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any]) -> None:
+    """Add a dynamic child, unless it is there already."""
+    path = path_of(parent.path, rules.plan[key]["name"]) + (f"[{tag}]" if tag else "")
+    if (known := rules.ledger.at(path)) is not None:
+        if any(known.params.get(name) != value for name, value in params.items()):
+            raise InvalidAction(f"{path!r} was already submitted, with other parameters. Give each child its own tag.")
+    elif parent.state.is_closed or parent.cancelling:
+        raise InvalidAction(f"{parent.label!r} is final or was cancelled, so it takes no more children.")
+    else:
+        rules.add(parent, key, path, params)
+
+
+def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any], staged: bool = False) -> None:
+    """A step has committed a submission. It was checked then, but the pipeline may have moved on since."""
+    if staged and parent.own_final_at is None:
+        parent.staged.append({"key": key, "tag": tag, "params": dict(params)})
+        return
+    try:
+        submit(rules, parent, key, tag, params)
+    except (Fault, InvalidAction, UnresolvedDependency) as error:
+        if not parent.state.is_closed and not parent.cancelling:
+            problem = f"It could not submit {rules.plan[key]['name']!r}. {error}"
+            parent.unsent.append({"key": key, "tag": tag, "params": dict(params), "error": problem})
+            rules.fail(parent, problem)
+
+
+def release(rules: Rules, parent: Node) -> None:
+    staged, parent.staged = parent.staged, []
+    for each in staged:
+        submitted(rules, parent, **each)
