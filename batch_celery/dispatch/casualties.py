@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
+from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model.results import Outcome
 from batch_celery.repository import recovery
 from batch_celery.repository.store import Repository
@@ -26,11 +26,12 @@ class Casualties:
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
-        self._queue: deque[Casualty] = deque()
+        self._queue: list[Casualty] = []
         self._suspects: dict[str, set[int]] = {}
 
     def report(self, casualty: Casualty) -> None:
-        self._queue.append(casualty)
+        if casualty not in self._queue:
+            self._queue.append(casualty)
 
     def watch(self, source: str, node_id: str, pids: set[int]) -> None:
         """Notice dead pool processes without Celery, which takes seconds, and never does while its broker is down."""
@@ -42,12 +43,21 @@ class Casualties:
 
     def settle(self) -> None:
         """In order, so that a termination or a time limit is not taken for the death that follows it."""
-        while self._queue:
-            casualty = self._queue[0]
+        trouble = None
+        for casualty in self._queue.copy():
             settle = partial(recovery.settle, which=casualty.which, reason=casualty.reason, outcome=casualty.outcome)
-            for unit in self.repository.transact(settle, wait=False):
+            try:
+                settled = self.repository.transact(settle, wait=False)
+            except RepositoryUnavailable:
+                raise
+            except Exception as error:
+                trouble = error  # It may never go away, so the units of other jobs do not wait for it.
+                continue
+            for unit in settled:
                 log.warning("%s was cut off: %s.", unit, casualty.reason)
-            self._queue.popleft()
+            self._queue.remove(casualty)
+        if trouble is not None:
+            raise trouble
 
 
 def _is_dead(pid: int) -> bool:

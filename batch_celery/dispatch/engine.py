@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from celery import Celery, bootsteps
+from celery.exceptions import SoftTimeLimitExceeded
 
 from batch_celery.dispatch import config, internals, messages, tasks
 from batch_celery.dispatch.link import Link
@@ -14,10 +15,12 @@ from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.errors import BatchError
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.repository import engines
 from batch_celery.repository.store import Repository
 from batch_celery.repository.units import Offer
 
 internals.register_transport(config.SCHEME, "batch_celery.dispatch.transport:Transport")
+engines.interruptions.add(SoftTimeLimitExceeded)
 
 
 class Engine:

@@ -64,13 +64,10 @@ class Streak:
         try:
             result = trace(task_id, args, {}, request)
             while (summary := internals.success_of(result)) and (headers := self._claim_next()):
-                assert self.claimed is not None
-                unit, ended_id, task_id = self.claimed[0], task_id, headers["id"]
-                args = messages.pointer(self.engine.repository.id, unit.offer._replace(attempt=unit.attempt - 1))
-                self._pass_baton(task=[task_id, headers["shadow"], headers["argsrepr"], args])
+                ended_id, task_id, args = task_id, headers["id"], headers["args"]
                 if self.permit.sends_events:
                     self.engine.publisher.announce(self.hostname, ended_id, summary, headers)
-                result = trace(task_id, args, {}, request | headers | {"args": args})
+                result = trace(task_id, args, {}, request | headers)
             return result
         finally:
             current.reset(token)
@@ -91,12 +88,19 @@ class Streak:
         owner = Owner(self.reach.node_id, self.hostname, task_id)
         try:
             self.claimed = runner.claim_next(self.engine.repository, owner, self.reach, kept, last)
+            if self.claimed is None:
+                return None
+            # Inside the try: until the baton is passed, the main process would blame an error on the finished task.
+            unit = self.claimed[0]
+            headers = messages.taken_headers(unit.offer, task_id)
+            args = messages.pointer(self.engine.repository.id, unit.offer._replace(attempt=unit.attempt - 1))
+            self._pass_baton(task=[task_id, headers["shadow"], headers["argsrepr"], args])
         except Exception as error:
             # The finished task has still succeeded. The claim may have gone through, so the main process must look.
             log.warning("Could not take the next unit: %s", describe(error))
             self._pass_baton(doubtful=task_id)
             return None
-        return self.claimed and messages.taken_headers(self.claimed[0].offer, task_id)
+        return headers | {"args": args}
 
 
 _reach = lru_cache(maxsize=4)(Reach)  # A Reach caches its statements.

@@ -62,7 +62,9 @@ _CLAIMED_BY_ID = _CLAIMED.where(_BY_ID)
 _COMMIT = (
     units.update()
     .where(queueing.UNCHANGED)
-    .values({column: units.c[column] + sa.bindparam(name) for name, column in COUNT_COLUMNS.items()} | {"stalls": 0})
+    .values({column: units.c[column] + sa.bindparam(name) for name, column in COUNT_COLUMNS.items()})
+    # A commit that holds no chunk or call, such as a writer's finish, is one that every successor can make again.
+    .values(stalls=sa.case((sa.bindparam("advances", type_=sa.Boolean), 0), else_=units.c.stalls))
 )
 _COMMIT_RETURNING = _COMMIT.returning(_STOP_ASKED)
 _STATUS = sa.select(executions.c.status).where(executions.c.id == sa.bindparam("execution"))
@@ -144,16 +146,18 @@ def _read_claim(
 def commit(change: Change, unit: Unit, work: Commit) -> bool:
     """Store a checkpoint behind the fence, and return whether the job is stopping."""
     connection = change.connection
-    if work.skipped:
-        _store_skips(change, unit, work)
     values = {name: getattr(work.counts, name) for name in COUNT_COLUMNS} | queueing.fence(unit)
-    values |= {"checkpoint": work.checkpoint, "progress": work.progress}
+    values |= {"checkpoint": work.checkpoint, "progress": work.progress, "advances": work.counts.commits > 0}
     if change.repository.main.is_postgresql:
         if (stopping_now := connection.scalar(_COMMIT_RETURNING, values)) is None:
             raise queueing.superseded(unit)
-        return bool(stopping_now)
-    queueing.update_fenced(change, unit, _COMMIT, **values)
-    return stop_asked(change.repository, connection, unit.execution_id)
+    else:
+        queueing.update_fenced(change, unit, _COMMIT, **values)
+        stopping_now = stop_asked(change.repository, connection, unit.execution_id)
+    # Last, since this may lock the partition's step, and everyone else locks the partition first.
+    if work.skipped:
+        _store_skips(change, unit, work)
+    return bool(stopping_now)
 
 
 def _store_skips(change: Change, unit: Unit, work: Commit) -> None:

@@ -76,5 +76,5 @@ def _as_child_of(parent: Locked, request: Launch) -> Launch:
 
 
 def _wait(execution: Locked, step: Unit, **values: int) -> Unit:
-    queueing.update_fenced(execution.change, step, phase=WAITING, **values)
+    queueing.update_fenced(execution.change, step, phase=WAITING, stalls=0, **values)
     return replace(step, phase=WAITING)

@@ -21,6 +21,9 @@ from batch_celery.repository.faults import is_contention
 owner: ContextVar[str | None] = ContextVar("batch_owner", default=None)
 """The node that this thread works for. Its connections carry the id, so that they can be ended if it is removed."""
 
+interruptions: set[type[BaseException]] = set()
+"""The errors that a signal handler may raise at any line. SQLAlchemy knows only of those that are not an Exception."""
+
 _DRIVERS = {
     "sqlite": ("pysqlite", None),
     "postgresql": ("psycopg", "postgres"),
@@ -78,6 +81,7 @@ def create_engine(url: sa.URL) -> sa.Engine:
     if backend != "sqlite":
         sa.event.listen(engine, "checkout", lambda raw, record, _: _check_out(backend, raw, record.info))
         sa.event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
+        sa.event.listen(engine, "handle_error", _drop_if_interrupted)
     forking.watch(engine)
     return engine
 
@@ -143,6 +147,12 @@ def _set_up_mysql(raw: Any, _: Any) -> None:
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         # The default of 50 s could run out before a frozen owner is evicted.
         cursor.execute("SET SESSION innodb_lock_wait_timeout = 3600")
+
+
+def _drop_if_interrupted(context: sa.engine.ExceptionContext) -> None:
+    # The statement's answer may be unread, and PyMySQL would give it to the next one, fence checks included.
+    if type(context.original_exception) in interruptions:
+        context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
 
 
 def _check_out(backend: str, raw: Any, info: dict[str, Any]) -> None:

@@ -54,8 +54,12 @@ class Fence:
                 with self.database.connect() as connection:
                     upsert(connection, checkpoints, {"step_key": self.step_key}, mine)
                     lower = checkpoints.c.fence <= self.height
-                    self._check(connection.execute(checkpoints.update().where(row, lower).values(mine)))
-                    return connection.scalar(sa.select(checkpoints.c.last_commit).where(row))
+                    connection.execute(checkpoints.update().where(row, lower).values(mine))
+                    found = connection.execute(sa.select(checkpoints).where(row)).first()
+                # The owner of the step's earlier stage may only now have got round to removing the row.
+                if found is not None:
+                    self._check(found.fence == self.height)
+                    return found.last_commit
             except DBAPIError as error:
                 if not is_contention(error):
                     raise
@@ -63,13 +67,13 @@ class Fence:
     def record(self, connection: sa.Connection, commit: Any | None) -> None:
         """Pass the fence in the step's own transaction, and store `commit` with it."""
         update = checkpoints.update().filter_by(step_key=self.step_key, fence=self.height).values(updated_at=now())
-        self._check(connection.execute(update if commit is None else update.values(last_commit=commit)))
+        self._check(connection.execute(update if commit is None else update.values(last_commit=commit)).rowcount == 1)
 
     def remove(self) -> None:
         """Once the repository has the work's end, its own fence is enough. A row that stays behind does no harm."""
         with suppress(RepositoryUnavailable, DBAPIError), self.database.connect() as connection:
             connection.execute(checkpoints.delete().filter_by(step_key=self.step_key, fence=self.height))
 
-    def _check(self, result: sa.CursorResult[Any]) -> None:
-        if result.rowcount != 1:
+    def _check(self, is_ours: bool) -> None:
+        if not is_ours:
             raise Superseded(f"A later owner has taken over this step in {self.database}.")

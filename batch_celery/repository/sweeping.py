@@ -8,7 +8,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.errors import Superseded
+from batch_celery.errors import RepositoryUnavailable, Superseded
+from batch_celery.model.results import describe
 from batch_celery.model.settings import DATABASE, LOCAL
 from batch_celery.repository import engines, nodes, recovery, stopping
 from batch_celery.repository.faults import Busy
@@ -122,6 +123,12 @@ class Sweep:
         try:
             self.repository.transact(lose, wait=False)
         except (Busy, Superseded):
+            return False
+        except RepositoryUnavailable:
+            raise
+        except Exception as error:
+            # Every node meets this unit in every sweep, so raising would end recovery for the whole cluster.
+            log.error("%s lost its owner, and cannot be recovered: %s", unit, describe(error))
             return False
         log.warning("%s lost its owner: %s.", unit, reason)
         return True

@@ -15,6 +15,7 @@ from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.results import STOPPED, Counts, SkippedItem
 from batch_celery.model.settings import LOCAL
+from batch_celery.model.status import Status
 from batch_celery.model.steps import Step, Tasklet
 from batch_celery.repository import claims, eviction, external, shortcuts
 from batch_celery.repository.claims import Commit
@@ -49,6 +50,10 @@ class Run:
         self.ctx = StepContext(self, params)
         self.step: Step | None = None
         self.kept: Offer | None = None
+        self.is_misplaced = False
+        """The step has a database of its own, but `transaction` is still on the repository's."""
+        self.in_doubt = False
+        """The step's own database may hold a commit that the repository does not."""
         self._outer: Step | None = None
         self._saved = unit.checkpoint
         self._fence: external.Fence | None = None
@@ -65,10 +70,12 @@ class Run:
         repository = self.host.repository
         database = repository.main
         if step.database is not None:
+            self.is_misplaced = True
             url = step.database(self.ctx) if callable(step.database) else step.database
             database = self._reach(url)
         self.transaction.close()
         self.transaction = StepTransaction(database, step.name, transactional=transactional)
+        self.is_misplaced = False
         if database is repository.main:
             return None
         self._fence = external.Fence(database, self.ctx.step_key, self.ctx.fence)
@@ -133,9 +140,7 @@ class Run:
     def conclude(self, conclusion: Conclusion, *, save: bool = True) -> None:
         """End the claim. Without `save` the stored checkpoint stays as it is, whatever this process believes."""
         work = Commit(self._dump()) if save and not isinstance(conclusion, HandOver) else None
-        finished = not isinstance(conclusion, End) or (
-            conclusion.outcome.error is None and conclusion.outcome != STOPPED
-        )
+        finished = not isinstance(conclusion, End) or conclusion.outcome.status is Status.COMPLETED
         if not (work and finished and self._end_at_once(conclusion, work)):
             self._transact(
                 lambda change: conclusion.apply(change, self, work, self.checkpoint),
@@ -191,7 +196,9 @@ class Run:
                 change = Change(repository, connection, wants=wants)
                 result = store(change)
                 change.before_commit()
+                self.in_doubt = work is not None
                 self.transaction.commit()
+            self.in_doubt = False
         self.kept = change.kept
         change.after_commit()
         return result

@@ -2,13 +2,20 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from sqlalchemy.exc import DBAPIError
 
-from batch_celery.errors import DefinitionError, InvalidParameters, RepositoryUnavailable, StepError, Superseded
+from batch_celery.errors import (
+    DefinitionError,
+    InvalidParameters,
+    NotFound,
+    RepositoryUnavailable,
+    StepError,
+    Superseded,
+)
 from batch_celery.model.flows import FlowStep, JobStep
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.jobs import JobDefinition
@@ -74,6 +81,9 @@ def run_claimed(host: Host, unit: Unit, stop_asked: bool) -> Report:
             return _run(host, unit, stop_asked)
         except Superseded as error:
             log.warning("%s", error)
+            # If only the step's own database said so, the unit is still ours, and nobody else would ever move it.
+            with suppress(Superseded, NotFound):
+                host.repository.transact(partial(recovery.lose, unit=unit, reason=str(error).rstrip(".")))
             return Report(unit, "superseded", Counts())
 
 
@@ -109,6 +119,12 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
             log.warning("%s was cut off from its database: %s", unit, describe(error))
             reason = f"its transaction was lost ({describe(error).partition(chr(10))[0].rstrip('.')})"
             host.repository.transact(partial(recovery.lose, unit=unit, reason=reason))
+            return Report(unit, "lost", run.counts)
+        if run.in_doubt and not isinstance(error, DBAPIError):
+            # As with a hard time limit, the next owner looks at what was committed before the step may fail.
+            run.transaction.close()
+            cut_off = partial(recovery.cut_off, unit=unit, outcome=_failure(unit, error), reason=describe(error))
+            host.repository.transact(cut_off)
             return Report(unit, "lost", run.counts)
         conclusion = _fail(run, error)
     finally:
@@ -215,9 +231,15 @@ def _is_loss(run: Run, error: BaseException) -> bool:
     return run.unit.transferable and isinstance(error, DBAPIError) and is_contention(error)
 
 
+def _failure(unit: Unit, error: BaseException) -> Outcome:
+    # A second error must not open the transitions that a loss has closed.
+    lost = bool(unit.verdict and unit.verdict.error and unit.verdict.error.lost)
+    return Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=lost))
+
+
 def _fail(run: Run, error: BaseException) -> End:
     unit = run.unit
-    outcome = Outcome.failed(Failure.of(error, unit.step_name, unit.partition_name))
+    outcome = _failure(unit, error)
     assert outcome.error is not None
     log.error("%s failed: %s", unit, outcome.error)
     try:
@@ -226,12 +248,13 @@ def _fail(run: Run, error: BaseException) -> End:
                 hook(run.ctx, error)
         # If an after_step hook is what failed, the others have already heard of the step's end.
         conclusion = End(outcome if run.piece == "end" else _after_step(run, outcome))
+        if run.is_misplaced:
+            run.roll_back()
         run.conclude(conclusion, save=False)
     except Exception as second:
         run.roll_back()
-        if isinstance(second, Superseded):
-            raise
-        if not is_disconnect(second):
+        # The fence in the step's own database may never have been raised, so the repository's decides, below.
+        if not (is_disconnect(second) or isinstance(second, Superseded)):
             log.error("While %s was failing, this happened too: %s", unit, describe(second))
         run.transaction.close()
         conclusion = End(outcome)

@@ -33,6 +33,22 @@ def test_a_time_limit_between_the_two_commits_loses_no_count(make_cluster):
     cluster.completes(execution.restart(), rows=30)
 
 
+def test_a_soft_time_limit_between_the_two_commits_disowns_no_write(make_cluster):
+    cluster = make_cluster("sqlite", data="sqlite")
+    cluster.start()
+
+    def runs_out_of_time(job, place):
+        trap, execution = cluster.trap(place), cluster.launch(job)
+        os.kill(trap.wait(), signal.SIGUSR1)  # what the pool sends when the time is up
+        return execution.wait(60)
+
+    routed, chunks = runs_out_of_time("routed", "second commit of a"), runs_out_of_time("load", "second commit of 10")
+
+    assert (routed.status, cluster.notes()) == ("COMPLETED", ["a", "b"])
+    assert (cluster.ends(chunks, "FAILED").error.type, chunks.counts.written) == ("SoftTimeLimitExceeded", 20)
+    cluster.completes(chunks.restart())
+
+
 @pytest.mark.parametrize(("broker", "limit"), [(None, "task_soft_time_limit"), ("redis", "task_time_limit")])
 def test_long_steps_yield_before_the_apps_time_limit(make_cluster, broker, limit):
     cluster = make_cluster("postgresql", broker, conf={limit: 4})
