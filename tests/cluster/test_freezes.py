@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.intervals import EARLY_REMOVAL
 from tests.support.waiting import wait_until
 
 
@@ -23,7 +24,7 @@ def thaw(cluster, worker, trap):
     ],
 )
 def test_a_frozen_owner_blocks_no_takeover_and_commits_nothing_afterwards(make_cluster, database, broker, place):
-    cluster = make_cluster(database, broker, transferable=True)
+    cluster = make_cluster(database, broker, conf=EARLY_REMOVAL, transferable=True)
     cluster.start_many(2)
     trap = cluster.trap(place)
     execution = cluster.launch("load", tally=True)
@@ -92,7 +93,7 @@ def test_a_node_that_is_heard_again_before_its_removal_keeps_its_work(make_clust
 
 
 def test_a_node_that_freezes_again_after_rejoining_is_evicted_again(make_cluster):
-    cluster = make_cluster(transferable=True)
+    cluster = make_cluster(conf=EARLY_REMOVAL, transferable=True)
     cluster.start_many(2)
     first = cluster.trap("before a")
     execution = cluster.launch("note", tally=True)
@@ -112,7 +113,7 @@ def test_a_node_that_freezes_again_after_rejoining_is_evicted_again(make_cluster
 
 
 def test_a_node_that_may_not_end_a_frozen_owners_connections_says_so_and_still_takes_over(make_cluster):
-    cluster = make_cluster(transferable=True)
+    cluster = make_cluster(conf=EARLY_REMOVAL, transferable=True)
     frozen, trap = cluster.start(), cluster.trap("write 30")
     execution, role = cluster.launch("load"), cluster.db.url.database
     with cluster.db.begin() as connection:

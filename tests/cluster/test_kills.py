@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from batch_celery import AlreadyRunning
+from tests.cluster.intervals import EARLY_REMOVAL
 from tests.support.waiting import wait_until
 
 
@@ -112,7 +113,7 @@ def test_a_lost_step_takes_no_transition_but_a_fail(make_cluster):
 
 def test_a_job_survives_a_death_in_the_partitioner_a_partition_the_aggregation_and_the_next_step(make_cluster):
     cluster = make_cluster("postgresql", "redis", transferable=True)
-    cluster.start(concurrency=4)
+    cluster.start(concurrency=6)
     kill_them = cluster.kill_at("plan", "first commit of plan", "write 30", "aggregate", "after")
     execution = cluster.launch("spread", partitions=10)
 
@@ -178,7 +179,7 @@ def test_a_launcher_that_dies_before_it_publishes_still_gets_its_job_run(make_cl
 
 @pytest.mark.parametrize("database", ["postgresql", "mysql", "sqlite"])
 def test_a_killed_job_run_is_restarted_by_running_it_again(make_cluster, database):
-    cluster = make_cluster(database, transferable=True)
+    cluster = make_cluster(database, conf=EARLY_REMOVAL, transferable=True)
     job, trap = cluster.batch.jobs["load"], cluster.trap("process 30")
     runner = cluster.client("run", "load")
     trap.wait()

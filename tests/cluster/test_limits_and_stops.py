@@ -11,7 +11,7 @@ from tests.support.waiting import wait_until
 @pytest.mark.parametrize(("broker", "limit"), [("redis", "time_limit"), (None, "soft_time_limit")])
 def test_a_steps_own_time_limit_fails_it_and_is_no_takeover(make_cluster, broker, limit):
     cluster = make_cluster("postgresql", broker, transferable=True, **{limit: 3})
-    cluster.start()
+    cluster.start(concurrency=2)  # Celery takes seconds to replace a process
     cluster.trap("write 10")
 
     execution = cluster.ends(cluster.launch("load", rows=20), "FAILED")
@@ -24,7 +24,7 @@ def test_a_steps_own_time_limit_fails_it_and_is_no_takeover(make_cluster, broker
 
 def test_a_time_limit_between_the_two_commits_loses_no_count(make_cluster):
     cluster = make_cluster("sqlite", data="postgresql", time_limit=3)
-    cluster.start()
+    cluster.start(concurrency=2)  # Celery takes seconds to replace a process
     cluster.trap("second commit of 10")
 
     execution = cluster.ends(cluster.launch("load", rows=30), "FAILED")
@@ -81,7 +81,7 @@ def test_a_tasklet_that_cannot_yield_fails_at_the_apps_time_limit(make_cluster):
 )
 def test_terminate_stops_the_job_and_is_no_takeover(make_cluster, database, broker, signum):
     cluster = make_cluster(database, broker, transferable=True)
-    cluster.start()
+    cluster.start(concurrency=2)  # Celery takes seconds to replace a process
     trap, execution = cluster.trap("write 30"), cluster.launch("load")
     trap.wait()
 
@@ -129,7 +129,7 @@ def test_stop_reaches_running_and_queued_partitions(make_cluster):
 @pytest.mark.parametrize("data", [None, "sqlite"])
 def test_a_job_that_is_stopped_while_its_owner_dies_ends_stopped(make_cluster, data):
     cluster = make_cluster(data=data, transferable=True)
-    cluster.start()
+    cluster.start(concurrency=2)  # Celery takes seconds to replace a process
     trap, execution = cluster.trap("second commit of 30" if data else "write 40"), cluster.launch("load")
     pid = trap.wait()
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 import sqlalchemy as sa
 
+from tests.cluster.intervals import EARLY_REMOVAL
 from tests.support.waiting import wait_until
 
 PAIRS = [("postgresql", "mysql"), ("mysql", "sqlite"), ("sqlite", "postgresql")]
@@ -14,7 +15,7 @@ PAIRS = [("postgresql", "mysql"), ("mysql", "sqlite"), ("sqlite", "postgresql")]
 @pytest.mark.parametrize(("repository", "data"), PAIRS)
 def test_a_kill_before_or_between_the_commits_repeats_nothing(make_cluster, repository, data):
     cluster = make_cluster(repository, data=data, transferable=True)
-    cluster.start(concurrency=4)
+    cluster.start(concurrency=6)
     places = ["second commit of plan", "first commit of 10", "second commit of 30", "second commit of 90"]
     kill_them = cluster.kill_at(*places, "second commit of after")
     execution = cluster.launch("spread", partitions=2)
@@ -57,7 +58,7 @@ def test_a_lost_step_that_may_not_move_ends_with_what_its_own_database_holds(mak
     ],
 )
 def test_a_frozen_owner_is_shut_out_of_both_databases(make_cluster, repository, data, place):
-    cluster = make_cluster(repository, data=data, transferable=True)
+    cluster = make_cluster(repository, data=data, conf=EARLY_REMOVAL, transferable=True)
     cluster.start_many(2)
     trap = cluster.trap(place)
     execution = cluster.launch("load", tally=True)
@@ -73,7 +74,7 @@ def test_a_frozen_owner_is_shut_out_of_both_databases(make_cluster, repository, 
 
 
 def test_a_frozen_owner_is_evicted_although_every_slot_waits_for_its_lock(make_cluster):
-    cluster = make_cluster("postgresql", data="postgresql", transferable=True)
+    cluster = make_cluster("postgresql", data="postgresql", conf=EARLY_REMOVAL, transferable=True)
     cluster.start_many(2)
     holder, waiter = cluster.trap("write 30"), cluster.trap("process 50")
     execution = cluster.launch("spread", partitions=2, tally=True)
@@ -98,7 +99,7 @@ def test_a_frozen_owner_that_lost_its_session_is_evicted_by_its_successor(make_c
 
 
 def test_an_owner_frozen_while_it_raises_the_fence_holds_no_lock(make_cluster):
-    cluster = make_cluster("postgresql", data="postgresql", transferable=True)
+    cluster = make_cluster("postgresql", data="postgresql", conf=EARLY_REMOVAL, transferable=True)
     cluster.start_many(2)
     trap = cluster.trap("raising the fence")
     execution = cluster.launch("load")

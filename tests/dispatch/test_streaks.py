@@ -79,7 +79,7 @@ def test_inspect_and_terminate_see_the_task_that_is_running_now(start, monitor, 
 
 
 def test_a_process_that_dies_in_a_later_task_loses_only_that_one(start, tmp_path):
-    batch, _ = start()
+    batch, _ = start(concurrency=2)  # Celery takes seconds to replace a process
     execution = batch.launch("held")
 
     os.kill(holding(tmp_path), signal.SIGKILL)
@@ -118,7 +118,7 @@ def test_the_users_own_task_gets_the_only_slot_while_steps_keep_coming(start):
 
 
 def test_max_tasks_per_child_gives_every_step_a_fresh_process(start):
-    batch, _ = start(args=["--max-tasks-per-child=1"])
+    batch, _ = start(concurrency=6, args=["--max-tasks-per-child=1"])
 
     steps = batch.launch("failing").wait(90).steps
 
