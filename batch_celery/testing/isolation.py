@@ -95,7 +95,8 @@ def disconnected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
             stack.callback(_set_variable, name, os.environ.get(name))
             os.environ[name] = value
         # The variables are not enough: any module may write over them with a .env file, whenever it is imported.
-        urls = dict.fromkeys(_BROKER_URLS, broker_url) | {"result_backend": variables["CELERY_RESULT_BACKEND"] or None}
+        urls: dict[str, Any] = dict.fromkeys(_BROKER_URLS, broker_url)
+        urls["result_backend"] = variables["CELERY_RESULT_BACKEND"] or None
         stack.enter_context(mock.patch.multiple(CelerySettings, **urls))
         stack.enter_context(mock.patch.object(config, "load_settings", settings))
         stack.enter_context(_forgotten(batch.engine, "repository"))

@@ -4,9 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 from celery import signals
 from celery.app.utils import find_app
+from celery.concurrency.asynpool import AsynPool
 
 from batch_celery.api.batch import Batch
 from batch_celery.dispatch import internals, messages
@@ -39,6 +41,8 @@ def main(text: str) -> None:
     steps = [step for job in batch.engine.jobs.values() for step in job.graph["steps"].values()]
     queues = {step["queue"] for step in steps if "queue" in step}
     queues |= {*app.amqp.queues, internals.default_queue(app, messages.SENT_TASK)}
+    # Celery replaces a killed pool process only every five seconds, which a test would sit out.
+    mock.patch.object(AsynPool, "timers", property(lambda pool: {pool.maintain_pool: 0.5})).start()
     # Straight to the file, whatever the app makes of logging and of sys.stdout.
     with open(1, "w", closefd=False) as output, sandboxed(batch, Path(plan["folder"])):
         signals.worker_ready.connect(lambda **_: print(READY, file=output, flush=True), weak=False)

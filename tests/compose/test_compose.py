@@ -6,6 +6,7 @@ import shelve
 import tomllib
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from fnmatch import fnmatch
 
@@ -80,6 +81,10 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
         flower.wait_until_healthy("Visit me")
         first.wait_until_healthy("ready.")
         wait_until(lambda: "ready." in second.process.log(), what="the second worker")
+        # The others' answers must not make a dead worker healthy. This waits out its time-out, so it runs meanwhile.
+        dead_is_healthy = stack.cleanup.enter_context(ThreadPoolExecutor()).submit(
+            stack.container("worker", 3).is_healthy
+        )
 
         assert beat.stop() == 0
         miss_a_week(beat)
@@ -101,5 +106,4 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
         )
         with pytest.raises(urllib.error.HTTPError, match="401"):
             fetch(stack, "/batch", login="ops:wrong")
-        if mode == "broker":  # It waits out its time-out, so once is enough.
-            assert not leaving.is_healthy()
+        assert not dead_is_healthy.result()

@@ -64,7 +64,7 @@ def flower_process(folder, env, *args, app="tests.flower.app"):
     with Port() as port:
         command = [sys.executable, "-m", "celery", "-A", app, "flower", f"--address={HOST}", f"--port={port}", *args]
         env = os.environ | {"PYTHONPATH": str(ROOT), "FLOWER_UNAUTHENTICATED_API": "true"} | env
-        process = Process(command, folder / f"flower-{port}.log", env=env, cwd=folder)
+        process = Process(command, folder / f"flower-{port}.log", env=env, cwd=folder, forked=True)
         site = Site(port)
         site.process = process
         try:
@@ -116,7 +116,11 @@ def chromium():
     if os.geteuid() == 0:  # Chromium will not start its sandbox as root.
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    return webdriver.Chrome(options, service)
+    driver = webdriver.Chrome(options, service)
+    # Timers run ten times as fast, so that no test sits out the seconds between two refreshes of a page.
+    hasty = "{ const later = setTimeout; setTimeout = (run, delay, ...rest) => later(run, delay / 10, ...rest) }"
+    driver.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": hasty})
+    return driver
 
 
 def text_of(page):

@@ -33,7 +33,7 @@ def client(env):
 
 @pytest.mark.parametrize("env", ["batch", "redis", "rabbitmq"], indirect=True)
 def test_steps_and_partitions_appear_as_tasks(env, client, workers, tmp_path):
-    worker = workers.start(APP, env=env, args=["-E"], wait=False)
+    worker = workers.start(APP, env=env, args=["-E"], wait=False, forked=True)
     with flower_process(tmp_path, env) as site:
         worker.wait_until_ready()
         wait_until(lambda: site.json("/api/workers?status=1").get(worker.name), what="a heartbeat")
@@ -66,7 +66,7 @@ def test_steps_and_partitions_appear_as_tasks(env, client, workers, tmp_path):
 
 @pytest.mark.parametrize("env", ["batch"], indirect=True)
 def test_celery_inspect_works_with_no_broker(env, workers, tmp_path):
-    worker = workers.start(APP, env=env)
+    worker = workers.start(APP, env=env, forked=True)
     command = [sys.executable, "-m", "celery", "-A", APP, "inspect", "registered", "-d", worker.name, "-t", "30"]
     done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=True)
     assert f"{worker.name}: OK" in done.stdout
@@ -85,7 +85,7 @@ def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browse
         wait_until(lambda: text(form_id), what=f"the {form_id} button")
         browser.find_element(By.CSS_SELECTOR, f"#{form_id} button").click()
 
-    worker = workers.start(APP, env=env, wait=False)
+    worker = workers.start(APP, env=env, wait=False, forked=True)
     with flower_process(tmp_path, env, "--url-prefix=ops") as site:
         worker.wait_until_ready()
         browser.get(f"{site.url}/ops/")

@@ -39,7 +39,7 @@ def test_a_pipeline_on_a_timer_says_so_raises_no_alarm_and_can_be_stopped(
 ):
     """Flower's app does not have this pipeline's code."""
     monkeypatch.setenv("FLOWER_UNAUTHENTICATED_API", "true")
-    workers.start("tests.flower.app", env={"BATCH_DATABASE_URL": sqlite_url})
+    workers.start("tests.flower.app", env={"BATCH_DATABASE_URL": sqlite_url}, forked=True)
     run, site = sqlite_batch.launch("night"), serve(sqlite_batch)
     wait_until(lambda: "waits for its rerun at" in site.page("/batch/pipelines"))
     assert "report waits for broken to finish." in site.page("/batch/pipelines")

@@ -99,8 +99,8 @@ def test_events_that_nobody_reads_are_not_stored(batch):
 
 def test_the_table_empties_after_the_monitor_has_gone(batch, database_url, monitor, monkeypatch):
     """A monitor says no goodbye, so one that is killed leaves just the same behind."""
-    monkeypatch.setattr(relay, "LEASE", 0.5)
-    monkeypatch.setattr(event_table, "KEEP", 0.8)
+    monkeypatch.setattr(relay, "LEASE", 0.25)
+    monkeypatch.setattr(event_table, "KEEP", 0.4)
     with open_batch(database_url) as flower, monitor(flower.app):
         wait_until(lambda: send(batch.app, "task-counted") or rows(batch, "event"))
     wait_until(lambda: send(batch.app, "task-counted") or rows(batch, "event") + rows(batch, "monitor") == 0)

@@ -9,7 +9,12 @@ from kombu.exceptions import OperationalError
 from tests.conftest import open_batch
 from tests.support.waiting import wait_until
 
-APP = "tests.transport.app"
+
+@pytest.fixture
+def start(workers):
+    return lambda url, *args: workers.start(
+        "tests.transport.app", env={"BATCH_DATABASE_URL": url}, args=args, forked=True
+    )
 
 
 def answers(batch, worker):
@@ -20,8 +25,8 @@ def of_type(events, kind):
     return [event for event in events if event["type"] == kind]
 
 
-def test_a_worker_is_inspected_watched_and_controlled(batch, database_url, workers, monitor, tmp_path):
-    worker = workers.start(APP, env={"BATCH_DATABASE_URL": database_url}, args=["-E", "--max-tasks-per-child=1"])
+def test_a_worker_is_inspected_watched_and_controlled(batch, database_url, start, monitor, tmp_path):
+    worker = start(database_url, "-E", "--max-tasks-per-child=1")
     inspect = batch.app.control.inspect([worker.name], timeout=30)
     assert inspect.stats()[worker.name]["broker"]["transport"] == "batch"
 
@@ -46,16 +51,16 @@ def test_a_worker_is_inspected_watched_and_controlled(batch, database_url, worke
     assert "No hostname" not in worker.log()
 
 
-def test_remote_control_works_through_a_transaction_pooler(postgres_url, pgbouncer, workers):
+def test_remote_control_works_through_a_transaction_pooler(postgres_url, pgbouncer, start):
     url = pgbouncer.url_for(postgres_url)
-    worker = workers.start(APP, env={"BATCH_DATABASE_URL": url})
+    worker = start(url)
     with open_batch(url) as batch:
         assert answers(batch, worker)
 
 
-def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, workers):
+def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, start):
     """Any statement on the table would queue behind the lock."""
-    worker = workers.start(APP, env={"BATCH_DATABASE_URL": postgres_url}, args=["-E", "--heartbeat-interval=1"])
+    worker = start(postgres_url, "-E", "--heartbeat-interval=1")
     with open_batch(postgres_url) as batch:
         assert answers(batch, worker)
     engine = sa.create_engine(postgres_url)
@@ -67,8 +72,8 @@ def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, workers):
     engine.dispose()
 
 
-def test_jobs_run_while_the_event_table_is_locked(postgres_url, workers, monitor):
-    worker = workers.start(APP, env={"BATCH_DATABASE_URL": postgres_url}, args=["-E"])
+def test_jobs_run_while_the_event_table_is_locked(postgres_url, start, monitor):
+    worker = start(postgres_url, "-E")
     engine = sa.create_engine(postgres_url)
     with open_batch(postgres_url) as batch, monitor(batch.app) as events:
         assert answers(batch, worker)
@@ -79,8 +84,8 @@ def test_jobs_run_while_the_event_table_is_locked(postgres_url, workers, monitor
     engine.dispose()
 
 
-def test_a_worker_and_a_monitor_outlast_a_database_outage(postgres, postgres_url, workers, monitor):
-    worker = workers.start(APP, env={"BATCH_DATABASE_URL": postgres_url})
+def test_a_worker_and_a_monitor_outlast_a_database_outage(postgres, postgres_url, start, monitor):
+    worker = start(postgres_url)
     with open_batch(postgres_url) as batch, monitor(batch.app) as events:
         assert answers(batch, worker)
         postgres.stop()
