@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from enum import IntEnum
-from functools import cached_property
 from typing import Any
 
 import click
@@ -17,6 +16,7 @@ from batch_celery import errors
 from batch_celery.api.batch import Batch
 from batch_celery.cli import ARGUMENTS
 from batch_celery.cli.output import Output
+from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import describe, message_of
 from batch_celery.repository import definitions

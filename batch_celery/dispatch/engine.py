@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 from celery import Celery, bootsteps
@@ -14,6 +13,7 @@ from batch_celery.dispatch.node import WorkerNode
 from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.errors import BatchError
+from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.repository import engines
 from batch_celery.repository.store import Repository

@@ -7,7 +7,6 @@ from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -16,6 +15,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
+from batch_celery.model.caching import cached_property
 from batch_celery.model.file_params import absolute, is_paths
 from batch_celery.model.text import redact, suggest
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+from batch_celery.model.caching import cached_property
 from batch_celery.pipelines import profiles
 
 

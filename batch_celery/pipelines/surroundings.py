@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model import codec, limits
+from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.model.results import describe
 from batch_celery.model.status import Status

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import logging
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.model import codec
+from batch_celery.model.caching import cached_property
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.status import Status
 from batch_celery.pipelines import children, inputs, starting, views

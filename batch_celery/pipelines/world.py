@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from batch_celery.errors import BatchError
+from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.pipelines.ledger import Node
 from batch_celery.pipelines.plan import NeedSpec

@@ -5,13 +5,13 @@ root's lock. A claim and a chunk's commit lock only their unit.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import NotFound, StateConflict
 from batch_celery.model import codec, limits
+from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph, in_parallel
 from batch_celery.model.position import Position
 from batch_celery.model.results import Outcome

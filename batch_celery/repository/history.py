@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.model import codec
+from batch_celery.model.caching import cached_property
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.repository.schema import COUNT_COLUMNS, attempts, skips, units

@@ -5,11 +5,11 @@ runs it, so an offer that is dropped or taken twice costs nothing but time.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.model.caching import cached_property
 from batch_celery.model.settings import LOCAL
 from batch_celery.repository import members
 from batch_celery.repository.columns import now

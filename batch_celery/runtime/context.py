@@ -9,11 +9,11 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import BatchError, StepError
 from batch_celery.model import codec
+from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.repository import claims, nodes, reports
 from batch_celery.repository.history import LatestSteps, StepExecution

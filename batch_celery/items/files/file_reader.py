@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError, InputError
@@ -19,6 +18,7 @@ from batch_celery.items.files.text_files import Paths, TextFile, follow_path, ow
 from batch_celery.items.mappings import as_rows
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
+from batch_celery.model.caching import cached_property
 from batch_celery.model.items import BadRecord, Late, Origin
 
 if TYPE_CHECKING:
