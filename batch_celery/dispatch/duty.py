@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from batch_celery.errors import BatchError
 from batch_celery.model.results import describe
+from batch_celery.repository import forking
 from batch_celery.repository.faults import Busy
 
 log = logging.getLogger("batch_celery")
@@ -61,4 +62,5 @@ class Duty:
             self._woken.clear()
             if self._stopped:
                 return
-            self._rest = self.once()
+            with forking.background_work.taken():
+                self._rest = self.once()

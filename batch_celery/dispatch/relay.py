@@ -14,7 +14,7 @@ from typing import Any
 from kombu.utils import json
 
 from batch_celery.dispatch.duty import Duty
-from batch_celery.repository import events
+from batch_celery.repository import events, forking
 from batch_celery.repository.events import COMMAND, EVENT, MONITOR, REPLY
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.store import Repository
@@ -218,7 +218,8 @@ class Relay:
         for source in (self._reader, self._session) if self._session.pid is not None else (self._reader,):
             poll.register(source, select.POLLIN)
         timeout = None if until == math.inf else max(0.0, until - time.monotonic()) * 1000
-        ready = {descriptor for descriptor, _ in poll.poll(timeout)}
+        with forking.background_work.lifted():
+            ready = {descriptor for descriptor, _ in poll.poll(timeout)}
         if self._reader in ready:
             os.read(self._reader, 4096)
         if ready - {self._reader}:

@@ -12,7 +12,7 @@ from batch_celery.dispatch import config, internals, messages
 from batch_celery.dispatch.duty import Duty
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.model.settings import BROKER, DATABASE
-from batch_celery.repository import engines, offers
+from batch_celery.repository import engines, forking, offers
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.offers import Reach
 from batch_celery.repository.store import Repository
@@ -95,7 +95,8 @@ class Taker:
         poll = select.poll()
         for source in (self._reader, self.session) if listening else (self._reader,):
             poll.register(source, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poll.poll(timeout * 1000)}
+        with forking.background_work.lifted():
+            ready = {descriptor for descriptor, _ in poll.poll(timeout * 1000)}
         if self._reader in ready:
             os.read(self._reader, 4096)
         if ready - {self._reader}:

@@ -47,7 +47,7 @@ class Database:
         """A connection on which each statement commits by itself, until `begin`."""
         with ExitStack() as stack:
             if self.is_sqlite:
-                stack.enter_context(forking.using_sqlite())
+                stack.enter_context(forking.sqlite_use.taken())
             connection = self._open()
             try:
                 yield connection

@@ -1,7 +1,8 @@
-"""Keeps database connections from crossing a fork.
+"""Keeps connections and locks from crossing a fork.
 
-A worker forks new pool processes while its own threads use the database. A child must not touch the parent's
-sockets. Nor may it inherit an open SQLite connection: SQLite would believe that it holds the parent's file locks.
+A worker forks new pool processes while its own threads are at work. A child must not touch the parent's sockets. It
+must not inherit an open SQLite connection, since SQLite would believe that it holds the parent's file locks. Nor may it
+inherit a lock that one of those threads holds, such as that of an import in progress, since nothing would release it.
 """
 
 import os
@@ -13,12 +14,54 @@ from contextlib import contextmanager
 
 from sqlalchemy import Engine
 
-_FORK_WAIT = 15.0
-
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-_sqlite_users: Counter[int] = Counter()
 _changed = threading.Condition()
 _forking = False
+
+
+class Hold:
+    """A reason for another thread's fork to wait, for up to `patience` seconds."""
+
+    def __init__(self, patience: float) -> None:
+        self.patience = patience
+        self.threads: Counter[int] = Counter()
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        self._take()
+        try:
+            yield
+        finally:
+            self._release()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Inside `taken`: a wait during which the thread holds nothing."""
+        self._release()
+        try:
+            yield
+        finally:
+            self._take()
+
+    def _take(self) -> None:
+        thread = threading.get_ident()
+        with _changed:
+            _changed.wait_for(lambda: not _forking or any(thread in hold.threads for hold in _HOLDS))
+            self.threads[thread] += 1
+
+    def _release(self) -> None:
+        with _changed:
+            self.threads -= Counter([threading.get_ident()])
+            _changed.notify_all()
+
+    def wait_for_others(self) -> None:
+        _changed.wait_for(lambda: self.threads.keys() <= {threading.get_ident()}, self.patience)
+
+
+# Work that takes longer than this is waiting on the network, and the heartbeat must not wait with it.
+background_work = Hold(patience=3.0)
+sqlite_use = Hold(patience=15.0)
+_HOLDS = (background_work, sqlite_use)
 
 
 def watch(engine: Engine) -> None:
@@ -26,28 +69,12 @@ def watch(engine: Engine) -> None:
         _engines.add(engine)
 
 
-@contextmanager
-def using_sqlite() -> Iterator[None]:
-    """Hold off forks by other threads for as long as a connection is in use."""
-    thread = threading.get_ident()
-    with _changed:
-        _changed.wait_for(lambda: not _forking or thread in _sqlite_users)
-        _sqlite_users[thread] += 1
-    try:
-        yield
-    finally:
-        with _changed:
-            _sqlite_users[thread] -= 1
-            if _sqlite_users[thread] <= 0:
-                del _sqlite_users[thread]
-                _changed.notify_all()
-
-
 def _before() -> None:
     global _forking
     _changed.acquire()
     _forking = True
-    _changed.wait_for(lambda: _sqlite_users.keys() <= {threading.get_ident()}, _FORK_WAIT)
+    for hold in _HOLDS:
+        hold.wait_for_others()
     for engine in _engines:
         if engine.dialect.name == "sqlite":
             engine.dispose()
@@ -63,7 +90,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _changed, _forking
     _changed, _forking = threading.Condition(), False
-    _sqlite_users.clear()
+    for hold in _HOLDS:
+        hold.threads.clear()
     for engine in _engines:
         engine.dispose(close=False)
 

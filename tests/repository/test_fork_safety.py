@@ -1,10 +1,12 @@
 """A worker forks pool processes while its threads are at work."""
 
 import multiprocessing
+import os
 import threading
 
 import pytest
 
+from batch_celery.dispatch.duty import Duty
 from batch_celery.model.caching import cached_property
 from tests.support.processes import ROOT
 
@@ -34,3 +36,25 @@ def test_a_child_can_use_a_property_that_a_thread_was_computing_at_the_fork():
 def test_no_module_uses_the_cached_property_that_locks():
     lines = (line for path in (ROOT / "batch_celery").rglob("*.py") for line in path.read_text().splitlines())
     assert [line for line in lines if "functools" in line and "cached_property" in line] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_does_not_inherit_a_lock_that_a_background_thread_holds():
+    lock, inside, forking = threading.Lock(), threading.Event(), threading.Event()
+
+    def work():
+        with lock:
+            inside.set()
+            forking.wait()
+        return 3600
+
+    duty = Duty("test", work, rest_after_error=3600)
+    duty.start()
+    inside.wait()
+    # Runs just before the library's own hook, and this thread keeps the GIL until that hook waits.
+    os.register_at_fork(before=forking.set)
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(lock.locked()))
+    child.start()
+    child.join(20)
+    duty.stop()
+    assert child.exitcode == 0
