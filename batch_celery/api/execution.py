@@ -145,16 +145,20 @@ class Execution:
         deadline, pause = time.monotonic() + limit, _FIRST_POLL
         while True:
             try:
-                if not self._read().status.is_running:
+                is_late = time.monotonic() >= deadline
+                if (
+                    is_late or reports.has_ended(self.batch.repository, self.id)
+                ) and not self._read().status.is_running:
                     return self
-                if time.monotonic() >= deadline:
+                if is_late:
                     still = f"Execution {self.id} of job {self.job_name!r} is still {self.record.status}"
                     raise WaitTimeout(" ".join([f"{still} after {limit:g} s.", *self.waiting_for]))
             except RepositoryUnavailable:
                 if time.monotonic() >= deadline:
                     raise
             time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
-            pause = min(pause * 1.1, self.batch.settings.poll_interval)
+            # The end is noticed within a fortieth of the time waited.
+            pause = min(pause * 1.025, self.batch.settings.poll_interval)
 
     def stop(self) -> Self:
         """Ask it to stop: open chunks commit, nothing further starts, and a restart goes on from there."""

@@ -1,5 +1,6 @@
 """Where an execution stands in its graph, as JSON. The interpreter says what lanes and scopes are."""
 
+from collections.abc import MutableMapping
 from typing import NotRequired, TypedDict
 
 
@@ -53,7 +54,7 @@ class Lane(TypedDict):
 
 class Position(TypedDict):
     run: int
-    steps: dict[str, StepRecord]
+    steps: MutableMapping[str, StepRecord]
     halted: dict[str, int]
     """Each `stop` that has halted the instance, with the first run in which it did."""
     passed: list[str]

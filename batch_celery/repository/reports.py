@@ -48,6 +48,9 @@ _RECORDS = sa.select(
     instances.c.params.label("identifying"),
 ).join(instances, instances.c.id == executions.c.instance_id)
 _RECORD = _RECORDS.where(executions.c.id == sa.bindparam("execution"))
+_IS_RUNNING = sa.select(executions.c.id).where(
+    executions.c.id == sa.bindparam("execution"), executions.c.ended_at.is_(None)
+)
 
 
 def get(repository: Repository, execution_id: int) -> ExecutionRecord:
@@ -57,6 +60,12 @@ def get(repository: Repository, execution_id: int) -> ExecutionRecord:
         if found := _records(repository, connection, connection.execute(_RECORD, {"execution": execution_id}).all()):
             return found[0]
     raise no_such_execution(execution_id)
+
+
+def has_ended(repository: Repository, execution_id: int) -> bool:
+    """Cheap enough to poll. Also true of an execution that does not exist."""
+    with repository.read() as connection:
+        return connection.scalar(_IS_RUNNING, {"execution": execution_id}) is None
 
 
 def search(

@@ -8,7 +8,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.model.results import COUNT_NAMES
-from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, FailureJson, Json, OutcomeJson, Timestamp
+from batch_celery.repository.columns import (
+    ID,
+    LONG_TEXT,
+    TABLE_OPTIONS,
+    FailureJson,
+    Json,
+    OutcomeJson,
+    Timestamp,
+)
+from batch_celery.repository.positions import PositionJson
 
 metadata = sa.MetaData()
 
@@ -80,7 +89,7 @@ executions = _table(
     _required("params_checked", sa.Boolean),
     _required("job_state", LONG_TEXT),
     _required("job_state_writers", Json),
-    _required("position", Json),
+    _required("position", PositionJson),
     _required("created_at", Timestamp),
     sa.Column("started_at", Timestamp),
     sa.Column("ended_at", Timestamp),

@@ -46,6 +46,7 @@ class ChunkLoop:
         self.writer = copy.copy(step.writer) if isinstance(step.writer, Writer) else FunctionWriter(step.writer)
         skipped = claims.skip_count(run.host.repository, run.unit) if step.skip and run.unit.attempt > 1 else 0
         self.tolerance = Tolerance(run, step, skipped)
+        self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.slices = pacing.Slices()
 
     def run(self) -> Conclusion:
@@ -75,7 +76,7 @@ class ChunkLoop:
     def _next_chunk(self) -> bool:
         """Commit one chunk, and return whether there may be another."""
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
-        size = self.step.size or checkpoint.size or pacing.first_size(trusted_writer=self.writer.sql_only)
+        size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
         chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance))
@@ -94,7 +95,7 @@ class ChunkLoop:
             checkpoint.has_skipped |= bool(skipped)
             checkpoint.has_written |= bool(chunk.counts.written)
             if self.step.size is None:
-                checkpoint.size = pacing.next_size(size, chunk.taken, self.slices.elapsed())
+                checkpoint.size = pacing.next_size(self.most, size, chunk.taken, self.slices.elapsed())
             chunk.counts.commits, chunk.counts.retries, self.tolerance.retries = 1, self.tolerance.retries, 0
             self._commit(chunk.counts, skipped)
         return not chunk.at_end
@@ -104,7 +105,8 @@ class ChunkLoop:
         while chunk.taken < size and not chunk.at_end:
             before = chunk.taken
             chunk.take(size - before if whole else min(self.slices.size, size - before))
-            if self.slices.lap(chunk.taken - before) and self._may_end_early():
+            # A reader of batches checkpoints most cheaply where one of them ends, so a chunk is not topped up.
+            if (self.slices.lap(chunk.taken - before) or chunk.taken >= pacing.MOST_ITEMS) and self._may_end_early():
                 return
 
     def _may_end_early(self) -> bool:

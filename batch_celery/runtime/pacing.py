@@ -3,6 +3,8 @@
 import time
 
 MOST_ITEMS = 10_000
+MOST_BATCH_ROWS = 50_000
+"""Rows in batches cost so little that the commits would otherwise be a tenth of the work."""
 MOST_SECONDS = 1.0
 
 _MOST_SLICE = 500
@@ -10,14 +12,14 @@ _SLICE_SECONDS = 0.05
 _GROWTH = 25
 
 
-def first_size(*, trusted_writer: bool) -> int:
+def first_size(most: int, *, trusted_writer: bool) -> int:
     """A write cannot be cut short, so a writer whose speed is unknown starts with one item."""
-    return MOST_ITEMS if trusted_writer else 1
+    return most if trusted_writer else 1
 
 
-def next_size(planned: int, taken: int, seconds: float) -> int:
+def next_size(most: int, planned: int, taken: int, seconds: float) -> int:
     fits = int(taken * MOST_SECONDS / max(seconds, 1e-6))
-    return max(1, min(MOST_ITEMS, fits, planned * _GROWTH))
+    return max(1, min(most, fits, planned * _GROWTH))
 
 
 class Slices:

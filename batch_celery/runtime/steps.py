@@ -62,7 +62,9 @@ def plan_partitions(run: Run, step: Partitioned) -> Conclusion:
             plan = check_plan(step, step.partitioner(ctx, grid_size))
         else:
             assert isinstance(step.step, Chunk)
-            plan = check_plan(step, make_reader(step.step, ctx).partitions(ctx, grid_size))
+            # Equal parts take unequal times. With two for each slot, whoever is done early takes more of the rest.
+            parts = 2 * grid_size if step.grid_size is None and grid_size > 1 else grid_size
+            plan = check_plan(step, make_reader(step.step, ctx).partitions(ctx, parts))
         run.checkpoint.planned = True
     node_ids = [node.id for node in islice(step.placement(nodes), len(plan))] if step.placement and nodes else []
     if 0 < len(node_ids) < len(plan):
