@@ -8,7 +8,6 @@ from alembic.operations import Operations
 from sqlalchemy.dialects import mysql
 
 from batch_celery.repository.columns import ID, LONG_TEXT, MYSQL, TABLE_OPTIONS
-from batch_celery.repository.migrations import initial_events
 
 revision = "0001"
 down_revision = None
@@ -25,7 +24,6 @@ def upgrade(op: Operations, parts: set[str]) -> None:
         _main(op)
     if "live" in parts:
         _live(op)
-        initial_events.create(op)
 
 
 def _index(op: Operations, name: str, table: str, columns: list[Any], **options: Any) -> None:
@@ -278,3 +276,12 @@ def _live(op: Operations) -> None:
         sa.Column("execution_id", ID, primary_key=True, autoincrement=False),
         **OPTIONS,
     )
+    op.create_table(
+        "batch_event",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("topic", sa.String(16), nullable=False),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.Column("messages", TEXT, nullable=False),
+        **OPTIONS,
+    )
+    _index(op, "batch_event_by_topic", "batch_event", ["topic", "created_at"])
