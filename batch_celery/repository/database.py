@@ -15,7 +15,7 @@ from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavai
 from batch_celery.model.text import redact
 from batch_celery.repository import engines, forking
 from batch_celery.repository.columns import MYSQL
-from batch_celery.repository.faults import Busy, is_contention, is_disconnect
+from batch_celery.repository.faults import Busy, NoConnection, is_contention, is_disconnect
 
 log = logging.getLogger("batch_celery")
 
@@ -192,7 +192,7 @@ class Database:
 
     def _pause(self, error: DBAPIError, deadline: float) -> None:
         if time.monotonic() >= deadline:
-            raise self.unavailable(error) from None
+            raise NoConnection(*self.unavailable(error).args) from None
         time.sleep(0.25)
 
 

@@ -15,7 +15,7 @@ from batch_celery.errors import RepositoryUnavailable, Superseded
 from batch_celery.repository import migrate
 from batch_celery.repository.columns import TABLE_OPTIONS, Json, Timestamp, now, upsert
 from batch_celery.repository.database import Database
-from batch_celery.repository.faults import is_contention
+from batch_celery.repository.faults import NoConnection, is_contention
 
 checkpoints = sa.Table(
     "batch_checkpoint",
@@ -29,6 +29,16 @@ checkpoints = sa.Table(
 
 
 def prepare(database: Database) -> None:
+    try:
+        _create_if_missing(database)
+    except NoConnection:
+        raise
+    except RepositoryUnavailable:
+        # The step has not begun, so a dropped connection need not cost it its claim.
+        _create_if_missing(database)
+
+
+def _create_if_missing(database: Database) -> None:
     with database.connect() as connection:
         if sa.inspect(connection).has_table(checkpoints.name):
             return

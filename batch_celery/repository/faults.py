@@ -16,6 +16,10 @@ class Busy(RepositoryUnavailable):
     """A lock is held by someone else, and the caller chose not to wait."""
 
 
+class NoConnection(RepositoryUnavailable):
+    """No connection could be made, as opposed to one that was made and then lost."""
+
+
 def is_contention(error: BaseException) -> bool:
     """Whether a transaction lost out to another one, so that the same work may succeed later."""
     if isinstance(error, Busy):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from batch_celery.errors import RepositoryUnavailable, StepError
+from batch_celery.errors import StepError
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.listeners import hooks
 from batch_celery.model.params import Params
@@ -20,6 +20,7 @@ from batch_celery.model.steps import Step, Tasklet
 from batch_celery.repository import claims, eviction, external, shortcuts
 from batch_celery.repository.claims import Commit
 from batch_celery.repository.database import patience
+from batch_celery.repository.faults import NoConnection
 from batch_celery.repository.store import Change
 from batch_celery.repository.units import Offer, Unit
 from batch_celery.runtime import conclusions
@@ -208,7 +209,7 @@ class Run:
         token = patience.set(0.0 if self.unit.handler == LOCAL else patience.get())
         try:
             return self.host.repository.other(url, f"the database= of step {self.unit.step_name!r}", external.prepare)
-        except RepositoryUnavailable as error:
+        except NoConnection as error:
             if self.unit.attempt > 1:
                 raise
             raise StepError(str(error)) from None
