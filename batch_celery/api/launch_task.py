@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +13,7 @@ from celery.result import EagerResult
 from batch_celery.dispatch import config
 from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, RepositoryUnavailable
 from batch_celery.model import codec, limits
-from batch_celery.repository.launching import NEW_PREFIX
+from batch_celery.repository.launching import derived_key
 
 if TYPE_CHECKING:
     from batch_celery.api.batch import Batch
@@ -79,9 +78,7 @@ def _launch(batch: Batch, message_id: str, job: str, params: Any = None, new: bo
         return batch.launcher.launch(request)
     try:
         # The message names its instance, so a second delivery meets the first.
-        return batch.launcher.launch(
-            replace(request, key=NEW_PREFIX + hashlib.sha256(message_id.encode()).hexdigest()[:32])
-        )
+        return batch.launcher.launch(replace(request, key=derived_key(message_id)))
     except LaunchRefused as refusal:
         if refusal.execution_id is None:
             raise

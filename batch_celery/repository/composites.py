@@ -1,6 +1,5 @@
 """Opening the steps that wait for other work: partitioned steps, flow steps and job steps."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,9 +69,7 @@ def _as_child_of(parent: Locked, request: Launch) -> Launch:
     parent_key = parent.change.connection.execute(query).scalar_one()
     if not parent_key.startswith(NEW_PREFIX):
         return request
-    return replace(
-        request, key=NEW_PREFIX + hashlib.sha256(f"{parent_key} {request.params.key}".encode()).hexdigest()[:32]
-    )
+    return replace(request, key=launching.derived_key(f"{parent_key} {request.params.key}"))
 
 
 def _wait(execution: Locked, step: Unit, **values: int) -> Unit:

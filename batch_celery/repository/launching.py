@@ -1,5 +1,6 @@
 """Starting an execution, or saying why not."""
 
+import hashlib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -80,6 +81,11 @@ def launch(change: Change, request: Launch) -> int:
         watching.tell_status(change, request.job_name, instance.id, execution_id, Outcome(Status.STARTING, EXECUTING))
     advance.begin_job(lock(change, execution_id, None))
     return execution_id
+
+
+def derived_key(source: str) -> str:
+    """The key of a forced-new instance that whoever knows `source` arrives at again."""
+    return NEW_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:32]
 
 
 def latest_execution(connection: sa.Connection, instance_id: int) -> sa.Row[Any] | None:

@@ -28,6 +28,7 @@ from batch_celery.repository import advance, claims, engines, recovery, reports
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.database import patience
 from batch_celery.repository.faults import is_contention, is_disconnect
+from batch_celery.repository.launching import NEW_PREFIX
 from batch_celery.repository.offers import Reach
 from batch_celery.repository.reports import ExecutionRecord
 from batch_celery.repository.store import Repository
@@ -149,7 +150,7 @@ def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Pa
         return job.params.restore(record.params)
     # Launched by name, from a process that could not run the job's validators.
     checked = job.params.check(record.params)
-    if not record.params_key.startswith("new:") and checked.key != record.params_key:
+    if not record.params_key.startswith(NEW_PREFIX) and checked.key != record.params_key:
         raise InvalidParameters(
             f"Job {job.name!r} was launched by name with {record.params!r:.500}, which its own validators turn into "
             f"{checked.values!r:.500}. That is another instance, so launch it with those values."
