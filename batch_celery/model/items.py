@@ -70,6 +70,9 @@ class Reader(Generic[T]):
     local_files: Any = None
     """The path or paths that it reads. If this is a `Param`, a launch makes that parameter absolute."""
 
+    calls_user_code: bool = False
+    """Set by a built-in reader that calls a function with effects. Its step is then not transferable by default."""
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         """Get ready to read what follows `checkpoint`, which is None on a first start."""
         raise NotImplementedError
@@ -112,6 +115,17 @@ class Reader(Generic[T]):
             "Partitioned(step, partitioner=...)."
         )
 
+    def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> Sequence[Sequence[str]]:
+        """Name the groups of fields whose values never occur in two partitions. Called without `open`.
+
+        `partition` holds the values of one partition of the plan, which show how the input was cut.
+        """
+        return []
+
+    def files_read(self) -> Mapping[str, str]:
+        """Return the fingerprint of each input file, by its absolute path. Called after the last item."""
+        return {}
+
     def close(self) -> None:
         """Release what `open` took. Called however the step ends, even when `open` raised."""
 
@@ -135,6 +149,16 @@ class Writer(Generic[T]):
 
     sql_only: bool = False
     """True if a rollback undoes all that `write` does. A bad item is then found by halving the chunk."""
+
+    calls_user_code: bool = False
+    """Set by a built-in writer that calls a function with effects. Its step is then not transferable by default."""
+
+    def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
+        """Name the key fields of each table in which a later item replaces an earlier one. Called without `open`.
+
+        Partitions run in order unless they cannot share such a key. Give an empty key if its fields are not known.
+        """
+        return []
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         """Get ready to write, dropping whatever was written after `checkpoint` (None on a first start)."""

@@ -29,6 +29,8 @@ class Checkpoint:
     has_written: bool = False
     singly: bool = False
     """Each item is written straight after it is processed; see `runtime.single_items`."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The fingerprints of the files that the step has read to their end, by path."""
 
     planned: bool = False
     child_params: dict[str, Any] | None = None

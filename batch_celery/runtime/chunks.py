@@ -68,6 +68,7 @@ class ChunkLoop:
                 run.checkpoint.singly = True
                 run.commit(Counts())
                 return HandOver("a write failed, so the chunk is read again and written item by item")
+            run.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
         exit_code = self.step.skip.exit_code if self.step.skip and run.checkpoint.has_skipped else None

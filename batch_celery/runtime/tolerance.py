@@ -10,7 +10,7 @@ from batch_celery.model.items import BadRecord, Origin
 from batch_celery.model.results import SkippedItem, causes, describe, message_of
 from batch_celery.model.steps import Chunk
 from batch_celery.model.text import redact, storable
-from batch_celery.repository.faults import is_environmental
+from batch_celery.repository.rejections import is_environmental
 from batch_celery.runtime.run import Run
 
 Phase = Literal["read", "process", "write"]

@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from batch_celery.errors import InputError
-from batch_celery.items.files import fingerprints
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import find_delivered, numbered, share_read
+from batch_celery.model import fingerprints
 from batch_celery.model.items import BatchReader, Late, Origin
 
 if TYPE_CHECKING:

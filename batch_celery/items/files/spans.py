@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from batch_celery.errors import InputError
-from batch_celery.items.files import fingerprints
 from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
+from batch_celery.model import fingerprints
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 from batch_celery.errors import InputError
-from batch_celery.items.files import fingerprints
+from batch_celery.model import fingerprints
 from batch_celery.model.items import Late, resolve
 
 if TYPE_CHECKING:
