@@ -90,6 +90,9 @@ class ParquetReader(BatchReader):
     def progress(self) -> float:
         return share_read(self._spans, self._index, self._row)
 
+    def files_read(self) -> dict[str, str]:
+        return {span.path: span.fingerprint for span in self._spans}
+
     def close(self) -> None:
         if self._batches is not None:
             self._batches.close()

@@ -141,6 +141,9 @@ class FileReader(BulkReader[Any]):
         offset = block.offset + len(block.data) * (self._next / count if count else 1)
         return share_read(self._spans, self._index, offset)
 
+    def files_read(self) -> dict[str, str]:
+        return {span.path: span.fingerprint for span in self._spans}
+
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
