@@ -51,21 +51,33 @@ class TableWriter(Writer[Any]):
         self.decimal = decimal
         self.copy = copy
 
+    def upsert_keys(self, ctx: StepContext) -> list[list[str]]:
+        if not self.upsert:
+            return []
+        with ctx.read_connection() as connection:
+            upsert = self._find_upsert(connection, self._find_target(connection, ctx))
+        return [[column.name for column in upsert.key]]
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
-        formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
-        given: Any = resolve(self.table, ctx)
-        schema = resolve(self.schema, ctx)
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._upsert: Upsert | None = None
         self._copier: Copier | None = None
         with ctx.read_connection() as connection:
-            self._target = target = Target(connection, given, schema, formats)
+            self._target = target = self._find_target(connection, ctx)
             if self.upsert:
-                key = () if self.upsert is True else target.match(self.upsert).values()
-                self._upsert = Upsert(connection, target.table, [each.column for each in key])
+                self._upsert = self._find_upsert(connection, target)
             elif self.copy and connection.dialect.driver == "psycopg":
                 self._copier = Copier(connection, target.table)
+
+    def _find_target(self, connection: sa.Connection, ctx: StepContext) -> Target:
+        formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
+        given: Any = resolve(self.table, ctx)
+        return Target(connection, given, resolve(self.schema, ctx), formats)
+
+    def _find_upsert(self, connection: sa.Connection, target: Target) -> Upsert:
+        key = () if isinstance(self.upsert, bool) else target.match(self.upsert).values()
+        return Upsert(connection, target.table, [each.column for each in key])
 
     def write(self, items: Sequence[Any]) -> None:
         if is_batch(items) and self._copy_batch(items):
