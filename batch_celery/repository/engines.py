@@ -123,6 +123,7 @@ def _tag(node_id: str | None) -> str:
 
 
 def _set_up_sqlite(raw: sqlite3.Connection, _: Any) -> None:
+    raw.execute("PRAGMA foreign_keys = ON").close()
     deadline = time.monotonic() + 3 * _SQLITE_WAIT
     while True:
         try:
@@ -147,6 +148,8 @@ def _set_up_mysql(raw: Any, _: Any) -> None:
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         # The default of 50 s could run out before a frozen owner is evicted.
         cursor.execute("SET SESSION innodb_lock_wait_timeout = 3600")
+        # A session that is not strict clips the values that do not fit, and only warns.
+        cursor.execute("SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')")
 
 
 def _drop_if_interrupted(context: sa.engine.ExceptionContext) -> None:
