@@ -22,6 +22,8 @@ class PagedReader(BulkReader[T]):
     The first cursor is `start`. A cursor is any JSON value, and must give the same page when it is asked again.
     """
 
+    calls_user_code = True
+
     def __init__(self, fetch: Callable[[Any, StepContext], tuple[Iterable[T], Any]], *, start: Any = None) -> None:
         self.fetch = fetch
         self.start = start

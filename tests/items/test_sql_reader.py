@@ -102,7 +102,9 @@ def test_every_shape_of_select_gives_each_row_once_in_order(shop):
         assert read(Owner(shop), reader) == read(Owner(shop), reader, 1) == wanted, number
         parts = read_parts(shop, reader, reader.partitions(Owner(shop), 3))
         assert [item for part in parts for item in part] == wanted, number
-        assert max(map(len, parts)) - min(map(len, parts)) <= 1 < len(parts), number
+        assert len(parts) > 1 and all(parts), number
+        # Rows with equal values of a named key stay together, which makes those shares uneven.
+        assert number in (2, 4, 6, 7) or max(map(len, parts)) - min(map(len, parts)) <= 1, number
     assert [item["id"] for item in read(Owner(shop), SqlReader(text, key="id"), 5)] == [n**3 for n in range(1, 13)]
 
 

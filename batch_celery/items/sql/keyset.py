@@ -89,12 +89,16 @@ class Keyset:
         return self.statement.with_only_columns(*columns, maintain_column_froms=True)
 
     def compare(self, dialect: sa.Dialect, values: Sequence[Any], *, after: bool) -> sa.ColumnElement[bool]:
-        """The condition for the rows after the one with these values, or else for those up to and including it."""
-        pairs = [(raw(k.column), k.descending != after, v) for k, v in zip(self.keys, values, strict=True)]
+        """The condition for the rows after the one with these values, or else for those up to and including it.
+
+        With values for only the first keys, it is about all the rows that have those.
+        """
+        keys = self.keys[: len(values)]
+        pairs = [(raw(k.column), k.descending != after, v) for k, v in zip(keys, values, strict=True)]
         bound = [bind_stored(value) for value in values]
         # MariaDB uses no index for a comparison of tuples.
         as_tuple = dialect.name in ("postgresql", "sqlite") and None not in values
-        if len(pairs) == 1 or (as_tuple and len({key.descending for key in self.keys}) == 1):
+        if len(pairs) == 1 or (as_tuple and len({key.descending for key in keys}) == 1):
             left, right = sa.tuple_(*(pair[0] for pair in pairs)), sa.tuple_(*bound)
             if after:
                 return left < right if self.keys[0].descending else left > right

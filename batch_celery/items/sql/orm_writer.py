@@ -29,6 +29,9 @@ class OrmWriter(Writer[Any]):
     def __init__(self, *, merge: bool = False) -> None:
         self.merge = merge
 
+    def upsert_keys(self, ctx: StepContext) -> list[tuple[str, ...]]:
+        return [()] if self.merge else []
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.reading import Partitioner, numbered
-from batch_celery.items.sql.keyset import bind_stored, check_comparable, raw, to_stored
+from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, to_stored
 from batch_celery.items.values import parser
 from batch_celery.model.items import Late, resolve
 
@@ -75,9 +75,43 @@ def in_range(column: Any, ctx: StepContext) -> sa.ColumnElement[bool]:
         raise StepError(f"Step {ctx.step_name!r} has no range. Partition it with key_ranges or date_ranges.")
     column, start, end = _column(column), ctx.partition["start"], ctx.partition["end"]
     below = sa.true() if end is None else raw(column) < bind_stored(end)
-    if start is not None:
-        return sa.and_(raw(column) >= bind_stored(start), below)
-    return sa.or_(below, column.is_(None))
+    within = sa.or_(below, column.is_(None)) if start is None else sa.and_(raw(column) >= bind_stored(start), below)
+    return _Range(column, within)
+
+
+class _Range(sa.Grouping[bool]):
+    """A condition from `in_range`, which can be recognised in a select."""
+
+    inherit_cache = True
+
+    def __init__(self, column: Any, condition: sa.ColumnElement[bool]) -> None:
+        super().__init__(condition)
+        self.ranged = column
+
+
+def ranged_columns(statement: Any) -> list[Any]:
+    """The columns that the select's WHERE keeps to the partition's range."""
+    return [each.ranged for each in statement._where_criteria if isinstance(each, _Range)]
+
+
+def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[list[Any]]:
+    """The key at which each of `parts` shares but the last ends. Rows with equal named keys stay in one share."""
+    size = keyset.named or len(keyset.keys)
+    rows, order = keyset.select(*keyset.labels()[:size]), keyset.order()
+    if size == len(keyset.keys):
+        return [list(map(to_stored, row)) for row in quantiles(connection, rows, order, parts)]
+    # Only the database knows which values are equal: its collation may ignore case.
+    numbered_rows = rows.add_columns(sa.func.dense_rank().over(order_by=order[:size]).label("batch_group"))
+    groups = {row[-1]: row[:-1] for row in quantiles(connection, numbered_rows, order[:size], parts)}
+    ends = [list(map(to_stored, row)) for row in groups.values()]
+    if (
+        ends
+        and not connection.execute(
+            rows.where(keyset.compare(connection.dialect, ends[-1], after=True)).limit(1)
+        ).first()
+    ):
+        ends.pop()
+    return ends
 
 
 def quantiles(connection: sa.Connection, rows: Any, order: Sequence[Any], parts: int, offset: int = 0) -> list[Any]:

@@ -75,6 +75,23 @@ def is_entity(description: dict[str, Any]) -> bool:
     return description.get("entity") is not None and isinstance(description["type"], type)
 
 
+def field_name(statement: Any, column: Any) -> str:
+    """What an item calls a column's value, or "" if it has no such field."""
+    described = statement.column_descriptions
+    if len(described) == 1 and is_entity(described[0]):
+        entity = described[0]["entity"]
+        fields = {each.key: getattr(entity, each.key) for each in sa.inspect(entity).mapper.column_attrs}
+    else:
+        fields = {each["name"]: each["expr"] for each in described if not is_entity(each)}
+    return next((name for name, field in fields.items() if name and _bare(field).compare(_bare(column))), "")
+
+
+def _bare(column: Any) -> Any:
+    """An expression without its labels and the ORM's annotations."""
+    column = column.__clause_element__() if hasattr(column, "__clause_element__") else column
+    return _bare(column.element) if isinstance(column, sa.Label) else column._deannotate()
+
+
 def sources(statement: Any) -> Sequence[Any]:
     """The tables and joins, without those that the ORM adds for eager loading."""
     froms: Sequence[Any] = statement.with_only_columns(sa.null(), maintain_column_froms=True).get_final_froms()

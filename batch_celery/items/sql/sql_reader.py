@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,10 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, numbered
 from batch_celery.items.sql.keyset import Keyset, to_stored
 from batch_celery.items.sql.moved_rows import MovedRows
-from batch_celery.items.sql.partitioners import in_range, quantiles
-from batch_celery.items.sql.selects import is_entity, source_columns
+from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
+from batch_celery.items.sql.selects import field_name, is_entity, source_columns
 from batch_celery.model.items import Late, Origin, resolve
+from batch_celery.model.params import Params
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -39,17 +40,33 @@ class SqlReader(BulkReader[Any]):
         keyset = Keyset.of(resolve(self.select, ctx), self.key)
         with ctx.read_connection() as connection:
             keyset.check(connection)
-            ends = quantiles(connection, keyset.select(*keyset.labels()), keyset.order(), grid_size)
-            bounds = [None, *map(_stored, ends), _last_key(connection, keyset)]
+            bounds = [None, *share_ends(connection, keyset, grid_size), _last_key(connection, keyset)]
         whole = {"key": keyset.names, "last": bounds[-1]}
         return numbered([{**whole, "after": after, "through": through} for after, through in pairwise(bounds)])
 
+    def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
+        watched: Any = _WatchedContext(ctx, Params(dict(partition)))
+        keyset = Keyset.of(resolve(self.select, watched), self.key)
+        if _is_share(partition):
+            # Plans of version 0.1.0 end their shares at whole keys, and so may cut through the named ones.
+            size = min(len(partition[end] or keyset.keys) for end in ("after", "through"))
+            groups = [[key.column for key in keyset.keys[:size]]]
+        elif (column := _range_column(keyset, partition)) is not None:
+            groups = [[column]]
+        else:
+            groups = [[column] for column in ranged_columns(keyset.statement)]
+        if not groups:
+            return []
+        groups.append(keyset.identity)
+        fields = [[field_name(keyset.statement, column) for column in group] for group in groups if group]
+        return [list(group) for group in dict.fromkeys(map(tuple, fields)) if all(group)]
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
-        watched: Any = _WatchedContext(ctx)
+        watched: Any = _WatchedContext(ctx, ctx.partition)
         self._keyset = keyset = Keyset.of(resolve(self.select, watched), self.key)
-        saved, is_share = checkpoint, {"key", "after", "through"} <= ctx.partition.keys()
-        column = None if is_share else _range_column(keyset, ctx)
+        saved, is_share = checkpoint, _is_share(ctx.partition)
+        column = None if is_share else _range_column(keyset, ctx.partition)
         self._moved = MovedRows(keyset, column)
         if is_share:
             saved = checkpoint or ctx.partition
@@ -147,18 +164,23 @@ class SqlReader(BulkReader[Any]):
 class _WatchedContext:
     """Passes for `ctx`, and notes whether the function that makes the select asks which partition it is in."""
 
-    def __init__(self, ctx: StepContext) -> None:
-        self._ctx, self.knows_partition = ctx, False
+    def __init__(self, ctx: StepContext, partition: Params) -> None:
+        self._ctx, self._partition, self.knows_partition = ctx, partition, False
 
     def __getattr__(self, name: str) -> Any:
         self.knows_partition |= name in ("partition", "partition_name")
-        return getattr(self._ctx, name)
+        return self._partition if name == "partition" else getattr(self._ctx, name)
 
 
-def _range_column(keyset: Keyset, ctx: StepContext) -> Any:
+def _is_share(partition: Mapping[str, Any]) -> bool:
+    """Whether the reader made this partition itself."""
+    return {"key", "after", "through"} <= partition.keys()
+
+
+def _range_column(keyset: Keyset, partition: Mapping[str, Any]) -> Any:
     """The select's own column by which `key_ranges` or `date_ranges` cut the rows, if any."""
-    columns = source_columns(keyset.statement) if {"start", "end"} <= ctx.partition.keys() else []
-    return next((each for each in columns if str(each) == ctx.partition.get("column")), None)
+    columns = source_columns(keyset.statement) if {"start", "end"} <= partition.keys() else []
+    return next((each for each in columns if str(each) == partition.get("column")), None)
 
 
 def _last_key(connection: sa.Connection, keyset: Keyset) -> list[Any] | None:
