@@ -23,6 +23,8 @@ STEP = "pipeline"
 
 ANY = 0
 """In a watch: every instance of the name."""
+COMING = -1
+"""In a watch: the pipeline has a member of that name, and its latest execution has yet to open."""
 KEPT = ""
 """In a watch: no news is wanted, but the instance must not be purged."""
 
