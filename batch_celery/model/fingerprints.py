@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import time
+from collections.abc import Iterable
 
 # Digests by stamp, so that a process reads a copied file once and not once for each partition.
 _known: dict[str, str] = {}
@@ -36,6 +37,24 @@ def fingerprint(fd: int) -> str:
 def matches(fd: int, earlier: str) -> bool:
     digest, _, earlier_stamp = earlier.partition("/")
     return stamp(fd) == earlier_stamp or fingerprint(fd).startswith(digest)
+
+
+def of_path(path: str) -> str | None:
+    """The fingerprint of a file, or None if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return fingerprint(file.fileno())
+    except OSError:
+        return None
+
+
+def holds(path: str, earlier: Iterable[str]) -> bool:
+    """Whether the file matches each of the `earlier` fingerprints. False if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return all(matches(file.fileno(), each) for each in earlier)
+    except OSError:
+        return False
 
 
 def _is_settled(fd: int) -> bool:
