@@ -170,10 +170,13 @@ class Execution:
         self.batch.repository.transact(partial(stopping.abandon, execution_id=self.id))
         return self.refresh()
 
-    def restart(self, params: Mapping[str, Any] | None = None, *, here: bool = False) -> Self:
-        """Launch its instance again, and return the new execution. `params` changes non-identifying parameters.
+    def restart(
+        self, params: Mapping[str, Any] | None = None, *, here: bool = False, accept_changed_files: bool = False
+    ) -> Self:
+        """Go on from this execution, and return the new one. `params` changes non-identifying parameters.
 
-        With `here`, run it to its end in this thread, as `job.run` does.
+        With `here`, run it to its end in this thread, as `job.run` does. With `accept_changed_files`, go on although a
+        file has changed since a completed step read it: that step's results stay, and the new content is not read.
         """
         batch, record = self.batch, self.record
         job = batch.jobs.get(record.job_name)
@@ -182,13 +185,25 @@ class Execution:
         graph = job.graph if job else definitions.registered(batch.repository, record.job_name) or self.graph
         checked = CheckedParams(record.params, record.identifying)
         if job and params:
-            checked = job.params.check(record.params | dict(params))
-            if checked.key != CheckedParams({}, record.identifying).key:
+            checked = job.params.check_stored(record.params, params)
+            # A parameter that the job has gained since counts as having had its default.
+            defaults = {name: each["default"] for name, each in (graph["params"] or {}).items() if "default" in each}
+            earlier = {name: defaults.get(name) for name in params} | record.params
+            if not checked.agrees_with(earlier):
                 raise InvalidParameters(
                     f"{sorted(params)} would change what identifies execution {self.id}, which is "
-                    f"{record.identifying!r:.500}. Launch the job instead: that is another instance."
+                    f"{record.identifying!r:.500}. A launch with other values is another instance, which does all of "
+                    "the work again."
                 )
-        request = Launch(record.job_name, graph, checked, key=record.params_key, params_checked=record.params_checked)
+        request = Launch(
+            record.job_name,
+            graph,
+            checked,
+            key=record.params_key,
+            params_checked=record.params_checked,
+            restarts=self.id,
+            accepts_changed_files=accept_changed_files,
+        )
         return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
 
     def _current(self) -> ExecutionRecord:

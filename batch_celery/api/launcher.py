@@ -23,9 +23,13 @@ Transaction: TypeAlias = "Connection | Session"
 class Launcher:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.starts_own_worker = False
+        """Whether what is launched here runs on a worker that is yet to start, with this process's code."""
 
     def launch(self, request: Launch, connection: Transaction | None = None) -> int:
         repository = self.engine.repository
+        if self.starts_own_worker:
+            request = replace(request, keeps_graph=True)
         if connection is not None:
             with launching.joining(repository, _connection_of(connection)) as change:
                 return launching.launch(change, request)

@@ -32,7 +32,8 @@ def stop_command(session: Session, execution_id: int, wait: bool) -> None:
 def abandon_command(session: Session, execution_id: int) -> None:
     """Give up a failed or stopped execution for good."""
     document = documents.execution(session, session.batch.execution(execution_id).abandon())
-    session.out.result(document, [f"Execution {execution_id} is ABANDONED. Its parameters now run only with --new."])
+    again = "Its parameters now run only with --new, which repeats all of the work that it has done."
+    session.out.result(document, [f"Execution {execution_id} is ABANDONED. {again}"])
 
 
 def _age(ctx: click.Context, option: click.Parameter, value: str) -> float:

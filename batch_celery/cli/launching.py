@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import click
@@ -30,7 +29,7 @@ detach_option = click.option("--detach", is_flag=True, help="Only launch, and le
 @params_argument
 @workers_option
 @detach_option
-@click.option("--new", is_flag=True, help="Make a new instance, even if these parameters have run before.")
+@click.option("--new", is_flag=True, help="Do all of the work again as a new instance, if these parameters have run.")
 def run_command(session: Session, job: str, words: Sequence[str], workers: int | None, detach: bool, new: bool) -> Exit:
     """Launch a job and follow it.
 
@@ -41,7 +40,7 @@ def run_command(session: Session, job: str, words: Sequence[str], workers: int |
     """
     params = parse_params(words)
     _prepare(workers, detach)
-    return _launch(session, job, partial(session.batch.launch, job, params, new=new), workers, detach)
+    return _launch(session, job, lambda _: session.batch.launch(job, params, new=new), workers, detach)
 
 
 @command("restart")
@@ -49,8 +48,18 @@ def run_command(session: Session, job: str, words: Sequence[str], workers: int |
 @params_argument
 @workers_option
 @detach_option
+@click.option(
+    "--accept-changed-files",
+    is_flag=True,
+    help="Go on although a file has changed since a completed step read it. Its new content is not read.",
+)
 def restart_command(
-    session: Session, execution_id: int, words: Sequence[str], workers: int | None, detach: bool
+    session: Session,
+    execution_id: int,
+    words: Sequence[str],
+    workers: int | None,
+    detach: bool,
+    accept_changed_files: bool,
 ) -> Exit:
     """Go on from a failed or stopped execution.
 
@@ -59,7 +68,12 @@ def restart_command(
     params = parse_params(words)
     _prepare(workers, detach)
     earlier = session.batch.execution(execution_id)
-    return _launch(session, earlier.job_name, partial(earlier.restart, params), workers, detach)
+
+    def restart(adopted_id: int | None) -> Execution:
+        latest = earlier if adopted_id is None else session.batch.execution(adopted_id)
+        return latest.restart(params, accept_changed_files=accept_changed_files)
+
+    return _launch(session, earlier.job_name, restart, workers, detach)
 
 
 def parse_params(words: Sequence[str]) -> dict[str, Any]:
@@ -87,18 +101,22 @@ def _prepare(workers: int | None, detach: bool) -> None:
         own_worker.use_database_mode()
 
 
-def _launch(session: Session, job: str, launch: Callable[[], Execution], workers: int | None, detach: bool) -> Exit:
+def _launch(
+    session: Session, job: str, launch: Callable[[int | None], Execution], workers: int | None, detach: bool
+) -> Exit:
+    """`launch` is given the id of the execution that this command had to see to its end first, if there was one."""
     if workers:
         own_worker.check(session, [job])
+        session.batch.launcher.starts_own_worker = True
     with interruptible() as interrupt:
         try:
-            execution = launch()
+            execution = launch(None)
         except AlreadyRunning as refusal:
             if not workers:
                 raise
             if (code := _adopt(session, refusal, workers, interrupt)) is not None:
                 return code
-            execution = launch()
+            execution = launch(refusal.execution_id)
         verb = "Launched" if execution.record.number == 1 else "Restarted"
         session.out.say(line(f"{verb} {job} as execution {execution.id}."))
         if detach:

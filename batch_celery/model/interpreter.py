@@ -147,7 +147,7 @@ class Walk:
         if limit is not None and starts - unused >= limit:
             message = (
                 f"Step {name!r} has been started {starts - unused} times in this instance, which is its start_limit. "
-                "Raise the limit, or launch a new instance."
+                "Raise the limit and restart. A new instance would run the completed steps again too."
             )
             return self._abort(lane_id, "StartLimitExceeded", message)
         # A loop back to a failed step also resumes it: starting afresh would write its committed rows again.

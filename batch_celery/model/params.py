@@ -3,15 +3,17 @@
 import dataclasses
 import hashlib
 import typing
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
@@ -60,10 +62,21 @@ class Params(Mapping[str, Any]):
 class CheckedParams:
     values: dict[str, Any]
     identifying: dict[str, Any]
+    omitted: Sequence[str] = ()
+    """The parameters that the launch left to their defaults."""
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(codec.canonical(self.identifying).encode()).hexdigest()
+        return key_of(self.identifying)
+
+    def agrees_with(self, stored: Mapping[str, Any]) -> bool:
+        """Whether no identifying value differs from a stored one. The job may have gained or lost parameters since."""
+        names = self.identifying.keys() & stored.keys()
+        return key_of({name: stored[name] for name in names}) == key_of({name: self.values[name] for name in names})
+
+
+def key_of(identifying: Mapping[str, Any]) -> str:
+    return hashlib.sha256(codec.canonical(identifying).encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +85,8 @@ class _Field:
     identifying: bool
     default: Any
     """MISSING where there is none, or where only the job's code can compute it."""
-    computed: bool
+    factory: Callable[[Mapping[str, Any]], Any] | None
+    """Computes the default. Pydantic may show it the other values."""
 
 
 class ParamsModel:
@@ -110,7 +124,7 @@ class ParamsModel:
             described[name] = {"type": type_name, "optional": optional, "identifying": field.identifying}
             if field.default is not dataclasses.MISSING:
                 described[name]["default"] = _plain(field.default)
-            elif field.computed:
+            elif field.factory is not None:
                 described[name]["computed"] = True
         return described
 
@@ -143,11 +157,21 @@ class ParamsModel:
         except NotStorable as error:
             raise InvalidParameters(f"Job {self.job_name!r}: {error}") from None
         identifying = {name: values[name] for name in values if self.model is None or self.fields[name].identifying}
-        return CheckedParams(values, identifying)
+        return CheckedParams(values, identifying, self._omitted(given))
+
+    def check_stored(self, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> CheckedParams:
+        """Validate an execution's values with some changes, leaving out those that the job no longer has."""
+        kept = {name: value for name, value in stored.items() if self.model is None or name in self.fields}
+        return self.check(kept | dict(changes))
 
     def restore(self, stored: Mapping[str, Any]) -> Params:
         """Give stored values their declared types again. Validators ran at launch, and the world may have moved on."""
         defaults = {name: f.default for name, f in self.fields.items() if f.default is not dataclasses.MISSING}
+        defaults |= {
+            name: f.factory(defaults | dict(stored))
+            for name, f in self.fields.items()
+            if f.factory and name not in stored
+        }
         adapters = self._field_adapters
         typed = {
             name: adapters[name].validate_python(value) if name in adapters and value is not None else value
@@ -165,6 +189,17 @@ class ParamsModel:
     @property
     def _takes(self) -> str:
         return f"It takes: {', '.join(self.fields) or 'no parameters'}."
+
+    def _omitted(self, given: Any) -> list[str]:
+        if isinstance(given, Mapping | BaseModel):
+            named = given.model_fields_set if isinstance(given, BaseModel) else given
+            return [name for name in self.fields if name not in named]
+        # A dataclass does not remember what it was given.
+        return [
+            name
+            for name, f in self.fields.items()
+            if getattr(given, name) == (f.factory({}) if f.factory else f.default)
+        ]
 
     def _convert(self, given: Mapping[str, Any]) -> dict[str, Any]:
         self.check_names(given)
@@ -212,7 +247,7 @@ def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
                 info.annotation,
                 identifies(info.annotation, *info.metadata),
                 dataclasses.MISSING if info.is_required() or info.default_factory else info.default,
-                info.default_factory is not None,
+                info.default_factory and partial(_pydantic_default, info),
             )
             for name, info in model.model_fields.items()
         }
@@ -223,12 +258,20 @@ def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
                 bare[field.name],
                 identifies(marked[field.name]),
                 field.default,
-                field.default_factory is not dataclasses.MISSING,
+                None if field.default_factory is dataclasses.MISSING else partial(_dataclass_default, field),
             )
             for field in dataclasses.fields(model)
             if field.init
         }
     raise DefinitionError(f"Job {job_name!r}: params= takes a dataclass or a pydantic model, but got {model!r}.")
+
+
+def _pydantic_default(info: FieldInfo, values: Mapping[str, Any]) -> Any:
+    return info.get_default(call_default_factory=True, validated_data=dict(values))
+
+
+def _dataclass_default(field: Any, values: Mapping[str, Any]) -> Any:
+    return field.default_factory()
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

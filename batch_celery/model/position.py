@@ -65,6 +65,8 @@ class Position(TypedDict):
     reached: int
     questions: int
     """How often deciders and job listeners have been called in the instance."""
+    accepts_changed_files: NotRequired[bool]
+    """This restart goes on even if a file has changed since a completed step read it."""
 
 
 def next_position(earlier: Position | None) -> Position:

@@ -2,15 +2,21 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Mapping
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
+from batch_celery.repository import nodes
 from batch_celery.repository.columns import now, upsert
 from batch_celery.repository.schema import definitions, jobs
 from batch_celery.repository.store import Change, Repository
+
+_BATCH = 500
+_STARTED = time.monotonic()
 
 
 def save(connection: sa.Connection, graph: Graph) -> str:
@@ -26,9 +32,30 @@ def save(connection: sa.Connection, graph: Graph) -> str:
 def load(repository: Repository, connection: sa.Connection, definition_id: str) -> Graph:
     if definition_id not in repository.graphs:
         text = connection.execute(sa.select(definitions.c.graph).where(definitions.c.id == definition_id)).scalar_one()
-        graph = json.loads(text)
-        repository.graphs[definition_id] = graph | {"params": codec.loads(graph["params"])}
+        repository.graphs[definition_id] = _decode(text)
     return repository.graphs[definition_id]
+
+
+def every(repository: Repository, connection: sa.Connection) -> list[Graph]:
+    """Every version of every job that was ever launched or registered."""
+    ids = connection.scalars(sa.select(definitions.c.id)).all()
+    unread = [each for each in ids if each not in repository.graphs]
+    for first in range(0, len(unread), _BATCH):
+        rows = connection.execute(sa.select(definitions).where(definitions.c.id.in_(unread[first : first + _BATCH])))
+        repository.graphs.update({row.id: _decode(row.graph) for row in rows})
+    return [repository.graphs[each] for each in ids]
+
+
+def of_workers(change: Change, job_name: str, own_id: str, last: sa.Row[Any]) -> str:
+    """The definition that the workers will run a restart with. `own_id` is this process's, which may be out of date."""
+    query = sa.select(jobs.c.definition_id, jobs.c.registered_at, now()).where(jobs.c.name == job_name)
+    theirs, registered_at, moment = change.connection.execute(query).first() or (own_id, None, None)
+    if theirs == own_id or _has_worker(change.repository, job_name):
+        return str(theirs)
+    # No worker is up. The next one will have the newer code, as far as the order of events tells which that is.
+    deployed_since_our_start = (moment - registered_at).total_seconds() < time.monotonic() - _STARTED
+    deployed_since_our_version_ran = own_id == last.definition_id and registered_at > last.created_at
+    return str(theirs) if deployed_since_our_start or deployed_since_our_version_ran else own_id
 
 
 def register(change: Change, graphs: Mapping[str, Graph]) -> None:
@@ -47,3 +74,12 @@ def registered(repository: Repository, name: str) -> Graph | None:
 def registered_names(repository: Repository) -> list[str]:
     with repository.read() as connection:
         return list(connection.scalars(sa.select(jobs.c.name).order_by(jobs.c.name)))
+
+
+def _has_worker(repository: Repository, job_name: str) -> bool:
+    return any(job_name in node.jobs and node.status is nodes.NodeStatus.ACTIVE for node in nodes.current(repository))
+
+
+def _decode(text: str) -> Graph:
+    graph = json.loads(text)
+    return cast(Graph, graph | {"params": codec.loads(graph["params"])})

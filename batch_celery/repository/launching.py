@@ -4,31 +4,36 @@ import hashlib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from batch_celery.errors import AlreadyComplete, AlreadyRunning, ConfigurationError, DefinitionChanged, NotRestartable
+from batch_celery.errors import (
+    AlreadyComplete,
+    AlreadyRunning,
+    ConfigurationError,
+    DefinitionChanged,
+    LaunchRefused,
+    NotRestartable,
+)
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import EXECUTING, Status
-from batch_celery.repository import advance, definitions, migrate, schema, watching
+from batch_celery.repository import advance, definitions, instance_keys, migrate, replanning, schema, watching
 from batch_celery.repository.columns import new_id, now, upsert
 from batch_celery.repository.executions import lock
 from batch_celery.repository.faults import is_disconnect
+from batch_celery.repository.instance_keys import NEW_PREFIX as NEW_PREFIX
 from batch_celery.repository.schema import executions, instances
 from batch_celery.repository.store import Change, Repository
 from batch_celery.repository.units import Unit
 
-NEW_PREFIX = "new:"
-"""Starts the key of an instance that was forced to be new, and that no later launch can meet."""
-
-_NEW = "To run it as a new instance, pass --new (new=True in Python)."
+_NEW = "A new instance, with --new (new=True in Python), would repeat all of the work that this one has done."
 
 
 @dataclass(frozen=True)
@@ -43,18 +48,28 @@ class Launch:
     """False if the job's own validators have yet to see the parameters."""
     runner: str | None = None
     parent: Unit | None = None
+    restarts: int | None = None
+    """The execution to go on from, which must be its instance's latest."""
+    accepts_changed_files: bool = False
+    keeps_graph: bool = False
+    """Whether a restart follows `graph` even if the workers have another version of the job."""
 
 
 def launch(change: Change, request: Launch) -> int:
     """Add an execution and queue its first units. On a refusal, the caller must roll back."""
     connection = change.connection
     definition_id = definitions.save(connection, request.graph)
-    key = NEW_PREFIX + uuid.uuid4().hex if request.new else request.key or request.params.key
-    identity = {"job_name": request.job_name, "params_key": key}
+    identity = {"job_name": request.job_name, "params_key": _key(change, request)}
     upsert(connection, instances, identity, {"params": codec.dumps(request.params.identifying)})
     instance = connection.execute(sa.select(instances).filter_by(**identity).with_for_update()).one()
     last = latest_execution(connection, instance.id)
+    if last is not None and request.runner is None and request.parent is None and not request.keeps_graph:
+        definition_id = definitions.of_workers(change, request.job_name, definition_id, last)
+        request = replace(request, graph=definitions.load(change.repository, connection, definition_id))
     _check(change, request, instance.purged_as, last)
+    position = next_position(last.position if last else None)
+    if request.accepts_changed_files:
+        position["accepts_changed_files"] = True
 
     values = {
         "instance_id": instance.id,
@@ -70,7 +85,7 @@ def launch(change: Change, request: Launch) -> int:
         "params_checked": request.params_checked,
         "job_state": last.job_state if last else "{}",
         "job_state_writers": last.job_state_writers if last else {},
-        "position": next_position(last.position if last else None),
+        "position": position,
     }
     try:
         execution_id = new_id(connection.execute(executions.insert().values(created_at=now()), values))
@@ -79,6 +94,7 @@ def launch(change: Change, request: Launch) -> int:
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
     if last is not None:
         watching.tell_status(change, request.job_name, instance.id, execution_id, Outcome(Status.STARTING, EXECUTING))
+    replanning.announce(change, instance.id, request.graph)
     advance.begin_job(lock(change, execution_id, None))
     return execution_id
 
@@ -139,6 +155,12 @@ def _is_repository(repository: Repository, connection: sa.Connection) -> bool:
         return False
 
 
+def _key(change: Change, request: Launch) -> str:
+    if request.new:
+        return NEW_PREFIX + uuid.uuid4().hex
+    return request.key or instance_keys.find(change, request.job_name, request.graph, request.params)
+
+
 def _check(change: Change, request: Launch, purged_as: str | None, last: sa.Row[Any] | None) -> None:
     what = _describe(request)
     if purged_as is not None:
@@ -146,22 +168,22 @@ def _check(change: Change, request: Launch, purged_as: str | None, last: sa.Row[
         raise error(f"{what} ended {purged_as} in an execution that has since been purged. {_NEW}")
     if last is None:
         return
+    if is_overtaken := request.restarts not in (None, last.id):
+        what = f"Execution {request.restarts} was already restarted. {what}"
     if Status(last.status).is_running:
         raise AlreadyRunning(f"{what} is already running, as execution {last.id}. Wait for it, or stop it.", last.id)
     if last.status in (Status.COMPLETED, Status.ABANDONED):
         ended = "has already completed" if last.status == Status.COMPLETED else "was abandoned"
         raise AlreadyComplete(f"{what} {ended}, as execution {last.id}. {_NEW}", last.id)
+    if is_overtaken:
+        raise LaunchRefused(f"{what} has since ended {last.status}, as execution {last.id}. Restart that one.", last.id)
     if not request.graph["restartable"]:
         raise NotRestartable(
             f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW}", last.id
         )
     earlier = definitions.load(change.repository, change.connection, last.definition_id)
-    if earlier.get("pipeline") != request.graph.get("pipeline"):
-        raise DefinitionChanged(
-            f"{what} cannot go on from execution {last.id}: its members, dependencies or triggers have changed. Put "
-            f"them back as they were until this instance has completed. {_NEW}",
-            last.id,
-        )
+    if problem := replanning.misfit(change, last.instance_id, earlier, request.graph):
+        raise DefinitionChanged(f"{what} cannot go on from execution {last.id}: {problem}", last.id)
     if problem := _misfit(last.position, earlier, request.graph):
         raise DefinitionChanged(
             f"{what} cannot go on from execution {last.id}: {problem}. Put the step back as it was until this "

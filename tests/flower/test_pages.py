@@ -76,6 +76,9 @@ def test_a_restart_shows_what_ran_earlier_and_only_the_latest_has_buttons(sqlite
     refused = site.post(f"/batch/executions/{first.id}/abandon")
     assert refused.status == 409
     assert f"was restarted as execution {second.id}" in refused.text
+    refused = site.post(f"/batch/executions/{first.id}/restart")
+    assert refused.status == 409
+    assert f"as execution {second.id}. Restart that one" in refused.text
 
 
 def test_an_execution_says_what_it_waits_for(sqlite_batch, serve):

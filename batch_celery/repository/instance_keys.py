@@ -1,0 +1,199 @@
+"""Finding the instance that a launch means, when the job's parameters have changed since that instance began.
+
+A key is the hash of all identifying values, so a parameter that was added or removed, or a changed default, gives the
+same launch another key. The stored definitions tell which keys it had before. They outlive a purge, as keys do.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import sqlalchemy as sa
+
+from batch_celery.errors import DefinitionChanged
+from batch_celery.model import codec
+from batch_celery.model.graph import Graph
+from batch_celery.model.params import CheckedParams, key_of
+from batch_celery.model.status import Status
+from batch_celery.model.text import redact
+from batch_celery.repository import definitions
+from batch_celery.repository.schema import executions, instances
+from batch_celery.repository.store import Change, Repository
+
+NEW_PREFIX = "new:"
+"""Starts the key of an instance that was forced to be new, and that no later launch can meet."""
+
+Fields = Mapping[str, Mapping[str, Any]]
+"""A job's parameters, as its graph describes them."""
+
+# Instance keys, by the names that an instance shares with today's job, and then by the key of those values.
+_Index = dict[frozenset[str], dict[str, list[str]]]
+_indexes: WeakKeyDictionary[Repository, dict[tuple[str, ...], _Index]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """An instance that began under another version of the job's parameters."""
+
+    key: str
+    fields: Fields
+    identifying: dict[str, Any]
+    values: dict[str, Any]
+    """Also those that did not identify it, and those that a restart has added."""
+    execution_id: int | None
+    is_finished: bool
+
+
+def find(change: Change, job_name: str, graph: Graph, params: CheckedParams) -> str:
+    """The key of the instance that these parameters mean. Raises DefinitionChanged if that cannot be known."""
+    if (fields := graph["params"]) is None:
+        return params.key
+    others = [each for each in definitions.every(change.repository, change.connection) if _is_akin(each, graph)]
+    keys = dict(_earlier_keys(fields, params, [each["params"] or {} for each in others]))
+    for name in sorted({name for each in others for name in _lost_names(each, graph)}):
+        keys = dict.fromkeys(_keys_with(change, job_name, name, params), fields) | keys
+    if keys.keys() <= {params.key}:
+        return params.key
+    query = sa.select(instances).where(
+        instances.c.job_name == job_name, instances.c.params_key.in_([params.key, *keys])
+    )
+    rows = change.connection.execute(query.order_by(instances.c.id.desc())).all()
+    if any(row.params_key == params.key for row in rows):
+        return params.key
+    doubt = None
+    for row in rows:
+        earlier = _read(change, row, keys[row.params_key])
+        if _may_be_meant(earlier, fields, params):
+            if (refusal := _doubt(job_name, earlier, params)) is None:
+                return earlier.key
+            doubt = doubt or refusal
+    if doubt is not None:
+        raise doubt
+    return params.key
+
+
+def _is_akin(other: Graph, graph: Graph) -> bool:
+    """Whether a definition may be another version of this job. Definitions are stored without a job's name."""
+    theirs, ours = (other["params"] or {}).keys(), (graph["params"] or {}).keys()
+    shares_a_step = not other["steps"].keys().isdisjoint(graph["steps"])
+    return other["params"] != graph["params"] and (shares_a_step or theirs <= ours or theirs >= ours)
+
+
+def _identifying(fields: Fields | None) -> set[str]:
+    return {name for name, field in (fields or {}).items() if field["identifying"]}
+
+
+def _lost_names(other: Graph, graph: Graph) -> set[str]:
+    if other["steps"].keys().isdisjoint(graph["steps"]):
+        return set()
+    return _identifying(other["params"]) - _identifying(graph["params"])
+
+
+def _earlier_keys(fields: Fields, params: CheckedParams, versions: list[Fields]) -> Iterator[tuple[str, Fields]]:
+    """The keys that this launch had under each version."""
+    for version in {repr(each): each for each in versions}.values():
+        # A job with no model was identified by whatever the launch gave.
+        names = _identifying(version) if version else params.values.keys() - params.omitted
+        kept = {name: params.values[name] for name in names if name in params.values}
+        old_defaults = {
+            name: field["default"]
+            for name, field in version.items()
+            if name in names and "default" in field and (name not in kept or name in params.omitted)
+            if not _is_default(fields.get(name, {}), field["default"])
+        }
+        for values in (old_defaults | kept, kept | old_defaults):
+            if values.keys() == names:
+                yield key_of(values), version
+
+
+def _keys_with(change: Change, job_name: str, lost_name: str, params: CheckedParams) -> list[str]:
+    """The instances that a lost parameter identified, whatever its value, and that agree on the other parameters."""
+    known = _indexes.setdefault(change.repository, {})
+    # Today's code adds no such instance, so one scan serves all of this process's launches.
+    if (question := (job_name, lost_name, *params.identifying)) not in known:
+        index: _Index = defaultdict(lambda: defaultdict(list))
+        query = sa.select(instances.c.params_key, instances.c.params).where(
+            instances.c.job_name == job_name,
+            instances.c.params.contains(f"{json.dumps(lost_name)}:", autoescape=True),
+            ~instances.c.params_key.startswith(NEW_PREFIX),
+        )
+        for key, text in change.connection.execute(query):
+            shared = {name: value for name, value in codec.loads(text).items() if name in params.identifying}
+            index[frozenset(shared)][key_of(shared)].append(key)
+        known[question] = index
+    return [
+        key
+        for names, keys in known[question].items()
+        for key in keys.get(key_of({name: params.values[name] for name in names}), ())[-100:]
+    ]
+
+
+def _read(change: Change, instance: sa.Row[Any], presumed: Fields) -> _Earlier:
+    identifying = codec.loads(instance.params)
+    columns = (executions.c.id, executions.c.definition_id, executions.c.params, executions.c.status)
+    query = sa.select(*columns).filter_by(instance_id=instance.id).order_by(executions.c.number)
+    if not (runs := change.connection.execute(query).all()):
+        return _Earlier(instance.params_key, presumed, identifying, identifying, None, is_finished=True)
+    fields = definitions.load(change.repository, change.connection, runs[0].definition_id)["params"] or {}
+    values = codec.loads(runs[-1].params) | identifying
+    is_finished = runs[-1].status in (Status.COMPLETED, Status.ABANDONED)
+    return _Earlier(instance.params_key, fields, identifying, values, runs[-1].id, is_finished)
+
+
+def _may_be_meant(earlier: _Earlier, fields: Fields, params: CheckedParams) -> bool:
+    for name, value in params.identifying.items():
+        is_omitted = name in params.omitted
+        if name in earlier.values:
+            was = earlier.values[name]
+            fits = _same(was, value) or (is_omitted and _is_default(earlier.fields.get(name, {}), was))
+        elif "computed" not in fields[name]:
+            fits = is_omitted or _is_default(fields[name], value)
+        elif isinstance(value, list | dict):
+            fits = is_omitted or not value
+        else:
+            # A default such as today's date is there to tell runs apart. A finished one must not stand for them all.
+            fits = is_omitted and not earlier.is_finished
+        if not fits:
+            return False
+    return True
+
+
+def _doubt(job_name: str, earlier: _Earlier, params: CheckedParams) -> DefinitionChanged | None:
+    """The refusal, if the launch could mean this instance just as well as another one."""
+    which = "a purged execution" if earlier.execution_id is None else f"execution {earlier.execution_id}"
+    for name, was in earlier.values.items():
+        ran = f"Job {job_name!r} has run with {name}={was!s:.200}, as {which}"
+        if name in params.identifying and not _same(was, today := params.identifying[name]):
+            message = (
+                f"{ran}, but the default is now {name}={today!s:.200}. Give {name}={was!s:.200} to mean that "
+                f"instance. Give {name}={today!s:.200} to start another, which does all of the work again."
+            )
+        elif name in earlier.identifying and name not in params.identifying and not _is_kept(earlier, name, params):
+            go_on = "" if earlier.is_finished else f"To go on with it, restart {which}. "
+            message = (
+                f"{ran}, but {name!r} no longer identifies an instance, so this launch may be the same work. {go_on}"
+                "To do all of the work again as a new instance, pass --new (new=True in Python)."
+            )
+        else:
+            continue
+        return DefinitionChanged(redact(message), earlier.execution_id)
+    return None
+
+
+def _is_kept(earlier: _Earlier, name: str, params: CheckedParams) -> bool:
+    """Whether the launch is the one that gave the instance its value of a parameter that no longer identifies."""
+    was = earlier.identifying[name]
+    if name in params.values and name not in params.omitted:
+        return _same(was, params.values[name])
+    return _is_default(earlier.fields.get(name, {}), was)
+
+
+def _is_default(field: Mapping[str, Any], value: Any) -> bool:
+    return "default" in field and _same(field["default"], value)
+
+
+def _same(one: Any, other: Any) -> bool:
+    return codec.canonical({"": one}) == codec.canonical({"": other})

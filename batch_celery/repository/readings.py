@@ -1,0 +1,108 @@
+"""The files that the completed steps of an instance have read."""
+
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import sqlalchemy as sa
+
+from batch_celery.model import codec
+from batch_celery.model.graph import Graph
+from batch_celery.model.position import Position
+from batch_celery.model.status import Status
+from batch_celery.repository.schema import executions, members, units
+from batch_celery.repository.store import Change
+from batch_celery.repository.units import Unit, lineage, partitions_of, steps_of
+
+_COMPLETED = units.c.status == Status.COMPLETED.value
+_BATCH = 500
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A step or partition has read a file to its end."""
+
+    path: str
+    fingerprint: str
+    unit_id: int
+    job_name: str
+    step_name: str
+    execution_id: int
+
+
+def position_of(connection: sa.Connection, execution_id: int) -> Position:
+    position: Position = connection.execute(sa.select(executions.c.position).filter_by(id=execution_id)).scalar_one()
+    return position
+
+
+def steps_run_in(connection: sa.Connection, instance_id: int, execution_id: int) -> set[str]:
+    query = sa.select(units.c.step_name).where(steps_of(instance_id), units.c.execution_id == execution_id)
+    return set(connection.scalars(query))
+
+
+def steps_within(graph: Graph, name: str) -> Iterator[str]:
+    """A step's name and, for a flow step, those of all the steps inside it."""
+    yield name
+    flows = [spec["flow"]] if "flow" in (spec := graph["steps"].get(name, {})) else []
+    for flow in flows:
+        for inner, node in graph["flows"][flow]["nodes"].items():
+            flows += node.get("flows", ())
+            if node["kind"] == "step":
+                yield from steps_within(graph, inner)
+
+
+def readings(connection: sa.Connection, instance_id: int, step_names: Collection[str]) -> dict[str, Reading]:
+    """The newest reading of each file by these steps, their partitions and their child jobs."""
+    return _newest(connection, [sa.and_(units.c.instance_id == instance_id, units.c.step_name.in_(step_names))])
+
+
+def readings_of_members(connection: sa.Connection, pipeline_id: int) -> dict[str, Reading]:
+    """The same for the members of a pipeline whose jobs have completed."""
+    done = sa.select(members.c.instance_id).join(executions, executions.c.id == members.c.execution_id)
+    done = done.where(members.c.pipeline_id == pipeline_id, executions.c.status == Status.COMPLETED.value)
+    return _newest(connection, [units.c.instance_id.in_(done)])
+
+
+def readings_of_finished_files(connection: sa.Connection, step: Unit) -> dict[str, Reading]:
+    """The same for an unfinished partitioned step, of the files in its plan that no partition will open again."""
+    plan = partitions_of(step.instance_id, *lineage(connection, step.instance_id, step.step_name, step.visit, step.id))
+    query = sa.select(units.c.partition_name, units.c.status, units.c.partition_values).where(plan)
+    latest = {row.partition_name: row for row in connection.execute(query.order_by(units.c.id))}
+    named: dict[bool, set[str]] = {True: set(), False: set()}
+    for row in latest.values():
+        named[row.status == Status.COMPLETED].update(_texts(codec.loads(row.partition_values or "{}")))
+    finished = named[True] - named[False]
+    return {path: reading for path, reading in _newest(connection, [plan]).items() if path in finished}
+
+
+def accept(change: Change, reading: Reading, fingerprint: str) -> None:
+    """Let a file's new content stand for what was read, so that only a further change is refused."""
+    query = sa.select(units.c.checkpoint).where(units.c.id == reading.unit_id).with_for_update()
+    checkpoint = codec.loads(change.connection.execute(query).scalar_one())
+    checkpoint["files"][reading.path] = fingerprint
+    change.connection.execute(units.update().filter_by(id=reading.unit_id).values(checkpoint=codec.dumps(checkpoint)))
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif isinstance(value, str | PurePath):
+        yield os.path.abspath(value)
+
+
+def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, Reading]:
+    names = ("id", "job_name", "step_name", "execution_id", "checkpoint", "ended_at")
+    read_files = sa.select(*(units.c[name] for name in names)).where(units.c.checkpoint.contains('"files":'))
+    children = sa.select(executions.c.instance_id).join(units, units.c.child_id == executions.c.id)
+    rows: list[sa.Row[tuple[object, ...]]] = []
+    for condition in conditions:
+        rows += connection.execute(read_files.where(condition, _COMPLETED))
+        found = connection.scalars(children.where(condition, _COMPLETED)).all()
+        conditions += [units.c.instance_id.in_(found[at : at + _BATCH]) for at in range(0, len(found), _BATCH)]
+    return {
+        path: Reading(path, fingerprint, row.id, row.job_name, row.step_name, row.execution_id)
+        for row in sorted(rows, key=lambda row: (row.ended_at, row.id))
+        for path, fingerprint in codec.loads(row.checkpoint).get("files", {}).items()
+    }

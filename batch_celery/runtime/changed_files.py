@@ -1,0 +1,72 @@
+"""Refusing to go on from a completed step whose input file has changed since.
+
+The process that asks for a restart may not see the files, so the check runs on the worker, before the next step.
+"""
+
+import os
+from contextlib import suppress
+from functools import partial
+
+from batch_celery.errors import InputError
+from batch_celery.model import fingerprints
+from batch_celery.model.graph import Graph
+from batch_celery.model.position import Position
+from batch_celery.model.status import Status
+from batch_celery.repository import readings, reports
+from batch_celery.repository.readings import Reading
+from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.repository.store import Repository
+from batch_celery.repository.units import RUN, Unit
+
+
+def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
+    """Raise InputError if a restart has passed over a step that read other bytes than its file now holds."""
+    if record.number == 1 or unit.parent_id is not None or unit.stage != RUN or unit.kind == "listener":
+        return
+    graph, root_id = reports.graph(repository, record), record.root_id or record.id
+    with repository.read() as connection:
+        position = readings.position_of(connection, record.id)
+        if position["lanes"].get(unit.lane, {}).get("handler"):
+            return
+        if "pipeline" in graph:
+            found = readings.readings_of_members(connection, unit.instance_id)
+        else:
+            ran = readings.steps_run_in(connection, unit.instance_id, record.id)
+            found = readings.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
+        if unit.kind == "partitioned":
+            found |= readings.readings_of_finished_files(connection, unit)
+        accepts = bool(found) and "accepts_changed_files" in readings.position_of(connection, root_id)
+    for reading in found.values():
+        if (fingerprint := _fingerprint_if_changed(reading)) is None:
+            continue
+        if not accepts:
+            raise InputError(
+                f"{reading.path} has changed since step {reading.step_name!r} of job {reading.job_name!r} read it, in "
+                f"execution {reading.execution_id}. A restart does not read it again. Put the earlier file back "
+                "and restart. Or keep the results of the earlier file and leave the new content unread: `celery -A APP "
+                f"batch restart {root_id} --accept-changed-files`, or restart(accept_changed_files=True). To read the "
+                "new file, undo what the job has written and launch with --new, which runs every step again."
+            )
+        repository.transact(partial(readings.accept, reading=reading, fingerprint=fingerprint))
+
+
+def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit) -> set[str]:
+    """The steps that this restart has passed over, and whose files no step on this queue has checked yet.
+
+    Checking only once lets the job's own later steps rewrite a file. Workers of another queue may see other files.
+    """
+    reached = {name: step for name, step in position["steps"].items() if step["run"] == position["run"]}
+    completed = {name: step["order"] for name, step in reached.items() if step["status"] == Status.COMPLETED}
+    on_this_queue = [name for name in ran & completed.keys() if graph["steps"][name].get("queue") == unit.queue]
+    checked_up_to = max((completed[name] for name in on_this_queue), default=0)
+    passed_over = [name for name in completed.keys() - ran if completed[name] > checked_up_to]
+    return {inner for name in passed_over for inner in readings.steps_within(graph, name)}
+
+
+def _fingerprint_if_changed(reading: Reading) -> str | None:
+    """A file that is gone has been archived, and one that cannot be opened here tells nothing."""
+    if os.path.isfile(reading.path):
+        with suppress(OSError), open(reading.path, "rb") as file:
+            if not fingerprints.matches(file.fileno(), reading.fingerprint):
+                return fingerprints.fingerprint(file.fileno())
+    return None

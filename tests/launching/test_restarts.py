@@ -1,0 +1,38 @@
+"""Which execution a restart goes on from, and with whose version of the job."""
+
+import pytest
+
+from batch_celery import AlreadyComplete, AlreadyRunning, Flow, LaunchRefused
+from tests.flows.scripted import ran, step
+from tests.flows.sites import open_site
+from tests.support.waiting import wait_until
+
+
+def test_an_execution_that_was_restarted_is_refused_and_names_the_newer_one(batch):
+    first = batch.job("job", step("a", OSError, OSError)).run()
+
+    def refuses(error, newer):
+        with pytest.raises(error, match=f"{first.id} was already restarted.* as execution {newer.id}") as refusal:
+            first.restart()
+        assert refusal.value.execution_id == batch.executions()[0].id == newer.id
+
+    refuses(LaunchRefused, second := first.restart(here=True))
+    refuses(AlreadyRunning, third := second.restart())
+    refuses(AlreadyComplete, third.stop().restart(here=True))
+
+
+def test_a_restart_follows_the_workers_flow_unless_it_runs_here(request):
+    with open_site(request, "postgresql") as site:
+        old = site.batch.job("job", Flow(step("load"), step("post", *[OSError] * 4)))
+        failed = [old.run({"n": n}) for n in range(4)]
+        worker = site.workers.start("tests.launching.release_app", env=site.env)
+        with site.db.connect() as connection:
+            wait_until(lambda: connection.exec_driver_sql("SELECT 1 FROM batch_job").all(), what="the registration")
+
+        assert ran(failed[0].restart().wait(60)) == "COMPLETED: verify post"
+        assert ran(old.launch({"n": 1}).wait(60)) == "COMPLETED: verify post"
+        assert ran(failed[2].restart(here=True)) == "COMPLETED: post"
+
+        worker.terminate()
+        worker.wait()
+        assert [each.name for each in failed[3].restart().steps] == ["verify"]
