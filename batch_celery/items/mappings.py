@@ -32,21 +32,22 @@ def as_rows(items: Any) -> Sequence[Any]:
     return rows
 
 
-def as_mappings(items: Any) -> Sequence[Record]:
+def as_mappings(items: Any, *, only_assigned: bool = False) -> Sequence[Record]:
+    """With `only_assigned`, a new ORM object has no keys for the attributes that were never set."""
     rows = as_rows(items)
     kinds = set(map(type, rows))
     if kinds == {dict}:
         return rows
-    views = {kind: _view(kind) for kind in kinds}
+    views = {kind: _view(kind, only_assigned) for kind in kinds}
     return [views[type(row)](row) for row in rows]
 
 
 @lru_cache(256)
-def _view(kind: type) -> Callable[[Any], Record]:
+def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
     if issubclass(kind, Mapping):
         return dict
     if sa.inspect(kind, raiseerr=False) is not None:
-        return _orm_attributes
+        return lambda item: _orm_attributes(item, only_assigned)
     if hasattr(kind, "_asdict"):
         return lambda row: row._asdict()
     if dataclasses.is_dataclass(kind):
@@ -60,13 +61,15 @@ def _view(kind: type) -> Callable[[Any], Record]:
     )
 
 
-def _orm_attributes(item: Any) -> Record:
+def _orm_attributes(item: Any, only_assigned: bool) -> Record:
     """The columns of a mapped object. As in the ORM, what a new object leaves at None is left to the defaults."""
     state = sa.inspect(item)
     names = [each.key for each in state.mapper.column_attrs if isinstance(each.expression, sa.Column)]
     if state.has_identity:
         return {name: getattr(item, name) for name in names}
     defaulted = {name for name, column in state.mapper.columns.items() if name in names and _has_default(column)}
+    if only_assigned:
+        names = [name for name in names if name in state.dict]
     return {name: value for name in names if (value := state.dict.get(name)) is not None or name not in defaulted}
 
 

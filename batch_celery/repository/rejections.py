@@ -49,6 +49,8 @@ _MYSQL_VALUES = {
 _MYSQL_MIXED_COLLATIONS = (1267, 1270)
 _MYSQL_FAULTS = (167, 1052)  # AUTO_INCREMENT is used up; a column's name is ambiguous. Their SQLSTATEs blame the row.
 
+_ROLLED_BACK = "batch_rolled_back"
+
 
 class DataError(sa.exc.DataError, ValueError):
     """A value does not fit. `Skip(ValueError)` covers it too, whether the database or Python noticed."""
@@ -57,6 +59,8 @@ class DataError(sa.exc.DataError, ValueError):
 def watch(engine: sa.Engine) -> None:
     """Make the engine raise the same class for the same rejection, whatever its database."""
     sa.event.listen(engine, "handle_error", _reclassify, retval=True)
+    if engine.dialect.name == "sqlite":
+        sa.event.listen(engine, "handle_error", _note_rollback)
     if engine.dialect.driver == "pymysql":
         sa.event.listen(engine, "connect", lambda raw, _: packets.limit_statements(raw))
 
@@ -69,6 +73,18 @@ def is_environmental(error: BaseException) -> bool:
         if isinstance(link, DBAPIError):
             return _class_of(link) not in (DataError, IntegrityError)
     return False
+
+
+def cause_of_rollback(error: BaseException) -> IntegrityError | None:
+    """The rejection behind `error` that took the whole transaction with it, as SQLite's RAISE(ROLLBACK) does."""
+    rejections = (link for link in causes(error) if isinstance(link, IntegrityError))
+    return next((each for each in rejections if getattr(each.orig, _ROLLED_BACK, False)), None)
+
+
+def _note_rollback(context: sa.engine.ExceptionContext) -> None:
+    if isinstance(context.sqlalchemy_exception, IntegrityError) and context.connection is not None:
+        raw: Any = context.connection.connection.dbapi_connection
+        setattr(context.original_exception, _ROLLED_BACK, not raw.in_transaction)
 
 
 def _reclassify(context: sa.engine.ExceptionContext) -> BaseException | None:

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import csv, types
+from pyarrow import compute, csv, types
 
 from batch_celery.items.sql.columns import TargetColumn
 from batch_celery.items.values import TYPES
@@ -20,7 +20,7 @@ _BLOCK_ROWS = 4096  # The server takes one block while the next is being formatt
 _EXACT: dict[type | None, tuple[Callable[[Any], bool], ...]] = {
     str: (types.is_string, types.is_large_string, types.is_integer),
     int: (types.is_integer,),
-    float: (types.is_float64, types.is_integer),
+    float: (types.is_float64,),
     Decimal: (types.is_decimal, types.is_integer),
     bool: (types.is_boolean,),
     date: (types.is_date32,),
@@ -38,15 +38,25 @@ def csv_blocks(
 
 
 def has_gaps(array: Any) -> bool:
-    return bool(array.null_count or (not types.is_integer(array.type) and "" in array.to_pylist()))
+    if array.null_count or types.is_integer(array.type):
+        return bool(array.null_count)
+    return not all(str(each).strip() for each in array.to_pylist())
+
+
+def extremes(array: Any, column: TargetColumn) -> Sequence[Any]:
+    """Values of a column of ids, among which are its lowest and its highest."""
+    if types.is_integer(array.type):
+        return list(compute.min_max(array).as_py().values())
+    return column.convert(array.to_pylist()).values
 
 
 def _fit(array: Any, column: TargetColumn) -> Any:
     if types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
-    if any(is_exact(array.type) for is_exact in _EXACT.get(column.kind, ())):
+    loses_fraction = types.is_decimal(array.type) and column.scale == 0 and array.type.scale > 0
+    if any(is_exact(array.type) for is_exact in _EXACT.get(column.kind, ())) and not loses_fraction:
         return array
-    if column.kind is datetime and types.is_timestamp(array.type):
+    if column.kind is datetime and types.is_timestamp(array.type) and column.fraction_digits == 6:
         with suppress(pa.ArrowInvalid):  # Nanoseconds would be lost.
             return array.cast(pa.timestamp("us", "UTC" if array.type.tz and column.keeps_zone else None))
     return _spell(column.convert(array.to_pylist()).values)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
-from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
+from decimal import Decimal
 from functools import lru_cache
 from numbers import Integral, Real
 from operator import attrgetter
@@ -21,15 +21,10 @@ from sqlalchemy.types import TypeEngine
 
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.numbers import ambiguous, could_be_grouped
+from batch_celery.items.sql import capacity
+from batch_celery.items.sql.capacity import UnfitValue as UnfitValue
 from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
-
-
-class UnfitValue(ValueError):
-    """A value does not fit its column. `index` is its item's place among those given to `write`."""
-
-    def __init__(self, message: str, index: int = 0) -> None:
-        super().__init__(message)
-        self.index = index
+from batch_celery.repository.rejections import CONVERSION_ERRORS
 
 
 class Values(NamedTuple):
@@ -59,8 +54,6 @@ _KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
     (sa.ARRAY, list),
 ]
 
-_HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
-
 # MySQL reads what is given for a TIMESTAMP in the session's zone. Winter and summer are both tried.
 _SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
 _KEEPS_ZERO = "SELECT FIND_IN_SET('NO_AUTO_VALUE_ON_ZERO', @@sql_mode)"
@@ -68,11 +61,17 @@ _THREE_PLACES = Decimal("0.001")
 
 
 class TargetColumn:
-    """A column that is written to. `kind` is the Python type that it stores, or None if that is not known."""
+    """A column that is written to. `kind` is the Python type that it stores, or None if that is not known.
 
-    def __init__(self, column: sa.Column[Any], connection: sa.Connection, formats: Formats) -> None:
+    `stored` is its type in the database. The size and zone of that count, whatever a declared `Table` says.
+    """
+
+    def __init__(self, column: sa.Column[Any], stored: Any, connection: sa.Connection, formats: Formats) -> None:
         self.column = column
+        self.is_key = False
+        """An upsert goes by this column, so rounding could make two keys equal."""
         dialect = connection.dialect
+        self._dialect = dialect.name
         self._postgres, self._mysql = dialect.name == "postgresql", dialect.name in ("mysql", "mariadb")
         self._processor = column.type.dialect_impl(dialect).bind_processor(dialect)
         self.custom = isinstance(column.type, sa.TypeDecorator) and not isinstance(column.type, sa.Interval)
@@ -82,12 +81,16 @@ class TargetColumn:
         self.kind = _kind(self.type)
         if self.kind is date and self._processor and not self.custom:
             self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
-        self._rounds = self.kind is Decimal and dialect.name == "sqlite" and not self.custom
+        self._stored = stored = stored if _kind(stored) is self.kind else self.type
+        self.scale: int | None = getattr(stored, "scale", None)
+        if self.kind is Decimal and self.scale is None:
+            self.scale = self.type.scale if stored.precision is None else 0
+        self.fraction_digits = capacity.fraction_digits(stored, dialect.name) if self.kind in (datetime, time) else 6
         self._knows_mark = formats.decimal is not None
         is_serial = self._mysql and column is column.table.autoincrement_column
         self._replaces_zero = is_serial and not connection.scalar(sa.text(_KEEPS_ZERO))
-        self.keeps_zone = self._postgres and getattr(self.type, "timezone", False)
-        zoned = self._mysql and isinstance(self.type, sa.TIMESTAMP)
+        self.keeps_zone = self._postgres and getattr(stored, "timezone", False)
+        zoned = self._mysql and isinstance(stored, sa.TIMESTAMP)
         self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
         if self.kind is not None and self.kind in TYPES:
             self._parse, self._parse_all = parser(self.kind, formats), column_parser(self.kind, formats)
@@ -98,7 +101,28 @@ class TargetColumn:
         if self._replaces_zero and 0 in fitted.values:
             problem = "MySQL would replace 0 with a generated id. Add NO_AUTO_VALUE_ON_ZERO to its sql_mode"
             raise self._unfit(problem, fitted.values.index(0))
-        return Values(self._round(fitted.values), fitted.types) if self._rounds else fitted
+        try:
+            return fitted if self.custom else Values(self._within_capacity(fitted.values, values), fitted.types)
+        except UnfitValue as error:
+            raise self._unfit(str(error), error.index) from None
+
+    def _within_capacity(self, values: Sequence[Any], originals: Sequence[Any]) -> Sequence[Any]:
+        stored = self._stored
+        if self.kind is str and stored.length and not self._postgres:
+            capacity.check_length(values, stored.length, self._dialect)
+        elif self.kind is list and getattr(stored.item_type, "length", None):
+            capacity.check_element_lengths(values, stored.item_type.length)
+        elif self.kind is float:
+            capacity.check_float_digits(values, originals, capacity.is_single(stored, self._dialect))
+        elif self.fraction_digits < 6:
+            return capacity.cut_fractions(values, originals, self.fraction_digits, is_key=self.is_key)
+        if self.scale is not None and (self.kind is float or self.scale == 0 or self.is_key):
+            for index, (number, original) in enumerate(zip(values, originals, strict=True)):
+                if number and (self.kind is Decimal or isinstance(original, str)):
+                    capacity.check_places(Decimal(str(number)), self.scale, index)
+        if self.kind is Decimal and self._dialect == "sqlite":
+            return capacity.fit_for_sqlite(values, stored.precision, self.scale)
+        return values
 
     def _fit(self, given: Values) -> Values:
         values = given.values
@@ -121,16 +145,6 @@ class TargetColumn:
                 raise self._unfit(str(error), index) from None
         return Values.of(converted)
 
-    def _round(self, numbers: Sequence[Any]) -> list[Any]:
-        """SQLite ignores a column's scale and keeps a float, so round as the others do and refuse to lose digits."""
-        unit, quantize = Decimal(1).scaleb(-(2 if self.type.scale is None else self.type.scale)), _HALF_UP.quantize
-        rounded = list(numbers) if self.type.scale is None else [each and quantize(each, unit) for each in numbers]
-        if max(map(abs, filter(None, rounded)), default=0) >= (large := unit * 10**15):
-            for index, number in enumerate(rounded):
-                if number and abs(number) >= large and Decimal(repr(float(number))) != number:
-                    raise self._unfit(f"SQLite keeps about 15 digits, and {number} has more. Use a text column", index)
-        return rounded
-
     def _unfit(self, problem: str, index: int) -> UnfitValue:
         return UnfitValue(f"Column {self.column.name!r} of {self.column.table.name!r}: {problem}", index)
 
@@ -138,7 +152,12 @@ class TargetColumn:
         """Return converted values as the driver takes them."""
         if (process := self._processor) is None:
             return given
-        return Values.of(list(map(process, given.values)))
+        bound: list[Any] = []
+        try:
+            bound.extend(map(process, given.values))
+        except CONVERSION_ERRORS as error:
+            raise self._unfit(f"{type(error).__name__}: {error}", len(bound)) from error
+        return Values.of(bound)
 
     def is_native(self, given: Values) -> bool:
         """Whether every database stores these values just as they are."""
@@ -235,17 +254,15 @@ class TargetColumn:
 
     def _check_scale(self, numbers: Sequence[Decimal]) -> None:
         """Text is not rounded. For a column of cents, "1.200" may well mean twelve hundred."""
-        if (scale := self.type.scale) is None and self.type.precision is None:
+        if (scale := self.scale) is None:
             return
-        if not self._knows_mark and (scale or 0) < 3:
+        if not self._knows_mark and scale < 3:
             for text in filter(could_be_grouped, map(str, filter(_THREE_PLACES.same_quantum, numbers))):
                 raise ambiguous(text)
-        factor = 10 ** (scale or 0)
+        factor = 10**scale
         for number in numbers:
             if factor % number.as_integer_ratio()[1]:
-                raise ValueError(
-                    f"{number} has more than the column's {scale or 0} decimal places. Round it in the processor"
-                )
+                capacity.check_places(number, scale)
 
 
 def _kind(sql_type: Any) -> type | None:
@@ -271,7 +288,7 @@ def _text(value: Any, length: int | None) -> str:
 
 def _float(text: str) -> float:
     number = Decimal(text)
-    if len(number.normalize(_HALF_UP).as_tuple().digits) > 17 or not math.isfinite(number):
+    if len(number.normalize(capacity.HALF_UP).as_tuple().digits) > 17 or not math.isfinite(number):
         raise ValueError(f"the JSON number {text:.60} would lose digits as a float. Write it in quotes")
     return float(text)
 

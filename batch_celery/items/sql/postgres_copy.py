@@ -12,6 +12,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
+from batch_celery.items.sql.catalog import qualified_name
 from batch_celery.items.sql.columns import TargetColumn, Values
 
 _DATA = "batch_copy_data"
@@ -32,8 +33,7 @@ class Copier:
 
     def __init__(self, connection: sa.Connection, table: sa.Table) -> None:
         self._quote = connection.dialect.identifier_preparer.quote
-        parts = filter(None, (connection.schema_for_object(table), table.name))
-        self._table = self._names(parts, ".")
+        self._table = qualified_name(connection, table)
         self._copyable = set(connection.scalars(_COPYABLE_COLUMNS, {"name": self._table}))
         if not sa.event.contains(connection.engine, "do_execute", _execute):
             sa.event.listen(connection.engine, "do_execute", _execute)
@@ -51,15 +51,12 @@ class Copier:
     def send(
         self, connection: sa.Connection, columns: Sequence[TargetColumn], blocks: Iterable[Any], form: str
     ) -> None:
-        names = self._names((each.column.name for each in columns), ", ")
+        # COPY has no parameters, so a percent sign is not doubled.
+        names = ", ".join(self._quote(each.column.name) for each in columns).replace("%%", "%")
         # Arrow's bytes are always UTF-8, while psycopg encodes text as the connection says.
         options = "FORMAT csv, ENCODING 'UTF8'" if form == "csv" else f"FORMAT {form}"
         statement = f"COPY {self._table} ({names}) FROM STDIN ({options})"
         connection.exec_driver_sql(statement, execution_options={_DATA: blocks})
-
-    def _names(self, names: Iterable[str], separator: str) -> str:
-        # COPY has no parameters, so a percent sign is not doubled.
-        return separator.join(map(self._quote, names)).replace("%%", "%")
 
 
 def _execute(cursor: Any, statement: str, parameters: Any, context: Any) -> bool | None:

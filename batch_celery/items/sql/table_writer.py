@@ -6,23 +6,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import itemgetter
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import StepError
 from batch_celery.items.mappings import Record, as_mappings, is_batch
+from batch_celery.items.sql.catalog import null_by_default
 from batch_celery.items.sql.columns import TargetColumn, UnfitValue, Values
+from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.postgres_copy import Copier
+from batch_celery.items.sql.sequences import Sequences
+from batch_celery.items.sql.storage_engines import require_rollback
 from batch_celery.items.sql.target import Target
 from batch_celery.items.sql.upsert import Upsert
 from batch_celery.items.values import Formats
+from batch_celery.model.caching import cached_property
 from batch_celery.model.items import Late, Writer, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 Columns = dict[TargetColumn, Sequence[Any]]
+Converted = dict[TargetColumn, Values]
 
 
 class TableWriter(Writer[Any]):
@@ -63,12 +70,26 @@ class TableWriter(Writer[Any]):
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._upsert: Upsert | None = None
         self._copier: Copier | None = None
+        self._generated: GeneratedIds | None = None
         with ctx.read_connection() as connection:
             self._target = target = self._find_target(connection, ctx)
+            require_rollback(connection, target.table)
+            self._sequences = Sequences(connection, target.table)
             if self.upsert:
                 self._upsert = self._find_upsert(connection, target)
+                for column in self._upsert.key:
+                    target.columns[column.key].is_key = True
+                    if column is target.table.autoincrement_column:
+                        self._generated = GeneratedIds(column, [checkpoint])
             elif self.copy and connection.dialect.driver == "psycopg":
                 self._copier = Copier(connection, target.table)
+
+    def checkpoint(self) -> Any:
+        return self._generated and self._generated.checkpoint()
+
+    def rewind(self, checkpoint: Any) -> None:
+        if self._generated:
+            self._generated.rewind(checkpoint)
 
     def _find_target(self, connection: sa.Connection, ctx: StepContext) -> Target:
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -83,30 +104,21 @@ class TableWriter(Writer[Any]):
         if is_batch(items) and self._copy_batch(items):
             return
         done = 0
-        for count, columns in self._runs(as_mappings(items)):
+        for count, columns in self._same_keys(as_mappings(items, only_assigned=bool(self._upsert))):
             try:
                 converted = {column: column.convert(values) for column, values in columns.items()}
+                for length, run in _split_at_empty_ids(count, converted):
+                    self._target.check_key(run)
+                    ids = {each.column: values.values for each, values in run.items()}
+                    with self._sequences.passing(self._ctx.connection, ids):
+                        self._store(length, run)
+                    done += length
             except UnfitValue as error:
                 error.index += done
                 raise
-            self._store(count, converted)
-            done += count
-
-    def _runs(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
-        """Cut the records, in order, into runs that one statement can take, and turn each into columns."""
-        for count, columns in self._same_keys(records):
-            serial = next((each for each in columns if each.column is each.column.table.autoincrement_column), None)
-            if serial is None or all(columns[serial]):
-                yield count, columns
-                continue
-            # An empty id asks for a generated one, which PostgreSQL gives only if the column is left out.
-            start = 0
-            for empty, run in groupby(value is None or value == "" for value in columns[serial]):
-                end = start + len(list(run))
-                yield end - start, {c: v[start:end] for c, v in columns.items() if not (empty and c is serial)}
-                start = end
 
     def _same_keys(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
+        """Cut the records, in order, into runs that have the same keys, and turn each into columns."""
         try:
             if len(set(map(len, records))) == 1:
                 return iter([self._transpose(records)])
@@ -117,15 +129,19 @@ class TableWriter(Writer[Any]):
             keys = {key for record in records for key in record}
             matched = {key: self._target.match([key])[key].column for key in keys}
             if len(set(matched.values())) == len(keys):
-                nulls = dict.fromkeys(key for key, c in matched.items() if c.nullable and c.server_default is None)
+                nulls = dict.fromkeys(key for key, c in matched.items() if c.name in self._null_by_default)
                 records = [{**nulls, **record} for record in records]
         return (self._transpose(list(run)) for _, run in groupby(records, lambda record: record.keys()))
+
+    @cached_property
+    def _null_by_default(self) -> set[str]:
+        return null_by_default(self._ctx.connection, self._target.table)
 
     def _transpose(self, records: Sequence[Record]) -> tuple[int, Columns]:
         matched = self._target.match(records[0])
         return len(records), {column: list(map(itemgetter(key), records)) for key, column in matched.items()}
 
-    def _store(self, count: int, given: dict[TargetColumn, Values]) -> None:
+    def _store(self, count: int, given: Converted) -> None:
         connection, table = self._ctx.connection, self._target.table
         plan = self._plan(connection, tuple(given))
         try:
@@ -142,11 +158,19 @@ class TableWriter(Writer[Any]):
             tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
             rows = [dict(zip(keys, row, strict=True)) for row in tuples]
             if self._upsert:
-                self._upsert.execute(connection, rows)
+                self._merge(connection, self._upsert, rows)
             else:
                 connection.execute(table.insert(), rows)
         except OverflowError as error:
-            raise ValueError(f"A number is too large for table {table.name!r}: {error}") from None
+            raise UnfitValue(f"A number is too large for table {table.name!r}: {error}") from None
+
+    def _merge(self, connection: sa.Connection, upsert: Upsert, rows: list[dict[str, Any]]) -> None:
+        if generated := self._generated:
+            if generated.column.key not in rows[0]:
+                generated.insert(connection, rows)
+                return
+            generated.check([row[generated.column.key] for row in rows])
+        upsert.execute(connection, rows)
 
     def _plan(self, connection: sa.Connection, given: tuple[TargetColumn, ...]) -> _Plan:
         if given in self._plans:
@@ -170,7 +194,7 @@ class TableWriter(Writer[Any]):
 
     def _copy_batch(self, batch: Any) -> bool:
         """Copy an Arrow batch without making Python rows of it, where that stores the same values."""
-        from batch_celery.items.arrow.copying import csv_blocks, has_gaps
+        from batch_celery.items.arrow.copying import csv_blocks, extremes, has_gaps
 
         columns = list(self._target.match(batch.schema.names).values())
         if len(columns) < batch.num_columns:
@@ -187,7 +211,10 @@ class TableWriter(Writer[Any]):
         defaults = {column: _default_values(column, len(batch)).values for column in plan.defaults}
         if (blocks := csv_blocks(batch, columns, defaults)) is None:
             return False
-        self._copier.send(connection, [*columns, *defaults], blocks, "csv")
+        arrays = zip(columns, batch.columns, strict=True)
+        ids = {each.column: extremes(array, each) for each, array in arrays if each.column in self._sequences.columns}
+        with self._sequences.passing(connection, ids):
+            self._copier.send(connection, [*columns, *defaults], blocks, "csv")
         return True
 
 
@@ -200,6 +227,20 @@ class _Plan:
     defaults: list[TargetColumn]
     positional: str | None = None
     order: Sequence[str] = ()
+
+
+def _split_at_empty_ids(count: int, columns: Converted) -> Iterator[tuple[int, Converted]]:
+    """An empty id asks for a generated one, which PostgreSQL gives only if the column is left out."""
+    serial = next((each for each in columns if each.column is each.column.table.autoincrement_column), None)
+    if serial is None or NoneType not in columns[serial].types:
+        yield count, columns
+        return
+    start = 0
+    for empty, run in groupby(value is None for value in columns[serial].values):
+        end = start + len(list(run))
+        kept = [each for each in columns if not (empty and each is serial)]
+        yield end - start, {each: Values.of(columns[each].values[start:end]) for each in kept}
+        start = end
 
 
 def _insert_positional(connection: sa.Connection, statement: str, columns: list[Sequence[Any]]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import NoneType
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,7 +12,8 @@ from sqlalchemy.orm import Mapper
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import loosely
-from batch_celery.items.sql.columns import TargetColumn
+from batch_celery.items.sql import catalog
+from batch_celery.items.sql.columns import TargetColumn, Values
 from batch_celery.items.values import Formats
 
 
@@ -30,7 +32,12 @@ class Target:
         if not isinstance(found, sa.Table):
             raise DefinitionError(f"TableWriter needs a table's name, a Table or an ORM class, not {given!r}.")
         self.table = found
-        self.columns = {column.key: TargetColumn(column, connection, formats) for column in found.columns}
+        stored = (
+            {} if self.reflected or connection.dialect.name == "sqlite" else catalog.stored_types(connection, found)
+        )
+        self.columns = {c.key: TargetColumn(c, stored.get(c.name), connection, formats) for c in found.columns}
+        unguarded = catalog.nullable_key_columns(connection, found)
+        self._unguarded_key = [each for each in self.columns.values() if each.column.name in unguarded]
         self._exact = {each.column.name: each for each in self.columns.values()} | self.columns
         self._exact |= {name: self.columns[c.key] for name, c in attributes.items() if found.c.contains_column(c)}
 
@@ -45,6 +52,17 @@ class Target:
                     f"{self.table.name!r}. Drop one in the processor."
                 )
         return {key: column for column, key in matched.items()}
+
+    def check_key(self, given: Mapping[TargetColumn, Values]) -> None:
+        """Refuse NULL in a primary key on SQLite, as the other databases do."""
+        for each in self._unguarded_key:
+            has_default = each.column.default is not None or each.column.server_default is not None
+            if NoneType in given[each].types if each in given else not has_default:
+                problem = (
+                    f"An item has no {each.column.name!r}, which is in the primary key of {self.table.name!r}. Give it "
+                    "one. SQLite generates ids only for a column that is declared INTEGER PRIMARY KEY."
+                )
+                raise sa.exc.IntegrityError(None, None, ValueError(problem))
 
     def _loose_match(self, key: Any) -> TargetColumn:
         candidates = {column for name, column in self._exact.items() if loosely(name) == loosely(str(key))}
@@ -64,7 +82,9 @@ def _reflect(connection: sa.Connection, name: str, schema: str | None) -> sa.Tab
         hint = "Name a schema with schema=." if "." in name else "Create it first, for example in an earlier step."
         where = f" in schema {schema!r}" if schema else ""
         raise StepError(f"There is no table {name!r}{where} in {connection.engine.url}. {hint}") from None
+    types = catalog.without_domains(connection, table, {column.name: column.type for column in table.columns})
     for column in table.columns:
+        column.type = types[column.name]
         if isinstance(column.type, sa.JSON):
             column.type.none_as_null = True
     return table

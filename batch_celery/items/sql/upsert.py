@@ -9,6 +9,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.sql.catalog import has_prefix_key
+from batch_celery.repository.columns import MYSQL
 
 
 class Upsert:
@@ -26,6 +28,8 @@ class Upsert:
                 "Add one, or name one with upsert=[...]."
             )
         self.key = [column for column in table.columns if column.name in names]
+        # An index on the first characters of a column makes different keys collide.
+        self._by_prefix = connection.dialect.name in MYSQL and has_prefix_key(connection, table)
         self._other_keys = [each for each in unique if each and each != names]
 
     def execute(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
@@ -43,7 +47,7 @@ class Upsert:
                 connection.execute(insert.on_conflict_do_update(index_elements=self.key, set_=updates), rows)
             else:
                 connection.execute(insert.on_conflict_do_nothing(index_elements=self.key), rows)
-        elif is_sql and dialect in ("mysql", "mariadb") and not self._may_hit_another_key(rows[0]):
+        elif is_sql and dialect in MYSQL and not self._may_hit_another_key(rows[0]):
             insert = mysql.insert(self._table)
             updates |= {name: insert.inserted[name] for name in changed}
             connection.execute(insert.on_duplicate_key_update(updates or {self.key[0].key: self.key[0]}), rows)
@@ -53,8 +57,9 @@ class Upsert:
     def _may_hit_another_key(self, row: dict[str, Any]) -> bool:
         """MySQL updates the row that collides on any unique key, which may be somebody else's row."""
         serial = self._table.autoincrement_column
-        generated = serial.name if serial is not None and serial.key not in row else None
-        return any(generated not in key for key in self._other_keys)
+        # AUTO_INCREMENT never gives an id that is taken, but a sequence may.
+        generated = serial.name if serial is not None and serial.default is None and serial.key not in row else None
+        return self._by_prefix or any(generated not in key for key in self._other_keys)
 
     def _one_by_one(self, connection: sa.Connection, rows: list[dict[str, Any]], changed: list[str]) -> None:
         for row in rows:

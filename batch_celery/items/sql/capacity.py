@@ -1,0 +1,133 @@
+"""Catches the values that a database would clip or round without an error, or that only SQLite would take."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.repository.columns import MYSQL
+from batch_celery.repository.rejections import DataError
+
+HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
+
+_CENT = Decimal("0.01")
+# Below these, a float of 4 or 8 bytes is exact to the hundredth.
+_SINGLE_HOLDS_CENTS, _DOUBLE_HOLDS_CENTS = 2.0**17, 2.0**46
+
+
+class UnfitValue(DataError):
+    """A value does not fit its column. `index` is its item's place among those given to `write`."""
+
+    def __init__(self, message: str, index: int = 0) -> None:
+        super().__init__(None, None, ValueError(message))
+        self.args, self.index = (message,), index
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.index)
+
+
+def check_length(texts: Sequence[Any], length: int, dialect: str) -> None:
+    """SQLite keeps a text that is too long, and MySQL cuts tabs and line ends off it. SQL allows excess spaces."""
+    if max(map(len, filter(None, texts)), default=0) > length:
+        for index, text in enumerate(texts):
+            excess = text and text[length:].strip(" ")
+            if excess and (dialect == "sqlite" or excess.isspace()):
+                raise _too_long(text, length, index)
+
+
+def check_element_lengths(arrays: Sequence[Any], length: int) -> None:
+    """INSERT casts an array to the column's type, and a cast clips each text."""
+    for index, array in enumerate(arrays):
+        for text in _elements(array):
+            if isinstance(text, str) and len(text.rstrip(" ")) > length:
+                raise _too_long(text, length, index)
+
+
+def _elements(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from _elements(each)
+    else:
+        yield value
+
+
+def _too_long(text: str, length: int, index: int) -> UnfitValue:
+    problem = f"{text!r:.60} has {len(text)} characters, which is too long for {length}"
+    return UnfitValue(f"{problem}. Shorten it in the processor, or widen the column", index)
+
+
+def check_places(number: Decimal, scale: int, index: int = 0) -> None:
+    if number.is_finite() and 10**scale % number.as_integer_ratio()[1]:
+        problem = f"{number} has more than the column's {scale} decimal places"
+        raise UnfitValue(f"{problem}. Round it in the processor, or give the column more", index)
+
+
+def fit_for_sqlite(numbers: Sequence[Any], precision: int | None, scale: int | None) -> list[Any]:
+    """SQLite ignores a column's size and keeps a float. So round as the others do, and refuse to lose digits."""
+    unit, quantize = Decimal(1).scaleb(-(2 if scale is None else scale)), HALF_UP.quantize
+    rounded = list(numbers) if scale is None else [each and quantize(each, unit) for each in numbers]
+    largest, inexact = max(map(abs, filter(None, rounded)), default=0), unit * 10**15
+    too_large = unit * 10**precision if precision else Decimal("Infinity")
+    if largest >= min(inexact, too_large):
+        for index, number in enumerate(rounded):
+            if number and abs(number) >= too_large:
+                raise UnfitValue(f"{number} is out of range for NUMERIC({precision}, {scale}). Widen the column", index)
+            if number and abs(number) >= inexact and Decimal(repr(float(number))) != number:
+                raise UnfitValue(f"SQLite keeps about 15 digits, and {number} has more. Use a text column", index)
+    return rounded
+
+
+def is_single(sql_type: Any, dialect: str) -> bool:
+    """Whether a reflected float type has 4 bytes."""
+    return dialect != "sqlite" and isinstance(sql_type, sa.FLOAT if dialect in MYSQL else sa.REAL)
+
+
+def check_float_digits(floats: Sequence[Any], originals: Sequence[Any], single: bool) -> None:
+    """A float is approximate, but a count or an amount must come back as it was written."""
+    safe = _SINGLE_HOLDS_CENTS if single else _DOUBLE_HOLDS_CENTS
+    if max(map(abs, filter(None, floats)), default=0) < safe:
+        return
+    for index, (number, original) in enumerate(zip(floats, originals, strict=True)):
+        # Larger numbers are measurements, and the database refuses those past its range.
+        if number is None or isinstance(original, float) or not safe <= abs(number) < 1e20:
+            continue
+        written = _as_written(original, number)
+        stored = Decimal(struct.unpack("f", struct.pack("f", number))[0] if single else number)
+        if int(written.as_tuple().exponent) >= -2 and HALF_UP.quantize(stored, written) != written:
+            changed = HALF_UP.quantize(stored, _CENT)
+            raise UnfitValue(f"a float would store {written} as {changed}. Use a NUMERIC column", index)
+
+
+def _as_written(original: Any, number: float) -> Decimal:
+    try:
+        return Decimal(original)
+    except (ArithmeticError, TypeError, ValueError):  # It has a decimal comma, say.
+        return Decimal(repr(number))
+
+
+def fraction_digits(sql_type: Any, dialect: str) -> int:
+    """How many digits of a second a reflected time type keeps."""
+    if dialect in MYSQL:
+        return getattr(sql_type, "fsp", None) or 0
+    precision = getattr(sql_type, "precision", None)
+    return 6 if precision is None or dialect == "sqlite" else int(precision)
+
+
+def cut_fractions(times: Sequence[Any], originals: Sequence[Any], digits: int, *, is_key: bool) -> Sequence[Any]:
+    """PostgreSQL and MySQL round, which can move a time into the next day. Text and keys must fit as they are."""
+    unit = 10 ** (6 - digits)
+    cut = list(times)
+    for index, value in enumerate(times):
+        if excess := getattr(value, "microsecond", 0) % unit:
+            if is_key or isinstance(originals[index], str):
+                problem = f"{value} has more than the column's {digits} decimal places of a second"
+                raise UnfitValue(f"{problem}. Cut it in the processor, or give the column more", index)
+            cut[index] = value.replace(microsecond=value.microsecond - excess)
+    return cut
