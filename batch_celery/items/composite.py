@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_rows
-from batch_celery.model.items import Writer
+from batch_celery.model.items import Writer, is_ours
 from batch_celery.runtime.adapters import FunctionWriter
 
 if TYPE_CHECKING:
@@ -29,7 +29,11 @@ class _Composite(Writer[Any]):
                 raise DefinitionError(f"{type(self).__name__} takes Writers or fn(items, ctx), not {writer!r}.")
         self.writers = {name: w if isinstance(w, Writer) else FunctionWriter(w) for name, w in writers.items()}
         self.sql_only = all(writer.sql_only for writer in self.writers.values())
+        self.calls_user_code = any(w.calls_user_code or not is_ours(type(w)) for w in self.writers.values())
         self._opened: dict[str, Writer[Any]] = {}
+
+    def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
+        return [key for writer in self.writers.values() for key in writer.upsert_keys(ctx)]
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._opened = {}
@@ -37,7 +41,7 @@ class _Composite(Writer[Any]):
         if gone := sorted(saved.keys() - self.writers.keys()):
             raise StepError(
                 f"Step {ctx.step_name!r} has unfinished output from the writers {gone}, which its "
-                f"{type(self).__name__} no longer has in that place. Restore them, or launch the job anew."
+                f"{type(self).__name__} no longer has in that place. Put them back, then restart."
             )
         for name, writer in self.writers.items():
             self._opened[name] = copy.copy(writer)
@@ -45,7 +49,7 @@ class _Composite(Writer[Any]):
             if checkpoint is not None and name not in saved and self._opened[name].checkpoint() is not None:
                 raise StepError(
                     f"Step {ctx.step_name!r} began without writer {name} of its {type(self).__name__}, whose output "
-                    "would lack the items so far. Take it out, or launch the job anew."
+                    "would lack the items so far. Take it out until this instance has completed, then restart."
                 )
 
     def checkpoint(self) -> dict[str, Any]:
@@ -97,6 +101,7 @@ class RoutingWriter(_Composite):
         self._names = {key: names.setdefault(id(writer), repr(key)) for key, writer in writers.items()}
         every = [*writers.values(), *([] if default is None else [default])]
         super().__init__({names[id(writer)]: writer for writer in every})
+        self.calls_user_code = True
 
     def write(self, items: Sequence[Any]) -> None:
         shares: dict[str, list[Any]] = {name: [] for name in self._opened}

@@ -20,7 +20,7 @@ from batch_celery.model.graph import (
     in_parallel,
 )
 from batch_celery.model.listeners import hooks
-from batch_celery.model.partitions import Partitioned
+from batch_celery.model.partitions import Partitioned, is_transferable
 from batch_celery.model.patterns import matches, specificity
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import combine
@@ -35,7 +35,6 @@ _KINDS: dict[type[Step], StepKind] = {
     JobStep: "job",
 }
 _STORED_OPTIONS = (
-    "transferable",
     "start_limit",
     "allow_start_if_complete",
     "handler",
@@ -90,6 +89,8 @@ class Compiler:
         kind = next(kind for cls, kind in _KINDS.items() if isinstance(step, cls))
         options: dict[str, Any] = {option: value for option in _STORED_OPTIONS if (value := getattr(step, option))}
         spec = self.specs[step.name] = cast(StepSpec, {"kind": kind, **place, **options})
+        if is_transferable(step, self.listeners):
+            spec["transferable"] = True
         if step.database is not None:
             spec["external"] = True
         if isinstance(step, Partitioned | FlowStep | JobStep):

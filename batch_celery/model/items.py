@@ -44,6 +44,11 @@ def resolve(value: Late[T], ctx: StepContext) -> T:
     return cast(T, value)
 
 
+def is_ours(code: object) -> bool:
+    """Whether a class or a function is the library's own. A user's subclass is not."""
+    return getattr(code, "__module__", "").startswith("batch_celery.")
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where an item came from. It is stored when the item is skipped."""

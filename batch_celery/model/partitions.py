@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
+from batch_celery.model.items import is_ours
+from batch_celery.model.listeners import HOOKS, JOB_HOOKS, hooks
 from batch_celery.model.policies import check_count
 from batch_celery.model.settings import BROKER
 from batch_celery.model.steps import Chunk, Step, Tasklet
@@ -45,6 +47,8 @@ class Partitioned(Step):
     grid_size: int | None = None
     placement: Placement | None = None
     aggregate: Callable[[StepContext, Sequence[StepExecution]], str | None] | None = None
+    ordered: bool | None = None
+    """Whether partitions run one after another. By default they do if two of them may upsert the same row."""
 
     @property
     def name(self) -> str:
@@ -54,7 +58,7 @@ class Partitioned(Step):
         if not isinstance(self.step, Tasklet | Chunk):
             raise DefinitionError(f"Partitioned takes a Tasklet or a Chunk, but got {self.step!r}.")
         for option in _INHERITED:
-            if getattr(self, option) is None or getattr(self, option) is False:
+            if getattr(self, option) is None or (getattr(self, option) is False and option != "transferable"):
                 object.__setattr__(self, option, getattr(self.step, option))
         super().__post_init__()
         check_count(self.grid_size, f"The grid_size of step {self.name!r}")
@@ -87,6 +91,21 @@ _INHERITED = (
 )
 
 
+def is_transferable(step: Step, job_listeners: Sequence[object], *, partition: bool = False) -> bool:
+    """Unless the user has said, work moves to another worker if it runs no user code, since then nothing can repeat."""
+    if step.transferable is not None:
+        return step.transferable
+    inner = step.step if isinstance(step, Partitioned) else step
+    listeners = [*step.listeners, *inner.listeners, *job_listeners]
+    if any(hooks(listeners, hook) for hook in HOOKS if hook not in JOB_HOOKS):
+        return False
+    if isinstance(step, Partitioned) and not partition:
+        own = (step.partitioner, step.placement, step.aggregate)
+        if not all(each is None or is_ours(each) for each in own):
+            return False
+    return isinstance(inner, Chunk) and inner.is_built_in
+
+
 class PlannedPartition(NamedTuple):
     name: str
     values: str
@@ -95,7 +114,7 @@ class PlannedPartition(NamedTuple):
     progress: float | None = None
 
 
-def check_plan(step: Partitioned, plan: object) -> list[PlannedPartition]:
+def check_plan(step: Partitioned, plan: object, *, transferable: bool) -> list[PlannedPartition]:
     """Encode what a partitioner returned, refusing the whole of it if any part cannot be stored."""
     what = f"The partitioner of step {step.name!r}"
     if not isinstance(plan, Mapping):
@@ -117,8 +136,8 @@ def check_plan(step: Partitioned, plan: object) -> list[PlannedPartition]:
                 f"{what} made a plan of more than {limits.PLAN_BYTES:,} bytes. Give each partition the bounds of its "
                 "data, not the data."
             )
-        transferable = step.transferable if partition.transferable is None else partition.transferable
-        planned.append(PlannedPartition(name, values, transferable))
+        own = partition.transferable
+        planned.append(PlannedPartition(name, values, transferable if own is None else own))
     return planned
 
 

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from batch_celery.errors import DefinitionError
-from batch_celery.model.items import Reader, Writer
+from batch_celery.model.items import Reader, Writer, is_ours
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, check_methods
 from batch_celery.model.policies import Retry, Skip, check_count
@@ -55,7 +55,7 @@ class Step:
         @property
         def name(self) -> str: ...
 
-    transferable: bool = False
+    transferable: bool | None = None
     start_limit: int | None = None
     allow_start_if_complete: bool = False
     listeners: Sequence[object] = ()
@@ -154,6 +154,8 @@ class Chunk(Step):
     skip: Skip | None = None
     retry: Retry | None = None
     resume: Literal["count", "start"] | None = None
+    all_or_nothing: bool = False
+    """The writer's effects outside SQL happen for all items of a call or for none, so it may take many with one key."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,6 +181,15 @@ class Chunk(Step):
         if self.resume is not None or inspect.isgeneratorfunction(self.reader):
             self.check_resume()
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the library's own reader hands its items straight to the library's own writer."""
+        return self.processor is None and _is_built_in(self.reader) and self.writes_built_in
+
+    @property
+    def writes_built_in(self) -> bool:
+        return _is_built_in(self.writer)
+
     def check_resume(self) -> None:
         if self.resume not in ("count", "start"):
             raise DefinitionError(
@@ -186,6 +197,10 @@ class Chunk(Step):
                 "resume='count' if it gives the same items in the same order every time, or resume='start' if it "
                 f"gives only what is left to do. It has resume={self.resume!r}."
             )
+
+
+def _is_built_in(part: object) -> bool:
+    return isinstance(part, Reader | Writer) and is_ours(type(part)) and not part.calls_user_code
 
 
 @overload

@@ -6,20 +6,16 @@ import sqlalchemy as sa
 
 from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
 from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
-from batch_celery.model.results import STOPPED, Failure, Outcome
-from batch_celery.model.status import Status, combine, worst
-from batch_celery.repository import queueing, watching
+from batch_celery.model.results import Failure, Outcome
+from batch_celery.model.status import Status
+from batch_celery.repository import partitions, queueing, watching
 from batch_celery.repository.columns import now
 from batch_celery.repository.executions import Locked, lock, lock_tree
-from batch_celery.repository.schema import executions, units
+from batch_celery.repository.schema import WAITING, executions, units
 from batch_celery.repository.store import Change
-from batch_celery.repository.units import CLOSE, STOPPABLE, Unit, get_unit, lineage, partitions_of, steps_of
+from batch_celery.repository.units import CLOSE, Unit, get_unit, steps_of
 
 _END = units.update().where(queueing.UNCHANGED).values(phase=None, ended_at=now())
-_PARENT = units.c.id == sa.bindparam("parent")
-_COUNT_DOWN = units.update().where(_PARENT).values(remaining=units.c.remaining - sa.bindparam("ended"))
-_COUNT_DOWN_RETURNING = _COUNT_DOWN.returning(units.c.remaining)
-_REMAINING = sa.select(units.c.remaining).where(_PARENT)
 
 
 def begin_job(execution: Locked) -> None:
@@ -45,7 +41,7 @@ def end_unit(change: Change, unit: Unit, outcome: Outcome, *, began: bool = True
     if unit.parent_id is not None:
         lock_tree(change, unit.root_id)
         queueing.update_fenced(change, unit, _END, **values)
-        return count_down(change, unit.parent_id, 1)
+        return _partition_ended(change, unit, outcome)
 
     execution = lock(change, unit.execution_id, unit.root_id)
     queueing.update_fenced(change, unit, _END, **values)
@@ -61,25 +57,31 @@ def end_unit(change: Change, unit: Unit, outcome: Outcome, *, began: bool = True
     return _apply(execution, walk)
 
 
-def count_down(change: Change, step_id: int, ended: int) -> None:
-    """Note that some partitions have ended. The cost does not grow with the plan, except for the last one."""
-    connection, values = change.connection, {"parent": step_id, "ended": ended}
-    if connection.dialect.update_returning:
-        remaining = connection.execute(_COUNT_DOWN_RETURNING, values).scalar_one()
-    else:
-        connection.execute(_COUNT_DOWN, values)
-        remaining = connection.execute(_REMAINING, values).scalar_one()
-    if remaining == 0:
-        step = get_unit(connection, step_id)
-        close_step(change, step, _outcome_of_partitions(connection, step))
-
-
 def stop_partitions(change: Change, step: Unit) -> None:
     """End the partitions that are still queued. The others notice the stop at their next commit."""
-    queued = units.update().where(partitions_of(step.instance_id, step.id), STOPPABLE)
-    stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())
-    if count := change.connection.execute(stopped).rowcount:
-        count_down(change, step.id, count)
+    if partitions.stop_queued(change.connection, step) and partitions.first_open(change.connection, step) is None:
+        close_step(change, step, partitions.outcome(change.connection, step))
+
+
+def _partition_ended(change: Change, partition: Unit, outcome: Outcome) -> None:
+    """Start the next partition of an ordered plan, or end the step after its last."""
+    assert partition.parent_id is not None
+    connection = change.connection
+    if partitions.has_ready_successor(connection, partition):
+        return
+    step = get_unit(connection, partition.parent_id)
+    if step.phase != WAITING:
+        return
+    # The first round of a pipeline that fails or is stopped ends its step.
+    following = partitions.first_open(connection, step, after=partition) if step.kind == "partitioned" else None
+    if following is None:
+        close_step(change, step, partitions.outcome(connection, step))
+    elif following.phase == WAITING and outcome.status is Status.COMPLETED:
+        execution = lock(change, step.execution_id, step.root_id)
+        queueing.requeue(change, execution, following, node_id=following.node_id)
+    elif following.phase == WAITING:
+        # A restart must not apply this partition's rows after those of a later one.
+        stop_partitions(change, step)
 
 
 def close_step(change: Change, step: Unit, outcome: Outcome) -> None:
@@ -147,18 +149,3 @@ def _outcome_of_flow(execution: Locked, finish: Finish) -> Outcome:
     elif error is None:
         error = Failure("FlowFailed", f"The flow reached a fail, with the exit code {finish.exit_code!r}.", step=cause)
     return Outcome(finish.status, finish.exit_code, error)
-
-
-def _outcome_of_partitions(connection: sa.Connection, step: Unit) -> Outcome:
-    """Partitions that completed in earlier executions count too, so that their exit codes still show."""
-    steps = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
-    relevant = sa.or_(units.c.parent_id == step.id, units.c.status == Status.COMPLETED.value)
-    query = sa.select(units.c.status, units.c.exit_code).where(partitions_of(step.instance_id, *steps), relevant)
-    results = connection.execute(query.distinct()).all()
-    status = worst(result.status for result in results)
-    if status is Status.COMPLETED:
-        return Outcome(status, combine(status, *(result.exit_code for result in results)))
-    # Another partition's custom exit code must not steer a failure down the path of a success.
-    exit_code = combine(*(result.exit_code for result in results if result.status == status))
-    failed = sa.select(units.c.error).where(partitions_of(step.instance_id, step.id), units.c.error.is_not(None))
-    return Outcome(status, exit_code, connection.scalar(failed.order_by(units.c.lost.desc(), units.c.id).limit(1)))

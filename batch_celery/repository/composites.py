@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
-from batch_celery.repository import advance, launching, queueing
+from batch_celery.repository import advance, launching, partitions, queueing
 from batch_celery.repository.executions import Locked
 from batch_celery.repository.launching import NEW_PREFIX, Launch
 from batch_celery.repository.schema import WAITING, executions, instances, units
@@ -29,13 +29,19 @@ def unfinished_partitions(connection: sa.Connection, step: Unit) -> list[Planned
 
 
 def open_partitions(
-    execution: Locked, step: Unit, kind: str, plan: Sequence[PlannedPartition], node_ids: Sequence[str]
+    execution: Locked,
+    step: Unit,
+    kind: str,
+    plan: Sequence[PlannedPartition],
+    node_ids: Sequence[str],
+    *,
+    ordered: bool,
 ) -> None:
     change = execution.change
-    _wait(execution, step, remaining=len(plan))
-    queueing.add_partitions(change, execution, step, kind, plan, node_ids)
+    step = _wait(execution, step)
+    queueing.add_partitions(change, execution, step, kind, plan, node_ids, ordered=ordered)
     if not plan:
-        advance.count_down(change, step.id, 0)
+        advance.close_step(change, step, partitions.outcome(change.connection, step))
     elif execution.stopping:
         advance.stop_partitions(change, step)
 

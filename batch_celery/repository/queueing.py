@@ -13,7 +13,7 @@ from batch_celery.model.settings import BROKER, DATABASE, LOCAL
 from batch_celery.model.status import EXECUTING, Status
 from batch_celery.repository.columns import new_id, now
 from batch_celery.repository.executions import Locked
-from batch_celery.repository.schema import READY, units
+from batch_celery.repository.schema import READY, WAITING, units
 from batch_celery.repository.store import Change
 from batch_celery.repository.units import OFFER_COLUMNS, RUN, Offer, Unit, partitions_of, steps_of
 
@@ -89,8 +89,13 @@ def add_partitions(
     kind: str,
     plan: Sequence[PlannedPartition],
     node_ids: Sequence[str],
+    *,
+    ordered: bool,
 ) -> None:
-    """Queue a plan. `node_ids` has a node for each partition, or is empty if any node may take them."""
+    """Queue a plan. `node_ids` has a node for each partition, or is empty if any node may take them.
+
+    In an `ordered` plan only the first partition is ready. Each of the others waits for the one before it.
+    """
     spec = execution.graph["steps"][step.step_name]
     inherited = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
     shared = {name: getattr(step, name) for name in (*inherited, "previous_step")}
@@ -99,6 +104,7 @@ def add_partitions(
         rows = [
             shared
             | {
+                "phase": WAITING if ordered and index else READY,
                 "partition_name": partition.name,
                 "partition_values": partition.values,
                 "transferable": partition.transferable,
@@ -111,15 +117,15 @@ def add_partitions(
         change.connection.execute(_INSERT, rows)
     offers = []
     if shared["handler"] == BROKER:
-        query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id)).order_by(units.c.id)
-        offers = [Offer(*row) for row in change.connection.execute(query)]
+        query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == READY)
+        offers = [Offer(*row) for row in change.connection.execute(query.order_by(units.c.id))]
     announce(change, shared["handler"], offers)
 
 
 def requeue(change: Change, execution: Locked, unit: Unit, **values: Any) -> None:
     """Make a running or waiting unit ready again. From here on its last owner fails the fence."""
     where = route(change, execution.runner, execution.graph["steps"][unit.step_name])
-    update_fenced(change, unit, _REQUEUE, **where, **values)
+    update_fenced(change, unit, _REQUEUE, **where | values)
     announce(change, where["handler"], [unit.offer])
 
 

@@ -1,17 +1,33 @@
 """Plain iterables and functions in the shape of readers and writers."""
 
-import hashlib
+import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import date, datetime
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from pathlib import PurePath
 from typing import Any
-from uuid import UUID
 
-from batch_celery.errors import InputError, StepError
+from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.model.items import Reader, Writer
+from batch_celery.model.steps import Chunk
 from batch_celery.runtime.context import StepContext
+from batch_celery.runtime.identity import mark
+
+
+def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
+    source = step.reader if isinstance(step.reader, Reader) else step.reader(ctx)
+    if isinstance(source, Reader):
+        return copy.copy(source)
+    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
+        raise DefinitionError(
+            f"The reader of step {step.name!r} must give a Reader or an iterable of items, but gave {source!r:.80}."
+        )
+    step.check_resume()
+    if step.resume == "count" and isinstance(source, set | frozenset):
+        raise DefinitionError(
+            f"The reader of step {step.name!r} gave a set, whose order differs between processes, so resume='count' "
+            "would lose some items and repeat others. Use sorted()."
+        )
+    return IterableReader(source, counts=step.resume == "count")
 
 
 class IterableReader(Reader[Any]):
@@ -27,7 +43,7 @@ class IterableReader(Reader[Any]):
             found += 1
         if found < self.position:
             problem = f"only {found:,}"
-        elif self.last is not None and _mark(item) not in (None, self.last):
+        elif self.last is not None and mark(item) not in (None, self.last):
             problem = "another item in the place of the last one, so going on would lose or repeat items"
         else:
             return
@@ -42,7 +58,7 @@ class IterableReader(Reader[Any]):
         items.extend(islice(self.iterator, limit))
         self.position += len(items) - before
         if self.counts and len(items) > before:
-            self.last = _mark(items[-1])
+            self.last = mark(items[-1])
 
     def checkpoint(self) -> list[Any]:
         return [self.position, self.last]
@@ -55,22 +71,9 @@ class IterableReader(Reader[Any]):
             close()
 
 
-def _mark(item: Any) -> str | None:
-    """A digest of what names an item, if that can be told. The rest of a row is the step's to change."""
-    if (state := getattr(item, "_sa_instance_state", None)) is not None and state.identity:
-        item = state.identity
-    if isinstance(item, Mapping):
-        item = item.get("id", next(iter(item.values()), None))
-    elif hasattr(item, "id"):
-        item = item.id
-    elif isinstance(item, Sequence) and not isinstance(item, str | bytes):
-        item = next(iter(item), None)
-    if not isinstance(item, str | bytes | int | date | UUID | PurePath) or isinstance(item, bool | datetime):
-        return None
-    return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16]
-
-
 class FunctionWriter(Writer[Any]):
+    calls_user_code = True
+
     def __init__(self, function: Callable[[Any, StepContext], object]) -> None:
         self.function = function
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.items import BatchReader
-from batch_celery.runtime.open_chunk import Entangled, OpenChunk, Parts
+from batch_celery.runtime import pacing
+from batch_celery.runtime.idempotency import OneItemACall
+from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
 from batch_celery.runtime.tolerance import Phase
 
 
@@ -17,7 +19,7 @@ class BatchChunk(OpenChunk):
         self._batches: list[tuple[int, Any, Any]] = []
         """The index of each batch's first row, the batch, and what the processor made of it."""
 
-    def take(self, limit: int) -> None:
+    def take(self, limit: int) -> int:
         assert isinstance(self.reader, BatchReader)
         retry = 1
         while True:
@@ -26,7 +28,7 @@ class BatchChunk(OpenChunk):
                 break
             except Exception as error:
                 if not self._read_failed(error, retry):
-                    return
+                    return 0
                 retry += 1
         if batch is None:
             self.at_end = True
@@ -34,11 +36,15 @@ class BatchChunk(OpenChunk):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
             with self._attempts():
                 self._take_batch(first, batch)
+        return getattr(batch, "nbytes", None) or pacing.weigh(batch)
+
+    def item_at(self, index: int) -> None:
+        """Rows of batches are known by their origin alone."""
 
     def _take_batch(self, first: int, batch: Any) -> None:
         writes = self.transaction.writes
         self._batches += self._process(first, batch, retry=1)
-        self._entangled |= self.transaction.writes > writes
+        self.is_entangled |= self.transaction.writes > writes
 
     def write(self) -> None:
         with self._attempts():
@@ -46,15 +52,25 @@ class BatchChunk(OpenChunk):
                 self._write_batch(first, batch, result, retry=1)
 
     def _process(self, first: int, batch: Any, *, retry: int | None) -> list[tuple[int, Any, Any]]:
-        results, processor = [batch], self.step.processor
-        error = processor and self._try(lambda: results.append(processor(batch)), retry=retry)
+        results: list[Any] = []
+        try:
+            error = self._try(lambda: results.append(self._call_processor(first, batch)), changes=(batch,), retry=retry)
+        except OneItemACall:
+            return self._process_rows(first, batch)
         if error is None:
-            return [(first, batch, self._checked(batch, results[-1]))]
+            return [(first, batch, results[-1])]
         if self._gives_up("process", first, batch, error):
             return []
         return [done for index, half in split(first, batch) for done in self._process(index, half, retry=None)]
 
-    def _checked(self, batch: Any, result: Any) -> Any:
+    def _process_rows(self, first: int, batch: Any) -> list[tuple[int, Any, Any]]:
+        return [done for row in range(len(batch)) for done in self._process(first + row, batch[row : row + 1], retry=1)]
+
+    def _call_processor(self, first: int, batch: Any) -> Any:
+        if self.step.processor is None:
+            return batch
+        with self._calling("process", lambda: rows_of(first, batch)):
+            result = self.step.processor(batch)
         if result is not None and len(result) > len(batch):
             raise StepError(
                 f"The processor of step {self.step.name!r} made {len(result)} rows out of {len(batch)}. "
@@ -64,15 +80,23 @@ class BatchChunk(OpenChunk):
 
     def _write_batch(self, first: int, batch: Any, result: Any, *, retry: int | None) -> None:
         rows = 0 if result is None else len(result)
-        error = self._try(partial(self._write, result, f"{first}-{len(batch)}"), retry=retry) if rows else None
+        write = partial(self._write, result, rows_of(first, batch), f"{first}-{len(batch)}")
+        try:
+            error = self._try(write, changes=(result,), retry=retry) if rows else None
+        except OneItemACall:
+            if self.is_entangled:
+                raise item_by_item() from None
+            for done in self._process_rows(first, batch):
+                self._write_batch(*done, retry=1)
+            return
         if error is None:
             self.counts.written += rows
             self.counts.filtered += len(batch) - rows
         elif rows == len(batch) > 1 and not self.tolerance.is_skippable(error):
-            self._blame(error, result, first.__add__)
+            self._blame(error, result, rows_of(first, batch))
             raise error
-        elif self._entangled and self.tolerance.is_skippable(error):
-            raise Entangled
+        elif self.is_entangled and self.tolerance.is_skippable(error):
+            raise item_by_item()
         elif not self._gives_up("write", first, batch, error):
             for index, half in split(first, batch):
                 for done in self._process(index, half, retry=None):
@@ -84,6 +108,10 @@ class BatchChunk(OpenChunk):
         elif not self.tolerance.is_skippable(error):
             raise error
         return len(batch) == 1
+
+
+def rows_of(first: int, batch: Any) -> range:
+    return range(first, first + len(batch))
 
 
 def split(first: int, batch: Any) -> list[tuple[int, Any]]:

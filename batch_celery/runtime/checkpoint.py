@@ -24,11 +24,19 @@ class Checkpoint:
     has_skipped: bool = False
     size: int | None = None
     """The size planned for the next chunk."""
+    pinned: bool = False
+    """An `idempotency_key` depends on the chunk's bounds, so a chunk that is repeated must end where it did before."""
+    open_calls: list[str] = field(default_factory=list)
+    """The keys of the calls with several items that the writer had made in the open chunk when the step failed."""
     keyed: bool = False
-    """User code relies on `idempotency_key`, so a chunk that is repeated must end where it did before."""
+    """Stored by 0.1.0 for `pinned`. The open chunk keeps the keys that it had then, which name positions."""
     has_written: bool = False
     singly: bool = False
     """Each item is written straight after it is processed; see `runtime.single_items`."""
+    checks_deferred: bool = False
+    """A commit has broken a deferred constraint, so those are checked after each write."""
+    disjoint_keys: list[list[str]] = field(default_factory=list)
+    """Fields of a partition's items that its processor must leave alone; see `runtime.ordering`."""
     files: dict[str, str] = field(default_factory=dict)
     """The fingerprints of the files that the step has read to their end, by path."""
 

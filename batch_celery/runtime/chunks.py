@@ -1,42 +1,26 @@
 """The chunk loop: read and process outside the transaction where possible, write and checkpoint inside it."""
 
 import copy
-from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
-from batch_celery.errors import DefinitionError
-from batch_celery.model.items import BatchReader, Reader, Writer
+from sqlalchemy.exc import DBAPIError
+
+from batch_celery.model.items import BatchReader, Writer
 from batch_celery.model.results import Counts, Outcome
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
 from batch_celery.repository import claims
 from batch_celery.runtime import pacing
-from batch_celery.runtime.adapters import FunctionWriter, IterableReader
+from batch_celery.runtime.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.batch_chunk import BatchChunk
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
-from batch_celery.runtime.context import StepContext
-from batch_celery.runtime.open_chunk import Entangled, ItemChunk, OpenChunk, Parts
+from batch_celery.runtime.idempotency import Keys
+from batch_celery.runtime.item_chunk import ItemChunk
+from batch_celery.runtime.open_chunk import OpenChunk, Parts
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
-from batch_celery.runtime.tolerance import Interrupted, Tolerance
-
-
-def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
-    source = step.reader if isinstance(step.reader, Reader) else step.reader(ctx)
-    if isinstance(source, Reader):
-        return copy.copy(source)
-    if not isinstance(source, Iterable) or isinstance(source, str | bytes):
-        raise DefinitionError(
-            f"The reader of step {step.name!r} must give a Reader or an iterable of items, but gave {source!r:.80}."
-        )
-    step.check_resume()
-    if step.resume == "count" and isinstance(source, set | frozenset):
-        raise DefinitionError(
-            f"The reader of step {step.name!r} gave a set, whose order differs between processes, so resume='count' "
-            "would lose some items and repeat others. Use sorted()."
-        )
-    return IterableReader(source, counts=step.resume == "count")
+from batch_celery.runtime.tolerance import Interrupted, ReadAgain, Tolerance
 
 
 class ChunkLoop:
@@ -46,8 +30,10 @@ class ChunkLoop:
         self.writer = copy.copy(step.writer) if isinstance(step.writer, Writer) else FunctionWriter(step.writer)
         skipped = claims.skip_count(run.host.repository, run.unit) if step.skip and run.unit.attempt > 1 else 0
         self.tolerance = Tolerance(run, step, skipped)
+        self.keys = Keys(run, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.slices = pacing.Slices()
+        self._progress: float | None = None
 
     def run(self) -> Conclusion:
         run = self.unit_run
@@ -59,15 +45,12 @@ class ChunkLoop:
                     if interruption := run.interruption():
                         return interruption
             except Interrupted:
-                run.roll_back()
                 interruption = run.interruption()
                 assert interruption is not None
                 return interruption
-            except Entangled:
-                run.roll_back()
-                run.checkpoint.singly = True
-                run.commit(Counts())
-                return HandOver("a write failed, so the chunk is read again and written item by item")
+            except ReadAgain as again:
+                self._save(again.changes)
+                return HandOver(again.reason)
             run.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
@@ -78,49 +61,99 @@ class ChunkLoop:
         """Commit one chunk, and return whether there may be another."""
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
+        if checkpoint.pinned and checkpoint.size:
+            size = checkpoint.size
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
-        chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance))
+        chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance, self.keys))
+        self.keys.start_chunk(chunk.item_at, may_end_early=self._may_end_early())
         self.slices.start_chunk()
+        try:
+            self._run_chunk(chunk, size)
+        except (Exception, Interrupted, ReadAgain):
+            self._drop(chunk, size)
+            raise
+        return not chunk.at_end
+
+    def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
+        run, checkpoint = self.unit_run, self.unit_run.checkpoint
         self._call("before_chunk")
         self._fill(chunk, size)
         chunk.write()
 
-        skipped = []
+        skipped, piece = [], run.piece
         for rejected in sorted(chunk.rejected, key=lambda each: each.position):
             skipped.append(self.tolerance.record(rejected))
+            run.piece = f"skip-{rejected.position}"
             self._call("on_skip", skipped[-1], rejected.item, rejected.error)
+        run.piece = piece
         self._call("after_chunk")
-        if chunk.taken or run.told_to_stop:
-            checkpoint.consumed += chunk.taken
-            checkpoint.has_skipped |= bool(skipped)
-            checkpoint.has_written |= bool(chunk.counts.written)
-            if self.step.size is None:
-                checkpoint.size = pacing.next_size(self.most, size, chunk.taken, self.slices.elapsed())
-            chunk.counts.commits, chunk.counts.retries, self.tolerance.retries = 1, self.tolerance.retries, 0
+        if not (chunk.taken or run.told_to_stop):
+            return
+        checkpoint.consumed += chunk.taken
+        checkpoint.has_skipped |= bool(skipped)
+        checkpoint.has_written |= bool(chunk.counts.written)
+        checkpoint.keyed, checkpoint.open_calls = False, []
+        if self.step.size is None:
+            checkpoint.size = pacing.next_size(self.most, size, chunk.taken, self.slices.elapsed(), self.slices.weight)
+        elif checkpoint.pinned:
+            checkpoint.size = self.step.size
+        chunk.counts.commits, chunk.counts.retries, self.tolerance.retries = 1, self.tolerance.retries, 0
+        try:
             self._commit(chunk.counts, skipped)
-        return not chunk.at_end
+        except DBAPIError as error:
+            if self._is_deferred(error):
+                reason = "a row broke a deferred constraint, so the chunk is read again to find it"
+                raise ReadAgain(reason, checks_deferred=True, singly=checkpoint.singly or chunk.is_entangled) from None
+            raise
+
+    def _is_deferred(self, error: DBAPIError) -> bool:
+        """Whether the commit itself rejected a row, and it is worth writing the chunk again to find out which."""
+        if error.statement is not None or self.unit_run.checkpoint.checks_deferred:
+            return False
+        return self.tolerance.is_skippable(error) or (
+            self.writer.sql_only and self.step.processor is None and self.tolerance.may_be_about_an_item(error)
+        )
 
     def _fill(self, chunk: OpenChunk, size: int) -> None:
         whole = self.step.size is not None or isinstance(chunk, BatchChunk)
         while chunk.taken < size and not chunk.at_end:
             before = chunk.taken
-            chunk.take(size - before if whole else min(self.slices.size, size - before))
+            weight = chunk.take(size - before if whole else min(self.slices.size, size - before))
+            is_full = self.slices.lap(chunk.taken - before, weight)
             # A reader of batches checkpoints most cheaply where one of them ends, so a chunk is not topped up.
-            if (self.slices.lap(chunk.taken - before) or chunk.taken >= pacing.MOST_ITEMS) and self._may_end_early():
+            if (is_full or chunk.taken >= pacing.MOST_ITEMS) and self._may_end_early():
                 return
 
     def _may_end_early(self) -> bool:
-        """The clock ends a repeated chunk elsewhere, which is safe only if nothing relies on `idempotency_key`."""
+        """The clock ends a repeated chunk elsewhere, which is safe only if no `idempotency_key` depends on that."""
         checkpoint = self.unit_run.checkpoint
-        return self.step.size is None and not checkpoint.keyed and (self.writer.sql_only or checkpoint.has_written)
+        is_pinned = checkpoint.pinned or checkpoint.keyed
+        return self.step.size is None and not is_pinned and (self.writer.sql_only or checkpoint.has_written)
+
+    def _drop(self, chunk: OpenChunk, size: int) -> None:
+        """Roll back, and note what it takes to repeat the chunk under the same idempotency keys."""
+        run, is_pinned = self.unit_run, self.unit_run.checkpoint.pinned
+        run.roll_back()
+        chunk.drop()
+        if self.keys.was_asked and is_pinned and not (run.transaction.broken or run.in_doubt):
+            # The error that dropped the chunk is the news.
+            with suppress(DBAPIError):
+                self._save({"pinned": True, "size": size, "open_calls": self.keys.open_calls})
+
+    def _save(self, changes: dict[str, Any]) -> None:
+        run = self.unit_run
+        run.roll_back()
+        vars(run.checkpoint).update(changes)
+        run.commit(Counts(), progress=self._progress)
 
     def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
         run = self.unit_run
         self.writer.flush()
         run.checkpoint.reader, run.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
-        total_limit = self.step.skip.total_limit if self.step.skip else None
-        run.commit(counts, skipped, self.reader.progress(), total_limit, **options)
+        total_limit, progress = self.step.skip.total_limit if self.step.skip else None, self.reader.progress()
+        run.commit(counts, skipped, progress, total_limit, **options)
+        self._progress = progress
 
     def _call(self, name: str, *arguments: Any) -> None:
         for hook in self.unit_run.hooks(name):

@@ -79,9 +79,10 @@ class OpenPartitions(_Opening):
     kind: str
     plan: list[PlannedPartition]
     node_ids: list[str]
+    ordered: bool = False
 
     def open(self, execution: Locked, run: Run) -> None:
-        composites.open_partitions(execution, run.unit, self.kind, self.plan, self.node_ids)
+        composites.open_partitions(execution, run.unit, self.kind, self.plan, self.node_ids, ordered=self.ordered)
 
 
 @dataclass(frozen=True)
@@ -112,5 +113,6 @@ def from_plain(name: str, values: dict[str, Any]) -> Conclusion:
     if name == End.__name__:
         return End(OutcomeJson.revive(values["outcome"]))
     if name == OpenPartitions.__name__:
-        return OpenPartitions(values["kind"], [PlannedPartition(*each) for each in values["plan"]], [])
+        plan = [PlannedPartition(*each) for each in values["plan"]]
+        return OpenPartitions(values["kind"], plan, [], values.get("ordered", False))
     return OpenJob(**values) if name == OpenJob.__name__ else OpenFlow()

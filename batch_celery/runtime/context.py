@@ -17,6 +17,7 @@ from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.repository import claims, nodes, reports
 from batch_celery.repository.history import LatestSteps, StepExecution
+from batch_celery.runtime.state import snapshot_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -44,17 +45,24 @@ class StepContext:
         self.partition_name = unit.partition_name
         self.execution_id = unit.execution_id
         self.attempt = unit.attempt
-        self.params = params
+        self._params = params
+        self._name_call: Callable[[], str] | None = None
+        """Set while a processor or a writer runs, whose `idempotency_key` names its items."""
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         self.fence = unit.id << 20 | unit.attempt
         """A number that is higher for every later owner of this `step_key`."""
 
+    @cached_property
+    def params(self) -> Params:
+        """The job's parameters. Each step has its own copy, so a change to a list among them reaches no other."""
+        return Params(copy.deepcopy(dict(self._params)))
+
     @property
     def state(self) -> dict[str, Any]:
         """The step's own values. They are saved with each commit, and a restart or takeover starts from them."""
-        state = self._run.checkpoint.state
-        self._run.transaction.protect("state", lambda: _snapshot(state))
-        return state
+        checkpoint = self._run.checkpoint
+        self._run.transaction.protect("state", lambda: snapshot_of(vars(checkpoint), "state"))
+        return checkpoint.state
 
     @property
     def job_state(self) -> MutableMapping[str, Any]:
@@ -111,8 +119,10 @@ class StepContext:
 
     @property
     def idempotency_key(self) -> str:
-        """Names the open chunk or call, and is the same if it is repeated. Give it to services outside SQL."""
-        self._run.checkpoint.keyed = True
+        """Names the items or the call at hand, and is the same if that is repeated. Give it to services outside SQL."""
+        if self._name_call is not None:
+            return f"{self.step_key}-{self._name_call()}"
+        self._run.checkpoint.pinned = True
         return f"{self.step_key}-{self._run.piece}"
 
     @property
@@ -164,7 +174,7 @@ class JobState(UserDict[str, Any]):
         return {key: [self.data[key]] if key in self.data else [] for key in (*self._assigned, *changed)}
 
     def snapshot(self) -> Callable[[], None]:
-        restore_data, restore_assigned = _snapshot(self.data), _snapshot(self._assigned)
+        restore_data, restore_assigned = snapshot_of(vars(self), "data"), snapshot_of(vars(self), "_assigned")
 
         def restore() -> None:
             restore_data()
@@ -178,16 +188,6 @@ class JobState(UserDict[str, Any]):
                 f"Partition {self._partition!r} changed job_state[{key!r}], but partitions only read it. Write to "
                 "ctx.state; later steps find that in ctx.steps[name].partitions."
             )
-
-
-def _snapshot(values: dict[str, Any]) -> Callable[[], None]:
-    saved = copy.deepcopy(values)
-
-    def restore() -> None:
-        values.clear()
-        values.update(saved)
-
-    return restore
 
 
 class _StepLog(logging.LoggerAdapter[logging.Logger]):

@@ -7,28 +7,39 @@ their changes. Either way the chunk is read afresh, and from then on each item i
 
 from typing import Any
 
-from batch_celery.runtime.batch_chunk import BatchChunk, split
-from batch_celery.runtime.open_chunk import ItemChunk
+from batch_celery.runtime import pacing
+from batch_celery.runtime.batch_chunk import BatchChunk, rows_of, split
+from batch_celery.runtime.idempotency import OneItemACall
+from batch_celery.runtime.item_chunk import ItemChunk
+from batch_celery.runtime.snapshots import Snapshot
 from batch_celery.runtime.tolerance import Phase
 
 
 class SingleItemChunk(ItemChunk):
-    def take(self, limit: int) -> None:
+    def take(self, limit: int) -> int:
         first = self.counts.read
-        for index, item in enumerate(self._read(limit), first):
+        items = self._read(limit)
+        for index, item in enumerate(items, first):
             with self.transaction.item() as take_back:
+                as_read = Snapshot((item,))
                 if not self._take_one(index, item):
                     take_back()
+                    as_read.restore(strict=False)
+        return sum(map(pacing.weigh, items))
 
     def _take_one(self, index: int, item: Any) -> bool:
-        if self.step.processor is not None:
+        if self._processor is not None:
             skips = self.counts.process_skips
-            (item,) = self._process(self.step.processor, [item], index)
-            if item is None:
+            (result,) = self._process(self._processor, [item], index)
+            if result is None:
+                with self._attempts():
+                    if error := self._try(self._check_deferred, retry=None):
+                        self._reject("process", index, item, error)
                 self.counts.filtered += skips == self.counts.process_skips
-                return True
+                return error is None
+            item = result
         with self._attempts():
-            error = self._try_write([item], f"{index}-{index}")
+            error = self._try_write([item], (index,), f"{index}-{index}")
         if error is not None:
             self._reject("write", index, item, error)
         self.counts.written += error is None
@@ -45,12 +56,18 @@ class SingleBatchChunk(BatchChunk):
         def process_and_write() -> None:
             nonlocal phase, rows
             phase = "process"
-            result = self._checked(batch, self.step.processor(batch)) if self.step.processor else batch
+            result = self._call_processor(first, batch)
             phase, rows = "write", 0 if result is None else len(result)
             if rows:
-                self._write(result, f"{first}-{len(batch)}")
+                self._write(result, rows_of(first, batch), f"{first}-{len(batch)}")
 
-        if (error := self._try(process_and_write, retry=retry)) is None:
+        try:
+            error = self._try(process_and_write, changes=(batch,), retry=retry)
+        except OneItemACall:
+            for index in range(len(batch)):
+                self._take_batch(first + index, batch[index : index + 1])
+            return
+        if error is None:
             self.counts.written += rows
             self.counts.filtered += len(batch) - rows
         elif not self._gives_up(phase, first, batch, error):

@@ -1,28 +1,198 @@
-"""Putting items back as they were, so that code which changes them in place does not do so twice."""
+"""Putting objects back as they were, so that code which changes them in place does not do so twice.
 
-from collections.abc import Callable, Iterable
-from typing import Any
+The objects themselves are restored. Copies would part an item from whatever else refers to it.
+"""
+
+import copy
+import io
+import logging
+import pickle
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, tzinfo
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache, partial
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType, SimpleNamespace
+from typing import Any, Generic
+from uuid import UUID
+
+from batch_celery.errors import StepError
+
+IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
+_LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
+_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_ORM_STATE = "_sa_instance_state"
+_ORM_HISTORY = ("committed_state", "expired_attributes", "modified", "expired", "parents", "_pending_mutations")
 
 
-def snapshot(items: Iterable[Any]) -> Callable[[], None]:
-    """Note the fields of dicts, lists, dataclasses and pydantic models, one level deep. Returns the way back."""
-    saved = [(fields, fields.copy()) for item in items if (fields := _fields(item)) is not None]
+class Snapshot:
+    """The present state of some objects, and of all that they hold."""
+
+    __slots__ = ("__weakref__", "_seen", "steps")
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self.steps: list[Callable[[], object]] = []
+        """What `restore` calls, last first."""
+        self._seen: dict[int, Any] = {}
+        for value in values:
+            self.add(value, is_item=True)
+
+    def add(self, value: Any, *, is_item: bool = False) -> None:
+        if type(value) is dict and IMMUTABLE.issuperset(map(type, value.values())):
+            self.steps.append(partial(_refill, dict, value, value.copy()))
+            return
+        pending = [value]
+        while pending:
+            each = pending.pop()
+            if type(each) in IMMUTABLE or id(each) in self._seen:
+                continue
+            self._seen[id(each)] = each
+            if isinstance(each, Journaled):
+                each.snapshot = weakref.ref(self)
+            elif not isinstance(each, _LEFT_ALONE) and not type(each).__module__.startswith("pyarrow."):
+                pending += self._note(each, is_item and each is value)
+
+    def restore(self, *, strict: bool = True) -> None:
+        """With `strict`, an object that cannot be put back fails the step."""
+        for step in reversed(self.steps.copy()):
+            try:
+                step()
+            except StepError:
+                if strict:
+                    raise
+
+    def _note(self, value: Any, is_item: bool) -> list[Any]:
+        """Add the steps that restore one object, and return the objects that it holds."""
+        container, slots, is_opaque, is_resource = _layout(type(value))
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            with suppress(OSError, ValueError):
+                self.steps.append(partial(_seek, value, value.tell()))
+            return []
+        if is_resource and not is_item:
+            return []
+        held: list[Any] = []
+        if container is not None:
+            saved: Any = dict(container.items(value)) if issubclass(container, dict) else list(value)
+            self.steps.append(partial(_refill, container, value, saved))
+            held += saved.values() if isinstance(saved, dict) else saved
+        elif isinstance(value, tuple | frozenset):
+            held += value
+        elif is_opaque:
+            self.steps.append(_note_opaque(value))
+        if slots:
+            present = {}
+            for slot in slots:
+                with suppress(AttributeError):
+                    present[slot] = slot.__get__(value)
+            self.steps.append(partial(_set_slots, value, slots, present))
+            held += present.values()
+        if (fields := getattr(value, "__dict__", None) if type(value).__dictoffset__ else None) is not None:
+            if _ORM_STATE not in fields:
+                held.append(fields)
+            elif not _is_in_step_session(fields[_ORM_STATE]):
+                self.steps.append(_note_mapped(fields[_ORM_STATE], fields))
+                held += [each for name, each in fields.items() if name != _ORM_STATE]
+        return held
+
+
+class Journaled:
+    """A container that is too large to copy. It adds a step to the latest snapshot for each change instead."""
+
+    snapshot: Callable[[], Snapshot | None] = staticmethod(lambda: None)
+
+
+def is_flat(item: Any) -> bool:
+    """Whether an item holds only values that cannot change, and so shares nothing with other items."""
+    fields = item if type(item) is dict else getattr(item, "__dict__", None)
+    return type(item) in IMMUTABLE or (fields is not None and IMMUTABLE.issuperset(map(type, fields.values())))
+
+
+@lru_cache(1024)
+def _layout(kind: type) -> tuple[Any, list[Any], bool, bool]:
+    """A class's built-in container, its slots, whether C code holds more of it, and whether it is a resource."""
+    container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    python = [base for base in kind.__mro__[:-1] if not base.__flags__ & _WRITTEN_IN_C]
+    slots = [each for base in python for each in vars(base).values() if isinstance(each, MemberDescriptorType)]
+    is_opaque = any(base not in (*python, Generic, SimpleNamespace, object) for base in kind.__mro__)
+    # Rewinding a connection or a client would break it. The ORM's own bookkeeping is restored with its object.
+    is_resource = (hasattr(kind, "__exit__") and not issubclass(kind, io.IOBase)) or (
+        container is None and kind.__module__.startswith(("sqlalchemy.", "batch_celery.runtime."))
+    )
+    return container, slots, is_opaque, is_resource
+
+
+def _refill(container: Any, value: Any, saved: Any) -> None:
+    # The built-in methods, since those of an ORM collection would record this as a change.
+    container.clear(value)
+    if container is OrderedDict:
+        for key, each in saved.items():
+            container.__setitem__(value, key, each)
+    else:
+        (container.update if container in (dict, set) else container.extend)(value, saved)
+
+
+def _seek(file: io.IOBase, position: int) -> None:
+    if not file.closed:
+        file.seek(position)
+
+
+def _set_slots(value: Any, slots: list[Any], saved: dict[Any, Any]) -> None:
+    for slot in slots:
+        if slot in saved:
+            slot.__set__(value, saved[slot])
+        else:
+            with suppress(AttributeError):
+                slot.__delete__(value)
+
+
+def _note_opaque(value: Any) -> Callable[[], object]:
+    """Only pickling shows what C code holds. What cannot be set again that way must be found unchanged."""
+    try:
+        if hasattr(value, "__setstate__") and len(parts := value.__reduce_ex__(2)) > 2:
+            state = copy.deepcopy(parts[2])
+            return lambda: value.__setstate__(copy.deepcopy(state))
+        before = pickle.dumps(value)
+    except Exception:
+        return partial(_refuse, value) if isinstance(value, Iterator) else bool
+    return lambda: pickle.dumps(value) == before or _refuse(value)
+
+
+def _refuse(value: Any) -> None:
+    raise StepError(
+        f"An item holds a {type(value).__name__} that a failed attempt may have used up or changed, and that cannot be "
+        "put back, so another attempt could give a wrong result. Give the item a list instead, or work on a copy."
+    )
+
+
+def _is_in_step_session(state: Any) -> bool:
+    """Such an object is put back by the session's rollback."""
+    from batch_celery.runtime.session import StepSession
+
+    return isinstance(state.session, StepSession)
+
+
+def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
+    """A mapped object's history says what to save, so it goes back together with the values."""
+    saved = fields.copy()
+    history = {name: copy.copy(vars(state)[name]) for name in _ORM_HISTORY if name in vars(state)}
+    # Changes to a collection that is not loaded, as a backref makes them.
+    queued = Snapshot()
+    for changes in history.get("_pending_mutations", {}).values():
+        for name in ("added_items", "deleted_items"):
+            queued.steps.append(partial(setattr, changes, name, getattr(changes, name).copy()))
 
     def restore() -> None:
-        for fields, before in saved:
-            fields.clear()
-            if isinstance(fields, list):
-                fields.extend(before)
-            else:
-                fields.update(before)
+        if not _is_in_step_session(state):
+            _refill(dict, fields, saved)
+            for name in _ORM_HISTORY:
+                vars(state).pop(name, None)
+            vars(state).update({"committed_state": {}, "expired_attributes": set()})
+            vars(state).update({name: copy.copy(each) for name, each in history.items()})
+            queued.restore()
 
     return restore
-
-
-def _fields(item: Any) -> Any:
-    if isinstance(item, dict | list):
-        return item
-    kind = type(item)
-    is_record = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "__pydantic_fields__")
-    # A mapped object is the session's to put back.
-    return getattr(item, "__dict__", None) if is_record and not hasattr(item, "_sa_instance_state") else None

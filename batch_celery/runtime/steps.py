@@ -9,14 +9,15 @@ from batch_celery.model import codec
 from batch_celery.model.flows import JobStep
 from batch_celery.model.graph import BEFORE_JOB
 from batch_celery.model.limits import check_name
-from batch_celery.model.partitions import Partitioned, check_plan
+from batch_celery.model.partitions import Partitioned, check_plan, is_transferable
 from batch_celery.model.results import COMPLETED, Counts, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
 from batch_celery.repository import composites, reports
 from batch_celery.repository.history import LatestSteps
-from batch_celery.runtime.chunks import make_reader
+from batch_celery.runtime import ordering
+from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.conclusions import Apply, Conclusion, End, OpenJob, OpenPartitions
 from batch_celery.runtime.run import Run
 
@@ -53,25 +54,27 @@ def plan_partitions(run: Run, step: Partitioned) -> Conclusion:
     ctx = run.ctx
     needs_nodes = step.placement is not None or (step.grid_size is None and not run.checkpoint.planned)
     nodes = ctx.nodes if needs_nodes and run.unit.handler != LOCAL else []
+    transferable = is_transferable(step, run.job.listeners, partition=True)
     if run.checkpoint.planned:
         with run.host.repository.read() as connection:
             plan = composites.unfinished_partitions(connection, run.unit)
     else:
         grid_size = step.grid_size or sum(node.slots for node in nodes) or 1
         if step.partitioner is not None:
-            plan = check_plan(step, step.partitioner(ctx, grid_size))
+            plan = check_plan(step, step.partitioner(ctx, grid_size), transferable=transferable)
         else:
             assert isinstance(step.step, Chunk)
             # Equal parts take unequal times. With two for each slot, whoever is done early takes more of the rest.
             parts = 2 * grid_size if step.grid_size is None and grid_size > 1 else grid_size
-            plan = check_plan(step, make_reader(step.step, ctx).partitions(ctx, parts))
+            plan = check_plan(step, make_reader(step.step, ctx).partitions(ctx, parts), transferable=transferable)
         run.checkpoint.planned = True
     node_ids = [node.id for node in islice(step.placement(nodes), len(plan))] if step.placement and nodes else []
     if 0 < len(node_ids) < len(plan):
         raise DefinitionError(
             f"The placement of step {step.name!r} gave {len(node_ids)} nodes for {len(plan)} partitions."
         )
-    return OpenPartitions("chunk" if isinstance(step.step, Chunk) else "tasklet", plan, node_ids)
+    ordered, plan = ordering.decide(step, plan, ctx)
+    return OpenPartitions("chunk" if isinstance(step.step, Chunk) else "tasklet", plan, node_ids, ordered)
 
 
 def aggregate_partitions(run: Run, step: Partitioned, outcome: Outcome) -> Conclusion:

@@ -22,6 +22,13 @@ class Interrupted(BaseException):
     """A stop came during a retry's wait. The open chunk is dropped."""
 
 
+class ReadAgain(BaseException):
+    """The open chunk is dropped, and the next claim reads it again with these changes to the checkpoint."""
+
+    def __init__(self, reason: str, **changes: Any) -> None:
+        self.reason, self.changes = reason, changes
+
+
 @dataclass(frozen=True)
 class Rejected:
     phase: Phase

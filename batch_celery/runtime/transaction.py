@@ -78,7 +78,7 @@ class StepTransaction:
 
     def attempt(self) -> None:
         """From here until `no_attempts`, each `keep` or `undo` ends one attempt and starts the next."""
-        self._flush()
+        self.flush()
         self._attempting = True
 
     def no_attempts(self) -> None:
@@ -91,7 +91,7 @@ class StepTransaction:
             self.touched = True
 
     def keep(self) -> None:
-        self._flush()
+        self.flush()
         if self._saved:
             self._execute(f"RELEASE SAVEPOINT {_SAVEPOINT}")
         self._next_attempt()
@@ -118,7 +118,7 @@ class StepTransaction:
     @contextmanager
     def item(self) -> Iterator[Callable[[], None]]:
         """A savepoint around several attempts. Gives a function that takes back all of their SQL."""
-        self._flush()
+        self.flush()
         self._touch(self._connect())
         self._execute(f"SAVEPOINT {_ITEM_SAVEPOINT}")
 
@@ -128,13 +128,13 @@ class StepTransaction:
                 self._session.expire_all()
 
         yield take_back
-        self._flush()
+        self.flush()
         self._execute(f"RELEASE SAVEPOINT {_ITEM_SAVEPOINT}")
 
     def take(self) -> sa.Connection:
         """Hand the transaction, begun if need be, to the engine. `commit` or `rollback` must follow."""
         self._attempting = False
-        self._flush()
+        self.flush()
         self._check()
         connection = self._connect()
         self._ours = True
@@ -217,7 +217,7 @@ class StepTransaction:
     def _note_attached(self, session: object, instance: Any) -> None:
         self.attached += sa.inspect(instance).modified
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._session is not None and self._session.in_transaction():
             self._session.commit()
 

@@ -101,9 +101,8 @@ def test_a_retry_keeps_its_key_and_items_written_apart_get_their_own(sqlite_batc
         if 2 in items:
             raise ValueError
 
-    sqlite_batch.job(
-        "job", numbers(3, charge, size=3, retry=Retry(ValueError, limit=1), skip=Skip(ValueError, limit=1))
-    ).run()
+    policies = {"retry": Retry(ValueError, limit=1), "skip": Skip(ValueError, limit=1)}
+    sqlite_batch.job("job", numbers(3, charge, size=3, all_or_nothing=True, **policies)).run()
 
     assert [calls.index(key) for key in calls] == [0, 0, 2, 3, 4]
 

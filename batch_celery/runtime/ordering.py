@@ -1,0 +1,65 @@
+"""Whether partitions may run side by side. Two that can upsert the same row run in order, so that the last row wins."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from batch_celery.errors import StepError
+from batch_celery.model import codec
+from batch_celery.model.items import Reader, Writer
+from batch_celery.model.partitions import Partitioned, PlannedPartition
+from batch_celery.model.steps import Chunk
+from batch_celery.runtime.checkpoint import Checkpoint
+from batch_celery.runtime.context import StepContext
+
+
+def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) -> tuple[bool, list[PlannedPartition]]:
+    """Whether the plan is ordered, and the plan with the fields that its processor must leave alone if it is not."""
+    chunk, ordered, watched = step.step, bool(step.ordered), []
+    if step.ordered is None and plan and isinstance(chunk, Chunk) and isinstance(chunk.writer, Writer):
+        keys = [{name.casefold() for name in key} for key in chunk.writer.upsert_keys(ctx)]
+        disjoint = _disjoint_fields(chunk, plan[0], ctx) if keys else []
+        found = [next((list(each) for each in disjoint if {n.casefold() for n in each} <= key), []) for key in keys]
+        ordered = not all(found)
+        watched = found if chunk.processor is not None and not ordered else []
+    return ordered, [_watching(partition, watched) for partition in plan]
+
+
+def keeping_keys(processor: Callable[[Any], Any], keys: Sequence[Sequence[str]], step: str) -> Callable[[Any], Any]:
+    """The reader vouches for the keys that it gives, and not for those that a processor makes."""
+    names = sorted({name for key in keys for name in key})
+
+    def process(item: Any) -> Any:
+        before = [_field(item, name) for name in names]
+        result = processor(item)
+        for name, value in zip(names, before, strict=True):
+            if result is not None and (made := _field(result, name)) != value and str(made) != str(value):
+                raise StepError(
+                    f"The processor of step {step!r} changed {name!r} from {value!r:.80} to {made!r:.80}. The upsert "
+                    "goes by that field, so two partitions may now write one row, and the older value could win. Give "
+                    "Partitioned ordered=True to run them in order, or ordered=False if they never share a key."
+                )
+        return result
+
+    return process
+
+
+def _disjoint_fields(step: Chunk, partition: PlannedPartition, ctx: StepContext) -> Sequence[Sequence[str]]:
+    # A function that makes the reader may need ctx.partition, and may make another one for each partition.
+    if not isinstance(step.reader, Reader):
+        return []
+    return [key for key in step.reader.partition_keys(ctx, codec.loads(partition.values)) if key]
+
+
+def _watching(partition: PlannedPartition, keys: list[list[str]]) -> PlannedPartition:
+    if partition.checkpoint is None and not keys:
+        return partition
+    return partition._replace(checkpoint=replace(Checkpoint.load(partition.checkpoint), disjoint_keys=keys).dump())
+
+
+def _field(item: Any, name: str) -> Any:
+    if not isinstance(item, Mapping):
+        return getattr(item, name, None)
+    if name in item:
+        return item[name]
+    return next((value for key, value in item.items() if str(key).casefold() == name.casefold()), None)
