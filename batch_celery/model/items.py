@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from batch_celery.errors import DefinitionError, StepError
 
@@ -67,6 +67,16 @@ class BadRecord(ValueError):
     def __init__(self, message: str, origin: Origin | None = None) -> None:
         super().__init__(message)
         self.origin = origin
+
+
+class StoredPartition(NamedTuple):
+    """A partition as the last execution of its step left it."""
+
+    name: str
+    values: Mapping[str, Any]
+    checkpoint: Any
+    """The reader's checkpoint, or None."""
+    is_completed: bool
 
 
 class Reader(Generic[T]):
@@ -129,6 +139,14 @@ class Reader(Generic[T]):
 
     def files_read(self) -> Mapping[str, str]:
         """Return the fingerprint of each input file, by its absolute path. Called after the last item."""
+        return {}
+
+    def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
+        """Return new checkpoints, by partition name, if their files have changed. Called on a restart, without `open`.
+
+        `partitions` are all those that share a file, or else a completed one whose `files_read` have changed.
+        A completed partition that gets a checkpoint runs again, from there.
+        """
         return {}
 
     def close(self) -> None:

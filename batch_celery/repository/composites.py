@@ -15,17 +15,14 @@ from batch_celery.repository.schema import WAITING, executions, instances, units
 from batch_celery.repository.units import Unit, lineage, partitions_of
 
 
-def unfinished_partitions(connection: sa.Connection, step: Unit) -> list[PlannedPartition]:
-    """What is left of the plan that an earlier execution of the step stored."""
+def stored_partitions(connection: sa.Connection, step: Unit) -> list[tuple[PlannedPartition, bool]]:
+    """The plan that an earlier execution of the step stored: each partition as it was left, and if it completed."""
     earlier = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
-    # Each execution that got as far as its partitions queued all that were left, so the latest of them tells.
-    latest = connection.scalar(
-        sa.select(sa.func.max(units.c.parent_id)).where(partitions_of(step.instance_id, *earlier))
-    )
     columns = (units.c.partition_name, units.c.partition_values, units.c.transferable, units.c.checkpoint)
-    left = (partitions_of(step.instance_id, latest or 0), units.c.status != Status.COMPLETED.value)
-    query = sa.select(*columns, units.c.progress).where(*left).order_by(units.c.id)
-    return [PlannedPartition(*row) for row in connection.execute(query)]
+    query = sa.select(*columns, units.c.progress, units.c.status).where(partitions_of(step.instance_id, *earlier))
+    rows = connection.execute(query.order_by(units.c.id))
+    # A later execution of a partition replaces the earlier one, and keeps its place in the plan.
+    return list({row[0]: (PlannedPartition(*row[:-1]), row.status == Status.COMPLETED) for row in rows}.values())
 
 
 def open_partitions(

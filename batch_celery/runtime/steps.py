@@ -14,11 +14,12 @@ from batch_celery.model.results import COMPLETED, Counts, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
-from batch_celery.repository import composites, reports
+from batch_celery.repository import reports
 from batch_celery.repository.history import LatestSteps
 from batch_celery.runtime import ordering
 from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.conclusions import Apply, Conclusion, End, OpenJob, OpenPartitions
+from batch_celery.runtime.replanning import partitions_left
 from batch_celery.runtime.run import Run
 
 
@@ -56,8 +57,7 @@ def plan_partitions(run: Run, step: Partitioned) -> Conclusion:
     nodes = ctx.nodes if needs_nodes and run.unit.handler != LOCAL else []
     transferable = is_transferable(step, run.job.listeners, partition=True)
     if run.checkpoint.planned:
-        with run.host.repository.read() as connection:
-            plan = composites.unfinished_partitions(connection, run.unit)
+        plan = partitions_left(run, step)
     else:
         grid_size = step.grid_size or sum(node.slots for node in nodes) or 1
         if step.partitioner is not None:

@@ -1,0 +1,96 @@
+"""Before a partitioned step restarts, its reader fits the stored plan to input files that have changed."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from batch_celery.errors import InputError
+from batch_celery.model import codec, fingerprints
+from batch_celery.model.items import StoredPartition, Writer
+from batch_celery.model.params import Params
+from batch_celery.model.partitions import Partitioned, PlannedPartition
+from batch_celery.model.steps import Chunk
+from batch_celery.repository import composites
+from batch_celery.runtime.adapters import make_reader
+from batch_celery.runtime.checkpoint import Checkpoint
+from batch_celery.runtime.context import StepContext
+from batch_celery.runtime.run import Run
+
+
+class _Entry(NamedTuple):
+    planned: PlannedPartition
+    saved: Checkpoint
+    is_completed: bool
+
+
+def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
+    """The unfinished partitions of the stored plan, and the completed ones to which rows have been added."""
+    with run.host.repository.read() as connection:
+        stored = composites.stored_partitions(connection, run.unit)
+    plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
+    moved: dict[str, Any] = {}
+    if isinstance(step.step, Chunk):
+        changed = _changed_files(plan)
+        for group in _groups(plan, changed):
+            ctx = _context_of(run, group[0].planned)
+            moved |= make_reader(step.step, ctx).replan(ctx, [_as_stored(entry) for entry in group])
+        _check_order(run, step.step, plan, moved)
+        # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
+        run.checkpoint.files |= changed
+    left = []
+    for partition, saved, is_completed in plan:
+        if partition.name in moved:
+            saved.reader, saved.files = moved[partition.name], {}
+            left.append(partition._replace(checkpoint=saved.dump()))
+        elif not is_completed:
+            left.append(partition)
+    return left
+
+
+def _changed_files(plan: list[_Entry]) -> dict[str, str]:
+    """The present fingerprint of each file that differs from what a completed partition read."""
+    current = cache(fingerprints.of_path)
+    read = {file for entry in plan if entry.is_completed for file in entry.saved.files.items()}
+    return {path: now for path, then in read if not fingerprints.holds(path, [then]) and (now := current(path))}
+
+
+def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entry]]:
+    """The partitions that share a file, and by itself each other partition that has completed a changed file."""
+    by_file = defaultdict(list)
+    for entry in plan:
+        if span := codec.loads(entry.planned.values).get("file_span"):
+            by_file[span[0]].append(entry)
+        elif entry.is_completed and any(path in changed for path in entry.saved.files):
+            yield [entry]
+    yield from by_file.values()
+
+
+def _check_order(run: Run, step: Chunk, plan: list[_Entry], moved: Collection[str]) -> None:
+    """In an upsert, an added row must not replace the rows that follow it in the input."""
+    reopened = None
+    for partition, saved, is_completed in plan:
+        if reopened and saved.consumed:
+            if isinstance(step.writer, Writer) and step.writer.upsert_keys(_context_of(run, reopened)):
+                raise InputError(
+                    f"Rows were added to the input of partition {reopened.name!r} of step {step.name!r}, and the later "
+                    f"partition {partition.name!r} has already committed rows. The upsert could replace those with "
+                    "older ones. Move the added rows to the end of the last file, and restart."
+                )
+            return
+        if is_completed and partition.name in moved:
+            reopened = partition
+
+
+def _as_stored(entry: _Entry) -> StoredPartition:
+    return StoredPartition(
+        entry.planned.name, codec.loads(entry.planned.values), entry.saved.reader, entry.is_completed
+    )
+
+
+def _context_of(run: Run, partition: PlannedPartition) -> StepContext:
+    """A reader may be made from its partition's values."""
+    ctx = copy.copy(run.ctx)
+    ctx.partition_name, ctx.partition = partition.name, Params(codec.loads(partition.values))
+    return ctx
