@@ -93,6 +93,9 @@ class Compiler:
             spec["transferable"] = True
         if step.database is not None:
             spec["external"] = True
+        inner = step.step if isinstance(step, Partitioned) else step
+        if isinstance(inner, Chunk) and inner.skip is not None and inner.skip.exit_code is not None:
+            spec["skip_exit_code"] = inner.skip.exit_code
         if isinstance(step, Partitioned | FlowStep | JobStep):
             spec["closes"] = bool(hooks([*step.listeners, *self.listeners], "after_step"))
         if isinstance(step, Partitioned):

@@ -42,6 +42,8 @@ class StepSpec(TypedDict, total=False):
     branches: list[list[str]]
     """The [split, branch] pairs that the step is inside, outermost first."""
     handles_failure: bool
+    skip_exit_code: str
+    """The exit code that the step has if it skipped anything."""
     external: bool
     transferable: bool
     start_limit: int
