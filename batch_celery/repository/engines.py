@@ -15,7 +15,7 @@ from sqlalchemy.exc import ArgumentError, DisconnectionError
 
 from batch_celery.errors import ConfigurationError
 from batch_celery.model.text import redact
-from batch_celery.repository import forking
+from batch_celery.repository import forking, rejections
 from batch_celery.repository.faults import is_contention
 
 owner: ContextVar[str | None] = ContextVar("batch_owner", default=None)
@@ -82,6 +82,7 @@ def create_engine(url: sa.URL) -> sa.Engine:
         sa.event.listen(engine, "checkout", lambda raw, record, _: _check_out(backend, raw, record.info))
         sa.event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
         sa.event.listen(engine, "handle_error", _drop_if_interrupted)
+    rejections.watch(engine)
     forking.watch(engine)
     return engine
 
