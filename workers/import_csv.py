@@ -31,6 +31,7 @@ from batch_celery import (
 )
 from batch_celery.items import CsvReader, TableWriter
 from batch_celery.items.files.rereading import first_change
+from batch_celery.items.files.rows import Scale
 from batch_celery.items.values import TYPES
 from workers.app import batch
 
@@ -46,6 +47,8 @@ class Options(pydantic.BaseModel):
     encoding: Annotated[str, NotIdentifying] = "utf-8"
     delimiter: Annotated[str | None, NotIdentifying] = None
     quotechar: Annotated[str, NotIdentifying] = '"'
+    escapechar: Annotated[str | None, NotIdentifying] = None
+    null: Annotated[str | None, NotIdentifying] = None
     skip_spaces: Annotated[bool | None, NotIdentifying] = None
     trim: Annotated[bool | None, NotIdentifying] = None
     header_line: Annotated[int | None, NotIdentifying] = None
@@ -107,7 +110,8 @@ def hint_for(column: sa.Column[Any]) -> Any:
     elif isinstance(sql_type, sa.Float):
         hint = float
     elif hint is Decimal and sql_type.precision is not None:
-        hint = Annotated[Decimal, pydantic.AfterValidator(fits_scale(sql_type.scale or 0))]
+        places = sql_type.scale or 0
+        hint = Annotated[Decimal, Scale(places), pydantic.AfterValidator(fits_scale(places))]
     if column.nullable and not column.primary_key:
         return NotRequired[hint | None]
     has_default = column.server_default is not None or column is column.table.autoincrement_column
@@ -131,7 +135,7 @@ def find_table(ctx: StepContext, connection: sa.Connection) -> sa.Table:
 
 
 def options_of(ctx: StepContext) -> dict[str, Any]:
-    return {name: ctx.params[name] for name in Options.model_fields}
+    return {name: ctx.params.get(name, field.default) for name, field in Options.model_fields.items()}
 
 
 # DDL on MySQL commits by itself. The step runs in every execution, since the options may differ in each.
@@ -153,6 +157,11 @@ def prepare(ctx: StepContext) -> None:
 def create_table(ctx: StepContext, reader: CsvReader) -> None:
     reader.partitions(ctx, 1)  # A file that cannot be read is to leave no table behind.
     names, seen = reader.column_names(ctx), set()
+    if not names:
+        raise InputError(
+            f"{ctx.params['path']} is empty, so it gives no names for the columns of a new table. Create the table, "
+            "or set columns."
+        )
     for name in names:
         if len(name.encode()) > NAME_BYTES or "\0" in name or name.casefold() in seen:
             raise InputError(

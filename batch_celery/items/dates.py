@@ -37,21 +37,29 @@ def admits_iso(date_format: str | None) -> bool:
     return date_format is None or not date_format.startswith("%Y-%d")
 
 
-def parse_date(text: str, date_format: str | None) -> date:
-    moment = parse_datetime(text, date_format)
+def orders(text: str) -> dict[str, date]:
+    """The date under each format that fits, if the text is like 31/01/2024 or 01/31/2024."""
+    text = text.strip()
+    readings = _readings(match["date"] if (match := _DATE_AND_TIME.fullmatch(text)) else text[:60])
+    return {spelling: day for spelling, day in readings.items() if re.fullmatch(r"%[dm]\W+%[dm]\W+%Y", spelling)}
+
+
+def parse_date(text: str, date_format: str | None, shown: tuple[str, ...] = ()) -> date:
+    moment = parse_datetime(text, date_format, shown)
     if moment.timetz() != time():
         raise ValueError(f"{text!r} has a time of day or a time zone, which a date would lose")
     return moment.date()
 
 
-def parse_datetime(text: str, date_format: str | None) -> datetime:
+def parse_datetime(text: str, date_format: str | None, shown: tuple[str, ...] = ()) -> datetime:
+    """`date_format` is what the user stated. `shown` has the formats that other dates of the column prove."""
     text = text.strip()
     if date_format is not None and re.search("%[HIc]", date_format):
         with suppress(ValueError):
             return datetime.strptime(text, date_format)
     if match := _DATE_AND_TIME.fullmatch(text):
-        return datetime.combine(_day(match["date"], date_format), parse_time(match["time"]))
-    return datetime.combine(_day(text[:60], date_format), time())
+        return datetime.combine(_day(match["date"], date_format, shown), parse_time(match["time"]))
+    return datetime.combine(_day(text[:60], date_format, shown), time())
 
 
 def parse_time(text: str) -> time:
@@ -65,7 +73,7 @@ def parse_time(text: str) -> time:
 
 
 @lru_cache(4096)
-def _day(text: str, date_format: str | None) -> date:
+def _day(text: str, date_format: str | None, shown: tuple[str, ...]) -> date:
     if date_format is not None:
         with suppress(ValueError):
             return datetime.strptime(text, date_format).date()
@@ -79,6 +87,14 @@ def _day(text: str, date_format: str | None) -> date:
     readings = _readings(text)
     if not readings:
         raise ValueError(f"{text!r} is not a date. If it is one in another spelling, set date_format")
+    for spelling in shown:
+        if spelling in readings:
+            return readings[spelling]
+        if (swapped := spelling.translate(str.maketrans("dm", "md"))) in readings:
+            raise AmbiguousValue(
+                f"{text!r} needs date_format={swapped!r}, but the first rows need date_format={spelling!r}. Set the "
+                "one that is right, and mend the values that do not fit it"
+            )
     if len(set(readings.values())) > 1 or any("%y" in spelling for spelling in readings):
         choices = ", or ".join(f"date_format={spelling!r} for {day}" for spelling, day in readings.items())
         raise AmbiguousValue(f"{text!r} is ambiguous. Set {choices}")

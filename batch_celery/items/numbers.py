@@ -4,10 +4,25 @@ from __future__ import annotations
 
 import re
 from decimal import Decimal
+from typing import NamedTuple
 
 
 class AmbiguousValue(ValueError):
     """The text has two meanings. The message names the option that settles it."""
+
+
+class Mark(NamedTuple):
+    """The decimal mark of an input for which the user stated none."""
+
+    sign: str | None = "."
+    """None if it could be either."""
+    is_shown: bool = False
+    """Whether the input's own values prove it. Otherwise it is only assumed."""
+    witness: str = ""
+    """The first value that has only one reading, in words for an error."""
+
+
+ASSUMED_POINT = Mark()
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
@@ -24,55 +39,54 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 _LONGEST = 1000
 
 
-def parse_number(text: str, decimal: str | None, usual_mark: str | None) -> Decimal:
-    """Read a number. `decimal` is the mark that the user stated; `usual_mark` is only what the input seems to use."""
-    readings = _readings(text)
-    if not readings:
+def parse_number(text: str, decimal: str | None, usual: Mark, *, has_thousandths: bool = True) -> Decimal:
+    """Read a number. `decimal` is the mark that the user stated; `usual` is only what the input seems to use.
+
+    Without `has_thousandths` the value counts things or cents, so "1.000" is not assumed to be a fraction.
+    """
+    meanings = readings(text)
+    if not meanings:
         raise ValueError(f"{text[:60]!r} is not a number")
     if decimal is not None:
-        if decimal not in readings:
+        if decimal not in meanings:
             raise ValueError(f"{text!r} is not a number with decimal={decimal!r}")
-        return readings[decimal]
-    if len(set(readings.values())) == 2:
-        if usual_mark is None or usual_mark not in text:
-            raise ambiguous(text)
-        return readings[usual_mark]
-    if usual_mark is not None and usual_mark not in readings:
+        return meanings[decimal]
+    if len(set(meanings.values())) == 2:
+        if usual.sign is not None and (usual.is_shown or (has_thousandths and usual.sign in text)):
+            return meanings[usual.sign]
+        doubt = f". Too few values show the mark, such as {usual.witness}" if usual.witness else ""
+        raise AmbiguousValue(f"{ambiguous(text)}{doubt}")
+    if usual.sign is not None and usual.sign not in meanings:
         # Taking it would be right for this value, but would hide that a "1.234" before it may have been misread.
-        (mark,) = readings
+        (mark,) = meanings
+        source = f"{usual.witness} has {usual.sign!r}" if usual.witness else f"{usual.sign!r} was expected"
         raise AmbiguousValue(
-            f"{text!r} is a number only if the decimal mark is {mark!r}, but {usual_mark!r} was expected. "
-            f"Set decimal={mark!r}, or decimal={usual_mark!r} if this value is a mistake"
+            f"{text!r} is a number only if the decimal mark is {mark!r}, but {source}. "
+            f"Set decimal={mark!r}, or decimal={usual.sign!r} if this value is a mistake"
         )
-    return next(iter(readings.values()))
-
-
-def evident_mark(text: str) -> str | None:
-    """The decimal mark, if only one makes this text a number."""
-    readings = _readings(text)
-    return next(iter(readings)) if len(readings) == 1 else None
+    return next(iter(meanings.values()))
 
 
 def could_be_grouped(text: str) -> bool:
     """Whether the text is like "1.000", whose mark may be either a decimal mark or a thousands separator."""
-    return len(set(_readings(text).values())) == 2
+    return len(set(readings(text).values())) == 2
 
 
 def ambiguous(text: str) -> AmbiguousValue:
-    readings = _readings(text)
+    meanings = readings(text)
     return AmbiguousValue(
-        f"{text!r} is ambiguous. Set decimal='.' to read it as {readings['.']}, or decimal=',' for {readings[',']}"
+        f"{text!r} is ambiguous. Set decimal='.' to read it as {meanings['.']}, or decimal=',' for {meanings[',']}"
     )
 
 
-def _readings(text: str) -> dict[str, Decimal]:
+def readings(text: str) -> dict[str, Decimal]:
     """The value under each decimal mark that fits."""
-    readings = {}
+    meanings = {}
     for mark, spelling in _SPELLINGS.items():
         if len(text) <= _LONGEST and (match := spelling.fullmatch(text.strip())):
             if match["gap"] and match["power"]:
                 continue
             sign = "" if match["sign"] in (None, "+") else "-"
             whole = match["whole"].replace(match["gap"], "") if match["gap"] else match["whole"]
-            readings[mark] = Decimal(f"{sign}{whole}.{match['part'] or ''}{match['power'] or ''}")
-    return readings
+            meanings[mark] = Decimal(f"{sign}{whole}.{match['part'] or ''}{match['power'] or ''}")
+    return meanings

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
@@ -15,6 +15,7 @@ from uuid import UUID
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items import dates, numbers
+from batch_celery.items.evidence import Cell, weigh
 from batch_celery.items.numbers import AmbiguousValue as AmbiguousValue
 
 
@@ -26,8 +27,12 @@ class Formats:
     """A `strptime` format such as "%d/%m/%Y". A time of day may follow the date."""
     decimal: str | None = None
     """The decimal mark, "." or ",". The other one may then group thousands."""
-    usual_mark: str | None = "."
-    """Without `decimal`: the mark that the input was seen to use, or None if it could be either."""
+    usual_mark: numbers.Mark = numbers.ASSUMED_POINT
+    """Without `decimal`: the mark that the input seems to use."""
+    shown_dates: tuple[str, ...] = ()
+    """Without `date_format`: the formats that the column's own dates prove."""
+    has_thousandths: bool = True
+    """False for a column of cents, where "1.000" may well be a thousand."""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -37,10 +42,27 @@ class Formats:
                 f"date_format must give the day, month and year, as '%d/%m/%Y' does, but it is {self.date_format!r}."
             )
 
-    def seeing(self, sample: Iterable[str], otherwise: str | None) -> Formats:
-        """Take the usual decimal mark from a sample of numbers, or `otherwise` if none of them shows it."""
-        marks = {numbers.evident_mark(text) for text in sample}
-        return replace(self, usual_mark="." if "." in marks else "," if "," in marks else otherwise)
+    def seeing_numbers(self, sample: Sequence[Cell], otherwise: str | None) -> Formats:
+        """Take the decimal mark from a sample that proves it. If none of the sample speaks against it, `otherwise`."""
+        if self.decimal is not None:
+            return self
+        marked = (cell for cell in sample if "." in cell.text or "," in cell.text)
+        sign, is_clear, witness = weigh(marked, numbers.readings, "decimal")
+        if not is_clear:
+            sign = otherwise if sign in (None, otherwise) else None
+        return replace(self, usual_mark=numbers.Mark(sign, is_clear, witness))
+
+    def seeing_dates(self, sample: Sequence[Cell]) -> Formats:
+        """Take the order of day and month from a sample of one column that proves it."""
+        if self.date_format is not None:
+            return self
+        # 31.01.2024 says nothing about 01/02/2024, which comes from another source.
+        by_separators: dict[str, list[Cell]] = {}
+        for cell in sample:
+            if spelling := next(iter(dates.orders(cell.text)), None):
+                by_separators.setdefault(re.sub(r"%\w", "", spelling), []).append(cell)
+        verdicts = [weigh(cells, dates.orders, "date_format") for cells in by_separators.values()]
+        return replace(self, shown_dates=tuple(each.choice for each in verdicts if each.choice and each.is_clear))
 
 
 def parser(python_type: type, formats: Formats = Formats()) -> Callable[[str], Any]:
@@ -97,8 +119,10 @@ def _shortcut(python_type: type, formats: Formats) -> tuple[Callable[[str], Any]
     """A built-in conversion, and the spellings it may be trusted with: alone it would take "1_0" or "nan"."""
     if python_type is int:
         return int, r"-?\d{1,99}"
-    if python_type in (float, Decimal) and (formats.decimal or formats.usual_mark) == ".":
-        return python_type, r"-?\d{1,99}(\.\d+)?"
+    if python_type in (float, Decimal) and (mark := formats.decimal or formats.usual_mark.sign) != ",":
+        if mark and (formats.decimal or formats.usual_mark.is_shown or formats.has_thousandths):
+            return python_type, r"-?\d{1,99}(\.\d+)?"
+        return python_type, r"-?\d{1,99}(\.(\d\d?|\d{4,}))?"
     if dates.admits_iso(formats.date_format):
         if python_type is date:
             return date.fromisoformat, r"\d{4}-\d\d-\d\d"
@@ -108,14 +132,17 @@ def _shortcut(python_type: type, formats: Formats) -> tuple[Callable[[str], Any]
 
 
 def _careful_parser(python_type: type, formats: Formats) -> Callable[[str], Any]:
-    number = partial(numbers.parse_number, decimal=formats.decimal, usual_mark=formats.usual_mark)
+    has_thousandths = formats.has_thousandths and python_type is not int
+    number = partial(
+        numbers.parse_number, decimal=formats.decimal, usual=formats.usual_mark, has_thousandths=has_thousandths
+    )
     parsers: dict[type, Callable[[str], Any]] = {
-        int: lambda text: _whole(number(text), text, formats),
+        int: lambda text: _whole(number(text), text),
         float: lambda text: _finite(number(text), text),
         Decimal: number,
         bool: lru_cache(64)(_boolean),
-        date: lru_cache(4096)(partial(dates.parse_date, date_format=formats.date_format)),
-        datetime: partial(dates.parse_datetime, date_format=formats.date_format),
+        date: lru_cache(4096)(partial(dates.parse_date, date_format=formats.date_format, shown=formats.shown_dates)),
+        datetime: partial(dates.parse_datetime, date_format=formats.date_format, shown=formats.shown_dates),
         time: dates.parse_time,
         UUID: _uuid,
     }
@@ -125,11 +152,9 @@ def _careful_parser(python_type: type, formats: Formats) -> Callable[[str], Any]
     return parsers[python_type]
 
 
-def _whole(number: Decimal, text: str, formats: Formats) -> int:
+def _whole(number: Decimal, text: str) -> int:
     if int(number.as_tuple().exponent) > 0:
         raise ValueError(f"{text!r} is not a whole number written in full; a spreadsheet may have rounded it")
-    if formats.decimal is None and numbers.could_be_grouped(text):
-        raise numbers.ambiguous(text)
     if number != number.to_integral_value():
         raise ValueError(f"{text!r} is not a whole number")
     return int(number)

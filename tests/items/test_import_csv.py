@@ -166,3 +166,22 @@ def test_a_column_that_the_table_lacks_is_left_out_only_on_request(load, db, pay
 def test_wrong_parameters_are_refused_at_launch(load, options, message):
     with pytest.raises(InvalidParameters, match=message):
         load("a\nx\n", **options)
+
+
+def test_a_dump_is_loaded_with_its_escapes_and_nulls(load, db, payments):
+    text = HEADER + '1,"a\\"\\\nb",\\N,\\N,\\N\n2,\\\\N,1.50,,\n3,\\N,1,,\n'
+    finished = load(text, escapechar="\\", null="\\N", skip_bad="true")
+    assert [row[:3] for row in rows(db, payments)] == [(1, 'a"\nb', None), (2, "\\N", Decimal("1.50"))]
+    assert [skip.line for skip in finished.skips()] == [5]
+
+
+def test_a_grouped_whole_amount_is_not_taken_for_cents(load, db, payments):
+    assert "line 2: column 'amount': '-3.000' is ambiguous" in str(load("id,name,amount\n1,a,-3.000\n2,b,-20\n").error)
+    assert load(decimal=",").status == "COMPLETED"
+    assert [row[2] for row in rows(db, payments)] == [-3000, -20]
+
+
+@only_sqlite
+def test_an_empty_file_is_zero_rows_but_cannot_make_a_table(load, db, payments):
+    assert load("").status == "COMPLETED"
+    assert "is empty, so it gives no names" in str(load(table="other").error)

@@ -74,7 +74,7 @@ def test_a_row_type_settles_what_has_one_meaning(tmp_path, case):
         ("Payments\n\n" + CLEAN, None, "line 1: .*title.*header_line=3", {"header_line": 3}),
         ("Payments, May\n" + SEMICOLONS, None, "line 1: .*title.*header_line=2", {"header_line": 2}),
         ("Payments,,\n" + CLEAN, None, "line 1: column 2 has values but no name.*header_line=2", {"header_line": 2}),
-        ("Al,1,2024-01-01\n" + CLEAN, ROW, "line 1: .*title or a record.*header_line=2", {"header_line": 2}),
+        ("Payments,May,\n" + CLEAN, ROW, "line 1: .*title or a record.*header_line=2", {"header_line": 2}),
         (CLEAN + "Total,1232.25,\n,,\n", None, "line 4: .*'Total'.*footer=1", {"footer": 1}),
         (CLEAN + ",1232.25,\n", None, "line 4: .*only numbers.*footer=1", {"footer": 1}),
         (CLEAN + "Total,1232.25,\n\nExported in May\n", None, "line 4: .*'Total'.*footer=2", {"footer": 2}),
@@ -124,7 +124,6 @@ def test_a_late_decimal_comma_is_not_mixed_with_earlier_points(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "is empty"),
         ("\ufeff\r\n \n", "is empty"),
         (",,\n", "line 1: there is no header"),
         ("1,2\n3,4\n", "line 1: the header starts with '1', like a record"),

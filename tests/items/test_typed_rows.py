@@ -34,7 +34,7 @@ class Payment:
 
 
 def test_a_dataclass_gets_its_types_and_defaults_and_may_refuse_a_row(tmp_path):
-    rows = ["1,card,1.50,2024-01-02,3", "2,card,2, ,", "3,cash,1,,", "4,card,1.505,,", ",card,1,,", "-6,card,1,,"]
+    rows = ["1,card,1.50,2024-01-02,3", "2,card,2.00, ,", "3,cash,1,,", "4,card,1.505,,", ",card,1,,", "-6,card,1,,"]
     path = save(tmp_path, "id,kind,amount,day,fee\n" + "\n".join(rows))
     first, second, *bad = read_all(CsvReader(path, Payment))
     assert first == Payment(1, Kind.CARD, Decimal("1.50"), date(2024, 1, 2), 3)

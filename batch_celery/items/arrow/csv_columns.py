@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
-from typing import Any
+from typing import Annotated, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.files.csv_fields import NULL
+from batch_celery.items.files.csv_syntax import Syntax
 from batch_celery.items.files.layouts import Faults
-from batch_celery.items.files.rows import Shape
-from batch_celery.items.files.text_columns import Columns
+from batch_celery.items.files.rows import Scale, Shape
+from batch_celery.items.files.text_columns import Columns, Sample
 from batch_celery.items.values import Formats
 
+
+def _is_text(kind: Any) -> bool:
+    return bool(types.is_string(kind) or types.is_large_string(kind))
+
+
 _KINDS: list[tuple[Callable[[Any], bool], type]] = [
-    (lambda kind: types.is_string(kind) or types.is_large_string(kind), str),
+    (_is_text, str),
     (types.is_integer, int),
     (types.is_float64, float),
     (types.is_decimal, Decimal),
@@ -34,8 +42,8 @@ _KINDS: list[tuple[Callable[[Any], bool], type]] = [
 _DIGITS = b"0123456789-"
 _PLAIN: dict[type | None, tuple[bytes, str, Any]] = {
     int: (_DIGITS, "12", 12),
-    float: (_DIGITS + b".", "1.234", 1.234),
-    Decimal: (_DIGITS + b".", "1.234", Decimal("1.234")),
+    float: (_DIGITS + b".", "1.25", 1.25),
+    Decimal: (_DIGITS + b".", "1.25", Decimal("1.25")),
     bool: (b"01truefalseTRUEFALSE", "true", True),
     date: (_DIGITS, "2026-01-02", date(2026, 1, 2)),
     datetime: (_DIGITS + b"T :.+Z", "2026-01-02 03:04", datetime(2026, 1, 2, 3, 4)),
@@ -53,8 +61,21 @@ def row_type(schema: Any) -> dict[str, Any]:
                 f"Column {field.name!r} cannot be read from CSV as {field.type}. Use a string, integer, float64, "
                 "decimal, bool, date32, timestamp('us') or time64('us'), and cast it in the processor."
             )
+        if kind is Decimal:
+            kind = Annotated[Decimal, Scale(field.type.scale)]
         hints[field.name] = kind | None if field.nullable and kind is not str else kind
     return hints
+
+
+def arrow_can_split(syntax: Syntax, data: bytes) -> bool:
+    """Whether the block is free of what Arrow would misread: escapes, NULL markers and text after a closing quote."""
+    if any(marker is not None and marker.encode() in data for marker in (syntax.escapechar, syntax.null)):
+        return False
+    if not syntax.quotechar or syntax.quotechar.encode() not in data:
+        return True
+    quote, ends = re.escape(syntax.quotechar), rf"\x{ord(syntax.delimiter):02x}\r\n"
+    field = f"(?:(?:{quote}[^{quote}]*{quote})+|[^{quote}{ends}][^{ends}]*)?"
+    return bool(pc.match_substring_regex(pa.scalar(data), rf"\A(?:{field}[{ends}])*{field}\z").as_py())
 
 
 class ArrowColumns(Columns):
@@ -64,31 +85,47 @@ class ArrowColumns(Columns):
         super().__init__(names, shape)
         self._schema = pa.schema((name, pa.string()) for name in names if name) if schema is None else schema
         self._plain: dict[int, bytes] = {}
+        self._doubts_thousandths: set[int] = set()
 
-    def use(self, formats: Formats, sample: Sequence[Sequence[str]], mark_if_unseen: str | None) -> None:
-        super().use(formats, sample, mark_if_unseen)
+    def use(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
+        super().use(path, formats, sample, mark_if_unseen)
         for index, field in self.fields.items():
             if field.kind in _PLAIN:
                 allowed, text, meaning = _PLAIN[field.kind]
-                if self._parsers[index]([text], field.name, {})[0] == meaning:
+                if self._values(index, [text], {})[0] == meaning:
                     self._plain[index] = allowed
+                if field.kind in (float, Decimal) and self._values(index, ["1.234"], {})[0] is None:
+                    self._doubts_thousandths.add(index)
 
     def items(self, columns: Sequence[Any], faults: Faults) -> Any:
         arrays = []
         for index, field in zip(self._used, self._schema, strict=True):
-            texts = columns[index] if isinstance(columns[index], pa.Array) else pa.array(columns[index], pa.string())
+            texts = columns[index]
+            if not isinstance(texts, pa.Array):
+                texts = self._array(texts, field, faults)
             array = self._cast(index, texts, field)
             arrays.append(self._parse(index, texts, field, faults) if array is None else array)
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
 
+    def _array(self, texts: Sequence[str], field: Any, faults: Faults) -> Any:
+        if not self.has_nulls:
+            return pa.array(texts, pa.string())
+        if not field.nullable:
+            for place in (place for place, text in enumerate(texts) if text == NULL):
+                faults.setdefault(place, ValueError(f"column {field.name!r}: a value is needed, but it is empty"))
+        null = None if field.nullable and _is_text(field.type) else ""
+        return pa.array([null if text == NULL else text for text in texts], pa.string())
+
     def _cast(self, index: int, texts: Any, field: Any) -> Any:
-        if types.is_string(field.type) or types.is_large_string(field.type):
+        if _is_text(field.type):
             return texts.cast(field.type)
         data, lengths = texts.buffers()[2].to_pybytes(), pc.binary_length(texts)
         extremes = pc.min_max(lengths).as_py()
         if index not in self._plain or data.translate(None, self._plain[index]):
             return None
         if not (extremes["min"] or field.nullable) or _may_be_misread(field.type, texts, data, extremes["max"]):
+            return None
+        if index in self._doubts_thousandths and pc.any(pc.match_substring_regex(texts, r"\.\d{3}$")).as_py():
             return None
         if not extremes["min"]:
             texts = pc.if_else(pc.equal(lengths, 0), None, texts)
@@ -98,7 +135,7 @@ class ArrowColumns(Columns):
 
     def _parse(self, index: int, texts: Any, field: Any, faults: Faults) -> Any:
         name = self._names[index]
-        values = list(self._parsers[index](texts.to_pylist(), name, faults))
+        values = list(self._values(index, texts.to_pylist(), faults))
         if getattr(field.type, "tz", None) or types.is_time(field.type):
             for place, value in enumerate(values):
                 if value is not None and (value.tzinfo is None) != types.is_time(field.type):

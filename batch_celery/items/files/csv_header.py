@@ -6,14 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.csv_syntax import Record, Syntax
+from batch_celery.items.evidence import nearly_all
+from batch_celery.items.files.csv_fields import Record
+from batch_celery.items.files.csv_syntax import Syntax
 from batch_celery.items.files.rows import Shape
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
+from batch_celery.items.files.titles import filled, is_below_title
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 30
 _FIGURE = re.compile(r"\s*[-+]?\d[\d.,/: -]*")
@@ -24,17 +27,32 @@ _FRACTION = re.compile(r"\s*[-+]?[\d.,]*\d[.,]\d{1,3}\s*")
 class HeaderOptions:
     delimiter: str | None
     quotechar: str
+    escapechar: str | None
+    null: str | None
     skip_spaces: bool | None
     trim: bool | None
     header_line: int | None
     columns: Sequence[str] | None
+    footer: int
+
+
+class _Fit(NamedTuple):
+    """How well a separator does. The fields are in the order of their weight."""
+
+    known_names: int
+    splits: bool
+    even_rows: int
+    width: int
 
 
 class Header:
-    """The outcome: `syntax`, `names`, `trim`, the `text` of the header, and the `start` and `line` after it."""
+    """The outcome: `syntax`, `names`, the `text` of the header, and the `start` and `line` after it.
+
+    An empty file has no names, unless the options give them.
+    """
 
     def __init__(self, file: TextFile, options: HeaderOptions, shape: Shape | None) -> None:
-        self._path, self._options, self._shape = file.path, options, shape
+        self.file, self._options, self._shape = file, options, shape
         bom, lines, self._is_all = file.head()
         if lines and lines[0].count("\0") * 3 > len(lines[0]):
             self._fail(1, f"the bytes are not {file.encoding} text. Set encoding, perhaps to 'utf-16-le'")
@@ -43,13 +61,13 @@ class Header:
         self._above = options.header_line - 1 if options.header_line else int(hint is not None)
         self._text = "".join(lines[self._above :])
 
-        delimiter = self._find_delimiter(options.delimiter or (hint[1] if hint else _DELIMITERS))
-        self.syntax = Syntax(delimiter, options.quotechar, self._has_spaces(delimiter))
+        delimiter = self._find_delimiter(options.delimiter or (hint[1] if hint else DELIMITERS))
+        self.syntax = Syntax(delimiter, options.quotechar, self._has_spaces(delimiter), options.escapechar)
         records = self._records(self.syntax)
-        if not records and (self._is_all or options.columns is None):
+        if not records and (bool(lines) if self._is_all else options.columns is None):
             limit = "" if self._is_all else f" in the first {HEAD_SIZE:,} bytes"
             self._fail(self._above + 1, f"there is no header{limit}. Check the file, its quotes, and header_line")
-        index = self._find_header(records)
+        index = self._find_header(records) if records else None
         header = None if index is None else records[index]
         records = records if index is None else records[index + 1 :]
 
@@ -59,14 +77,19 @@ class Header:
         self.where = f"{file.path}, line {self._line(header) if header else self.line}"
         if header and self.syntax.open_quote("".join(lines[self._above : stop]).encode()) is not None:
             self._fail(self._line(header), "a quote opens here and is never closed. Mend it, or set quotechar=''")
+        if header and header.fault:
+            self._fail(self._line(header), str(header.fault))
+        if options.footer and self._is_all and len(records) + (index or 0) + 1 < _SAMPLE_ROWS:
+            records = records[: -options.footer]
         self.names = list(options.columns or (cell.strip() for cell in (header.cells if header else ())))
         if header and options.columns is None:
             self._check_names(header, records)
         self._fit_width(records)
         # Where most names are padded to line the columns up, so are the values.
         padded = [cell.endswith(" ") for cell in header.cells[:-1]] if header else []
-        self.trim = sum(padded) * 2 > len(padded) if options.trim is None else options.trim
-        self.sample = [record.cells for record in records if len(record.cells) == len(self.names)]
+        trim = sum(padded) * 2 > len(padded) if options.trim is None else options.trim
+        self.syntax = replace(self.syntax, null=options.null, trim=trim)
+        self.sample = {self._line(record): record.cells for record in records if len(record.cells) == len(self.names)}
 
     def _records(self, syntax: Syntax) -> list[Record]:
         records = syntax.records(self._text, _SAMPLE_ROWS)
@@ -74,21 +97,33 @@ class Header:
         return records[:-1] if is_cut_short and syntax.open_quote(self._text.encode()) is not None else records
 
     def _find_delimiter(self, candidates: str) -> str:
-        scores = {delimiter: self._score(delimiter) for delimiter in candidates}
-        best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
-        if len(best) > 1 and scores[best[0]][1]:
-            choices = " or ".join(f"delimiter={delimiter!r}" for delimiter in best)
-            self._fail(self._above + 1, f"the separator is ambiguous. Set {choices}")
-        return best[0]
+        fits = {delimiter: self._fit(delimiter) for delimiter in candidates}
+        best = max(fits, key=fits.__getitem__)
+        rivals = [delimiter for delimiter in fits if delimiter == best or _is_close(fits[delimiter], fits[best])]
+        if len(rivals) > 1:
+            choices = " or ".join(f"delimiter={delimiter!r}" for delimiter in rivals)
+            misfits = "".join(map(self._first_misfit, rivals))
+            self._fail(self._above + 1, f"the separator is ambiguous. Set {choices}{misfits}")
+        return best
 
-    def _score(self, delimiter: str) -> tuple[int, bool, int]:
-        """How well a separator does: at giving the wanted names, at splitting the first row, at giving even rows."""
-        syntax = Syntax(delimiter, self._options.quotechar, delimiter != " ")
-        rows = [record.cells for record in self._records(syntax)] or [[]]
-        width = len(self._options.columns or rows[0])
-        known = max(self._known(cells) for cells in rows[: 1 if self._options.header_line else _TITLE_ROWS])
-        splits = width > 1 and len(rows[0]) > 1
-        return known, splits, sum(len(cells) == width for cells in rows) if splits else 0
+    def _split_by(self, delimiter: str) -> tuple[list[Record], int]:
+        """The records under a separator, and the width that they should have."""
+        options = self._options
+        records = self._records(Syntax(delimiter, options.quotechar, delimiter != " ", options.escapechar))
+        return records, len(options.columns or (records[0].cells if records else ()))
+
+    def _fit(self, delimiter: str) -> _Fit:
+        records, width = self._split_by(delimiter)
+        titles = records[: 1 if self._options.header_line else _TITLE_ROWS]
+        known = max((self._known(record.cells) for record in titles), default=0)
+        # A separator at the end of a row adds a cell, and is no sign against it.
+        even = sum(len(each.cells) >= width and not "".join(each.cells[width:]).strip() for each in records)
+        return _Fit(known, True, even, width) if width > 1 and even else _Fit(known, False, 0, 0)
+
+    def _first_misfit(self, delimiter: str) -> str:
+        records, width = self._split_by(delimiter)
+        lines = [self._line(record) for record in records if len(record.cells) != width]
+        return f". With {delimiter!r}, line {lines[0]} does not have {width} columns" if lines else ""
 
     def _known(self, cells: list[str]) -> int:
         if self._shape is None or self._options.columns is not None:
@@ -106,23 +141,29 @@ class Header:
         lines = [line for line in text.splitlines()[:_TITLE_ROWS] if re.search(rf"{mark} *[^\s{mark}]", line)]
         spaced = [not re.search(rf"{mark}[^ {mark}]", line) for line in lines]
         has_header = self._options.columns is None or self._options.header_line is not None
-        return (has_header and any(spaced[:1])) or (len(spaced) > 2 and all(spaced[1:]))
+        return (has_header and any(spaced[:1])) or (len(spaced) > 2 and nearly_all(sum(spaced[1:]), len(spaced) - 1))
 
     def _find_header(self, records: list[Record]) -> int | None:
         options = self._options
         if options.header_line is not None:
-            return 0 if records else None
+            return 0
         if options.columns is not None:
-            first = [cell.strip().casefold() for cell in records[0].cells if cell.strip()] if records else None
+            first = [cell.strip().casefold() for cell in records[0].cells if cell.strip()]
             wanted = [name.casefold() for name in options.columns if name]
-            if first and first != wanted and sorted(first) == sorted(wanted):
+            if first != wanted and sorted(first) == sorted(wanted):
                 self._fail(self._line(records[0]), "the header has another order than columns. Leave columns out")
             return 0 if first == wanted else None
         known = [self._known(record.cells) for record in records[:_TITLE_ROWS]]
         index = known.index(max(known))
         # What stands above the wanted names is a title only if it is too sparse to be a record.
-        if any(_filled(record) * 2 > _filled(records[index]) for record in records[:index]):
-            self._ask_for_line(records[0], "this may be a title or a record", records[index])
+        if any(filled(record) * 2 > filled(records[index]) for record in records[:index]):
+            if is_below_title(records, index, has_names=True):
+                self._ask_for_line(records[0], "this may be a title or a record", records[index])
+            self._fail(
+                self._line(records[0]),
+                f"the column names are on line {self._line(records[index])}, below rows that look like records. Move "
+                "the names to the top, and delete any line that is not a record",
+            )
         if not known[index]:
             self._check_is_not_title(records[0])
             start, *others = records[0].cells
@@ -137,50 +178,56 @@ class Header:
 
     def _check_is_not_title(self, first: Record) -> None:
         """Fail if most rows are wider than the first, starting with one that could be a header."""
-        for delimiter in self._options.delimiter or _DELIMITERS:
+        for delimiter in self._options.delimiter or DELIMITERS:
             records = self._records(replace(self.syntax, delimiter=delimiter))
             widths = Counter(len(record.cells) for record in records[1:])
             for width, count in widths.most_common(1):
-                wide = next(record for record in records[1:] if len(record.cells) == width)
-                if width > len(first.cells) and count * 2 > len(records) - 1 and _could_be_header(wide, first):
-                    self._ask_for_line(first, f"it has {len(first.cells)} of the {width} columns, like a title", wide)
+                wide = next(index for index, record in enumerate(records) if index and len(record.cells) == width)
+                if width > len(first.cells) and count * 2 > len(records) - 1 and is_below_title(records, wide):
+                    doubt = f"it has {len(first.cells)} of the {width} columns, like a title"
+                    self._ask_for_line(first, doubt, records[wide])
 
     def _check_names(self, header: Record, records: list[Record]) -> None:
         line = self._line(header)
+        rename = f"or give all the names in columns, with header_line={line}"
         for index, name in enumerate(self.names):
             if not name and any(cell.strip() for record in records for cell in record.cells[index : index + 1]):
-                fuller = max(records[:_TITLE_ROWS], key=_filled)
-                if _could_be_header(fuller, header):
+                fuller = max(records[:_TITLE_ROWS], key=filled)
+                if is_below_title([header, *records], records.index(fuller) + 1):
                     self._ask_for_line(header, f"column {index + 1} has values but no name", fuller)
-                self._fail(line, f"column {index + 1} has values but no name. Name it, or set columns and header_line")
+                self._fail(line, f"column {index + 1} has values but no name. Name it, {rename}")
         for name, count in Counter(filter(None, self.names)).most_common(1):
             if count > 1:
-                self._fail(line, f"{count} columns are named {name[:40]!r}. Rename one, or set columns and header_line")
+                self._fail(line, f"{count} columns are named {name[:40]!r}. Rename one, {rename}")
 
     def _fit_width(self, records: list[Record]) -> None:
-        """Allow for a trailing separator on the header alone, or on every row alone.
+        """Allow for a trailing separator on the header alone, or on the rows alone.
 
         An extra empty cell in just some rows stays an error: a stray separator may have shifted their values.
         """
-        named = max(index for index, name in enumerate(self.names) if name) + 1
-        widths = {len(record.cells) for record in records}
-        if len(widths) == 1 and min(widths) >= named and not any("".join(r.cells[named:]).strip() for r in records):
-            self.names = self.names[:named] + [""] * (min(widths) - named)
+        named = max((index + 1 for index, name in enumerate(self.names) if name), default=0)
+        widths = Counter(len(record.cells) for record in records if not "".join(record.cells[named:]).strip())
+        for width, count in widths.most_common(1):
+            if width >= named and nearly_all(count, len(records)):
+                self.names = self.names[:named] + [""] * (width - named)
 
     def _line(self, record: Record) -> int:
         return self._above + record.first + 1
 
     def _ask_for_line(self, first: Record, doubt: str, better: Record) -> NoReturn:
-        line = self._line(better)
-        self._fail(self._line(first), f"{doubt}. If the column names are on line {line}, set header_line={line}")
+        line, names = self._line(better), ", ".join(repr(cell[:20]) for cell in better.cells[:3])
+        advice = f"If the column names of every file are on line {line} ({names}), set header_line={line}"
+        self._fail(self._line(first), f"{doubt}. {advice}")
 
     def _fail(self, line: int, problem: str) -> NoReturn:
-        raise InputError(f"{self._path}, line {line}: {problem}.")
+        raise InputError(f"{self.file.path}, line {line}: {problem}.")
 
 
-def _filled(record: Record) -> int:
-    return sum(bool(cell.strip()) for cell in record.cells)
-
-
-def _could_be_header(record: Record, instead_of: Record) -> bool:
-    return _filled(record) > _filled(instead_of) and not _FIGURE.fullmatch(record.cells[0])
+def _is_close(rival: _Fit, best: _Fit) -> bool:
+    """Whether a few odd rows could be all that puts `best` ahead."""
+    if not rival.splits or rival.known_names < best.known_names:
+        return False
+    lead = best.even_rows - rival.even_rows
+    if rival.even_rows == 1:  # It fits the first row alone.
+        return lead == 0
+    return lead <= 1 or (rival.width >= best.width and rival.even_rows >= lead)

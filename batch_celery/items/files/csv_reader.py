@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import re
+import string
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.files.csv_header import Header, HeaderOptions
-from batch_celery.items.files.csv_syntax import is_blank
+from batch_celery.items.files.csv_fields import NULL, Record
+from batch_celery.items.files.csv_header import DELIMITERS, Header, HeaderOptions
 from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
 from batch_celery.items.files.layouts import Faults, Layout
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile, find_files
+from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import Formats
 from batch_celery.model.items import Late
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
+
+_ESCAPES = set(string.punctuation) - set(DELIMITERS)
 
 
 class CsvReader(FileReader):
@@ -27,6 +33,7 @@ class CsvReader(FileReader):
     `path` is a file, a pattern or a list; a name that ends in .gz is decompressed. Options left at None are taken from
     the file, and where it is ambiguous the error names the one to set. `columns` names the columns of a file that
     has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
+    `escapechar` makes the next character plain text, and an unquoted value that equals `null` is None.
     """
 
     def __init__(
@@ -37,6 +44,8 @@ class CsvReader(FileReader):
         encoding: str = "utf-8",
         delimiter: str | None = None,
         quotechar: str = '"',
+        escapechar: str | None = None,
+        null: str | None = None,
         skip_spaces: bool | None = None,
         trim: bool | None = None,
         header_line: int | None = None,
@@ -52,26 +61,41 @@ class CsvReader(FileReader):
             raise DefinitionError(f"quotechar must be one ASCII sign, or '' for no quoting, not {quotechar!r}.")
         if delimiter is not None and (len(delimiter) != 1 or delimiter in f"\r\n{quotechar}" or delimiter.isalnum()):
             raise DefinitionError(f"delimiter must be one sign other than the quote or a line end, not {delimiter!r}.")
+        if escapechar is not None and (escapechar not in _ESCAPES or escapechar in (quotechar, delimiter)):
+            raise DefinitionError(
+                f"escapechar must be one ASCII sign other than the quote or a separator, not {escapechar!r}. "
+                "A doubled quote needs none."
+            )
+        if null is not None and (not isinstance(null, str) or set(null) & set(f"\r\n{quotechar}{delimiter or ''}")):
+            raise DefinitionError(f"null must be text without a quote, a separator or a line end, not {null!r}.")
         if header_line is not None and header_line < 1:
             raise DefinitionError(f"header_line counts from 1, so it cannot be {header_line}. With none, set columns.")
         if columns is not None:
             named = [name for name in columns if name]
             if isinstance(columns, str) or not named or len(set(named)) < len(named):
                 raise DefinitionError(f"columns must be a list of different names, not {columns!r}.")
-        self.options = HeaderOptions(delimiter, quotechar, skip_spaces, trim, header_line, columns)
+        self.options = HeaderOptions(
+            delimiter, quotechar, escapechar, null, skip_spaces, trim, header_line, columns, footer or 0
+        )
         self.ignore_extra = ignore_extra
 
     def column_names(self, ctx: StepContext) -> list[str]:
-        """The names in the header of the first file, without `open`."""
-        with closing(TextFile(find_files(self.path, ctx)[0], self.encoding)) as file:
-            return [name for name in Header(file, self.options, self.shape).names if name]
+        """The names in the header of the first file that is not empty, without `open`."""
+        for path in find_files(self.path, ctx):
+            with closing(TextFile(path, self.encoding)) as file:
+                if names := Header(file, self.options, self.shape).names:
+                    return [name for name in names if name]
+        return []
 
     def layout(self, file: TextFile) -> Layout:
         header = Header(file, self.options, self.shape)
+        if not header.names:
+            return Layout(header.start, header.line)  # The file is empty, so there is nothing to parse.
         columns = self.bind_columns(header.names)
         columns.check(header.where, self.ignore_extra)
+        columns.has_nulls = self.options.null is not None
         # Spreadsheets write semicolons where the decimal mark is a comma, so there 1.234 may well be a thousand.
-        columns.use(self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
+        columns.use(file.path, self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
         return self.make_layout(header, columns)
 
     def bind_columns(self, names: Sequence[str]) -> Columns:
@@ -83,10 +107,11 @@ class CsvReader(FileReader):
         return CsvLayout(header, columns)
 
 
-class CsvLayout(Layout):
+class CsvLayout(TableLayout):
     def __init__(self, header: Header, columns: Columns) -> None:
-        super().__init__(header.start, header.line, header.text)
-        self.syntax, self.columns, self.sample, self.trim = header.syntax, columns, header.sample, header.trim
+        super().__init__(header.file, header.start, header.line, header.text)
+        self.syntax, self.columns, self.trim = header.syntax, columns, header.syntax.trim
+        self._tail = header.file.tail()
         self.width = len(header.names)
         self.unnamed = [index for index, name in enumerate(header.names) if not name]
 
@@ -97,7 +122,11 @@ class CsvLayout(Layout):
     def framing(self) -> str:
         syntax = self.syntax
         spaces = " and spaces" if syntax.skip_spaces else ""
-        return f"{super().framing()}, separated by {syntax.delimiter!r}{spaces}, quoted by {syntax.quotechar!r}"
+        markers = {"escapechar": syntax.escapechar, "null": syntax.null}
+        return ", ".join(
+            [super().framing(), f"separated by {syntax.delimiter!r}{spaces}", f"quoted by {syntax.quotechar!r}"]
+            + [f"{name}={marker!r}" for name, marker in markers.items() if marker is not None]
+        )
 
     def cut(self, data: bytes, end: int) -> int:
         return self.syntax.cut(data, end)
@@ -108,23 +137,26 @@ class CsvLayout(Layout):
     def extents(self, data: bytes) -> list[tuple[int, int]]:
         return [(record.first, record.stop) for record in self.syntax.records(data.decode())]
 
-    def cells(self, record: bytes) -> Sequence[str]:
-        return self.syntax.rows(record.decode())[0]
+    def rows(self, data: bytes) -> list[list[str]]:
+        return [["" if cell == NULL else cell for cell in each.cells] for each in self.syntax.records(data.decode())]
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
         text = data.decode()
         columns: Sequence[Sequence[str]] = self.syntax.columns(text, self.width)
         # One column without a gap proves that no row is blank.
         if not any(all(map(str.strip, column)) for column in columns):
-            rows = [cells for cells in self.syntax.rows(text) if not is_blank(cells)]
-            for index, cells in enumerate(rows):
-                if len(cells) != self.width:
-                    faults[index] = self._wrong_width(len(cells))
+            records = self.syntax.records(text)
+            rows = [record.cells for record in records]
+            notes = self._count_notes(data, records)
+            for index, record in enumerate(records):
+                if record.fault or len(record.cells) != self.width:
+                    footer = notes if index >= len(records) - notes else 0
+                    faults[index] = record.fault or self._wrong_width(len(record.cells), footer)
                     rows[index] = [""] * self.width
             if not (columns := list(zip(*rows, strict=True))):
                 return []
         if self.header and self.may_repeat_header(data):
-            names = _bare(self.cells(self.header.encode()))
+            names = _bare(self.rows(self.header.encode())[0])
             for index, row in enumerate(zip(*columns, strict=True)):
                 if _bare(row) == names:
                     faults[index] = ValueError("the header is repeated here. Remove the line")
@@ -136,14 +168,20 @@ class CsvLayout(Layout):
                     faults[index] = ValueError(f"column {position + 1} has no name, but holds {cell[:40]!r}")
         return self.columns.items(columns, faults)
 
-    def _wrong_width(self, count: int) -> ValueError:
+    def _count_notes(self, data: bytes, records: list[Record]) -> int:
+        """How many rows of words alone end the file. For any other row, a `footer` would leave out records."""
+        if not self._tail or not (data.endswith(self._tail) or self._tail.endswith(data)):
+            return 0
+        last = (record.cells for record in reversed(records))
+        return len(list(takewhile(lambda cells: len(cells) == 1 and re.search(r"[^\W\d]{2}", cells[0]), last)))
+
+    def _wrong_width(self, count: int, footer: int) -> ValueError:
         advice = f"Quote any value that holds {self.syntax.delimiter!r}" if count > self.width else "Add the rest"
-        return ValueError(
-            f"the file has {self.width} columns and this row has {count}. {advice} or, if this is a note below "
-            "the data, set footer"
-        )
+        if footer:
+            advice += f" or, if every file ends with such a note, set footer={footer}"
+        return ValueError(f"the file has {self.width} columns and this row has {count}. {advice}")
 
 
 def _bare(cells: Sequence[str]) -> list[str]:
     # A joined file's byte order mark stands before its first quote, which makes that quote plain text.
-    return [cell.strip('\ufeff"') for cell in cells if cell]
+    return [cell.strip('\ufeff"') for cell in cells if cell not in ("", NULL)]

@@ -1,49 +1,43 @@
-"""The syntax of Python's csv module: parsing with it, and finding where its records end without parsing."""
+"""The syntax of a CSV file: parsing it, and finding where its records end without parsing."""
 
 from __future__ import annotations
 
 import csv
 import io
+import re
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
+from batch_celery.items.files.csv_fields import Dialect, FieldParser, Record, is_blank
 from batch_celery.items.files.layouts import line_start
 
 _limit_lock = threading.Lock()
 
 
-class Record(NamedTuple):
-    cells: list[str]
-    first: int
-    """The index of its first line."""
-    stop: int
+class Syntax(Dialect):
+    """Parses with Python's csv module where that is right, since it is several times as fast as `FieldParser`."""
 
-
-@dataclass(frozen=True)
-class Syntax:
-    delimiter: str
-    quotechar: str
-    skip_spaces: bool
-
-    def rows(self, text: str) -> list[list[str]]:
-        with self._reader(text) as reader:
-            return list(reader)
+    def has_markers(self, text: str) -> bool:
+        """Whether the text may hold an escape or a NULL."""
+        return any(marker is not None and marker in text for marker in (self.escapechar, self.null))
 
     def columns(self, text: str, width: int) -> list[list[str]]:
-        """The cells by column, or no columns unless every row has `width` cells."""
+        """The cells by column, or no columns unless every row is well formed and has `width` cells."""
+        if self.has_markers(text):
+            return []
         # Rows are let go at once: kept for the length of a block, they cost the garbage collector as much as parsing.
         cells: list[str] = []
-        with self._reader(text) as reader:
+        with suppress(csv.Error), self._reader(text) as reader:
             for row in reader:
                 if len(row) != width:
                     return []
                 cells += row
-        return [cells[index::width] for index in range(width)]
+            return [cells[index::width] for index in range(width)]
+        return []
 
     def records(self, text: str, limit: int | None = None) -> list[Record]:
         """The rows that are not blank, with their lines."""
@@ -55,11 +49,14 @@ class Syntax:
                     yield Record(cells, first, reader.line_num)
                 first = reader.line_num
 
-        with self._reader(text) as reader:
-            return list(islice(numbered(reader), limit))
+        if not self.has_markers(text):
+            with suppress(csv.Error), self._reader(text) as reader:
+                return list(islice(numbered(reader), limit))
+        return list(islice(FieldParser(self).records(text), limit))
 
     def cut(self, data: bytes, end: int) -> int:
         """The last line end before `end` that is not inside quotes. `data` starts with a record."""
+        data = self._without_escapes(data)
         end = line_start(data, end)
         toggles = self._toggles(data, end)
         while len(toggles) % 2:
@@ -69,8 +66,15 @@ class Syntax:
         return end
 
     def open_quote(self, data: bytes) -> int | None:
-        toggles = self._toggles(data, len(data))
+        toggles = self._toggles(self._without_escapes(data), len(data))
         return toggles[-1] if len(toggles) % 2 else None
+
+    def _without_escapes(self, data: bytes) -> bytes:
+        """Put letters in the place of each escape sequence, so that its quote or line end is not taken for one."""
+        if self.escapechar is None:
+            return data
+        escape = re.escape(self.escapechar.encode())
+        return re.sub(escape + rb"(?:\r\n|.)", lambda match: b"x" * len(match[0]), data, flags=re.DOTALL)
 
     def _toggles(self, data: bytes, end: int) -> list[int]:
         """The quotes that open and close fields in turn, since the last point known to be outside quotes.
@@ -102,6 +106,7 @@ class Syntax:
             quotechar=self.quotechar or None,
             quoting=csv.QUOTE_MINIMAL if self.quotechar else csv.QUOTE_NONE,
             skipinitialspace=self.skip_spaces,
+            strict=True,
         )
         # The module's limit on a field belongs to the whole process, so it is lifted only for this moment.
         with _limit_lock:
@@ -110,7 +115,3 @@ class Syntax:
                 yield reader
             finally:
                 csv.field_size_limit(earlier)
-
-
-def is_blank(cells: list[str]) -> bool:
-    return not "".join(cells).strip()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -53,9 +54,11 @@ class _JsonLayout(Layout):
     def __init__(self, start: int, shape: Shape | None, formats: Formats) -> None:
         super().__init__(start, 1)
         self._shape = shape
-        self._parsers = (
-            {field.name: parser(field.kind, formats) for field in shape.fields if field.kind} if shape else {}
-        )
+        self._parsers = {
+            field.name: parser(field.kind, replace(formats, has_thousandths=field.has_thousandths))
+            for field in (shape.fields if shape else ())
+            if field.kind
+        }
         self._fields = lru_cache(256)(self._match)
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:

@@ -19,6 +19,13 @@ RowType: TypeAlias = type | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
+class Scale:
+    """In `Annotated`, says how many decimal places a number is stored with. It checks nothing."""
+
+    decimal_places: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Field:
     name: str
     kind: type | None
@@ -29,6 +36,8 @@ class Field:
     required: bool
     """Whether the input must have it."""
     default: Callable[[], Any] | None
+    has_thousandths: bool = True
+    """False if it is limited to fewer than three decimal places."""
 
     def empty(self) -> Any:
         """The value of an empty cell."""
@@ -99,8 +108,9 @@ def _model_fields(model: type[pydantic.BaseModel]) -> list[Field]:
         column = info.validation_alias if isinstance(info.validation_alias, str) else name
         default = None if info.is_required() else partial(info.get_default, call_default_factory=True)
         base, nullable, extras = _unwrap(info.annotation)
-        kind = None if raw & {name, "*"} else _kind(base, [*extras, *info.metadata])
-        fields.append(Field(column, kind, None, nullable, default is None, default))
+        extras += info.metadata
+        kind = None if raw & {name, "*"} else _kind(base, extras)
+        fields.append(Field(column, kind, None, nullable, default is None, default, _has_thousandths(extras)))
     return fields
 
 
@@ -111,14 +121,21 @@ def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Fi
         return Field(name, None, hint, True, required, default)
     base, nullable, extras = _unwrap(hint)
     kind = _kind(base, extras)
+    has_checks = any(not isinstance(extra, Scale) for extra in extras)
     try:
-        convert = None if kind and not extras else pydantic.TypeAdapter(hint).validator.validate_python
+        convert = None if kind and not has_checks else pydantic.TypeAdapter(hint).validator.validate_python
     except pydantic.PydanticUserError:
         raise DefinitionError(
             f"Field {name!r} has the type {hint!r}, which cannot be made from text. Read it as str, and convert it in "
             "the processor."
         ) from None
-    return Field(name, kind, convert, nullable, required, default)
+    return Field(name, kind, convert, nullable, required, default, _has_thousandths(extras))
+
+
+def _has_thousandths(extras: list[Any]) -> bool:
+    limits = [limit for extra in extras for limit in getattr(extra, "metadata", [extra])]
+    places = [getattr(limit, "decimal_places", None) for limit in limits]
+    return all(count is None or count >= 3 for count in places)
 
 
 def _kind(base: Any, extras: list[Any]) -> type | None:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from datetime import date, datetime
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from batch_celery.errors import InputError
+from batch_celery.items.evidence import Cell
+from batch_celery.items.files.csv_fields import NULL
 from batch_celery.items.files.layouts import Faults
 from batch_celery.items.files.rows import Field, Shape, reason
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
+
+Sample: TypeAlias = Mapping[int, Sequence[str]]
+"""The cells of the first records of a file, by line."""
 
 
 class Columns:
@@ -25,6 +32,8 @@ class Columns:
         self._make = _dict_maker(tuple(self.fields[index].name if shape else names[index] for index in self._used))
         self._parsers: dict[int, _Parser] = {}
         self._shape = shape
+        self.has_nulls = False
+        """Whether the file has a marker for NULL, which makes empty text a value."""
 
     def check(self, where: str, ignore_extra: bool | None) -> None:
         """Fail if a field has no column, or if a column's values would be dropped against the user's intent."""
@@ -35,8 +44,8 @@ class Columns:
         if (missing := [field.name for field in absent if field.required]) or not self.fields:
             raise InputError(
                 f"{where}: the columns are {_some(self._names)}, without "
-                f"{_some(missing or [field.name for field in absent])}. Mend the names, set header_line if they are "
-                "on another line, or give them in columns."
+                f"{_some(missing or [field.name for field in absent])}. Mend the names, or replace them by setting "
+                "columns, with header_line at the line of the header. If the file has no header, set columns alone."
             )
         # Beside an absent field, an unknown column may well be that field misspelt.
         if extra and (ignore_extra is False or (ignore_extra is None and absent)):
@@ -46,20 +55,31 @@ class Columns:
                 "leave those values out."
             )
 
-    def use(self, formats: Formats, sample: Sequence[Sequence[str]], mark_if_unseen: str | None) -> None:
+    def use(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
         """Choose the parsers. The sample is the head of the file, so that every partition chooses alike."""
+
+        def cells(*columns: int) -> list[Cell]:
+            return [Cell(line, row[index]) for line, row in sample.items() for index in columns]
+
         numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
-        texts = {row[index] for row in sample for index in numeric}
-        formats = formats.seeing((text for text in texts if "." in text or "," in text), mark_if_unseen)
-        self._parsers = {index: _Parser(field, formats) for index, field in self.fields.items()}
+        try:
+            formats = formats.seeing_numbers(cells(*numeric), mark_if_unseen)
+            for index, field in self.fields.items():
+                own = formats.seeing_dates(cells(index)) if field.kind in (date, datetime) else formats
+                own = replace(own, has_thousandths=field.has_thousandths)
+                self._parsers[index] = _Parser(field, own, self.has_nulls)
+        except AmbiguousValue as conflict:
+            raise InputError(f"{path}, {conflict}.") from None
 
     def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> list[Any]:
-        values = [
-            self._parsers[index](columns[index], self._names[index], faults) if self._parsers else columns[index]
-            for index in self._used
-        ]
+        values = [self._values(index, columns[index], faults) for index in self._used]
         items = list(map(self._make, *values))
         return items if self._build is None else build_all(self._build, items, faults)
+
+    def _values(self, index: int, texts: Sequence[str], faults: Faults) -> Sequence[Any]:
+        if self._parsers:
+            return self._parsers[index](texts, self._names[index], faults)
+        return [None if text == NULL else text for text in texts] if self.has_nulls else texts
 
 
 def build_all(build: Callable[[dict[str, Any]], Any], rows: list[Any], faults: Faults) -> list[Any]:
@@ -86,16 +106,19 @@ def as_fault(error: Exception, column: str | None = None) -> Exception:
 class _Parser:
     """Converts one column: all at once if it is clean, else value by value."""
 
-    def __init__(self, field: Field, formats: Formats) -> None:
+    def __init__(self, field: Field, formats: Formats, has_nulls: bool) -> None:
         self._field = field
+        self._has_nulls = has_nulls
         self._one = parser(field.kind or str, formats)
         self._all = column_parser(field.kind or str, formats)
 
     def __call__(self, texts: Sequence[str], name: str, faults: Faults) -> Sequence[Any]:
         field = self._field
-        # A plain str takes empty text as it is.
-        takes_empty = field.kind is str and not (field.nullable or field.default)
-        if field.kind is not None:
+        # A plain str takes empty text as it is, and so does any str where NULL has a marker of its own.
+        takes_empty = field.kind is str and (self._has_nulls or not (field.nullable or field.default))
+        if self._has_nulls and not takes_empty:
+            texts = ["" if text == NULL else text for text in texts]
+        if field.kind is not None and not (self._has_nulls and NULL in texts):
             with suppress(Exception):  # The loop below finds the values at fault.
                 if takes_empty or all(texts):
                     return self._convert(texts)
@@ -105,7 +128,7 @@ class _Parser:
         for index, text in enumerate(texts):
             if index not in faults:
                 try:
-                    if not takes_empty and not (text if field.kind is str else text.strip()):
+                    if text == NULL or not (takes_empty or (text if field.kind is str else text.strip())):
                         values[index] = field.empty()
                     else:
                         values[index] = field.convert(self._one(text)) if field.convert else self._one(text)

@@ -8,12 +8,14 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
 from batch_celery.model import fingerprints
 from batch_celery.model.items import Late, resolve
 
@@ -24,6 +26,7 @@ Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """A file, a pattern with `*` or `?`, or a list of those."""
 
 HEAD_SIZE = 1 << 18
+_TAIL_SIZE = 1 << 12
 
 # No real text holds a lone surrogate, so it marks the place of bytes that do not decode.
 _MARK = "\udcff"
@@ -38,7 +41,7 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     """Absolute paths, each once: a list keeps its order, and a pattern's matches are sorted."""
     found: list[str] = []
     for path in _as_list(given, ctx):
-        matches = sorted(filter(os.path.isfile, glob.glob(path, recursive=True))) if is_pattern(path) else [path]
+        matches = _matches(path) if is_pattern(path) else [path]
         if not matches:
             raise InputError(
                 f"No file matches {os.path.abspath(path)}. Check the pattern, and that workers can see it."
@@ -47,6 +50,17 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     if not found:
         raise InputError("The list of input files is empty. Give at least one.")
     return list(dict.fromkeys(found))
+
+
+def _matches(pattern: str) -> list[str]:
+    """The files that a pattern names. Brackets in it are plain text."""
+    # A launch puts its own folder in front of a relative pattern, with `glob.escape`'s spelling of these signs.
+    for escaped_signs in ("", "[", "[*?"):
+        parts = re.split(rf"(\[[{re.escape(escaped_signs)}]\])", pattern) if escaped_signs else [pattern]
+        escaped = "".join(part if index % 2 else part.replace("[", "[[]") for index, part in enumerate(parts))
+        if files := sorted(filter(os.path.isfile, glob.glob(escaped, recursive=True))):
+            break
+    return files
 
 
 def own_files(given: Late[Paths], ctx: StepContext) -> list[str]:
@@ -131,18 +145,31 @@ class TextFile:
 
     def head(self) -> tuple[int, list[str], bool]:
         """The length of the byte order mark, the first whole lines, and whether they are all that there is."""
+        with self.explaining():
+            signature = os.pread(self.fd, SIGNATURE_SIZE, 0)
+            if self.is_gzip and not signature:
+                raise EOFError("it is empty")
+            if not (self.is_gzip and signature.startswith(b"\x1f\x8b")):
+                check_is_text(self.path, signature)
         self.seek(0)
         data = self.read(HEAD_SIZE)
-        if self.encoding != "utf-8" and os.pread(self.fd, len(codecs.BOM_UTF8), 0) == codecs.BOM_UTF8:
+        if self.encoding != "utf-8" and signature.startswith(codecs.BOM_UTF8):
             raise InputError(
                 f"{self.path}, line 1: the file is marked as UTF-8, not {self.encoding}. Leave encoding out."
             )
         start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
         lines, is_all = data[start:].splitlines(keepends=True), len(data) < HEAD_SIZE
-        if is_all and not data[start:].strip():
-            raise InputError(f"{self.path} is empty. Check the export that made it.")
+        # A writer that got no items leaves nothing at all, never blank lines.
+        if is_all and data[start:].isspace():
+            raise InputError(f"{self.path} is empty but for blank lines. Check the export that made it.")
         with self.explaining():
             return start, [line.decode() for line in (lines if is_all else lines[:-1])], is_all
+
+    def tail(self) -> bytes:
+        """The last bytes of the text, or none if they can only be reached by reading it all."""
+        with self.explaining():
+            start = max(0, os.fstat(self.fd).st_size - _TAIL_SIZE)
+            return os.pread(self.fd, _TAIL_SIZE, start) if self.is_plain else b""
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

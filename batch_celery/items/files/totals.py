@@ -1,42 +1,194 @@
-"""Notices a totals row, which read as data would double every sum."""
+"""Notices a totals row, which read as data would double every sum.
 
+The numbers decide. What else sets the row apart, such as its label, only says how much chance could explain.
+"""
+
+from __future__ import annotations
+
+import math
 import re
-from collections.abc import Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import islice
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.layouts import Block, Layout
+from batch_celery.items.files.layouts import Block, Layout, read_blocks
+from batch_celery.items.files.sums import Sum, amount
+from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
 
 MOST_ROWS = 5
 """How far from the end to look, past notes such as the date of the export."""
 
-_LABEL = re.compile(
-    r"((grand|sub)[ -]?)?totals?\b.*|(sum|summe|gesamt(summe)?|totale|totaal|合计|合計) ?:?", re.IGNORECASE
+_WORDS = (
+    r"(?:\b(?:(?:sub)?total(?:s|e|es|i|t)?|tota(?:al|ux)|sum(?:me|ma)?|som(?:me|a)|suma|(?:gesamt|zwischen|end)summe"
+    r"|(?:ins)?gesamt|razem|celkem|yhteensä|toplam|összesen|итого|всего)\b|合计|合計|总计|総計|總計|합계)"
 )
-_AMOUNT = re.compile(r"\D{0,4}\d[\d.,'\s]*\W{0,2}")
+_MENTION = re.compile(_WORDS, re.IGNORECASE)
+_LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re.IGNORECASE)
+_DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
+_SAMPLE_ROWS = 200
+_CONVINCING_ODDS = 20
+
+
+class TableLayout(Layout):
+    """The layout of a format that can have a totals row."""
+
+    def __init__(self, file: TextFile, start: int, line: int, header: str | None) -> None:
+        super().__init__(start, line, header)
+        self.file = file
+
+    def rows(self, data: bytes) -> list[list[str]]:
+        """The cells of each record that is not blank."""
+        raise NotImplementedError
 
 
 def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
     """Fail if the file's `last` records end with a totals row, or with one and notes below it."""
-    for footer, record in enumerate(reversed(last), 1):
-        cells = [cell.strip() for cell in layout.cells(record.data)]
-        if not any(cells):
-            return
-        if _LABEL.fullmatch(label := layout.label(record.data)):
-            sign = f"starts with {label[:40]!r}"
-        elif _is_bare_sum(cells, layout.sample):
-            sign = "has only numbers, and nothing where the other rows begin"
-        elif cells[0] and not any(cells[1:]) and any(len(row) > 1 for row in layout.sample):
-            continue
-        else:
-            return
-        raise InputError(
-            f"{path}, line {record.line}: the row {sign}, like a totals row. "
-            f"Set footer={footer} to leave it out, or footer=0 to read it as data."
+    if not isinstance(layout, TableLayout) or not last:
+        return
+    ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
+    head = list(islice(_rows_before(layout, last[0].offset), _SAMPLE_ROWS))
+    suspects = []
+    for index in reversed(range(len(last))):
+        row = _Row(ending[index], head + ending[:index])
+        # Adding up a large file takes time, which ordinary last rows must not cost.
+        if row.amounts and (row.is_set_apart or row.is_outsized or last[index].offset < HEAD_SIZE):
+            suspects.append((index, row))
+        if not row.is_note:
+            break
+    for index, row in reversed(suspects):
+        above = _Above(_rows_before(layout, last[index].offset), row)
+        if sign := row.sign_of_totals(above):
+            footer = len(last) - index
+            what = f"the row {row.text[:40]!r}" if row.text else "the row has only numbers, and"
+            subtotals = " Rows further up look like subtotals: filter those out in the processor." * above.has_subtotals
+            raise InputError(
+                f"{path}, line {last[index].line}: {what} {sign}, like a totals row. If every file that the step "
+                f"reads ends so, set footer={footer} to leave it out. Set footer=0 to read it as data.{subtotals}"
+            )
+
+
+def _rows_before(layout: TableLayout, end: int) -> Iterator[list[str]]:
+    for block in read_blocks(layout.file, layout, layout.start, layout.line, end=end, size=1 << 15, limit=sys.maxsize):
+        for cells in layout.rows(block.data):
+            yield [cell.strip() for cell in cells]
+
+
+class _Above:
+    """The sums of the rows above a suspect, by column and decimal mark."""
+
+    def __init__(self, rows: Iterator[list[str]], suspect: _Row) -> None:
+        self.count = 0
+        self.has_gaps = False
+        """Whether some value could not be added."""
+        self.has_subtotals = False
+        self.sums: dict[tuple[int, int], Sum] = defaultdict(Sum)
+        self.details: dict[tuple[int, int], Decimal] = defaultdict(Decimal)
+        """The same without the rows that are labelled as totals."""
+        self.last_group: dict[tuple[int, int], Decimal] = defaultdict(Decimal)
+        columns = suspect.numeric if suspect.is_short else suspect.numeric & suspect.amounts.keys()
+        for cells in rows:
+            self.count += 1
+            if len(cells) != suspect.width:
+                self.has_gaps = True
+                continue
+            is_subtotal = suspect.has_label and any(map(_LABEL.search, cells))
+            if is_subtotal:
+                self.has_subtotals = True
+                self.last_group.clear()
+            for column in columns:
+                values = amount(cells[column])
+                self.has_gaps |= bool(cells[column]) and values is None
+                for mark, value in enumerate(values or ()):
+                    self.sums[column, mark].add(value)
+                    if not is_subtotal:
+                        self.details[column, mark] += value
+                        self.last_group[column, mark] += value
+
+    def add_up_to(self, key: tuple[int, int], value: Decimal) -> bool:
+        parts = (self.details[key], self.last_group[key]) if self.has_subtotals and value else ()
+        return self.sums[key].equals(value) or value in parts
+
+
+class _Row:
+    """One of the last rows, and how it differs from a sample of those above it."""
+
+    def __init__(self, cells: list[str], sample: list[list[str]]) -> None:
+        widths = list(map(len, sample))
+        self.width = max(set(widths), key=widths.count, default=len(cells))
+        columns = list(zip(*(row for row in sample if len(row) == self.width), strict=True))
+        present = [list(filter(None, column)) for column in columns]
+        self.numeric = {index for index, texts in enumerate(present) if _most(list(map(amount, texts)))}
+        dated = {index for index, texts in enumerate(present) if _most(list(map(_DATE.fullmatch, texts)))}
+        filled = [index for index, column in enumerate(columns) if all(column)]
+        self.amounts = {index: values for index, cell in enumerate(cells) if (values := amount(cell))}
+        texts = {index: cell for index, cell in enumerate(cells) if cell and index not in self.amounts}
+        gaps = [index for index in filled if not any(cells[index : index + 1])]
+
+        self.text = next(iter(texts.values()), "")
+        self.is_short = len(cells) < self.width
+        # A label in a fixed-width file may run over several columns.
+        self.has_label = any(map(_LABEL.search, [*texts.values(), "".join(texts.values())]))
+        self._has_mention = self.has_label or any(map(_MENTION.search, texts.values()))
+        self._has_date = any(_DATE.fullmatch(texts.get(index, "")) for index in dated)
+        # Further to the right, text among numbers is more often a bad value than a label.
+        first = next((index for index, cell in enumerate(cells) if cell), None)
+        labels = [index for index, text in texts.items() if index == first or _LABEL.search(text)]
+        self._is_misplaced = any(index in self.numeric | dated for index in labels if not _DATE.fullmatch(texts[index]))
+        self._is_bare = not texts and bool(gaps) and gaps[0] == filled[0]
+        self._has_gaps = bool(gaps)
+        self.is_set_apart = self.has_label or self._is_bare or self._is_misplaced or self.is_short
+        is_lone = sum(map(bool, cells)) == 1 < self.width and bool(cells[0])
+        is_unlike = self._is_misplaced or self.is_short or self._has_gaps
+        self.is_note = is_lone or (self.has_label and not self._has_date) or (self._has_mention and is_unlike)
+        self.is_outsized = not self._has_date and any(
+            abs(values[0]) * 2 > 3 * max(abs(each[0]) for each in filter(None, map(amount, present[index])))
+            for index, values in self.amounts.items()
+            if index in self.numeric
         )
 
+    def sign_of_totals(self, above: _Above) -> str | None:
+        """What shows that this is a totals row, if it is one."""
+        matched: dict[int, Sum] = {}
+        missed: dict[int, list[tuple[Sum, Decimal]]] = defaultdict(list)
+        for index, values in self.amounts.items():
+            # The cells of a short row are not under their columns.
+            for column in self.numeric if self.is_short else self.numeric & {index}:
+                for mark, value in enumerate(values):
+                    if above.add_up_to((column, mark), value):
+                        matched.setdefault(index, above.sums[column, mark])
+                    elif value or above.sums[column, mark].terms:
+                        missed[index].append((above.sums[column, mark], value))
+        misses = {index: pairs for index, pairs in missed.items() if index not in matched}
+        if self._is_more_than_chance(matched, set(misses)):
+            return "holds the sums of the rows above"
+        if self.has_label and self._is_misplaced:
+            return "has a label where the other rows have a value"
+        if self.has_label and any(
+            values[0] == above.count for index, values in self.amounts.items() if index not in self.numeric
+        ):
+            return "holds the number of the rows above"
+        # A bad row, or one that was deleted since, must not turn the totals into data.
+        if (self.has_label or self._is_bare or self._is_misplaced) and not self._has_date:
+            times = 1 if self.has_label or above.has_gaps else 2
+            if any(each.is_near(value, times) for pairs in misses.values() for each, value in pairs):
+                return "holds about the sums of the rows above"
+        return None
 
-def _is_bare_sum(cells: list[str], sample: Sequence[Sequence[str]]) -> bool:
-    others = [row for row in sample if [cell.strip() for cell in row] != cells]
-    always_filled = (index for index, column in enumerate(zip(*others, strict=True)) if all(map(str.strip, column)))
-    first = next(always_filled, len(cells))
-    return len(others) > 1 and cells[first : first + 1] == [""] and all(map(_AMOUNT.fullmatch, filter(None, cells)))
+    def _is_more_than_chance(self, matched: dict[int, Sum], misses: set[int]) -> bool:
+        # The third of any numbered rows holds the sum of the two numbers before it.
+        telling = [each for each in matched.values() if (each.terms, each.total) != (2, 3)]
+        if self.is_set_apart and (self.has_label or not self._has_date):
+            least = 1 if self.has_label else 2
+            return any(each.terms >= least for each in (telling if misses else matched.values()))
+        # A row with a date or an id of its own is a record, such as the payment that settles the charges above it.
+        if self._has_date or 0 in misses or len(misses) > len(telling):
+            return False
+        odds = math.prod(each.odds() for each in telling)
+        return odds * (10 if self._has_gaps or self._has_mention else 1) >= _CONVINCING_ODDS
+
+
+def _most(found: Sequence[object]) -> bool:
+    return sum(map(bool, found)) * 2 > len(found)

@@ -1,0 +1,42 @@
+"""Names the files that are often taken for text, since no encoding would make them readable."""
+
+import re
+import zipfile
+from contextlib import suppress
+
+from batch_celery.errors import InputError
+
+_EXPORT = "Save the sheet as CSV, and give that file"
+_UNPACK = "Unpack it, and give what it holds"
+_KINDS = [
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "an Excel workbook (xls) or another Office file", _EXPORT),
+    (rb"BZh[1-9](1AY&SY|\x17rE8P)", "compressed with bzip2 (bz2)", _UNPACK),
+    (rb"\xfd7zXZ\x00", "compressed with xz", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "compressed with Zstandard (zst)", _UNPACK),
+    (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
+    (rb"\x1f\x8b\x08", "compressed with gzip", "Give it a name that ends in .gz"),
+    (rb"(?s).{257}ustar(\x00|  \x00)", "a tar archive", _UNPACK),
+    (rb"PAR1\x15", "a Parquet file", "Read it with ParquetReader"),
+    (rb"%PDF-\d", "a PDF document", "Ask for an export as CSV"),
+]
+_WORKBOOKS = {"xl/": "an Excel workbook (xlsx)", "content.xml": "an OpenDocument file, such as a workbook (ods)"}
+
+SIGNATURE_SIZE = 512
+
+
+def check_is_text(path: str, start: bytes) -> None:
+    """Fail if `start`, the first bytes of the file, is the signature of another format."""
+    for signature, kind, advice in _KINDS:
+        if re.match(signature, start):
+            if workbook := _workbook(path):
+                kind, advice = workbook, _EXPORT
+            raise InputError(f"{path} is {kind}, not text. {advice}.")
+
+
+def _workbook(path: str) -> str | None:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        for part, kind in _WORKBOOKS.items():
+            if any(name.startswith(part) for name in archive.namelist()):
+                return kind
+    return None

@@ -1,0 +1,41 @@
+"""Tells a title above the header from records, so that no error offers a `header_line` that would leave some out."""
+
+import re
+from collections.abc import Sequence
+
+from batch_celery.items.files.csv_fields import Record
+
+# A number, an amount, a date or a code: digits, with at most a few other characters before them.
+_VALUE = re.compile(r"\s*(\W{0,3}\d.*|[A-Za-z]{3,9}\.? \d\d?,? \d{4})", re.DOTALL)
+_YEAR = re.compile(r"\s*(19|20)\d\d\s*")
+
+
+def filled(record: Record) -> int:
+    return sum(bool(cell.strip()) for cell in record.cells)
+
+
+def is_below_title(records: Sequence[Record], index: int, *, has_names: bool = False) -> bool:
+    """Whether the record at `index` could be the header, with only a title above it.
+
+    `has_names` says that it is known to hold the names of the row type.
+    """
+    above, header, below = records[:index], records[index], records[index + 1 :]
+    start, *others = header.cells
+    if not has_names:
+        if _VALUE.fullmatch(start) or any(_VALUE.fullmatch(cell) and not _YEAR.fullmatch(cell) for cell in others):
+            return False
+        if any(filled(record) >= filled(header) for record in above):
+            return False
+    # Names stand out from records by having no value where those have one.
+    patterns = {values for record in below if (values := _values(record)) - _values(header)}
+    for record in above:
+        is_narrower = len(record.cells) < len(header.cells)
+        if filled(record) * 2 < filled(header) + is_narrower:
+            continue
+        if not (patterns or (has_names and is_narrower)) or (not is_narrower and _values(record) in patterns):
+            return False
+    return True
+
+
+def _values(record: Record) -> frozenset[int]:
+    return frozenset(index for index, cell in enumerate(record.cells) if _VALUE.fullmatch(cell))
