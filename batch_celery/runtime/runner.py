@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.errors import (
     DefinitionError,
+    InputError,
     InvalidParameters,
     NotFound,
     RepositoryUnavailable,
@@ -33,7 +34,7 @@ from batch_celery.repository.offers import Reach
 from batch_celery.repository.reports import ExecutionRecord
 from batch_celery.repository.store import Repository
 from batch_celery.repository.units import CLOSE, RUN, SETTLE, Offer, Unit
-from batch_celery.runtime import context, steps
+from batch_celery.runtime import changed_files, context, steps
 from batch_celery.runtime.chunks import ChunkLoop
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow
 from batch_celery.runtime.host import Host
@@ -102,9 +103,12 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
     job = host.jobs[unit.job_name]
     try:
         params = _params(host.repository, job, unit.execution_id)
-    except (InvalidParameters, ValueError) as error:
+        if not stop_asked:
+            changed_files.check(host.repository, _execution(host.repository, unit.execution_id), unit)
+    except (InvalidParameters, InputError, ValueError) as error:
+        # As a loss, so that no transition routes around it.
         outcome = Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=True))
-        host.repository.transact(lambda change: advance.end_unit(change, unit, outcome))
+        host.repository.transact(lambda change: advance.end_unit(change, unit, outcome, began=unit.attempt > 1))
         return Report(unit, "ended", Counts(), outcome)
 
     run = Run(host, unit, job, params, stop_asked=stop_asked)
@@ -149,8 +153,8 @@ def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Pa
     if record.params_checked:
         return job.params.restore(record.params)
     # Launched by name, from a process that could not run the job's validators.
-    checked = job.params.check(record.params)
-    if not record.params_key.startswith(NEW_PREFIX) and checked.key != record.params_key:
+    checked = job.params.check_stored(record.params, {})
+    if not record.params_key.startswith(NEW_PREFIX) and not checked.agrees_with(record.params):
         raise InvalidParameters(
             f"Job {job.name!r} was launched by name with {record.params!r:.500}, which its own validators turn into "
             f"{checked.values!r:.500}. That is another instance, so launch it with those values."
