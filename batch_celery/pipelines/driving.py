@@ -97,6 +97,11 @@ def _revive(turn: Turn, last: Any) -> None:
     """Start the next execution. Unlike a restart, it runs no failed member again."""
     params = CheckedParams(codec.loads(last.params), codec.loads(turn.instance.params))
     request = Launch(
-        last.job_name, turn.execution.graph, params, key=turn.instance.params_key, params_checked=last.params_checked
+        last.job_name,
+        turn.execution.graph,
+        params,
+        key=turn.instance.params_key,
+        params_checked=last.params_checked,
+        keeps_graph=True,
     )
     turn.ledger.root.execution_id = launching.launch(turn.change, request)

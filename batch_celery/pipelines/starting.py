@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, LaunchRefused
 from batch_celery.model import codec
+from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams, ParamsModel
 from batch_celery.model.results import describe
 from batch_celery.model.status import Status
@@ -21,7 +22,7 @@ from batch_celery.pipelines.compiler import taken_by
 from batch_celery.pipelines.ledger import MemberState, Node
 from batch_celery.pipelines.surroundings import DEPLOY
 from batch_celery.pipelines.world import Fault
-from batch_celery.repository import launching, members, rounds
+from batch_celery.repository import instance_keys, launching, members, rounds
 from batch_celery.repository.launching import NEW_PREFIX, Launch
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ _TELL_APART = (
     "Give the job a parameter that tells the runs apart, or the member new=True (run it each time) or shared=True "
     "(once)."
 )
-_BY_HAND = "If the work is still needed, run the job by hand as a new instance. Then set this member's state."
+_BY_HAND = (
+    "If the work is still needed, run the job by hand as a new instance, which repeats all that it has done. "
+    "Then set this member's state."
+)
 
 
 def start(turn: Turn, node: Node) -> None:
@@ -60,7 +64,7 @@ def _launch(turn: Turn, node: Node) -> tuple[int, bool]:
     if node.instance_id is not None:
         params = _as_before(turn, node, job.params, params)
     node.typed = {name: value for name, value in params.values.items() if node.params.get(name, ...) != value}
-    request = Launch(job.name, job.graph, params, key=_key(turn, node, params), runner=turn.execution.runner)
+    request = Launch(job.name, job.graph, params, key=_key(turn, node, job.graph, params), runner=turn.execution.runner)
     try:
         # These refusals come before anything is written that would have to be rolled back.
         return launching.launch(turn.change, request), True
@@ -111,20 +115,21 @@ def _is_alike_every_night(turn: Turn, node: Node, params: CheckedParams) -> bool
     return turn.identified and not varies and params.identifying.keys().isdisjoint(codec.loads(turn.instance.params))
 
 
-def _key(turn: Turn, node: Node, params: CheckedParams) -> str:
+def _key(turn: Turn, node: Node, graph: Graph, params: CheckedParams) -> str:
     spec, new = turn.plan[node.key], NEW_PREFIX + uuid.uuid4().hex
     if node.instance_id is not None:
         return new if node.afresh else str(rounds.instance(turn.connection, node.instance_id).params_key)
     if spec["shared"]:
-        return params.key
+        return instance_keys.find(turn.change, node.definition, graph, params)
     # A job without identifying parameters would otherwise run on the first night only.
     if spec["new"] or turn.instance.params_key.startswith(NEW_PREFIX) or (not params.identifying and turn.identified):
         return new
-    if (instance_id := rounds.find_instance(turn.connection, node.definition, params.key)) is not None:
+    key = instance_keys.find(turn.change, node.definition, graph, params)
+    if (instance_id := rounds.find_instance(turn.connection, node.definition, key)) is not None:
         if turn.ledger.nodes.find("instance_id", instance_id):
             return new
         _check_holders(turn, node, instance_id)
-    return params.key
+    return key
 
 
 def _check_holders(turn: Turn, node: Node, instance_id: int) -> None:

@@ -185,7 +185,7 @@ def test_a_launch_by_name_meets_the_earlier_instance(release, database_url):
     ],
     ids=["child", "member"],
 )
-@pytest.mark.parametrize("by_hand", [False])
+@pytest.mark.parametrize("by_hand", [False, True])
 def test_a_child_or_member_goes_on_from_its_earlier_instance(release, around, by_hand):
     before, after = release(model(), OSError), release(model(DE))
     assert (before if by_hand else around(before)).run(DAY).status == "FAILED"
