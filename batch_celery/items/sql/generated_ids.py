@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from operator import itemgetter
 from typing import Any
 
@@ -16,50 +17,60 @@ Ranges = list[list[int]]
 
 
 class GeneratedIds:
-    """The ids that the step has had generated for one column, as sorted ranges."""
+    """The ids that the step has had generated, as sorted ranges for each table."""
 
-    def __init__(self, column: sa.Column[Any], checkpoints: Iterable[Any]) -> None:
-        self.column = column
-        self._ranges = _merged([each for checkpoint in checkpoints for each in self._find(checkpoint)])
+    def __init__(self, checkpoint: Any, of_other_partitions: Iterable[Any] = ()) -> None:
+        self._own, self._others = _load([checkpoint]), _load(of_other_partitions)
 
     def checkpoint(self) -> dict[str, Any] | None:
-        return {CHECKPOINT_KEY: {self.column.table.fullname: self._ranges}} if self._ranges else None
+        return {CHECKPOINT_KEY: dict(self._own)} if self._own else None
 
     def rewind(self, checkpoint: Any) -> None:
-        self._ranges = list(self._find(checkpoint))
+        self._own = _load([checkpoint])
 
-    def insert(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> None:
+    def add(self, column: sa.Column[Any], ranges: Ranges) -> None:
+        if ranges:
+            self._own[column.table.fullname] = _merged([*self._own.get(column.table.fullname, ()), *ranges])
+
+    def insert(self, connection: sa.Connection, column: sa.Column[Any], rows: list[dict[str, Any]]) -> None:
         """Insert rows that have no id. If the sequence is behind the table, that fails and replaces nothing."""
-        insert = self.column.table.insert()
-        if connection.dialect.name == "postgresql" or self.column.default is not None:
-            new = [[each, each] for each in connection.scalars(insert.returning(self.column), rows)]
-        else:
-            # AUTO_INCREMENT and SQLite go on from the highest id.
-            highest = sa.select(sa.func.coalesce(sa.func.max(self.column), 0))
-            before = connection.execute(highest).scalar_one()
-            connection.execute(insert, rows)
-            after = sa.select(sa.func.min(self.column), sa.func.max(self.column)).where(self.column > before)
-            new = [list(row) for row in connection.execute(after) if row[0] is not None]
-        self._ranges = _merged([*self._ranges, *new])
+        insert = column.table.insert()
+        if connection.dialect.name == "postgresql" or column.default is not None:
+            self.add(column, [[each, each] for each in connection.scalars(insert.returning(column), rows)])
+            return
+        # AUTO_INCREMENT and SQLite go on from the highest id.
+        before = connection.scalar(sa.select(sa.func.coalesce(sa.func.max(column), 0)))
+        connection.execute(insert, rows)
+        new = sa.select(sa.func.min(column), sa.func.max(column)).where(column > before)
+        self.add(column, [list(row) for row in connection.execute(new) if row[0] is not None])
 
-    def check(self, ids: Sequence[int]) -> None:
+    def check(self, column: sa.Column[Any], ids: Sequence[Any]) -> None:
         """Raise what a plain insert would if one of these explicit ids was generated."""
-        for each in ids if self._ranges else ():
-            place = bisect_right(self._ranges, each, key=itemgetter(0))
-            if place and each <= self._ranges[place - 1][1]:
+        name = column.table.fullname
+        ranges = _joined(sorted([*self._own.get(name, ()), *self._others.get(name, ())]), 1)
+        for each in map(int, ids) if ranges else ():
+            place = bisect_right(ranges, each, key=itemgetter(0))
+            if place and each <= ranges[place - 1][1]:
                 problem = (
-                    f"An item has the {self.column.name} {each}, which this step has already generated in "
-                    f"{self.column.table.name!r} for an earlier item that had none. The upsert would replace that row. "
+                    f"An item has the {column.name} {each}, which this step has already generated in "
+                    f"{column.table.name!r} for an earlier item that had none. The upsert would replace that row. "
                     "Empty this item's id if it is a new row, then restart. Next time, put the items with ids first."
                 )
                 raise sa.exc.IntegrityError(None, None, ValueError(problem))
 
-    def _find(self, checkpoint: Any) -> Iterator[list[int]]:
-        """A `MultiWriter` nests the checkpoints of its writers."""
-        if isinstance(checkpoint, dict):
-            yield from checkpoint.get(CHECKPOINT_KEY, {}).get(self.column.table.fullname, ())
-            for nested in checkpoint.values():
-                yield from self._find(nested)
+
+def _load(checkpoints: Iterable[Any]) -> dict[str, Ranges]:
+    found: dict[str, Ranges] = {}
+    for table, ranges in chain.from_iterable(map(_entries, checkpoints)):
+        found.setdefault(table, []).extend(ranges)
+    return found
+
+
+def _entries(checkpoint: Any) -> Iterator[tuple[str, Ranges]]:
+    """A `MultiWriter` nests the checkpoints of its writers."""
+    if isinstance(checkpoint, dict):
+        yield from checkpoint.get(CHECKPOINT_KEY, {}).items()
+        yield from chain.from_iterable(map(_entries, checkpoint.values()))
 
 
 def _merged(ranges: Ranges) -> Ranges:

@@ -81,6 +81,11 @@ class Sequences:
             self._sequences += [_MariaDbSequence(columns[name], sequence) for name, sequence in declared.items()]
         self.columns = {each.column for each in self._sequences}
 
+    def advance(self, connection: sa.Connection, ids: Mapping[sa.Column[Any], Sequence[Any]]) -> None:
+        """Move the sequences past these ids now."""
+        with self.passing(connection, ids):
+            pass
+
     @contextmanager
     def passing(self, connection: sa.Connection, ids: Mapping[sa.Column[Any], Sequence[Any]]) -> Iterator[None]:
         """Wrap the statement that writes these ids. If it succeeds, no sequence will give them out. None moves back."""

@@ -70,7 +70,7 @@ class TableWriter(Writer[Any]):
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._upsert: Upsert | None = None
         self._copier: Copier | None = None
-        self._generated: GeneratedIds | None = None
+        self._generated = GeneratedIds(checkpoint)
         with ctx.read_connection() as connection:
             self._target = target = self._find_target(connection, ctx)
             require_rollback(connection, target.table)
@@ -79,17 +79,14 @@ class TableWriter(Writer[Any]):
                 self._upsert = self._find_upsert(connection, target)
                 for column in self._upsert.key:
                     target.columns[column.key].is_key = True
-                    if column is target.table.autoincrement_column:
-                        self._generated = GeneratedIds(column, [checkpoint])
             elif self.copy and connection.dialect.driver == "psycopg":
                 self._copier = Copier(connection, target.table)
 
     def checkpoint(self) -> Any:
-        return self._generated and self._generated.checkpoint()
+        return self._generated.checkpoint()
 
     def rewind(self, checkpoint: Any) -> None:
-        if self._generated:
-            self._generated.rewind(checkpoint)
+        self._generated.rewind(checkpoint)
 
     def _find_target(self, connection: sa.Connection, ctx: StepContext) -> Target:
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -165,11 +162,11 @@ class TableWriter(Writer[Any]):
             raise UnfitValue(f"A number is too large for table {table.name!r}: {error}") from None
 
     def _merge(self, connection: sa.Connection, upsert: Upsert, rows: list[dict[str, Any]]) -> None:
-        if generated := self._generated:
-            if generated.column.key not in rows[0]:
-                generated.insert(connection, rows)
+        for serial in (each for each in upsert.key if each is each.table.autoincrement_column):
+            if serial.key not in rows[0]:
+                self._generated.insert(connection, serial, rows)
                 return
-            generated.check([row[generated.column.key] for row in rows])
+            self._generated.check(serial, [row[serial.key] for row in rows])
         upsert.execute(connection, rows)
 
     def _plan(self, connection: sa.Connection, given: tuple[TargetColumn, ...]) -> _Plan:

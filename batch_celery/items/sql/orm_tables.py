@@ -1,0 +1,83 @@
+"""Gives the tables that a session writes the same checks as `TableWriter` gives its table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from batch_celery.items.sql.generated_ids import GeneratedIds
+from batch_celery.items.sql.sequences import Sequences
+from batch_celery.items.sql.storage_engines import require_rollback
+
+
+class OrmTables:
+    """Refuses a table that cannot roll back, and moves sequences past explicit ids. Cascades are covered too.
+
+    With `generated`, the ids that new objects are given are added to it.
+    """
+
+    def __init__(self, generated: GeneratedIds | None) -> None:
+        self._generated = generated
+        self._session: Session | None = None
+        self._sequences: dict[sa.Table, Sequences] = {}
+        self._without_id: list[Any] = []
+
+    def watch(self, session: Session) -> None:
+        if session is not self._session:
+            self._session = session
+            sa.event.listen(session, "before_flush", self._before_flush)
+            sa.event.listen(session, "after_flush", self._after_flush)
+
+    def check_merge(self, item: Any) -> None:
+        """Raise `IntegrityError` if merging this new object would replace a row whose id the step has generated."""
+        assert self._session is not None and self._generated is not None
+        if (serial := _serial(item)) is not None and (given := _value(item, serial)) is not None:
+            self._session.flush()
+            self._generated.check(serial, [given])
+
+    def _before_flush(self, session: Session, *_: Any) -> None:
+        connection, new = session.connection(), list(session.new)
+        for kind in set(map(type, (*new, *session.dirty, *session.deleted))):
+            mapper: Any = sa.inspect(kind)
+            links = [each.secondary for each in mapper.relationships if not each.viewonly]
+            for table in (*mapper.tables, *links):
+                if isinstance(table, sa.Table) and table not in self._sequences:
+                    require_rollback(connection, table)
+                    self._sequences[table] = Sequences(connection, table)
+        # One flush may insert objects with ids and then objects without, so the sequences are moved first.
+        for table, ids in self._explicit_ids(new).items():
+            self._sequences[table].advance(connection, ids)
+        if self._generated is not None:
+            self._without_id = [item for item in new if (c := _serial(item)) is not None and _value(item, c) is None]
+
+    def _after_flush(self, *_: Any) -> None:
+        ranges = defaultdict(list)
+        for item in self._without_id:
+            if (serial := _serial(item)) is not None and (given := _value(item, serial)) is not None:
+                ranges[serial].append([given, given])
+        for serial, new in ranges.items():
+            assert self._generated is not None
+            self._generated.add(serial, new)
+
+    def _explicit_ids(self, items: list[Any]) -> dict[sa.Table, dict[sa.Column[Any], list[Any]]]:
+        ids: dict[sa.Table, dict[sa.Column[Any], list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for item in items:
+            mapper = sa.inspect(item).mapper
+            for table in filter(self._sequences.__contains__, mapper.tables):
+                for column in filter(mapper.columns.contains_column, self._sequences[table].columns):
+                    ids[table][column].append(_value(item, column))
+        return ids
+
+
+def _serial(item: Any) -> sa.Column[Any] | None:
+    return getattr(sa.inspect(item).mapper.base_mapper.local_table, "autoincrement_column", None)
+
+
+def _value(item: Any, column: sa.Column[Any]) -> Any:
+    """None unless the object has a value. It may have a SQL expression instead."""
+    state = sa.inspect(item)
+    value = state.dict.get(state.mapper.get_property_by_column(column).key)
+    return None if isinstance(value, sa.ClauseElement) else value
