@@ -44,6 +44,6 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(each, depth - 1) for each in value]
     # The default text of an object is its address.
-    if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+    if (text := str(value)) == object.__repr__(value):
         return _plain(object.__getstate__(value), depth - 1)
-    return str(value)
+    return text

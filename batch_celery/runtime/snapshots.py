@@ -17,7 +17,7 @@ from enum import Enum
 from functools import lru_cache, partial
 from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType, SimpleNamespace
-from typing import Any, Generic
+from typing import Any, Generic, NoReturn
 from uuid import UUID
 
 from batch_celery.errors import StepError
@@ -68,7 +68,8 @@ class Snapshot:
 
     def _note(self, value: Any, is_item: bool) -> list[Any]:
         """Add the steps that restore one object, and return the objects that it holds."""
-        container, slots, is_opaque, is_resource = _layout(type(value))
+        kind: type = type(value)
+        container, slots, is_opaque, is_resource = _layout(kind)
         if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
             with suppress(OSError, ValueError):
                 self.steps.append(partial(_seek, value, value.tell()))
@@ -91,7 +92,7 @@ class Snapshot:
                     present[slot] = slot.__get__(value)
             self.steps.append(partial(_set_slots, value, slots, present))
             held += present.values()
-        if (fields := getattr(value, "__dict__", None) if type(value).__dictoffset__ else None) is not None:
+        if (fields := getattr(value, "__dict__", None) if kind.__dictoffset__ else None) is not None:
             if _ORM_STATE not in fields:
                 held.append(fields)
             elif not _is_in_step_session(fields[_ORM_STATE]):
@@ -153,7 +154,9 @@ def _set_slots(value: Any, slots: list[Any], saved: dict[Any, Any]) -> None:
 def _note_opaque(value: Any) -> Callable[[], object]:
     """Only pickling shows what C code holds. What cannot be set again that way must be found unchanged."""
     try:
-        if hasattr(value, "__setstate__") and len(parts := value.__reduce_ex__(2)) > 2:
+        # An iterator that has ended stays so, whatever its state is set to.
+        can_end = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+        if hasattr(value, "__setstate__") and not can_end and len(parts := value.__reduce_ex__(2)) > 2:
             state = copy.deepcopy(parts[2])
             return lambda: value.__setstate__(copy.deepcopy(state))
         before = pickle.dumps(value)
@@ -162,7 +165,7 @@ def _note_opaque(value: Any) -> Callable[[], object]:
     return lambda: pickle.dumps(value) == before or _refuse(value)
 
 
-def _refuse(value: Any) -> None:
+def _refuse(value: Any) -> NoReturn:
     raise StepError(
         f"An item holds a {type(value).__name__} that a failed attempt may have used up or changed, and that cannot be "
         "put back, so another attempt could give a wrong result. Give the item a list instead, or work on a copy."

@@ -141,7 +141,7 @@ class _List(_Large, list[Any]):
             self._undo("__setitem__", index, list.__getitem__(self, index))
         list.__setitem__(self, index, value)
 
-    def __iadd__(self, values: Any) -> "_List":  # type: ignore[override, misc]
+    def __iadd__(self, values: Any) -> "_List":  # type: ignore[misc]
         self.extend(values)
         return self
 

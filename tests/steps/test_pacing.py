@@ -2,7 +2,7 @@
 
 import pytest
 
-from batch_celery import Retry, Skip
+from batch_celery import Chunk, Retry, Skip
 from batch_celery.items import Writer
 from batch_celery.runtime import pacing, tolerance
 from tests.steps.ledger import numbers
@@ -117,3 +117,20 @@ def test_the_pause_before_a_retry_doubles(sqlite_batch, clock):
     sqlite_batch.job("job", numbers(1, write, retry=Retry(OSError, limit=3, backoff=2))).run()
 
     assert moments == pytest.approx([0, 2, 6, 14])
+
+
+@pytest.mark.parametrize("made_by", ["reader", "processor"])
+def test_a_chunk_of_large_items_ends_early(sqlite_batch, clock, made_by):
+    def row(number):
+        return {"id": number, "parts": [bytes(1 << 20 if number > 3_000 else 10)]}
+
+    writer = Sizes(sql_only=True)
+    source = (lambda ctx: map(row, range(3_400))) if made_by == "reader" else (lambda ctx: range(3_400))
+
+    sqlite_batch.job(
+        "job", Chunk("load", source, writer, row if made_by == "processor" else None, resume="count")
+    ).run()
+
+    assert sum(writer.seen) == 3_400
+    assert writer.seen[0] <= 3_200
+    assert max(writer.seen[1:]) <= 40
