@@ -56,7 +56,7 @@ class Surroundings:
             # Bad parameters are for the job's launch to report, and a computed default is not known before then.
             with suppress(Exception):
                 values, fields = job.params.check(taken_by(job.params, node.params)).values, job.params.fields
-                return node.params | {k: v for k, v in values.items() if k in node.params or not fields[k].computed}
+                return node.params | {k: v for k, v in values.items() if k in node.params or not fields[k].factory}
         return node.params | node.typed
 
     def ask(self, key: tuple[str, ...], subject: Node, exit_state: str | None, asker: Node) -> bool:
