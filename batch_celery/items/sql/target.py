@@ -20,7 +20,7 @@ from batch_celery.items.values import Formats
 class Target:
     def __init__(self, connection: sa.Connection, given: Any, schema: str | None, formats: Formats) -> None:
         self.reflected = isinstance(given, str)
-        found = _reflect(connection, given, schema) if self.reflected else sa.inspect(given, raiseerr=False)
+        found = reflect_table(connection, given, schema) if self.reflected else sa.inspect(given, raiseerr=False)
         attributes: dict[str, Any] = {}
         if isinstance(found, Mapper):
             if found.inherits is not None or found.version_id_col is not None:
@@ -75,7 +75,8 @@ class Target:
         )
 
 
-def _reflect(connection: sa.Connection, name: str, schema: str | None) -> sa.Table:
+def reflect_table(connection: sa.Connection, name: str, schema: str | None) -> sa.Table:
+    """Read a table's definition from the database, with each domain replaced by its base type."""
     try:
         table = sa.Table(name, sa.MetaData(), schema=schema, autoload_with=connection, resolve_fks=False)
     except sa.exc.NoSuchTableError:
