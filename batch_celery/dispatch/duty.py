@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 from batch_celery.errors import BatchError
@@ -21,11 +22,13 @@ class Duty:
         self.name, self.work, self.rest_after_error = name, work, rest_after_error
         self._woken = threading.Event()
         self._stopped = False
+        self.worked_at = time.monotonic()
+        """When `work` last came to its end, or gave way to another's lock."""
         self._last_error: str | None = None
         self._thread = threading.Thread(target=self._loop, name=f"batch-{name}", daemon=True)
 
     def start(self, first_rest: float = 0.0) -> None:
-        self._rest = first_rest
+        self._rest, self.worked_at = first_rest, time.monotonic()
         self._thread.start()
 
     def wake(self) -> None:
@@ -43,6 +46,7 @@ class Duty:
         try:
             rest = self.work()
         except Busy:
+            self.worked_at = time.monotonic()
             return 0.0
         except Exception as error:
             # An outage is logged when it starts and when it ends.
@@ -53,7 +57,7 @@ class Duty:
             return self.rest_after_error
         if self._last_error is not None:
             log.warning("The batch %s works again.", self.name)
-        self._last_error = None
+        self._last_error, self.worked_at = None, time.monotonic()
         return rest
 
     def _loop(self) -> None:

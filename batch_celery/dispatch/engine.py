@@ -32,7 +32,7 @@ class Engine:
         self.node: WorkerNode | None = None
         """Set in a worker's main process."""
         self.vitals: Vitals | None = None
-        self.publisher = Publisher(app)
+        self.publisher = Publisher(app, self.jobs)
         self._link = Link(app, lambda: self.repository)
         for name, base in ((messages.SENT_TASK, tasks.SentTask), (messages.TAKEN_TASK, tasks.TakenTask)):
             app.task(name=name, base=base, bind=True, shared=False, engine=self)(tasks.run)

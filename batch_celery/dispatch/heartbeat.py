@@ -40,6 +40,7 @@ class Heartbeat:
         self._lifeline = ExitStack()
         self._steady_since: float | None = None
         self._last_beat = 0.0
+        self._stored_jobs: object = None
 
     @property
     def steady_for(self) -> float:
@@ -52,9 +53,11 @@ class Heartbeat:
             self.session.renew()
         began = time.monotonic()
         facts = {"status": NodeStatus.ACTIVE.value, "session_pid": self.session.pid} | self.facts()
+        # The list of jobs and steps is long, and seldom changes.
+        news = {name: value for name, value in facts.items() if name != "jobs" or value != self._stored_jobs}
         try:
             engines.owner.set(self.node_id)
-            if self.node_id is None or not nodes.beat(self.repository, self.node_id, **facts):
+            if self.node_id is None or not nodes.beat(self.repository, self.node_id, **news):
                 self._register(facts)
         except BaseException:
             self._steady_since = None
@@ -63,7 +66,7 @@ class Heartbeat:
         ended = time.monotonic()
         if self._steady_since is None or self._has_gap(ended):
             self._steady_since = ended
-        self._last_beat = ended
+        self._last_beat, self._stored_jobs = ended, facts["jobs"]
         self.vitals.beat(self.node_id, began)
         return max(0.0, began + self.repository.settings.heartbeat_interval - ended)
 

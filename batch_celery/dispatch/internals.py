@@ -1,14 +1,23 @@
 """The undocumented parts of Celery, Kombu and Billiard that we use. tests/dispatch/test_contract.py pins each one."""
 
+import inspect
+import socket
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import amqp.exceptions
+import amqp.spec
 import billiard.common
 import kombu.message
 import kombu.serialization
 import kombu.transport
-from celery import Celery
+from celery import Celery, current_app
+from celery.concurrency import prefork, solo
 from celery.exceptions import WorkerShutdown, WorkerTerminate
+from celery.local import PromiseProxy, Proxy
+from celery.utils.threads import _open_broker_sockets
 from celery.worker import state
 
 
@@ -17,7 +26,17 @@ def register_transport(scheme: str, path: str) -> None:
 
 
 def slots(worker: Any) -> int:
-    return int(getattr(worker, "max_concurrency", None) or worker.pool.num_processes or 1)
+    scaler = getattr(worker, "autoscaler", None)
+    return int((scaler.max_concurrency if scaler else worker.pool.num_processes) or 1)
+
+
+def has_pool_processes(worker: Any) -> bool:
+    """In other pools, a request's `worker_pid` may be the id of a thread or a greenlet."""
+    return isinstance(worker.pool, prefork.TaskPool)
+
+
+def runs_task_in_consumer(worker: Any) -> bool:
+    return isinstance(worker.pool, solo.TaskPool) and bool(state.active_requests)
 
 
 def spawns(worker: Any) -> bool:
@@ -41,12 +60,59 @@ def consumed_queues(worker: Any) -> list[str]:
     return sorted([queue.name for queue in consumer.queues] if consumer else worker.app.amqp.queues.consume_from)
 
 
-def is_connected(worker: Any) -> bool:
-    return worker.consumer is not None and worker.consumer.connection is not None
+def on_new_connection(app: Celery, adjust: Callable[[Any], None]) -> None:
+    """Show `adjust` each connection that the app makes to its broker, before it is opened."""
+    connect = app._connection
+
+    def connect_and_adjust(*args: Any, **options: Any) -> Any:
+        connection = connect(*args, **options)
+        adjust(connection)
+        return connection
+
+    app._connection = connect_and_adjust
 
 
-def default_queue(app: Celery, task_name: str) -> str:
-    return str(app.amqp.router.route({}, task_name)["queue"].name)
+def consumer_connections(worker: Any) -> tuple[Any, Any]:
+    """The connections for tasks and for events. Each is None while the worker lacks it."""
+    events = worker.consumer.event_dispatcher
+    return worker.consumer.connection, events and events.connection
+
+
+def ping_redis(connection: Any) -> None:
+    with connection.default_channel.conn_or_acquire() as client:
+        client.ping()
+
+
+def ping_amqp(connection: Any, seconds: float) -> None:
+    """Asks for the flow of messages that the channel has anyway. Nothing else waits for that answer."""
+    channel = connection.default_channel
+    channel.send_method(amqp.spec.Channel.Flow, "b", (True,))
+    channel.wait(amqp.spec.Channel.FlowOk, timeout=seconds)
+
+
+def hang_up(*connections: Any) -> None:
+    """Make these connections fail at their next use, without a word to the broker."""
+    for connection in filter(None, connections):
+        for sock in _open_broker_sockets(connection):
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+def name_of_unbound(task: Any) -> str | None:
+    """The name of a task that a decorator has yet to make. Any ordinary look at it would bind it to its app."""
+    if type(task) is PromiseProxy and not task.__evaluated__():
+        (function,), options = task._Proxy__args, task._Proxy__kwargs
+        app, name = task._Proxy__local.__self__, options.get("name")
+    elif type(task) is Proxy and "fun" in (shared := inspect.getclosurevars(task._Proxy__local).nonlocals):
+        app, function, name = current_app, shared["fun"], shared["name"]
+    else:
+        return None
+    return str(name or app.gen_task_name(function.__name__, function.__module__))
+
+
+def in_consumer(worker: Any, callback: Callable[[], None]) -> None:
+    """Like `in_event_loop`, but on gevent too it waits for the consumer, which may take two seconds."""
+    worker.consumer.call_soon(callback)
 
 
 def in_event_loop(worker: Any, callback: Callable[[], None]) -> None:
@@ -61,7 +127,7 @@ def deliver(worker: Any, headers: dict[str, Any], args: list[Any], serializer: s
     """Give the worker a task as if its broker had. `done` stands in for both the ack and the reject."""
     content_type, encoding, body = kombu.serialization.dumps([args, {}, {}], serializer)
     message = kombu.message.Message(body=body, content_type=content_type, content_encoding=encoding, headers=headers)
-    worker.consumer.strategies[headers["task"]](message, None, done, done, ())
+    worker.consumer.strategies[headers["task"]](message, None, done, done, worker.consumer.on_task_message)
 
 
 def before_soft_shutdown(worker: Any, callback: Callable[[], None]) -> None:
@@ -74,6 +140,21 @@ def before_control_commands(worker: Any, callback: Callable[[], None]) -> None:
     for step in worker.consumer.steps:
         if hasattr(step, "box"):
             step.box.node.dispatch = _preceded_by(callback, step.box.node.dispatch)
+
+
+def around_control_start(worker: Any, wrapper: Callable[[Callable[[], None]], None]) -> None:
+    """Leave it to `wrapper` when the worker starts to listen for remote control, each time that it reconnects."""
+
+    def start(box: Any) -> None:
+        try:
+            box.start(worker.consumer)
+        except amqp.exceptions.ChannelError:
+            box.stop(worker.consumer)  # Or each try would leave a channel open.
+            raise
+
+    for step in worker.consumer.steps:
+        if hasattr(step, "box"):
+            step.start = lambda _, box=step.box: wrapper(partial(start, box))
 
 
 def rename_request(request: Any, task_id: str, name: str, argsrepr: str, args: list[Any]) -> None:
@@ -109,3 +190,7 @@ def _preceded_by(callback: Callable[[], None], method: Callable[..., Any]) -> Ca
         return method(*args, **options)
 
     return both
+
+
+def default_queue(app: Celery, task_name: str) -> str:
+    return str(app.amqp.router.route({}, task_name)["queue"].name)

@@ -11,6 +11,7 @@ from typing import Any
 
 from celery import Celery, signals
 
+from batch_celery.dispatch import internals
 from batch_celery.dispatch.config import SCHEME
 from batch_celery.dispatch.relay import Relay
 from batch_celery.repository.store import Repository
@@ -29,16 +30,13 @@ class Link:
         self.started: Relay | None = None
         key = uuid.uuid4().hex
         _links[key] = self
-        connect = app._connection
 
-        def connect_with_key(*args: Any, **options: Any) -> Any:
-            connection = connect(*args, **options)
+        def add_key(connection: Any) -> None:
             if connection.transport_cls == SCHEME:
                 # An option survives clone(), and keeps two apps from sharing one of Kombu's global pools.
                 connection.transport_options[_OPTION] = key
-            return connection
 
-        app._connection = connect_with_key
+        internals.on_new_connection(app, add_key)
 
     @staticmethod
     def of(connection: Any) -> "Link | None":

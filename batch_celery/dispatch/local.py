@@ -60,8 +60,11 @@ def recover_runners(repository: Repository) -> None:
 
 
 def _run_all(host: Host) -> None:
-    while (offer := offers.next_local(host.repository, host.owner.node_id)) is not None:
+    repository, node_id = host.repository, host.owner.node_id
+    offer = offers.next_local(repository, node_id)
+    while offer is not None:
         run_unit(host, offer.id, offer.attempt)
+        offer = offers.next_local_partition(repository, node_id, offer) or offers.next_local(repository, node_id)
 
 
 def _stop(host: Host, execution_id: int) -> None:

@@ -11,6 +11,11 @@ SENT_TASK = "batch.run"
 TAKEN_TASK = "batch.run_taken"
 """Taken from the database by the worker itself. Its late acknowledgement tells us that the slot is free."""
 
+STEP_HEADER = "batch_step"
+"""The key of the step, so that a worker whose code lacks it can leave it unclaimed."""
+LIMITS_HEADER = "batch_time_limits"
+"""The hard and the soft limit that the pool enforces. Only the main process knows the worker's own."""
+
 
 class Pointer(NamedTuple):
     """A task's arguments."""

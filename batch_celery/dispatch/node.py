@@ -4,14 +4,17 @@ import atexit
 import json
 import logging
 import os
+import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import signals
 
-from batch_celery.dispatch import internals, messages
+from batch_celery.dispatch import internals, messages, routing
+from batch_celery.dispatch.broker import BrokerWatch
 from batch_celery.dispatch.casualties import Casualties, Casualty
 from batch_celery.dispatch.duty import Duty
 from batch_celery.dispatch.heartbeat import Heartbeat
@@ -19,10 +22,11 @@ from batch_celery.dispatch.taker import Taker
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
-from batch_celery.repository import definitions, engines
+from batch_celery.model.step_keys import step_keys
+from batch_celery.repository import definitions, engines, forking
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.nodes import NodeStatus
-from batch_celery.repository.offers import Reach
+from batch_celery.repository.offers import Reach, list_steps
 from batch_celery.repository.store import CHANNEL, Repository
 from batch_celery.repository.sweeping import Sweep
 
@@ -31,6 +35,7 @@ log = logging.getLogger("batch_celery")
 SCOPE_VARIABLE = "_BATCH_CELERY_SCOPE"
 """Set by `batch run --workers`, whose worker goes away with the command and so must start nobody else's work."""
 _WATCH_INTERVAL = 0.5
+_JOIN_WAIT = 10.0
 
 
 class WorkerNode:
@@ -40,21 +45,23 @@ class WorkerNode:
         self.worker, self.repository, self.jobs, self.vitals = worker, repository, jobs, vitals
         session = Session(repository.main, CHANNEL)
         self.heartbeat = Heartbeat(repository, worker.hostname, vitals, session, self._facts, is_worker=True)
-        self.taker = Taker(worker, repository, vitals, session, self.reach)
+        self.broker = BrokerWatch(worker, repository.settings)
+        self.taker = Taker(worker, repository, vitals, session, self.reach, self.broker)
         self.casualties = Casualties(repository)
         self.sweeper = Duty("sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval))
-        self._default_queue = internals.default_queue(worker.app, messages.SENT_TASK)
+        self._default_queue = routing.default_queue(worker.app, messages.SENT_TASK)
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
         self._known_reach: Reach | None = None
-        self._sweep_at, self._connected_at = 0.0, time.monotonic()
+        self._steps: dict[str, list[str]] = {}
+        self._sweep_at = 0.0
         self._registered = self._left = False
         self._pid = os.getpid()
 
     def start(self) -> None:
-        # A database that is down must not keep the worker from its other tasks, so these calls only log.
-        self.taker.session.open()
-        self.heartbeat.duty.start(self.heartbeat.duty.once())
-        self.sweeper.start(self.sweeper.once())
+        # A database that is down or silent must not keep the worker from its other tasks.
+        joining = threading.Thread(target=self._join, name="batch-join", daemon=True)
+        joining.start()
+        joining.join(_JOIN_WAIT)
         signals.worker_ready.connect(self._on_ready)
         signals.worker_shutting_down.connect(self._on_shutting_down)
         # Not in the bootstep's stop(), which runs before the pool has drained.
@@ -84,9 +91,17 @@ class WorkerNode:
             except Exception as error:
                 log.warning("Could not leave the cluster in order; other workers will notice. %s", describe(error))
 
+    def _join(self) -> None:
+        with forking.background_work.taken():
+            with suppress(Exception):  # The heartbeat logs what is wrong, and the taker tries again.
+                self.taker.session.open()
+            self.heartbeat.duty.start(self.heartbeat.duty.once())
+            self.sweeper.start(self.sweeper.once())
+
     def _on_ready(self, sender: Any, **_: Any) -> None:
         if sender.controller is self.worker:
             internals.before_control_commands(self.worker, self._follow_streaks)
+            self.broker.on_ready()
             self.taker.duty.start()
             self.heartbeat.duty.wake()
 
@@ -103,23 +118,29 @@ class WorkerNode:
     def reach(self) -> Reach:
         queues = tuple(internals.consumed_queues(self.worker))
         jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
-        reach = Reach(self.vitals.node_id, jobs, queues, self._default_queue in queues, self._scope.get("execution"))
-        if reach != self._known_reach:
-            self._known_reach = reach  # It caches its statements.
-        return self._known_reach
+        known, node_id = self._known_reach, self.vitals.node_id
+        # A Reach caches its statements.
+        if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
+            self._steps = steps = {name: list(step_keys(self.jobs[name], *self.jobs[name].steps)) for name in jobs}
+            takes_default, root_id = self._default_queue in queues, self._scope.get("execution")
+            known = self._known_reach = Reach(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
+        return known
 
     def _facts(self) -> dict[str, Any]:
+        self.broker.ask()
         reach, slots = self.reach(), internals.slots(self.worker)
-        where = {"jobs": reach.jobs, "queues": reach.queues, "takes_default": reach.takes_default}
+        where = {"jobs": self._steps, "queues": reach.queues, "takes_default": reach.takes_default}
         return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), "status": self._status().value, **where}
 
     def _status(self) -> NodeStatus:
+        settings = self.repository.settings
         if self.vitals.draining:
             return NodeStatus.DRAINING
-        if internals.is_connected(self.worker):
-            self._connected_at = time.monotonic()
-        cut_off = time.monotonic() - self._connected_at > self.repository.settings.unreachable_after
-        return NodeStatus.DISCONNECTED if cut_off else NodeStatus.ACTIVE
+        if not self.broker.answers:
+            return NodeStatus.DISCONNECTED if settings.has_broker else NodeStatus.STALLED
+        # The taker rests for up to a heartbeat or a poll between its rounds.
+        stuck = time.monotonic() - self.taker.duty.worked_at > settings.unreachable_after + settings.poll_interval
+        return NodeStatus.STALLED if stuck else NodeStatus.ACTIVE
 
     def _patrol(self) -> float:
         node_id = self.vitals.node_id
@@ -127,7 +148,8 @@ class WorkerNode:
         ours = [
             request for request in internals.requests() if request.type in (messages.SENT_TASK, messages.TAKEN_TASK)
         ]
-        self.casualties.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
+        if internals.has_pool_processes(self.worker):
+            self.casualties.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
         self._release_messages(ours)
         try:
             self.casualties.settle()

@@ -4,36 +4,39 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from celery import Celery
 
-from batch_celery.dispatch import config, messages
+from batch_celery.dispatch import broker, config, messages, routing
+from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 from batch_celery.repository.units import Offer
 
 log = logging.getLogger("batch_celery")
 
 _TIMEOUT = 2.0
-_TIMEOUTS = ("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout")
+_PING_INTERVAL = 1.0
 _PAUSE_AFTER_FAILURE = 5.0
-_ROUTE = ("queue", "priority", "time_limit", "soft_time_limit")
+_LIMITS = ("time_limit", "soft_time_limit")
 
 
 class Publisher:
     """Has a connection of its own, with time-outs, so that a dead or frozen broker holds up no step."""
 
-    def __init__(self, app: Celery) -> None:
-        self.app = app
+    def __init__(self, app: Celery, jobs: Mapping[str, JobDefinition]) -> None:
+        self.app, self.jobs = app, jobs
+        self._pinged_at = 0.0
         self._pid = 0
         self._producer: Any = None
 
     def publish(self, repository_id: str, offers: Sequence[Offer]) -> None:
+        ranked = any("priority" in step for job in self.jobs.values() for step in job.graph["steps"].values())
         for offer in offers:
-            self._send(partial(self._send_task, repository_id, offer))
+            self._send(partial(self._send_task, repository_id, offer, ranked))
 
     def announce(self, hostname: str, ended_id: str, summary: dict[str, Any], headers: dict[str, Any]) -> None:
         """Tell monitors that one task of a streak has succeeded and the next has started, in one message."""
@@ -56,7 +59,14 @@ class Publisher:
                 self._producer.connection.collect()
             self._producer = None
 
-    def _send_task(self, repository_id: str, offer: Offer, producer: Any) -> None:
+    def _send_task(self, repository_id: str, offer: Offer, ranked: bool, producer: Any) -> None:
+        options = {name: value for name in _LIMITS if (value := getattr(offer, name))}
+        if offer.queue is not None:
+            # Straight to the queue, even if task_routes name an exchange.
+            options |= {"queue": offer.queue, "exchange": "", "routing_key": offer.queue}
+        # Where no step has a priority, steps keep their place among the app's own tasks.
+        if ranked or offer.priority:
+            options["priority"] = routing.convert_priority(producer.connection, offer.priority)
         self.app.send_task(
             messages.SENT_TASK,
             messages.pointer(repository_id, offer),
@@ -65,8 +75,9 @@ class Publisher:
             retry=False,
             ignore_result=True,
             add_to_parent=False,
+            headers={messages.STEP_HEADER: offer.step_key},
             **messages.labels(offer),
-            **{name: value for name in _ROUTE if (value := getattr(offer, name))},
+            **options,
         )
 
     def _send(self, send: Callable[[Any], None]) -> None:
@@ -79,6 +90,9 @@ class Publisher:
                 was_connected = self._producer is not None
                 try:
                     self._producer = self._producer or self._connect()
+                    if time.monotonic() - self._pinged_at > _PING_INTERVAL:
+                        broker.ping(self._producer.connection, _TIMEOUT)
+                        self._pinged_at = time.monotonic()
                     return send(self._producer)
                 except Exception as error:
                     self.close()
@@ -92,6 +106,6 @@ class Publisher:
         return None
 
     def _connect(self) -> Any:
-        options = {"max_retries": 0, **dict.fromkeys(_TIMEOUTS, _TIMEOUT)}
-        connection = self.app.connection_for_write(connect_timeout=_TIMEOUT, transport_options=options)
+        connection = self.app.connection_for_write(connect_timeout=_TIMEOUT, transport_options={"max_retries": 0})
+        connection.transport_options |= broker.time_limits(connection, _TIMEOUT)
         return self.app.amqp.Producer(connection, auto_declare=False)

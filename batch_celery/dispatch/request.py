@@ -29,6 +29,11 @@ class UnitRequest(Request):  # type: ignore[misc]
         self.node_id = self.node.vitals.node_id
         self.received_at = time.monotonic()
         self._baton: int | None = None
+        worker, (hard, soft) = self.node.worker, self.time_limits
+        self._limits = self.request_dict[messages.LIMITS_HEADER] = (
+            hard or self.task.time_limit or worker.time_limit,
+            soft or self.task.soft_time_limit or worker.soft_time_limit,
+        )
         if self.type == messages.SENT_TASK:
             self.node.taker.last_message = time.monotonic()
         elif self._may_streak():
@@ -70,7 +75,7 @@ class UnitRequest(Request):  # type: ignore[misc]
         # Celery goes first, since it may turn out to announce a revocation.
         super().on_failure(exc_info, send_failed_event, return_ok)
         if isinstance(error, TimeLimitExceeded | SoftTimeLimitExceeded):
-            self._out_of_time(self.time_limits[0] or self.task.time_limit or self.task.soft_time_limit)
+            self._out_of_time(self._limits[0] or self._limits[1])
         elif not isinstance(error, StepFailed):
             reason = f"its task on {self.hostname} ended with {describe(error).rstrip('.')}"
             self.node.report(Casualty(reason, Whose(self.node_id, self.id)))
@@ -89,11 +94,10 @@ class UnitRequest(Request):  # type: ignore[misc]
         super()._announce_revoked(*args)
 
     def _may_streak(self) -> bool:
-        limits = (self.task.time_limit, self.task.soft_time_limit)
         # Whoever limits the tasks of a process wants a fresh one, not a busy one.
         fresh = self.node.worker.max_tasks_per_child
         return not (
-            fresh or any(self.time_limits) or any(limit and limit < _LEAST_LIMIT_FOR_STREAK for limit in limits)
+            fresh or any(self.time_limits) or any(limit and limit < _LEAST_LIMIT_FOR_STREAK for limit in self._limits)
         )
 
     def _permit_streak(self) -> None:

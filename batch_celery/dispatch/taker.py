@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from batch_celery.dispatch import config, internals, messages
+from batch_celery.dispatch.broker import BrokerWatch
 from batch_celery.dispatch.duty import Duty
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.model.settings import BROKER, DATABASE
@@ -29,10 +30,16 @@ class Taker:
     """
 
     def __init__(
-        self, worker: Any, repository: Repository, vitals: Vitals, session: Session, reach: Callable[[], Reach]
+        self,
+        worker: Any,
+        repository: Repository,
+        vitals: Vitals,
+        session: Session,
+        reach: Callable[[], Reach],
+        broker: BrokerWatch,
     ) -> None:
         self.worker, self.repository, self.vitals, self.session = worker, repository, vitals, session
-        self.reach, self.settings = reach, repository.settings
+        self.reach, self.broker, self.settings = reach, broker, repository.settings
         self.duty = Duty("search for work", self._work, rest_after_error=min(1.0, self.settings.heartbeat_interval))
         self.last_message = float("-inf")
         """When a unit last came through the broker."""
@@ -55,14 +62,17 @@ class Taker:
 
     def _work(self) -> float:
         node_id = self.vitals.node_id
-        engines.owner.set(node_id or None)
+        if not node_id:  # Until the node has joined, the session is in the hands of the thread that joins.
+            return self.settings.poll_interval
+        engines.owner.set(node_id)
         was_listening, listening = self.session.pid is not None, self.session.open()
         if listening and not was_listening:
             self._look_at[DATABASE] = 0.0
         if self.vitals.draining:
             # A signal does not interrupt the event loop, which would notice the shutdown only at its next timer.
             internals.in_event_loop(self.worker, lambda: None)
-        fit = self.vitals.reason_to_leave(node_id, self.settings.unreachable_after) is None and self._loop_is_running()
+        fit = self.vitals.reason_to_leave(node_id, self.settings.unreachable_after) is None
+        fit = fit and self.broker.answers and self._loop_is_running()
         self._wait(self._take(listening=listening) if fit else self.settings.poll_interval, listening=listening)
         return 0.0
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
-from batch_celery.dispatch import internals, streak
+from batch_celery.dispatch import internals, messages, streak
 from batch_celery.dispatch.request import UnitRequest
 from batch_celery.errors import ConfigurationError, StepFailed
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.step_keys import step_keys
 from batch_celery.repository.claims import Owner
 from batch_celery.runtime.host import Host
 from batch_celery.runtime.runner import Report, run_claimed, run_unit
@@ -23,23 +25,35 @@ if TYPE_CHECKING:
 log = logging.getLogger("batch_celery")
 
 
-class UnitTask(Task):  # type: ignore[misc]
-    """Options are set here, whatever the app's defaults for its own tasks are."""
+class FixedTask(Task):  # type: ignore[misc]
+    """Has the options in `fixed`, whatever the app's defaults and annotations for its own tasks are."""
 
+    fixed: ClassVar[dict[str, Any]] = {"rate_limit": 0}
+
+    @classmethod
+    def annotate(cls) -> None:
+        super().annotate()
+        for name, value in cls.fixed.items():
+            setattr(cls, name, value)
+
+
+class UnitTask(FixedTask):
     engine: Engine
-    Request = UnitRequest
-    ignore_result = True
-    store_errors_even_if_ignored = track_started = reject_on_worker_lost = retry_on_worker_lost = False
-    acks_on_failure = acks_on_timeout = True
-    rate_limit = 0
+    fixed: ClassVar[dict[str, Any]] = FixedTask.fixed | {
+        "Request": UnitRequest,
+        "autoretry_for": (),
+        **dict.fromkeys(("ignore_result", "acks_on_failure", "acks_on_timeout"), True),
+        **dict.fromkeys(("store_errors_even_if_ignored", "track_started"), False),
+        **dict.fromkeys(("reject_on_worker_lost", "retry_on_worker_lost"), False),
+    }
 
 
 class SentTask(UnitTask):
-    acks_late = False
+    fixed = UnitTask.fixed | {"acks_late": False}
 
 
 class TakenTask(UnitTask):
-    acks_late = True
+    fixed = UnitTask.fixed | {"acks_late": True}
     _tracer: Callable[..., Any] | None = None
 
     @property
@@ -70,7 +84,7 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         reason_to_leave=partial(vitals.reason_to_leave, node_id, repository.settings.unreachable_after),
         is_shutdown=internals.is_shutdown,
         time_limit_errors=(SoftTimeLimitExceeded,),
-        app_time_limits=(task.time_limit, task.soft_time_limit),
+        app_time_limits=task.request.get(messages.LIMITS_HEADER, (None, None)),
         wants=None if ongoing is None else ongoing.wants,
     )
     if ongoing is not None and ongoing.claimed is not None:
@@ -85,6 +99,8 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
     elif job_name not in engine.jobs:
         log.warning("This worker does not have the job %r, so it leaves the step to one that does.", job_name)
         return f"left for another worker: this one does not have the job {job_name!r}"
+    elif (key := task.request.get(messages.STEP_HEADER)) and key not in _keys_of(engine.jobs[job_name]):
+        return f"left for another worker: this one has a version of job {job_name!r} without that step"
     elif (attempted := run_unit(host, unit_id, attempt)) is None:
         return "already claimed"
     else:
@@ -92,6 +108,11 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
     if ongoing is not None:
         ongoing.last, ongoing.kept = report.unit, report.kept
     return _result(report)
+
+
+@lru_cache(maxsize=256)
+def _keys_of(job: JobDefinition) -> frozenset[str]:
+    return frozenset(step_keys(job, *job.steps))
 
 
 def _result(report: Report) -> dict[str, Any]:

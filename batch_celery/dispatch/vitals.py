@@ -6,11 +6,14 @@ import struct
 import tempfile
 import time
 import weakref
+import zlib
 
 from batch_celery.dispatch import batons
 
-_LAYOUT = struct.Struct("d32s")
-_DRAINING = _LAYOUT.size
+_BEAT = struct.Struct("d32s")
+_CHECKSUM = struct.Struct("I")
+_COPY = _BEAT.size + _CHECKSUM.size
+_DRAINING = 2 * _COPY
 _SIZE = _DRAINING + 1 + batons.SIZE
 _PATH_VARIABLE = "_BATCH_CELERY_VITALS"
 
@@ -18,6 +21,8 @@ _PATH_VARIABLE = "_BATCH_CELERY_VITALS"
 class Vitals:
     def __init__(self, memory: mmap.mmap | None = None) -> None:
         self._memory = memory or mmap.mmap(-1, _SIZE)
+        if memory is None:
+            self.beat("", 0.0)
         self.batons = batons.Batons(self._memory, _DRAINING + 1)
 
     @classmethod
@@ -27,6 +32,7 @@ class Vitals:
         with open(descriptor, "r+b") as file:
             file.truncate(_SIZE)
             vitals = cls(mmap.mmap(descriptor, _SIZE))
+        vitals.beat("", 0.0)
         os.environ[_PATH_VARIABLE] = path
         weakref.finalize(vitals, os.unlink, path)
         return vitals
@@ -39,7 +45,10 @@ class Vitals:
             return cls(mmap.mmap(file.fileno(), _SIZE))
 
     def beat(self, node_id: str, moment: float) -> None:
-        _LAYOUT.pack_into(self._memory, 0, moment, node_id.encode())
+        """Write two copies in turn, so that one is whole even if this process is frozen halfway."""
+        data = _BEAT.pack(moment, node_id.encode())
+        for start in (0, _COPY):
+            self._memory[start : start + _COPY] = data + _CHECKSUM.pack(zlib.crc32(data))
 
     def drain(self) -> None:
         self._memory[_DRAINING] = 1
@@ -50,12 +59,22 @@ class Vitals:
 
     @property
     def node_id(self) -> str:
-        return str(_LAYOUT.unpack_from(self._memory)[1].rstrip(b"\0").decode())
+        return self._last_beat()[1]
 
     def reason_to_leave(self, node_id: str, silence_limit: float) -> str | None:
         """Why work that was claimed for `node_id` should not stay here, if it should not."""
         if self.draining:
             return "the worker was shutting down"
-        if not node_id or time.monotonic() - _LAYOUT.unpack_from(self._memory)[0] > silence_limit:
+        moment = time.monotonic()
+        beaten_at, current_id = self._last_beat()
+        if not node_id or moment - beaten_at > silence_limit:
             return "the worker could not record its heartbeat"
-        return None if node_id == self.node_id else "the worker had been taken for dead"
+        return None if node_id == current_id else "the worker had been taken for dead"
+
+    def _last_beat(self) -> tuple[float, str]:
+        while True:
+            for start in (0, _COPY):
+                copy = self._memory[start : start + _COPY]
+                if _CHECKSUM.unpack_from(copy, _BEAT.size)[0] == zlib.crc32(copy[: _BEAT.size]):
+                    moment, node_id = _BEAT.unpack_from(copy)
+                    return moment, node_id.rstrip(b"\0").decode()

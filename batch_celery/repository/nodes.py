@@ -1,7 +1,7 @@
 """The registry of live processes. All times are the database's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -18,6 +18,8 @@ class NodeStatus(StrEnum):
     DRAINING = "DRAINING"
     DISCONNECTED = "DISCONNECTED"
     """From its broker. Celery then starts no task, wherever that comes from."""
+    STALLED = "STALLED"
+    """Its heartbeat goes on, but its search for work is stuck or keeps failing."""
     UNREACHABLE = "UNREACHABLE"
 
 
@@ -31,8 +33,10 @@ class Node:
     is_worker: bool
     status: NodeStatus
     slots: int
+    busy: int
+    """The tasks that it is running."""
     load: int
-    """The tasks that it is running, and the partitions that are placed on it."""
+    """Those tasks, and the partitions that are placed on it."""
     queues: Sequence[str]
     takes_default: bool
     """Whether it runs steps that name no queue."""
@@ -43,10 +47,17 @@ class Node:
     """Seconds since its last heartbeat."""
     session_closed: bool
     """PostgreSQL no longer has the connection that it keeps open for as long as it lives."""
+    steps: Mapping[str, Sequence[str]] = field(repr=False, hash=False)
+    """The keys of each job's steps. Empty for a worker on version 0.1.0, which takes any step of its jobs."""
 
-    def can_run(self, job_name: str, queue: str | None) -> bool:
+    def can_run(self, job_name: str, queue: str | None, *step_keys: str) -> bool:
+        return self.status is NodeStatus.ACTIVE and self.is_suited(job_name, queue, *step_keys)
+
+    def is_suited(self, job_name: str, queue: str | None, *step_keys: str) -> bool:
+        """Whether it has the code and listens to the queue, whatever its status."""
         listens = self.takes_default if queue is None else queue in self.queues
-        return self.is_worker and self.status is NodeStatus.ACTIVE and listens and job_name in self.jobs
+        has_steps = all(key in self.steps.get(job_name, step_keys) for key in step_keys)
+        return self.is_worker and listens and job_name in self.jobs and has_steps
 
 
 _SESSION_CLOSED: sa.ColumnElement[bool] = sa.literal_column(
@@ -90,12 +101,14 @@ def survey(repository: Repository) -> list[Node]:
     query = sa.select(nodes, now().label("now"), closed.label("closed")).order_by(nodes.c.name, nodes.c.started_at)
     with repository.read_live() as connection:
         rows = connection.execute(query).all()
-    same = ("id", "name", "pid", "is_worker", "slots", "queues", "takes_default", "jobs", "started_at", "heartbeat_at")
+    same = ("id", "name", "pid", "is_worker", "slots", "queues", "takes_default", "busy", "started_at", "heartbeat_at")
     return [
         Node(
             **{name: getattr(row, name) for name in same},
             status=NodeStatus(row.status),
             load=row.busy,
+            jobs=list(row.jobs),
+            steps=row.jobs if isinstance(row.jobs, dict) else {},
             silent_for=max(0.0, (row.now - row.heartbeat_at).total_seconds()),
             session_closed=bool(row.closed),
         )
@@ -114,8 +127,9 @@ def current(repository: Repository) -> list[Node]:
     def refresh(node: Node) -> Node:
         limit = settings.overdue_after if node.session_closed else settings.unreachable_after
         gone = node.silent_for > limit or repository.lifelines.is_cut(node.id)
-        load = max(node.load, counts.get((node.id, RUNNING), 0)) + counts.get((node.id, READY), 0)
-        return replace(node, load=load, status=NodeStatus.UNREACHABLE if gone else node.status)
+        busy = max(node.busy, counts.get((node.id, RUNNING), 0))
+        load = busy + counts.get((node.id, READY), 0)
+        return replace(node, busy=busy, load=load, status=NodeStatus.UNREACHABLE if gone else node.status)
 
     return [refresh(node) for node in survey(repository)]
 

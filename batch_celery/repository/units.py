@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery.model.graph import StepKind
 from batch_celery.model.results import Outcome
+from batch_celery.model.step_keys import LISTENER, step_key
 from batch_celery.model.text import redact
 from batch_celery.repository.schema import READY, units
 
@@ -32,6 +33,12 @@ class Offer(NamedTuple):
     priority: int
     time_limit: float | None
     soft_time_limit: float | None
+    kind: StepKind
+
+    @property
+    def step_key(self) -> str | None:
+        """What a worker must have besides the job."""
+        return None if self.kind == LISTENER else step_key(self.step_name, self.kind, self.partition_name)
 
 
 @dataclass(slots=True)

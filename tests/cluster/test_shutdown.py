@@ -138,20 +138,6 @@ def test_a_job_that_no_worker_has_waits_and_says_so(make_cluster, broker):
     assert cluster.completes(execution).steps["load"].attempt == 1
 
 
-def test_a_step_that_a_deploy_removed_fails_by_name_and_a_restart_on_other_code_goes_on(make_cluster):
-    cluster = make_cluster("postgresql", "redis")
-    lacking = cluster.start(without=["b"])
-
-    execution = cluster.ends(cluster.launch("abc"), "FAILED")
-
-    assert f"on {lacking.name} has no tasklet step named 'b'" in execution.error.message
-    lacking.terminate()
-    lacking.wait()
-    cluster.start()
-    assert cluster.ends(execution.restart()).job_state["c"] == ["a", "b"]
-    assert cluster.notes() == ["a", "b", "c"]
-
-
 def test_a_worker_on_another_repository_says_so_and_the_right_one_runs_the_step(make_cluster):
     cluster = make_cluster("sqlite", "redis")
     stray = cluster.start(conf={"batch_database_url": f"sqlite:///{cluster.folder}/other.sqlite3"}, wait=False)

@@ -13,7 +13,7 @@ from celery.worker import state
 from celery.worker.request import Request
 
 from batch_celery import Batch
-from batch_celery.dispatch import internals, messages
+from batch_celery.dispatch import internals, messages, routing
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def worker(tmp_path):
 
 def test_a_worker_tells_its_queues_and_slots(worker):
     assert internals.consumed_queues(worker) == ["a", "b"]
-    assert internals.default_queue(worker.app, messages.SENT_TASK) == "routed"
+    assert routing.default_queue(worker.app, messages.SENT_TASK) == "routed"
     assert internals.slots(worker) == 3
 
 

@@ -1,0 +1,68 @@
+"""Asking the server whose lock a node is waiting for."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
+
+from batch_celery.repository import engines
+from batch_celery.repository.database import Database, SelfDeadlock
+from batch_celery.repository.faults import Busy
+
+# A prepared transaction holds locks without a session, and has the process id 0.
+_POSTGRESQL = sa.text("""
+    SELECT DISTINCT blocker.pid AS session, holder.usename AS login, holder.application_name AS program
+    FROM pg_stat_activity waiter
+    CROSS JOIN LATERAL unnest(pg_blocking_pids(waiter.pid)) blocker(pid)
+    LEFT JOIN pg_stat_activity holder ON holder.pid = blocker.pid
+    WHERE starts_with(waiter.application_name, :tag) AND waiter.wait_event_type = 'Lock'
+    ORDER BY 1""")
+_MARIADB_ROWS = sa.text("""
+    SELECT DISTINCT holder.trx_mysql_thread_id AS session, process.user AS login, NULL AS program
+    FROM information_schema.innodb_lock_waits waits
+    JOIN information_schema.innodb_trx waiter ON waiter.trx_id = waits.requesting_trx_id
+    JOIN information_schema.innodb_trx holder ON holder.trx_id = waits.blocking_trx_id
+    LEFT JOIN information_schema.processlist process ON process.id = holder.trx_mysql_thread_id
+    WHERE IS_USED_LOCK(CONCAT(:tag, waiter.trx_mysql_thread_id)) = waiter.trx_mysql_thread_id
+    ORDER BY 1""")
+_MARIADB_TABLES = sa.text("""
+    SELECT id FROM information_schema.processlist
+    WHERE (state LIKE 'Waiting for%lock' OR state = 'User lock') AND IS_USED_LOCK(CONCAT(:tag, id)) = id""")
+_MOST_HOLDERS = 3
+
+
+def awaited_by(database: Database, node_id: str) -> str | None:
+    """The lock that one of a node's connections waits for, in words. None if there is none, or the server won't say."""
+    if database.is_sqlite:
+        return None
+    values = {"tag": f"batch_celery:{engines.process_of(node_id)}:"}
+    with database.connect() as connection:
+        if database.is_mysql and connection.execute(_MARIADB_TABLES, values).first():
+            return "a database lock"
+        try:
+            holders = connection.execute(_MARIADB_ROWS if database.is_mysql else _POSTGRESQL, values).all()
+        except DBAPIError:
+            if connection.invalidated:
+                raise
+            return None  # MariaDB asks for the PROCESS privilege.
+    if not holders:
+        return None
+    return f"a database lock that is held by {' and '.join(map(_holder, holders[:_MOST_HOLDERS]))}"
+
+
+def is_write_locked(database: Database) -> bool:
+    """Whether SQLite's one write lock stays taken for a second or two."""
+    if not database.is_sqlite:
+        return False
+    try:
+        with database.transaction(wait=False):
+            return False
+    except (Busy, SelfDeadlock):
+        return True
+
+
+def _holder(row: Any) -> str:
+    if not row.session:
+        return "a prepared transaction"
+    known = [f"{what} {value!r}" for what, value in (("user", row.login), ("application", row.program)) if value]
+    return f"session {row.session}" + (f" ({', '.join(known)})" if known else "")

@@ -1,0 +1,181 @@
+"""Why a running execution is not getting on, in sentences."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.model.caching import cached_property
+from batch_celery.model.settings import LOCAL
+from batch_celery.model.step_keys import LISTENER, step_key
+from batch_celery.repository import locks, nodes
+from batch_celery.repository.columns import now
+from batch_celery.repository.nodes import Node, NodeStatus
+from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.repository.schema import READY, RUNNING, WAITING, attempts, units
+from batch_celery.repository.store import Repository
+
+_LONGEST_SILENCE = 30.0
+_MOST_NAMES = 5
+_UNFIT = {
+    NodeStatus.DISCONNECTED: "cannot reach their broker",
+    NodeStatus.STALLED: "cannot take work from the database",
+}
+
+_SAME = ("instance_id", "execution_id", "job_name", "step_name", "kind", "queue", "phase", "handler", "node_id")
+_GROUP = [units.c[name] for name in (*_SAME, "node_name", "parent_id")]
+# A commit sets `offer_at`. Units that have yet to commit have only been claimed.
+_MOVED_AT = sa.case((units.c.offer_at > units.c.claimed_at, units.c.offer_at), else_=units.c.claimed_at)
+_OPEN = (
+    sa.select(
+        *_GROUP,
+        sa.func.min(units.c.partition_name).label("partition_name"),
+        sa.func.min(units.c.offer_at).label("offer_at"),
+        sa.func.min(_MOVED_AT).label("moved_at"),
+        now().label("now"),
+    )
+    .where(units.c.phase.in_([READY, RUNNING]))
+    .group_by(*_GROUP)
+)
+
+
+class Obstacles:
+    """One look at an execution, its child jobs and the cluster."""
+
+    def __init__(self, repository: Repository, record: ExecutionRecord) -> None:
+        self.repository, self.settings = repository, repository.settings
+        with repository.read() as connection:
+            self.rows = connection.execute(_OPEN.where(_in_family(connection, record))).all()
+        self.cluster = {node.id: node for node in nodes.current(repository)}
+        self._locks: dict[str, str | None] = {}
+
+    def all(self) -> list[str]:
+        return sorted({sentence for row in self.rows for sentence in self._explain(row)})
+
+    def lacks_a_worker(self) -> bool:
+        """Whether some of its work has no live process that has it or could take it."""
+        return any(self._unattended(row) for row in self.rows)
+
+    def _explain(self, row: Any) -> Iterable[str]:
+        if unattended := self._unattended(row):
+            return [unattended]
+        return self._not_committing(row) if row.phase == RUNNING else self._not_taken(row)
+
+    def _unattended(self, row: Any) -> str | None:
+        if row.phase == RUNNING or row.handler == LOCAL:
+            return _without_owner(self.repository, row, self.cluster.get(row.node_id))
+        return None if self._able(row) else _without_worker(row, list(self.cluster.values()))
+
+    def _able(self, row: Any) -> list[Node]:
+        able = [node for node in self.cluster.values() if node.can_run(row.job_name, row.queue, *_keys(row))]
+        return [node for node in able if node.id == row.node_id] or able
+
+    def _not_committing(self, row: Any) -> Iterator[str]:
+        quiet = (row.now - row.moved_at).total_seconds()
+        if quiet < self.settings.heartbeat_interval:
+            return
+        text = f"Step {row.step_name!r} is running on {row.node_name}, and has not committed for {quiet:.0f} s."
+        if lock := self._lock_of(row.node_id):
+            # The server knows a connection's worker, but not its step.
+            yield f"{text} That worker is waiting for {lock}."
+        elif quiet >= min(self.settings.remove_after, _LONGEST_SILENCE):
+            yield text + " It holds SQLite's write lock, or is waiting for it." * self._is_write_locked
+
+    def _not_taken(self, row: Any) -> Iterator[str]:
+        # While some partitions run, it is no news that the others wait for them.
+        step = (row.execution_id, row.step_name)
+        if any(other.phase == RUNNING and (other.execution_id, other.step_name) == step for other in self.rows):
+            return
+        waited = (row.now - self._ready_since(row)).total_seconds()
+        if waited < self.settings.heartbeat_interval:
+            return
+        waiting = f"Step {row.step_name!r} is waiting"
+        able = [self.cluster[row.node_id]] if row.handler == LOCAL else self._able(row)
+        full = all(node.busy >= node.slots for node in able)
+        if full:
+            yield f"{waiting} for a free slot on {_names(able)}."
+        if self._is_write_locked:
+            yield f"{waiting} for SQLite's write lock, which another transaction holds."
+        elif blocked := [(node, lock) for node in able if (lock := self._lock_of(node.id))]:
+            yield from (f"{waiting} for {node.name}, which is waiting for {lock}." for node, lock in blocked)
+        elif not full and waited >= min(2 * self.settings.unreachable_after, _LONGEST_SILENCE):
+            yield (
+                f"Step {row.step_name!r} has been ready for {waited:.0f} s, and no worker has started it. "
+                f"See the log of {_names(able)}, and whether a transaction has locked the step's row in {units.name}."
+            )
+
+    def _ready_since(self, row: Any) -> datetime:
+        """When anything last happened to the step or one of its partitions."""
+        if row.parent_id is not None and row.partition_name is None:
+            return row.offer_at  # type: ignore[no-any-return]  # A pipeline's round, which may be a timer.
+        same_step = sa.and_(*(units.c[name] == getattr(row, name) for name in ("instance_id", "execution_id")))
+        moments = (units.c.created_at, units.c.claimed_at, units.c.ended_at, attempts.c.ended_at)
+        query = sa.select(*map(sa.func.max, moments)).outerjoin_from(units, attempts, attempts.c.unit_id == units.c.id)
+        with self.repository.read() as connection:
+            latest = connection.execute(query.where(same_step, units.c.step_name == row.step_name)).one()
+        return max(filter(None, latest), default=row.now)  # type: ignore[no-any-return]
+
+    def _lock_of(self, node_id: str) -> str | None:
+        if node_id not in self._locks:
+            self._locks[node_id] = locks.awaited_by(self.repository.main, node_id)
+        return self._locks[node_id]
+
+    @cached_property
+    def _is_write_locked(self) -> bool:
+        return locks.is_write_locked(self.repository.main)
+
+
+def _in_family(connection: sa.Connection, record: ExecutionRecord) -> sa.ColumnElement[bool]:
+    if record.root_id is None:
+        return units.c.root_id == record.id
+    family, children = [], [record.id]
+    while children:
+        family += children
+        waits = (units.c.phase == WAITING, units.c.execution_id.in_(children), units.c.child_id.is_not(None))
+        children = list(connection.scalars(sa.select(units.c.child_id).where(*waits)))
+    return units.c.execution_id.in_(family)
+
+
+def _keys(row: Any) -> list[str]:
+    return [] if row.kind == LISTENER else [step_key(row.step_name, row.kind, row.partition_name)]
+
+
+def _names(cluster: list[Node]) -> str:
+    names = ", ".join(node.name for node in cluster[:_MOST_NAMES])
+    return names + (f" and {len(cluster) - _MOST_NAMES} more" if cluster[_MOST_NAMES:] else "")
+
+
+def _without_owner(repository: Repository, row: Any, node: Node | None) -> str | None:
+    if node is not None and node.status is not NodeStatus.UNREACHABLE:
+        return None
+    silence = "is gone" if node is None else f"has been silent for {node.silent_for:.0f} s"
+    text = f"Step {row.step_name!r} belongs to {row.node_name or 'a job.run'}, which {silence}. "
+    text += "Any live worker will recover it."
+    if repository.main.is_sqlite and not repository.lifelines.is_cut(row.node_id):
+        text += (
+            " If that process is frozen while writing, it holds SQLite's only write lock, and nothing can take over "
+            "until it is resumed or killed."
+        )
+    return text
+
+
+def _without_worker(row: Any, cluster: list[Node]) -> str:
+    waiting = f"Step {row.step_name!r} is waiting, because"
+    suited = [node for node in cluster if node.is_suited(row.job_name, row.queue, *_keys(row))]
+    if troubles := [trouble for status, trouble in _UNFIT.items() if any(node.status is status for node in suited)]:
+        return f"{waiting} the workers that could run it {' or '.join(troubles)}."
+    live = [node for node in cluster if node.is_worker and node.status is NodeStatus.ACTIVE]
+    remedy = "Start one: celery -A APP worker" + ("" if row.queue is None else f" -Q {row.queue}")
+    if not live:
+        why = "no worker is running on this database"
+    elif not any(row.job_name in node.jobs for node in live):
+        why = f"no live worker has the job {row.job_name!r}"
+    elif not any(node.is_suited(row.job_name, row.queue) for node in live):
+        why = "no live worker listens to " + ("the default queue" if row.queue is None else f"the queue {row.queue!r}")
+    else:
+        why = f"the live workers have a version of job {row.job_name!r} without that step"
+        remedy = "Start a worker that has it, or stop the execution and restart it on the code that is deployed."
+    if silent := [node for node in suited if node.status is NodeStatus.UNREACHABLE]:
+        why += f". The heartbeat of {_names(silent)} has stopped"
+    return f"{waiting} {why}. {remedy}"
