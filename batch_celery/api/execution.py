@@ -17,6 +17,7 @@ from batch_celery.model.status import Status
 from batch_celery.repository import definitions, history, reports, stopping
 from batch_celery.repository.history import StepExecution
 from batch_celery.repository.launching import Launch
+from batch_celery.repository.obstacles import Obstacles
 from batch_celery.repository.reports import ExecutionRecord
 
 if TYPE_CHECKING:
@@ -132,8 +133,8 @@ class Execution:
 
     @property
     def waiting_for(self) -> list[str]:
-        """What keeps it from getting on, in sentences: no worker for a step, or a silent owner."""
-        return reports.obstacles(self.batch.repository, self.record)
+        """What keeps it from getting on, in sentences: a worker, a free slot, a lock, or a step that is slow."""
+        return Obstacles(self.batch.repository, self.record).all()
 
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from celery import Signature, Task, states
+from celery import Signature, states
 from celery.result import EagerResult
 
 from batch_celery.dispatch import config
+from batch_celery.dispatch.tasks import FixedTask
 from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, RepositoryUnavailable
 from batch_celery.model import codec, limits
 from batch_celery.repository.launching import derived_key
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 NAME = "batch.launch"
 
 
-class LaunchTask(Task):  # type: ignore[misc]
+class LaunchTask(FixedTask):
     batch: Batch
     # A launch that is delivered twice is refused the second time, so it can be acknowledged late.
     acks_late = reject_on_worker_lost = retry_backoff = True

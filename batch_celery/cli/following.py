@@ -13,8 +13,8 @@ from batch_celery.cli.session import Session
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
 from batch_celery.model.results import message_of
 from batch_celery.pipelines import PipelineExecution
-from batch_celery.repository import reports
 from batch_celery.repository.nodes import NodeStatus
+from batch_celery.repository.obstacles import Obstacles
 
 _POLL = 0.1
 _OBSTACLE_INTERVAL = 1.0
@@ -112,7 +112,7 @@ def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
         if not nodes:
             return True
         if any(first_seen.setdefault(node.id, node.heartbeat_at) != node.heartbeat_at for node in nodes):
-            return bool(reports.obstacles(execution.batch.repository, record)) and record.runner is None
+            return Obstacles(execution.batch.repository, record).lacks_a_worker() and record.runner is None
         time.sleep(_POLL)
     return False
 

@@ -23,6 +23,7 @@ _COLOURS = {
     "STOPPED": "yellow",
     "DRAINING": "yellow",
     "DISCONNECTED": "yellow",
+    "STALLED": "yellow",
     "RUNNING": "cyan",
     "CANCELLED": "yellow",
     "BLOCKED": "red",

@@ -15,7 +15,7 @@ from kombu.exceptions import OperationalError
 
 from batch_celery.cli import guard
 from batch_celery.cli.session import Session
-from batch_celery.dispatch import config, internals, messages
+from batch_celery.dispatch import config, messages, routing
 from batch_celery.errors import BatchError, ConfigurationError
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.text import redact
@@ -72,7 +72,7 @@ class OwnWorker:
     def __init__(self, session: Session, slots: int, jobs: Iterable[str], execution_id: int | None = None) -> None:
         names = jobs_within(session, jobs)
         queues = {step["queue"] for name in names for step in session.graph(name)["steps"].values() if "queue" in step}
-        queues.add(internals.default_queue(session.app, messages.SENT_TASK))
+        queues.add(routing.default_queue(session.app, messages.SENT_TASK))
         self._command = [sys.executable, "-m", "celery", *session.app_option, "--workdir", os.getcwd(), "--quiet"]
         self._command += ["worker", *session.preload_options, f"--concurrency={slots}", "--loglevel=WARNING"]
         self._command += [

@@ -190,7 +190,3 @@ def _preceded_by(callback: Callable[[], None], method: Callable[..., Any]) -> Ca
         return method(*args, **options)
 
     return both
-
-
-def default_queue(app: Celery, task_name: str) -> str:
-    return str(app.amqp.router.route({}, task_name)["queue"].name)

@@ -65,6 +65,8 @@ _COMMIT = (
     .values({column: units.c[column] + sa.bindparam(name) for name, column in COUNT_COLUMNS.items()})
     # A commit that holds no chunk or call, such as a writer's finish, is one that every successor can make again.
     .values(stalls=sa.case((sa.bindparam("advances", type_=sa.Boolean), 0), else_=units.c.stalls))
+    # A running unit is not on offer, so the column is free to tell `waiting_for` when it last committed.
+    .values(offer_at=now())
 )
 _COMMIT_RETURNING = _COMMIT.returning(_STOP_ASKED)
 _STATUS = sa.select(executions.c.status).where(executions.c.id == sa.bindparam("execution"))

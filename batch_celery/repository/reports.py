@@ -1,7 +1,7 @@
 """Executions, as users and operators read them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
@@ -10,12 +10,10 @@ import sqlalchemy as sa
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import Failure, Outcome
-from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
-from batch_celery.repository import definitions, nodes, stopping
+from batch_celery.repository import definitions, stopping
 from batch_celery.repository.executions import no_such_execution
-from batch_celery.repository.nodes import Node, NodeStatus
-from batch_celery.repository.schema import READY, RUNNING, executions, instances, units
+from batch_celery.repository.schema import executions, instances
 from batch_celery.repository.store import Repository
 
 _MAX_ID = 2**63 - 1
@@ -100,57 +98,6 @@ def verdict(repository: Repository, execution_id: int) -> Outcome | None:
 def graph(repository: Repository, record: ExecutionRecord) -> Graph:
     with repository.read() as connection:
         return definitions.load(repository, connection, record.definition_id)
-
-
-def obstacles(repository: Repository, record: ExecutionRecord) -> list[str]:
-    """Why a running execution cannot get on at present. Waiting for a busy worker's slot is no obstacle."""
-    columns = (units.c.job_name, units.c.step_name, units.c.queue, units.c.phase, units.c.handler, units.c.node_id)
-    in_tree = units.c.root_id == record.id if record.root_id is None else units.c.execution_id == record.id
-    query = sa.select(*columns, units.c.node_name).where(units.c.phase.in_([READY, RUNNING]), in_tree).distinct()
-    with repository.read() as connection:
-        rows = connection.execute(query).all()
-    cluster = {node.id: node for node in nodes.current(repository)}
-    found = (
-        _without_owner(repository, row, cluster.get(row.node_id))
-        if row.phase == RUNNING or row.handler == LOCAL
-        else _without_worker(row, list(cluster.values()))
-        for row in rows
-    )
-    return sorted({obstacle for obstacle in found if obstacle})
-
-
-def _without_owner(repository: Repository, row: Any, node: Node | None) -> str | None:
-    if node is not None and node.status is not NodeStatus.UNREACHABLE:
-        return None
-    silence = "is gone" if node is None else f"has been silent for {node.silent_for:.0f} s"
-    text = f"Step {row.step_name!r} belongs to {row.node_name or 'a job.run'}, which {silence}. "
-    text += "Any live worker will recover it."
-    if repository.main.is_sqlite and not repository.lifelines.is_cut(row.node_id):
-        text += (
-            " If that process is frozen while writing, it holds SQLite's only write lock, and nothing can take over "
-            "until it is resumed or killed."
-        )
-    return text
-
-
-def _without_worker(row: Any, cluster: list[Node]) -> str | None:
-    if any(node.can_run(row.job_name, row.queue) for node in cluster):
-        return None
-    if any(
-        replace(node, status=NodeStatus.ACTIVE).can_run(row.job_name, row.queue)
-        for node in cluster
-        if node.status is NodeStatus.DISCONNECTED
-    ):
-        return f"Step {row.step_name!r} is waiting, because the workers that could run it cannot reach their broker."
-    live = [node for node in cluster if node.is_worker and node.status is NodeStatus.ACTIVE]
-    option = "" if row.queue is None else f" -Q {row.queue}"
-    if not live:
-        why = "no worker is running on this database"
-    elif not any(row.job_name in node.jobs for node in live):
-        why = f"no live worker has the job {row.job_name!r}"
-    else:
-        why = "no live worker listens to " + ("the default queue" if row.queue is None else f"the queue {row.queue!r}")
-    return f"Step {row.step_name!r} is waiting, because {why}. Start one: celery -A APP worker{option}"
 
 
 def _records(repository: Repository, connection: sa.Connection, rows: Collection[Any]) -> list[ExecutionRecord]:

@@ -15,6 +15,7 @@ from batch_celery.errors import BatchError, StepError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
+from batch_celery.model.step_keys import step_keys
 from batch_celery.repository import claims, nodes, reports
 from batch_celery.repository.history import LatestSteps, StepExecution
 from batch_celery.runtime.state import snapshot_of
@@ -88,7 +89,10 @@ class StepContext:
     @property
     def nodes(self) -> list[nodes.Node]:
         """The live workers that can run this step."""
-        return [node for node in nodes.current(self._repository) if node.can_run(self.job_name, self._unit.queue)]
+        job = self._run.job
+        keys = list(step_keys(job, self.step_name)) if self.step_name in job.steps else []
+        cluster = nodes.current(self._repository)
+        return [node for node in cluster if node.can_run(self.job_name, self._unit.queue, *keys)]
 
     @property
     def connection(self) -> Connection:

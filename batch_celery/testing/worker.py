@@ -11,7 +11,7 @@ from celery.app.utils import find_app
 from celery.concurrency.asynpool import AsynPool
 
 from batch_celery.api.batch import Batch
-from batch_celery.dispatch import internals, messages
+from batch_celery.dispatch import messages, routing
 from batch_celery.testing import isolation
 from batch_celery.testing.failures import Failures
 
@@ -40,7 +40,7 @@ def main(text: str) -> None:
     app = batch.app
     steps = [step for job in batch.engine.jobs.values() for step in job.graph["steps"].values()]
     queues = {step["queue"] for step in steps if "queue" in step}
-    queues |= {*app.amqp.queues, internals.default_queue(app, messages.SENT_TASK)}
+    queues |= {*app.amqp.queues, routing.default_queue(app, messages.SENT_TASK)}
     # Celery replaces a killed pool process only every five seconds, which a test would sit out.
     mock.patch.object(AsynPool, "timers", property(lambda pool: {pool.maintain_pool: 0.5})).start()
     # Straight to the file, whatever the app makes of logging and of sys.stdout.
