@@ -117,7 +117,7 @@ def every_writer(*more):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix != ".runs"}
 
 
 def copies(db):
