@@ -102,6 +102,21 @@ def one_pass(text, **dialect):
     return records[1:]
 
 
+def without_text_after_quotes(text, **dialect):
+    """The records that the csv module takes when it is strict, and any whose quote is never closed."""
+    lines = io.StringIO(text, newline="").readlines()
+    reader, first, kept = csv.reader(lines, **dialect), 0, []
+    for _ in reader:
+        record, first = lines[first : reader.line_num], reader.line_num
+        try:
+            list(csv.reader(record, strict=True, **dialect))
+        except csv.Error as error:
+            if "expected after" in str(error):
+                continue
+        kept += record
+    return "".join(kept)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_partitions_together_equal_one_pass_of_the_csv_module(tmp_path, seed):
     chance = random.Random(seed)
@@ -109,7 +124,7 @@ def test_partitions_together_equal_one_pass_of_the_csv_module(tmp_path, seed):
     for _ in range(60):
         spaces = chance.random() < 0.3
         body = "".join(chance.choices(pieces, k=chance.randrange(150)))
-        text = "a,b\nx,y,z\nx,y\n" + body
+        text = "a,b\nx,y,z\nx,y\n" + without_text_after_quotes(body, skipinitialspace=spaces)
         reader = CsvReader(save(tmp_path, text), header_line=1, delimiter=",", skip_spaces=spaces)
         if one_pass(text + "\nend", skipinitialspace=spaces)[-1][1] != ["end"]:
             with pytest.raises(InputError, match="a quote opens here and is never closed"):

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.arrow.csv_columns import ArrowColumns, row_type
+from batch_celery.items.arrow.csv_columns import ArrowColumns, arrow_can_split, row_type
 from batch_celery.items.files.csv_header import Header
 from batch_celery.items.files.csv_reader import CsvLayout, CsvReader
 from batch_celery.items.files.layouts import Faults, Layout
@@ -58,7 +58,7 @@ class _ArrowLayout(CsvLayout):
         syntax, names = self.syntax, [str(place) for place in range(self.width)]
         if syntax.skip_spaces or not syntax.delimiter.isascii() or data.startswith(codecs.BOM_UTF8):
             return None
-        if self.trim or self.may_repeat_header(data):
+        if self.trim or self.may_repeat_header(data) or not arrow_can_split(syntax, data):
             return None
         try:
             table = csv.read_csv(
