@@ -1,6 +1,7 @@
 """The undocumented parts of Celery, Kombu and Billiard that we use. tests/dispatch/test_contract.py pins each one."""
 
 import inspect
+import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 import amqp.exceptions
 import amqp.spec
 import billiard.common
+import billiard.pool
 import kombu.message
 import kombu.serialization
 import kombu.transport
@@ -190,3 +192,9 @@ def _preceded_by(callback: Callable[[], None], method: Callable[..., Any]) -> Ca
         return method(*args, **options)
 
     return both
+
+
+def soft_time_limit_signal() -> int | None:
+    """The signal that raises SoftTimeLimitExceeded in this process, if it belongs to a prefork pool."""
+    number: int = billiard.pool.SIG_SOFT_TIMEOUT
+    return number if signal.getsignal(number) is billiard.pool.soft_timeout_sighandler else None

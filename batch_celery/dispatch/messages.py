@@ -15,6 +15,8 @@ STEP_HEADER = "batch_step"
 """The key of the step, so that a worker whose code lacks it can leave it unclaimed."""
 LIMITS_HEADER = "batch_time_limits"
 """The hard and the soft limit that the pool enforces. Only the main process knows the worker's own."""
+CHUNK_LIMIT_HEADER = "batch_chunk_limit"
+"""The shortest of the limits that a task has where its step sets none."""
 
 
 class Pointer(NamedTuple):

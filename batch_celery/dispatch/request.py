@@ -30,10 +30,9 @@ class UnitRequest(Request):  # type: ignore[misc]
         self.received_at = time.monotonic()
         self._baton: int | None = None
         worker, (hard, soft) = self.node.worker, self.time_limits
-        self._limits = self.request_dict[messages.LIMITS_HEADER] = (
-            hard or self.task.time_limit or worker.time_limit,
-            soft or self.task.soft_time_limit or worker.soft_time_limit,
-        )
+        usual = (self.task.time_limit or worker.time_limit, self.task.soft_time_limit or worker.soft_time_limit)
+        self._limits = self.request_dict[messages.LIMITS_HEADER] = (hard or usual[0], soft or usual[1])
+        self.request_dict[messages.CHUNK_LIMIT_HEADER] = min(filter(None, usual), default=None)
         if self.type == messages.SENT_TASK:
             self.node.taker.last_message = time.monotonic()
         elif self._may_streak():

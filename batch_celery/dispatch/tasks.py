@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
-from batch_celery.dispatch import internals, messages, streak
+from batch_celery.dispatch import chunk_limit, internals, messages, streak
 from batch_celery.dispatch.request import UnitRequest
 from batch_celery.errors import ConfigurationError, StepFailed
 from batch_celery.model.jobs import JobDefinition
@@ -85,6 +85,7 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         is_shutdown=internals.is_shutdown,
         time_limit_errors=(SoftTimeLimitExceeded,),
         app_time_limits=task.request.get(messages.LIMITS_HEADER, (None, None)),
+        chunk_limit=partial(chunk_limit.limited_to, task.request.get(messages.CHUNK_LIMIT_HEADER)),
         wants=None if ongoing is None else ongoing.wants,
     )
     if ongoing is not None and ongoing.claimed is not None:

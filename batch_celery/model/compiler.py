@@ -19,6 +19,7 @@ from batch_celery.model.graph import (
     Transition,
     in_parallel,
 )
+from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.listeners import hooks
 from batch_celery.model.partitions import Partitioned, is_transferable
 from batch_celery.model.patterns import matches, specificity
@@ -96,6 +97,9 @@ class Compiler:
         inner = step.step if isinstance(step, Partitioned) else step
         if isinstance(inner, Chunk) and inner.skip is not None and inner.skip.exit_code is not None:
             spec["skip_exit_code"] = inner.skip.exit_code
+        if isinstance(inner, Chunk) and inner.resume == "start":
+            # Yielding before the app's limit would read it from the start, and so might never get to the end.
+            spec.setdefault("soft_time_limit", spec.setdefault("time_limit", NO_TIME_LIMIT))
         if isinstance(step, Partitioned | FlowStep | JobStep):
             spec["closes"] = bool(hooks([*step.listeners, *self.listeners], "after_step"))
         if isinstance(step, Partitioned):

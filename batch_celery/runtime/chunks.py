@@ -1,12 +1,13 @@
 """The chunk loop: read and process outside the transaction where possible, write and checkpoint inside it."""
 
 import copy
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery.model.items import BatchReader, Writer
+from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.results import Counts, Outcome
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
@@ -26,7 +27,9 @@ from batch_celery.runtime.tolerance import Interrupted, ReadAgain, Tolerance
 class ChunkLoop:
     def __init__(self, run: Run, step: Chunk) -> None:
         self.unit_run, self.step = run, step
-        self.reader = make_reader(step, run.ctx)
+        self._limited = run.host.chunk_limit if run.unit.soft_time_limit == NO_TIME_LIMIT else nullcontext
+        with self._limited():
+            self.reader = make_reader(step, run.ctx)
         self.writer = copy.copy(step.writer) if isinstance(step.writer, Writer) else FunctionWriter(step.writer)
         skipped = claims.skip_count(run.host.repository, run.unit) if step.skip and run.unit.attempt > 1 else 0
         self.tolerance = Tolerance(run, step, skipped)
@@ -69,7 +72,8 @@ class ChunkLoop:
         self.keys.start_chunk(chunk.item_at, may_end_early=self._may_end_early())
         self.slices.start_chunk()
         try:
-            self._run_chunk(chunk, size)
+            with self._limited():
+                self._run_chunk(chunk, size)
         except (Exception, Interrupted, ReadAgain):
             self._drop(chunk, size)
             raise

@@ -1,6 +1,7 @@
 """What a running unit knows of the process around it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from batch_celery.model.jobs import JobDefinition
@@ -23,3 +24,5 @@ class Host:
     """Whether this process would run a step itself, straight after the unit that leads to it."""
     app_time_limits: tuple[float | None, float | None] = (None, None)
     """The hard and the soft limit that a task has where its step sets none."""
+    chunk_limit: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Applies the app's time limit to one piece of a step whose task has none."""

@@ -64,6 +64,18 @@ def test_long_steps_yield_before_the_apps_time_limit(make_cluster, broker, limit
         }
 
 
+def test_a_step_that_resumes_from_its_start_has_the_apps_time_limit_for_each_chunk(make_cluster):
+    cluster = make_cluster("postgresql", conf={"task_time_limit": 3})
+    cluster.start(concurrency=2)
+    cluster.trap("write 200")
+
+    slow = cluster.launch("from_start", rows=200, pause=0.02)
+    stuck = cluster.launch("from_start", run="2", rows=300)
+
+    assert cluster.completes(slow, 200).steps[0].attempts == []
+    assert (cluster.ends(stuck, "FAILED").error.type, stuck.counts.written) == ("SoftTimeLimitExceeded", 200)
+
+
 def test_a_tasklet_that_cannot_yield_fails_at_the_apps_time_limit(make_cluster):
     cluster = make_cluster("sqlite", conf={"task_time_limit": 2}, transferable=True)
     cluster.start()

@@ -138,7 +138,9 @@ def build(conf, options, without=()):
     placement = name and (getattr(batch_celery, name)(*arguments) if arguments else getattr(batch_celery, name))
 
     def load(name="load", **own):
-        return Chunk(name, reader=read, processor=process, writer=write, size=CHUNK, resume="count", **options | own)
+        return Chunk(
+            name, reader=read, processor=process, writer=write, size=CHUNK, **{"resume": "count"} | options | own
+        )
 
     def step(name, function=note, **own):
         return Tasklet(name, function, **options | own)
@@ -146,7 +148,8 @@ def build(conf, options, without=()):
     first = step("a")
     flows = {
         "load": load(),
-        "picky": load(skip=Skip(ValueError, limit=2)),
+        "picky": load(skip=Skip(ValueError, limit=2), all_or_nothing=True),
+        "from_start": load(resume="start"),
         "note": first,
         "count": step("count", count_up),
         "patient": step("patient", patient),
