@@ -32,6 +32,7 @@ from batch_celery import (
 from batch_celery.items import CsvReader, TableWriter
 from batch_celery.items.files.rereading import first_change
 from batch_celery.items.files.rows import Scale
+from batch_celery.items.sql.target import reflect_table
 from batch_celery.items.values import TYPES
 from workers.app import batch
 
@@ -131,7 +132,7 @@ def fits_scale(places: int) -> Callable[[Decimal], Decimal]:
 
 
 def find_table(ctx: StepContext, connection: sa.Connection) -> sa.Table:
-    return sa.Table(ctx.params["table"], sa.MetaData(), autoload_with=connection, resolve_fks=False)
+    return reflect_table(connection, ctx.params["table"], None)
 
 
 def options_of(ctx: StepContext) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import Status
 from batch_celery.repository import queueing, stopping
 from batch_celery.repository.columns import now
+from batch_celery.repository.encodings import encodable
 from batch_celery.repository.faults import is_contention
 from batch_celery.repository.offers import Reach
 from batch_celery.repository.schema import COUNT_COLUMNS, READY, RUNNING, executions, skips, stop_requests, units
@@ -187,7 +188,7 @@ def _store_skips(change: Change, unit: Unit, work: Commit) -> None:
     rows = [vars(skipped) | place for skipped in work.skipped]
     for row in rows:
         row["step_name"], row["partition_name"] = row.pop("step"), row.pop("partition")
-    connection.execute(skips.insert(), rows)
+    connection.execute(skips.insert(), encodable(connection, rows))
 
 
 def stop_asked(repository: Repository, connection: sa.Connection, execution_id: int) -> bool:

@@ -57,6 +57,14 @@ def first_open(connection: sa.Connection, step: Unit, after: Unit | None = None)
     return None if row is None else Unit(*row)
 
 
+def other_checkpoints(connection: sa.Connection, partition: Unit, containing: str) -> list[str]:
+    """The checkpoints of the plan's other partitions that contain a text, in earlier executions too."""
+    steps = lineage(connection, partition.instance_id, partition.step_name, partition.visit, partition.id)
+    others = (partitions_of(partition.instance_id, *steps), units.c.partition_name != partition.partition_name)
+    query = sa.select(units.c.checkpoint).where(*others, units.c.checkpoint.contains(containing, autoescape=True))
+    return list(connection.scalars(query))
+
+
 def stop_queued(connection: sa.Connection, step: Unit) -> int:
     queued = units.update().where(partitions_of(step.instance_id, step.id), STOPPABLE | (units.c.phase == WAITING))
     stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())

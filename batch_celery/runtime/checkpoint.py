@@ -35,6 +35,8 @@ class Checkpoint:
     """Each item is written straight after it is processed; see `runtime.single_items`."""
     checks_deferred: bool = False
     """A commit has broken a deferred constraint, so those are checked after each write."""
+    alone_until: int = 0
+    """Up to this position each item is a chunk of its own, because one of them rolls the whole transaction back."""
     disjoint_keys: list[list[str]] = field(default_factory=list)
     """Fields of a partition's items that its processor must leave alone; see `runtime.ordering`."""
     files: dict[str, str] = field(default_factory=dict)

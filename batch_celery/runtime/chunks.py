@@ -6,12 +6,14 @@ from typing import Any
 
 from sqlalchemy.exc import DBAPIError
 
+from batch_celery.errors import TransactionEnded
 from batch_celery.model.items import BatchReader, Writer
 from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.results import Counts, Outcome
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
 from batch_celery.repository import claims
+from batch_celery.repository.rejections import cause_of_rollback
 from batch_celery.runtime import pacing
 from batch_celery.runtime.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.batch_chunk import BatchChunk
@@ -66,6 +68,8 @@ class ChunkLoop:
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
+        if checkpoint.consumed < checkpoint.alone_until:
+            size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
         chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance, self.keys))
@@ -80,11 +84,14 @@ class ChunkLoop:
         return not chunk.at_end
 
     def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
-        run, checkpoint = self.unit_run, self.unit_run.checkpoint
         self._call("before_chunk")
-        self._fill(chunk, size)
-        chunk.write()
+        try:
+            self._fill(chunk, size)
+            chunk.write()
+        except TransactionEnded as error:
+            self._skip_after_rollback(chunk, error)
 
+        run, checkpoint = self.unit_run, self.unit_run.checkpoint
         skipped, piece = [], run.piece
         for rejected in sorted(chunk.rejected, key=lambda each: each.position):
             skipped.append(self.tolerance.record(rejected))
@@ -110,6 +117,21 @@ class ChunkLoop:
                 reason = "a row broke a deferred constraint, so the chunk is read again to find it"
                 raise ReadAgain(reason, checks_deferred=True, singly=checkpoint.singly or chunk.is_entangled) from None
             raise
+
+    def _skip_after_rollback(self, chunk: OpenChunk, error: TransactionEnded) -> None:
+        """A rejection that undoes the other items' writes too can be skipped only in a chunk of one item."""
+        if (rejection := cause_of_rollback(error)) is None:
+            raise error
+        run = self.unit_run
+        is_stuck = not chunk.counts.read or (chunk.taken > 1 and run.checkpoint.consumed < run.checkpoint.alone_until)
+        if is_stuck or not (self.tolerance.is_skippable(rejection) or self.writer.sql_only):
+            raise rejection from None
+        if chunk.taken > 1:
+            reason = "a row rolled the transaction back, so the chunk is read again and committed item by item"
+            raise ReadAgain(reason, alone_until=run.checkpoint.consumed + chunk.taken)
+        run.roll_back()
+        self._call("before_chunk")  # Its writes were rolled back too.
+        chunk.reject_only_item(rejection)
 
     def _is_deferred(self, error: DBAPIError) -> bool:
         """Whether the commit itself rejected a row, and it is worth writing the chunk again to find out which."""

@@ -16,7 +16,7 @@ from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.model.step_keys import step_keys
-from batch_celery.repository import claims, nodes, reports
+from batch_celery.repository import claims, nodes, partitions, reports
 from batch_celery.repository.history import LatestSteps, StepExecution
 from batch_celery.runtime.state import snapshot_of
 
@@ -138,6 +138,14 @@ class StepContext:
         run = self._run
         run.told_to_stop = run.told_to_stop or run.stop_seen() or run.reason_to_leave() is not None
         return run.told_to_stop
+
+    def partition_writer_checkpoints(self, containing: str) -> list[Any]:
+        """What the writers of this step's other partitions have committed, where that contains the given text."""
+        if self.partition_name is None:
+            return []
+        with self._repository.read() as connection:
+            found = partitions.other_checkpoints(connection, self._unit, containing)
+        return [codec.loads(text).get("writer") for text in found]
 
     def check_owner(self) -> None:
         """Raise `Superseded` if the step has been given to another owner."""

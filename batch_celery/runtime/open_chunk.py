@@ -10,10 +10,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from batch_celery.errors import TransactionEnded
 from batch_celery.model.items import BadRecord, Origin, Reader, Writer
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.repository import deferred
+from batch_celery.repository.rejections import cause_of_rollback
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import Keys, OneItemACall
 from batch_celery.runtime.run import Run
@@ -69,6 +71,9 @@ class OpenChunk:
     def drop(self) -> None:
         """The chunk was rolled back, and may be read again."""
 
+    def reject_only_item(self, error: Exception) -> None:
+        self._reject("write", 0, self.item_at(0), error)
+
     def _read_failed(self, error: Exception, retry: int, *, moved: bool = False) -> bool:
         """Deal with a read's error, and return whether the same read is to be tried again."""
         # A generator that raised is finished, so going on would take its end for the end of the input.
@@ -105,10 +110,14 @@ class OpenChunk:
         def probe(low: int, high: int) -> Exception | None:
             try:
                 self._write(items[low:high], indexes[low:high], "probe")
-            except Exception as found:
+            except Exception as raised:
+                found = cause_of_rollback(raised) or raised
                 if not self.tolerance.may_be_about_an_item(found):
                     raise
-                self.transaction.undo()
+                try:
+                    self.transaction.undo()
+                except TransactionEnded:  # The rejection has rolled everything back.
+                    self.transaction.rollback()
                 return found
             return None
 

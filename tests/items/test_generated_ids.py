@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Chunk, Skip
+from batch_celery import Chunk, Partitioned, Skip
 from batch_celery.errors import StepError
 from batch_celery.items import MultiWriter, TableWriter
 from tests.items.owners import Owner, execute, query, write
@@ -104,6 +104,21 @@ def test_an_explicit_id_never_replaces_the_row_that_was_given_it_even_after_a_re
     (skip,) = first.restart(here=True).skips()
     assert (skip.position, "already generated" in skip.error) == (4, True)
     assert query(db, "SELECT * FROM t ORDER BY id") == [(1, "3"), (2, "2"), (3, "5")]
+
+
+def test_a_later_partition_never_replaces_a_row_that_an_earlier_one_generated(db, batch):
+    create(db)
+    parts = {"a": people(1, None), "b": [{"id": 2, "name": "3"}]}
+    step = Chunk(
+        "load",
+        reader=lambda ctx: parts[ctx.partition_name],
+        resume="count",
+        writer=TableWriter("t", upsert=True),
+    )
+    first = batch.job("load", Partitioned(step, partitioner=lambda ctx, grid_size: {name: {} for name in parts})).run()
+    for execution in (first, first.restart(here=True)):
+        assert "already generated" in execution.error.message
+    assert query(db, "SELECT * FROM t ORDER BY id") == [(1, "1"), (2, "2")]
 
 
 @on_postgres

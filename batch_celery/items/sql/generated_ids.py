@@ -6,9 +6,12 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
 
 CHECKPOINT_KEY = "generated_ids"
 _MOST_RANGES = 200  # They are saved with every commit.
@@ -21,6 +24,11 @@ class GeneratedIds:
 
     def __init__(self, checkpoint: Any, of_other_partitions: Iterable[Any] = ()) -> None:
         self._own, self._others = _load([checkpoint]), _load(of_other_partitions)
+
+    @classmethod
+    def of_step(cls, ctx: StepContext, checkpoint: Any) -> GeneratedIds:
+        """Partitions that may share an id run in order, so the earlier ones have committed all of theirs."""
+        return cls(checkpoint, ctx.partition_writer_checkpoints(CHECKPOINT_KEY) if ctx.partition_name else ())
 
     def checkpoint(self) -> dict[str, Any] | None:
         return {CHECKPOINT_KEY: dict(self._own)} if self._own else None

@@ -70,7 +70,7 @@ class TableWriter(Writer[Any]):
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._upsert: Upsert | None = None
         self._copier: Copier | None = None
-        self._generated = GeneratedIds(checkpoint)
+        self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.upsert else GeneratedIds(None)
         with ctx.read_connection() as connection:
             self._target = target = self._find_target(connection, ctx)
             require_rollback(connection, target.table)
