@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
@@ -129,18 +128,14 @@ class StepExecution:
     def _plan(self) -> dict[Status, tuple[int, float]]:
         if self.kind != "partitioned":
             return {}
-        columns = (units.c.parent_id, units.c.status, sa.func.count(), sa.func.sum(units.c.progress))
-        query = sa.select(*columns).where(partitions_of(self._row.instance_id, *self._lineage))
+        plan = partitions_of(self._row.instance_id, *self._lineage)
+        if len(self._lineage) > 1:
+            latest = sa.select(sa.func.max(units.c.id)).where(plan).group_by(units.c.partition_name)
+            plan = units.c.id.in_(latest.correlate(None))
+        query = sa.select(units.c.status, sa.func.count(), sa.func.sum(units.c.progress)).where(plan)
         with self._repository.read() as connection:
-            rows = connection.execute(query.group_by(units.c.parent_id, units.c.status)).all()
-        latest = max((row.parent_id for row in rows), default=None)
-        counts: Counter[Status] = Counter()
-        shares: dict[Status, float] = {}
-        for parent_id, status, count, share in rows:
-            if parent_id == latest or status == Status.COMPLETED:
-                counts[Status(status)] += count
-                shares[Status(status)] = share or 0.0
-        return {status: (count, shares[status]) for status, count in counts.items()}
+            rows = connection.execute(query.group_by(units.c.status)).all()
+        return {Status(status): (count, share or 0.0) for status, count, share in rows}
 
     def _sum(self, *conditions: Any) -> Counts:
         with self._repository.read() as connection:

@@ -2,14 +2,19 @@
 
 import contextlib
 import copy
+import itertools
 import json
 from types import SimpleNamespace
 
 from batch_celery.items import BadRecord
 
+_executions = itertools.count(1)
+
 
 def context(partition=None, **params):
-    return SimpleNamespace(params=params, partition=stored(partition or {}), step_name="load")
+    return SimpleNamespace(
+        params=params, partition=stored(partition or {}), step_name="load", execution_id=next(_executions)
+    )
 
 
 def stored(value):

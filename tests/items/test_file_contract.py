@@ -187,10 +187,10 @@ def change_keeping_size_and_time(path):
 
 def test_a_changed_file_is_refused_on_restart_and_between_partitions(tmp_path):
     reader = CsvReader(path := save(tmp_path, csv_text()))
-    checkpoint, plan = checkpoint_after(reader, 3), reader.partitions(context(), 2)
+    checkpoint, plan = checkpoint_after(reader, 21), reader.partitions(context(), 2)
     change_keeping_size_and_time(path)
     for start in ({"checkpoint": checkpoint}, *({"partition": partition} for partition in plan.values())):
-        with pytest.raises(InputError, match=r"in\.csv has changed.*--new"), opened(reader, **start):
+        with pytest.raises(InputError, match=r"in\.csv has changed"), opened(reader, **start):
             pass
 
 

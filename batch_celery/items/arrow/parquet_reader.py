@@ -12,15 +12,17 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.spans import START_OVER
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import find_delivered, numbered, share_read
 from batch_celery.model import fingerprints
-from batch_celery.model.items import BatchReader, Late, Origin
+from batch_celery.model.items import BatchReader, Late, Origin, StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
 
 _BATCH_ROWS = 50_000
+_BATCH_BYTES = 16 << 20
 
 
 class _Span(NamedTuple):
@@ -50,6 +52,13 @@ class ParquetReader(BatchReader):
             spans += [file._replace(start=start, end=end) for start, end in pairwise(bounds)]
         return numbered([{"row_span": list(span)} for span in spans])
 
+    def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
+        name, values, checkpoint, _ = partitions[0]
+        if checkpoint is None:
+            return {} if "row_span" in values else {name: None}  # Its files had no rows.
+        _check_unchanged([_Span(*span) for span in checkpoint["spans"]])
+        return {}
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         if checkpoint is not None:
             self._spans = [_Span(*span) for span in checkpoint["spans"]]
@@ -57,6 +66,7 @@ class ParquetReader(BatchReader):
             self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
         self._spans = follow_path(self._spans, self.path, ctx)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
+        _check_unchanged(self._spans[: self._index + 1])
         self._rest: Any = ()
         self._delivered: list[tuple[str, int, int]] = []
 
@@ -107,12 +117,17 @@ class ParquetReader(BatchReader):
 
     def _read(self, span: _Span) -> Iterator[Any]:
         with self._opened(span.path, span.fingerprint) as (file, content):
-            row = 0
+            row, most = 0, 1
             for group in range(content.num_row_groups):
-                if row + (size := content.metadata.row_group(group).num_rows) <= span.start:
-                    row += size
+                sizes = content.metadata.row_group(group)
+                if row + sizes.num_rows <= span.start:
+                    row += sizes.num_rows
                     continue
-                for batch in content.iter_batches(_BATCH_ROWS, [group], self.columns, use_threads=False):
+                # A value that repeats is stored once, so only the rows that were read show what they take in memory.
+                by_stored_size = _rows_that_fit(sizes.num_rows, sizes.total_byte_size)
+                for batch in content.iter_batches(min(most, by_stored_size), [group], self.columns, use_threads=False):
+                    most = min(16 * most, _rows_that_fit(len(batch), batch.nbytes))
+                    content.reader.set_batch_size(min(most, by_stored_size))
                     file.read(0)  # Raises if the file has changed since it was opened.
                     if len(wanted := batch[max(0, span.start - row) : span.end - row]):
                         yield wanted
@@ -134,3 +149,18 @@ class ParquetReader(BatchReader):
                 yield file, content
             except (pa.ArrowException, OSError) as error:
                 raise InputError(f"{path} is not a whole Parquet file ({error}). Fetch it again.") from error
+
+
+def _rows_that_fit(rows: int, size: int) -> int:
+    """How many rows go into a batch, if `rows` of them take `size` bytes."""
+    return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
+
+
+def _check_unchanged(spans: Sequence[_Span]) -> None:
+    """A finished file may have been archived, so a missing one is left to `_read`."""
+    for span in spans:
+        if os.access(span.path, os.R_OK) and not fingerprints.holds(span.path, [span.fingerprint]):
+            raise InputError(
+                f"{span.path} has changed since this job began to read it, so going on could lose or repeat rows. "
+                f"Put the earlier file back and restart. Or {START_OVER}."
+            )

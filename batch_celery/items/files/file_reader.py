@@ -10,16 +10,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.files.layouts import Block, Faults, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.digests import MOST_MARKS, Digest
+from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end, read_blocks
 from batch_celery.items.files.rereading import Outcome, first_change
+from batch_celery.items.files.restarts import refit_files, refit_partitions
 from batch_celery.items.files.rows import RowType, Shape
-from batch_celery.items.files.spans import Span, framing, survey
+from batch_celery.items.files.spans import START_OVER, Span, check_framing, framing, header_digest, survey
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.mappings import as_rows
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.caching import cached_property
-from batch_celery.model.items import BadRecord, Late, Origin
+from batch_celery.model.items import BadRecord, Late, Origin, StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -83,6 +85,16 @@ class FileReader(BulkReader[Any]):
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
         return numbered([{"file_span": list(span)} for span in self._survey(ctx, grid_size)], "part")
 
+    def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
+        name, values, checkpoint, _ = partitions[0]
+        if "file_span" in values:
+            return refit_partitions(self, ctx, partitions)
+        if checkpoint is None:
+            return {name: None}  # Its files had no rows.
+        spans = [Span(*span) for span in checkpoint["spans"]]
+        checkpoint = refit_files(self, spans, checkpoint["at"], is_completed=True)
+        return {} if checkpoint is None else {name: checkpoint}
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         if checkpoint is not None:
             spans = [Span(*span) for span in checkpoint["spans"]]
@@ -90,7 +102,13 @@ class FileReader(BulkReader[Any]):
             spans = [Span(*ctx.partition["file_span"])]
         else:
             spans = self._survey(ctx, 1)
-        self._spans = spans = follow_path(spans, self.path, ctx)
+        spans = follow_path(spans, self.path, ctx)
+        self._execution = ctx.execution_id
+        # Only a restart takes a changed file. At a takeover, someone may still be writing it.
+        if checkpoint is not None and "file_span" not in ctx.partition and checkpoint.get("by") != self._execution:
+            checkpoint = refit_files(self, spans, checkpoint["at"])
+            spans = [Span(*span) for span in checkpoint["spans"]]
+        self._spans = spans
         self._delivered: list[tuple[_Page, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
         for span in spans[:index]:
@@ -126,11 +144,11 @@ class FileReader(BulkReader[Any]):
     def checkpoint(self) -> Any:
         self._delivered = []
         block = self._page.block
-        if self._next < self._page.count:
-            _, offset, line = self._page.places[self._next]
-        else:
-            offset, line = block.offset + len(block.data), block.line + count_lines(block.data)
-        return {"spans": [list(span) for span in self._spans], "at": [self._index, offset, line]}
+        unread = self._page.places[self._next].offset - block.offset if self._next < self._page.count else None
+        self._note_read(unread)
+        span, read = self._store_digest(MOST_MARKS), self._digest.whole
+        at = [self._index, span.start + read.length, span.line + read.lines]
+        return {"spans": [list(span) for span in self._spans], "at": at, "by": self._execution}
 
     def locate(self, index: int) -> Origin:
         page, place = find_delivered(self._delivered, index)
@@ -177,7 +195,7 @@ class FileReader(BulkReader[Any]):
                 raise InputError(
                     f"{span.path}, line {line}: this row may already be loaded as it read with date_format="
                     f"{span.date_format!r}, decimal={span.decimal!r}, and now it reads otherwise. Restart with the "
-                    "earlier options, or remove what was loaded and launch with --new."
+                    f"earlier options, or {START_OVER}."
                 )
         self._spans = [span._replace(date_format=now.date_format, decimal=now.decimal) for span in self._spans]
 
@@ -195,8 +213,11 @@ class FileReader(BulkReader[Any]):
         total, spans = sum(sizes) or 1, []
         for path, size in zip(paths, sizes, strict=True):
             with closing(TextFile(path, self.encoding)) as file:
-                parts = max(1, round(grid_size * size / total))
-                spans += survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
+                spans += self.survey_file(file, max(1, round(grid_size * size / total)))
+        return spans
+
+    def survey_file(self, file: TextFile, parts: int) -> list[Span]:
+        spans = survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
         return [span._replace(date_format=self.formats.date_format, decimal=self.formats.decimal) for span in spans]
 
     def _blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
@@ -214,13 +235,13 @@ class FileReader(BulkReader[Any]):
             (whole,) = survey(file, layout, parts=1, footer=footer, limit=self.max_record_size)
             if offset <= (end := max(span.start, min(span.end, whole.end))):
                 span = self._spans[index] = span._replace(end=end, footer=footer)
-        if (now, footer) != (span.framing, span.footer):
-            raise InputError(
-                f"This job began to read {span.path} as [{span.framing}, footer={span.footer}] and cannot go on as "
-                f"[{now}, footer={footer}]. Restart with the earlier options, or remove what was loaded and launch "
-                "with --new."
-            )
-        self._index = index
+        check_framing(span, now, footer)
+        digest = Digest(span.digest)
+        if span.digest is None and offset > span.start:  # Version 0.1.0 kept none.
+            for block in self._blocks_of(file, layout, span.start, span.line, offset):
+                digest.add(block.data)
+        self._spans[index] = span._replace(header=span.header or header_digest(file, layout))
+        self._index, self._digest, self._blank = index, digest, b""
         self._blocks = self._blocks_of(file, layout, offset, line, span.end)
         self._load(span.path, layout, Block(b"", offset, line))
 
@@ -229,18 +250,31 @@ class FileReader(BulkReader[Any]):
         self._items: Sequence[Any] = layout.parse(block.data, faults) if block.data else []
         self._faults = sorted(faults.items(), reverse=True)
         self._page = _Page(path, layout, block, len(self._items))
-        self._next = 0
+        self._next = self._noted = 0
+
+    def _note_read(self, stop: int | None = None) -> None:
+        """Add the page to the digest, up to the byte `stop`. Empty lines wait for a record, so that they may change."""
+        if data := self._page.block.data[self._noted : stop]:
+            blank = blank_end(data, self._page.layout)
+            self._digest.add(self._blank + data[: len(data) - len(blank)])
+            self._noted, self._blank = self._noted + len(data), blank
+
+    def _store_digest(self, most_marks: int) -> Span:
+        span = self._spans[self._index] = self._spans[self._index]._replace(digest=self._digest.dump(most_marks))
+        return span
 
     def _turn_page(self) -> bool:
         while self._next == len(self._items):
+            self._note_read()
             if (block := next(self._blocks, None)) is not None:
                 self._load(self._page.path, self._page.layout, block)
             elif self._page.block.offset + len(self._page.block.data) < self._spans[self._index].end:
                 # A generator that raised is finished, and that must not pass for the end of the input.
                 raise InputError(f"Reading {self._page.path} broke off before its end. Restart the job.")
             elif self._index + 1 < len(self._spans):
-                span = self._spans[self._index + 1]
-                self._enter(self._index + 1, span.start, span.line)
+                # Every checkpoint holds the digests of all finished files, so with many files each keeps few marks.
+                self._store_digest(max(1, 8 * MOST_MARKS // len(self._spans)))
+                self._enter(self._index + 1, *self._spans[self._index + 1].position)
             else:
                 return False
         return True

@@ -87,6 +87,15 @@ def count_lines(data: bytes) -> int:
     return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
+def blank_end(data: bytes, layout: Layout) -> bytes:
+    """The empty lines at the end of `data`, unless the format takes them for records."""
+    end = len(data)
+    while end and data[end - 1] in b"\r\n":
+        end -= 1
+    blank = data[end and end + 1 + data.startswith(b"\r\n", end) :]
+    return b"" if blank and layout.extents(blank) else blank
+
+
 def read_blocks(
     file: TextFile, layout: Layout, offset: int, line: int, *, end: int | None, size: int, limit: int
 ) -> Iterator[Block]:

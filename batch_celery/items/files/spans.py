@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import hashlib
 import os
 import re
 from bisect import bisect_left
@@ -11,10 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
 from batch_celery.model import fingerprints
+
+START_OVER = "remove what was loaded and launch with --new, which repeats the whole job"
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
@@ -34,10 +39,34 @@ class Span(NamedTuple):
     footer: int
     date_format: str | None = None
     decimal: str | None = None
+    header: str | None = None
+    """A digest of what stands above the file's records."""
+    digest: str | None = None
+    """A `Digest` of the committed records. None until the span is entered, and in what version 0.1.0 stored."""
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """The offset and the line that follow the committed records."""
+        committed = Digest(self.digest).whole
+        return self.start + committed.length, self.line + committed.lines
 
 
 def framing(file: TextFile, layout: Layout) -> str:
     return f"{file.encoding}, {layout.framing()}"
+
+
+def check_framing(span: Span, now: str, footer: int) -> None:
+    if (now, footer) != (span.framing, span.footer):
+        raise InputError(
+            f"This job began to read {span.path} as [{span.framing}, footer={span.footer}] and cannot go on as "
+            f"[{now}, footer={footer}]. Restart with the earlier options, or {START_OVER}."
+        )
+
+
+def header_digest(file: TextFile, layout: Layout) -> str:
+    """Leaves out the byte order mark, which editors add and drop."""
+    file.seek(0)
+    return hashlib.sha256(file.read(layout.start).removeprefix(codecs.BOM_UTF8)).hexdigest()[:16]
 
 
 def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, limit: int) -> list[Span]:

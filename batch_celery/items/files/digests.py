@@ -1,0 +1,64 @@
+"""A running digest of the committed records of a span, by which a restart finds them again in a mended file.
+
+It is made of CRC-32 and Adler-32. Unlike a hash, these go on from a stored value, and Adler-32 can slide over a file.
+"""
+
+from __future__ import annotations
+
+import zlib
+from typing import NamedTuple
+
+from batch_celery.items.files.layouts import count_lines
+
+MOST_MARKS = 32
+_MODULUS = 65521
+
+
+class Mark(NamedTuple):
+    """The digest of the first `length` bytes of a span."""
+
+    length: int = 0
+    lines: int = 0
+    crc: int = 0
+    adler: int = 1
+    is_open: int = False
+    """The last line has no line end, so `lines` does not count it."""
+
+    def after(self, data: bytes) -> Mark:
+        sums = zlib.crc32(data, self.crc), zlib.adler32(data, self.adler)
+        return Mark(self.length + len(data), self.lines + count_lines(data), *sums, data[-1] not in b"\r\n")
+
+
+class Digest:
+    """The last mark covers everything. The earlier ones only narrow down where a change is."""
+
+    def __init__(self, stored: str | None = None) -> None:
+        self.marks = [Mark(*(int(number, 16) for number in mark.split("."))) for mark in (stored or "").split()]
+
+    @property
+    def whole(self) -> Mark:
+        return self.marks[-1] if self.marks else Mark()
+
+    def add(self, data: bytes) -> None:
+        """Take in whole lines."""
+        if data:
+            self.marks.append(self.whole.after(data))
+            self._thin(MOST_MARKS)
+
+    def dump(self, most_marks: int = MOST_MARKS) -> str:
+        self._thin(most_marks)
+        return " ".join(["{:x}.{:x}.{:x}.{:x}.{:x}".format(*mark) for mark in self.marks])
+
+    def _thin(self, most: int) -> None:
+        """Drop the marks whose neighbours are closest, so that the rest stay evenly spread."""
+        while len(self.marks) > most:
+            lengths = [0, *(mark.length for mark in self.marks)]
+            distances = [after - before for before, after in zip(lengths, lengths[2:], strict=False)]
+            del self.marks[distances.index(min(distances))]
+
+
+def adler_joined(first: int, second: int, second_length: int) -> int:
+    """The Adler-32 of two texts end to end."""
+    carried = (first & 0xFFFF) - 1
+    low, high = (second & 0xFFFF) + carried, (second >> 16) + (first >> 16) + second_length * carried
+    return high % _MODULUS << 16 | low % _MODULUS

@@ -1,0 +1,98 @@
+"""What a restart makes of the checkpoints of a text file's reader, if the file has changed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from batch_celery.errors import InputError
+from batch_celery.items.files.digests import Digest
+from batch_celery.items.files.mending import Part, fit, refuse_change
+from batch_celery.items.files.searching import Search
+from batch_celery.items.files.spans import START_OVER, Span, check_framing, header_digest
+from batch_celery.items.files.text_files import TextFile, follow_path
+from batch_celery.model import fingerprints
+from batch_celery.model.items import StoredPartition
+
+if TYPE_CHECKING:
+    from batch_celery.items.files.file_reader import FileReader
+    from batch_celery.runtime.context import StepContext
+
+
+def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
+    """New checkpoints for those of the partitions of one file that have rows left, or none if it is unchanged."""
+    spans = [
+        Span(*(each.checkpoint["spans"][0] if each.checkpoint else each.values["file_span"])) for each in partitions
+    ]
+    path = partitions[0].values["file_span"][0]
+    if partitions[0].values.get("first_of") == len(partitions):
+        path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
+    if not _has_changed(path, spans):
+        return {}
+    parts = [
+        _part(span, each.checkpoint["at"][1] if each.checkpoint else span.start, is_finished=each.is_completed)
+        for span, each in zip(spans, partitions, strict=True)
+    ]
+    return {
+        each.name: {"spans": [list(part.span)], "at": [0, *part.span.position]}
+        for each, part in zip(partitions, _refit(reader, path, parts), strict=True)
+        if not part.is_finished
+    }
+
+
+def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_completed: bool = False) -> Any:
+    """A new checkpoint for a reader of whole files. None if it had completed and still has nothing to read."""
+    index, offset, _ = at
+    spans, position, has_rows_left = list(spans), list(at), not is_completed
+    # The reader may have entered files without committing anything from them.
+    later_rows = [spans[index].path] if offset > spans[index].start else []
+    for number in reversed(range(len(spans))):
+        span = spans[number]
+        if _has_changed(span.path, [span]):
+            reached = span.end if number < index else offset if number == index else span.start
+            (part,) = _refit(reader, span.path, [_part(span, reached, is_finished=is_completed or number < index)])
+            spans[number] = part.span
+            if not part.is_finished and number < index and later_rows:
+                raise InputError(
+                    f"{span.path} has changed: it has new rows from line {part.span.position[1]} on, and this job "
+                    f"has already committed rows of {later_rows[0]}, which comes after it. Move the new rows to the "
+                    f"end of {spans[-1].path} and restart. Or {START_OVER}."
+                )
+            has_rows_left |= not part.is_finished
+            if number == index or (number < index and not part.is_finished):
+                position = [number, *part.span.position]
+        if number < index and span.digest != "":
+            later_rows.insert(0, span.path)
+    return {"spans": [list(span) for span in spans], "at": position} if has_rows_left else None
+
+
+def _has_changed(path: str, spans: Sequence[Span]) -> bool:
+    """A missing file is left to the reader: if it is finished, it may have been archived."""
+    return os.path.isfile(path) and not fingerprints.holds(path, {span.fingerprint for span in spans})
+
+
+def _part(span: Span, reached: int, *, is_finished: bool) -> Part:
+    if span.digest is None and reached > span.start:
+        raise InputError(
+            f"{span.path} has changed since version 0.1.0 began to read it. That version kept no digest of the rows "
+            f"that it committed, so they cannot be found again. Put the earlier file back and restart. Or {START_OVER}."
+        )
+    return Part(span, Digest(span.digest), is_finished)
+
+
+def _refit(reader: FileReader, path: str, parts: list[Part]) -> list[Part]:
+    with closing(TextFile(path, reader.encoding)) as file:
+        (whole,) = reader.survey_file(file, 1)
+        file.expect(whole.fingerprint)
+        layout = reader.layout(file)
+        header = header_digest(file, layout)
+    for span in (part.span for part in parts if part.digest.marks):
+        if span.header != header:
+            refuse_change(path, f"its header, above line {whole.line}")
+        check_framing(span._replace(path=path), whole.framing, span.footer)
+    with closing(Search(whole, layout, reader.encoding, reader.max_record_size)) as search:
+        fitted = fit(parts, whole, search)
+    now: dict[str, Any] = {"path": path, "fingerprint": whole.fingerprint, "framing": whole.framing, "header": header}
+    return [part._replace(span=part.span._replace(**now, footer=whole.footer)) for part in fitted]
