@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -12,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.digests import MOST_MARKS, Digest
 from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end, read_blocks
-from batch_celery.items.files.rereading import Outcome, first_change
+from batch_celery.items.files.rereading import Outcome, check_formats, outcomes
 from batch_celery.items.files.restarts import refit_files, refit_partitions
 from batch_celery.items.files.rows import RowType, Shape
-from batch_celery.items.files.spans import START_OVER, Span, check_framing, framing, header_digest, survey
+from batch_celery.items.files.spans import Span, check_framing, framing, header_digest, survey
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
-from batch_celery.items.mappings import as_rows
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.caching import cached_property
@@ -169,43 +167,19 @@ class FileReader(BulkReader[Any]):
     def outcomes(self, ctx: StepContext) -> Iterator[Outcome]:
         """Go through the whole input, without `open`: each record's line, with its item or else its error."""
         for span in self._survey(ctx, 1):
-            yield from self._outcomes(span.path, span.end)
-
-    def _outcomes(self, path: str, end: int | None) -> Iterator[Outcome]:
-        with closing(TextFile(path, self.encoding)) as file:
-            layout = self.layout(file)
-            for block in self._blocks_of(file, layout, layout.start, layout.line, end):
-                faults: Faults = {}
-                items = as_rows(layout.parse(block.data, faults))
-                for index, (first, _) in enumerate(layout.extents(block.data)):
-                    yield block.line + first, faults.get(index, items[index])
+            yield from outcomes(self, [span])
 
     def _check_formats(self, offset: int, *, is_shared: bool) -> None:
         """Go on with another `date_format` or `decimal` only if the rows that may be loaded still read the same."""
-        now = self.formats
-        for span, end in zip(self._spans, [*(each.end for each in self._spans[: self._index]), offset], strict=False):
-            # Without a date_format, only dates with one meaning were read.
-            if span.decimal == now.decimal and span.date_format in (None, now.date_format):
-                continue
-            before, after = self._with_formats(Formats(span.date_format, span.decimal)), self._with_formats(now)
-            stop = None if is_shared else end  # Other partitions may have loaded any row.
-            if os.path.exists(span.path) and (
-                line := first_change(before._outcomes(span.path, stop), after._outcomes(span.path, stop))
-            ):
-                raise InputError(
-                    f"{span.path}, line {line}: this row may already be loaded as it read with date_format="
-                    f"{span.date_format!r}, decimal={span.decimal!r}, and now it reads otherwise. Restart with the "
-                    f"earlier options, or {START_OVER}."
-                )
-        self._spans = [span._replace(date_format=now.date_format, decimal=now.decimal) for span in self._spans]
-
-    def _with_formats(self, formats: Formats) -> FileReader:
-        """A copy that gives plain values, since the user's own type may not compare equal to itself."""
-        reader = copy.copy(self)
-        reader.formats, reader.shape = formats, copy.copy(self.shape)
-        if reader.shape is not None:
-            reader.shape.build = None
-        return reader
+        for index, span in enumerate(self._spans[: self._index + 1]):
+            if is_shared and not span.has_formats(self.formats):
+                # The options changed while the step was running, and other partitions may be loading any row.
+                assert self._file is not None
+                (whole,) = self.survey_file(self._file, 1)
+                check_formats(self, [span._replace(start=whole.start, line=whole.line, end=whole.end)])
+            else:
+                check_formats(self, [span if index < self._index else span._replace(end=offset)])
+        self._spans = [span.with_formats(self.formats) for span in self._spans]
 
     def _survey(self, ctx: StepContext, grid_size: int) -> list[Span]:
         paths = own_files(self.path, ctx)
@@ -218,9 +192,9 @@ class FileReader(BulkReader[Any]):
 
     def survey_file(self, file: TextFile, parts: int) -> list[Span]:
         spans = survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
-        return [span._replace(date_format=self.formats.date_format, decimal=self.formats.decimal) for span in spans]
+        return [span.with_formats(self.formats) for span in spans]
 
-    def _blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
+    def blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
         return read_blocks(file, layout, offset, line, end=end, size=self.block_size, limit=self.max_record_size)
 
     def _enter(self, index: int, offset: int, line: int) -> None:
@@ -238,11 +212,11 @@ class FileReader(BulkReader[Any]):
         check_framing(span, now, footer)
         digest = Digest(span.digest)
         if span.digest is None and offset > span.start:  # Version 0.1.0 kept none.
-            for block in self._blocks_of(file, layout, span.start, span.line, offset):
+            for block in self.blocks_of(file, layout, span.start, span.line, offset):
                 digest.add(block.data)
-        self._spans[index] = span._replace(header=span.header or header_digest(file, layout))
+        self._spans[index] = span._replace(header=span.header or header_digest(file, layout), guesses=layout.guesses)
         self._index, self._digest, self._blank = index, digest, b""
-        self._blocks = self._blocks_of(file, layout, offset, line, span.end)
+        self._blocks = self.blocks_of(file, layout, offset, line, span.end)
         self._load(span.path, layout, Block(b"", offset, line))
 
     def _load(self, path: str, layout: Layout, block: Block) -> None:

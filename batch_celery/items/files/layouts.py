@@ -28,6 +28,8 @@ class Layout:
         """The offset after the header."""
         self.line = line
         self.header = header
+        self.guesses: dict[str, str] = {}
+        """The values of options that were taken from the first rows. A key is the option, then any detail."""
         self.sample: Sequence[Sequence[str]] = ()
         """The cells of the first records."""
 

@@ -1,13 +1,77 @@
 """Compares two readings of one file, so that a restart with other options never mixes them."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, TypeAlias
+from __future__ import annotations
+
+import copy
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.layouts import Faults
+from batch_celery.items.files.spans import START_OVER, Span
+from batch_celery.items.files.text_files import TextFile
+from batch_celery.items.mappings import as_rows
+from batch_celery.items.values import Formats
+
+if TYPE_CHECKING:
+    from batch_celery.items.files.file_reader import FileReader
 
 Outcome: TypeAlias = tuple[int, Any]
 """A record's line, with its item or else its error."""
+
+
+def outcomes(reader: FileReader, spans: Sequence[Span]) -> Iterator[Outcome]:
+    """Read the `spans` of one file."""
+    with closing(TextFile(spans[0].path, reader.encoding)) as file:
+        layout = reader.layout(file)
+        for span in spans:
+            for block in reader.blocks_of(file, layout, span.start, span.line, span.end):
+                faults: Faults = {}
+                items = as_rows(layout.parse(block.data, faults))
+                for index, (first, _) in enumerate(layout.extents(block.data)):
+                    yield block.line + first, faults.get(index, items[index])
+
+
+def check_formats(reader: FileReader, committed: Sequence[Span], guesses: Mapping[str, str] | None = None) -> None:
+    """Fail unless the `committed` spans of one file give the same values now as when they were read.
+
+    `guesses` are those of a mended file, whose first rows may no longer show the same spelling.
+    """
+    by_formats = defaultdict(list)
+    for span in committed:
+        for formats in dict.fromkeys(_earlier_formats(span, reader.formats, guesses)):
+            by_formats[formats].append(span)
+    for before, spans in by_formats.items():
+        if os.path.exists(spans[0].path) and (
+            line := first_change(*(outcomes(_with_formats(reader, each), spans) for each in (before, reader.formats)))
+        ):
+            raise InputError(
+                f"{spans[0].path}, line {line}: this row may already be loaded as it read with date_format="
+                f"{before.date_format!r}, decimal={before.decimal!r}, and now it reads otherwise. Restart with those "
+                f"options, or {START_OVER}."
+            )
+
+
+def _earlier_formats(span: Span, now: Formats, guesses: Mapping[str, str] | None) -> Iterator[Formats]:
+    if not span.has_formats(now):
+        yield Formats(span.date_format, span.decimal)
+    for key, value in (span.guesses or {}).items():
+        if guesses is not None and guesses.get(key) != value:
+            option: dict[str, Any] = {key.split()[0]: value}
+            yield replace(Formats(span.date_format, span.decimal), **option)
+
+
+def _with_formats(reader: FileReader, formats: Formats) -> FileReader:
+    """A copy that gives plain values, since the user's own type may not compare equal to itself."""
+    reader = copy.copy(reader)
+    reader.formats, reader.shape = formats, copy.copy(reader.shape)
+    if reader.shape is not None:
+        reader.shape.build = None
+    return reader
 
 
 def first_change(before: Iterator[Outcome], now: Iterator[Outcome]) -> int | None:

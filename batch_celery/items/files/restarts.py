@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.mending import Part, fit, refuse_change
+from batch_celery.items.files.rereading import check_formats
 from batch_celery.items.files.searching import Search
 from batch_celery.items.files.spans import START_OVER, Span, check_framing, header_digest
 from batch_celery.items.files.text_files import TextFile, follow_path
@@ -22,23 +23,31 @@ if TYPE_CHECKING:
 
 
 def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
-    """New checkpoints for those of the partitions of one file that have rows left, or none if it is unchanged."""
-    spans = [
-        Span(*(each.checkpoint["spans"][0] if each.checkpoint else each.values["file_span"])) for each in partitions
-    ]
+    """New checkpoints for the partitions of one file that have rows left. Empty if nothing has changed."""
     path = partitions[0].values["file_span"][0]
+    spans, positions = [], []
+    for _, values, checkpoint, _ in partitions:
+        spans.append(span := Span(*(checkpoint["spans"][0] if checkpoint else values["file_span"])))
+        positions.append(checkpoint["at"][1:] if checkpoint else span.position)
     if partitions[0].values.get("first_of") == len(partitions):
         path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
-    if not _has_changed(path, spans):
+
+    if _has_changed(path, spans):
+        progress = zip(spans, positions, partitions, strict=True)
+        parts = _refit(reader, path, [_part(span, at[0], is_finished=each.is_completed) for span, at, each in progress])
+        return {
+            each.name: {"spans": [list(part.span)], "at": [0, *part.span.position]}
+            for each, part in zip(partitions, parts, strict=True)
+            if not part.is_finished
+        }
+    if all(span.has_formats(reader.formats) for span in spans):
         return {}
-    parts = [
-        _part(span, each.checkpoint["at"][1] if each.checkpoint else span.start, is_finished=each.is_completed)
-        for span, each in zip(spans, partitions, strict=True)
-    ]
+    # Checked here for all partitions at once. Each by itself would have to read the whole file.
+    check_formats(reader, [span._replace(path=path, end=at[0]) for span, at in zip(spans, positions, strict=True)])
     return {
-        each.name: {"spans": [list(part.span)], "at": [0, *part.span.position]}
-        for each, part in zip(partitions, _refit(reader, path, parts), strict=True)
-        if not part.is_finished
+        each.name: {"spans": [list(span.with_formats(reader.formats))], "at": [0, *at]}
+        for each, span, at in zip(partitions, spans, positions, strict=True)
+        if not each.is_completed
     }
 
 
@@ -94,5 +103,10 @@ def _refit(reader: FileReader, path: str, parts: list[Part]) -> list[Part]:
         check_framing(span._replace(path=path), whole.framing, span.footer)
     with closing(Search(whole, layout, reader.encoding, reader.max_record_size)) as search:
         fitted = fit(parts, whole, search)
-    now: dict[str, Any] = {"path": path, "fingerprint": whole.fingerprint, "framing": whole.framing, "header": header}
-    return [part._replace(span=part.span._replace(**now, footer=whole.footer)) for part in fitted]
+    committed = [part.span._replace(path=path, end=part.span.position[0]) for part in fitted if part.digest.marks]
+    check_formats(reader, committed, layout.guesses)
+    now = whole._replace(header=header, guesses=layout.guesses)
+    return [
+        Part(now._replace(start=span.start, line=span.line, end=span.end, digest=span.digest), digest, is_finished)
+        for span, digest, is_finished in fitted
+    ]

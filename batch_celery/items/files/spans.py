@@ -8,7 +8,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Reversible
+from collections.abc import Mapping, Reversible
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
+from batch_celery.items.values import Formats
 from batch_celery.model import fingerprints
 
 START_OVER = "remove what was loaded and launch with --new, which repeats the whole job"
@@ -43,6 +44,14 @@ class Span(NamedTuple):
     """A digest of what stands above the file's records."""
     digest: str | None = None
     """A `Digest` of the committed records. None until the span is entered, and in what version 0.1.0 stored."""
+    guesses: Mapping[str, str] | None = None
+    """The `Layout.guesses` with which the committed records were read."""
+
+    def has_formats(self, formats: Formats) -> bool:
+        return (self.date_format, self.decimal) == (formats.date_format, formats.decimal)
+
+    def with_formats(self, formats: Formats) -> Span:
+        return self._replace(date_format=formats.date_format, decimal=formats.decimal)
 
     @property
     def position(self) -> tuple[int, int]:
