@@ -28,6 +28,11 @@ class Part(NamedTuple):
     def unread(self) -> int:
         return max(0, self.span.end - self.span.start - self.digest.whole.length)
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether the next part begins right where the committed records of this one end."""
+        return self.is_finished and not self.unread and bool(self.digest.marks) and not self.digest.whole.is_open
+
 
 def fit(parts: Sequence[Part], whole: Span, search: Search) -> list[Part]:
     """Move all the `parts` of a file to where they now are. A finished one is unfinished if rows were added to it."""
@@ -58,7 +63,7 @@ def _runs(parts: Sequence[Part]) -> Iterator[list[Part]]:
     """Group the parts whose committed ranges have nothing between them."""
     run: list[Part] = []
     for part in parts:
-        if run and not (run[-1].is_finished and not run[-1].unread and run[-1].digest.marks and part.digest.marks):
+        if run and not (run[-1].is_closed and part.digest.marks):
             yield run
             run = []
         run.append(part)
@@ -110,6 +115,8 @@ def _share_out(parts: list[Part], start: Place, end: int, search: Search) -> lis
     if all(part.is_finished for part in parts) and search.first_record(start, end) is not None:
         parts[-1] = parts[-1]._replace(is_finished=False)
     sizes = [0 if part.is_finished else part.unread for part in parts]
+    if parts[0].digest.whole.is_open:  # The next part must begin after the line end that has been added.
+        sizes[0] += len(b"\r\n")
     last = max((index for index, part in enumerate(parts) if not part.is_finished), default=len(parts) - 1)
     offsets = (min(end, start.offset + size) for size in accumulate(sizes[:last]))
     starts = [start, *search.record_starts(start, offsets)]
