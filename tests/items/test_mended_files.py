@@ -3,15 +3,13 @@
 import gzip
 import hashlib
 from contextlib import closing
-from datetime import date
-from decimal import Decimal
 
 import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 from pyarrow import parquet
 
-from batch_celery import Chunk, Param, Partitioned, Skip
+from batch_celery import Chunk, Param, Partitioned, Skip, Tasklet
 from batch_celery.errors import InputError
 from batch_celery.items import BadRecord, CsvReader, CsvWriter, TableWriter, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
@@ -146,6 +144,20 @@ def test_rows_are_not_added_ahead_of_committed_ones_where_order_counts(sqlite_ba
     db.dispose()
 
 
+def test_a_mended_file_does_not_count_as_replaced_when_a_later_step_restarts(sqlite_batch, tmp_path):
+    def report(ctx):
+        assert reports.pop()
+
+    reports = [True, False]
+    write_rows(path := tmp_path / "in.csv", ids := mended(range(100, 200), {150: ["x"]}))
+    load = Chunk("load", reader=CsvReader(path, ROW), writer=collect(loaded := []), size=10)
+    job = sqlite_batch.job("load", Partitioned(load, grid_size=4), Tasklet("report", report))
+    assert job.run().status == "FAILED"
+    write_rows(path, mended(ids, {"x": [150]}))
+    assert [job.run().status for _ in range(2)] == ["FAILED", "COMPLETED"]
+    assert sorted(loaded) == list(range(100, 200))
+
+
 def test_a_restart_may_name_a_mended_copy(tmp_path):
     write_rows(first := tmp_path / "in.csv", [1, 2, "x", 4])
     write_rows(copy := tmp_path / "copy.csv", [1, 2, 33, 4])
@@ -181,23 +193,6 @@ def test_committed_rows_are_not_looked_for_inside_a_quoted_value(tmp_path):
     path.write_text('id,name\n1,"a\n2,b\n"\n')
     with pytest.raises(InputError, match="has changed in what was line 3"):
         reader.replan(context(), plan)
-
-
-@pytest.mark.parametrize(
-    ("kind", "doubtful", "before", "after", "advice"),
-    [
-        (Decimal, "1.200", "2,5", "2.5", "decimal=','"),
-        (date, "01/02/2024", "13/02/2024", "02/13/2024", "date_format='%d/%m/%Y'"),
-    ],
-)
-def test_a_mend_may_not_change_how_committed_values_are_read(tmp_path, kind, doubtful, before, after, advice):
-    reader = CsvReader(save(tmp_path, f"a;v\nx;{doubtful}\n" + f"x;{before}\n" * 9), {"v": kind}, footer=0)
-    with opened(reader) as running:
-        running.read()
-        checkpoint = running.checkpoint()
-    save(tmp_path, f"a;v\nx;{doubtful}\n" + f"x;{after}\n" * 9)
-    with pytest.raises(InputError, match=f"line 2: .*{advice}"), opened(reader, checkpoint):
-        pass
 
 
 def test_what_version_0_1_0_stored_goes_on_with_an_unchanged_file(tmp_path):

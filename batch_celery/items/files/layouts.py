@@ -30,8 +30,6 @@ class Layout:
         self.header = header
         self.guesses: dict[str, str] = {}
         """The values of options that were taken from the first rows. A key is the option, then any detail."""
-        self.sample: Sequence[Sequence[str]] = ()
-        """The cells of the first records."""
 
     def framing(self) -> str:
         """The settings that decide where records start. Stored offsets hold only as long as these do."""
@@ -48,14 +46,6 @@ class Layout:
     def extents(self, data: bytes) -> list[tuple[int, int]]:
         """For each record that is not blank, the range of lines that it takes."""
         return [(index, index + 1) for index, line in enumerate(data.splitlines()) if line.strip()]
-
-    def cells(self, record: bytes) -> Sequence[str]:
-        """A record's values as text, in a format that can have a totals row."""
-        return ()
-
-    def label(self, record: bytes) -> str:
-        """The first text in a record, which gives a totals row away."""
-        return next(filter(None, map(str.strip, self.cells(record))), "")
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
         """An item for each record that is not blank."""
