@@ -2,17 +2,17 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 from batch_celery.errors import InputError
 from batch_celery.model import codec, fingerprints
-from batch_celery.model.items import StoredPartition, Writer
+from batch_celery.model.items import Reader, StoredPartition, Writer
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
-from batch_celery.repository import composites
+from batch_celery.repository import composites, readings
 from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.context import StepContext
@@ -34,8 +34,10 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
     if isinstance(step.step, Chunk):
         changed = _changed_files(plan)
         for group in _groups(plan, changed):
-            ctx = _context_of(run, group[0].planned)
-            moved |= make_reader(step.step, ctx).replan(ctx, [_as_stored(entry) for entry in group])
+            if all(entry.is_completed for entry in group):
+                moved |= _replan_completed(run, step.step, group, changed)
+            else:
+                moved |= _replan(run, step.step, group)
         _check_order(run, step.step, plan, moved)
         # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
         run.checkpoint.files |= changed
@@ -47,6 +49,32 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
         elif not is_completed:
             left.append(partition)
     return left
+
+
+def _replan(run: Run, step: Chunk, group: list[_Entry]) -> Mapping[str, Any]:
+    ctx = _context_of(run, group[0].planned)
+    reader = make_reader(step, ctx)
+    if type(reader).replan is Reader.replan and all(entry.is_completed for entry in group):
+        raise InputError(f"The input of partition {ctx.partition_name!r} has changed since it completed.")
+    return reader.replan(ctx, [_as_stored(entry) for entry in group])
+
+
+def _replan_completed(run: Run, step: Chunk, group: list[_Entry], changed: Mapping[str, str]) -> Mapping[str, Any]:
+    """No partition needs these files any more, so a change to them can also be accepted."""
+    paths = {path for entry in group for path in entry.saved.files if path in changed}
+    vouched = run.checkpoint.files
+    if all(path in vouched and fingerprints.holds(path, [vouched[path]]) for path in paths):
+        return {}
+    with run.host.repository.read() as connection:
+        if "accepts_changed_files" in readings.position_of(connection, run.unit.root_id):
+            return {}
+    try:
+        return _replan(run, step, group)
+    except InputError as error:
+        raise InputError(
+            f"{error} To keep what was loaded from {min(paths)} and leave its new content unread, run `celery -A APP "
+            f"batch restart {run.unit.root_id} --accept-changed-files`, or restart(accept_changed_files=True)."
+        ) from None
 
 
 def _changed_files(plan: list[_Entry]) -> dict[str, str]:

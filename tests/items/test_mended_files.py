@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from pyarrow import parquet
 
-from batch_celery import Chunk, Param, Partitioned, Skip, Tasklet
+from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
 from batch_celery.errors import InputError
 from batch_celery.items import BadRecord, CsvReader, CsvWriter, TableWriter, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
@@ -151,11 +151,26 @@ def test_a_mended_file_does_not_count_as_replaced_when_a_later_step_restarts(sql
     reports = [True, False]
     write_rows(path := tmp_path / "in.csv", ids := mended(range(100, 200), {150: ["x"]}))
     load = Chunk("load", reader=CsvReader(path, ROW), writer=collect(loaded := []), size=10)
-    job = sqlite_batch.job("load", Partitioned(load, grid_size=4), Tasklet("report", report))
+    job = sqlite_batch.job("load", Flow(Partitioned(load, grid_size=4), Tasklet("report", report)))
     assert job.run().status == "FAILED"
     write_rows(path, mended(ids, {"x": [150]}))
     assert [job.run().status for _ in range(2)] == ["FAILED", "COMPLETED"]
     assert sorted(loaded) == list(range(100, 200))
+
+
+@pytest.mark.parametrize("split", ["self", "one_per_file"])
+def test_a_change_to_a_completed_file_can_be_accepted_once_and_for_all(sqlite_batch, tmp_path, split):
+    (folder := tmp_path / "in").mkdir()
+    write_rows(folder / "a.csv", range(100, 200))
+    write_rows(folder / "b.csv", ["x"])
+    job = define(sqlite_batch, CsvReader(folder / "*", ROW), collect(loaded := []), split)
+    job.run()
+    write_rows(folder / "a.csv", [7])
+    assert "--accept-changed-files" in str((refused := job.run()).error)
+    assert "'x' is not a number" in str(refused.restart(here=True, accept_changed_files=True).error)
+    write_rows(folder / "b.csv", [200])
+    assert job.run().status == "COMPLETED"
+    assert sorted(loaded) == list(range(100, 201))
 
 
 def test_a_restart_may_name_a_mended_copy(tmp_path):

@@ -66,7 +66,7 @@ class ParquetReader(BatchReader):
             self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
         self._spans = follow_path(self._spans, self.path, ctx)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
-        _check_unchanged(self._spans[: self._index + 1])
+        _check_unchanged(self._spans[: self._index])
         self._rest: Any = ()
         self._delivered: list[tuple[str, int, int]] = []
 
@@ -116,6 +116,7 @@ class ParquetReader(BatchReader):
         return spans
 
     def _read(self, span: _Span) -> Iterator[Any]:
+        _check_unchanged([span])
         with self._opened(span.path, span.fingerprint) as (file, content):
             row, most = 0, 1
             for group in range(content.num_row_groups):
