@@ -1,9 +1,7 @@
 """The files that the completed steps of an instance have read."""
 
-import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
 
 import sqlalchemy as sa
 
@@ -13,7 +11,7 @@ from batch_celery.model.position import Position
 from batch_celery.model.status import Status
 from batch_celery.repository.schema import executions, members, units
 from batch_celery.repository.store import Change
-from batch_celery.repository.units import Unit, lineage, partitions_of, steps_of
+from batch_celery.repository.units import steps_of
 
 _COMPLETED = units.c.status == Status.COMPLETED.value
 _BATCH = 500
@@ -64,32 +62,12 @@ def readings_of_members(connection: sa.Connection, pipeline_id: int) -> dict[str
     return _newest(connection, [units.c.instance_id.in_(done)])
 
 
-def readings_of_finished_files(connection: sa.Connection, step: Unit) -> dict[str, Reading]:
-    """The same for an unfinished partitioned step, of the files in its plan that no partition will open again."""
-    plan = partitions_of(step.instance_id, *lineage(connection, step.instance_id, step.step_name, step.visit, step.id))
-    query = sa.select(units.c.partition_name, units.c.status, units.c.partition_values).where(plan)
-    latest = {row.partition_name: row for row in connection.execute(query.order_by(units.c.id))}
-    named: dict[bool, set[str]] = {True: set(), False: set()}
-    for row in latest.values():
-        named[row.status == Status.COMPLETED].update(_texts(codec.loads(row.partition_values or "{}")))
-    finished = named[True] - named[False]
-    return {path: reading for path, reading in _newest(connection, [plan]).items() if path in finished}
-
-
 def accept(change: Change, reading: Reading, fingerprint: str) -> None:
     """Let a file's new content stand for what was read, so that only a further change is refused."""
     query = sa.select(units.c.checkpoint).where(units.c.id == reading.unit_id).with_for_update()
     checkpoint = codec.loads(change.connection.execute(query).scalar_one())
     checkpoint["files"][reading.path] = fingerprint
     change.connection.execute(units.update().filter_by(id=reading.unit_id).values(checkpoint=codec.dumps(checkpoint)))
-
-
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
-    elif isinstance(value, str | PurePath):
-        yield os.path.abspath(value)
 
 
 def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, Reading]:

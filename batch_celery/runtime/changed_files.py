@@ -33,8 +33,6 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
         else:
             ran = readings.steps_run_in(connection, unit.instance_id, record.id)
             found = readings.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
-        if unit.kind == "partitioned":
-            found |= readings.readings_of_finished_files(connection, unit)
         accepts = bool(found) and "accepts_changed_files" in readings.position_of(connection, root_id)
     for reading in found.values():
         if (fingerprint := _fingerprint_if_changed(reading)) is None:

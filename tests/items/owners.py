@@ -17,6 +17,7 @@ class Owner:
     partition: dict = field(default_factory=dict)
     params: dict = field(default_factory=dict)
     superseded: bool = False
+    execution_id: int = 1
     step_name: str = "step"
     step_key: str = "1-step"
     connection: object = None

@@ -119,6 +119,6 @@ def test_the_file_of_a_completed_partition_is_checked_while_a_failed_ones_may_be
     other.write_text(THIRD)
     source.write_text(SECOND)
 
-    assert is_refused(job.run())
+    assert "in.csv has changed in line 3" in job.run().error.message
     source.write_text(FIRST)
     assert job.run().status == "COMPLETED"
