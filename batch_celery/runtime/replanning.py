@@ -29,15 +29,16 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
     """The unfinished partitions of the stored plan, and the completed ones to which rows have been added."""
     with run.host.repository.read() as connection:
         stored = composites.stored_partitions(connection, run.unit)
+        accepts_changes = "accepts_changed_files" in readings.position_of(connection, run.unit.root_id)
     plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
     moved: dict[str, Any] = {}
     if isinstance(step.step, Chunk):
         changed = _changed_files(plan)
         for group in _groups(plan, changed):
-            if all(entry.is_completed for entry in group):
-                moved |= _replan_completed(run, step.step, group, changed)
-            else:
+            if not all(entry.is_completed for entry in group):
                 moved |= _replan(run, step.step, group)
+            elif not accepts_changes:
+                moved |= _replan_completed(run, step.step, group, changed)
         _check_order(run, step.step, plan, moved)
         # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
         run.checkpoint.files |= changed
@@ -51,29 +52,29 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
     return left
 
 
-def _replan(run: Run, step: Chunk, group: list[_Entry]) -> Mapping[str, Any]:
+def _replan(run: Run, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:
     ctx = _context_of(run, group[0].planned)
     reader = make_reader(step, ctx)
-    if type(reader).replan is Reader.replan and all(entry.is_completed for entry in group):
-        raise InputError(f"The input of partition {ctx.partition_name!r} has changed since it completed.")
+    if changed and type(reader).replan is Reader.replan:
+        raise InputError(
+            f"{changed} has changed since partition {ctx.partition_name!r} read it. Put it back and restart."
+        )
     return reader.replan(ctx, [_as_stored(entry) for entry in group])
 
 
-def _replan_completed(run: Run, step: Chunk, group: list[_Entry], changed: Mapping[str, str]) -> Mapping[str, Any]:
-    """No partition needs these files any more, so a change to them can also be accepted."""
-    paths = {path for entry in group for path in entry.saved.files if path in changed}
-    vouched = run.checkpoint.files
-    if all(path in vouched and fingerprints.holds(path, [vouched[path]]) for path in paths):
-        return {}
-    with run.host.repository.read() as connection:
-        if "accepts_changed_files" in readings.position_of(connection, run.unit.root_id):
-            return {}
-    try:
+def _replan_completed(run: Run, step: Chunk, group: list[_Entry], changed: Collection[str]) -> Mapping[str, Any]:
+    """No partition needs these files any more, so the user may also accept a change to them."""
+    if not (paths := sorted({path for entry in group for path in entry.saved.files if path in changed})):
         return _replan(run, step, group)
+    settled = run.checkpoint.files
+    if all(path in settled and fingerprints.holds(path, [settled[path]]) for path in paths):
+        return {}
+    try:
+        return _replan(run, step, group, paths[0])
     except InputError as error:
         raise InputError(
-            f"{error} To keep what was loaded from {min(paths)} and leave its new content unread, run `celery -A APP "
-            f"batch restart {run.unit.root_id} --accept-changed-files`, or restart(accept_changed_files=True)."
+            f"{error} To keep what was loaded and leave the new content unread, run `celery -A APP batch restart "
+            f"{run.unit.root_id} --accept-changed-files`, or restart(accept_changed_files=True)."
         ) from None
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _BATCH_ROWS = 50_000
 _BATCH_BYTES = 16 << 20
+_GROWTH = 16
 
 
 class _Span(NamedTuple):
@@ -118,7 +119,7 @@ class ParquetReader(BatchReader):
     def _read(self, span: _Span) -> Iterator[Any]:
         _check_unchanged([span])
         with self._opened(span.path, span.fingerprint) as (file, content):
-            row, most = 0, 1
+            row, most = 0, _GROWTH
             for group in range(content.num_row_groups):
                 sizes = content.metadata.row_group(group)
                 if row + sizes.num_rows <= span.start:
@@ -127,7 +128,7 @@ class ParquetReader(BatchReader):
                 # A value that repeats is stored once, so only the rows that were read show what they take in memory.
                 by_stored_size = _rows_that_fit(sizes.num_rows, sizes.total_byte_size)
                 for batch in content.iter_batches(min(most, by_stored_size), [group], self.columns, use_threads=False):
-                    most = min(16 * most, _rows_that_fit(len(batch), batch.nbytes))
+                    most = min(_GROWTH * most, _rows_that_fit(len(batch), batch.nbytes))
                     content.reader.set_batch_size(min(most, by_stored_size))
                     file.read(0)  # Raises if the file has changed since it was opened.
                     if len(wanted := batch[max(0, span.start - row) : span.end - row]):
