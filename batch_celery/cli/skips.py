@@ -11,6 +11,7 @@ from batch_celery.cli.output import line, plural
 from batch_celery.cli.session import Exit, Session, command, execution_argument
 from batch_celery.errors import InvalidAction, NotFound
 from batch_celery.model import limits
+from batch_celery.model.formulas import formula_in
 from batch_celery.model.results import SkippedItem
 from batch_celery.model.text import storable, suggest
 
@@ -26,8 +27,11 @@ _SHOWN_CHARACTERS = 300
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write the header and the skipped records to a new file, to be mended and loaded.",
 )
+@click.option(
+    "--verbatim", is_flag=True, help="Export records as they are stored, even if a spreadsheet would run one."
+)
 def skips_command(
-    session: Session, execution_id: int, step: str | None, source: Path | None, export: Path | None
+    session: Session, execution_id: int, step: str | None, source: Path | None, export: Path | None, verbatim: bool
 ) -> Exit:
     """List skipped items with file, line and reason."""
     execution = session.batch.execution(execution_id)
@@ -44,6 +48,8 @@ def skips_command(
         session.out.result([asdict(skip) for skip in skips], _listing(skips))
         return Exit.OK
     whole, others = [skip for skip in skips if _is_whole(skip)], [skip for skip in skips if not _is_whole(skip)]
+    if not verbatim:
+        _check_contents(whole)
     _export(whole, export)
     parts = [line(f"Wrote {plural(len(whole), 'record')} to {export}, in UTF-8.")]
     parts += [line(f"Left out, since its whole record is not stored: {_where(skip)}", "yellow") for skip in others]
@@ -77,6 +83,22 @@ def _listing(skips: Sequence[SkippedItem]) -> Iterator[Text]:
 
 def _is_whole(skip: SkippedItem) -> bool:
     return skip.record is not None and max(len(skip.record), len(skip.header or "")) <= limits.RECORD_CHARACTERS
+
+
+def _check_contents(skips: Sequence[SkippedItem]) -> None:
+    """An apostrophe would disarm a formula, but it would then be loaded as part of the value."""
+    for skip in skips:
+        for part, text in (("header", skip.header or ""), ("record", skip.record or "")):
+            if (formula := formula_in(text, skip.header)) is not None:
+                raise InvalidAction(
+                    f"The {part} of {_where(skip)} has {formula!r:.80}, which a spreadsheet would run as a formula. "
+                    "Export with --verbatim, and mend the file in a text editor."
+                )
+            if "\\x00" in text:
+                raise InvalidAction(
+                    f"The {part} of {_where(skip)} has \\x00, which is how a NUL byte is stored. "
+                    "Export with --verbatim, and check that value before you load the file."
+                )
 
 
 def _export(skips: Sequence[SkippedItem], path: Path) -> None:

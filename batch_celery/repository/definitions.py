@@ -49,7 +49,9 @@ def every(repository: Repository, connection: sa.Connection) -> list[Graph]:
 def of_workers(change: Change, job_name: str, own_id: str, last: sa.Row[Any]) -> str:
     """The definition that the workers will run a restart with. `own_id` is this process's, which may be out of date."""
     query = sa.select(jobs.c.definition_id, jobs.c.registered_at, now()).where(jobs.c.name == job_name)
-    theirs, registered_at, moment = change.connection.execute(query).first() or (own_id, None, None)
+    if (row := change.connection.execute(query).first()) is None:
+        return own_id
+    theirs, registered_at, moment = row
     if theirs == own_id or _has_worker(change.repository, job_name):
         return str(theirs)
     # No worker is up. The next one will have the newer code, as far as the order of events tells which that is.

@@ -26,7 +26,7 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
     graph, root_id = reports.graph(repository, record), record.root_id or record.id
     with repository.read() as connection:
         position = readings.position_of(connection, record.id)
-        if position["lanes"].get(unit.lane, {}).get("handler"):
+        if (lane := position["lanes"].get(unit.lane)) is None or lane["handler"]:
             return
         if "pipeline" in graph:
             found = readings.readings_of_members(connection, unit.instance_id)

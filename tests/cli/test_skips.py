@@ -32,12 +32,32 @@ def test_skips_are_listed_and_their_export_can_be_mended_and_loaded(cli, load):
     assert r'two;"é;\n\x1b[2J"' in listing
     assert [skip["line"] for skip in cli("skips", 1, "--json").json] == [3, 6]
 
-    assert cli("skips", 1, "--export", "bad.csv").code == 0
+    assert cli("skips", 1, "--export", "bad.csv", "--verbatim").code == 0
     mended = Path("bad.csv").read_text(encoding="utf-8").replace("two", "2").replace("four", "4")
     assert mended.startswith("\ufeffid;note\n")
     Path("bad.csv").write_text(mended, encoding="utf-8")
-    assert cli("skips", 1, "--export", "bad.csv").code == 4
+    assert cli("skips", 1, "--export", "bad.csv", "--verbatim").code == 4
     assert sorted(tuple(row.values()) for row in load("bad.csv")) == [(2, "é;\n\x1b[2J"), (4, "=1+1")]
+
+
+@pytest.mark.parametrize("record", [b"x,=1+1", b'x,"@SUM(A1)"', b"-2+3,a", b"x,+A1", b"x,a;=1", b'x,"\t=1"', b"x,\x00"])
+def test_a_formula_or_a_changed_value_is_exported_only_verbatim(cli, load, record):
+    Path("in.csv").write_bytes(b"id,note\n1,a\n" + record + b"\n")
+    load("in.csv")
+
+    result = cli("skips", 1, "--export", "bad.csv")
+
+    assert (result.code, Path("bad.csv").exists()) == (4, False)
+    assert "in.csv:3" in result.err and "--verbatim" in result.err
+
+
+def test_signed_numbers_and_quoted_signs_are_exported_unchanged(cli, load):
+    text = 'id,note\n-1.5,abc\nx,+000123.45\ny,"a, =b"\nz,-\n'
+    Path("in.csv").write_text(text + "1,fine\n")
+    load("in.csv")
+
+    assert cli("skips", 1, "--export", "bad.csv").code == 0
+    assert Path("bad.csv").read_text() == text
 
 
 def test_records_under_different_headers_are_not_mixed(cli, load):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
+import psutil
 import pytest
 
 from batch_celery import Chunk, Partitioned
@@ -126,18 +127,82 @@ def test_output_that_does_not_match_its_checkpoint_is_an_error_until_put_back(be
     assert writer.path.read_bytes() == data
 
 
-def test_partitions_never_share_a_file_or_leave_its_folder(begin, tmp_path):
+@pytest.mark.parametrize("writer", ["jsonl"], indirect=True)
+def test_a_hand_over_copies_only_what_the_last_owner_wrote(begin, writer):
+    wanted = whole(begin, writer, ITEMS * 50)
+    checkpoint, before = None, psutil.Process().io_counters().write_chars
+    for _ in range(50):
+        checkpoint = commit(begin(writer, checkpoint), ITEMS)
+    begin(writer, checkpoint).finish()
+    assert psutil.Process().io_counters().write_chars - before < 3 * len(wanted)
+    assert writer.path.read_bytes() == wanted
+    assert list(writer.path.parent.iterdir()) == [writer.path]
+
+
+def test_frozen_owners_of_any_generation_cannot_harm_the_output(begin, writer):
+    wanted = whole(begin, writer, ITEMS)
+    checkpoint, frozen = None, []
+    for fence, item in enumerate(ITEMS[:-1]):
+        begin(writer, checkpoint)  # It dies before its first commit.
+        frozen.append(Owner(fence=fence).open(writer, checkpoint))  # It never learns that it was replaced.
+        checkpoint = commit(frozen[-1], [item])
+    successor = begin(writer, checkpoint)
+    for owner in frozen:
+        commit(owner, ITEMS)
+        with closing(owner), pytest.raises(StepError):
+            owner.finish()
+    commit(successor, ITEMS[-1:])
+    successor.finish()
+    assert writer.path.read_bytes() == wanted
+    assert list(writer.path.parent.iterdir()) == [writer.path]
+
+
+def test_damage_to_what_an_earlier_owner_wrote_is_never_published(begin, writer):
+    checkpoint = commit(begin(writer, commit(begin(writer), ITEMS[:3])), ITEMS[3:])
+    (head,) = writer.path.parent.glob(".*.head.part")
+    head.write_bytes(head.read_bytes()[::-1])
+    with pytest.raises(StepError, match="or changed"):
+        begin(writer, checkpoint).finish()
+    assert not writer.path.exists()
+
+
+def test_unfinished_output_of_the_first_release_is_resumed(begin, tmp_path):
+    (folder := tmp_path / "out").mkdir()
+    (folder / ".rows.jsonl.7a944493a84fbd92.1048577.0.part").write_bytes(b"1\n2\nnever committed")
+    (folder / ".rows.jsonl.7a944493a84fbd92.1048578.1.part").write_bytes(b"1")
+    writer, checkpoint = JsonLinesWriter(folder / "rows.jsonl"), {"size": 4, "crc": 1776384097}
+    begin(writer, checkpoint)
+    successor = begin(writer, checkpoint)
+    commit(successor, [3])
+    successor.finish()
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == {"rows.jsonl": b"1\n2\n3\n"}
+
+
+def test_partitions_never_share_a_file_or_leave_its_folder(sqlite_batch, tmp_path):
     names = ["1", "a/b", "a%2Fb", "..", "../x", "é" * 90, "é" * 91]
     for pattern in ("by-suffix/out.csv", "by-name/{partition}/out.csv"):
-        for name in names:
-            begin(CsvWriter(tmp_path / pattern), partition_name=name).finish()
+        step = Chunk("export", reader=lambda ctx: [], resume="count", writer=CsvWriter(tmp_path / pattern))
+        sqlite_batch.job(pattern, Partitioned(step, lambda ctx, size: {name: {} for name in names})).run()
         assert len(list((tmp_path / pattern.split("/")[0]).rglob("*.csv"))) == len(names)
     assert (tmp_path / "by-suffix/out-1.csv").exists() and (tmp_path / "by-name/1/out.csv").exists()
 
 
 def test_text_stays_text_in_a_spreadsheet(begin, tmp_path):
-    formulas = ["=1+1", "+49 30", "-1+1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "-1\n"]
-    harmless = ["-12.5", "a=b", "", -3, Decimal("-0.5")]
+    formulas = ["=1+1", "+49 30", "-1+1", "@SUM(A1)", "\t=1", "\r=1", "  =1", "-1\n", "+1e5+A1", "-e5"]
+    harmless = [
+        "-12.5",
+        "+000123.45",
+        "-.5",
+        "+1,234.50",
+        "-1 234,5",
+        "-1.5E-7",
+        " +7 ",
+        "-",
+        "a=b",
+        "",
+        -3,
+        Decimal("-0.5"),
+    ]
     items = [{"=name": value} for value in formulas + harmless]
 
     def cells(**options):

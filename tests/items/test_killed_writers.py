@@ -14,7 +14,7 @@ def test_files_have_the_unbroken_bytes_after_real_kills_and_takeovers(workers, p
         return {"source": str(source), "kills": kills, **paths}
 
     def files(folder):
-        return {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+        return {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir() if path.suffix != ".runs"}
 
     started = workers.start_many(2, "tests.items.export_app", env={"EXPORT_URL": postgres_url}, forked=True)
     with closing(build(postgres_url)) as batch:

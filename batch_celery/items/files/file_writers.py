@@ -6,7 +6,6 @@ import csv
 import enum
 import io
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -16,16 +15,15 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.files.partition_files import Shares, partition_path
+from batch_celery.items.files.output_path import OutputPath
+from batch_celery.items.files.partition_files import partition_path
 from batch_celery.items.files.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
+from batch_celery.model.formulas import is_formula
 from batch_celery.model.items import Late, Writer, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
-
-# A spreadsheet would run these as formulas. A negative number is only a number.
-_FORMULA = re.compile(r"[\t\r]|\s*(?!-[0-9]+([.,][0-9]+)*\Z)[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
 class _FileWriter(Writer[Any]):
@@ -39,12 +37,12 @@ class _FileWriter(Writer[Any]):
         path = partition_path(given, ctx.partition_name)
         if path.suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
             raise StepError(f"{type(self).__name__} does not compress, so it cannot write {path}. Use a later step.")
-        self._file = StagedFile(path, ctx)
-        self._file.resume(*((checkpoint["size"], checkpoint["crc"]) if checkpoint else (0, 0)))
-        self._shares = Shares(given, ctx) if "first_of" in ctx.partition else None
+        self._file, self._output = StagedFile(path, ctx), OutputPath(given, ctx)
+        self._output.check()
+        self._file.open(checkpoint)
 
     def checkpoint(self) -> dict[str, Any]:
-        return {"size": self._file.size, "crc": self._file.crc}
+        return self._file.checkpoint()
 
     def rewind(self, checkpoint: Any) -> None:
         self._file.rewind(checkpoint["size"], checkpoint["crc"])
@@ -53,9 +51,8 @@ class _FileWriter(Writer[Any]):
         self._file.flush()
 
     def finish(self) -> None:
+        self._output.take()
         self._file.publish()
-        if self._shares:
-            self._shares.remove_earlier()
 
     def close(self) -> None:
         if hasattr(self, "_file"):
@@ -106,7 +103,8 @@ class CsvWriter(_FileWriter):
             if checkpoint["layout"] != self._layout or self._columns not in (None, checkpoint["columns"]):
                 raise StepError(
                     f"Step {ctx.step_name!r} began its file with the columns {checkpoint['columns']}, and the "
-                    f"delimiter and encoding {checkpoint['layout']}. Restore those, or launch the job anew."
+                    f"delimiter and encoding {checkpoint['layout']}. Restore those and restart. Or launch a new "
+                    "instance, which repeats all of the work done so far."
                 )
             self._columns = checkpoint["columns"]
         super().open(ctx, checkpoint)
@@ -148,7 +146,7 @@ class CsvWriter(_FileWriter):
         types = set(map(type, values))
         if types <= {int, float, date, NoneType}:
             return values
-        if types == {str} and not (self.escape_formulas and any(map(_FORMULA.match, values))):
+        if types == {str} and not (self.escape_formulas and any(map(is_formula, values))):
             return values
         return list(map(self._cell, values))
 
@@ -164,7 +162,7 @@ class CsvWriter(_FileWriter):
         if isinstance(value, date | time):
             return value.isoformat()
         text = _json(value).decode()[1:-1] if isinstance(value, bytes) else str(value)
-        return f"'{text}" if self.escape_formulas and _FORMULA.match(text) else text
+        return f"'{text}" if self.escape_formulas and is_formula(text) else text
 
 
 def _json(value: Any) -> bytes:

@@ -1,0 +1,224 @@
+"""Keeps the partition files of two runs from mixing under one path.
+
+A hidden `.runs` file lists the runs that have published files there. An execution enters itself before it publishes
+its first. It is refused if a running one needs the same names. If it replaces the files of a failed run, it marks that
+run, which can then never complete.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import string
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from batch_celery.errors import StepError
+from batch_celery.items.files.partition_files import as_pattern, hidden_file, partition_path
+from batch_celery.items.files.staged_file import replace_text
+from batch_celery.items.reading import share_names
+from batch_celery.model.status import Status
+from batch_celery.repository import plans
+from batch_celery.repository.plans import Plan
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+    from batch_celery.runtime.context import StepContext
+
+_LOCK_SECONDS = 30
+
+
+@dataclass
+class _Run:
+    """One step of one instance, as a writer of the path."""
+
+    repository: str
+    instance_id: int
+    step_name: str
+    visit: int
+    job_name: str
+    execution_id: int
+    root_id: int
+    count: int = 0
+    """How many numbered files it writes. Their number varies between runs, so the next run removes them."""
+    prefix: str = ""
+    has_published: bool = False
+    blocked_by: str | None = None
+    """The run for whose sake `execution_id` was refused. Its other partitions are too, even once that run has ended."""
+    replaced_by: str | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.instance_id, self.step_name, self.visit)
+
+    def is_part_of(self, other: _Run) -> bool:
+        """Whether both are steps of one instance, or of a job and its child."""
+        is_related = self.instance_id == other.instance_id or self.root_id == other.root_id
+        return self.repository == other.repository and is_related
+
+    def __str__(self) -> str:
+        return f"execution {self.execution_id} of job {self.job_name!r}"
+
+
+class OutputPath:
+    def __init__(self, path: str | os.PathLike[str], ctx: StepContext) -> None:
+        self._path, self._ctx = Path(path).absolute(), ctx
+        self._list = hidden_file(as_pattern(self._path), ".runs")
+        self._list_of_first_release = hidden_file(self._path, ".partitions")
+
+    def check(self) -> bool:
+        """Raise if this partition may not publish. Returns whether its execution has entered itself already."""
+        if self._ctx.partition_name is None:
+            return False
+        own, _ = self._load()
+        if own.replaced_by is not None:
+            raise StepError(
+                f"Files that step {own.step_name!r} had written to {self._path} have been replaced by "
+                f"{own.replaced_by}, so the rest would mix with that run's. Abandon this execution. A new instance, "
+                "with --new, writes all of the files again and repeats all other work done so far. To keep the output "
+                "of both runs, put a parameter into the path."
+            )
+        if own.execution_id != self._ctx.execution_id:
+            return False
+        if own.blocked_by is not None:
+            raise self._in_use(own.blocked_by)
+        return own.has_published
+
+    def take(self) -> None:
+        """Call this before publishing a file."""
+        # A lone file replaces another whole. It only has to clear away what partitions wrote to the same path.
+        if self._ctx.partition_name is None and not (self._list.exists() or self._list_of_first_release.exists()):
+            return
+        if not self.check():
+            with self._locked():
+                if not self.check():
+                    self._enter()
+
+    def _enter(self) -> None:
+        ctx, (own, others) = self._ctx, self._load()
+        own.execution_id, own.root_id = ctx.execution_id, ctx._unit.root_id
+        is_partition = ctx.partition_name is not None
+        earlier = self._earlier_names(others)
+        # A lone file that merges the partitions' files leaves them in place.
+        if not is_partition and (self._reads(earlier) or any(other.is_part_of(own) for other in others)):
+            return
+        ctx.check_owner()
+        with ctx._repository.read() as connection:
+            if is_partition:
+                name, values = plans.first_partition(connection, own.plan)
+                if "first_of" in values:
+                    own.count, own.prefix = values["first_of"], name.rstrip(string.digits)
+            unfinished = [(other, status) for other in others if (status := _status(connection, other, own))]
+            rivals = (other for other, status in unfinished if status.is_running and _is_rival(connection, other, own))
+            own.blocked_by = next((str(each) for each in rivals if _overlaps(connection, each, own)), None)
+            if own.blocked_by is not None:
+                self._save([*others, own])
+                raise self._in_use(own.blocked_by)
+            stale = self._stale_names(connection, own, earlier)
+            for other, _ in unfinished:
+                if _overlaps(connection, other, own, Status.COMPLETED):
+                    other.replaced_by = str(own)
+        if stale:
+            # The marks go first, and the list forgets a file only once it is gone.
+            self._save([*others, *([own] if own.has_published else [])])
+            for name in stale:
+                partition_path(self._path, name).unlink(missing_ok=True)
+        self._list_of_first_release.unlink(missing_ok=True)
+        for other in others:
+            other.count = 0
+        own.has_published = True
+        self._save([*(other for other, _ in unfinished), *([own] if is_partition else [])])
+
+    def _reads(self, names: set[str]) -> bool:
+        """Whether the file of one of these partitions is this step's own input."""
+        return any(
+            os.path.abspath(partition_path(self._path, name)) in self._ctx._run.checkpoint.files for name in names
+        )
+
+    def _stale_names(self, connection: Connection, own: _Run, earlier: set[str]) -> set[str]:
+        """The numbered files to remove. Even those that we will replace go, so that a failure leaves no mixture."""
+        if not earlier:
+            return earlier
+        has_begun = own.has_published or plans.names(connection, own.plan, Status.COMPLETED)
+        if not own.count or has_begun or self._reads(earlier):
+            return earlier - plans.names(connection, own.plan)
+        return earlier
+
+    def _earlier_names(self, others: list[_Run]) -> set[str]:
+        names = {name for other in others if other.has_published for name in share_names(other.count, other.prefix)}
+        with suppress(FileNotFoundError):
+            names.update(json.loads(self._list_of_first_release.read_text()))
+        return names
+
+    def _in_use(self, by: str) -> StepError:
+        return StepError(
+            f"{self._path} is in use by {by}, and the files of the two runs would mix. Restart this one once that has "
+            "ended, which replaces its files. To keep both, put a parameter into the path."
+        )
+
+    def _load(self) -> tuple[_Run, list[_Run]]:
+        """This step's entry, and the others."""
+        unit, runs = self._ctx._unit, []
+        own = _Run(self._ctx._repository.id, unit.instance_id, unit.step_name, unit.visit, unit.job_name, 0, 0)
+        with suppress(FileNotFoundError):
+            runs = [_Run(**each) for each in json.loads(self._list.read_text())]
+        own = next((run for run in runs if (run.repository, run.plan) == (own.repository, own.plan)), own)
+        return own, [run for run in runs if run is not own]
+
+    def _save(self, runs: list[_Run]) -> None:
+        if runs:
+            replace_text(self._list, json.dumps(list(map(asdict, runs))))
+        else:
+            self._list.unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        path, deadline = self._list.with_suffix(".lock"), time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with path.open("a") as file:
+                if _lock(file.fileno(), path):
+                    try:
+                        yield
+                    finally:
+                        path.unlink(missing_ok=True)
+                    return
+            time.sleep(0.01)
+        raise StepError(f"A process has held {path} for {_LOCK_SECONDS} s. It may be frozen. End it, and restart.")
+
+
+def _lock(descriptor: int, path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the file that we opened.
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
+
+
+def _status(connection: Connection, other: _Run, own: _Run) -> Status | None:
+    """How a run stands, or None if it can never write again."""
+    if other.repository != own.repository:
+        # There is nobody to ask. Taken for failed, it is marked, and fails if it goes on.
+        return Status.FAILED
+    status = plans.latest_status(connection, other.plan)
+    return None if status in (Status.COMPLETED, Status.ABANDONED) else status
+
+
+def _is_rival(connection: Connection, other: _Run, own: _Run) -> bool:
+    """A running job's later steps may need its files. Only its own flow may replace them, once their step has ended."""
+    return not other.is_part_of(own) or plans.is_running(connection, other.plan)
+
+
+def _overlaps(connection: Connection, other: _Run, own: _Run, status: Status | None = None) -> bool:
+    """Whether our run replaces or removes files of the other's partitions, or of those with this status."""
+    if not other.has_published or other.replaced_by is not None:
+        return False
+    if other.repository != own.repository:
+        return True
+    theirs = plans.names(connection, other.plan, status)
+    return bool(theirs if other.count else theirs & plans.names(connection, own.plan))

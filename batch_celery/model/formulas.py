@@ -1,0 +1,22 @@
+"""Recognising text that a spreadsheet would run as a formula."""
+
+import re
+
+_NUMBER = r"(?:[0-9]+(?:[.,][0-9]+|[ '\xa0\u202f][0-9]{3})*[.,]?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?%?"
+# A sign, alone or before a number, is no formula.
+_FORMULA = re.compile(rf"[\t\r]|\s*(?![-+](?:{_NUMBER})? *\Z)[-=+@\uff0d\uff1d\uff0b\uff20]")
+_SEPARATORS = ",;\t|"
+
+is_formula = _FORMULA.match
+
+
+def formula_in(record: str, header: str | None) -> str | None:
+    """The first formula in a record's raw text. A spreadsheet may split it by another separator than the file's."""
+    own = max(_SEPARATORS, key=(header or record).count)
+    for separator in _SEPARATORS:
+        for quoted, rest in re.findall(rf'(?:"((?:[^"]|"")*+)"?)?([^{separator}\r\n]*)', record):
+            cell = f"{quoted}{rest}".lstrip("\t\r")
+            # Split by the wrong separator, `-5,abc` is one cell. It still begins with no more than a number.
+            if is_formula(cell) and (separator == own or is_formula(cell.partition(own)[0].rstrip('"'))):
+                return cell
+    return None
