@@ -128,6 +128,8 @@ def _postgresql_class(state: str, function: str) -> type[DBAPIError] | None:
     # A row security policy rejects a row with the SQLSTATE of a missing privilege.
     if state.startswith(_POSTGRESQL_RULES) or is_raised or function == "ExecWithCheckOptions":
         return IntegrityError
+    if function == "prssyntaxerror":  # A malformed tsvector has the SQLSTATE of malformed SQL.
+        return DataError
     # A value past a limit, such as an index row's size. Running out of transaction ids has the same SQLSTATE.
     return DataError if state == "54000" and not function.startswith("GetNew") else None
 

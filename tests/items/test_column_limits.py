@@ -58,6 +58,26 @@ def test_a_domain_is_its_base_type_with_its_length_scale_and_zone(db, options):
     assert stored == [(Decimal("1.5"), "abc", ["a"], moment, {"a": 1}, ["b"])]
 
 
+@on_postgres
+@pytest.mark.parametrize("copy", [True, False])
+def test_arrays_money_and_bits_are_read_like_other_columns(db, copy):
+    execute(db, "CREATE TABLE t (days date[], counts int[], price money, flags bit(3), hundreds numeric(5, -2))")
+    for unfit in [{"counts": [[1], [1.5]]}, {"price": "1,0055"}, {"flags": "10101"}, {"hundreds": "1250"}]:
+        with pytest.raises(UnfitValue, match=f"Column '{next(iter(unfit))}'") as caught:
+            write(db, TableWriter("t", copy=copy, decimal=","), [dict.fromkeys(unfit), unfit])
+        assert caught.value.index == 1
+    item = {"days": '["01/02/2026", null]', "counts": [["1"], [2]], "price": "1,50", "flags": "101", "hundreds": "1200"}
+    write(db, TableWriter("t", copy=copy, decimal=",", date_format="%d/%m/%Y"), [item, item | {"price": "$1.50"}])
+    assert query(db, "SELECT t::text FROM t") == [('("{2026-02-01,NULL}","{{1},{2}}",$1.50,101,1200)',)] * 2
+
+
+@on_mysql
+def test_text_is_not_stored_as_the_bits_of_its_characters(db):
+    execute(db, "CREATE TABLE t (flags bit(8))")
+    with pytest.raises(UnfitValue, match="Give an int"):
+        write(db, TableWriter("t"), [{"flags": "5"}])
+
+
 @on_servers
 def test_the_real_columns_scale_counts_and_not_the_declared_one(db):
     execute(db, "CREATE TABLE t (amount numeric(10))")

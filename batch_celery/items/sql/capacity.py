@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
 
 from batch_celery.repository.columns import MYSQL
 from batch_celery.repository.rejections import DataError
@@ -33,38 +34,32 @@ class UnfitValue(DataError):
         return type(self), (str(self), self.index)
 
 
-def check_length(texts: Sequence[Any], length: int, dialect: str) -> None:
-    """SQLite keeps a text that is too long, and MySQL cuts tabs and line ends off it. SQL allows excess spaces."""
+def check_length(texts: Sequence[Any], length: int, *, any_excess: bool) -> None:
+    """SQLite keeps a text that is too long, and the cast of an array clips it. MySQL clips only tabs and line ends.
+
+    Standard SQL allows excess spaces.
+    """
     if max(map(len, filter(None, texts)), default=0) > length:
         for index, text in enumerate(texts):
             excess = text and text[length:].strip(" ")
-            if excess and (dialect == "sqlite" or excess.isspace()):
-                raise _too_long(text, length, index)
+            if excess and (any_excess or excess.isspace()):
+                problem = f"{text!r:.60} has {len(text)} characters, which is too long for {length}"
+                raise UnfitValue(f"{problem}. Shorten it in the processor, or widen the column", index)
 
 
-def check_element_lengths(arrays: Sequence[Any], length: int) -> None:
-    """INSERT casts an array to the column's type, and a cast clips each text."""
-    for index, array in enumerate(arrays):
-        for text in _elements(array):
-            if isinstance(text, str) and len(text.rstrip(" ")) > length:
-                raise _too_long(text, length, index)
-
-
-def _elements(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for each in value:
-            yield from _elements(each)
-    else:
-        yield value
-
-
-def _too_long(text: str, length: int, index: int) -> UnfitValue:
-    problem = f"{text!r:.60} has {len(text)} characters, which is too long for {length}"
-    return UnfitValue(f"{problem}. Shorten it in the processor, or widen the column", index)
+def check_bits(values: Sequence[Any], sql_type: Any) -> None:
+    """MySQL stores the character codes of text. PostgreSQL's cast clips or pads it."""
+    for index, value in enumerate(values):
+        if not isinstance(value, str):
+            continue
+        if isinstance(sql_type, mysql.BIT):
+            raise UnfitValue(f"it holds bits, and {value!r:.60} is text. Give an int", index)
+        if sql_type.length and (len(value) > sql_type.length if sql_type.varying else len(value) != sql_type.length):
+            raise UnfitValue(f"{value!r:.60} has {len(value)} bits, and the column has {sql_type.length}", index)
 
 
 def check_places(number: Decimal, scale: int, index: int = 0) -> None:
-    if number.is_finite() and 10**scale % number.as_integer_ratio()[1]:
+    if number.is_finite() and HALF_UP.scaleb(number, scale).as_integer_ratio()[1] != 1:
         problem = f"{number} has more than the column's {scale} decimal places"
         raise UnfitValue(f"{problem}. Round it in the processor, or give the column more", index)
 

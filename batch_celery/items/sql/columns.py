@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-import json
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
@@ -17,12 +17,13 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.types import TypeEngine
+from sqlalchemy.dialects import mysql, postgresql
 
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.numbers import ambiguous, could_be_grouped
 from batch_celery.items.sql import capacity
 from batch_celery.items.sql.capacity import UnfitValue as UnfitValue
+from batch_celery.items.sql.kinds import as_text, kind_of, parse_json
 from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
 from batch_celery.repository.rejections import CONVERSION_ERRORS
 
@@ -38,26 +39,11 @@ class Values(NamedTuple):
         return cls(values, set(map(type, values)))
 
 
-# The first match counts: an Enum is also a String.
-_KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
-    (sa.Enum, enum.Enum),
-    (sa.String, str),
-    (sa.Boolean, bool),
-    (sa.Integer, int),
-    (sa.Float, float),
-    (sa.Numeric, Decimal),
-    (sa.DateTime, datetime),
-    (sa.Date, date),
-    (sa.Time, time),
-    (sa.Uuid, UUID),
-    (sa.JSON, dict),
-    (sa.ARRAY, list),
-]
-
 # MySQL reads what is given for a TIMESTAMP in the session's zone. Winter and summer are both tried.
 _SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
 _KEEPS_ZERO = "SELECT FIND_IN_SET('NO_AUTO_VALUE_ON_ZERO', @@sql_mode)"
 _THREE_PLACES = Decimal("0.001")
+_BARE_AMOUNT = re.compile(r"[-+\d.,\s]*")
 
 
 class TargetColumn:
@@ -66,7 +52,15 @@ class TargetColumn:
     `stored` is its type in the database. The size and zone of that count, whatever a declared `Table` says.
     """
 
-    def __init__(self, column: sa.Column[Any], stored: Any, connection: sa.Connection, formats: Formats) -> None:
+    def __init__(
+        self,
+        column: sa.Column[Any],
+        stored: Any,
+        connection: sa.Connection,
+        formats: Formats,
+        *,
+        is_element: bool = False,
+    ) -> None:
         self.column = column
         self.is_key = False
         """An upsert goes by this column, so rounding could make two keys equal."""
@@ -78,10 +72,10 @@ class TargetColumn:
         self.type: Any = column.type.dialect_impl(dialect) if self.custom else column.type
         while hasattr(self.type, "data_type") or (self.custom and isinstance(self.type, sa.TypeDecorator)):
             self.type = self.type.impl_instance if isinstance(self.type, sa.TypeDecorator) else self.type.data_type
-        self.kind = _kind(self.type)
+        self.kind = kind_of(self.type)
         if self.kind is date and self._processor and not self.custom:
             self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
-        self._stored = stored = stored if _kind(stored) is self.kind else self.type
+        self._stored = stored = stored if stored is not None and kind_of(stored) is self.kind else self.type
         self.scale: int | None = getattr(stored, "scale", None)
         if self.kind is Decimal and self.scale is None:
             self.scale = self.type.scale if stored.precision is None else 0
@@ -94,6 +88,13 @@ class TargetColumn:
         self._takes_utc = not zoned or connection.exec_driver_sql(_SESSION_IS_UTC).scalar()
         if self.kind is not None and self.kind in TYPES:
             self._parse, self._parse_all = parser(self.kind, formats), column_parser(self.kind, formats)
+        self._is_element = is_element
+        # PostgreSQL would read the text in an array or an amount of money by its own rules, and round it.
+        self._part: TargetColumn | None = None
+        part = sa.Numeric(scale=2) if isinstance(stored, postgresql.MONEY) else getattr(stored, "item_type", None)
+        if not self.custom and kind_of(part) in TYPES:
+            named_alike = sa.Table(column.table.name, sa.MetaData(), sa.Column(column.name, part)).c[0]
+            self._part = TargetColumn(named_alike, part, connection, formats, is_element=True)
 
     def convert(self, values: Sequence[Any]) -> Values:
         """Return the values as the column's SQLAlchemy type takes them, or raise `UnfitValue`."""
@@ -101,17 +102,37 @@ class TargetColumn:
         if self._replaces_zero and 0 in fitted.values:
             problem = "MySQL would replace 0 with a generated id. Add NO_AUTO_VALUE_ON_ZERO to its sql_mode"
             raise self._unfit(problem, fitted.values.index(0))
+        if self._part is not None:
+            return self._convert_parts(fitted.values, self._part)
         try:
             return fitted if self.custom else Values(self._within_capacity(fitted.values, values), fitted.types)
         except UnfitValue as error:
             raise self._unfit(str(error), error.index) from None
 
+    def _convert_parts(self, values: Sequence[Any], part: TargetColumn) -> Values:
+        def convert(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                is_nested = any(isinstance(each, list | tuple) for each in value)
+                return list(map(convert, value) if is_nested else part.convert(value).values)
+            # Text with a currency sign is in the server's own format.
+            return (
+                part.convert([value]).values[0] if isinstance(value, str) and _BARE_AMOUNT.fullmatch(value) else value
+            )
+
+        converted: list[Any] = []
+        try:
+            converted.extend(map(convert, values))
+        except UnfitValue as error:
+            error.index = len(converted)
+            raise
+        return Values.of(converted)
+
     def _within_capacity(self, values: Sequence[Any], originals: Sequence[Any]) -> Sequence[Any]:
         stored = self._stored
-        if self.kind is str and stored.length and not self._postgres:
-            capacity.check_length(values, stored.length, self._dialect)
-        elif self.kind is list and getattr(stored.item_type, "length", None):
-            capacity.check_element_lengths(values, stored.item_type.length)
+        if self.kind is str and stored.length and (self._is_element or not self._postgres):
+            capacity.check_length(values, stored.length, any_excess=not self._mysql)
+        elif isinstance(stored, postgresql.BIT | mysql.BIT):
+            capacity.check_bits(values, stored)
         elif self.kind is float:
             capacity.check_float_digits(values, originals, capacity.is_single(stored, self._dialect))
         elif self.fraction_digits < 6:
@@ -188,11 +209,11 @@ class TargetColumn:
         if isinstance(value, enum.Enum):
             value = value.value
         if self.kind is str:
-            return _text(value, self.type.length)
+            return as_text(value, self.type.length)
         if isinstance(value, str):
             if not value.strip():
                 return None
-            value = _json(value) if self.kind in (dict, list) else self._parse(value)
+            value = parse_json(value) if self.kind in (dict, list) else self._parse(value)
             if self.kind is Decimal:
                 self._check_scale([value])
         if self.kind is dict:
@@ -263,38 +284,3 @@ class TargetColumn:
         for number in numbers:
             if factor % number.as_integer_ratio()[1]:
                 capacity.check_places(number, scale)
-
-
-def _kind(sql_type: Any) -> type | None:
-    if type(sql_type).__name__ == "TINYINT" and sql_type.display_width == 1:
-        return bool
-    if type(sql_type).__name__ == "SET":
-        return None
-    return next((kind for base, kind in _KINDS if isinstance(sql_type, base)), None)
-
-
-def _text(value: Any, length: int | None) -> str:
-    if isinstance(value, UUID) and length == 32:
-        return value.hex  # How SQLAlchemy stores a Uuid where the database has no such type.
-    if isinstance(value, bool | dict | list):
-        with suppress(TypeError):
-            return json.dumps(value, ensure_ascii=False)  # MariaDB's JSON is a text column.
-    elif isinstance(value, str | Real | date | time | UUID):
-        return str(value)
-    elif isinstance(value, Decimal):
-        return format(value, "f")
-    raise ValueError(f"the {type(value).__name__} {value!r:.60} is not text")
-
-
-def _float(text: str) -> float:
-    number = Decimal(text)
-    if len(number.normalize(capacity.HALF_UP).as_tuple().digits) > 17 or not math.isfinite(number):
-        raise ValueError(f"the JSON number {text:.60} would lose digits as a float. Write it in quotes")
-    return float(text)
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text, parse_float=_float)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{text!r:.60} is not JSON ({error}). Give a JSON string as json.dumps(text)") from None
