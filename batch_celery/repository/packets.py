@@ -7,6 +7,8 @@ and would send the same row again.
 from functools import cache
 from typing import Any
 
+import sqlalchemy as sa
+
 _PACKET_TOO_LARGE = 1153
 _HEADER = 2  # The command's byte, and the packet must be smaller than the limit.
 _MOST_BYTES_PER_CHARACTER = 4
@@ -17,6 +19,13 @@ def limit_statements(raw: Any) -> None:
     with raw.cursor() as cursor:
         cursor.execute("SELECT @@max_allowed_packet")
         raw.cursorclass = _limited(raw.cursorclass, cursor.fetchone()[0])
+
+
+def fit_inserts(connection: sa.Connection, row_bytes: int) -> None:
+    """SQLAlchemy puts 1,000 rows into an INSERT that returns their ids. Take fewer if they are large."""
+    raw: Any = connection.connection.dbapi_connection
+    rows = raw.cursorclass.max_stmt_length // (row_bytes * _MOST_BYTES_PER_CHARACTER)
+    connection.execution_options(insertmanyvalues_page_size=max(1, min(rows, 1000)))
 
 
 @cache

@@ -11,6 +11,8 @@ from sqlalchemy.orm import Session
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.sequences import Sequences
 from batch_celery.items.sql.storage_engines import require_rollback
+from batch_celery.repository.packets import fit_inserts
+from batch_celery.runtime.pacing import weigh
 
 
 class OrmTables:
@@ -47,6 +49,8 @@ class OrmTables:
                 if isinstance(table, sa.Table) and table not in self._sequences:
                     require_rollback(connection, table)
                     self._sequences[table] = Sequences(connection, table)
+        if new and connection.dialect.driver == "pymysql":
+            fit_inserts(connection, max(map(weigh, new)))
         # One flush may insert objects with ids and then objects without, so the sequences are moved first.
         for table, ids in self._explicit_ids(new).items():
             self._sequences[table].advance(connection, ids)
