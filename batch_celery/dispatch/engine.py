@@ -74,6 +74,8 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def create(self, worker: Any) -> None:
         engine = self.engine
+        for job in engine.jobs.values():
+            _ = job.graph  # A job that cannot be finished stops the worker here, and not its heartbeat later.
         spawns = internals.spawns(worker)
         # Before the pool starts, so that its processes share this memory.
         engine.vitals = Vitals.for_spawned_pool() if spawns else Vitals()

@@ -12,6 +12,7 @@ from typing import Any
 from celery import Celery
 
 from batch_celery.dispatch import broker, config, messages, routing
+from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 from batch_celery.repository.units import Offer
@@ -34,9 +35,8 @@ class Publisher:
         self._producer: Any = None
 
     def publish(self, repository_id: str, offers: Sequence[Offer]) -> None:
-        ranked = any("priority" in step for job in self.jobs.values() for step in job.graph["steps"].values())
         for offer in offers:
-            self._send(partial(self._send_task, repository_id, offer, ranked))
+            self._send(partial(self._send_task, repository_id, offer))
 
     def announce(self, hostname: str, ended_id: str, summary: dict[str, Any], headers: dict[str, Any]) -> None:
         """Tell monitors that one task of a streak has succeeded and the next has started, in one message."""
@@ -59,17 +59,23 @@ class Publisher:
                 self._producer.connection.collect()
             self._producer = None
 
-    def _send_task(self, repository_id: str, offer: Offer, ranked: bool, producer: Any) -> None:
+    @cached_property
+    def _has_priorities(self) -> bool:
+        return any("priority" in step for job in self.jobs.values() for step in job.graph["steps"].values())
+
+    def _send_task(self, repository_id: str, offer: Offer, producer: Any) -> None:
         options = {name: value for name in _LIMITS if (value := getattr(offer, name))}
-        if offer.queue is not None:
-            # Straight to the queue, even if task_routes name an exchange.
-            options |= {"queue": offer.queue, "exchange": "", "routing_key": offer.queue}
+        arguments = messages.pointer(repository_id, offer)
+        queue = offer.queue or routing.queue_of(self.app, self.app.amqp.router.route({}, messages.SENT_TASK, arguments))
+        if queue is not None:
+            # Straight to the queue. An exchange in task_routes would override it, and may not have been declared.
+            options |= {"queue": queue, "exchange": "", "routing_key": queue}
         # Where no step has a priority, steps keep their place among the app's own tasks.
-        if ranked or offer.priority:
+        if offer.priority or self._has_priorities:
             options["priority"] = routing.convert_priority(producer.connection, offer.priority)
         self.app.send_task(
             messages.SENT_TASK,
-            messages.pointer(repository_id, offer),
+            arguments,
             producer=producer,
             serializer=config.serializer(self.app),
             retry=False,
