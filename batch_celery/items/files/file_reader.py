@@ -14,7 +14,16 @@ from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blan
 from batch_celery.items.files.rereading import Outcome, check_formats, outcomes
 from batch_celery.items.files.restarts import refit_files, refit_partitions
 from batch_celery.items.files.rows import RowType, Shape
-from batch_celery.items.files.spans import Span, check_framing, framing, header_digest, survey
+from batch_celery.items.files.spans import (
+    Span,
+    check_framing,
+    framing,
+    from_checkpoint,
+    header_digest,
+    survey,
+    to_checkpoint,
+    to_plan,
+)
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
@@ -81,7 +90,7 @@ class FileReader(BulkReader[Any]):
         raise NotImplementedError
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
-        return numbered([{"file_span": list(span)} for span in self._survey(ctx, grid_size)], "part")
+        return numbered([{"file_span": to_plan(span)} for span in self._survey(ctx, grid_size)], "part")
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
         name, values, checkpoint, _ = partitions[0]
@@ -89,13 +98,13 @@ class FileReader(BulkReader[Any]):
             return refit_partitions(self, ctx, partitions)
         if checkpoint is None:
             return {name: None}  # Its files had no rows.
-        spans = [Span(*span) for span in checkpoint["spans"]]
+        spans = from_checkpoint(checkpoint)
         checkpoint = refit_files(self, spans, checkpoint["at"], is_completed=True)
         return {} if checkpoint is None else {name: checkpoint}
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         if checkpoint is not None:
-            spans = [Span(*span) for span in checkpoint["spans"]]
+            spans = from_checkpoint(checkpoint)
         elif "file_span" in ctx.partition:
             spans = [Span(*ctx.partition["file_span"])]
         else:
@@ -105,7 +114,7 @@ class FileReader(BulkReader[Any]):
         # Only a restart takes a changed file. At a takeover, someone may still be writing it.
         if checkpoint is not None and "file_span" not in ctx.partition and checkpoint.get("by") != self._execution:
             checkpoint = refit_files(self, spans, checkpoint["at"])
-            spans = [Span(*span) for span in checkpoint["spans"]]
+            spans = from_checkpoint(checkpoint)
         self._spans = spans
         self._delivered: list[tuple[_Page, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
@@ -146,7 +155,7 @@ class FileReader(BulkReader[Any]):
         self._note_read(unread)
         span, read = self._store_digest(MOST_MARKS), self._digest.whole
         at = [self._index, span.start + read.length, span.line + read.lines]
-        return {"spans": [list(span) for span in self._spans], "at": at, "by": self._execution}
+        return to_checkpoint(self._spans, at) | {"by": self._execution}
 
     def locate(self, index: int) -> Origin:
         page, place = find_delivered(self._delivered, index)

@@ -12,7 +12,14 @@ from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.mending import Part, fit, refuse_change
 from batch_celery.items.files.rereading import check_formats
 from batch_celery.items.files.searching import Search
-from batch_celery.items.files.spans import START_OVER, Span, check_framing, header_digest
+from batch_celery.items.files.spans import (
+    START_OVER,
+    Span,
+    check_framing,
+    from_checkpoint,
+    header_digest,
+    to_checkpoint,
+)
 from batch_celery.items.files.text_files import TextFile, follow_path
 from batch_celery.model import fingerprints
 from batch_celery.model.items import StoredPartition
@@ -27,7 +34,7 @@ def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[
     path = partitions[0].values["file_span"][0]
     spans, positions = [], []
     for _, values, checkpoint, _ in partitions:
-        spans.append(span := Span(*(checkpoint["spans"][0] if checkpoint else values["file_span"])))
+        spans.append(span := from_checkpoint(checkpoint)[0] if checkpoint else Span(*values["file_span"]))
         positions.append(checkpoint["at"][1:] if checkpoint else span.position)
     if partitions[0].values.get("first_of") == len(partitions):
         path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
@@ -36,7 +43,7 @@ def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[
         progress = zip(spans, positions, partitions, strict=True)
         parts = _refit(reader, path, [_part(span, at[0], is_finished=each.is_completed) for span, at, each in progress])
         return {
-            each.name: {"spans": [list(part.span)], "at": [0, *part.span.position]}
+            each.name: to_checkpoint([part.span], [0, *part.span.position])
             for each, part in zip(partitions, parts, strict=True)
             if not part.is_finished
         }
@@ -45,7 +52,7 @@ def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[
     # Checked here for all partitions at once. Each by itself would have to read the whole file.
     check_formats(reader, [span._replace(path=path, end=at[0]) for span, at in zip(spans, positions, strict=True)])
     return {
-        each.name: {"spans": [list(span.with_formats(reader.formats))], "at": [0, *at]}
+        each.name: to_checkpoint([span.with_formats(reader.formats)], [0, *at])
         for each, span, at in zip(partitions, spans, positions, strict=True)
         if not each.is_completed
     }
@@ -74,7 +81,7 @@ def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_
                 position = [number, *part.span.position]
         if number < index and span.digest != "":
             later_rows.insert(0, span.path)
-    return {"spans": [list(span) for span in spans], "at": position} if has_rows_left else None
+    return to_checkpoint(spans, position) if has_rows_left else None
 
 
 def _has_changed(path: str, spans: Sequence[Span]) -> bool:

@@ -8,9 +8,10 @@ import os
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping, Reversible
+from collections.abc import Mapping, Reversible, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest
@@ -24,12 +25,13 @@ START_OVER = "remove what was loaded and launch with --new, which repeats the wh
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
+_PLANNED_FIELDS = 9
 _END_SIZE = 1 << 13
 _WORD = re.compile(rb"[0-9A-Za-z]")
 
 
 class Span(NamedTuple):
-    """A run of whole records in one file. Plans and checkpoints store it as a list."""
+    """A run of whole records in one file. A plan stores its first fields as a list."""
 
     path: str
     start: int
@@ -58,6 +60,22 @@ class Span(NamedTuple):
         """The offset and the line that follow the committed records."""
         committed = Digest(self.digest).whole
         return self.start + committed.length, self.line + committed.lines
+
+
+def to_plan(span: Span) -> list[Any]:
+    return list(span[:_PLANNED_FIELDS])
+
+
+def to_checkpoint(spans: Sequence[Span], at: Sequence[int]) -> dict[str, Any]:
+    """`at` is the index of a span, an offset and a line. Workers of version 0.1.0 ignore "read" in a rolling deploy."""
+    read = [list(span[_PLANNED_FIELDS:]) for span in spans]
+    return {"spans": list(map(to_plan, spans)), "at": list(at), "read": read}
+
+
+def from_checkpoint(checkpoint: Mapping[str, Any]) -> list[Span]:
+    return [
+        Span(*span, *read) for span, read in zip_longest(checkpoint["spans"], checkpoint.get("read", ()), fillvalue=())
+    ]
 
 
 def framing(file: TextFile, layout: Layout) -> str:
