@@ -1,15 +1,18 @@
 """An existing Celery task as a step."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Unpack
 
 from celery import Signature, signals, states
 from celery.app import routes
+from celery.exceptions import NotRegistered
 from celery.utils.time import maybe_make_aware
 
+from batch_celery.dispatch import internals, routing
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
 from batch_celery.model.items import resolve
@@ -19,6 +22,46 @@ from batch_celery.runtime.tolerance import Interrupted
 
 _NAP = 0.1
 _INHERITED = ("queue", "priority", "time_limit", "soft_time_limit")
+
+
+@dataclass(frozen=True, repr=False)
+class TaskStep(Tasklet):
+    inherit: Callable[[], dict[str, Any]] = dict
+
+    def _late_options(self) -> dict[str, Any]:
+        inherited = self.inherit()
+        checked = replace(self, **inherited)
+        return {option: getattr(checked, option) for option in inherited}
+
+
+class _Named:
+    """A task that is looked at only when it is needed.
+
+    A look binds it to the app's settings as they are then, and a look at a shared task binds all of the app's tasks.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        # isinstance would be such a look.
+        self.signature = given if issubclass(type(given), Signature) else None
+        if self.signature is None:
+            name = internals.name_of_unbound(given) or (hasattr(given, "apply") and given.name)
+        elif given.subtask_type:
+            raise DefinitionError(f"task_step takes one task, but got a {given.subtask_type}. Use Flow and Split.")
+        else:
+            name = given.task
+        if not name:
+            raise DefinitionError(f"task_step takes a Celery task, but got {given!r}. For a function, use @tasklet.")
+        self.name: str = name
+
+    @property
+    def task(self) -> Any:
+        try:
+            return self._given if self.signature is None else self.signature.type
+        except NotRegistered:
+            raise DefinitionError(
+                f"task_step got a signature of {self.name!r}, but there is no such task. Import its module."
+            ) from None
 
 
 def task_step(
@@ -33,36 +76,41 @@ def task_step(
 
     Its result is kept as `ctx.state["result"]` if it is JSON. The step has the task's own queue and time limits.
     """
-    chosen: Mapping[str, Any] = {}
-    if isinstance(task, Signature):
-        if task.subtask_type:
-            raise DefinitionError(f"task_step takes one task, but got a {task.subtask_type}. Use Flow and Split.")
-        chosen = task.options
-        task, args, kwargs = task.type, (*args, *task.args), {**task.kwargs, **(kwargs or {})}
-    if not hasattr(task, "apply"):
-        raise DefinitionError(f"task_step takes a Celery task, but got {task!r}. For a function, use @tasklet.")
+    found = _Named(task)
+    if found.signature is not None:
+        args, kwargs = (*args, *found.signature.args), {**found.signature.kwargs, **(kwargs or {})}
 
     def call(ctx: StepContext) -> None:
         named = {key: resolve(value, ctx) for key, value in (kwargs or {}).items()}
         signals.task_retry.connect(_wait_for_retry)
         try:
-            result = task.apply([resolve(value, ctx) for value in args], named, throw=False)
+            result = found.task.apply([resolve(value, ctx) for value in args], named, throw=False)
         except Interrupted:
             return
         if isinstance(result.result, BaseException) and result.state != states.SUCCESS:
             raise result.result
         if result.state != states.SUCCESS:
-            raise StepError(f"The task {task.name!r} ended as {result.state}, so its step has not done its work.")
+            raise StepError(f"The task {found.name!r} ended as {result.state}, so its step has not done its work.")
         with suppress(NotStorable):
             ctx.state["result"] = codec.loads(codec.dumps(result.result, limit=limits.STATE_BYTES // 2))
 
-    route = routes.Router(routes.prepare(task.app.conf.task_routes)).lookup_route(
-        task.name, args, kwargs or {}, {}, task
-    )
+    def inherit() -> dict[str, Any]:
+        return {key: value for key, value in _options_of(found, args, kwargs or {}).items() if key not in options}
+
+    return TaskStep(name or found.name.rpartition(".")[2], call, inherit=inherit, **options)
+
+
+def _options_of(found: _Named, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The queue, priority and time limits that the task would have had."""
+    task, chosen = found.task, found.signature.options if found.signature else {}
+    route = routes.Router(routes.prepare(task.app.conf.task_routes)).lookup_route(task.name, args, kwargs, {}, task)
     route = {"queue": route} if isinstance(route, str) else route or {}
-    found = {key: chosen.get(key) or _own(task, key) or route.get(key) for key in _INHERITED}
-    inherited: Any = {key: getattr(value, "name", value) for key, value in found.items() if value}
-    return Tasklet(name or task.name.rpartition(".")[2], call, **inherited | options)
+    sources = (chosen, {key: _own(task, key) for key in _INHERITED}, route)
+    options = {key: value for each in reversed(sources) for key in _INHERITED if (value := each.get(key)) is not None}
+    options["queue"] = routing.queue_of(task.app, options if "queue" in options else {**route, **chosen})
+    if "priority" in options:
+        options["priority"] = routing.convert_priority(task.app.connection_for_write(), options["priority"])
+    return {key: value for key, value in options.items() if value}
 
 
 def _own(task: Any, option: str) -> Any:

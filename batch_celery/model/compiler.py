@@ -114,6 +114,13 @@ class Compiler:
         elif isinstance(step, JobStep):
             spec["job"] = step.job.name
 
+    def finished_specs(self) -> dict[str, StepSpec]:
+        """The specs with the options that the steps know only by now."""
+        for name, step in self.steps.items():
+            late = {option: value for option, value in step._late_options().items() if getattr(step, option) is None}
+            self.specs[name].update(cast(StepSpec, late))
+        return self.specs | {hook: self._listener_spec() for hook in (BEFORE_JOB, AFTER_JOB) if hook in self.specs}
+
     def _listener_spec(self) -> StepSpec:
         # The queue of the job's first step, since no worker may be listening to the default one.
         first = next(iter(self.specs.values()))
@@ -225,7 +232,7 @@ class _FlowCompiler:
     def own_failure_codes(self, name: str) -> Iterator[str]:
         step = self.job.steps.get(name) if self.nodes[name]["kind"] == "step" else None
         if isinstance(step, JobStep):
-            yield from _failure_codes(step.job.graph["flows"], 0)
+            yield from _failure_codes(step.job.flows, 0)
         elif isinstance(step, FlowStep):
             yield from _failure_codes(self.job.flows, self.job.specs[name]["flow"])
 

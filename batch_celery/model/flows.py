@@ -115,7 +115,7 @@ class JobStep(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not hasattr(self.job, "graph"):
+        if not hasattr(type(self.job), "graph"):
             raise DefinitionError(f"JobStep {self.name!r} takes what batch.job() returns, but got {self.job!r}.")
         if callable(self.params):
             self._check_function("params", self.params, "ctx")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
 from batch_celery.model.file_params import file_params
 from batch_celery.model.flows import FlowNode
@@ -23,14 +24,19 @@ class JobDefinition:
     ) -> None:
         self.name = check_name(name, "The name of a job")
         self.listeners = check_listeners(listeners, f"job {name!r}")
-        compiled = Compiler(name, flow, self.listeners)
-        self.steps = compiled.steps
-        self.params = ParamsModel(name, params, file_params(self.steps, compiled.flows[0]))
-        self.graph = Graph(
-            flows=compiled.flows, steps=compiled.specs, restartable=restartable, params=self.params.describe()
-        )
+        self._compiled, self._restartable = Compiler(name, flow, self.listeners), restartable
+        self.steps, self.flows = self._compiled.steps, self._compiled.flows
+        self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]))
+        self._described = self.params.describe()
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Made on first use. A step from `task_step` reads the app's settings for it, which is too early at import."""
+        steps = self._compiled.finished_specs()
+        graph = Graph(flows=self.flows, steps=steps, restartable=self._restartable, params=self._described)
         if self.params.files:
-            self.graph["files"] = dict(self.params.files)
+            graph["files"] = dict(self.params.files)
+        return graph
 
     def __repr__(self) -> str:
         return f"<Job {self.name}>"

@@ -77,6 +77,9 @@ class Partitioned(Step):
                 "Leave out handler='broker'."
             )
 
+    def _late_options(self) -> dict[str, Any]:
+        return self.step._late_options()
+
 
 _INHERITED = (
     "transferable",

@@ -84,6 +84,10 @@ class Step:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    def _late_options(self) -> dict[str, Any]:
+        """Defaults for stored options that are known only once the app is configured, which may be after import."""
+        return {}
+
     def _check_function(self, option: str, function: object, *takes: str) -> None:
         if not callable(function) or inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
             raise DefinitionError(

@@ -1,10 +1,13 @@
 """An existing Celery task as a step."""
 
+import subprocess
+import sys
 import time
 
 import pytest
 from celery import chain
 from celery.exceptions import Ignore
+from kombu import Exchange, Queue
 
 from batch_celery import DefinitionError, Flow, Param, current_step, task_step
 from tests.flows.scripted import ran, step
@@ -12,6 +15,11 @@ from tests.flows.scripted import ran, step
 
 def nothing():
     pass
+
+
+def stored_options(job):
+    (spec,) = job.graph["steps"].values()
+    return {key: spec[key] for key in ("queue", "priority", "time_limit", "soft_time_limit") if key in spec}
 
 
 @pytest.fixture
@@ -79,7 +87,70 @@ def test_the_step_goes_where_the_task_would_have_gone(sqlite_batch, task):
 
     steps = [task_step(routed), task_step(own), task_step(own.s().set(queue="set")), task_step(own, queue="given")]
 
-    assert [(each.queue, each.time_limit) for each in steps] == [("gpu", None), ("own", 5), ("set", 5), ("given", 5)]
+    stored = [stored_options(sqlite_batch.job(str(number), each)) for number, each in enumerate(steps)]
+    assert stored == [{"queue": "gpu"}, *({"queue": queue, "time_limit": 5} for queue in ("own", "set", "given"))]
+
+
+def test_a_route_by_exchange_gives_the_queue_that_is_bound_to_it(sqlite_batch, task):
+    media = Exchange("media", "topic")
+    queues = [Queue("images", media, "image.#"), Queue("videos", media, "video.#")]
+    routes = {"*": {"exchange": "media", "routing_key": "video.encode"}}
+    sqlite_batch.app.conf.update(task_queues=queues, task_routes=routes)
+
+    assert stored_options(sqlite_batch.job("job", task_step(task(name="encode")(nothing)))) == {"queue": "videos"}
+
+
+@pytest.mark.parametrize(("broker", "priority"), [("redis://", 7), ("amqp://", 2)])
+def test_a_tasks_priority_keeps_the_meaning_that_it_has_on_its_broker(sqlite_batch, task, broker, priority):
+    sqlite_batch.app.conf.update(broker_url=broker, task_routes={"*": {"priority": 2}})
+
+    assert stored_options(sqlite_batch.job("job", task_step(task(name="one")(nothing)))) == {"priority": priority}
+
+
+LATE = """
+from celery import Celery, shared_task, signature
+from batch_celery import Batch, Flow, JobStep, Partitioned, task_step
+
+app = Celery("late")
+batch = Batch(app)
+
+@shared_task
+def shared(): pass
+@shared_task(name="named.other")
+def named(): pass
+@app.task
+def own(): pass
+@shared_task
+def unrelated(): pass
+
+class Listener:
+    def before_job(self, ctx): pass
+
+fan = Partitioned(task_step(own), lambda ctx, _: {"p": {}})
+flow = Flow(task_step(shared), task_step(named), fan, task_step(signature("late.own"), name="by name"))
+job = batch.job("job", flow, listeners=[Listener()])
+parent = batch.job("parent", Flow(child := JobStep("child", job)).on(child, {"COMPLETED": task_step(own)}))
+
+app.conf.update(broker_url="batch://", task_acks_late=True, task_time_limit=60, task_routes={"*": {"queue": "late"}})
+
+assert parent.run().status == "COMPLETED"
+assert [(each.acks_late, each.time_limit) for each in (shared, named, own, unrelated)] == [(True, 60)] * 4
+queues = {name: step["queue"] for name, step in job.graph["steps"].items()}
+assert queues == dict.fromkeys(["shared", "other", "own", "by name", "before_job"], "late"), queues
+"""
+
+
+def test_tasks_and_their_steps_get_the_settings_of_an_app_that_is_configured_later(tmp_path):
+    result = subprocess.run([sys.executable, "-c", LATE], cwd=tmp_path, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_signature_of_no_task_is_refused_at_the_launch(sqlite_batch):
+    job = sqlite_batch.job("job", task_step(sqlite_batch.app.signature("missing")))
+
+    with pytest.raises(DefinitionError, match="'missing', but there is no such task"):
+        job.launch()
 
 
 def test_what_is_not_one_task_is_refused(task):
