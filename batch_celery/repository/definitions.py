@@ -2,21 +2,18 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 import sqlalchemy as sa
 
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
-from batch_celery.repository import nodes
 from batch_celery.repository.columns import now, upsert
 from batch_celery.repository.schema import definitions, jobs
 from batch_celery.repository.store import Change, Repository
 
 _BATCH = 500
-_STARTED = time.monotonic()
 
 
 def save(connection: sa.Connection, graph: Graph) -> str:
@@ -46,20 +43,6 @@ def every(repository: Repository, connection: sa.Connection) -> list[Graph]:
     return [repository.graphs[each] for each in ids]
 
 
-def of_workers(change: Change, job_name: str, own_id: str, last: sa.Row[Any]) -> str:
-    """The definition that the workers will run a restart with. `own_id` is this process's, which may be out of date."""
-    query = sa.select(jobs.c.definition_id, jobs.c.registered_at, now()).where(jobs.c.name == job_name)
-    if (row := change.connection.execute(query).first()) is None:
-        return own_id
-    theirs, registered_at, moment = row
-    if theirs == own_id or _has_worker(change.repository, job_name):
-        return str(theirs)
-    # No worker is up. The next one will have the newer code, as far as the order of events tells which that is.
-    deployed_since_our_start = (moment - registered_at).total_seconds() < time.monotonic() - _STARTED
-    deployed_since_our_version_ran = own_id == last.definition_id and registered_at > last.created_at
-    return str(theirs) if deployed_since_our_start or deployed_since_our_version_ran else own_id
-
-
 def register(change: Change, graphs: Mapping[str, Graph]) -> None:
     """Record a starting worker's jobs, so that a process without their code can launch them by name."""
     for name in sorted(graphs):
@@ -76,10 +59,6 @@ def registered(repository: Repository, name: str) -> Graph | None:
 def registered_names(repository: Repository) -> list[str]:
     with repository.read() as connection:
         return list(connection.scalars(sa.select(jobs.c.name).order_by(jobs.c.name)))
-
-
-def _has_worker(repository: Repository, job_name: str) -> bool:
-    return any(job_name in node.jobs and node.status is nodes.NodeStatus.ACTIVE for node in nodes.current(repository))
 
 
 def _decode(text: str) -> Graph:

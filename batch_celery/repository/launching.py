@@ -24,7 +24,7 @@ from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import EXECUTING, Status
-from batch_celery.repository import advance, definitions, instance_keys, migrate, replanning, schema, watching
+from batch_celery.repository import advance, definitions, instance_keys, migrate, replanning, schema, versions, watching
 from batch_celery.repository.columns import new_id, now, upsert
 from batch_celery.repository.executions import lock
 from batch_celery.repository.faults import is_disconnect
@@ -64,7 +64,7 @@ def launch(change: Change, request: Launch) -> int:
     instance = connection.execute(sa.select(instances).filter_by(**identity).with_for_update()).one()
     last = latest_execution(connection, instance.id)
     if last is not None and request.runner is None and request.parent is None and not request.keeps_graph:
-        definition_id = definitions.of_workers(change, request.job_name, definition_id, last)
+        definition_id = versions.of_workers(change, request.job_name, definition_id, last)
         request = replace(request, graph=definitions.load(change.repository, connection, definition_id))
     _check(change, request, instance.purged_as, last)
     position = next_position(last.position if last else None)

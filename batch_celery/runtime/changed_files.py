@@ -4,7 +4,6 @@ The process that asks for a restart may not see the files, so the check runs on 
 """
 
 import os
-from contextlib import suppress
 from functools import partial
 
 from batch_celery.errors import InputError
@@ -63,8 +62,6 @@ def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit
 
 def _fingerprint_if_changed(reading: Reading) -> str | None:
     """A file that is gone has been archived, and one that cannot be opened here tells nothing."""
-    if os.path.isfile(reading.path):
-        with suppress(OSError), open(reading.path, "rb") as file:
-            if not fingerprints.matches(file.fileno(), reading.fingerprint):
-                return fingerprints.fingerprint(file.fileno())
-    return None
+    if not os.path.isfile(reading.path) or fingerprints.holds(reading.path, [reading.fingerprint]):
+        return None
+    return fingerprints.of_path(reading.path)

@@ -7,7 +7,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, JobStep, tasklet
-from batch_celery.items import TableWriter
+from batch_celery.items import CsvReader, TableWriter
 from tests.cli.shop import app, batch
 
 print("The jobs are being imported.")
@@ -53,3 +53,11 @@ load = Chunk("load", reader=count_up, resume="count", writer=TableWriter("number
 batch.job("count", Flow(create, load))
 batch.job("hold", hold)
 batch.job("parent", JobStep("child", batch.job("send", send)))
+
+
+@tasklet
+def post(ctx):
+    Path("finish").stat()
+
+
+batch.job("post", Flow(Chunk("load", reader=CsvReader("in.csv"), writer=lambda items, ctx: None), post))

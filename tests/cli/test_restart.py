@@ -1,3 +1,4 @@
+from tests.cli.test_own_worker import finish, midway
 from tests.flows.scripted import step
 
 
@@ -8,3 +9,24 @@ def test_restarting_twice_names_the_newer_execution(sqlite_batch, cli):
 
     assert (result.code, result.json["error"]["execution_id"]) == (4, 2)
     assert "already restarted" in result.json["error"]["message"]
+
+
+def test_the_command_that_a_changed_file_advises_goes_on(shop):
+    (source := shop.folder / "in.csv").write_text("id\n1\n")
+    assert shop("run", "post", "--workers", 1).code == 1
+    source.write_text("id\n2\n")
+    (shop.folder / "finish").touch()
+
+    assert (
+        "batch restart 2 --accept-changed-files"
+        in shop("restart", 1, "--workers", 1, "--json").json["error"]["message"]
+    )
+    assert shop("restart", 2, "--accept-changed-files", "--workers", 1).code == 0
+
+
+def test_a_restart_whose_worker_died_is_finished_by_the_same_command(shop, sqlite_batch):
+    assert shop("run", "hold", "--detach").code == 0
+    sqlite_batch.execution(1).stop()
+    midway(shop, *(words := ("restart", 1, "--workers", 1))).kill()
+
+    assert finish(shop, words).json["id"] == 3

@@ -1,4 +1,6 @@
-"""The workers' release of a job, which has a step more than the one that its callers still hold."""
+"""The workers' release of a job, which may have other steps than the one that its callers hold."""
+
+import os
 
 from celery import Celery
 
@@ -7,4 +9,4 @@ from tests.flows.scripted import step
 
 app = Celery("release", set_as_current=False)
 batch = Batch(app)
-batch.job("job", Flow(step("load"), step("verify"), step("post")))
+batch.job("job", Flow(*map(step, os.environ["STEPS"].split())))

@@ -122,3 +122,14 @@ def test_the_file_of_a_completed_partition_is_checked_while_a_failed_ones_may_be
     assert "in.csv has changed in line 3" in job.run().error.message
     source.write_text(FIRST)
     assert job.run().status == "COMPLETED"
+
+
+def test_the_mended_file_of_a_partitioned_step_is_the_one_that_counts(sqlite_batch, source):
+    text = "id\n" + "".join(f"{n}\n" for n in range(100))
+    source.write_text(text.replace("\n90\n", "\nninety\n"))
+    typed = Chunk("load", reader=CsvReader("in.csv", {"id": int}), writer=lambda items, ctx: None, size=10)
+    job = sqlite_batch.job("job", Flow(Partitioned(typed, grid_size=3), step("post", OSError)))
+    job.run()
+    source.write_text(text)
+
+    assert [ran(job.run()), ran(job.run())] == ["FAILED: load post!", "COMPLETED: post"]

@@ -3,6 +3,7 @@
 import pytest
 
 from batch_celery import AlreadyComplete, AlreadyRunning, Flow, LaunchRefused
+from batch_celery.repository.definitions import registered
 from tests.flows.scripted import ran, step
 from tests.flows.sites import open_site
 from tests.support.waiting import wait_until
@@ -22,17 +23,28 @@ def test_an_execution_that_was_restarted_is_refused_and_names_the_newer_one(batc
 
 
 def test_a_restart_follows_the_workers_flow_unless_it_runs_here(request):
+    def deploy(steps):
+        worker = site.workers.start("tests.launching.release_app", env=site.env | {"STEPS": steps}, forked=True)
+        wait_until(lambda: steps.split() == list((registered(site.batch.repository, "job") or old.graph)["steps"]))
+        return worker
+
+    def retire(worker):
+        worker.terminate()
+        worker.wait()
+
     with open_site(request, "postgresql") as site:
-        old = site.batch.job("job", Flow(step("load"), step("post", *[OSError] * 4)))
-        failed = [old.run({"n": n}) for n in range(4)]
-        worker = site.workers.start("tests.launching.release_app", env=site.env)
-        with site.db.connect() as connection:
-            wait_until(lambda: connection.exec_driver_sql("SELECT 1 FROM batch_job").all(), what="the registration")
+        old = site.batch.job("job", Flow(step("load"), step("post", *[OSError] * 5)))
+        failed = [old.run({"n": n}) for n in range(5)]
+        worker = deploy("load verify post")
 
         assert ran(failed[0].restart().wait(60)) == "COMPLETED: verify post"
         assert ran(old.launch({"n": 1}).wait(60)) == "COMPLETED: verify post"
         assert ran(failed[2].restart(here=True)) == "COMPLETED: post"
 
-        worker.terminate()
-        worker.wait()
-        assert [each.name for each in failed[3].restart().steps] == ["verify"]
+        retire(worker)
+        queued = failed[3].restart()
+        assert [each.name for each in queued.steps] == ["verify"]
+
+        deploy("load post")
+        retire(deploy("load trial post"))
+        assert ran(failed[4].restart().wait(60)) == "COMPLETED: post"

@@ -1,0 +1,45 @@
+"""Choosing the version of a job that a restart follows. The process that asks may hold older code than the workers."""
+
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.model.graph import Graph
+from batch_celery.model.step_keys import LISTENER, step_key
+from batch_celery.repository import definitions, nodes
+from batch_celery.repository.columns import now
+from batch_celery.repository.nodes import Node, NodeStatus
+from batch_celery.repository.schema import jobs
+from batch_celery.repository.store import Change
+
+_STARTED = time.monotonic()
+_LEAVING = (NodeStatus.DRAINING, NodeStatus.UNREACHABLE)
+
+
+def of_workers(change: Change, job_name: str, own_id: str, last: sa.Row[Any]) -> str:
+    """The id of the definition that the workers have. `own_id` is this process's, and `last` is restarted."""
+    repository, connection = change.repository, change.connection
+    query = sa.select(jobs.c.definition_id, jobs.c.registered_at, now()).where(jobs.c.name == job_name)
+    if (row := connection.execute(query).first()) is None or row.definition_id == own_id:
+        return own_id
+    registered_id, registered_at, moment = row
+    workers = [node for node in nodes.current(repository) if job_name in node.jobs and node.status not in _LEAVING]
+    if workers:
+        # The worker that registered last may have gone again, as when a deploy is rolled back.
+        graphs = {
+            each: definitions.load(repository, connection, each) for each in (registered_id, own_id, last.definition_id)
+        }
+        held = (each for each, graph in graphs.items() if any(_has(node, job_name, graph) for node in workers))
+        return str(next(held, registered_id))
+    # The next worker will have the newer code, as far as the order of events tells which that is.
+    deployed_since_our_start = (moment - registered_at).total_seconds() < time.monotonic() - _STARTED
+    deployed_since_our_version_ran = own_id == last.definition_id and registered_at > last.created_at
+    return str(registered_id) if deployed_since_our_start or deployed_since_our_version_ran else own_id
+
+
+def _has(worker: Node, job_name: str, graph: Graph) -> bool:
+    """Whether a worker has the steps of this graph and no others."""
+    wanted = {step_key(name, spec["kind"], None) for name, spec in graph["steps"].items() if spec["kind"] != LISTENER}
+    of_partitions = {step_key(name, kind, "") for name in graph["steps"] for kind in ("chunk", "tasklet")}
+    return set(worker.steps.get(job_name, ())) - of_partitions == wanted
