@@ -39,6 +39,8 @@ class Checkpoint:
     """Up to this position each item is a chunk of its own, because one of them rolls the whole transaction back."""
     disjoint_keys: list[list[str]] = field(default_factory=list)
     """Fields of a partition's items that its processor must leave alone; see `runtime.ordering`."""
+    conflicts: int = 0
+    """How often the open chunk has been dropped because others changed its rows; see `runtime.objects`."""
     files: dict[str, str] = field(default_factory=dict)
     """The fingerprints of the files that the step has read to their end, by path."""
 

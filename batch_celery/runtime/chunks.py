@@ -20,6 +20,7 @@ from batch_celery.runtime.batch_chunk import BatchChunk
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
 from batch_celery.runtime.idempotency import Keys
 from batch_celery.runtime.item_chunk import ItemChunk
+from batch_celery.runtime.objects import conflicts
 from batch_celery.runtime.open_chunk import OpenChunk, Parts
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
@@ -56,6 +57,13 @@ class ChunkLoop:
             except ReadAgain as again:
                 self._save(again.changes)
                 return HandOver(again.reason)
+            except conflicts.Conflict as conflict:
+                count = (run.checkpoint.conflicts + 1) % conflicts.MOST_IN_A_ROW
+                self._save({"conflicts": count})
+                if not count:
+                    raise conflict.failure(self.step.name) from None
+                conflicts.pause(count)
+                return HandOver(f"the chunk is read again, because {conflict}")
             run.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
@@ -68,6 +76,8 @@ class ChunkLoop:
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
+        elif not checkpoint.keyed:
+            size = conflicts.shrunk(size, checkpoint.conflicts)
         if checkpoint.consumed < checkpoint.alone_until:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
@@ -76,9 +86,9 @@ class ChunkLoop:
         self.keys.start_chunk(chunk.item_at, may_end_early=self._may_end_early())
         self.slices.start_chunk()
         try:
-            with self._limited():
+            with self._limited(), run.transaction.objects.chunk():
                 self._run_chunk(chunk, size)
-        except (Exception, Interrupted, ReadAgain):
+        except (Exception, Interrupted, ReadAgain, conflicts.Conflict):
             self._drop(chunk, size)
             raise
         return not chunk.at_end
@@ -104,7 +114,7 @@ class ChunkLoop:
         checkpoint.consumed += chunk.taken
         checkpoint.has_skipped |= bool(skipped)
         checkpoint.has_written |= bool(chunk.counts.written)
-        checkpoint.keyed, checkpoint.open_calls = False, []
+        checkpoint.keyed, checkpoint.open_calls, checkpoint.conflicts = False, [], 0
         if self.step.size is None:
             checkpoint.size = pacing.next_size(self.most, size, chunk.taken, self.slices.elapsed(), self.slices.weight)
         elif checkpoint.pinned:

@@ -10,6 +10,7 @@ from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
 from batch_celery.runtime.snapshots import Snapshot, is_flat
+from batch_celery.runtime.tolerance import ReadAgain
 
 
 class ItemChunk(OpenChunk):
@@ -21,6 +22,7 @@ class ItemChunk(OpenChunk):
         self._dropped: set[int] = set()
         """The indexes of the items that were filtered out or skipped."""
         self._as_read: list[Snapshot] = []
+        self._objects, self._attached = self.transaction.objects, self.transaction.attached
         self._processor = self.step.processor
         if self._processor is not None and (keys := self.run.checkpoint.disjoint_keys):
             self._processor = ordering.keeping_keys(self._processor, keys, self.step.name)
@@ -49,6 +51,8 @@ class ItemChunk(OpenChunk):
     def write(self) -> None:
         if not self._items:
             return
+        if self._objects.share_sql(self._items):
+            raise ReadAgain("its items set one row to SQL expressions, so each is written by itself", singly=True)
         indexes: Sequence[int] = range(self.counts.read)
         if self._dropped:
             indexes = [index for index in indexes if index not in self._dropped]
@@ -58,6 +62,7 @@ class ItemChunk(OpenChunk):
                     raise OneItemACall
                 self._write_together(indexes)
             except OneItemACall:
+                self.is_entangled = self.is_entangled or self._objects.share_changes(self._items)
                 self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
         self.counts.written = len(self._items) - self.counts.write_skips
 
@@ -65,6 +70,7 @@ class ItemChunk(OpenChunk):
         return self._read_items[index]
 
     def drop(self) -> None:
+        self._objects.put_back(self._read_items, self._items)
         for snapshot in reversed(self._as_read):
             snapshot.restore(strict=False)
 
@@ -74,7 +80,7 @@ class ItemChunk(OpenChunk):
         if not self.tolerance.is_skippable(error):
             self._blame(error, self._items, indexes)
             raise error
-        if self.is_entangled:
+        if self.is_entangled or self._objects.share_changes(self._items):
             raise item_by_item()
         self._write_apart(indexes, self._halves(0, len(indexes)), retry=None)
 
@@ -163,6 +169,8 @@ class ItemChunk(OpenChunk):
         # A skipped item is not used again, so its changes matter only if it shares objects with other items.
         restores = self.step.retry is not None or (self.step.skip is not None and items and not is_flat(items[0]))
         snapshot = Snapshot()
+        if self._objects.are_saved or not self.step.writes_built_in:
+            processor = self._objects.watching(processor, items)
         with self._attempts(), self._calling("process", lambda: (first + len(results),)):
             while len(results) < len(items):
                 try:
@@ -185,6 +193,9 @@ class ItemChunk(OpenChunk):
         remaining: Exception | None = error
         if self._has_policy:
             self.transaction.undo()
+            # The processor added changed objects to the session, so the rollback may have wiped other items' changes.
+            if self.transaction.attached > self._attached and not self.run.checkpoint.singly:
+                raise item_by_item()
         if self.tolerance.retries_after(error, 1):
             snapshot.restore()
             remaining = self._try(lambda: results.append(processor(item)), changes=(item,), retry=2)

@@ -194,10 +194,12 @@ class OpenChunk:
         _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
         try:
-            with self._calling("write", lambda: indexes):
-                self.writer.write(items)
-            self._check_deferred()
-            self.transaction.keep()
+            with self.transaction.objects.write():
+                with self._calling("write", lambda: indexes):
+                    self.writer.write(items)
+                self.transaction.objects.release()
+                self._check_deferred()
+                self.transaction.keep()
         except (Exception, OneItemACall):
             self.writer.rewind(mark)
             raise

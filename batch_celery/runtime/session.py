@@ -1,17 +1,37 @@
 """`ctx.session`. It has a module of its own because the ORM is slow to import, and most steps never need it."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from sqlalchemy import event, inspect
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
 from sqlalchemy.orm.attributes import flag_modified
+
+from batch_celery.runtime.objects.checks import Checks
+from batch_celery.runtime.objects.graph import State, state_of
+from batch_celery.runtime.objects.history import has_changes, note_containers
+from batch_celery.runtime.objects.loaded import LoadedObjects
+from batch_celery.runtime.objects.reading import is_from_reader
+from batch_celery.runtime.objects.saving import Attached
+
+T = TypeVar("T")
 
 
 class StepSession(Session):
     """Closing it keeps its work for the step's commit.
 
     An ordinary session would roll back to its savepoint, and so silently drop what `ctx.connection` wrote as well.
+    Within a chunk it also overwrites no concurrent change, and merges only changes; see `runtime.objects`.
     """
+
+    def __init__(self, bind: Any, objects: LoadedObjects, **options: Any) -> None:
+        super().__init__(bind, **options)
+        self.objects, objects.session = objects, self
+        self.checks, self.attached = Checks(self), Attached(self)
+        self.attached_before: WeakKeyDictionary[SessionTransaction, int] = WeakKeyDictionary()
+        """How many objects were attached when each savepoint was set."""
 
     def close(self) -> None:
         if self.in_transaction() and self.is_active:
@@ -25,6 +45,87 @@ class StepSession(Session):
 
     def discard(self) -> None:
         super().close()
+
+    def expire_all(self) -> None:
+        self.checks.forget()
+        super().expire_all()
+
+    def merge(self, instance: T, *, load: bool = True, options: Any = None) -> T:
+        """Save what was changed on a loaded object and on all that it leads to.
+
+        An ordinary merge copies every loaded value, and so reverts what others have changed since.
+        """
+        if not (load and self.objects.in_chunk) or (root := state_of(instance)) is None:
+            return super().merge(instance, load=load, options=options)
+        states = self.attached.outside([root])
+        if root not in self.attached and all(state.key is None for state in states):
+            return super().merge(instance, options=options)
+        # An unchanged object that differs from its row may be a copy from another database, which must not be dropped.
+        may_be_copy = states and root.key and not (is_from_reader(root) or has_changes(root))
+        if may_be_copy:
+            self.checks.expected[root] = set(root.mapper.column_attrs.keys()).intersection(root.dict)
+        self.save(states, [root], merge=True)
+        return instance if root in self.attached else cast(T, self.get_one(root.class_, root.identity, options=options))
+
+    def merge_all(self, instances: Iterable[T], *, load: bool = True, options: Any = None) -> Sequence[T]:
+        return [self.merge(instance, load=load, options=options) for instance in instances]
+
+    def save(self, states: Sequence[State], roots: Sequence[State], *, merge: bool = False) -> None:
+        """Attach `states` until the end of the write, or else save them at once. Loaded `roots` must still exist."""
+        self.objects.note_save()
+        for state in roots:
+            if state.key is not None and state not in self.attached:
+                self.checks.expected.setdefault(state, set())
+        is_at_once = not self.objects.in_write
+        with self.objects.write() if is_at_once else nullcontext():
+            self.objects.mementos += self.attached.attach(states, roots if merge else None)
+            if is_at_once:
+                self.release()
+
+    def release(self) -> None:
+        """Flush, and detach what `save` attached."""
+        if self.attached.mementos or self.checks.expected:
+            self.flush()
+            if self.checks.expected:
+                self.checks.run()
+            self.checks.forget(self.attached.release())
+
+    def undo_attached(self, kept: int = 0) -> None:
+        self.checks.forget(self.attached.undo(kept))
+        if not kept:
+            self.checks.expected.clear()
+
+
+@event.listens_for(StepSession, "before_flush")
+def _check_rows(session: StepSession, *rest: Any) -> None:
+    if session.objects.in_chunk:
+        session.attached.note_written(session.checks.run())
+
+
+@event.listens_for(StepSession, "after_transaction_create")
+def _count_attached(session: StepSession, transaction: SessionTransaction) -> None:
+    if transaction.parent is None or transaction.nested:
+        session.attached_before[transaction] = len(session.attached.mementos)
+
+
+@event.listens_for(StepSession, "after_soft_rollback")
+def _give_changes_back(session: StepSession, transaction: SessionTransaction) -> None:
+    """A writer may roll back by itself, and then merge the same items again."""
+    if (kept := session.attached_before.get(transaction)) is not None:
+        session.undo_attached(kept)
+        session.checks.forget([state for state in session.checks.states() if state.expired or state.key is None])
+
+
+@event.listens_for(StepSession, "loaded_as_persistent", raw=True)
+def _note_loaded(session: StepSession, state: State) -> None:
+    if session.objects.in_chunk:
+        note_containers(state)
+
+
+@event.listens_for(Mapper, "refresh", raw=True)
+def _note_refreshed(state: State, context: Any, keys: Iterable[str] | None) -> None:
+    if isinstance(getattr(context, "session", None), StepSession):
+        note_containers(state, state.mapper.column_attrs.keys() if keys is None else keys)
 
 
 @event.listens_for(StepSession, "persistent_to_transient")

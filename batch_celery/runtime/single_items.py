@@ -21,11 +21,15 @@ class SingleItemChunk(ItemChunk):
         items = self._read(limit)
         for index, item in enumerate(items, first):
             with self.transaction.item() as take_back:
-                as_read = Snapshot((item,))
+                as_read, since = Snapshot((item,)), len(self._objects.mementos)
                 if not self._take_one(index, item):
                     take_back()
+                    self._objects.put_back([item], self._items[-1:], since)
                     as_read.restore(strict=False)
         return sum(map(pacing.weigh, items))
+
+    def write(self) -> None:
+        """Each item has been written already."""
 
     def _take_one(self, index: int, item: Any) -> bool:
         if self._processor is not None:
@@ -38,6 +42,7 @@ class SingleItemChunk(ItemChunk):
                 self.counts.filtered += skips == self.counts.process_skips
                 return error is None
             item = result
+        self._items.append(item)
         with self._attempts():
             error = self._try_write([item], (index,), f"{index}-{index}")
         if error is not None:

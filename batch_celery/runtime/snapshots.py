@@ -27,7 +27,7 @@ _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodTyp
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ORM_STATE = "_sa_instance_state"
-_ORM_HISTORY = ("committed_state", "expired_attributes", "modified", "expired", "parents", "_pending_mutations")
+_ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
 
 
 class Snapshot:
@@ -181,7 +181,7 @@ def _is_in_step_session(state: Any) -> bool:
 
 def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
     """A mapped object's history says what to save, so it goes back together with the values."""
-    saved = fields.copy()
+    saved, committed, expired = fields.copy(), state.committed_state.copy(), state.expired_attributes.copy()
     history = {name: copy.copy(vars(state)[name]) for name in _ORM_HISTORY if name in vars(state)}
     # Changes to a collection that is not loaded, as a backref makes them.
     queued = Snapshot()
@@ -194,7 +194,7 @@ def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
             _refill(dict, fields, saved)
             for name in _ORM_HISTORY:
                 vars(state).pop(name, None)
-            vars(state).update({"committed_state": {}, "expired_attributes": set()})
+            state.committed_state, state.expired_attributes = committed.copy(), expired.copy()
             vars(state).update({name: copy.copy(each) for name, each in history.items()})
             queued.restore()
 

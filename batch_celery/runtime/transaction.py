@@ -11,6 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from batch_celery.errors import TransactionEnded
 from batch_celery.repository.database import Database
 from batch_celery.repository.engines import in_transaction
+from batch_celery.runtime.objects.loaded import LoadedObjects
 
 if TYPE_CHECKING:
     from batch_celery.runtime.session import StepSession
@@ -42,6 +43,7 @@ class StepTransaction:
         """How many statements of user code may have changed something."""
         self.attached = 0
         """How many objects with unsaved changes were added to the session from outside. `undo` wipes those changes."""
+        self.objects = LoadedObjects()
         self._resources = ExitStack()
         self._connection: sa.Connection | None = None
         self._session: StepSession | None = None
@@ -66,7 +68,7 @@ class StepTransaction:
             from batch_celery.runtime.session import StepSession
 
             mode: Any = "create_savepoint" if self.transactional else "rollback_only"
-            self._session = StepSession(connection, join_transaction_mode=mode, expire_on_commit=False)
+            self._session = StepSession(connection, self.objects, join_transaction_mode=mode, expire_on_commit=False)
             sa.event.listen(self._session, "after_transaction_create", self._session_used)
             sa.event.listen(self._session, "detached_to_persistent", self._note_attached)
         return self._session

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, timedelta
 from decimal import Decimal
 from typing import Any
@@ -13,13 +13,26 @@ from sqlalchemy.sql import visitors
 from sqlalchemy.types import NullType, UserDefinedType
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.sql.selects import Key, as_subquery, combines_rows, identifying_columns, sources, to_key
+from batch_celery.items.sql import repeated_hour
+from batch_celery.items.sql.selects import (
+    Key,
+    as_subquery,
+    combines_rows,
+    identifying_columns,
+    is_entity,
+    sources,
+    to_key,
+)
 
 
 class Raw(UserDefinedType[Any]):
     """Leaves a value as the driver has it. A key that a type rounded or respelt would no longer find its row."""
 
     cache_ok = True
+
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Any:
+        is_zoned = dialect.name == "postgresql" and coltype == repeated_hour.POSTGRESQL_TIMESTAMPTZ
+        return repeated_hour.with_fixed_offset if is_zoned else None
 
 
 def raw(expression: Any) -> sa.ColumnElement[Any]:
@@ -29,6 +42,10 @@ def raw(expression: Any) -> sa.ColumnElement[Any]:
 def to_stored(value: Any) -> Any:
     """Make a raw key value fit for a checkpoint. The database reads other types, such as inet, back from text."""
     return value if isinstance(value, int | float | str | bytes | Decimal | date | timedelta | None) else str(value)
+
+
+def stored_key(values: Sequence[Any]) -> list[Any]:
+    return list(map(to_stored, values))
 
 
 def bind_stored(value: Any) -> sa.ColumnElement[Any]:
@@ -46,6 +63,8 @@ class Keyset:
     """How many of the keys the user named. The others break ties."""
     identity: list[Any]
     """The primary keys that make the keys unique, or none if only the rows can show that."""
+    timestamps: set[Any] = field(default_factory=set)
+    """MySQL's TIMESTAMP columns, whose values are read as seconds."""
 
     @classmethod
     def of(cls, statement: Any, key: Sequence[Any]) -> Keyset:
@@ -78,8 +97,16 @@ class Keyset:
     def names(self) -> list[str]:
         return [f"{key.column}{' desc' if key.descending else ''}" for key in self.keys]
 
+    def find_timestamps(self, connection: sa.Connection, *others: Any) -> None:
+        columns = [*(key.column for key in self.keys), *others]
+        self.timestamps = repeated_hour.mysql_timestamps(connection, self.statement, columns)
+
+    def exact(self, column: Any) -> sa.ColumnElement[Any]:
+        """A column in a form whose values are equal only if the database takes them for equal."""
+        return raw(repeated_hour.seconds(column) if column in self.timestamps else column)
+
     def labels(self) -> list[sa.Label[Any]]:
-        return [raw(key.column).label(f"batch_key_{place}") for place, key in enumerate(self.keys)]
+        return [self.exact(key.column).label(f"batch_key_{place}") for place, key in enumerate(self.keys)]
 
     def order(self, reverse: bool = False) -> list[Any]:
         return [key.column.desc() if key.descending != reverse else key.column for key in self.keys]
@@ -88,17 +115,29 @@ class Keyset:
         """The same rows with other columns."""
         return self.statement.with_only_columns(*columns, maintain_column_froms=True)
 
+    def between(self, dialect: sa.Dialect, after: Any, through: Sequence[Any]) -> sa.ColumnElement[bool]:
+        """The condition for the rows after one key, if there is one, up to and including another."""
+        condition = self.compare(dialect, through, after=False)
+        return condition if after is None else condition & self.compare(dialect, after, after=True)
+
     def compare(self, dialect: sa.Dialect, values: Sequence[Any], *, after: bool) -> sa.ColumnElement[bool]:
         """The condition for the rows after the one with these values, or else for those up to and including it.
 
         With values for only the first keys, it is about all the rows that have those.
         """
         keys = self.keys[: len(values)]
-        pairs = [(raw(k.column), k.descending != after, v) for k, v in zip(keys, values, strict=True)]
+        # Version 0.1.0 stored a TIMESTAMP as the clock's time.
+        in_seconds = [
+            k.column in self.timestamps and isinstance(v, int | Decimal) for k, v in zip(keys, values, strict=True)
+        ]
+        pairs = [
+            (self.exact(key.column) if is_exact else raw(key.column), key.descending != after, value)
+            for key, value, is_exact in zip(keys, values, in_seconds, strict=True)
+        ]
         bound = [bind_stored(value) for value in values]
         # MariaDB uses no index for a comparison of tuples.
         as_tuple = dialect.name in ("postgresql", "sqlite") and None not in values
-        if len(pairs) == 1 or (as_tuple and len({key.descending for key in keys}) == 1):
+        if (len(pairs) == 1 and not in_seconds[0]) or (as_tuple and len({key.descending for key in keys}) == 1):
             left, right = sa.tuple_(*(pair[0] for pair in pairs)), sa.tuple_(*bound)
             if after:
                 return left < right if self.keys[0].descending else left > right
@@ -110,6 +149,8 @@ class Keyset:
             else:
                 condition = sa.or_(column > limit if greater else column < limit, sa.and_(column == limit, condition))
         column, greater, _ = pairs[0]
+        if in_seconds[0]:
+            return sa.and_(repeated_hour.roughly(keys[0].column, values[0], later=greater), condition)
         return sa.and_(column >= bound[0] if greater else column <= bound[0], condition)
 
     def check(self, connection: sa.Connection) -> None:
@@ -123,11 +164,23 @@ class Keyset:
                     f"The key {column} is NULL in some rows, which cannot be paged through. Filter them out, or "
                     "order by func.coalesce(...)."
                 )
+        if any(map(is_entity, self.statement.column_descriptions)):
+            self._check_identities(connection)
         if not self.identity:
-            columns = [key.column for key in self.keys]
+            columns = [self.exact(key.column) if key.column in self.timestamps else key.column for key in self.keys]
             repeated = self.select(*self.labels()).group_by(*columns).having(sa.func.count() > 1)
             if row := connection.execute(repeated.limit(1)).first():
                 raise self.not_unique(row)
+
+    def _check_identities(self, connection: sa.Connection) -> None:
+        for column in self.timestamps.intersection(self.identity):
+            repeated = self.select(raw(column)).where(repeated_hour.is_second_pass(column))
+            if row := connection.execute(repeated.limit(1)).first():
+                raise InputError(
+                    f"The primary key {column} is {row[0]} in a row, a time that the session's zone has twice, so the "
+                    "ORM would take that row for another. Select columns instead of objects, or put the session in "
+                    "UTC: add init_command=SET time_zone='%2B00:00' to the query of the database's URL."
+                )
 
     def not_unique(self, values: Sequence[Any]) -> InputError:
         return InputError(

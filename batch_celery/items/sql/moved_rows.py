@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import InputError
+from batch_celery.items.sql import repeated_hour
 from batch_celery.items.sql.keyset import Keyset, raw
 
 _ROWS_PER_QUERY = 500
@@ -20,19 +21,20 @@ class MovedRows:
         placing = [key.column for key in keyset.keys] + ([] if range_column is None else [range_column])
         self._watched = list(dict.fromkeys(c for c in placing if keyset.identity and c not in set(keyset.identity)))
         self._identity = keyset.identity if self._watched else []
-        self.labels = [raw(c).label(f"batch_seen_{n}") for n, c in enumerate([*self._identity, *self._watched])]
+        self.labels = [
+            keyset.exact(c).label(f"batch_seen_{n}") for n, c in enumerate([*self._identity, *self._watched])
+        ]
         """What to select with each row. It is empty where there is nothing to watch."""
-        self._range_column = range_column
+        self._keyset, self._range_column = keyset, range_column
         self._select = keyset.select(*self.labels)
 
     def check(self, connection: sa.Connection, seen: Sequence[tuple[Any, ...]], unread: Any) -> None:
         """Fail if one of the rows, which were read with these `labels`, has moved to `unread` or to another range."""
         size = len(self._identity)
-        identity = sa.tuple_(*map(raw, self._identity))
         select = self._select.add_columns(sa.case((unread, 1), else_=0))
         for start in range(0, len(seen), _ROWS_PER_QUERY):
             before = {row[:size]: row[size:] for row in seen[start : start + _ROWS_PER_QUERY]}
-            for row in connection.execute(select.where(identity.in_(list(before)))):
+            for row in connection.execute(select.where(*self._among(list(before)))):
                 for column, old, new in zip(self._watched, before.get(row[:size], ()), row[size:], strict=False):
                     if old != new and (row[-1] or column is self._range_column):
                         raise InputError(
@@ -40,3 +42,16 @@ class MovedRows:
                             "which could then be read twice. Order and partition by columns that the job leaves "
                             "alone, or give the select a WHERE that leaves out the rows that are done."
                         )
+
+    def _among(self, identities: list[tuple[Any, ...]]) -> Iterator[sa.ColumnElement[bool]]:
+        keyset = self._keyset
+        yield sa.tuple_(*map(keyset.exact, self._identity)).in_(identities)
+        if keyset.timestamps.isdisjoint(self._identity):
+            return
+        # No index serves a TIMESTAMP's seconds.
+        for column, values in zip(self._identity, zip(*identities, strict=True), strict=True):
+            if column not in keyset.timestamps:
+                yield raw(column).in_(list(set(values)))
+            elif None not in values:
+                yield repeated_hour.roughly(column, min(values), later=True)
+                yield repeated_hour.roughly(column, max(values), later=False)

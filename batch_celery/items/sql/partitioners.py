@@ -11,7 +11,8 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.reading import Partitioner, numbered
-from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, to_stored
+from batch_celery.items.sql import repeated_hour
+from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, stored_key
 from batch_celery.items.values import parser
 from batch_celery.model.items import Late, resolve
 
@@ -32,10 +33,18 @@ def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
             rows = rows.where(resolve(where, ctx))
         with ctx.read_connection() as connection:
             check_comparable(connection, column, rows)
-            least = connection.scalar(rows.order_by(column).limit(1))
-            found = [value for (value,) in quantiles(connection, rows, [column], grid_size, offset=1)]
-        bounds = [None, *(to_stored(value) for value in dict.fromkeys(found) if value != least), None]
-        return numbered([{"column": str(column), "start": start, "end": end} for start, end in pairwise(bounds)])
+            if in_seconds := bool(repeated_hour.mysql_timestamps(connection, rows, [column])):
+                rows = rows.add_columns(raw(repeated_hour.seconds(column)).label("seconds"))
+            least = connection.execute(rows.order_by(column).limit(1)).first()
+            found = quantiles(connection, rows, [column], grid_size, offset=1)
+        cuts = [stored_key(row) for row in dict.fromkeys(found) if row != least]
+        return numbered(
+            [
+                {"column": str(column), "start": start[0], "end": end[0]}
+                | ({"seconds": [start[1], end[1]]} if in_seconds else {})
+                for start, end in pairwise([[None, None], *cuts, [None, None]])
+            ]
+        )
 
     return partitioner
 
@@ -73,9 +82,17 @@ def in_range(column: Any, ctx: StepContext) -> sa.ColumnElement[bool]:
     """The condition that `column` lies in the running partition's range. NULL belongs to an open first range."""
     if not {"start", "end"} <= ctx.partition.keys():
         raise StepError(f"Step {ctx.step_name!r} has no range. Partition it with key_ranges or date_ranges.")
-    column, start, end = _column(column), ctx.partition["start"], ctx.partition["end"]
-    below = sa.true() if end is None else raw(column) < bind_stored(end)
-    within = sa.or_(below, column.is_(None)) if start is None else sa.and_(raw(column) >= bind_stored(start), below)
+    column, partition = _column(column), ctx.partition
+    in_seconds = "seconds" in partition and partition["column"] == str(column)
+    start, end = partition["seconds"] if in_seconds else (partition["start"], partition["end"])
+
+    def beyond(bound: Any, *, later: bool) -> sa.ColumnElement[bool]:
+        value = raw(repeated_hour.seconds(column) if in_seconds else column)
+        condition = value >= bind_stored(bound) if later else value < bind_stored(bound)
+        return condition & repeated_hour.roughly(column, bound, later=later) if in_seconds else condition
+
+    below = sa.true() if end is None else beyond(end, later=False)
+    within = sa.or_(below, column.is_(None)) if start is None else sa.and_(beyond(start, later=True), below)
     return _Range(column, within)
 
 
@@ -99,11 +116,11 @@ def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[li
     size = keyset.named or len(keyset.keys)
     rows, order = keyset.select(*keyset.labels()[:size]), keyset.order()
     if size == len(keyset.keys):
-        return [list(map(to_stored, row)) for row in quantiles(connection, rows, order, parts)]
+        return [stored_key(row) for row in quantiles(connection, rows, order, parts)]
     # Only the database knows which values are equal: its collation may ignore case.
     numbered_rows = rows.add_columns(sa.func.dense_rank().over(order_by=order[:size]).label("batch_group"))
     groups = {row[-1]: row[:-1] for row in quantiles(connection, numbered_rows, order[:size], parts)}
-    ends = [list(map(to_stored, row)) for row in groups.values()]
+    ends = [stored_key(row) for row in groups.values()]
     if (
         ends
         and not connection.execute(

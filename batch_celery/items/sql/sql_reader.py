@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Session
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, numbered
-from batch_celery.items.sql.keyset import Keyset, to_stored
+from batch_celery.items.sql.keyset import Keyset, stored_key
 from batch_celery.items.sql.moved_rows import MovedRows
+from batch_celery.items.sql.pages import Pages
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
-from batch_celery.items.sql.selects import field_name, is_entity, source_columns
+from batch_celery.items.sql.selects import field_name, source_columns
 from batch_celery.model.items import Late, Origin, resolve
 from batch_celery.model.params import Params
 
@@ -39,6 +40,7 @@ class SqlReader(BulkReader[Any]):
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
         keyset = Keyset.of(resolve(self.select, ctx), self.key)
         with ctx.read_connection() as connection:
+            keyset.find_timestamps(connection)
             keyset.check(connection)
             bounds = [None, *share_ends(connection, keyset, grid_size), _last_key(connection, keyset)]
         whole = {"key": keyset.names, "last": bounds[-1]}
@@ -67,6 +69,8 @@ class SqlReader(BulkReader[Any]):
         self._keyset = keyset = Keyset.of(resolve(self.select, watched), self.key)
         saved, is_share = checkpoint, _is_share(ctx.partition)
         column = None if is_share else _range_column(keyset, ctx.partition)
+        with ctx.read_connection() as connection:
+            keyset.find_timestamps(connection, *([] if column is None else [column]))
         self._moved = MovedRows(keyset, column)
         if is_share:
             saved = checkpoint or ctx.partition
@@ -87,78 +91,44 @@ class SqlReader(BulkReader[Any]):
                 f"Step {ctx.step_name!r} began reading in the order {saved['key']}, but its key is now {keyset.names}. "
                 "Restore the key, or abandon this execution and launch a new one."
             )
-        self._after: Sequence[Any] | None = saved["after"]
-        self._through = saved["through"]
-        self._more = self._through is not None
-        self._items: list[Any] = []
-        self._rows: Sequence[Any] = []
-        self._delivered: list[Any] = []
-        self._statement = keyset.statement.add_columns(*self._moved.labels, *keyset.labels()).order_by(*keyset.order())
-        self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
+        self._after, self._through = saved["after"], saved["through"]
+        self._pages = Pages(ctx, keyset, self._moved.labels, self._through, self.page_size)
+        self._delivered: list[Sequence[Any]] = []
+        """For each item, what `MovedRows` watches and then its key."""
 
     def read_into(self, items: list[Any], limit: int) -> None:
-        while limit and (self._items or self._more):
-            if not self._items:
-                self._fetch()
-                continue
-            items += self._items[:limit]
-            rows, self._rows, self._items = self._rows[:limit], self._rows[limit:], self._items[limit:]
-            self._delivered += rows
-            self._after = _stored(self._key_of(rows[-1]))
-            limit -= len(rows)
+        while limit and (marks := self._pages.take(items, self._after, limit)):
+            self._delivered += marks
+            self._after = stored_key(self._key_of(marks[-1]))
+            limit -= len(marks)
 
     def checkpoint(self) -> dict[str, Any]:
         # This comes after the chunk's writes and before its commit, so a failure here leaves nothing doubled.
         if self._moved.labels and self._delivered:
-            keys = len(self._keyset.keys)
-            seen = [row[-keys - len(self._moved.labels) : -keys] for row in self._delivered]
+            seen = [tuple(mark[: len(self._moved.labels)]) for mark in self._delivered]
             with self._ctx.read_connection() as connection:
                 self._moved.check(connection, seen, self._unread(connection.dialect))
+        self._pages.end_chunk(len(self._delivered))
         self._delivered = []
         return {"key": self._keyset.names, "after": self._after, "through": self._through}
 
     def locate(self, index: int) -> Origin:
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
-        return Origin(", ".join(f"{key.column}={value}" for key, value in values))
+        return Origin(", ".join(f"{key.column}={self._shown(key.column, value)}" for key, value in values))
+
+    def _shown(self, column: Any, value: Any) -> Any:
+        in_seconds = value is not None and column in self._keyset.timestamps
+        return datetime.fromtimestamp(float(value), UTC) if in_seconds else value
 
     def _unread(self, dialect: sa.Dialect) -> sa.ColumnElement[bool]:
         """The condition for the rows that this reader, or that of another partition, may still come to."""
-        compare, partition = self._keyset.compare, self._ctx.partition
+        partition = self._ctx.partition
         if "through" in partition and "last" in partition:
-            return compare(dialect, partition["last"], after=False)
-        return compare(dialect, self._after or (), after=True) & compare(dialect, self._through, after=False)
+            return self._keyset.between(dialect, None, partition["last"])
+        return self._keyset.between(dialect, self._after, self._through)
 
-    def _key_of(self, row: Sequence[Any]) -> Sequence[Any]:
-        return row[-len(self._keyset.keys) :]
-
-    def _fetch(self) -> None:
-        """Changes nothing until it has succeeded, so that it can be retried."""
-        keyset = self._keyset
-        with self._ctx.read_connection() as connection:
-            # The extra row shows whether the page's edge cuts through equal keys.
-            page = self._statement.limit(self.page_size + 1)
-            page = page.where(keyset.compare(connection.dialect, self._through, after=False))
-            if self._after is not None:
-                page = page.where(keyset.compare(connection.dialect, self._after, after=True))
-            if any(self._entities):
-                with Session(connection, join_transaction_mode="rollback_only") as session:
-                    result = session.execute(page)
-                    # A joined eager load of a collection repeats its owner's row.
-                    names, rows = list(result.keys()), list(result.unique(self._key_of))
-            else:
-                result = connection.execute(page)
-                names, rows = list(result.keys()), list(result.all())
-        # A declared primary key may not be enforced, and a page or a chunk could end between equal keys.
-        for one, following in pairwise(map(self._key_of, rows)):
-            if one == following:
-                raise keyset.not_unique(one)
-        self._rows = rows[: self.page_size]
-        self._more = bool(rows) and _stored(self._key_of(self._rows[-1])) != self._through
-        if self._entities == [True]:
-            self._items = [row[0] for row in self._rows]
-        else:
-            names = names[: -len(keyset.keys) - len(self._moved.labels)]
-            self._items = [dict(zip(names, row, strict=False)) for row in self._rows]
+    def _key_of(self, mark: Sequence[Any]) -> Sequence[Any]:
+        return mark[-len(self._keyset.keys) :]
 
 
 class _WatchedContext:
@@ -185,8 +155,4 @@ def _range_column(keyset: Keyset, partition: Mapping[str, Any]) -> Any:
 
 def _last_key(connection: sa.Connection, keyset: Keyset) -> list[Any] | None:
     row = connection.execute(keyset.select(*keyset.labels()).order_by(*keyset.order(reverse=True)).limit(1)).first()
-    return None if row is None else _stored(row)
-
-
-def _stored(values: Sequence[Any]) -> list[Any]:
-    return list(map(to_stored, values))
+    return None if row is None else stored_key(row)

@@ -1,0 +1,53 @@
+"""Loads pages of detached objects, among which a row has one object."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+from sqlalchemy.orm.session import _sessions
+
+from batch_celery.runtime.objects.graph import State
+from batch_celery.runtime.objects.history import changed_in_place, note_containers
+
+_FROM_READER = "batch_celery.from_reader"
+
+
+class ReadingSession(Session):
+    """Keeps its identity map between pages, but its objects count as detached except while it loads.
+
+    SQLAlchemy takes an object for detached if its session is not in the registry. Detaching and attaching each one
+    instead would take quadratic time.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(autoflush=False, expire_on_commit=False, join_transaction_mode="rollback_only")
+        del _sessions[self.hash_key]
+
+    @contextmanager
+    def on(self, connection: sa.Connection) -> Iterator[None]:
+        self.bind, _sessions[self.hash_key] = connection, self
+        try:
+            yield
+        finally:
+            del _sessions[self.hash_key]
+            # Unlike commit() and rollback(), this leaves the objects and their changes alone.
+            if (transaction := self.get_transaction()) is not None:
+                transaction.close()
+
+    def was_changed(self) -> bool:
+        """Whether an object has been changed since it was loaded, or has gone to another session."""
+        return self.identity_map.check_modified() or any(
+            state.session_id != self.hash_key or changed_in_place(state) for state in self.identity_map.all_states()
+        )
+
+
+def is_from_reader(state: State) -> bool:
+    return _FROM_READER in vars(state)
+
+
+@sa.event.listens_for(ReadingSession, "loaded_as_persistent", raw=True)
+def _note_loaded(session: Session, state: Any) -> None:
+    vars(state)[_FROM_READER] = True
+    note_containers(state)
