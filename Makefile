@@ -7,7 +7,7 @@ BIN := .venv/bin
 test: .venv/dev-installed
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
-# Random faults against running jobs, for about ten minutes. ARGS="--faults 50 --seed 2" changes that.
+# Random faults against running jobs, for about forty minutes. ARGS="--faults 50 --seed 2" changes that.
 soak: .venv/dev-installed
 	$(BIN)/python -m tests.soak $(ARGS)
 

@@ -33,6 +33,7 @@ _OPEN = (
         sa.func.min(units.c.partition_name).label("partition_name"),
         sa.func.min(units.c.offer_at).label("offer_at"),
         sa.func.min(_MOVED_AT).label("moved_at"),
+        sa.func.max(units.c.stalls).label("stalls"),
         now().label("now"),
     )
     .where(units.c.phase.in_([READY, RUNNING]))
@@ -60,7 +61,13 @@ class Obstacles:
     def _explain(self, row: Any) -> Iterable[str]:
         if unattended := self._unattended(row):
             return [unattended]
-        return self._not_committing(row) if row.phase == RUNNING else self._not_taken(row)
+        reasons = list(self._not_committing(row) if row.phase == RUNNING else self._not_taken(row))
+        if row.stalls:
+            times = "once" if row.stalls == 1 else f"{row.stalls} times"
+            reasons.append(
+                f"Step {row.step_name!r} has lost its owner {times} since its last commit, and starts again."
+            )
+        return reasons
 
     def _unattended(self, row: Any) -> str | None:
         if row.phase == RUNNING or row.handler == LOCAL:

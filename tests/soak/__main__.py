@@ -24,7 +24,7 @@ SETUPS = {
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--setup", choices=SETUPS, action="append", help="only this one; may be repeated")
     options = parser.parse_args()

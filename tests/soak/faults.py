@@ -8,6 +8,8 @@ import psutil
 import sqlalchemy as sa
 
 from batch_celery.dispatch import messages
+from tests.soak.network import set_read_only
+from tests.soak.standstills import SECONDS_STILL
 from tests.support.cluster import QUICK
 from tests.support.servers import MariaDB, Postgres, Redis
 from tests.support.waiting import wait_until
@@ -17,12 +19,15 @@ SLOTS = 3
 
 
 class Faults:
-    def __init__(self, cluster, workload, random, databases, broker):
+    def __init__(self, cluster, workload, random, databases, broker, network):
         self.cluster, self.workload, self.random = cluster, workload, random
         self.databases, self.broker = databases, broker
+        self.network = network
         self.workers = []
         self.frozen = {}
         """When each frozen worker is to go on."""
+        self.read_only = {}
+        """When each read-only database is to take writes again."""
         self.weights = {
             self.kill_process: 5,
             self.kill_worker: 3,
@@ -34,6 +39,11 @@ class Faults:
             self.stop_job: 1,
             self.restart_database: 1,
             self.drop_connections: 2,
+            self.stall_connection: 3,
+            self.drop_packets: 3,
+            self.half_close_connection: 3,
+            self.read_only_briefly: 1,
+            self.read_only_for_long: 0.1,
             self.duplicate_messages: 1 if broker else 0,
             self.restart_broker: 0.7 if isinstance(broker, Redis) else 0.2 if broker else 0,
             self.flush_broker: 1 if isinstance(broker, Redis) else 0,
@@ -43,7 +53,11 @@ class Faults:
         return self.random.choices(list(self.weights), list(self.weights.values()), k=count)
 
     def mend(self):
-        """Thaw the workers that are due, and replace those that have gone."""
+        """End the faults that are due, and replace the workers that have gone."""
+        for database, due in list(self.read_only.items()):
+            if time.monotonic() >= due:
+                set_read_only(*database, False)
+                del self.read_only[database]
         for worker, due in list(self.frozen.items()):
             if time.monotonic() >= due:
                 worker.thaw()
@@ -100,6 +114,21 @@ class Faults:
                 with contextlib.suppress(sa.exc.OperationalError):  # it has gone already
                     connection.exec_driver_sql(ending.format(session))
 
+    def stall_connection(self):
+        self._break_connection("stall")
+
+    def drop_packets(self):
+        self._break_connection("drop")
+
+    def half_close_connection(self):
+        self._break_connection("half_close")
+
+    def read_only_briefly(self):
+        self._make_read_only(self.random.uniform(0.2, 1.5) * QUICK["batch_remove_after"])
+
+    def read_only_for_long(self):
+        self._make_read_only(1.5 * SECONDS_STILL)
+
     def duplicate_messages(self):
         """Send each open unit's latest message again, and the one before it."""
         query = "SELECT job_name, id, attempt FROM batch_unit WHERE phase IS NOT NULL"
@@ -133,6 +162,20 @@ class Faults:
             )
         awake = [worker for worker in self.workers if worker not in self.frozen]
         return self.random.choice([worker for worker in awake if worker.name in busy] or awake)
+
+    def _break_connection(self, fault):
+        """Any connection as it is, or the next one to get to a moment that matters."""
+        proxy = self.random.choice(self.network.proxies)
+        moment = self.random.choice([None, None, b"COMMIT", b"INSERT INTO numbers"])
+        if moment is None or not proxy.url.startswith(("postgresql", "mysql")):
+            proxy.strike(fault, rng=self.random)
+        else:
+            proxy.when(moment, fault, lose=self.random.choice(["request", "answer"]))
+
+    def _make_read_only(self, seconds):
+        database = self.random.choice(self.network.databases)
+        self.read_only[database] = max(time.monotonic() + seconds, self.read_only.get(database, 0))
+        set_read_only(*database, True)
 
     def _freeze(self, seconds):
         worker = self._victim()

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 
 from batch_celery import RepositoryUnavailable
 from tests.soak.faults import Faults
+from tests.soak.network import Network
+from tests.soak.standstills import Standstills
 from tests.soak.workload import Workload
 from tests.support.cluster import QUICK, Cluster
 from tests.support.servers import PgBouncer, Redis
@@ -28,12 +30,15 @@ class Result:
     takeovers: int
     fenced: int
     """How often a superseded owner was turned away."""
+    explained: int
+    """How often a job stood still and said why."""
     problems: list
 
     def __str__(self):
         return (
             f"{self.faults.total()} faults, {self.instances} instances, {self.takeovers} takeovers, "
-            f"{self.restarts} restarts, {self.fenced} late commits refused, {len(self.problems)} problems"
+            f"{self.restarts} restarts, {self.fenced} late commits refused, {self.explained} standstills explained, "
+            f"{len(self.problems)} problems"
         )
 
 
@@ -50,32 +55,41 @@ def run_round(folder, seed, count, repository, data, broker):
     broker_url = "batch://"
     if broker is not None:
         broker_url = broker.create_database() if isinstance(broker, Redis) else broker.create_vhost()
-    # Faults come faster than some steps commit, and that is not the steps' doing.
-    conf = QUICK | {"far_database": far_url, "batch_max_takeovers": 1000}
-    with contextlib.closing(Cluster(Workers(folder), url, broker_url, conf=conf)) as cluster:
+    network = Network()
+    conf = QUICK | {
+        "batch_database_url": network.to_database(repository, url),
+        "far_database": network.to_database(data, far_url),
+        "broker_url": network.to_server(broker_url) if broker else broker_url,
+        # Faults come faster than some steps commit, and that is not the steps' doing.
+        "batch_max_takeovers": 1000,
+    }
+    with network, contextlib.closing(Cluster(Workers(folder), url, conf=conf)) as cluster:
         cluster.batch.migrate()
         workload = Workload(cluster, cluster.tables_in(far_url))
         servers = [repository, data, *([repository.postgres] if isinstance(repository, PgBouncer) else [])]
-        faults = Faults(cluster, workload, random, [server for server in servers if server], broker)
+        faults = Faults(cluster, workload, random, [server for server in servers if server], broker, network)
         plan = faults.plan(count)
         # In a thread, since a launch may have to wait until a frozen worker is thawed or evicted.
         operator = threading.Thread(target=workload.keep_running, daemon=True)
         operator.start()
+        standstills = Standstills(cluster, workload.problems)
+        threading.Thread(target=standstills.watch, daemon=True).start()
         for fault in plan:
             _mend_for(faults, random.uniform(*SECONDS_BETWEEN_FAULTS))
             with (folder / "faults.log").open("a") as log, contextlib.suppress(RepositoryUnavailable):
                 print(time.strftime("%T"), fault.__name__, file=log)
                 fault()
         workload.launching = False
-        _mend_for(faults, SECONDS_TO_FINISH, lambda: operator.is_alive() or faults.frozen)
-        workload.given_up = True
+        _mend_for(faults, SECONDS_TO_FINISH, lambda: operator.is_alive() or faults.frozen or faults.read_only)
+        workload.given_up, standstills.watching = True, False
         workload.check()
         with cluster.db.connect() as connection:
             takeovers = connection.scalar(sa.text("SELECT count(*) FROM batch_attempt WHERE outcome = 'lost'"))
         logs = [worker.log() for worker in cluster.workers.started]
     fenced = sum(log.count("commits nothing more") + log.count("A later owner") for log in logs)
     names = Counter(fault.__name__ for fault in plan)
-    return Result(names, len(workload.runs), workload.restarts, takeovers, fenced, workload.problems)
+    explained = len(standstills.explained)
+    return Result(names, len(workload.runs), workload.restarts, takeovers, fenced, explained, workload.problems)
 
 
 def _mend_for(faults, seconds, needed=lambda: True):
