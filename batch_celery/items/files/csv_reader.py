@@ -111,6 +111,7 @@ class CsvLayout(TableLayout):
     def __init__(self, header: Header, columns: Columns) -> None:
         super().__init__(header.file, header.start, header.line, header.text)
         self.syntax, self.columns, self.trim = header.syntax, columns, header.syntax.trim
+        self.guesses = columns.guesses
         self._tail = header.file.tail()
         self.width = len(header.names)
         self.unnamed = [index for index, name in enumerate(header.names) if not name]
@@ -164,7 +165,7 @@ class CsvLayout(TableLayout):
             columns = [[cell.strip(" ") for cell in column] for column in columns]
         for position in self.unnamed:
             for index, cell in enumerate(columns[position]):
-                if cell.strip():
+                if cell.strip() and cell != NULL:
                     faults[index] = ValueError(f"column {position + 1} has no name, but holds {cell[:40]!r}")
         return self.columns.items(columns, faults)
 

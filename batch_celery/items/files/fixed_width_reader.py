@@ -78,6 +78,7 @@ class FixedWidthReader(FileReader):
         columns = Columns(list(self.slices), self.shape)
         layout = _FixedLayout(self, file, columns, bom, header, list(sample.values()))
         columns.use(file.path, self.formats, {number: layout.split(line) for number, line in sample.items()}, ".")
+        layout.guesses = columns.guesses
         return layout
 
 

@@ -32,6 +32,8 @@ class Columns:
         self._make = _dict_maker(tuple(self.fields[index].name if shape else names[index] for index in self._used))
         self._parsers: dict[int, _Parser] = {}
         self._shape = shape
+        self.guesses: dict[str, str] = {}
+        """What `use` took from the sample, as `Layout.guesses` holds it."""
         self.has_nulls = False
         """Whether the file has a marker for NULL, which makes empty text a value."""
 
@@ -64,8 +66,11 @@ class Columns:
         numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
         try:
             formats = formats.seeing_numbers(cells(*numeric), mark_if_unseen)
+            if numeric and formats.decimal is None and formats.usual_mark.sign:
+                self.guesses["decimal"] = formats.usual_mark.sign
             for index, field in self.fields.items():
                 own = formats.seeing_dates(cells(index)) if field.kind in (date, datetime) else formats
+                self.guesses |= {f"date_format {index} {shown}": shown for shown in own.shown_dates}
                 own = replace(own, has_thousandths=field.has_thousandths)
                 self._parsers[index] = _Parser(field, own, self.has_nulls)
         except AmbiguousValue as conflict:

@@ -118,7 +118,8 @@ class TextFile:
             if not fingerprints.matches(self.fd, fingerprint):
                 raise InputError(
                     f"{self.path} has changed since this job began to read it, so going on could lose or repeat rows. "
-                    "Put the earlier file back and restart, or remove what was loaded and launch with --new."
+                    "Restart the job once the file is written in full. It goes on only if the rows that it has "
+                    "committed are unchanged."
                 )
 
     def seek(self, offset: int) -> None:

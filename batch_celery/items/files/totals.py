@@ -49,7 +49,7 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
     if not isinstance(layout, TableLayout) or not last:
         return
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
-    head = list(islice(_rows_before(layout, last[0].offset), _SAMPLE_ROWS))
+    head = list(islice(_rows(layout, layout.start, last[0].offset), _SAMPLE_ROWS))
     suspects = []
     for index in reversed(range(len(last))):
         row = _Row(ending[index], head + ending[:index])
@@ -59,7 +59,7 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
         if not row.is_note:
             break
     for index, row in reversed(suspects):
-        above = _Above(_rows_before(layout, last[index].offset), row)
+        above = _Above(_rows(layout, layout.start, last[index].offset), row)
         if sign := row.sign_of_totals(above):
             footer = len(last) - index
             what = f"the row {row.text[:40]!r}" if row.text else "the row has only numbers, and"
@@ -70,8 +70,18 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
             )
 
 
-def _rows_before(layout: TableLayout, end: int) -> Iterator[list[str]]:
-    for block in read_blocks(layout.file, layout, layout.start, layout.line, end=end, size=1 << 15, limit=sys.maxsize):
+def stands_out(layout: TableLayout, offset: int) -> bool | None:
+    """Whether the row at `offset` looks like a note or a total. None if there is none, or nothing to compare it to."""
+    cells = next(_rows(layout, offset, None), None)
+    sample = list(islice(_rows(layout, layout.start, offset), _SAMPLE_ROWS))
+    if cells is None or not sample:
+        return None
+    row = _Row(cells, sample)
+    return row.is_note or row.is_set_apart
+
+
+def _rows(layout: TableLayout, start: int, end: int | None) -> Iterator[list[str]]:
+    for block in read_blocks(layout.file, layout, start, layout.line, end=end, size=1 << 15, limit=sys.maxsize):
         for cells in layout.rows(block.data):
             yield [cell.strip() for cell in cells]
 
@@ -179,7 +189,7 @@ class _Row:
 
     def _is_more_than_chance(self, matched: dict[int, Sum], misses: set[int]) -> bool:
         # The third of any numbered rows holds the sum of the two numbers before it.
-        telling = [each for each in matched.values() if (each.terms, each.total) != (2, 3)]
+        telling = [each for each in matched.values() if each.terms != 2 or each.total != 3]
         if self.is_set_apart and (self.has_label or not self._has_date):
             least = 1 if self.has_label else 2
             return any(each.terms >= least for each in (telling if misses else matched.values()))
