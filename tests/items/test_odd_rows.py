@@ -8,6 +8,7 @@ import pyarrow as pa
 import pydantic
 import pytest
 
+from batch_celery import Chunk
 from batch_celery.errors import InputError
 from batch_celery.items import CsvReader, FixedWidthReader, JsonLinesReader
 from batch_celery.items.arrow import ArrowCsvReader
@@ -129,3 +130,11 @@ def test_only_a_note_at_the_very_end_is_offered_as_a_footer(tmp_path):
     assert "footer=1" in note
     assert read_all(CsvReader(path, footer=1))[-1] == {"a": "x", "b": "z"}
     assert "footer" not in read_all(CsvReader(save(tmp_path, "a,b,c\nx,y,z\nx,y\n")))[-1]
+
+
+def test_a_mend_that_turns_the_evidence_round_is_refused(sqlite_batch, tmp_path):
+    path = save(tmp_path, "a,v\nx,01/02/2024\nx,?\nx,13/02/2024\nx,14/02/2024\n")
+    job = sqlite_batch.job("load", Chunk("load", reader=CsvReader(path, {"v": date}), writer=lambda *_: None, size=1))
+    assert "line 3" in str(job.run().error)
+    save(tmp_path, "a,v\nx,01/02/2024\nx,02/13/2024\nx,02/14/2024\n")
+    assert "line 2: this row may already be loaded" in str(job.run().error)
