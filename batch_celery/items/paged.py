@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from batch_celery.errors import InputError
+from batch_celery.items.page_marks import PageMarks
 from batch_celery.items.reading import BulkReader, find_delivered
 from batch_celery.model.items import Origin
 
@@ -19,7 +20,8 @@ T = TypeVar("T")
 class PagedReader(BulkReader[T]):
     """Calls `fetch(cursor, ctx)`, which returns a page's items and the next cursor, or None after the last page.
 
-    The first cursor is `start`. A cursor is any JSON value, and must give the same page when it is asked again.
+    The first cursor is `start`. A cursor is any JSON value. To resume inside a page, the reader fetches it again,
+    and fails if it can no longer tell which of the items are left.
     """
 
     calls_user_code = True
@@ -34,12 +36,14 @@ class PagedReader(BulkReader[T]):
         self._cursor, self._offset, self._done = saved["cursor"], saved["offset"], saved["done"]
         self._page: list[T] | None = None
         self._next: Any = None
+        self._before: dict[str, Any] | None = saved.get("page")
+        """What the page held at the checkpoint, until it is fetched again. Version 0.1.0 did not store that."""
         self._delivered: list[tuple[Any, int, int]] = []
 
     def read_into(self, items: list[T], limit: int) -> None:
         while limit and not self._done:
             if self._page is None:
-                self._page, self._next = self._fetch()
+                self._start_page(*self._fetch())
             taken = self._page[self._offset : self._offset + limit]
             items += taken
             limit -= len(taken)
@@ -50,7 +54,8 @@ class PagedReader(BulkReader[T]):
 
     def checkpoint(self) -> dict[str, Any]:
         self._delivered = []
-        return {"cursor": self._cursor, "offset": self._offset, "done": self._done}
+        place = {"cursor": self._cursor, "offset": self._offset, "done": self._done}
+        return place | {"page": self._before or self._describe_page()} if self._offset else place
 
     def locate(self, index: int) -> Origin:
         cursor, place = find_delivered(self._delivered, index)
@@ -68,9 +73,48 @@ class PagedReader(BulkReader[T]):
             raise InputError(
                 f"The page at cursor {self._cursor!r} names {which} as the next one. Return None after the last page."
             )
-        if len(page) < self._offset:
-            raise InputError(
-                f"The page at cursor {self._cursor!r} now has {len(page)} items, but {self._offset} of it were read "
-                "before. The source has changed: abandon this execution and launch a new one."
-            )
         return page, following
+
+    def _describe_page(self) -> dict[str, Any] | None:
+        if self._page is None:
+            return None
+        marks, offset, size = self._marks, self._offset, len(self._page)
+        return {
+            "fields": marks.fields,
+            "read": marks.of(0, offset) if self._is_in_place else None,
+            "unread": marks.of(offset, size),
+            "left": size - offset,
+            "next": self._next,
+        }
+
+    def _start_page(self, page: list[T], following: Any) -> None:
+        before, offset = self._before, self._offset
+        marks = PageMarks(page, before["fields"] if before else None)
+        is_in_place = len(page) >= offset and (before is None or before["read"] == marks.of(0, offset))
+        if not is_in_place:
+            if before is None or (start := _find_unread(before, offset, marks, len(page), following)) is None:
+                raise self._changed()
+            # From here on the step gets what it would have got had it never stopped.
+            page, following, self._offset = page[: start + before["left"]], before["next"], start
+        self._page, self._next, self._marks, self._is_in_place = page, following, marks, is_in_place
+        self._before = None
+
+    def _changed(self) -> InputError:
+        page = "the first page" if self._cursor is None else f"the page at cursor {self._cursor!r}"
+        return InputError(
+            f"Step {self._ctx.step_name!r} had read {self._offset} items of {page}, which now has others in their "
+            "place. The source has changed, so going on could lose or repeat items. Restore the page and restart. Or "
+            "abandon this execution and launch a new one, which reads all that the source now gives, including any "
+            "items that are done. Paging by the last item's key, not by number, keeps items in their pages."
+        )
+
+
+def _find_unread(before: dict[str, Any], offset: int, marks: PageMarks, size: int, following: Any) -> int | None:
+    """Where the unread items now start, if finished ones have left the page and no later page has shifted."""
+    left, was_last = before["left"], before["next"] is None
+    starts = range(min(offset, size - left), -1, -1)
+    start = next((start for start in starts if marks.of(start, start + left) == before["unread"]), None)
+    if start is None or was_last:
+        return start
+    # Pages that go by number keep their next cursor as items move up into them. Those that go by key get a new one.
+    return start if start + left == size or following not in (None, before["next"]) else None

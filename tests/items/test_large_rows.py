@@ -1,33 +1,43 @@
-"""What a reader of batches holds at once is bounded in bytes, not only in rows."""
+"""SqlReader holds only a few megabytes, however large the rows are."""
 
-import pyarrow as pa
+import tracemalloc
+
 import pytest
-from pyarrow import parquet
+import sqlalchemy as sa
+from sqlalchemy import orm
 
-from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
-from tests.items.file_support import opened, save
+from batch_celery.items import SqlReader
+from tests.items.owners import Owner
 
-ROWS, WIDTH = 200, 1 << 19
-
-
-def batch_sizes(reader):
-    with opened(reader) as running:
-        return [(len(batch), batch.get_total_buffer_size()) for batch in iter(lambda: running.read_batch(10**6), None)]
+SMALL, LARGE, SIZE = 30, 60, 1 << 20
 
 
-@pytest.mark.parametrize("kind", ["csv", "parquet", "parquet with a dictionary"])
-def test_batches_of_large_rows_are_short(tmp_path, kind):
-    if kind == "csv":
-        reader = ArrowCsvReader(save(tmp_path, "id,text\n" + f"1,{'x' * WIDTH}\n" * ROWS), footer=0)
-    else:
-        table = pa.table({"text": ["x" * WIDTH] * ROWS})
-        parquet.write_table(table, path := tmp_path / "in.parquet", use_dictionary="dictionary" in kind)
-        reader = ParquetReader(path)
-    sizes = batch_sizes(reader)
-    assert sum(rows for rows, _ in sizes) == ROWS
-    assert max(size for _, size in sizes) < 20 << 20
+class Base(orm.DeclarativeBase):
+    pass
 
 
-def test_parquet_batches_of_small_rows_grow_long(tmp_path):
-    parquet.write_table(pa.table({"id": range(200_000)}), path := tmp_path / "in.parquet")
-    assert max(rows for rows, _ in batch_sizes(ParquetReader(path))) == 50_000
+class Document(Base):
+    __tablename__ = "documents"
+    id = orm.mapped_column(sa.Integer, primary_key=True)
+    text = orm.mapped_column(sa.Text(2 * SIZE).with_variant(sa.Text, "postgresql"))
+    data = orm.mapped_column(sa.JSON)
+    raw = orm.mapped_column(sa.LargeBinary(2 * SIZE))
+
+
+@pytest.mark.parametrize("select", [sa.select(Document), sa.select(Document.__table__)], ids=["objects", "dicts"])
+def test_large_rows_after_small_ones_are_read_a_few_at_a_time(db, select):
+    Base.metadata.create_all(db)
+    large = [{"text": "x" * SIZE}, {"data": ["x" * SIZE]}, {"raw": b"x" * SIZE}]
+    with db.begin() as connection:
+        for n in range(SMALL + LARGE):
+            connection.execute(sa.insert(Document), {"id": n + 1} | (large[(n - SMALL) // 20] if n >= SMALL else {}))
+    reader, ids = Owner(db).open(SqlReader(select)), []
+    tracemalloc.start()
+    try:
+        while item := reader.read():
+            ids.append(item["id"] if isinstance(item, dict) else item.id)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert ids == list(range(1, SMALL + LARGE + 1))
+    assert peak < 35 * SIZE
