@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.digests import MOST_MARKS, Digest
 from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end, read_blocks
+from batch_celery.items.files.many_files import check_alike
 from batch_celery.items.files.rereading import Outcome, check_formats, outcomes
 from batch_celery.items.files.restarts import refit_files, refit_partitions
 from batch_celery.items.files.rows import RowType, Shape
@@ -197,6 +198,7 @@ class FileReader(BulkReader[Any]):
         for path, size in zip(paths, sizes, strict=True):
             with closing(TextFile(path, self.encoding)) as file:
                 spans += self.survey_file(file, max(1, round(grid_size * size / total)))
+        check_alike(spans, self.encoding, self.layout)
         return spans
 
     def survey_file(self, file: TextFile, parts: int) -> list[Span]:
