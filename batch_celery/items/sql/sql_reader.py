@@ -89,7 +89,8 @@ class SqlReader(BulkReader[Any]):
         elif saved["key"] != keyset.names:
             raise InputError(
                 f"Step {ctx.step_name!r} began reading in the order {saved['key']}, but its key is now {keyset.names}. "
-                "Restore the key, or abandon this execution and launch a new one."
+                "Restore the key and restart. Or undo what the job has written, and launch with --new, which "
+                "repeats the whole job."
             )
         self._after, self._through = saved["after"], saved["through"]
         self._pages = Pages(ctx, keyset, self._moved.labels, self._through, self.page_size)
