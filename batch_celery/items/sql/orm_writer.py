@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import StepError
+from batch_celery.items.sql.generated_ids import GeneratedIds
+from batch_celery.items.sql.orm_tables import OrmTables
 from batch_celery.model.items import Writer
 from batch_celery.runtime.objects.graph import State, state_of, states_in
 from batch_celery.runtime.objects.history import has_changes
@@ -32,10 +34,19 @@ class OrmWriter(Writer[Any]):
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
+        self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
+        self._tables = OrmTables(self._generated if self.merge else None)
         ctx._run.transaction.objects.are_saved = True
+
+    def checkpoint(self) -> Any:
+        return self._generated.checkpoint()
+
+    def rewind(self, checkpoint: Any) -> None:
+        self._generated.rewind(checkpoint)
 
     def write(self, items: Sequence[Any]) -> None:
         session = cast("StepSession", self._ctx.session)
+        self._tables.watch(session)
         roots = [state for item in items for state in _states(item)]
         if self.merge:
             new, roots = (
@@ -43,6 +54,7 @@ class OrmWriter(Writer[Any]):
                 [state for state in roots if not state.transient],
             )
             for state in new:
+                self._tables.check_merge(state.obj())
                 session.merge(state.obj())
         # The processor may have changed the item that it was given, and returned another.
         given = (state for item in items for state in session.objects.sources(item) if state.key is not None)
