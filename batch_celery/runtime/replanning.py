@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from batch_celery.errors import InputError
 from batch_celery.model import codec, fingerprints
-from batch_celery.model.items import Reader, StoredPartition, Writer
+from batch_celery.model.items import Reader, StoredPartition
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
 from batch_celery.repository import composites, readings
+from batch_celery.runtime import ordering
 from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.context import StepContext
@@ -39,7 +40,7 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
                 moved |= _replan(run, step.step, group)
             elif not accepts_changes:
                 moved |= _replan_completed(run, step.step, group, changed)
-        _check_order(run, step.step, plan, moved)
+        _check_order(run, step, plan, moved)
         # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
         run.checkpoint.files |= changed
     left = []
@@ -96,16 +97,16 @@ def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entr
     yield from by_file.values()
 
 
-def _check_order(run: Run, step: Chunk, plan: list[_Entry], moved: Collection[str]) -> None:
-    """In an upsert, an added row must not replace the rows that follow it in the input."""
+def _check_order(run: Run, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
+    """Where partitions run in order, as in an upsert, an added row must not come after rows that follow it."""
     reopened = None
     for partition, saved, is_completed in plan:
         if reopened and saved.consumed:
-            if isinstance(step.writer, Writer) and step.writer.upsert_keys(_context_of(run, reopened)):
+            if ordering.decide(step, [reopened], run.ctx)[0]:
                 raise InputError(
                     f"Rows were added to the input of partition {reopened.name!r} of step {step.name!r}, and the later "
-                    f"partition {partition.name!r} has already committed rows. The upsert could replace those with "
-                    "older ones. Move the added rows to the end of the last file, and restart."
+                    f"partition {partition.name!r} has already committed rows. This step writes its rows "
+                    "in order. Move the added rows to the end of the last file, and restart."
                 )
             return
         if is_completed and partition.name in moved:

@@ -3,6 +3,8 @@
 import gzip
 import hashlib
 from contextlib import closing
+from datetime import date
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -208,6 +210,23 @@ def test_committed_rows_are_not_looked_for_inside_a_quoted_value(tmp_path):
     path.write_text('id,name\n1,"a\n2,b\n"\n')
     with pytest.raises(InputError, match="has changed in what was line 3"):
         reader.replan(context(), plan)
+
+
+@pytest.mark.parametrize(
+    ("kind", "doubtful", "before", "after", "advice"),
+    [
+        (Decimal, "1.200", "2,5", "2.5", "decimal=','"),
+        (date, "01/02/2024", "13/02/2024", "02/13/2024", "date_format='%d/%m/%Y'"),
+    ],
+)
+def test_a_mend_may_not_change_how_committed_values_are_read(tmp_path, kind, doubtful, before, after, advice):
+    reader = CsvReader(save(tmp_path, f"a;v\nx;{doubtful}\n" + f"x;{before}\n" * 9), {"v": kind}, footer=0)
+    with opened(reader) as running:
+        running.read()
+        checkpoint = running.checkpoint()
+    save(tmp_path, f"a;v\nx;{doubtful}\n" + f"x;{after}\n" * 9)
+    with pytest.raises(InputError, match=f"line 2: .*{advice}"), opened(reader, checkpoint):
+        pass
 
 
 def test_what_version_0_1_0_stored_goes_on_with_an_unchanged_file(tmp_path):
