@@ -16,6 +16,8 @@ from batch_celery.model.settings import Settings
 log = logging.getLogger("batch_celery")
 
 REDIS, AMQP = "redis", "amqp"
+# A worker has about five connections to Redis, and finds them silent one after another.
+_LONGEST_REDIS_WAIT = 5.0
 
 
 def driver(connection: Any) -> str:
@@ -24,11 +26,10 @@ def driver(connection: Any) -> str:
 
 def time_limits(connection: Any, seconds: float) -> dict[str, Any]:
     """The transport options that end a wait on a silent broker. Kombu has none by default."""
-    names = {
-        REDIS: ("socket_timeout", "socket_connect_timeout", "health_check_interval"),
-        AMQP: ("read_timeout", "write_timeout"),
-    }
-    return dict.fromkeys(names.get(driver(connection), ()), seconds)
+    if driver(connection) == REDIS:
+        names = ("socket_timeout", "socket_connect_timeout", "health_check_interval")
+        return dict.fromkeys(names, min(seconds, _LONGEST_REDIS_WAIT))
+    return dict.fromkeys(("read_timeout", "write_timeout"), seconds) if driver(connection) == AMQP else {}
 
 
 def ping(connection: Any, seconds: float) -> None:
@@ -104,7 +105,7 @@ class BrokerWatch:
             if self._start_control is not None:
                 self._try_control(self._start_control)
         except Exception as error:
-            log.warning("The broker did not answer (%s), so this worker connects again.", describe(error))
+            log.warning("The broker did not answer (%s), so this worker replaces its connection.", describe(error))
             # Redis's client replaces a connection that has timed out. On AMQP, Celery must see it end.
             if driver(tasks) == AMQP:
                 self._is_throttled = False

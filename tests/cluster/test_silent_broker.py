@@ -65,3 +65,15 @@ def test_a_silent_database_keeps_no_worker_from_the_apps_own_tasks(make_cluster)
         worker = cluster.start(conf={"batch_database_url": proxy.url}, wait=False)
 
         assert cluster.worker_at(trap) is worker
+
+
+def test_a_solo_worker_that_runs_a_long_step_is_not_taken_for_disconnected(make_cluster):
+    cluster = make_cluster("sqlite", "redis", conf={"batch_unreachable_after": 2})
+    worker, trap = cluster.start(pool="solo"), cluster.trap("before a")
+    cluster.launch("note")
+    trap.wait()
+    since = cluster.node_of(worker).heartbeat_at
+
+    wait_until(lambda: (cluster.node_of(worker).heartbeat_at - since).seconds > 2, what="some heartbeats")
+
+    assert cluster.status_of(worker) is NodeStatus.ACTIVE
