@@ -1,7 +1,7 @@
 """Dependencies between jobs. docs/pipelines.md describes them.
 
-The rules (`rules`, `gates`, `verdicts`, `growth`, `children`, `triggers`, `inputs`) are pure and work on a `ledger`.
-A `turn` applies them inside one transaction.
+The rules (`rules`, `gates`, `verdicts`, `growth`, `children`, `triggers`, `inputs`, `deadlocks`, `revising`) are pure
+and work on a `ledger`. A `draft` applies them in memory, and a `turn` does the same in a transaction that stores it.
 """
 
 from batch_celery.pipelines.dependencies import After, AnyOf, External

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 from itertools import groupby
 
-from batch_celery.pipelines.compiler import Compiler, check_states
+from batch_celery.pipelines.compiler import Compiler
 from batch_celery.pipelines.growth import by_name, nearest
 from batch_celery.pipelines.ledger import Node
-from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan
+from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of
 
 # The two moments of a member that others can wait for.
 _OWN, _ALL = "job_final", "all_final"
@@ -21,7 +21,7 @@ def check(compiler: Compiler) -> None:
     waits: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
     holding: dict[str, list[tuple[str, tuple[str, str]]]] = {}
     for key, node in nodes.items():
-        parent = None if key == ROOT else key.rpartition("/")[0]
+        parent = None if key == ROOT else parent_of(key)
         inherited = [] if parent is None else holding[parent]
         holding[key] = [(name, moment) for name, moment in inherited if name not in plan[key]["ignore"]]
         for need in (each for each in plan[key]["needs"] if each["search"] != "external"):
@@ -32,7 +32,6 @@ def check(compiler: Compiler) -> None:
             for required in found:
                 if need["wait"] == _OWN and required.kind != "job":
                     compiler.refuse(key, f'waits for "job_final" of {required.label!r}, which is not a job')
-                check_states(compiler, key, required.label, need["states"], required.profile)
             # An ambiguous one is for the launch to refuse.
             holding[key] += [(need["name"], (found[0].key, need["wait"]))] if len(found) == 1 else []
         waits[key, _OWN] += [moment for _, moment in holding[key]]
@@ -60,7 +59,7 @@ def _one_of_each(plan: Plan) -> dict[str, Node]:
     """The tree as it would be if every dynamic child were submitted once. A plan has parents before children."""
     nodes: dict[str, Node] = {}
     for key, spec in plan.items():
-        parent = None if key == ROOT else nodes[key.rpartition("/")[0]]
+        parent = None if key == ROOT else nodes[parent_of(key)]
         nodes[key] = Node(
             len(nodes),
             parent.id if parent else None,

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 def submit(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any]) -> None:
     """Add a dynamic child, unless it is there already."""
+    if key not in rules.plan:
+        raise InvalidAction("The pipeline no longer has it. Put it back, or set this member's state to go on without.")
     path = path_of(parent.path, rules.plan[key]["name"]) + (f"[{tag}]" if tag else "")
     if (known := rules.ledger.at(path)) is not None:
         if any(known.params.get(name) != value for name, value in params.items()):
@@ -25,6 +27,12 @@ def submit(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, 
         raise InvalidAction(f"{parent.label!r} is final or was cancelled, so it takes no more children.")
     else:
         rules.add(parent, key, path, params)
+
+
+def heard(rules: Rules, parent: int, **submission: Any) -> None:
+    """Take a submission from the inbox. A restart with a changed definition may have removed its member since."""
+    for node in rules.ledger.nodes.find("id", parent):
+        submitted(rules, node, **submission)
 
 
 def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any], staged: bool = False) -> None:
@@ -36,7 +44,7 @@ def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[st
         submit(rules, parent, key, tag, params)
     except (Fault, InvalidAction, UnresolvedDependency) as error:
         if not parent.state.is_closed and not parent.cancelling:
-            problem = f"It could not submit {rules.plan[key]['name']!r}. {error}"
+            problem = f"It could not submit {key.rpartition('/')[2]!r}. {error}"
             parent.unsent.append({"key": key, "tag": tag, "params": dict(params), "error": problem})
             rules.fail(parent, problem)
 

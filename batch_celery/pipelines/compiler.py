@@ -12,7 +12,17 @@ from batch_celery.model.params import Params, ParamsModel
 from batch_celery.model.settings import seconds
 from batch_celery.pipelines.dependencies import After, AnyOf, Requirements, as_dependencies, as_list, names
 from batch_celery.pipelines.members import Child, Member, Milestone, Rerun, Submit
-from batch_celery.pipelines.plan import ROOT, MemberSpec, NeedSpec, Plan, TriggerSpec, path_of
+from batch_celery.pipelines.plan import (
+    ROOT,
+    MemberSpec,
+    NeedSpec,
+    Plan,
+    TriggerSpec,
+    condition_key,
+    parent_of,
+    path_of,
+    subtree,
+)
 from batch_celery.pipelines.profiles import DEFAULT_PROFILE, Profile
 
 
@@ -64,6 +74,10 @@ class Compiler:
         self.code = Code()
         self._add(ROOT, Member(pipeline, name="root"), DEFAULT_PROFILE)
         self.plan[ROOT]["name"] = pipeline.name
+        # A dependency on what this pipeline runs itself means another run of it, such as the night before.
+        own = {self.plan[key]["definition"] for key in subtree(self.plan, ROOT)}
+        for need in (need for spec in self.plan.values() for need in spec["needs"] if need["target"] in own):
+            need.pop("implied", None)
 
     def refuse(self, key: str, problem: str) -> NoReturn:
         raise DefinitionError(f"Pipeline {self.name!r}: {repr(key) if key else 'it'} {problem}.")
@@ -99,7 +113,7 @@ class Compiler:
             new=bool(link and link.new),
             shared=bool(link and link.shared),
         )
-        self._check(key, spec, profile, outer)
+        self._check(key, spec)
         if spec["shared"] and link and link.submits:
             self.refuse(key, "has shared=True and submits=, but only one run could get its children. Keep one")
         if link is None:
@@ -118,19 +132,14 @@ class Compiler:
             elif isinstance(trigger, Submit):
                 if key == ROOT:
                     self.refuse(key, 'has no siblings, so it cannot submit at="final". Use at="before_final"')
-                child = self._child(key.rpartition("/")[0], trigger.child, outer)
-            spec["triggers"].append(self._trigger(key, trigger, child, profile))
+                child = self._child(parent_of(key), trigger.child, outer)
+            spec["triggers"].append(self._trigger(key, trigger, child))
 
-    def _check(self, key: str, spec: MemberSpec, profile: Profile, outer: Profile) -> None:
+    def _check(self, key: str, spec: MemberSpec) -> None:
         own = [need["name"] for need in spec["needs"]]
         if len(set(own)) < len(own):
             twice = next(name for name in own if own.count(name) > 1)
             self.refuse(key, f"has two dependencies named {twice!r}. Keep one, or give each a name=")
-        for mine, theirs in spec["translate"].items():
-            if not profile.knows(mine) or not outer.knows(theirs):
-                self.refuse(key, f"translates {mine!r} to {theirs!r}, which its or its parent's profile lacks")
-            if profile.kind(mine) == "final" != outer.kind(theirs):
-                self.refuse(key, f"translates the final state {mine!r} to {theirs!r}, which is not final")
 
     def _keep_code(self, key: str, member: Member) -> None:
         model, nested = member.job.params, contents_of(member.job) is not None
@@ -158,16 +167,15 @@ class Compiler:
         if after.wait == "job_final" and (isinstance(required, Milestone) or contents_of(required)):
             self.refuse(key, f'waits for "job_final" of {after.target!r}, which is not a job. Leave wait= out')
         if after.search == "external":
-            check_states(self, key, after.target, names(after.conditions), after.profile or DEFAULT_PROFILE)
             model = getattr(required, "params", None)
-            for param in names(after.same) if isinstance(model, ParamsModel) and model.model else ():
+            for param in names(after.same or ()) if isinstance(model, ParamsModel) and model.model else ():
                 if param not in model.fields:  # type: ignore[union-attr]
                     self.refuse(key, f"needs the same {param!r} as {after.target!r}, which has no such parameter")
         functions = {"when": after.when, "where": after.where}
         functions |= {f"state {state}": function for state, function in after.conditions.items()}
         given = {role: function for role, function in functions.items() if function is not None}
         self.code.conditions |= {(key, name, role): function for role, function in given.items()}
-        return NeedSpec(
+        spec = NeedSpec(
             name=name,
             target=after.target,
             select=after.select or ("final" if after.states else "all_reachable"),
@@ -176,26 +184,22 @@ class Compiler:
             wait=after.wait,
             search=after.search,
             unresolved=after.unresolved,
-            same=names(after.same),
+            same=names(after.same or ()),
             within=None if after.within is None else seconds(after.within, "within"),
             profile=after.profile.describe() if after.profile else None,
         )
+        if after.search != "internal" and after.same is None and after.within is None and after.where is None:
+            spec["implied"] = True
+        return spec
 
-    def _trigger(self, key: str, trigger: Rerun | Submit, child: str | None, profile: Profile) -> TriggerSpec:
+    def _trigger(self, key: str, trigger: Rerun | Submit, child: str | None) -> TriggerSpec:
         spec = self.plan[key]
         if not isinstance(trigger, Rerun | Submit):
             self.refuse(key, f"has the trigger {trigger!r:.80}. Use Rerun or Submit")
         rerun = trigger if isinstance(trigger, Rerun) else None
-        for state in [*names(trigger.on), *([rerun.then] if rerun and rerun.then else [])]:
-            if not profile.knows(state):
-                self.refuse(
-                    key, f"has a trigger with {state!r}, which its profile lacks; it has {list(profile.states)}"
-                )
-        if rerun and (spec["kind"] != "job" or any(profile.kind(each) != "restartable" for each in names(rerun.on))):
+        if rerun and spec["kind"] != "job":
             self.refuse(key, "has a Rerun, which is only for a job that ends in a restartable state")
-        if trigger.when is not None:
-            self.code.conditions[key, "trigger", str(len(spec["triggers"]))] = trigger.when
-        return TriggerSpec(
+        compiled = TriggerSpec(
             child=child,
             at=getattr(trigger, "at", "ended"),
             on=names(trigger.on),
@@ -204,15 +208,6 @@ class Compiler:
             delay=seconds(rerun.delay, "delay", zero=True) if rerun else 0.0,
             then=rerun.then if rerun else None,
         )
-
-
-def check_states(compiler: Compiler, key: str, target: str, states: Sequence[str], profile: Profile) -> None:
-    for state in states:
-        if not profile.knows(state):
-            compiler.refuse(key, f"requires {target!r} to end {state!r}, but its profile has {list(profile.states)}")
-        if profile.kind(state) != "final":
-            compiler.refuse(
-                key,
-                f"requires {target!r} to end {state}, which is not a final state of its profile. To act on a failure, "
-                "use a trigger, or a profile in which that state is final",
-            )
+        if trigger.when is not None:
+            self.code.conditions[condition_key(key, len(spec["triggers"]), compiled)] = trigger.when
+        return compiled

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
 
 from batch_celery.errors import DefinitionError
@@ -23,6 +24,8 @@ Select = Literal["all_reachable", "final", "unreachable", "default"]
 Wait = Literal["all_final", "job_final"]
 Search = Literal["internal", "external", "both"]
 Unresolved = Literal["error", "ignore", "suspend", "defer", "defer_ignore"]
+
+_LONGEST_SPAN = timedelta(days=365_250)
 
 
 class Named(Protocol):
@@ -46,8 +49,11 @@ class After:
     """What `ignore` calls this dependency. The default is the name of what it requires."""
     search: Search = "internal"
     unresolved: Unresolved = "error"
-    same: str | Sequence[str] = ()
-    """Parameters that an external run must share with the dependent."""
+    same: str | Sequence[str] | None = None
+    """Parameters that an external run must share with the dependent.
+
+    With no `within` or `where` either, the default is the identifying parameters that both declare. `()` takes any run.
+    """
     within: Duration | None = None
     """How long ago an external run may have become final."""
     where: Condition | None = None
@@ -70,7 +76,7 @@ class After:
         for function in (self.when, self.where, *self.conditions.values()):
             check_function(function, f"A condition of the dependency on {self.target!r}")
         if self.within is not None:
-            seconds(self.within, f"within= of the dependency on {self.target!r}")
+            check_span(self.within, f"within= of the dependency on {self.target!r}")
 
     @property
     def target(self) -> str:
@@ -122,6 +128,12 @@ def names(value: Named | str | Collection[Named | str]) -> list[str]:
     given = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
     found = (each if isinstance(each, str) else getattr(each, "name", each) for each in given)
     return sorted(str(check_name(each, "The name of a dependency, state or parameter")) for each in found)
+
+
+def check_span(value: Duration, what: str, *, zero: bool = False) -> None:
+    """A span is counted from the present, and must lead to a date that can be stored."""
+    if seconds(value, what, zero=zero) > _LONGEST_SPAN.total_seconds():
+        raise DefinitionError(f"{what} is {value!r}, which is over a thousand years. A number means seconds.")
 
 
 def check_function(function: object, what: str) -> None:

@@ -1,17 +1,24 @@
-"""Who takes a turn, and under which lock: the pipeline's step, its rounds and operators."""
+"""Who takes a turn, and under which lock: the pipeline's step, its rounds and operators.
+
+Each first makes a draft without the lock. That calls the user's code, and the turn then finds the answers ready.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.status import Status
+from batch_celery.pipelines.answers import Answers, Unanswered
+from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.plan import Plan, external_names
 from batch_celery.pipelines.turn import HALTED, Turn
+from batch_celery.pipelines.world import Fault
 from batch_celery.repository import launching, members, reports, rounds, watching
 from batch_celery.repository.executions import lock
 from batch_celery.repository.launching import Launch
@@ -24,6 +31,10 @@ from batch_celery.runtime.context import StepContext
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
 
+T = TypeVar("T")
+
+_OVER = (Status.COMPLETED, Status.ABANDONED)
+
 
 def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
     """The function of a pipeline's step and of its rounds."""
@@ -31,41 +42,89 @@ def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
     if unit.stage == watching.VERIFY:
         plan = cast(Plan, reports.graph(repository, reports.get(repository, unit.execution_id))["pipeline"])
         rounds.outwait(repository, unit.instance_id, sorted(external_names(plan)))
-    return Apply(partial(_open if unit.parent_id is None else _round, pipeline))
+    if unit.parent_id is None:
+        _take_turn(pipeline, unit.instance_id, Draft.open, partial(_open, pipeline, unit))
+    else:
+        read = partial(Draft.read_inbox, verify=unit.stage == watching.VERIFY)
+        _take_turn(pipeline, unit.instance_id, read, partial(_round, pipeline, unit))
+    # The turn has ended the claim, behind its fence.
+    return Apply(lambda change, unit: None)
 
 
-def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Turn], None], change: Change, *, revives: bool) -> int:
+def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Draft], None], *, revives: bool) -> int:
     """Carry out an operator's action, and return the id of the pipeline's latest execution."""
+
+    def prepare(draft: Draft) -> None:
+        draft.read_inbox()
+        draft.rules.settle()
+        action(draft)
+
+    return _take_turn(pipeline, pipeline_id, prepare, partial(_act, pipeline, pipeline_id, prepare, revives))
+
+
+def _take_turn(
+    pipeline: Pipeline, pipeline_id: int, prepare: Callable[[Draft], None], work: Callable[[Answers, Change], T]
+) -> T:
+    """Run `work` in a transaction. `prepare` does to a draft what `work` does to its turn."""
+    answers = Answers()
+    while True:
+        _rehearse(pipeline, pipeline_id, prepare, answers)
+        try:
+            with answers.locked():
+                return pipeline.batch.repository.transact(partial(work, answers))
+        except Unanswered as question:
+            # More news has come since the draft was made.
+            question.answer()
+
+
+def _rehearse(pipeline: Pipeline, pipeline_id: int, prepare: Callable[[Draft], None], answers: Answers) -> None:
+    # Rows that are read without the lock may not fit together. An error that is real comes again in the turn.
+    with pipeline.batch.repository.read() as connection, suppress(Exception):
+        last = launching.latest_execution(connection, pipeline_id)
+        if last is not None and last.status not in _OVER:
+            draft = Draft(pipeline, connection, last, answers, live=last.status in (Status.STARTING, Status.STARTED))
+            prepare(draft)
+            for node in draft.ready():
+                with suppress(Fault):
+                    draft.world.calls.for_launch(node)
+
+
+def _act(
+    pipeline: Pipeline,
+    pipeline_id: int,
+    prepare: Callable[[Draft], None],
+    revives: bool,
+    answers: Answers,
+    change: Change,
+) -> int:
     execution, last = rounds.lock_latest(change, pipeline_id)
-    if last.status in (Status.COMPLETED, Status.ABANDONED):
+    if last.status in _OVER:
         raise InvalidAction(f"The pipeline is {last.status}, as execution {last.id}, so its members cannot be changed.")
     at = watching.anchor(change.connection, pipeline_id)
-    turn = Turn(pipeline, execution, at.step if at and at.step.phase == WAITING else None)
-    turn.read_inbox()
-    turn.rules.settle()
-    action(turn)
+    turn = Turn(pipeline, execution, at.step if at and at.step.phase == WAITING else None, answers)
+    prepare(turn)
     if revives and _has_halted(last):
         _revive(turn, last)
     turn.finish()
     return max(execution.id, turn.ledger.root.execution_id or 0)
 
 
-def _open(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+def _open(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
     execution = lock(change, unit.execution_id, unit.root_id)
-    turn = Turn(pipeline, execution, rounds.park(change, unit))
+    turn = Turn(pipeline, execution, rounds.park(change, unit), answers)
     turn.open()
     turn.finish()
 
 
-def _round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+def _round(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
     assert unit.parent_id is not None
     if get_unit(change.connection, unit.parent_id).phase is None:
-        return _late_round(pipeline, change, unit)
+        return _late_round(pipeline, unit, answers, change)
     execution = lock(change, unit.execution_id, unit.root_id)
     rounds.retire(change, unit)
     step = get_unit(change.connection, unit.parent_id)
     if step.phase == WAITING:
-        turn = Turn(pipeline, execution, step)
+        turn = Turn(pipeline, execution, step, answers)
         turn.read_inbox(verify=unit.stage == watching.VERIFY)
         turn.finish()
     elif step.phase is None and members.inbox(change.connection, unit.instance_id, 1):
@@ -74,14 +133,14 @@ def _round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
     return None
 
 
-def _late_round(pipeline: Pipeline, change: Change, unit: Unit) -> None:
+def _late_round(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
     """The round's execution has ended. Its news is for the next one, which a member that has moved on brings about."""
     execution, last = rounds.lock_latest(change, unit.instance_id)
     rounds.retire(change, unit)
     if Status(last.status).is_running:
         watching.wake(change, unit.instance_id)
     elif last.status in (Status.FAILED, Status.STOPPED):
-        turn = Turn(pipeline, execution, None)
+        turn = Turn(pipeline, execution, None, answers)
         turn.read_inbox()
         if turn.members_moved and _has_halted(last):
             _revive(turn, last)

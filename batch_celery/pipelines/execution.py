@@ -15,15 +15,14 @@ from batch_celery.model.text import suggest
 from batch_celery.pipelines import driving, inputs, views
 from batch_celery.pipelines.compiler import contents_of
 from batch_celery.pipelines.dependencies import Named
+from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.ledger import Ledger, MemberState, Node
-from batch_celery.pipelines.plan import Plan
 from batch_celery.pipelines.rules import RUNNING
-from batch_celery.pipelines.storage import whole_ledger
-from batch_celery.pipelines.turn import Turn
+from batch_celery.pipelines.storage import whole_run
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.views import MemberExecution
 from batch_celery.pipelines.world import World
-from batch_celery.repository import members, watching
+from batch_celery.repository import members, warnings, watching
 
 Which = str | Named
 """A member's path or, if only one member has it, its name. The empty path is the whole pipeline."""
@@ -70,6 +69,8 @@ class PipelineExecution(Execution):
         return self._act(which, partial(inputs.suspend, recursive=recursive), revives=False)
 
     def resume(self, which: Which = "", *, at: datetime | None = None) -> Self:
+        if not isinstance(at, datetime | None):
+            raise InvalidAction(f"at= must be a datetime with a time zone, but is {at!r:.80}.")
         if at is not None and at.utcoffset() is None:
             raise InvalidAction(f"The time {at} has no time zone. Give it one.")
         return self._act(which, partial(inputs.resume, at=at))
@@ -96,11 +97,10 @@ class PipelineExecution(Execution):
         if contents_of(pipeline) is None:
             raise NotFound(f"That needs the code of pipeline {self.job_name!r}, which this process has not defined.")
 
-        def apply(turn: Turn) -> None:
-            action(turn.rules, _find(turn.ledger, which))
+        def apply(draft: Draft) -> None:
+            action(draft.rules, _find(draft.ledger, which))
 
-        work = partial(driving.act, pipeline, self.record.instance_id, apply, revives=revives)
-        return type(self)(self.batch, self.batch.repository.transact(work)).refresh()
+        return type(self)(self.batch, driving.act(pipeline, self.record.instance_id, apply, revives=revives)).refresh()
 
     def _reasons(self, chosen: Callable[[Node], bool]) -> list[str]:
         if not self.status.is_running:
@@ -115,18 +115,20 @@ class PipelineExecution(Execution):
         return list(dict.fromkeys([*super().waiting_for, *jobs, *told]))
 
     def _judge(self) -> Judge:
-        plan = cast(Plan, self.graph["pipeline"])
-        with self.batch.repository.read() as connection:
+        repository = self.batch.repository
+        with repository.read() as connection:
             unread = members.inbox(connection, self.record.instance_id, None).values()
-            ledger = whole_ledger(connection, self.record.instance_id)
-        for notice in unread:
-            if notice.kind == watching.STATUS:
-                _show_news(ledger.nodes.find("instance_id", notice.instance_id), **notice.details)
+            plan, ledger = whole_run(repository, connection, self.record.instance_id)
+            for notice in (each for each in unread if each.kind == watching.STATUS):
+                completed, warned = notice.details["status"] == Status.COMPLETED, set[str]()
+                if completed:
+                    warned = warnings.of_execution(repository, connection, notice.details["execution_id"])
+                _show_news(ledger.nodes.find("instance_id", notice.instance_id), warned, **notice.details)
         # Describing a dependency asks nothing of the world.
         return Judge(plan, ledger, cast(World, None))
 
 
-def _show_news(nodes: list[Node], execution_id: int, status: str, exit_code: str, lost: bool) -> None:
+def _show_news(nodes: list[Node], warned: set[str], execution_id: int, status: str, exit_code: str, lost: bool) -> None:
     """A job is shown as ended, or as restarted by hand, even if no worker is there to tell its pipeline."""
     for node in (
         each for each in nodes if each.kind == "job" and not each.state.is_closed and each.own_final_at is None
@@ -136,7 +138,7 @@ def _show_news(nodes: list[Node], execution_id: int, status: str, exit_code: str
             node.exit_state = node.own_state = node.error = None
         if node.state is MemberState.RUNNING and node.execution_id == execution_id and not Status(status).is_running:
             node.state = MemberState.FINISHED
-            node.exit_state = node.own_state = node.profile.state_of(status, exit_code)
+            node.exit_state = node.own_state = node.state_after(status, exit_code, warned)
 
 
 def _find(ledger: Ledger, which: Which) -> Node:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from batch_celery.errors import LaunchRefused
 from batch_celery.model.text import suggest
+from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.ledger import DependencyState, Ledger, Need, Node, count
 from batch_celery.pipelines.plan import NeedSpec, Plan, path_of
-from batch_celery.pipelines.world import World
 
 _UNBOUND = {
     "ignore": DependencyState.DROPPED,
@@ -49,53 +50,72 @@ def nearest(dependent: Node, candidates: Iterable[Node]) -> list[Node]:
     return []
 
 
+def resolve(plan: Plan, node: Node, spec: NeedSpec, candidates: Iterable[Node], *, strict: bool) -> Node | None:
+    """The member that a dependency means. With `strict`, one that may not stay unresolved must find a member."""
+    found = [] if spec["search"] == "external" else nearest(node, candidates)
+    if len(found) > 1:
+        raise UnresolvedDependency(
+            f"{node.label!r} requires {spec['target']!r}, which is ambiguous: {found[0].label!r} and "
+            f"{found[1].label!r} are equally near. Give them names of their own, or require their parent."
+        )
+    if strict and not found and spec["search"] == "internal" and spec["unresolved"] == "error":
+        raise UnresolvedDependency(
+            f"{node.label!r} requires {spec['target']!r}, which is not in the pipeline."
+            f"{suggest(spec['target'], (each['name'] for each in plan.values()))} Add it, use External if it "
+            'is launched elsewhere, or say unresolved="defer" if it is submitted later.'
+        )
+    return found[0] if found else None
+
+
 def grow(
-    plan: Plan, ledger: Ledger, world: World, parent: Node | None, key: str, path: str, params: Mapping[str, Any]
+    plan: Plan,
+    ledger: Ledger,
+    calls: Calls,
+    now: datetime,
+    parent: Node | None,
+    key: str,
+    path: str,
+    params: Mapping[str, Any],
 ) -> Growth:
     """Add a member with its static descendants. All or nothing: whatever can raise comes before the first change."""
-    nodes = sprout(plan, world, parent, key, path, params, 0 if parent is None else ledger.root.member_count)
+    nodes = sprout(plan, calls, now, parent, key, path, params, 0 if parent is None else ledger.root.member_count)
     new = by_name(nodes)
 
-    def resolve(node: Node, spec: NeedSpec) -> Node | None:
-        found = nearest(node, [*ledger.called(spec["target"]), *new.get(spec["target"], ())])
-        if len(found) > 1:
-            raise UnresolvedDependency(
-                f"{node.label!r} requires {spec['target']!r}, which is ambiguous: {found[0].label!r} and "
-                f"{found[1].label!r} are equally near. Give them names of their own, or require their parent."
-            )
-        return found[0] if found else None
+    def called(spec: NeedSpec) -> list[Node]:
+        return [*ledger.called(spec["target"]), *new.get(spec["target"], ())]
 
-    fresh = []
-    for node in nodes:
-        for position, spec in enumerate(plan[node.key]["needs"]):
-            required = None if spec["search"] == "external" else resolve(node, spec)
-            if required is None and spec["search"] == "internal" and spec["unresolved"] == "error":
-                raise UnresolvedDependency(
-                    f"{node.label!r} requires {spec['target']!r}, which is not in the pipeline."
-                    f"{suggest(spec['target'], (each['name'] for each in plan.values()))} Add it, use External if it "
-                    'is launched elsewhere, or say unresolved="defer" if it is submitted later.'
-                )
-            fresh.append((node, position, required))
+    fresh = [
+        (node, position, resolve(plan, node, spec, called(spec), strict=True))
+        for node in nodes
+        for position, spec in enumerate(plan[node.key]["needs"])
+    ]
     rebound = []
     for need in [need for name in new for need in ledger.needs.find("target", name)]:
         node = ledger.nodes[need.member_id]
         spec = plan[node.key]["needs"][need.position]
         if spec["search"] != "external" and not node.passed and not node.state.is_closed:
-            required = resolve(node, spec)
+            required = resolve(plan, node, spec, called(spec), strict=False)
             if required is not None and required.id != need.required_id:
                 rebound.append((need, required))
 
-    _attach(ledger, parent, nodes)
-    bound = [_add_need(plan, ledger, *each) for each in fresh]
+    attach(ledger, parent, nodes)
+    bound = [add_need(plan, ledger, *each) for each in fresh]
     for need, required in rebound:
         _bind(ledger, need, required)
     for node in nodes:
-        _ignore_by_name(plan, ledger, node)
+        ignore_by_name(plan, ledger, node)
     return Growth(nodes, [need for need in bound if need.required_id is not None] + [need for need, _ in rebound])
 
 
 def sprout(
-    plan: Plan, world: World, parent: Node | None, key: str, path: str, params: Mapping[str, Any], first_id: int
+    plan: Plan,
+    calls: Calls,
+    now: datetime,
+    parent: Node | None,
+    key: str,
+    path: str,
+    params: Mapping[str, Any],
+    first_id: int,
 ) -> list[Node]:
     """Make a member and its static descendants, parents first. `params` override what the member would inherit."""
     nodes: list[Node] = []
@@ -108,11 +128,11 @@ def sprout(
             spec["name"],
             spec["definition"],
             own_path,
-            world.now,
+            now,
             key=own_key,
             kind=spec["kind"],
             line=[*above.line, above.id] if above else [],
-            params=world.params(own_key, above.params | given) | given if above else given,
+            params=calls.params(own_key, above.params | given) | given if above else given,
             given=given if above else {},
             states=spec["profile"],
             children=len(spec["children"]),
@@ -123,7 +143,7 @@ def sprout(
     return nodes
 
 
-def _attach(ledger: Ledger, parent: Node | None, nodes: list[Node]) -> None:
+def attach(ledger: Ledger, parent: Node | None, nodes: list[Node]) -> None:
     for node in nodes:
         ledger.nodes.track(node)
     ledger.root.member_count += len(nodes)
@@ -132,21 +152,22 @@ def _attach(ledger: Ledger, parent: Node | None, nodes: list[Node]) -> None:
         parent.open_children += 1
 
 
-def _add_need(plan: Plan, ledger: Ledger, node: Node, position: int, required: Node | None) -> Need:
+def add_need(
+    plan: Plan, ledger: Ledger, node: Node, position: int, required: Node | None, need_id: int | None = None
+) -> Need:
     spec = plan[node.key]["needs"][position]
-    need = Need(ledger.root.need_count, node.id, spec["target"], position=position)
-    ledger.root.need_count += 1
+    need = Need(ledger.root.need_count if need_id is None else need_id, node.id, spec["target"], position=position)
+    need.external = required is None and spec["search"] != "internal"
+    ledger.root.need_count += need_id is None
     ledger.needs.track(need)
-    if required is None and spec["search"] != "internal":
-        need.external = True
-        node.externals.append(need.id)
+    ledger.enlist(need)
+    if need.external:
         return need
-    count(node.tally, need.state, 1)
     if required is not None:
         _bind(ledger, need, required)
     else:
         ledger.mark(need, _UNBOUND[spec["unresolved"]], "it is not in the pipeline")
-        if spec["unresolved"] == "suspend":
+        if spec["unresolved"] == "suspend" and not node.state.is_closed:
             node.suspended, node.note = "subtree", f"It was suspended because there is no {need.target!r}."
     return need
 
@@ -158,13 +179,22 @@ def _bind(ledger: Ledger, need: Need, required: Node) -> None:
         need.external = False
         count(node.tally, need.state, 1)
     need.required_id, need.found, need.found_execution_id = required.id, required.label, None
+    need.found_pipeline_id = need.found_member_id = None
     ledger.mark(need, DependencyState.OPEN)
 
 
-def _ignore_by_name(plan: Plan, ledger: Ledger, node: Node) -> None:
-    if ignored := plan[node.key]["ignore"]:
-        for ancestor in ledger.lineage(node)[:-1]:
-            for need in ledger.needs.find("member_id", ancestor.id):
-                if plan[ancestor.key]["needs"][need.position]["name"] in ignored:
-                    node.subtree_ignores.append(need.id)
-                    ancestor.waivers += 1
+def ignore_by_name(plan: Plan, ledger: Ledger, node: Node) -> None:
+    for need_id in ignored_by_name(plan, ledger, node):
+        node.subtree_ignores.append(need_id)
+        ledger.nodes[ledger.needs[need_id].member_id].waivers += 1
+
+
+def ignored_by_name(plan: Plan, ledger: Ledger, node: Node) -> list[int]:
+    """The inherited dependencies that a member's definition frees it of."""
+    ignored = plan[node.key]["ignore"]
+    return [
+        need.id
+        for ancestor in (ledger.lineage(node)[:-1] if ignored else ())
+        for need in ledger.needs.find("member_id", ancestor.id)
+        if plan[ancestor.key]["needs"][need.position]["name"] in ignored
+    ]

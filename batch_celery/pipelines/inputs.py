@@ -1,6 +1,7 @@
 """What can happen to a run from outside: its jobs end, time passes and operators act."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +12,7 @@ from batch_celery.model.text import suggest
 from batch_celery.pipelines import children
 from batch_celery.pipelines.ledger import DependencyState, MemberState, Node
 from batch_celery.pipelines.rules import Rules
+from batch_celery.pipelines.world import Fault
 
 
 def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_code: str, lost: bool) -> bool:
@@ -27,12 +29,13 @@ def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_c
         # Someone has restarted it by hand.
         rules.rerun(node)
         rules.ledger.root.reruns_due.pop(str(node.id), None)
-        node.execution_id, node.runs = execution_id, node.runs + 1
+        node.execution_id, node.runs, node.passed = execution_id, node.runs + 1, True
         rules.move(node, MemberState.RUNNING)
     elif node.state is not MemberState.RUNNING:
         return False
     if not Status(status).is_running:
-        state, node.last_status = node.profile.state_of(status, exit_code), status
+        state = node.state_after(status, exit_code, rules.world.warnings(execution_id, status))
+        node.last_status = status
         node.afresh = status == Status.COMPLETED and state is not None and node.profile.kind(state) == "restartable"
         if state is None:
             node.error = unmapped(status, exit_code)
@@ -63,15 +66,21 @@ def time_passed(rules: Rules) -> None:
                 resume(rules, node)
 
 
-def restarted(rules: Rules, params: Mapping[str, Any]) -> None:
+def pass_down(rules: Rules, params: Mapping[str, Any]) -> None:
     """The pipeline has been launched again, perhaps with other values for parameters that do not identify it."""
-    ledger = rules.ledger
+    ledger, calls = rules.ledger, rules.world.calls
+    if params == ledger.root.params:
+        return
     nodes = list(ledger.subtree(ledger.root))
-    if params != ledger.root.params:
-        ledger.root.params = dict(params)
-        for node in nodes[1:]:
-            node.params = rules.world.params(node.key, ledger.nodes[node.line[-1]].params | node.given) | node.given
-    rerun_all(rules, nodes)
+    before = {node.id: node.params for node in nodes}
+    ledger.root.params = dict(params)
+    for node in nodes[1:]:
+        # What a function gives differently for the same input, such as today's date, stays as it first gave it.
+        kept = {}
+        with suppress(Fault):
+            again = calls.params(node.key, before[node.line[-1]] | node.given)
+            kept = {name: value for name, value in node.params.items() if again.get(name, value) != value}
+        node.params = calls.params(node.key, ledger.nodes[node.line[-1]].params | node.given) | kept | node.given
 
 
 def suspend(rules: Rules, node: Node, *, recursive: bool = True) -> None:

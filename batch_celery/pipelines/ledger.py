@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
 from batch_celery.model.caching import cached_property
+from batch_celery.model.status import NOOP, Status
 from batch_celery.pipelines import profiles
 
 
@@ -74,6 +75,8 @@ class Node:
     typed: dict[str, Any] = field(default_factory=dict)
     """The parameters that its job converted or filled in when it was launched."""
     states: list[dict[str, Any]] | None = None
+    warnings: list[str] = field(default_factory=list)
+    """The states that came from steps' warnings, here or below. They count even if its profile lacks them."""
     own_state: str | None = None
     own_final_at: datetime | None = None
     passed: bool = False
@@ -123,7 +126,7 @@ class Node:
 
     @cached_property
     def profile(self) -> profiles.Profile:
-        return profiles.revive(self.states)
+        return profiles.revive(self.states).including(self.warnings)
 
     @cached_property
     def path_key(self) -> str:
@@ -132,6 +135,32 @@ class Node:
     @property
     def label(self) -> str:
         return self.path or self.name
+
+    @property
+    def skipped(self) -> bool:
+        return self.own_state is not None and self.own_state == self.profile.unreachable and not self.runs
+
+    def use_profile(self, states: list[dict[str, Any]] | None) -> None:
+        self.states = states
+        vars(self).pop("profile", None)
+
+    def warn(self, state: str) -> None:
+        if state not in self.warnings:
+            self.warnings = [*self.warnings, state]
+            self.use_profile(self.states)
+
+    def state_after(self, status: str, exit_code: str, warnings: Collection[str]) -> str | None:
+        """The state that its job's end gives it, if there is one."""
+        own = self.profile.state_of(status, exit_code)
+        warned = self.profile.warning_states(warnings)
+        is_plain = exit_code in (Status.COMPLETED, NOOP)
+        # A warning never lets a job past an ending that needs an operator.
+        if not warned or (not is_plain if own is None else self.profile.kind(own) != "final"):
+            return own
+        for state in warned:
+            if self.profile.kind(state) in (None, "final"):
+                self.warn(state)
+        return self.profile.highest(warned if is_plain or own is None else [*warned, own])
 
 
 @dataclass(eq=False)
@@ -151,6 +180,10 @@ class Need:
     """An external dependency is searched for again and again, until a member has acted on the verdict."""
     found: str | None = None
     found_execution_id: int | None = None
+    found_pipeline_id: int | None = None
+    found_member_id: int | None = None
+    same: dict[str, str] = field(default_factory=dict)
+    """The parameters that the last search matched without being told to, as text to show."""
     reason: str | None = None
 
 
@@ -177,13 +210,26 @@ class Records(Generic[R]):
                 if record.id not in self.known:
                     self.track(record)
         found = sorted(self._index[attribute, value].items())
-        return [record for _, record in found if getattr(record, attribute) == value]
+        return [
+            record for _, record in found if getattr(record, attribute) == value and self.known.get(record.id) is record
+        ]
 
     def track(self, record: R) -> None:
         """Call this for a new record, and after changing an attribute that records are found by."""
         self.known[record.id] = record
         for attribute in ("id", *self._attributes):
             self._index[attribute, getattr(record, attribute)][record.id] = record
+
+    def complete(self, records: Iterable[R]) -> None:
+        """These are all that there are, so nothing is loaded from now on."""
+        self._load = None
+        for record in records:
+            if record.id not in self.known:
+                self.track(record)
+
+    def forget(self, record: R) -> None:
+        """Only after `complete`, or it would be loaded again."""
+        del self.known[record.id]
 
 
 class Ledger:
@@ -222,6 +268,14 @@ class Ledger:
 
     def ignored_by(self, node: Node) -> set[int]:
         return {*node.ignores, *(need_id for each in self.lineage(node) for need_id in each.subtree_ignores)}
+
+    def enlist(self, need: Need) -> None:
+        """Count a dependency in with those of the member that declared it."""
+        node = self.nodes[need.member_id]
+        if need.external:
+            node.externals.append(need.id)
+        else:
+            count(node.tally, need.state, 1)
 
     def mark(self, need: Need, state: DependencyState, reason: str | None = None) -> None:
         if not need.external:

@@ -10,8 +10,8 @@ from batch_celery.errors import DefinitionError
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.limits import check_name
 from batch_celery.model.params import Params
-from batch_celery.model.settings import Duration, seconds
-from batch_celery.pipelines.dependencies import Condition, Named, Requirements, check_function
+from batch_celery.model.settings import Duration
+from batch_celery.pipelines.dependencies import Condition, Named, Requirements, check_function, check_span
 from batch_celery.pipelines.profiles import Profile
 
 Moment = Literal["ended", "before_final", "final"]
@@ -87,7 +87,9 @@ class Rerun:
 
     def __post_init__(self) -> None:
         _check_trigger(self)
-        seconds(self.delay, "The delay of a Rerun", zero=True)
+        check_span(self.delay, "The delay of a Rerun", zero=True)
+        if self.then is not None:
+            check_name(self.then, "then= of a Rerun")
 
 
 @dataclass(frozen=True, eq=False)

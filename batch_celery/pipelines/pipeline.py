@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, cast
 
@@ -12,7 +13,9 @@ from batch_celery.api.launcher import Transaction
 from batch_celery.errors import DefinitionError, InvalidParameters
 from batch_celery.model.steps import Tasklet
 from batch_celery.model.text import suggest
-from batch_celery.pipelines import checks, driving, growth
+from batch_celery.pipelines import checks, driving, growth, state_checks
+from batch_celery.pipelines.answers import Answers
+from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.compiler import Compiler, Contents, files_of
 from batch_celery.pipelines.dependencies import Requirements, as_list
 from batch_celery.pipelines.execution import PipelineExecution
@@ -20,7 +23,6 @@ from batch_celery.pipelines.ledger import Ledger, Node
 from batch_celery.pipelines.members import Child, Submit
 from batch_celery.pipelines.plan import ROOT, Plan, external_names
 from batch_celery.pipelines.profiles import Profile
-from batch_celery.pipelines.surroundings import Surroundings
 from batch_celery.pipelines.world import Fault
 from batch_celery.repository import watching
 from batch_celery.repository.launching import Launch
@@ -48,13 +50,14 @@ class Pipeline(Job):
         super().__init__(batch, name, step, params=params)
         self.contents = Contents(as_list(members), after, as_list(triggers), profile)
         compiled = Compiler(self)
-        checks.check(compiled)
         self.plan, self.code = compiled.plan, compiled.code
         for key, job in self.code.jobs.items():
             if batch.jobs.get(job.name) is not job:
                 raise DefinitionError(
                     f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
                 )
+        checks.check(compiled)
+        state_checks.check(compiled, batch.jobs, self.known_plans())
         self.graph["pipeline"] = cast(dict[str, Any], self.plan)
         if files := files_of(self.contents.members):
             self.params.files = self.graph["files"] = files
@@ -75,9 +78,10 @@ class Pipeline(Job):
 
     def request(self, params: Any, *, new: bool) -> Launch:
         request = super().request(params, new=new)
+        calls = Calls(self, Answers())
         try:
             # A worker makes the members. This refuses at once what it would fail on.
-            grown = growth.grow(self.plan, Ledger(), Surroundings(self), None, ROOT, "", request.params.values)
+            grown = growth.grow(self.plan, Ledger(), calls, datetime.now(UTC), None, ROOT, "", request.params.values)
         except Fault as fault:
             raise InvalidParameters(f"Pipeline {self.name!r}: {fault}") from fault.__cause__
         self._check_ignores()
@@ -85,10 +89,13 @@ class Pipeline(Job):
             self._check_spelling(grown.nodes)
         return request
 
+    def known_plans(self) -> list[Plan]:
+        """The plans of all pipelines of its batch."""
+        return [job.plan for job in self.batch.jobs.values() if isinstance(job, Pipeline)]
+
     def _check_ignores(self) -> None:
         """Not at definition, since the dependency may come from a pipeline that is yet to be put around this one."""
-        plans = [job.plan for job in self.batch.jobs.values() if isinstance(job, Pipeline)]
-        known = {need["name"] for plan in plans for spec in plan.values() for need in spec["needs"]}
+        known = {need["name"] for plan in self.known_plans() for spec in plan.values() for need in spec["needs"]}
         for key, spec in self.plan.items():
             for name in (each for each in spec["ignore"] if each not in known):
                 raise growth.UnresolvedDependency(

@@ -1,6 +1,6 @@
 """A pipeline's definition as JSON, which is all that the rules need apart from the conditions' code."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 ROOT = ""
 """The key of the pipeline itself. Any other key is the member's path, without tags."""
@@ -17,6 +17,8 @@ class NeedSpec(TypedDict):
     search: str
     unresolved: str
     same: list[str]
+    implied: NotRequired[bool]
+    """A run must share the identifying parameters that both jobs declare."""
     within: float | None
     profile: list[dict[str, Any]] | None
 
@@ -55,8 +57,27 @@ def path_of(parent: str, name: str) -> str:
     return f"{parent}/{name}" if parent else name
 
 
+def parent_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
+def condition_key(key: str, number: int, trigger: TriggerSpec) -> tuple[str, ...]:
+    """It says what the trigger does, so that a run from before a release is not given another trigger's condition."""
+    return key, "trigger", str(number), str(trigger["child"]), *trigger["on"]
+
+
 def external_names(plan: Plan) -> set[str]:
     return {need["target"] for spec in plan.values() for need in spec["needs"] if need["search"] != "internal"}
+
+
+def children_of(plan: Plan, key: str) -> list[str]:
+    """Every child that a member can have, also by a submission or a trigger."""
+    spec = plan[key]
+    keys = [*spec["children"], *spec["submits"]]
+    keys += [each["child"] for each in spec["triggers"] if each["child"] and each["at"] != "final"]
+    for child in keys:
+        keys += [each["child"] for each in plan[child]["triggers"] if each["child"] and each["at"] == "final"]
+    return keys
 
 
 def subtree(plan: Plan, key: str) -> list[str]:

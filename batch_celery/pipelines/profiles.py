@@ -35,7 +35,9 @@ class State:
 
     def __post_init__(self) -> None:
         check_name(self.name, "The name of an exit state")
-        object.__setattr__(self, "codes", [self.codes] if isinstance(self.codes, str) else list(self.codes))
+        is_several = isinstance(self.codes, Iterable) and not isinstance(self.codes, str | bytes)
+        codes = list(self.codes) if is_several else [self.codes]
+        object.__setattr__(self, "codes", [check_name(each, f"A pattern in codes= of {self.name!r}") for each in codes])
         if self.kind not in get_args(Kind):
             raise DefinitionError(f"The kind of state {self.name!r} is {self.kind!r}. Use one of {get_args(Kind)}.")
         if self.kind != "final" and (self.unreachable or self.batch_default or self.dependency_default):
@@ -82,6 +84,22 @@ class Profile:
         restartable = (name for name, state in self.states.items() if state.kind == "restartable")
         return None if status == Status.COMPLETED else next(restartable, None)
 
+    def warning_states(self, warnings: Iterable[str]) -> list[str]:
+        """A warning that the profile has no state for is a state of its own."""
+        # A job that has completed has neither failed nor been skipped, whatever a step returned.
+        codes = sorted(set(warnings) - {*_RESTARTABLE, self.unreachable})
+        return [self.state_of(Status.COMPLETED, code) or code for code in codes]
+
+    def including(self, warnings: Iterable[str]) -> "Profile":
+        """This profile with the warnings that it lacks, as final states that rank just above a plain success."""
+        if not (lacking := sorted(set(warnings) - self.states.keys(), reverse=True)):
+            return self
+        states = list(self.states.values())
+        last = [state.name for state in states if state.kind == "final" and not state.unreachable][-1]
+        plain = self.state_of(Status.COMPLETED, Status.COMPLETED)
+        place = list(self.states).index(plain if plain and self.kind(plain) == "final" else last)
+        return Profile(*states[:place], *lacking, *states[place:])
+
     def describe(self) -> list[dict[str, Any]] | None:
         return [asdict(state) for state in self.states.values()]
 
@@ -106,6 +124,9 @@ class _OpenProfile(Profile):
 
     def state_of(self, status: str, exit_code: str) -> str:
         return exit_code if status == Status.COMPLETED and exit_code != NOOP else status
+
+    def including(self, warnings: Iterable[str]) -> Profile:
+        return self
 
     def describe(self) -> None:
         return None

@@ -24,6 +24,7 @@ OUTSIDE = "outside"
 STUCK = "stuck"
 
 _SEARCHED = (DependencyState.BROKEN, DependencyState.DROPPED)
+_LOST = (DependencyState.FAILED, DependencyState.CANCELLED)
 
 
 class Rules:
@@ -55,7 +56,8 @@ class Rules:
                 return
 
     def add(self, parent: Node | None, key: str, path: str, params: Mapping[str, Any]) -> None:
-        grown = growth.grow(self.plan, self.ledger, self.world, parent, key, path, params)
+        grown = growth.grow(self.plan, self.ledger, self.world.calls, self.world.now, parent, key, path, params)
+        self.judge.may_deadlock |= parent is not None and bool(grown.bound)
         self.touch(*grown.nodes)
         for need in grown.bound:
             self.judge.judge(need)
@@ -92,6 +94,7 @@ class Rules:
     def reconsider(self, need: Need) -> None:
         """Touch those that a dependency holds back."""
         node = self.ledger.nodes[need.member_id]
+        self.judge.may_deadlock |= self.plan[node.key]["any"] and need.state in _LOST
         # While more are open than anyone below can be ignoring, one more that is met frees nobody.
         frees_nobody = node.tally.get(DependencyState.OPEN, 0) > node.waivers and not self.plan[node.key]["any"]
         if need.state is not DependencyState.FULFILLED or not frees_nobody or node.state is not MemberState.WAITING:
@@ -126,7 +129,8 @@ class Rules:
         state = MemberState.WAITING
         if gate is Gate.BROKEN:
             state, node.error = MemberState.ERROR, self._first_reason(node, groups, DependencyState.BROKEN)
-        elif gate is Gate.BLOCKED or (gate is Gate.LOST and node.profile.unreachable is None):
+        elif gate is Gate.BLOCKED or (gate is Gate.LOST and (node.profile.unreachable is None or node.runs)):
+            # A job that has done a part of its work cannot pass for skipped.
             state = MemberState.BLOCKED
         elif acts and gate is Gate.OUTSIDE:
             self._give_up_on(gates.overdue(groups))
@@ -167,6 +171,8 @@ class Rules:
             count(parent.child_states, node.contributes, -1)
             count(parent.child_states, shown, 1)
             node.contributes = shown
+            if shown in node.warnings:
+                parent.warn(shown)
             self.touch(parent)
 
     def _finalise(self, node: Node) -> None:

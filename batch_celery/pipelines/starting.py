@@ -14,13 +14,10 @@ from batch_celery.errors import AlreadyComplete, AlreadyRunning, LaunchRefused
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams, ParamsModel
-from batch_celery.model.results import describe
 from batch_celery.model.status import Status
 from batch_celery.model.text import redact
 from batch_celery.pipelines import predecessors
-from batch_celery.pipelines.compiler import taken_by
 from batch_celery.pipelines.ledger import MemberState, Node
-from batch_celery.pipelines.surroundings import DEPLOY
 from batch_celery.pipelines.world import Fault
 from batch_celery.repository import instance_keys, launching, members, rounds
 from batch_celery.repository.launching import NEW_PREFIX, Launch
@@ -55,12 +52,7 @@ def start(turn: Turn, node: Node) -> None:
 
 
 def _launch(turn: Turn, node: Node) -> tuple[int, bool]:
-    if (job := turn.pipeline.code.jobs.get(node.key)) is None or job.name != node.definition:
-        raise Fault(f"This process has no member {node.key!r} that runs {node.definition!r}. {DEPLOY}")
-    try:
-        params = job.params.check(taken_by(job.params, node.params))
-    except Exception as error:
-        raise Fault(describe(error)) from error
+    job, params = turn.world.calls.for_launch(node)
     if node.instance_id is not None:
         params = _as_before(turn, node, job.params, params)
     node.typed = {name: value for name, value in params.values.items() if node.params.get(name, ...) != value}

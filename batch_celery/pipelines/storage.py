@@ -7,8 +7,10 @@ import sqlalchemy as sa
 
 from batch_celery.model import codec
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
-from batch_celery.repository import members, schema
+from batch_celery.pipelines.plan import Plan
+from batch_celery.repository import definitions, members, rounds, schema
 from batch_celery.repository.members import Row
+from batch_celery.repository.store import Repository
 
 _TABLES: dict[type, sa.Table] = {Node: schema.members, Need: schema.dependencies}
 _COLUMNS = {
@@ -42,13 +44,21 @@ class StoredLedger(Ledger):
             rows = [self._row_of(record) for record in records.known.values()]
             new = [row for row in rows if row["id"] not in stored]
             changed = [row for row in rows if row["id"] in stored and row != dict(stored[row["id"]])]
-            members.save(self.connection, _TABLES[kind], new, changed)
+            gone = [row for row in stored.values() if row["id"] not in records.known]
+            members.save(self.connection, _TABLES[kind], new, changed, gone)
+
+    def load_all(self) -> None:
+        self.nodes.complete([node_of(row) for row in self._rows(Node)])
+        self.needs.complete([need_of(row) for row in self._rows(Need)])
 
     def _load(self, kind: type, attribute: str, value: Any) -> list[Row]:
         if self.is_new:
             return []
         value = value.value if isinstance(value, MemberState | DependencyState) else value
-        rows = members.find(self.connection, _TABLES[kind], self.pipeline_id, **{attribute: value})
+        return self._rows(kind, **{attribute: value})
+
+    def _rows(self, kind: type, **equal: Any) -> list[Row]:
+        rows = members.find(self.connection, _TABLES[kind], self.pipeline_id, **equal)
         self._stored[kind] |= {row["id"]: row for row in rows}
         return list(rows)
 
@@ -71,12 +81,18 @@ def need_of(row: Row) -> Need:
     return Need(**columns, **codec.loads(row["details"]))
 
 
-def whole_ledger(connection: sa.Connection, pipeline_id: int) -> Ledger:
+def whole_run(repository: Repository, connection: sa.Connection, pipeline_id: int) -> tuple[Plan, Ledger]:
     """Everything at once, for reading. The rows are of one moment only if the caller holds the pipeline's lock."""
     ledger = Ledger()
     for row in members.find(connection, schema.members, pipeline_id):
         ledger.nodes.track(node_of(row))
-    for row in members.find(connection, schema.dependencies, pipeline_id):
-        if row["member_id"] in ledger.nodes.known:
-            ledger.needs.track(need_of(row))
-    return ledger
+    # The plan of the very rows that were read, since a restart may be changing them.
+    opened = rounds.find_execution(connection, ledger.root.execution_id or 0) if 0 in ledger.nodes.known else None
+    if opened is None:
+        return {}, Ledger()
+    plan: Plan = definitions.load(repository, connection, opened.definition_id)["pipeline"]
+    for need in map(need_of, members.find(connection, schema.dependencies, pipeline_id)):
+        node = ledger.nodes.known.get(need.member_id)
+        if node is not None and need.position < len(plan[node.key]["needs"]):
+            ledger.needs.track(need)
+    return plan, ledger

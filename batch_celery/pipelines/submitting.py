@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
+import sqlalchemy as sa
+
 from batch_celery.api.job import Job
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec, limits
 from batch_celery.pipelines import children
+from batch_celery.pipelines.answers import Answers
 from batch_celery.pipelines.compiler import contents_of
 from batch_celery.pipelines.members import Member
 from batch_celery.pipelines.pipeline import Pipeline
@@ -18,7 +21,7 @@ from batch_celery.pipelines.plan import Plan, subtree
 from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.storage import StoredLedger
 from batch_celery.pipelines.surroundings import Surroundings
-from batch_celery.repository import definitions, members, watching
+from batch_celery.repository import members, watching
 from batch_celery.repository.store import Change
 from batch_celery.repository.watching import Notice
 from batch_celery.runtime.context import current_step
@@ -42,25 +45,32 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     repository, transactional = run.host.repository, run.transaction.transactional
     # No transaction covers two databases. Posted later it could be lost, and acted on now it would outrun the data.
     staged = transactional and run.transaction.database is not repository.main
-    work = partial(_post, job, str(child.name), run.unit.instance_id, label, values, staged)
+    try_out = partial(_try_out, job, str(child.name), run.unit.instance_id, label, values, staged)
     if transactional and not staged:
         change = Change(repository, run.ctx.connection, can_publish=False)
-        work(change)
+        _post(*try_out(change.connection), change)
         change.before_commit()
     else:
-        repository.transact(work)
+        with repository.read() as connection:
+            pipeline_id, notice = try_out(connection)
+        repository.transact(partial(_post, pipeline_id, notice))
 
 
-def _post(
-    job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], staged: bool, change: Change
-) -> None:
-    """The pipeline's lock is not taken, since the step might hold it for long. The submission is only tried out."""
-    connection = change.connection
+def _post(pipeline_id: int, notice: Notice, change: Change) -> None:
+    watching.post(change, pipeline_id, notice)
+    watching.wake(change, pipeline_id)
+
+
+def _try_out(
+    job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], staged: bool, connection: sa.Connection
+) -> tuple[int, Notice]:
+    """The pipeline that takes a submission, and the notice. It takes no lock, which the step might hold for long."""
     for pipeline_id, pipeline_name in members.holding(connection, instance_id):
         pipeline, at = job.batch.jobs.get(pipeline_name), watching.anchor(connection, pipeline_id)
         if not isinstance(pipeline, Pipeline) or at is None or at.status in ("COMPLETED", "ABANDONED"):
             continue
-        plan = cast(Plan, definitions.load(change.repository, connection, at.definition_id)["pipeline"])
+        world = Surroundings(pipeline, connection, pipeline_id, Answers())
+        plan = world.plan_of(pipeline_id)
         earlier = members.submissions(connection, pipeline_id, _required_children(plan))
         ledger = StoredLedger(connection, pipeline_id)
         for parent in ledger.nodes.find("instance_id", instance_id):
@@ -68,13 +78,12 @@ def _post(
             keys = [key for field in ("name", "definition") for key in offered if dict(plan[key])[field] == name]
             if not keys:
                 continue
-            rules = Rules(plan, ledger, Surroundings(pipeline, connection, pipeline_id), live=False)
+            rules = Rules(plan, ledger, world, live=False)
             for notice in earlier:
-                children.submitted(rules, ledger.nodes[notice.details.pop("parent")], **notice.details)
+                children.heard(rules, **notice.details)
             children.submit(rules, parent, keys[0], tag, params)
             details = {"parent": parent.id, "key": keys[0], "tag": tag, "params": params, "staged": staged}
-            watching.post(change, pipeline_id, Notice(watching.SUBMIT, plan[keys[0]]["name"], instance_id, details))
-            return watching.wake(change, pipeline_id)
+            return pipeline_id, Notice(watching.SUBMIT, plan[keys[0]]["name"], instance_id, details)
     raise InvalidAction(
         f"This job is not running as a member that may submit {name!r}. Launch it through a pipeline that has "
         f"Member(..., submits=[{name}])."

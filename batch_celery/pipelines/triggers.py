@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from batch_celery.model.status import Status
 from batch_celery.pipelines.growth import UnresolvedDependency
 from batch_celery.pipelines.ledger import MemberState, Node, count
-from batch_celery.pipelines.plan import TriggerSpec, path_of
+from batch_celery.pipelines.plan import TriggerSpec, condition_key, path_of
 from batch_celery.pipelines.world import Fault
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ def fire(rules: Rules, node: Node, moment: str, state: str | None, *, reruns: bo
         if is_rerun and not (reruns and node.state is MemberState.FINISHED):
             continue
         try:
-            if trigger["when"] and not rules.world.ask((node.key, "trigger", str(number)), node, state, node):
+            if trigger["when"] and not rules.world.calls.ask(
+                condition_key(node.key, number, trigger), node, state, node
+            ):
                 continue
             if spent:
                 node.note = f"It ended {state} after {trigger['limit']} reruns."

@@ -1,12 +1,10 @@
 """Judging one dependency, and finding the run that an external one means."""
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
-
-from batch_celery.model import codec
+from batch_celery.pipelines import deadlocks
+from batch_celery.pipelines.declared import undeclared
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
 from batch_celery.pipelines.plan import NeedSpec, Plan
 from batch_celery.pipelines.world import Candidate, Fault, World
@@ -17,6 +15,8 @@ Verdict = tuple[DependencyState, str | None]
 class Judge:
     def __init__(self, plan: Plan, ledger: Ledger, world: World) -> None:
         self.plan, self.ledger, self.world = plan, ledger, world
+        self.may_deadlock = False
+        """Members wait for something else than before, which may close a circle of runs that wait for each other."""
 
     def spec(self, need: Need) -> NeedSpec:
         return self.plan[self.ledger.nodes[need.member_id].key]["needs"][need.position]
@@ -55,36 +55,70 @@ class Judge:
 
     def _allows(self, need: Need, role: str, subject: Node, state: str | None) -> bool:
         spec, asker = self.spec(need), self.ledger.nodes[need.member_id]
-        return role not in spec["conditions"] or self.world.ask((asker.key, spec["name"], role), subject, state, asker)
+        key = (asker.key, spec["name"], role)
+        return role not in spec["conditions"] or self.world.calls.ask(key, subject, state, asker)
 
     def _search(self, need: Need) -> Verdict:
-        found = self._latest(need)
-        description = found and found.description
-        if found is not None and description != need.found:
-            self.world.keep(found)
-        need.found, need.found_execution_id = description, found and found.node.execution_id
+        spec, (found, passed_over) = self.spec(need), self._latest(need)
+        self._bind(need, found)
+        if found is None and passed_over is not None and spec["unresolved"] in ("defer", "error"):
+            raise Fault(
+                f"the only such run is {passed_over.description}, which waits for this one. To let this one go first, "
+                f'ignore the dependency {spec["name"]!r}, or give it unresolved="ignore"'
+            )
         if found is None:
-            optional = self.spec(need)["unresolved"] == "defer_ignore"
+            optional = spec["unresolved"] == "defer_ignore"
             return DependencyState.OPTIONAL if optional else DependencyState.DEFERRED, "there is no such run"
         if found.node.error is not None and found.node.id < 0:
             raise Fault(found.node.error)
-        return self._verdict(need, found.node)
+        verdict = self._verdict(need, found.node)
+        if verdict[0] is DependencyState.FAILED and spec["states"]:
+            # A job that is given by name may be unknown until now.
+            known = self.world.states(spec, found) | {str(found.node.exit_state)}
+            if strange := [state for state in spec["states"] if state not in known]:
+                raise Fault(f"it is to end {strange[0]!r}, {undeclared(strange[0], known)}")
+        return verdict
 
-    def _latest(self, need: Need) -> Candidate | None:
-        spec, params = self.spec(need), self.world.typed(self.ledger.nodes[need.member_id])
-        if missing := [name for name in spec["same"] if name not in params]:
-            raise Fault(f"It needs the same {missing[0]!r} as {need.target!r}, but has no such parameter itself.")
+    def _bind(self, need: Need, found: Candidate | None) -> None:
+        place = (found.pipeline_id, found.member_id) if found else (None, None)
+        if found is not None and found.description != need.found:
+            self.world.keep(found)
+        if found is not None and found.member_id is not None and not found.node.state.is_closed:
+            self.may_deadlock |= place != (need.found_pipeline_id, need.found_member_id)
+        need.found, need.found_execution_id = found and found.description, found and found.node.execution_id
+        need.found_pipeline_id, need.found_member_id = place
+
+    def _latest(self, need: Need) -> tuple[Candidate | None, Candidate | None]:
+        """The run that a dependency means, and the last one that it passed over because that waits for this one."""
+        spec, passed_over = self.spec(need), None
         since = None if spec["within"] is None else self.world.now - timedelta(seconds=spec["within"])
-        for candidate in self.world.candidates(spec, since, [params[name] for name in spec["same"]]):
+        for candidate in self.world.candidates(spec, since, self._to_match(need)):
             node = candidate.node
             final_at = node.own_final_at if spec["wait"] == "job_final" and node.kind == "job" else node.closed_at
             if since is not None and final_at is not None and final_at < since:
                 continue
-            theirs = self.world.typed(node)
-            alike = all(name in theirs and _same(params[name], theirs[name]) for name in spec["same"])
-            if alike and self._allows(need, "where", node, node.exit_state):
-                return candidate
-        return None
+            if candidate.unsure or self._allows(need, "where", node, node.exit_state):
+                if not deadlocks.gives_way(self, need, candidate):
+                    return candidate, passed_over
+                passed_over = candidate
+        return None, passed_over
+
+    def _to_match(self, need: Need) -> dict[str, Any]:
+        """The parameters that an external run must share with the dependent."""
+        spec, node = self.spec(need), self.ledger.nodes[need.member_id]
+        if not spec.get("implied"):
+            params = self.world.calls.typed(node) if spec["same"] else {}
+            if missing := [name for name in spec["same"] if name not in params]:
+                raise Fault(f"It needs the same {missing[0]!r} as {need.target!r}, but has no such parameter itself.")
+            return {name: params[name] for name in spec["same"]}
+        graph, (declared, inherited) = self.world.graph_of(need.target), self.world.calls.identifying(node)
+        if graph is not None and graph["params"] is not None:
+            theirs = {name for name, field in graph["params"].items() if field["identifying"]}
+            declared, inherited = ({k: v for k, v in each.items() if k in theirs} for each in (declared, inherited))
+        # A job that has no use for the day still runs as a part of that day's pipeline.
+        values = declared or inherited
+        need.same = {name: f"{value!s:.200}" for name, value in values.items()}
+        return values
 
 
 def _selects(spec: NeedSpec, required: Node, state: str | None) -> bool:
@@ -93,13 +127,3 @@ def _selects(spec: NeedSpec, required: Node, state: str | None) -> bool:
     if spec["select"] == "default":
         return state in required.profile.dependency_defaults
     return (state == required.profile.unreachable) == (spec["select"] == "unreachable")
-
-
-def _same(one: Any, other: Any) -> bool:
-    # A job with no model for its parameters has a day as the text that was typed, and one with a model has a date.
-    if isinstance(other, str):
-        one, other = other, one
-    if isinstance(one, str) and not isinstance(other, str):
-        with suppress(ValidationError):
-            one = TypeAdapter(type(other)).validate_python(one)
-    return codec.canonical({"": one}) == codec.canonical({"": other})

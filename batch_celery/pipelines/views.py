@@ -76,7 +76,7 @@ def view(judge: Judge, node: Node) -> MemberExecution:
         job_name=node.definition if node.kind == "job" else None,
         state=node.state,
         exit_state=node.exit_state,
-        skipped=node.own_state is not None and node.own_state == node.profile.unreachable and not node.runs,
+        skipped=node.skipped,
         suspended=not node.state.is_closed and ledger.is_suspended(node),
         runs=node.runs,
         execution_id=node.execution_id,
@@ -170,7 +170,8 @@ def _describe(judge: Judge, need: Need) -> str:
     spec, params = judge.spec(need), judge.ledger.nodes[need.member_id].params
     subject = need.found or need.target
     if need.found is None and need.external:
-        same = redact(", ".join(f"{name}={params.get(name)!s:.200}" for name in spec["same"]))
+        values = need.same | {name: f"{params.get(name)!s:.200}" for name in spec["same"]}
+        same = redact(", ".join(f"{name}={value}" for name, value in values.items()))
         subject = f"a run of {need.target}" + (f" with {same}" if same else "")
         subject += " that its condition selects" * ("where" in spec["conditions"])
     text = f"{subject} to {wanted(spec)}"

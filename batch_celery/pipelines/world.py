@@ -15,6 +15,9 @@ from batch_celery.pipelines.plan import NeedSpec
 
 if TYPE_CHECKING:
     from batch_celery.api.execution import Execution
+    from batch_celery.model.graph import Graph
+    from batch_celery.pipelines.calls import Calls
+    from batch_celery.pipelines.verdicts import Judge
 
 
 class Fault(BatchError):
@@ -47,22 +50,38 @@ class Candidate(NamedTuple):
     description: str
     instance_ids: list[int]
     """What a purge must leave alone while the dependency is bound to it."""
+    pipeline_id: int | None = None
+    """Of the pipeline that it is, or is a member of."""
+    pipeline_name: str | None = None
+    member_id: int | None = None
+    unsure: bool = False
+    """Its parameters are not known yet, so it may turn out to be the one."""
 
 
 class World(Protocol):
+    pipeline_id: int
+    calls: Calls
+    verifying: bool
+    """This turn looks for what earlier ones could not see, because other transactions had yet to commit it."""
+
     @property
     def now(self) -> datetime: ...
 
-    def params(self, key: str, inherited: Mapping[str, Any]) -> dict[str, Any]:
-        """The parameters of a new member. Raises Fault."""
+    def warnings(self, execution_id: int, status: str) -> set[str]: ...
 
-    def typed(self, node: Node) -> dict[str, Any]:
-        """A member's parameters, with the types and defaults that its job gives them."""
+    def graph_of(self, name: str) -> Graph | None:
+        """The definition of a job, which may be another app's."""
 
-    def ask(self, key: tuple[str, ...], subject: Node, exit_state: str | None, asker: Node) -> bool:
-        """Call a condition. Raises Fault."""
+    def candidates(self, need: NeedSpec, since: datetime | None, same: Mapping[str, Any]) -> Iterable[Candidate]:
+        """The runs with the values in `same`, the latest launched first. Some may have become final before `since`."""
 
-    def candidates(self, need: NeedSpec, since: datetime | None, same: Iterable[Any]) -> Iterable[Candidate]:
-        """The latest submitted first. Some may have become final before `since`, or lack the values in `same`."""
+    def states(self, need: NeedSpec, candidate: Candidate) -> set[str]:
+        """The exit states that are declared for what an external dependency requires."""
+
+    def other(self, pipeline_id: int) -> Judge:
+        """Another pipeline's run, to be read only."""
 
     def keep(self, candidate: Candidate) -> None: ...
+
+    def alert(self, pipeline_id: int, names: Iterable[str]) -> None:
+        """Have another pipeline search again for its external dependencies on these names."""

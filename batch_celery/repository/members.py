@@ -1,14 +1,12 @@
 """The rows of a pipeline: its members, dependencies, watches and inbox. Whoever changes them holds its lock."""
 
-import heapq
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.model import codec
-from batch_celery.model.status import RUNNING, Status
+from batch_celery.model.status import RUNNING
 from batch_celery.repository import watching
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import WAITING, dependencies, executions, members, notices, units, watches
@@ -18,7 +16,6 @@ from batch_celery.repository.watching import Notice
 Row = Mapping[str, Any]
 
 CANCELLED = "CANCELLED"
-_PAGE = 100
 
 
 def find(connection: sa.Connection, table: sa.Table, pipeline_id: int, **equal: Any) -> Sequence[Row]:
@@ -26,11 +23,16 @@ def find(connection: sa.Connection, table: sa.Table, pipeline_id: int, **equal: 
     return list(rows)
 
 
-def save(connection: sa.Connection, table: sa.Table, new: Sequence[Row], changed: Sequence[Row]) -> None:
+def save(
+    connection: sa.Connection, table: sa.Table, new: Sequence[Row], changed: Sequence[Row], gone: Sequence[Row]
+) -> None:
+    key = (table.c.pipeline_id == sa.bindparam("pipeline"), table.c.id == sa.bindparam("row"))
+    if gone:
+        keys = [{"pipeline": row["pipeline_id"], "row": row["id"]} for row in gone]
+        connection.execute(table.delete().where(*key), keys)
     if new:
         connection.execute(table.insert(), new)
     if changed:
-        key = (table.c.pipeline_id == sa.bindparam("pipeline"), table.c.id == sa.bindparam("row"))
         rows = [dict(row) for row in changed]
         for row in rows:
             row["pipeline"], row["row"] = row.pop("pipeline_id"), row.pop("id")
@@ -44,6 +46,28 @@ def holding(connection: sa.Connection, instance_id: int) -> list[tuple[int, str]
         members.c.instance_id == instance_id, root.c.pipeline_id == members.c.pipeline_id, root.c.id == 0
     )
     return [(row.pipeline_id, row.name) for row in connection.execute(query.order_by(root.c.pipeline_id))]
+
+
+def definition_id(connection: sa.Connection, pipeline_id: int) -> str | None:
+    """The definition that a pipeline's members follow: that of the last execution to have opened."""
+    query = sa.select(executions.c.definition_id).join(members, members.c.execution_id == executions.c.id)
+    found: str | None = connection.scalar(query.where(members.c.pipeline_id == pipeline_id, members.c.id == 0))
+    return found
+
+
+def announced(connection: sa.Connection, pipeline_id: int) -> list[str]:
+    """The members that a pipeline's launch said were coming."""
+    query = sa.select(watches.c.name).filter_by(instance_id=watching.COMING, pipeline_id=pipeline_id)
+    return list(connection.scalars(query))
+
+
+def arrived(connection: sa.Connection, pipeline_id: int) -> list[str]:
+    """The members are stored now. Withdraw their announcement, and give their names."""
+    if names := announced(connection, pipeline_id):
+        # By the whole key, or MySQL may wait for the rows of a launch that has yet to commit.
+        gone = watches.delete().filter_by(instance_id=watching.COMING, pipeline_id=pipeline_id)
+        connection.execute(gone.where(watches.c.name == sa.bindparam("job")), [{"job": each} for each in names])
+    return names
 
 
 def watch(connection: sa.Connection, pipeline_id: int, instance_id: int, name: str) -> None:
@@ -83,7 +107,8 @@ def abandon(change: Change, pipeline_id: int) -> None:
     """Cancel what an abandoned pipeline has left undone, so that others stop waiting for it."""
     connection = change.connection
     undone = (members.c.pipeline_id == pipeline_id, members.c.closed_at.is_(None))
-    names = connection.scalars(sa.select(members.c.definition).where(*undone).distinct()).all()
+    names = [*connection.scalars(sa.select(members.c.definition).where(*undone).distinct())]
+    names += announced(connection, pipeline_id)
     if names:
         connection.execute(members.update().where(*undone).values(state=CANCELLED, closed_at=now()))
         release(connection, pipeline_id)
@@ -116,55 +141,3 @@ def roots_under(root_id: int) -> sa.Select[Any]:
         .where(members.c.state == "RUNNING")
     )
     return sa.select(roots.union(below.correlate(None)).c.id)
-
-
-def elsewhere(
-    connection: sa.Connection, name: str, pipeline_id: int, since: datetime | None, texts: Collection[str]
-) -> Iterator[Row]:
-    """Runs of `name` outside a pipeline, the latest submitted first, without those that closed before `since`.
-
-    Each has all of `texts` somewhere in its parameters. A row with `details` is another pipeline's member. The others
-    are instances of a job that was launched on its own, or that went on after its member was cancelled.
-    """
-    theirs = sa.select(members).where(
-        members.c.definition == name, members.c.pipeline_id != pipeline_id, members.c.state != CANCELLED
-    )
-    first, later = executions.alias(), executions.alias()
-    last = executions.c
-    outlived = sa.and_(
-        members.c.state == CANCELLED, sa.or_(last.ended_at.is_(None), last.ended_at > members.c.closed_at)
-    )
-    alone = (
-        sa.select(
-            last.id, last.instance_id, last.status, last.exit_code, last.params, last.ended_at, first.c.created_at
-        )
-        .join(first, sa.and_(first.c.instance_id == last.instance_id, first.c.number == 1))
-        .where(
-            last.job_name == name,
-            last.instance_id != pipeline_id,
-            last.status != Status.ABANDONED.value,
-            ~sa.exists().where(later.c.instance_id == last.instance_id, later.c.number > last.number),
-            ~sa.exists().where(members.c.instance_id == last.instance_id, members.c.definition == name, ~outlived),
-        )
-    )
-    for text in texts:
-        theirs, alone = theirs.where(members.c.details.contains(text)), alone.where(last.params.contains(text))
-    if since is not None:
-        theirs = theirs.where(sa.or_(members.c.closed_at.is_(None), members.c.closed_at >= since))
-        alone = alone.where(sa.or_(last.status != Status.COMPLETED.value, last.ended_at >= since))
-    queries = (
-        theirs.order_by(members.c.created_at.desc(), members.c.pipeline_id.desc(), members.c.id.desc()),
-        alone.order_by(first.c.id.desc()),
-    )
-    return heapq.merge(*(_pages(connection, each) for each in queries), key=lambda row: row["created_at"], reverse=True)
-
-
-def _pages(connection: sa.Connection, query: sa.Select[Any]) -> Iterator[Row]:
-    """Each page is twice the last, since the database passes over all the earlier rows to find it."""
-    offset, size = 0, _PAGE
-    while True:
-        rows: Any = connection.execute(query.limit(size).offset(offset)).mappings().all()
-        yield from rows
-        if len(rows) < size:
-            return
-        offset, size = offset + size, size * 2

@@ -93,7 +93,7 @@ def tell(change: Change, notice: Notice, but: int | None = None) -> None:
 
 
 def tell_changed(change: Change, pipeline_id: int, names: Iterable[str]) -> None:
-    """Members with these names have become final or been cancelled."""
+    """Members with these names have been added, become final or been cancelled."""
     watched = sa.select(watches.c.name).where(watches.c.instance_id == ANY).distinct()
     for name in sorted(set(names).intersection(change.connection.scalars(watched))):
         tell(change, Notice(CHANGED, name, pipeline_id, {}), but=pipeline_id)

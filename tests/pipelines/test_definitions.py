@@ -28,6 +28,10 @@ MISTAKES = {
     "state or parameter must be printable text": lambda n, a, b: [Member(b, after=External(a, same=5))],
     "takes a Profile": lambda n, a, b: [Member(a, profile="strict")],
     "shared=True and submits=": lambda n, a, b: [Member(a, shared=True, submits=[b])],
+    "within= .* over a thousand years": lambda n, a, b: [Member(b, after=External(a, within=1e15))],
+    "delay of a Rerun .* over a thousand": lambda n, a, b: [Member(a, triggers=[Rerun(limit=1, delay=1e15)])],
+    "pattern in codes= of 'X'": lambda n, a, b: [Member(a, profile=Profile(State("X", codes=1)))],
+    "pattern in codes= of 'Y'": lambda n, a, b: [Member(a, profile=Profile(State("Y", codes=["A", None])))],
     "A member is a job or a pipeline": lambda n, a, b: ["A"],
 }
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import AlreadyComplete, AlreadyRunning, DefinitionChanged, JobStep, NotIdentifying, Tasklet
+from batch_celery import AlreadyComplete, AlreadyRunning, JobStep, NotIdentifying, Tasklet
 from batch_celery.pipelines import After, External, Member, Pipeline, PipelineExecution, Rerun
 from tests.conftest import open_batch
 from tests.support.waiting import wait_until
@@ -193,20 +193,14 @@ def test_a_day_that_was_typed_matches_one_that_is_a_date(night):
     assert night.running(night.start(Member(b, after=External(a, same="day")), params=MONDAY)) == {"B"}
 
 
-def test_a_changed_pipeline_is_refused_and_a_mended_condition_is_not(sqlite_url):
-    def attempt(condition, *extra):
+def test_a_restart_uses_a_mended_condition(sqlite_url):
+    def attempt(condition):
         with open_batch(sqlite_url) as batch:
-            a, b, c = (logging_job(batch, name, []) for name in "ABC")
-            return (
-                Pipeline(batch, "P", [a, Member(b, after=After(a, when=condition)), *([c] if extra else [])])
-                .run()
-                .status
-            )
+            a, b = (logging_job(batch, name, []) for name in "AB")
+            return Pipeline(batch, "P", [a, Member(b, after=After(a, when=condition))]).run().status
 
     assert attempt(lambda run, params: run.job_state["typo"]) == "FAILED"
     assert attempt(lambda run, params: None) == "FAILED"
-    with pytest.raises(DefinitionChanged, match="members, dependencies or triggers have changed"):
-        attempt(lambda run, params: True, "C")
     assert attempt(lambda run, params: True) == "COMPLETED"
 
 
