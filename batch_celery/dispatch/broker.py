@@ -73,6 +73,7 @@ class BrokerWatch:
             ours = time_limits(connection, self.limit)
             if driver(connection) == AMQP:
                 ours |= {"on_blocked": self._on_blocked, "on_unblocked": self._on_unblocked}
+                connection.connect_timeout = connection.connect_timeout or self.limit  # Celery drops it on gevent.
             connection.transport_options = ours | connection.transport_options
 
     def _try_control(self, start: Callable[[], None]) -> None:
@@ -109,7 +110,7 @@ class BrokerWatch:
             # Redis's client replaces a connection that has timed out. On AMQP, Celery must see it end.
             if driver(tasks) == AMQP:
                 self._is_throttled = False
-                internals.hang_up(tasks, events)
+                internals.hang_up_amqp(self.worker)
         finally:
             self._pinged_at = time.monotonic()
 

@@ -19,7 +19,6 @@ from celery import Celery, current_app
 from celery.concurrency import prefork, solo
 from celery.exceptions import WorkerShutdown, WorkerTerminate
 from celery.local import PromiseProxy, Proxy
-from celery.utils.threads import _open_broker_sockets
 from celery.worker import state
 
 
@@ -87,17 +86,21 @@ def ping_redis(connection: Any) -> None:
 
 def ping_amqp(connection: Any, seconds: float) -> None:
     """Asks for the flow of messages that the channel has anyway. Nothing else waits for that answer."""
+    # For later waits too, since gevent ignores the transport's read_timeout and write_timeout.
+    connection.connection.sock.settimeout(seconds)
     channel = connection.default_channel
     channel.send_method(amqp.spec.Channel.Flow, "b", (True,))
-    channel.wait(amqp.spec.Channel.FlowOk, timeout=seconds)
+    channel.wait(amqp.spec.Channel.FlowOk)
 
 
-def hang_up(*connections: Any) -> None:
-    """Make these connections fail at their next use, without a word to the broker."""
-    for connection in filter(None, connections):
-        for sock in _open_broker_sockets(connection):
-            with suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
+def hang_up_amqp(worker: Any) -> None:
+    """Make the consumer's connections fail at their next use, without a word to the broker."""
+    opened = [each._connection for each in consumer_connections(worker) if each is not None]
+    # On gevent, remote control has a connection of its own.
+    boxes = [step.box for step in worker.consumer.steps if hasattr(step, "box")]
+    for connection in (*opened, *(box.node.channel.connection for box in boxes if box.node.channel)):
+        with suppress(OSError, AttributeError):  # It is closed already.
+            connection._transport.sock.shutdown(socket.SHUT_RDWR)
 
 
 def name_of_unbound(task: Any) -> str | None:

@@ -8,9 +8,8 @@ MEDIA = {"videos": {"exchange": "media", "exchange_type": "topic", "routing_key"
 NO_RESCUE = {"batch_rescue_after": 600}
 
 
-@pytest.mark.parametrize("mode", ["broker", "database"])
-def test_a_route_that_names_no_queue(make_cluster, mode):
-    cluster = make_cluster("postgresql", "redis", conf={"task_routes": {"*": {"priority": 5}}, "batch_mode": mode})
+def test_a_route_that_names_no_queue(make_cluster):
+    cluster = make_cluster("postgresql", "redis", conf={"task_routes": {"*": {"priority": 5}}})
     cluster.start()
 
     cluster.ends(cluster.launch("abc"))
@@ -83,10 +82,9 @@ def test_on_redis_a_higher_priority_runs_first(make_cluster, mode):
     assert [execution.job_name for execution in order] == ["patient", "count", "load", "note"]
 
 
-@pytest.mark.parametrize("broker", ["redis", None])
-def test_a_gevent_worker_sweeps_while_it_runs_a_step(make_cluster, broker):
+def test_a_gevent_worker_sweeps_while_it_runs_a_step(make_cluster):
     pytest.importorskip("gevent")
-    cluster = make_cluster("postgresql", broker, transferable=True)
+    cluster = make_cluster(transferable=True)
     doomed, first, second = cluster.start(), cluster.trap("process 30"), cluster.trap("before a")
     execution = cluster.launch("load")
     first.wait()

@@ -55,6 +55,19 @@ def test_a_launch_replaces_a_silent_connection(make_cluster, broker):
         cluster.ends(cluster.launch("note", run="2"))
 
 
+def test_a_gevent_worker_replaces_its_silent_connections_to_rabbitmq(make_cluster):
+    pytest.importorskip("gevent")
+    cluster = make_cluster("postgresql", "rabbitmq")
+    with broker_proxy(cluster) as proxy:
+        worker = cluster.start(conf={"broker_url": proxy.url}, pool="gevent", forked=False)
+        worker.wait_for_log("pidbox: Connected")
+
+        proxy.strike("stall")
+
+        worker.wait_for_log("The broker did not answer")
+        cluster.ends(cluster.launch("abc"))
+
+
 def test_a_silent_database_keeps_no_worker_from_the_apps_own_tasks(make_cluster):
     cluster = make_cluster("mysql", "redis")
     with Proxy(cluster.url) as proxy:

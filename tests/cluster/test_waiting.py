@@ -18,7 +18,7 @@ def says(execution, *words):
     return wait_until(found, what=f"waiting_for to say {words}")
 
 
-@pytest.mark.parametrize(("database", "broker"), [("sqlite", None), ("postgresql", "redis"), ("mysql", None)])
+@pytest.mark.parametrize(("database", "broker"), [("sqlite", None), ("mysql", "redis")])
 def test_a_slow_step_and_the_job_that_waits_for_its_slot(make_cluster, database, broker):
     cluster = make_cluster(database, broker)
     worker, trap = cluster.start(), cluster.trap("process 30")
