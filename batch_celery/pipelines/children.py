@@ -29,17 +29,17 @@ def submit(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, 
         rules.add(parent, key, path, params)
 
 
-def heard(rules: Rules, parent: int, **submission: Any) -> None:
+def heard(rules: Rules, parent: int, staged: bool, **submission: Any) -> None:
     """Take a submission from the inbox. A restart with a changed definition may have removed its member since."""
     for node in rules.ledger.nodes.find("id", parent):
-        submitted(rules, node, **submission)
+        if staged and node.own_final_at is None:
+            node.staged.append(submission)
+        else:
+            _keep_committed(rules, node, [submission])
 
 
-def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any], staged: bool = False) -> None:
+def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[str, Any]) -> None:
     """A step has committed a submission. It was checked then, but the pipeline may have moved on since."""
-    if staged and parent.own_final_at is None:
-        parent.staged.append({"key": key, "tag": tag, "params": dict(params)})
-        return
     try:
         submit(rules, parent, key, tag, params)
     except (Fault, InvalidAction, UnresolvedDependency) as error:
@@ -51,5 +51,17 @@ def submitted(rules: Rules, parent: Node, key: str, tag: str, params: Mapping[st
 
 def release(rules: Rules, parent: Node) -> None:
     staged, parent.staged = parent.staged, []
-    for each in staged:
-        submitted(rules, parent, **each)
+    _keep_committed(rules, parent, staged)
+
+
+def _keep_committed(rules: Rules, parent: Node, submissions: list[dict[str, Any]]) -> None:
+    """A submission with a receipt was made outside its step's transaction, which may have rolled back since."""
+    # After a rollback the step counts on from its last commit, so of two with one receipt the later one stands.
+    latest = {tuple(each["receipt"]): each for each in submissions if "receipt" in each}
+    counts = {instance_id: rules.world.submitted(instance_id) for instance_id in {each[0] for each in latest}}
+    for each in submissions:
+        if "receipt" in each:
+            instance_id, claim, number = each["receipt"]
+            if latest[instance_id, claim, number] is not each or number > counts[instance_id].get(claim, 0):
+                continue
+        submitted(rules, parent, each["key"], each["tag"], each["params"])

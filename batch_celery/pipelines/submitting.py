@@ -25,6 +25,7 @@ from batch_celery.repository import members, watching
 from batch_celery.repository.store import Change
 from batch_celery.repository.watching import Notice
 from batch_celery.runtime.context import current_step
+from batch_celery.runtime.run import Run
 
 _TAG_LENGTH = 100
 
@@ -32,7 +33,7 @@ _TAG_LENGTH = 100
 def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag: str | None = None) -> None:
     """Add one of the children that the member lists in `submits`. It takes effect when the step next commits.
 
-    From a step with `database=`, it takes effect when the job has ended in a final state.
+    From a step with `database=`, it takes effect when the job has ended in a final state, if the step committed it.
     Repeating a submission does nothing. `tag` tells children apart, and is made from `params` by default.
     """
     run, job = current_step()._run, cast(Job, child.job if isinstance(child, Member) else child)
@@ -53,7 +54,18 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     else:
         with repository.read() as connection:
             pipeline_id, notice = try_out(connection)
+        if staged:
+            notice.details["receipt"] = _count(run)
         repository.transact(partial(_post, pipeline_id, notice))
+
+
+def _count(run: Run) -> list[Any]:
+    """Count a submission in the checkpoint, which commits with the step's data, and give its receipt."""
+    counts, claim = run.checkpoint.submitted, f"{run.unit.id}.{run.unit.attempt}"
+    number = counts.get(claim, 0) + 1
+    run.transaction.protect(_count, lambda: partial(counts.update, {claim: number - 1}))
+    counts[claim] = number
+    return [run.unit.instance_id, claim, number]
 
 
 def _post(pipeline_id: int, notice: Notice, change: Change) -> None:

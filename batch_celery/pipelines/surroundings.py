@@ -20,6 +20,7 @@ from batch_celery.pipelines.storage import whole_run
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.world import Candidate
 from batch_celery.repository import definitions, members, outside, rounds, warnings
+from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
@@ -43,6 +44,13 @@ class Surroundings:
     def warnings(self, execution_id: int, status: str) -> set[str]:
         completed = status == Status.COMPLETED
         return warnings.of_execution(self.repository, self.connection, execution_id) if completed else set()
+
+    def submitted(self, instance_id: int) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for text in members.checkpoints_with_submissions(self.connection, instance_id):
+            for claim, number in Checkpoint.load(text).submitted.items():
+                counts[claim] = max(number, counts.get(claim, 0))
+        return counts
 
     def graph(self, definition_id: str) -> Graph:
         return definitions.load(self.repository, self.connection, definition_id)

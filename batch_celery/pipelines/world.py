@@ -69,6 +69,9 @@ class World(Protocol):
 
     def warnings(self, execution_id: int, status: str) -> set[str]: ...
 
+    def submitted(self, instance_id: int) -> dict[str, int]:
+        """How many submissions each claim of a job's steps has committed to a database of its own."""
+
     def graph_of(self, name: str) -> Graph | None:
         """The definition of a job, which may be another app's."""
 

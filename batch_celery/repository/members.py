@@ -90,6 +90,11 @@ def submissions(connection: sa.Connection, pipeline_id: int, names: Collection[s
     )
 
 
+def checkpoints_with_submissions(connection: sa.Connection, instance_id: int) -> list[str]:
+    counted = units.c.checkpoint.contains('"submitted":')
+    return list(connection.scalars(sa.select(units.c.checkpoint).where(units.c.instance_id == instance_id, counted)))
+
+
 def discard(connection: sa.Connection, notice_ids: Collection[int]) -> None:
     # One by one: given a list, MySQL may scan the table and wait for a notice that a step has yet to commit.
     if notice_ids:

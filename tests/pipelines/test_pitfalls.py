@@ -7,7 +7,7 @@ from typing import Annotated
 
 import pytest
 
-from batch_celery import Chunk, InvalidAction, InvalidParameters, NotIdentifying, Param, Tasklet
+from batch_celery import Chunk, InvalidAction, InvalidParameters, NotIdentifying, Param, Retry, Skip, Tasklet
 from batch_celery.items import CsvReader
 from batch_celery.pipelines import After, AnyOf, External, Member, Milestone, Pipeline, UnresolvedDependency, submit
 from batch_celery.repository import outside
@@ -140,6 +140,26 @@ def test_children_do_not_start_before_their_data_in_another_database_is_committe
     pipeline = Pipeline(batch, "P", [Member(g, submits=[k]), Member(b, after=g)])
     assert (pipeline.run().status, log) == ("FAILED", ["G"])
     assert (pipeline.run().status, log) == ("COMPLETED", ["G", "G", "K", "B"])
+
+
+def test_a_submission_is_rolled_back_with_its_data_in_another_database(batch, tmp_path):
+    loaded, failures = [], {"restart": RuntimeError(), "retry": TimeoutError()}
+    k = batch.job("K", Tasklet("work", lambda ctx: loaded.append(ctx.params.file)))
+
+    def stage(item):
+        failure = failures.pop(item, None)
+        submit(k, {"file": f"{item}, lost" if failure else item})
+        if failure or item == "skip":
+            raise failure or ValueError()
+        return item
+
+    items = ["first", "retry", "skip", "restart", "last"]
+    options = {"skip": Skip(ValueError, limit=2), "retry": Retry(TimeoutError), "size": 2, "resume": "count"}
+    database = f"sqlite:///{tmp_path}/data.db"
+    step = Chunk("stage", lambda ctx: items, lambda items, ctx: None, processor=stage, database=database, **options)
+    pipeline = Pipeline(batch, "P", [Member(batch.job("G", step), submits=[k])])
+    assert (pipeline.run().status, pipeline.run().status) == ("FAILED", "COMPLETED")
+    assert loaded == ["first", "retry", "restart", "last"]
 
 
 @pytest.mark.parametrize("abandoned", [False, True])

@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery.pipelines import External, Member
+from tests.pipelines.test_external import advance, ring
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.parametrize("database_url", ["postgresql", "mysql"], indirect=True)
@@ -69,7 +70,7 @@ def test_a_job_ends_without_waiting_for_a_round_and_that_round_loses_no_news(any
     run = night.start(a, b, Member(c, after=[a, b]))
     first, second = (run.member(name).execution_id for name in "AB")
     night.work(first)
-    with held_after(night, "FROM batch_notice", night.settle):
+    with held_after(night, "DELETE FROM batch_notice", night.settle):
         night.work(second)
         assert night.batch.execution(second).status == "COMPLETED"
     assert night.running(run) == {"C"}
@@ -80,8 +81,23 @@ def test_a_restart_by_hand_at_the_moment_that_the_pipeline_fails_is_not_lost(any
     a, b = night.jobs("AB")
     run = night.start(a, Member(b, after=a))
     night.work(run.member("A").execution_id, "FAILURE")
-    with held_after(night, "FROM batch_notice", night.settle):
+    with held_after(night, "DELETE FROM batch_notice", night.settle):
         a.launch()
     latest = night.latest(run)
     night.end(latest, "A")
     assert (run.status, night.running(latest)) == ("FAILED", {"B"})
+
+
+@pytest.mark.parametrize("held", [0, 1])
+def test_two_runs_that_begin_to_wait_for_each_other_at_the_same_moment_go_on(any_night, db, held):
+    night = any_night
+    runs = [pipeline.launch() for pipeline in ring(night, 2, unresolved="ignore")]
+    with (
+        held_after(night, "SELECT DISTINCT batch_watch.name", lambda: advance(night, runs[held])) as release,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        other = pool.submit(advance, night, runs[1 - held])
+        wait_until(lambda: other.done() or is_waiting_for_a_lock(db))
+        release()
+        other.result()
+    assert [night.running(run) for run in runs] == [{"J0"}, set()]
