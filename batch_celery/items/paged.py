@@ -43,7 +43,7 @@ class PagedReader(BulkReader[T]):
     def read_into(self, items: list[T], limit: int) -> None:
         while limit and not self._done:
             if self._page is None:
-                self._start_page(*self._fetch())
+                self._page = self._start_page(*self._fetch())
             taken = self._page[self._offset : self._offset + limit]
             items += taken
             limit -= len(taken)
@@ -87,7 +87,7 @@ class PagedReader(BulkReader[T]):
             "next": self._next,
         }
 
-    def _start_page(self, page: list[T], following: Any) -> None:
+    def _start_page(self, page: list[T], following: Any) -> list[T]:
         before, offset = self._before, self._offset
         marks = PageMarks(page, before["fields"] if before else None)
         is_in_place = len(page) >= offset and (before is None or before["read"] == marks.of(0, offset))
@@ -96,8 +96,8 @@ class PagedReader(BulkReader[T]):
                 raise self._changed()
             # From here on the step gets what it would have got had it never stopped.
             page, following, self._offset = page[: start + before["left"]], before["next"], start
-        self._page, self._next, self._marks, self._is_in_place = page, following, marks, is_in_place
-        self._before = None
+        self._next, self._marks, self._is_in_place, self._before = following, marks, is_in_place, None
+        return page
 
     def _changed(self) -> InputError:
         page = "the first page" if self._cursor is None else f"the page at cursor {self._cursor!r}"

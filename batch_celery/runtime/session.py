@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import flag_modified
 
 from batch_celery.runtime.objects.checks import Checks
 from batch_celery.runtime.objects.graph import State, state_of
-from batch_celery.runtime.objects.history import has_changes, note_containers
+from batch_celery.runtime.objects.history import has_changes, note_as_read
 from batch_celery.runtime.objects.loaded import LoadedObjects
 from batch_celery.runtime.objects.reading import is_from_reader
 from batch_celery.runtime.objects.saving import Attached
@@ -85,6 +85,7 @@ class StepSession(Session):
     def release(self) -> None:
         """Flush, and detach what `save` attached."""
         if self.attached.mementos or self.checks.expected:
+            self.attached.flag_changes()
             self.flush()
             if self.checks.expected:
                 self.checks.run()
@@ -99,7 +100,11 @@ class StepSession(Session):
 @event.listens_for(StepSession, "before_flush")
 def _check_rows(session: StepSession, *rest: Any) -> None:
     if session.objects.in_chunk:
-        session.attached.note_written(session.checks.run())
+        changes = session.checks.run()
+        session.attached.note_written(changes)
+        for state, keys in changes.items():
+            if state.key is not None:
+                note_as_read(state, keys)
 
 
 @event.listens_for(StepSession, "after_transaction_create")
@@ -119,13 +124,13 @@ def _give_changes_back(session: StepSession, transaction: SessionTransaction) ->
 @event.listens_for(StepSession, "loaded_as_persistent", raw=True)
 def _note_loaded(session: StepSession, state: State) -> None:
     if session.objects.in_chunk:
-        note_containers(state)
+        note_as_read(state)
 
 
 @event.listens_for(Mapper, "refresh", raw=True)
 def _note_refreshed(state: State, context: Any, keys: Iterable[str] | None) -> None:
     if isinstance(getattr(context, "session", None), StepSession):
-        note_containers(state, state.mapper.column_attrs.keys() if keys is None else keys)
+        note_as_read(state, None if keys is None else set(keys))
 
 
 @event.listens_for(StepSession, "persistent_to_transient")

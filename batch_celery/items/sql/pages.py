@@ -13,6 +13,7 @@ from batch_celery.items.sql.keyset import Keyset, stored_key
 from batch_celery.items.sql.page_ends import PAGE_BYTES, page_ends
 from batch_celery.items.sql.repeated_hour import fixed_offsets
 from batch_celery.items.sql.selects import is_entity
+from batch_celery.runtime.objects.graph import links, states_in
 from batch_celery.runtime.objects.reading import ReadingSession
 from batch_celery.runtime.pacing import weigh
 
@@ -38,6 +39,8 @@ class Pages:
         """The keys at which the coming pages must end, the nearest last."""
         self._is_at_end = False
         """The present page reaches the nearest of them."""
+        self._is_flat = False
+        """No two of the page's items have an object in common."""
         self._is_finished = through is None
         self._fitting = page_size if self._session is None else _FIRST_OBJECTS
         self._wanted = page_size
@@ -59,9 +62,9 @@ class Pages:
         """Objects that were fetched ahead may share a parent with those just saved, so they are fetched afresh."""
         if self._session is None or not taken:
             return
-        if self._items and self._session.was_changed():
+        if self._items and not self._is_flat and self._session.was_changed():
             self._items, self._marks, self._is_at_end, self._wanted = [], [], False, taken
-        if not self._items:
+        if self._is_flat or not self._items:
             self._session = ReadingSession()
 
     def _fetch(self, after: Any, size: int) -> None:
@@ -87,6 +90,8 @@ class Pages:
         else:
             self._items = [dict(zip(names, row, strict=False)) for row in rows[:size]]
         if self._session is not None and self._items:
+            states = [state for item in self._items for state in states_in(item)]
+            self._is_flat = len(set(states)) == len(states) and not any(map(links, states))
             # The database was not asked for the size of what is loaded eagerly.
             sample = self._items[:: -max(1, len(self._items) // _WEIGHED_OBJECTS)]
             self._fitting = PAGE_BYTES * len(sample) // sum(map(weigh, sample))

@@ -1,6 +1,7 @@
 """Makes sure that a flush overwrites no change that it has not seen."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -47,10 +48,11 @@ class Checks:
             if state.key is None or state in self.inserted:
                 continue
             for key in keys:
-                cell = (state.key[0], *map(exact, state.key[1]), key)
-                if written.setdefault(cell, state) is not state and _is_known(state, key):
+                if not _is_known(state, key):
+                    continue
+                if written.setdefault((state.key[:2], key), state) is not state:
                     raise Conflict(f"{_name(state)} was loaded twice, and its {key} was changed on both objects")
-                if key not in self.held.get(state, ()) and _is_known(state, key):
+                if key not in self.held.get(state, ()):
                     wanted.setdefault(state, set()).add(key)
         for state, row in stored_values(session, wanted, lock=True):
             if row is None and state in expected:
@@ -78,25 +80,28 @@ def stored_values(
     for mapper in sorted(by_mapper, key=lambda each: each.class_.__qualname__):
         states = sorted(by_mapper[mapper], key=lambda state: [f"{value!s:>20}" for value in state.key[1]])
         keys = sorted({key for state in states for key in wanted[state]})
-        identity, size = mapper.primary_key, len(mapper.primary_key)
-        columns = [column.label(None) for column in (*identity, *(mapper.column_attrs[key].expression for key in keys))]
-        select = sa.select(*(column._deannotate() for column in columns)).select_from(mapper.persist_selectable)
-        select = select.order_by(*identity).with_for_update(key_share=True) if lock else select
+        select, size = _select(mapper, tuple(keys), lock), len(mapper.primary_key)
         for start in range(0, len(states), _ROWS_PER_QUERY):
             batch = states[start : start + _ROWS_PER_QUERY]
-            if size == 1:
-                among = identity[0].in_([state.key[1][0] for state in batch])
-            else:
-                among = sa.tuple_(*identity).in_([state.key[1] for state in batch])
-            rows = {tuple(map(exact, row[:size])): row[size:] for row in _rows(session, select.where(among))}
+            identities = [state.key[1] if size > 1 else state.key[1][0] for state in batch]
+            rows = {tuple(map(exact, row[:size])): row[size:] for row in _rows(session, select, identities)}
             for state in batch:
                 row = rows.get(tuple(map(exact, state.key[1])))
                 yield state, None if row is None else dict(zip(keys, row, strict=True))
 
 
-def _rows(session: Session, select: Any) -> Iterable[Any]:
+@lru_cache(256)
+def _select(mapper: Any, keys: tuple[str, ...], lock: bool) -> Any:
+    identity = mapper.primary_key
+    columns = (*identity, *(mapper.column_attrs[key].columns[0] for key in keys))
+    select = sa.select(*(column.label(None) for column in columns)).select_from(mapper.persist_selectable)
+    among = (sa.tuple_(*identity) if len(identity) > 1 else identity[0]).in_(sa.bindparam("rows", expanding=True))
+    return select.where(among).order_by(*identity).with_for_update(key_share=True) if lock else select.where(among)
+
+
+def _rows(session: Session, select: Any, identities: list[Any]) -> Iterable[Any]:
     try:
-        return session.connection().execute(select).all()
+        return session.connection().execute(select, {"rows": identities}).all()
     except sa.exc.DBAPIError as error:
         if is_contention(error):
             raise Conflict(f"the database refused to lock its rows ({str(error.orig).splitlines()[0]})") from error
@@ -123,7 +128,7 @@ def _changes(states: Iterable[State]) -> dict[State, set[str]]:
 
 def _differs(state: State, key: str) -> bool:
     value = state.dict.get(key)
-    return is_sql(value) or exact(value) is not value or bool(state.attrs[key].history.has_changes())
+    return is_sql(value) or not same(value, state.committed_state[key])
 
 
 def _relinked(state: State, relationship: Any) -> Iterable[State]:
@@ -131,7 +136,7 @@ def _relinked(state: State, relationship: Any) -> Iterable[State]:
     if relationship.direction is RelationshipDirection.MANYTOMANY:
         return []
     if relationship.key not in state.dict:
-        return related(state, relationship) if relationship.uselist else [state]
+        return related(state, relationship.key) if relationship.uselist else [state]
     history = state.attrs[relationship.key].history
     if relationship.direction is RelationshipDirection.MANYTOONE:
         return [state] if history.has_changes() else []

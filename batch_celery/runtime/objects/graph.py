@@ -1,6 +1,6 @@
 """Finding the mapped objects that an item holds or leads to."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 State: TypeAlias = Any
@@ -24,16 +24,27 @@ def states_in(item: Any) -> list[State]:
     return [state for state in map(state_of, fields) if state is not None]
 
 
-def related(state: State, relationship: Any) -> Iterator[State]:
-    """What a relationship holds now or held when it was read. Nothing is loaded."""
-    key, fields = relationship.key, state.dict
-    if key in fields or key in state.committed_state:
-        for other, _ in state.manager[key].impl.get_all_pending(state, fields):
-            if other is not None:
-                yield other
+def links(state: State) -> list[tuple[Any, State]]:
+    """Each relationship with each object that it holds now or held when it was read. Nothing is loaded."""
+    fields, changed = state.dict, state.committed_state
+    found: list[tuple[Any, State]] = []
+    for relationship in state.mapper.relationships:
+        key = relationship.key
+        if key in changed:
+            found += [(relationship, other) for other in related(state, key)]
+        elif (value := fields.get(key)) is not None:
+            members = getattr(value, "_sa_adapter", ()) if relationship.uselist else (value,)
+            found += [(relationship, each._sa_instance_state) for each in members]
+    return found
+
+
+def related(state: State, key: str) -> list[State]:
+    """The objects that a changed relationship holds or held."""
+    found = [other for other, _ in state.manager[key].impl.get_all_pending(state, state.dict) if other is not None]
     # A backref queues its changes to a collection that is not loaded.
-    if queued := vars(state).get("_pending_mutations", {}).get(key):
-        yield from map(state_of, (*queued.added_items, *queued.deleted_items))
+    if queued := state.__dict__.get("_pending_mutations", {}).get(key):
+        found += [each._sa_instance_state for each in (*queued.added_items, *queued.deleted_items)]
+    return found
 
 
 def reachable(roots: Iterable[State], beyond: Any = ()) -> list[State]:
@@ -41,12 +52,14 @@ def reachable(roots: Iterable[State], beyond: Any = ()) -> list[State]:
     found = [state for state in dict.fromkeys(roots) if state not in beyond]
     seen = set(found)
     for state in found:
-        for relationship in state.mapper.relationships:
-            for other in related(state, relationship):
-                is_saved = other.key is not None or relationship.cascade.save_update
-                if is_saved and other not in seen and other not in beyond:
-                    seen.add(other)
-                    found.append(other)
+        for relationship, other in links(state):
+            if (
+                other not in seen
+                and other not in beyond
+                and (other.key is not None or relationship.cascade.save_update)
+            ):
+                seen.add(other)
+                found.append(other)
     return found
 
 
@@ -56,8 +69,7 @@ def shared(groups: Iterable[Sequence[State]]) -> list[State]:
     met: list[State] = []
     for roots in groups:
         own = reachable(roots, seen)
-        links = (other for state in own for each in state.mapper.relationships for other in related(state, each))
-        met += (state for state in (*roots, *links) if state in seen)
+        met += seen.intersection([*roots, *(other for state in own for _, other in links(state))])
         seen.update(own)
     return reachable(met)
 
@@ -67,13 +79,17 @@ def family(roots: Sequence[State]) -> tuple[list[State], list[State]]:
 
     The other children of a parent are left out. Visiting them for every item would take quadratic time.
     """
-    own, parents, seen = list(roots), [], set(roots)
-    for sources, found, downwards in ((own, own, True), (own, parents, False), (parents, parents, False)):
-        for state in sources:
-            for relationship in state.mapper.relationships:
-                direction = relationship.direction.name
-                if (direction == "ONETOMANY") == downwards and (sources is own or direction == "MANYTOONE"):
-                    others = [other for other in dict.fromkeys(related(state, relationship)) if other not in seen]
-                    seen.update(others)
-                    found += others
+    own, seen = list(roots), set(roots)
+    parents: list[State] = []
+    for state in own:
+        for relationship, other in links(state):
+            if other not in seen:
+                seen.add(other)
+                (own if relationship.direction.name == "ONETOMANY" else parents).append(other)
+    for state in parents:
+        for relationship in state.mapper.relationships:
+            parent = None if relationship.uselist else state.dict.get(relationship.key)
+            if parent is not None and parent._sa_instance_state not in seen:
+                seen.add(parent._sa_instance_state)
+                parents.append(parent._sa_instance_state)
     return own, parents

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import StepError
 from batch_celery.runtime.objects.graph import State, family, reachable, shared, states_in
-from batch_celery.runtime.objects.history import Memento, has_changes, is_sql, note_if_new, revert
+from batch_celery.runtime.objects.history import has_changes, is_sql, note_if_new
+from batch_celery.runtime.objects.mementos import Memento, revert
 
 if TYPE_CHECKING:
     from batch_celery.runtime.session import StepSession
@@ -80,8 +81,8 @@ class LoadedObjects:
         """Whether several results may have set one column to SQL expressions, of which only the last would run."""
         if not (self._noted or self.are_saved):
             return False
-        states = reachable([*self._noted, *(state for result in results for state in states_in(result))])
-        loaded = (state for state in states if state.key is not None)
+        states = [*self._noted, *reachable((state for result in results for state in states_in(result)), self._noted)]
+        loaded = (state for state in states if state.committed_state and state.key is not None)
         set_to_sql = {state for state in loaded for key in state.committed_state if is_sql(state.dict.get(key))}
         return bool(set_to_sql) and not set_to_sql.isdisjoint(self._shared(results))
 

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.orm.session import _sessions
 
 from batch_celery.runtime.objects.graph import State
-from batch_celery.runtime.objects.history import changed_in_place, note_containers
+from batch_celery.runtime.objects.history import note_as_read
 
 _FROM_READER = "batch_celery.from_reader"
 
@@ -38,16 +38,15 @@ class ReadingSession(Session):
 
     def was_changed(self) -> bool:
         """Whether an object has been changed since it was loaded, or has gone to another session."""
-        return self.identity_map.check_modified() or any(
-            state.session_id != self.hash_key or changed_in_place(state) for state in self.identity_map.all_states()
-        )
+        identities = self.identity_map
+        return identities.check_modified() or any(each.session_id != self.hash_key for each in identities.all_states())
 
 
 def is_from_reader(state: State) -> bool:
-    return _FROM_READER in vars(state)
+    return _FROM_READER in state.__dict__
 
 
 @sa.event.listens_for(ReadingSession, "loaded_as_persistent", raw=True)
 def _note_loaded(session: Session, state: Any) -> None:
-    vars(state)[_FROM_READER] = True
-    note_containers(state)
+    state.__dict__[_FROM_READER] = True
+    note_as_read(state)

@@ -11,7 +11,8 @@ from sqlalchemy.orm.attributes import flag_dirty, flag_modified
 
 from batch_celery.runtime.objects.checks import stored_values
 from batch_celery.runtime.objects.graph import State, reachable, state_of
-from batch_celery.runtime.objects.history import Memento, changed_in_place, has_copy, note_containers, note_value
+from batch_celery.runtime.objects.history import changed_in_place, note_as_read
+from batch_celery.runtime.objects.mementos import Memento
 
 _STORED_AS_GIVEN = (type(None), bool, int, date, UUID)
 
@@ -43,8 +44,7 @@ class Attached:
             _update_instead(state, row, existing, replace_collections=state in (merged or ()))
         session, identities = self.session, self.session.identity_map
         for state in states:
-            for key in changed_in_place(state):
-                flag_modified(state.obj(), key)
+            _flag_changes(state)
             # The step's transaction would take a changed object for one that a rollback wipes.
             was_modified, state.modified, state.session_id = state.modified, False, None
             if state.key is not None and identities.get(state.key) is not None:
@@ -57,12 +57,14 @@ class Attached:
                 flag_dirty(state.obj())
         return mementos
 
+    def flag_changes(self) -> None:
+        """For what the writer has changed in place since it attached the objects."""
+        for memento in self.mementos:
+            _flag_changes(memento.state)
+
     def note_written(self, changes: dict[State, set[str]]) -> None:
         for state, keys in changes.items() if self.mementos else ():
-            values = {key: state.dict.get(key) for key in keys}
-            self._unsure.setdefault(state, set()).update(
-                key for key, value in values.items() if not _is_stored_as_given(state, key, value)
-            )
+            self._unsure.setdefault(state, set()).update(key for key in keys if not _is_stored_as_given(state, key))
 
     def release(self) -> list[State]:
         """After the flush: bring the objects up to date, and detach them."""
@@ -104,7 +106,7 @@ class Attached:
         """The session's own object for a row that was written through another is out of date."""
         for state in self._unsure:
             if state.key is not None and state.identity_token == id(state):
-                twin = self.session.identity_map.get((*state.key[:2], None))
+                twin = self.session.identity_map.get((state.key[0], state.key[1], None))
                 if twin is not None and not any(memento.instance is twin for memento in self.mementos):
                     self.session.expire(twin)
 
@@ -113,13 +115,18 @@ class Attached:
         self.session._expunge_states([state for state in states if state in self])
 
 
+def _flag_changes(state: State) -> None:
+    for key in changed_in_place(state):
+        flag_modified(state.obj(), key)
+
+
 def _return(memento: Memento) -> None:
     """Give a saved object its place in the session that loaded it again."""
     state = memento.state
     for name in ("session_id", "identity_token", "_instance_dict"):
-        vars(state).pop(name, None)
+        state.__dict__.pop(name, None)
         if name in memento.own:
-            vars(state)[name] = memento.own[name]
+            state.__dict__[name] = memento.own[name]
     if state.key is not None:
         state.key = (*state.key[:2], state.identity_token)
 
@@ -146,20 +153,17 @@ def _update_instead(state: State, row: Any, existing: dict[State, Any], *, repla
             ]
 
 
-def _is_stored_as_given(state: State, key: str, value: Any) -> bool:
-    if has_copy(state, key):
-        return False
+def _is_stored_as_given(state: State, key: str) -> bool:
+    value = state.dict.get(key)
     if type(value) is str:
-        return type(state.mapper.column_attrs[key].expression.type) in (sa.String, sa.Text, sa.VARCHAR, sa.TEXT)
+        return type(state.mapper.column_attrs[key].columns[0].type) in (sa.String, sa.Text, sa.VARCHAR, sa.TEXT)
     return type(value) in _STORED_AS_GIVEN
 
 
 def _set_as_stored(state: State, key: str, value: Any) -> None:
-    if isinstance(value, dict | list | set):
-        note_value(state, key, value)
-        # The object's own container may track changes, so it stays.
-        state.dict.setdefault(key, value)
-    else:
-        state.dict[key] = value
-        note_containers(state, [key])
+    own = state.dict.get(key)
+    state.dict[key] = value
     state.expired_attributes.discard(key)
+    note_as_read(state, [key])
+    if hasattr(own, "_parents"):  # A Mutable, which reports its changes to this object.
+        state.dict[key] = own
