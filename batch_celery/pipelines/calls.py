@@ -39,6 +39,15 @@ class Calls:
 
         return dict(codec.loads(self.answers.get(("params", self.pipeline.name, key, text), call)))
 
+    def unsteady(self, node: Node, inherited: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of a member's parameters that code would now compute differently, such as today's date."""
+        code = self.pipeline.code
+        written = () if node.key in code.derived else {*inherited, *code.written.get(node.key, ())}
+        with suppress(Fault):
+            again = self.params(node.key, inherited)
+            return {k: v for k, v in node.params.items() if k not in written and again.get(k, v) != v}
+        return {}
+
     def for_launch(self, node: Node) -> tuple[JobDefinition, CheckedParams]:
         if (job := self.pipeline.code.jobs.get(node.key)) is None or job.name != node.definition:
             raise Fault(f"This process has no member {node.key!r} that runs {node.definition!r}. {DEPLOY}")

@@ -42,6 +42,8 @@ class Code:
     params: dict[str, Callable[[Params], dict[str, Any]]] = field(default_factory=dict)
     derived: set[str] = field(default_factory=set)
     """The members whose parameters a function makes."""
+    written: dict[str, set[str]] = field(default_factory=dict)
+    """For the others, the names in their `params=`."""
     conditions: dict[tuple[str, ...], Callable[..., object]] = field(default_factory=dict)
 
 
@@ -160,6 +162,8 @@ class Compiler:
             self.code.jobs[key] = member.job
         if callable(member.params):
             self.code.derived.add(key)
+        else:
+            self.code.written[key] = set(member.params)
 
     def _need(self, key: str, after: After) -> NeedSpec:
         name = after.name or after.target

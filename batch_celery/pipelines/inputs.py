@@ -1,7 +1,6 @@
 """What can happen to a run from outside: its jobs end, time passes and operators act."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -12,7 +11,6 @@ from batch_celery.model.text import suggest
 from batch_celery.pipelines import children
 from batch_celery.pipelines.ledger import DependencyState, MemberState, Node
 from batch_celery.pipelines.rules import Rules
-from batch_celery.pipelines.world import Fault
 
 
 def job_changed(rules: Rules, node: Node, execution_id: int, status: str, exit_code: str, lost: bool) -> bool:
@@ -67,20 +65,15 @@ def time_passed(rules: Rules) -> None:
 
 
 def pass_down(rules: Rules, params: Mapping[str, Any]) -> None:
-    """The pipeline has been launched again, perhaps with other values for parameters that do not identify it."""
+    """The pipeline has been launched again, perhaps with other parameters, or other `params=` for its members."""
     ledger, calls = rules.ledger, rules.world.calls
-    if params == ledger.root.params:
-        return
     nodes = list(ledger.subtree(ledger.root))
     before = {node.id: node.params for node in nodes}
     ledger.root.params = dict(params)
     for node in nodes[1:]:
-        # What a function gives differently for the same input, such as today's date, stays as it first gave it.
-        kept = {}
-        with suppress(Fault):
-            again = calls.params(node.key, before[node.line[-1]] | node.given)
-            kept = {name: value for name, value in node.params.items() if again.get(name, value) != value}
-        node.params = calls.params(node.key, ledger.nodes[node.line[-1]].params | node.given) | kept | node.given
+        inherited = ledger.nodes[node.line[-1]].params | node.given
+        kept = calls.unsteady(node, before[node.line[-1]] | node.given)
+        node.params = calls.params(node.key, inherited) | kept | node.given
 
 
 def suspend(rules: Rules, node: Node, *, recursive: bool = True) -> None:

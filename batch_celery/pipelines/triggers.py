@@ -69,4 +69,6 @@ def _submit(rules: Rules, node: Node, trigger: TriggerSpec, firing: int) -> None
 
     if earlier := firing > 1 and rules.ledger.at(path(firing - 1)):
         earlier.replaced = True
-    rules.add(parent, key, path(firing), {})
+    # Another member's trigger may have added it, under the definition before a restart.
+    if rules.ledger.at(path(firing)) is None:
+        rules.add(parent, key, path(firing), {})

@@ -1,5 +1,6 @@
 """A night fails, a release changes the pipeline, and the night is restarted."""
 
+import random
 from contextlib import ExitStack
 from dataclasses import make_dataclass
 from datetime import date
@@ -215,3 +216,43 @@ def test_a_restart_with_other_parameters_keeps_the_day_that_a_function_first_gav
     night.end(run, "A")
     night.end(run, "B", action=lambda ctx: seen.append((ctx.params.day, ctx.params.copy)))
     assert seen == [(date(2026, 3, 2), "two")]
+
+
+@on_sqlite
+def test_mended_parameters_reach_a_member_that_has_yet_to_run(release):
+    r = release("post")
+    r.run(r["post"], r.member("report", "post", params={"region": "ue", "typo": 1}))
+    r = release()
+    r.run(r["post"], r.member("report", "post", params={"region": "eu"}))
+    assert r.batch.executions("report")[0].params == MONDAY | {"region": "eu"}
+
+
+def random_members(rng, r, names):
+    """Members in the order of `names`, some of them nested, and the jobs that each job has to wait for."""
+    members, earlier, waits, names = [], {}, {}, list(names)
+    while names:
+        group = [names.pop(0) for _ in range(min(len(names), rng.choice([1, 1, 2])))]
+        after = rng.sample(sorted(earlier), min(len(earlier), rng.randrange(3)))
+        name = rng.choice([group[0], f"as {group[0]}"]) if len(group) == 1 else f"in {group[0]}"
+        job = r[group[0]] if len(group) == 1 else r.nested(name, *(r[each] for each in group))
+        members.append(Member(job, name=name, after=after, new=len(group) == 1))
+        waits |= dict.fromkeys(group, frozenset(job for each in after for job in earlier[each]))
+        earlier[name] = group
+    return members, waits
+
+
+@on_sqlite
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_releases_rearrange_each_job_completes_once_and_after_what_it_waits_for(release, seed):
+    rng, done = random.Random(seed), []
+    for names, broken in (("abcde", rng.choice("abcde")), ("abcdefg", "g"), ("abcdefgh", "")):
+        r = release(broken)
+        members, waits = random_members(rng, r, rng.sample(names, len(names)))
+        run, log = r.run(*members, new=True)
+        for job in log:
+            assert job not in done
+            assert waits[job] <= set(done)
+            done += [] if job == broken else [job]
+        if run.status == "COMPLETED":
+            break
+    assert (run.status, sorted(done)) == ("COMPLETED", sorted(names))
