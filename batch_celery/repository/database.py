@@ -4,26 +4,32 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
+from batch_celery.model.settings import Settings
 from batch_celery.model.text import redact
 from batch_celery.repository import engines, forking
 from batch_celery.repository.columns import MYSQL
-from batch_celery.repository.faults import Busy, NoConnection, is_contention, is_disconnect
+from batch_celery.repository.drivers.effects import Lasts
+from batch_celery.repository.drivers.silence import Bounds, time_left
+from batch_celery.repository.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
 
 log = logging.getLogger("batch_celery")
+
+T = TypeVar("T")
 
 patience: ContextVar[float] = ContextVar("batch_patience", default=0.0)
 """For how many seconds this thread keeps trying to reach a database that is down."""
 
-_BEGIN = {"sqlite": "BEGIN IMMEDIATE", "postgresql": "BEGIN ISOLATION LEVEL READ COMMITTED"}
 _MYSQL_USUAL = {"innodb_lock_wait_timeout": 3600, "idle_transaction_timeout": "DEFAULT"}
+_PAUSE = 0.25
 _sqlite_writers: dict[tuple[int, sa.URL], sa.Connection] = {}
 
 
@@ -32,32 +38,52 @@ class SelfDeadlock(BatchError):
 
 
 class Database:
-    def __init__(self, url: sa.URL, setting: str) -> None:
+    def __init__(self, url: sa.URL, setting: str, settings: Settings) -> None:
         self.url, self.setting = url, setting
         self.engine = engines.create_engine(url)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
         self.is_postgresql = self.engine.dialect.name == "postgresql"
         self.is_mysql = self.engine.dialect.name in MYSQL
+        self.claim: ContextVar[str | None] = ContextVar("batch_claim", default=None)
+        """In a step's own database: the claim that this thread works on, so that a later one can end its sessions."""
+        self.server = None if self.is_sqlite else engines.attach_server(self.engine, Bounds.of(settings), self.claim)
 
     def __str__(self) -> str:
         return engines.describe(self.url)
 
     @contextmanager
-    def connect(self) -> Iterator[sa.Connection]:
-        """A connection on which each statement commits by itself, until `begin`."""
+    def connect(self, *, lent: bool = False) -> Iterator[sa.Connection]:
+        """A connection on which each statement commits by itself, until `begin`. It is `lent` if it is for a step."""
         with ExitStack() as stack:
             if self.is_sqlite:
                 stack.enter_context(forking.sqlite_use.taken())
-            connection = self._open()
-            try:
-                yield connection
-            except DBAPIError as error:
-                if is_disconnect(error) and connection.invalidated:
-                    raise self.unavailable(error) from error
-                raise
-            finally:
-                self.rollback(connection)
-                connection.close()
+            connection = self._reach(self.engine.connect)
+            stack.enter_context(self.managing(connection))
+            stack.callback(self.rollback, connection)
+            if lent:
+                self.lend(connection)
+            yield connection
+
+    @contextmanager
+    def managing(self, connection: sa.Connection) -> Iterator[None]:
+        """Close a connection on leaving, and report its loss as ours."""
+        try:
+            yield
+        except DBAPIError as error:
+            if is_disconnect(error) and connection.invalidated:
+                raise self.unavailable(error) from error
+            raise
+        finally:
+            connection.close()
+
+    def lend(self, connection: sa.Connection) -> None:
+        with as_statements(connection):
+            engines.driver_of(connection).lend()
+
+    def reconnect(self, connection: sa.Connection) -> None:
+        """Put a new session behind a connection that has been lost."""
+        self.rollback(connection)
+        self._reach(lambda: connection.connection)
 
     @contextmanager
     def transaction(self, *, wait: bool = True, idle_limit: float | None = None) -> Iterator[sa.Connection]:
@@ -94,8 +120,11 @@ class Database:
             )
         deadline = time.monotonic() + patience.get()
         for tries in range(1, 2**63):
+            driver = engines.driver_of(connection)
             try:
-                connection.exec_driver_sql(_BEGIN.get(self.engine.dialect.name, "BEGIN"))
+                with as_statements(connection):
+                    statement = driver.begin_statement()
+                connection.exec_driver_sql(statement)
                 break
             except DBAPIError as error:
                 if wait and is_contention(error):
@@ -103,11 +132,13 @@ class Database:
                         log.warning("Still waiting for the write lock of %s, which another process holds.", self)
                     continue
                 # Nothing has happened on a connection that was found dead here, so a new one serves as well.
-                if not connection.invalidated:
+                if not connection.invalidated or driver.altered is Lasts.SESSION:
                     raise
-                self.rollback(connection)
                 if tries > 1:
                     self._pause(error, deadline)
+                self.reconnect(connection)
+                if driver.lent:
+                    self.lend(connection)
         if self.is_sqlite:
             _sqlite_writers[writer] = connection
 
@@ -129,13 +160,16 @@ class Database:
         finally:
             self._unlocked(connection)
 
-    def evict(self, node_id: str) -> None:
-        """End a node's connections. Not being allowed to is no error, since a takeover may need none of its locks."""
+    def evict(self, node_id: str, holder: int | str | None = None) -> None:
+        """End the sessions of a node, or of one of its processes or claims, which would keep their locks for ever.
+
+        Not being allowed to is no error, since a takeover may need none of those locks.
+        """
         if self.is_sqlite:
             return
         try:
-            with self.connect() as connection:
-                engines.evict(connection, node_id)
+            with self.connect() as connection, as_statements(connection):
+                engines.driver_of(connection).end_tagged(engines.tag(node_id, holder))
         except DBAPIError as error:
             log.warning(
                 "Could not end the connections of node %s to %s, so it may keep its locks: %s. Let all workers log "
@@ -157,10 +191,28 @@ class Database:
 
     def unavailable(self, error: DBAPIError) -> RepositoryUnavailable:
         reason = redact(str(error.orig)).strip().partition("\n")[0]
+        if is_read_only(error):
+            return ReadOnly(f"Cannot write to the database {self}: {reason}. Point {self.setting} at the primary.")
         remedy = "its folder exists and is writable" if self.is_sqlite else "the server is running"
         return RepositoryUnavailable(
             f"Cannot use the database {self}: {reason}. Check {self.setting}, and that {remedy}."
         )
+
+    def once_writable(self, work: Callable[[], T]) -> T:
+        """Repeat `work` while the database is read-only, for as long as this thread would wait if it were down."""
+        deadline = time.monotonic() + patience.get()
+        while True:
+            try:
+                return work()
+            except ReadOnly:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(_PAUSE)
+
+    def close(self) -> None:
+        self.engine.dispose()
+        if self.server is not None:
+            self.server.forget_orphans()
 
     def _limits(self, wait: bool, idle_limit: float | None) -> dict[str, int]:
         """The server's names for these limits, and whole seconds."""
@@ -178,11 +230,11 @@ class Database:
         if self.is_sqlite and _sqlite_writers.get(writer) is connection:
             del _sqlite_writers[writer]
 
-    def _open(self) -> sa.Connection:
+    def _reach(self, connect: Callable[[], T]) -> T:
         deadline = time.monotonic() + patience.get()
         while True:
             try:
-                return self.engine.connect()
+                return connect()
             except DBAPIError as error:
                 self._pause(error, deadline)
             except InvalidRequestError as error:  # New connections kept breaking as they were checked out.
@@ -191,9 +243,18 @@ class Database:
                 raise ConfigurationError(f"{self.setting} has an option that its driver lacks: {error}.") from None
 
     def _pause(self, error: DBAPIError, deadline: float) -> None:
-        if time.monotonic() >= deadline:
+        if time.monotonic() >= deadline or time_left() <= 0:
             raise NoConnection(*self.unavailable(error).args) from None
-        time.sleep(0.25)
+        time.sleep(_PAUSE)
+
+
+@contextmanager
+def as_statements(connection: sa.Connection) -> Iterator[None]:
+    """Have SQLAlchemy deal with the errors of what the driver sends by itself, and so notice a lost connection."""
+    try:
+        yield
+    except connection.dialect.loaded_dbapi.Error as error:
+        connection._handle_dbapi_exception(error, None, None, None, None)
 
 
 def _set_session(connection: sa.Connection, values: Mapping[str, object]) -> None:

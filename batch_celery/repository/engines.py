@@ -4,19 +4,22 @@ Drivers run in autocommit, and transactions start with an explicit BEGIN. A lone
 and a frozen process cannot be caught holding its locks.
 """
 
+import importlib
 import os
-import sqlite3
 import time
 from contextvars import ContextVar
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DisconnectionError
+from sqlalchemy.exc import ArgumentError, InvalidatePoolError
 
 from batch_celery.errors import ConfigurationError
 from batch_celery.model.text import redact
 from batch_celery.repository import forking, rejections
-from batch_celery.repository.faults import is_contention
+from batch_celery.repository.drivers import sqlite
+from batch_celery.repository.drivers.remote import RemoteDriver, Server
+from batch_celery.repository.drivers.silence import Bounds
+from batch_celery.repository.faults import is_read_only
 
 owner: ContextVar[str | None] = ContextVar("batch_owner", default=None)
 """The node that this thread works for. Its connections carry the id, so that they can be ended if it is removed."""
@@ -30,10 +33,10 @@ _DRIVERS = {
     "mysql": ("pymysql", "mysql"),
     "mariadb": ("pymysql", "mysql"),
 }
-_SQLITE_WAIT = 2.0
-_PING_AFTER = 5.0
-# A peer that vanishes without a word must not hang a thread for the kernel's quarter of an hour.
-_POSTGRESQL_ARGS = {"connect_timeout": 10, "keepalives_idle": 15, "keepalives_interval": 5, "keepalives_count": 3}
+PING_AFTER = 5.0
+"""For how many seconds an idle connection is trusted to be alive."""
+
+_POSTGRESQL_ARGS = {"keepalives_idle": 15, "keepalives_interval": 5, "keepalives_count": 3}
 
 
 def parse_url(value: str | sa.URL, setting: str) -> sa.URL:
@@ -63,10 +66,12 @@ def describe(url: sa.URL) -> str:
 
 def create_engine(url: sa.URL) -> sa.Engine:
     backend = url.get_backend_name()
-    defaults: dict[str, Any] = {"sqlite": {"timeout": _SQLITE_WAIT}, "postgresql": _POSTGRESQL_ARGS}.get(
-        backend, {"charset": "utf8mb4"}
-    )  # type: ignore[assignment]
-    arguments = {name: value for name, value in defaults.items() if name not in url.query}
+    defaults: dict[str, dict[str, Any]] = {
+        "sqlite": {"timeout": sqlite.WAIT, "factory": sqlite.Connection},
+        "postgresql": _POSTGRESQL_ARGS,
+    }
+    wanted = defaults.get(backend, {"charset": "utf8mb4"})
+    arguments = {name: value for name, value in wanted.items() if name not in url.query}
     try:
         # No reset: `Database.connect` has already rolled back, and on MySQL that would be a second round trip.
         pool = {"max_overflow": -1, "pool_use_lifo": True, "pool_reset_on_return": None}
@@ -76,42 +81,45 @@ def create_engine(url: sa.URL) -> sa.Engine:
             f"{describe(url)} needs the {error.name or _DRIVERS[backend][0]} driver. "
             f"Install batch-celery with its [{_DRIVERS[backend][1]}] extra."
         ) from None
-    set_up = {"sqlite": _set_up_sqlite, "postgresql": _set_up_postgresql}.get(backend, _set_up_mysql)
-    sa.event.listen(engine, "connect", set_up)
-    if backend != "sqlite":
-        sa.event.listen(engine, "checkout", lambda raw, record, _: _check_out(backend, raw, record.info))
-        sa.event.listen(engine, "checkin", lambda _, record: record.info.update(idle_since=time.monotonic()))
-        sa.event.listen(engine, "handle_error", _drop_if_interrupted)
+    if backend == "sqlite":
+        sa.event.listen(engine, "connect", lambda raw, _: raw.set_up())
+    sa.event.listen(engine, "checkin", _check_in)
     rejections.watch(engine)
     forking.watch(engine)
     return engine
 
 
+def attach_server(engine: sa.Engine, bounds: Bounds, claim: ContextVar[str | None]) -> Server:
+    """Give an engine connections whose waits are bounded. They are tagged with `claim`, or else with this process."""
+    module = "postgresql" if engine.dialect.name == "postgresql" else "mysql"
+    driver = importlib.import_module(f"batch_celery.repository.drivers.{module}").Connection
+    server = Server(describe(engine.url), bounds, driver)
+
+    def connect(dialect: Any, record: Any, positional: Any, arguments: dict[str, Any]) -> RemoteDriver:
+        server.arguments = arguments
+        raw = server.connect()
+        try:
+            raw.set_up()
+        except BaseException:
+            raw.close()
+            raise
+        return raw
+
+    sa.event.listen(engine, "do_connect", connect)
+    sa.event.listen(engine, "checkout", lambda raw, *_: _check_out(raw, claim.get() or os.getpid()))
+    sa.event.listen(engine, "invalidate", lambda raw, *_: server.disown(raw.session))
+    sa.event.listen(engine, "handle_error", _drop_if_unusable)
+    return server
+
+
+def driver_of(connection: sa.Connection) -> Any:
+    """The driver's connection. If the engine is ours, it is one of the classes in `drivers`."""
+    return connection.connection.dbapi_connection
+
+
 def in_transaction(connection: sa.Connection) -> bool:
     """Whether the server has a transaction open, whatever SQLAlchemy believes."""
-    raw: Any = connection.connection.dbapi_connection
-    if connection.dialect.name == "sqlite":
-        return bool(raw.in_transaction)
-    if connection.dialect.name == "postgresql":
-        return bool(raw.pgconn.transaction_status)
-    return bool(raw.server_status & 1)
-
-
-def evict(connection: sa.Connection, node_id: str) -> None:
-    """End the connections of a removed node, since a frozen process would keep its locks for ever."""
-    if connection.dialect.name == "postgresql":
-        query = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-            WHERE application_name = :tag AND xact_start IS NOT NULL AND pid <> pg_backend_pid()"""
-        connection.execute(sa.text(query), {"tag": _tag(node_id)})
-    elif connection.dialect.name != "sqlite":
-        query = """SELECT id FROM information_schema.processlist
-            WHERE IS_USED_LOCK(CONCAT(:tag, id)) = id AND id <> CONNECTION_ID()"""
-        for session in connection.scalars(sa.text(query), {"tag": _tag(node_id)}).all():
-            try:
-                connection.exec_driver_sql(f"KILL {int(session)}")
-            except sa.exc.OperationalError as error:
-                if error.orig is None or error.orig.args[0] != 1094:  # It has just gone by itself.
-                    raise
+    return bool(driver_of(connection).has_transaction())
 
 
 def process_of(node_id: str) -> str:
@@ -119,60 +127,37 @@ def process_of(node_id: str) -> str:
     return node_id[:24]
 
 
-def _tag(node_id: str | None) -> str:
-    return f"batch_celery:{process_of(node_id)}:" if node_id else "batch_celery"
+def tag(node_id: str | None, holder: int | str | None = None) -> str:
+    """What marks the sessions of a node, or those of one of its processes or claims."""
+    node = f"batch_celery:{process_of(node_id)}:" if node_id else "batch_celery/"
+    return node if holder is None else f"{node}{holder}:"
 
 
-def _set_up_sqlite(raw: sqlite3.Connection, _: Any) -> None:
-    raw.execute("PRAGMA foreign_keys = ON").close()
-    deadline = time.monotonic() + 3 * _SQLITE_WAIT
-    while True:
-        try:
-            raw.execute("PRAGMA journal_mode = WAL").close()
-            return
-        except sqlite3.OperationalError as error:
-            # Processes that race to switch a new file to WAL are turned away at once, despite the time-out.
-            if not is_contention(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
-
-
-def _set_up_postgresql(raw: Any, record: Any) -> None:
-    # A pooler hands its clients a made-up process id. Behind one, nothing may outlive a transaction.
-    record.info["pooled"] = raw.execute("SELECT pg_backend_pid()").fetchone()[0] != raw.info.backend_pid
-    if record.info["pooled"]:
-        raw.prepare_threshold = None
-
-
-def _set_up_mysql(raw: Any, _: Any) -> None:
-    with raw.cursor() as cursor:
-        cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-        # The default of 50 s could run out before a frozen owner is evicted.
-        cursor.execute("SET SESSION innodb_lock_wait_timeout = 3600")
-        # A session that is not strict clips the values that do not fit, and only warns.
-        cursor.execute("SET SESSION sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')")
-
-
-def _drop_if_interrupted(context: sa.engine.ExceptionContext) -> None:
+def _drop_if_unusable(context: sa.engine.ExceptionContext) -> None:
+    error, connection = context.original_exception, context.connection
     # The statement's answer may be unread, and PyMySQL would give it to the next one, fence checks included.
-    if type(context.original_exception) in interruptions:
+    if type(error) in interruptions:
         context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+    # After a switchover only new connections reach the new primary.
+    elif is_read_only(error) and connection is not None and not connection.invalidated:
+        context.is_disconnect = not driver_of(connection).asked_read_only
 
 
-def _check_out(backend: str, raw: Any, info: dict[str, Any]) -> None:
-    tag = _tag(owner.get())
-    if info.get("tag") == tag and time.monotonic() - info.get("idle_since", 0) < _PING_AFTER:
-        return
-    # Tagging again doubles as the ping of a connection that has been idle.
+def _check_out(raw: RemoteDriver, holder: int | str) -> None:
+    tags = (tag(owner.get()), tag(owner.get(), holder))
     try:
-        with raw.cursor() as cursor:
-            if backend == "postgresql":
-                cursor.execute("SELECT set_config('application_name', %s, false)", [tag])
-            else:
-                cursor.execute(
-                    "SELECT RELEASE_LOCK(CONCAT(%s, CONNECTION_ID())), GET_LOCK(CONCAT(%s, CONNECTION_ID()), 0)",
-                    [info.get("tag", tag), tag],
-                )
-    except raw.Error as error:
-        raise DisconnectionError(str(error)) from error
-    info["tag"] = tag
+        # Tagging again doubles as the ping of a connection that has been idle.
+        if raw.tags != tags or time.monotonic() - raw.idle_since >= PING_AFTER:
+            raw.tag(*tags)
+            raw.tags = tags
+        raw.server.end_orphans(raw.end_session)
+    except raw.failure as error:
+        # The pool's other connections took the same route, and each would cost another wait.
+        raise InvalidatePoolError(str(error)) from error
+
+
+def _check_in(raw: Any, record: Any) -> None:
+    if raw is not None:
+        raw.idle_since = time.monotonic()
+        if not raw.take_back():
+            record.close()

@@ -16,20 +16,20 @@ from batch_celery.repository import engines, nodes
 from batch_celery.repository.database import Database
 from batch_celery.repository.schema import READY, RUNNING, attempts, units
 from batch_celery.repository.store import Repository
+from batch_celery.repository.units import Unit
 
 log = logging.getLogger("batch_celery")
 
 _LOST_OWNERS = (
-    sa.select(attempts.c.node_id)
+    sa.select(attempts.c.node_id, attempts.c.unit_id, attempts.c.attempt)
     .join(units, units.c.id == attempts.c.unit_id)
     .where(units.c.phase.in_([READY, RUNNING]), units.c.external, units.c.attempt > 0, attempts.c.outcome == "lost")
-    .distinct()
 )
 
 
 def evict_lost_owners(repository: Repository, database: Database) -> None:
     with repository.read() as connection:
-        lost = connection.scalars(_LOST_OWNERS).all()
+        lost = connection.execute(_LOST_OWNERS).all()
     if not lost:
         return
     overdue = repository.settings.overdue_after
@@ -38,14 +38,25 @@ def evict_lost_owners(repository: Repository, database: Database) -> None:
         for node in nodes.survey(repository)
         if not (node.session_closed and node.silent_for > overdue)
     }
-    for node_id in lost:
-        if engines.process_of(node_id) not in alive:
-            database.evict(node_id)
+    for node_id in {row.node_id for row in lost if engines.process_of(row.node_id) not in alive}:
+        database.evict(node_id)
+
+
+def evict_earlier_claims(repository: Repository, database: Database, unit: Unit) -> None:
+    """A live node may have lost the unit too, with a pool process whose session the server still believes in."""
+    with repository.read() as connection:
+        lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit.id)).all()
+    for row in lost:
+        database.evict(row.node_id, _claim(row.unit_id, row.attempt))
+
+
+def _claim(unit_id: int, attempt: int) -> str:
+    return f"{unit_id:x}.{attempt:x}"
 
 
 @contextmanager
-def watching(repository: Repository, database: Database) -> Iterator[None]:
-    """Keep evicting from a thread, since the step's own may be waiting for a lock."""
+def watching(repository: Repository, database: Database, unit: Unit) -> Iterator[None]:
+    """Tag the unit's sessions, and keep evicting from a thread, since the step's own may be waiting for a lock."""
     done = threading.Event()
 
     def watch() -> None:
@@ -56,7 +67,9 @@ def watching(repository: Repository, database: Database) -> Iterator[None]:
                 log.debug("Could not look for lost owners in %s. %s", database, describe(error))
 
     threading.Thread(target=watch, name="batch-eviction", daemon=True).start()
+    token = database.claim.set(_claim(unit.id, unit.attempt))
     try:
         yield
     finally:
+        database.claim.reset(token)
         done.set()

@@ -57,6 +57,9 @@ class Fence:
 
         Each statement commits by itself, so that a process which freezes here holds no lock.
         """
+        return self.database.once_writable(self._take)
+
+    def _take(self) -> Any:
         row = checkpoints.c.step_key == self.step_key
         mine = {"fence": self.height, "updated_at": now()}
         while True:

@@ -7,6 +7,8 @@ from batch_celery.errors import RepositoryUnavailable
 # Deadlock, serialization failure and lock time-out.
 _POSTGRESQL_CONTENTION = ("40001", "40P01", "55P03")
 _MYSQL_CONTENTION = (1205, 1213, 3572)
+# A read-only transaction, a read-only server, and an option that forbids the statement, which may be --read-only.
+_MYSQL_READ_ONLY = (1792, 1836, 1290)
 
 
 class Busy(RepositoryUnavailable):
@@ -15,6 +17,10 @@ class Busy(RepositoryUnavailable):
 
 class NoConnection(RepositoryUnavailable):
     """No connection could be made, as opposed to one that was made and then lost."""
+
+
+class ReadOnly(RepositoryUnavailable):
+    """The server refused to write, as a primary does once it has been demoted. The transaction had no effect."""
 
 
 def is_contention(error: BaseException) -> bool:
@@ -31,6 +37,13 @@ def is_contention(error: BaseException) -> bool:
 
 def is_disconnect(error: BaseException) -> bool:
     return isinstance(error, DBAPIError) and error.connection_invalidated
+
+
+def is_read_only(error: BaseException) -> bool:
+    cause = error.orig if isinstance(error, DBAPIError) else error
+    if mysql_code(cause) in _MYSQL_READ_ONLY:
+        return "read-only" in str(cause).lower().replace(" ", "-")
+    return getattr(cause, "sqlstate", None) == "25006"
 
 
 def mysql_code(error: BaseException | None) -> object:

@@ -2,12 +2,13 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 
 from batch_celery.repository.database import Database
 
@@ -48,6 +49,35 @@ class FileLifelines:
                 os.unlink(self.folder / node_id)
 
 
+class Departures:
+    """Pool processes of this host that may be dying. The server may not hear of a death, and keep their locks."""
+
+    def __init__(self, database: Database, patience: float) -> None:
+        self.database, self.patience = database, patience
+        self._expected: dict[tuple[str, int], float] = {}
+
+    def expect(self, node_id: str, pid: int) -> None:
+        self._expected[node_id, pid] = time.monotonic() + self.patience
+
+    def evict_dead(self) -> None:
+        for (node_id, pid), until in self._expected.copy().items():
+            if dead := is_dead(pid):
+                self.database.evict(node_id, pid)
+            if dead or time.monotonic() > until:
+                self._expected.pop((node_id, pid), None)
+
+
+def is_dead(pid: int) -> bool:
+    """Whether a process of this host has ended, even if it is a child that has yet to be reaped."""
+    try:
+        os.kill(pid, 0)
+        return hasattr(os, "waitid") and os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ProcessLookupError:
+        return True
+    except OSError:
+        return False
+
+
 class Session:
     """On PostgreSQL: a connection that stays open, and hears notifications. Behind a pooler it can do neither."""
 
@@ -56,22 +86,26 @@ class Session:
         self.possible = database.is_postgresql
         self.pid: int | None = None
         self._raw: Any = None
+        self._heard_at = 0.0
+        self._asked_at: float | None = None
 
     def open(self) -> bool:
         """Connect if need be, and say whether there is a session now."""
+        if self._raw is not None:
+            self._check()
         if self._raw is None and self.possible:
-            with suppress(DBAPIError, self.database.engine.dialect.loaded_dbapi.Error):
+            with suppress(SQLAlchemyError, self.database.engine.dialect.loaded_dbapi.Error):
                 pooled = self.database.engine.raw_connection()
-                if pooled.info["pooled"]:
+                raw: Any = pooled.dbapi_connection
+                if raw.is_pooled():
                     self.possible = False
                     pooled.close()
                     return False
-                raw: Any = pooled.dbapi_connection
                 pooled.detach()
                 self._raw, self._keeper = raw, pooled
                 for channel in self.channels:
                     raw.execute(f"LISTEN {channel}")
-                self.pid = raw.info.backend_pid
+                self.pid, self._heard_at, self._asked_at = raw.info.backend_pid, time.monotonic(), None
             if self.pid is None:
                 self.close()
         return self._raw is not None
@@ -89,13 +123,35 @@ class Session:
     def drain(self) -> None:
         """Take in what has arrived. A broken session closes, and the next `open` replaces it."""
         try:
-            self._raw.pgconn.consume_input()
-            while self._raw.pgconn.notifies():
+            pgconn = self._raw.pgconn
+            pgconn.consume_input()
+            while self._asked_at is not None and not pgconn.is_busy():
+                if pgconn.get_result() is None:
+                    self._heard_at, self._asked_at = time.monotonic(), None
+            while pgconn.notifies():
                 pass
         except self._raw.Error:
-            self.close()
+            self._give_up()
 
     def close(self) -> None:
         if self._raw is not None:
             self._raw.close()
         self._raw = self.pid = None
+
+    def _check(self) -> None:
+        """A silent session looks like one that has no news, so it is sent an empty query. Nothing waits for that."""
+        moment, bounds = time.monotonic(), self._raw.server.bounds
+        if self._asked_at is None and moment - self._heard_at >= bounds.answer_within:
+            self._asked_at = moment
+            try:
+                self._raw.pgconn.send_query(b"")
+            except self._raw.Error:
+                self._give_up()
+        elif self._asked_at is not None and moment - self._asked_at >= bounds.answer_within:
+            self.drain()
+            if self._raw is not None and self._asked_at is not None:
+                self._give_up()
+
+    def _give_up(self) -> None:
+        self._raw.server.disown(self._raw.session)
+        self.close()

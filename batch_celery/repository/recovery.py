@@ -1,5 +1,6 @@
 """What becomes of a unit whose owner leaves it, or is lost."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -28,14 +29,20 @@ class Whose:
     """Also the unit with this id and attempt number, if the task had yet to claim it."""
 
 
-def settle(change: Change, which: Whose, reason: str, outcome: Outcome | None) -> list[Unit]:
-    """End the units that a task left behind as `outcome` or, with None, as lost."""
+def settle(
+    change: Change, which: Whose, reason: str, outcome: Outcome | None, spare: Collection[str] = ()
+) -> list[Unit]:
+    """End the units that a task left behind as `outcome` or, with None, as lost. Tasks in `spare` keep theirs."""
     owner = units.c.task_id == which.task_id if which.task_id else units.c.pid == which.pid
     left = sa.and_(units.c.phase == RUNNING, units.c.node_id == which.node_id, owner)
     if which.offer is not None:
         left |= sa.and_(units.c.id == which.offer[0], units.c.attempt == which.offer[1], units.c.phase == READY)
     settled = []
     for found in find_units(change.connection, left):
+        if found.task_id in spare:
+            continue
+        if found.phase == RUNNING and found.pid is not None:
+            change.repository.departures.expect(which.node_id, found.pid)
         lock(change, found.execution_id, found.root_id)
         change.connection.execute(sa.select(units.c.id).where(units.c.id == found.id).with_for_update())
         for unit in find_units(change.connection, units.c.id == found.id, left):
@@ -53,6 +60,16 @@ def hand_over(change: Change, unit: Unit, reason: str) -> None:
     execution = _lock_unchanged(change, unit)
     _record_attempt(change, unit, "yielded", reason)
     _move(change, execution, unit)
+
+
+def repeat(change: Change, unit: Unit, reason: str, outcome: Outcome) -> None:
+    """The owner has rolled back, and a second try may succeed. After too many in a row, the unit ends as `outcome`."""
+    execution = _lock_unchanged(change, unit)
+    stalls = get_unit(change.connection, unit.id).stalls + 1
+    if stalls > change.repository.settings.max_takeovers:
+        return cut_off(change, unit, outcome, reason)
+    _record_attempt(change, unit, "yielded", reason)
+    return _move(change, execution, unit, stalls=stalls)
 
 
 def lose(change: Change, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:

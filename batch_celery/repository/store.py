@@ -12,7 +12,7 @@ from batch_celery.model.settings import Settings
 from batch_celery.repository import engines, migrate, schema
 from batch_celery.repository.database import Database
 from batch_celery.repository.faults import is_contention
-from batch_celery.repository.lifelines import FileLifelines
+from batch_celery.repository.lifelines import Departures, FileLifelines
 from batch_celery.repository.units import Offer
 
 T = TypeVar("T")
@@ -28,9 +28,11 @@ class Repository:
     def __init__(self, settings: Settings, publish: Callable[[Sequence[Offer]], None]) -> None:
         self.settings, self.publish = settings, publish
         url = engines.parse_url(settings.database_url, _SETTING)
-        self.main = Database(url, _SETTING)
-        self.live = Database(url.set(database=f"{url.database}-live"), _SETTING) if self.main.is_sqlite else self.main
+        self.main = self.live = Database(url, _SETTING, settings)
+        if self.main.is_sqlite:
+            self.live = Database(url.set(database=f"{url.database}-live"), _SETTING, settings)
         self.lifelines = FileLifelines(self.main)
+        self.departures = Departures(self.main, settings.remove_after)
         self.graphs: dict[str, Graph] = {}
         self._others: dict[sa.URL, Database] = {}
         self._id: str | None = None
@@ -68,6 +70,9 @@ class Repository:
 
     def transact(self, work: "Callable[[Change], T]", *, wait: bool = True) -> T:
         """Run `work` in a transaction, again if it loses a deadlock, and then offer the units that it made ready."""
+        return self.main.once_writable(lambda: self._transact(work, wait))
+
+    def _transact(self, work: "Callable[[Change], T]", wait: bool) -> T:
         # No sweep can evict a process that is not a node, such as a launcher whose host has vanished.
         idle_limit = None if engines.owner.get() else self.settings.remove_after
         for tries in range(1, _TRIES + 1):
@@ -89,14 +94,14 @@ class Repository:
         if url == self.main.url:
             return self.main
         if url not in self._others:
-            database = Database(url, setting)
+            database = Database(url, setting, self.settings)
             prepare(database)
             self._others.setdefault(url, database)
         return self._others[url]
 
     def close(self) -> None:
         for database in {self.main, self.live, *self._others.values()}:
-            database.engine.dispose()
+            database.close()
 
     def _ready(self, database: Database) -> Database:
         _ = self.id

@@ -46,6 +46,7 @@ class Sweep:
 
     def run(self) -> "Sweep":
         repository = self.repository
+        repository.departures.evict_dead()
         # Units before nodes: a node registers before it claims, so an owner that is missing has really gone.
         with repository.read() as connection:
             rows = connection.execute(_HOLDINGS if repository.main.is_sqlite else _HOLDINGS_AND_STOPS).all()

@@ -28,6 +28,7 @@ from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
 from batch_celery.runtime.context import StepContext
 from batch_celery.runtime.host import Host
+from batch_celery.runtime.step_reads import StepReads
 from batch_celery.runtime.transaction import StepTransaction
 
 T = TypeVar("T")
@@ -48,6 +49,7 @@ class Run:
         self.piece = unit.stage
         """The part of `idempotency_key` that names the open chunk or call."""
         self.transaction = StepTransaction(host.repository.main, unit.step_name)
+        self.reads = StepReads(host.repository, lambda: self.transaction)
         self.ctx = StepContext(self, params)
         self.step: Step | None = None
         self.kept: Offer | None = None
@@ -81,9 +83,10 @@ class Run:
             return None
         self._fence = external.Fence(database, self.ctx.step_key, self.ctx.fence)
         if not database.is_sqlite:
-            self._watch.enter_context(eviction.watching(repository, database))
+            self._watch.enter_context(eviction.watching(repository, database, self.unit))
             if self.unit.attempt > 1:
                 eviction.evict_lost_owners(repository, database)
+                eviction.evict_earlier_claims(repository, database, self.unit)
         return self._catch_up(self._fence)
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
@@ -98,7 +101,7 @@ class Run:
     def stop_seen(self) -> bool:
         """Between commits: whether the job is stopping. Cheap enough to ask in a tight loop."""
         if not self.stop_asked and time.monotonic() - self._stop_checked >= _STOP_CHECK_INTERVAL:
-            with self.host.repository.read() as connection:
+            with self.reads.read() as connection:
                 self.stop_asked = claims.stop_asked(self.host.repository, connection, self.unit.execution_id)
             self._stop_checked = time.monotonic()
         return self.stop_asked
@@ -132,6 +135,7 @@ class Run:
 
         def store(change: Change) -> bool:
             stop_asked = claims.commit(change, self.unit, work)
+            self.transaction.give_back()
             fenced()
             return stop_asked
 
@@ -168,6 +172,7 @@ class Run:
             return False
         if self.transaction.is_used or not self.host.repository.main.is_postgresql:
             return False
+        self.transaction.close()  # Its connection serves for this too.
         return shortcuts.end_partition(self.host.repository, self.unit, conclusion.outcome, work.checkpoint)
 
     def _dump(self) -> str:

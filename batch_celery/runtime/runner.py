@@ -119,10 +119,21 @@ def _run(host: Host, unit: Unit, stop_asked: bool) -> Report:
         run.roll_back()
         if isinstance(error, Superseded) or host.is_shutdown(error):
             raise
-        if _is_loss(run, error):
+        if (conflict := _lost_conflict(run, error)) is not None:
+            # A deadlock's victim has done nothing wrong, and work that may be repeated simply is.
+            if unit.transferable:
+                run.transaction.close()
+                reason = f"its transaction lost out to another ({_first_line(conflict)})"
+                log.warning("%s goes back to its last commit: %s.", unit, reason)
+                host.repository.transact(
+                    partial(recovery.repeat, unit=unit, reason=reason, outcome=_failure(unit, conflict))
+                )
+                return Report(unit, "handed over", run.counts)
+            error = conflict
+        elif _is_loss(run, error):
             run.transaction.close()
             log.warning("%s was cut off from its database: %s", unit, describe(error))
-            reason = f"its transaction was lost ({describe(error).partition(chr(10))[0].rstrip('.')})"
+            reason = f"its transaction was lost ({_first_line(error)})"
             host.repository.transact(partial(recovery.lose, unit=unit, reason=reason))
             return Report(unit, "lost", run.counts)
         if run.in_doubt and not isinstance(error, DBAPIError):
@@ -230,10 +241,22 @@ def _is_loss(run: Run, error: BaseException) -> bool:
     """Whether the step was cut off from its own database, as opposed to failing."""
     if any(isinstance(link, run.host.time_limit_errors) for link in causes(error)):
         return False
-    if run.transaction.broken or isinstance(error, RepositoryUnavailable):
-        return True
-    # A deadlock's victim has done nothing wrong, and work that may be repeated simply is.
-    return run.unit.transferable and isinstance(error, DBAPIError) and is_contention(error)
+    return run.transaction.broken or isinstance(error, RepositoryUnavailable)
+
+
+def _lost_conflict(run: Run, error: BaseException) -> DBAPIError | None:
+    """The deadlock or lock time-out that ended the step's transaction, if that is what happened."""
+    # MySQL rolls everything back, so there the error that arrives is that of a savepoint which has gone.
+    links = list(causes(error)) if run.transaction.broken else [error]
+    if any(
+        is_disconnect(link) or isinstance(link, (RepositoryUnavailable, *run.host.time_limit_errors)) for link in links
+    ):
+        return None
+    return next((link for link in links if isinstance(link, DBAPIError) and is_contention(link)), None)
+
+
+def _first_line(error: BaseException) -> str:
+    return describe(error).partition("\n")[0].rstrip(".")
 
 
 def _failure(unit: Unit, error: BaseException) -> Outcome:

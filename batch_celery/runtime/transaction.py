@@ -1,16 +1,20 @@
 """The transaction that user code shares with the step's checkpoint."""
 
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from batch_celery.errors import TransactionEnded
-from batch_celery.repository.database import Database
-from batch_celery.repository.engines import in_transaction
+from batch_celery.repository import lending
+from batch_celery.repository.database import Database, as_statements
+from batch_celery.repository.drivers.effects import Lasts
+from batch_celery.repository.engines import PING_AFTER, driver_of, in_transaction
 from batch_celery.runtime.objects.loaded import LoadedObjects
 
 if TYPE_CHECKING:
@@ -44,7 +48,10 @@ class StepTransaction:
         self.attached = 0
         """How many objects with unsaved changes were added to the session from outside. `undo` wipes those changes."""
         self.objects = LoadedObjects()
-        self._resources = ExitStack()
+        self._resources, self._shield = ExitStack(), ExitStack()
+        self._thread = threading.get_ident()
+        self._driver: Any = None
+        self._used_at = 0.0
         self._connection: sa.Connection | None = None
         self._session: StepSession | None = None
         self._guarded = self._ours = self._attempting = self._saved = self._began_in_attempt = False
@@ -77,6 +84,33 @@ class StepTransaction:
     def is_used(self) -> bool:
         """Whether user code may have left something to commit, or to be refused."""
         return self.is_open or self._violation is not None or self._session is not None
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """A connection for user code that begins no transaction. It has the step's session, and takes no other."""
+        if self.is_open:
+            yield self.connection
+        elif threading.get_ident() != self._thread:
+            with self.database.connect(lent=True) as connection:
+                yield connection
+        else:
+            with lending.view_of(self.database, self._live(), self.step) as connection:
+                yield connection
+            self._used_at = time.monotonic()
+
+    def can_lend(self, database: Database) -> bool:
+        """Whether `borrowed` would give a connection to `database` that is as good as one from its pool."""
+        if self._connection is None or self._connection.closed or self._connection.invalidated:
+            return False
+        is_ours = database is self.database and self._driver.thread == threading.get_ident()
+        return is_ours and not self._driver.altered and self._driver.is_free()
+
+    @contextmanager
+    def borrowed(self) -> Iterator[sa.Connection]:
+        """The step's connection, for a query of ours between the step's own."""
+        with lending.view_of(self.database, self._live(), self.step) as connection, lending.own_sql(connection):
+            yield connection
+        self._used_at = time.monotonic()
 
     def attempt(self) -> None:
         """From here until `no_attempts`, each `keep` or `undo` ends one attempt and starts the next."""
@@ -142,10 +176,21 @@ class StepTransaction:
         self._ours = True
         if not self.is_open:
             self._begin(connection)
+        with as_statements(connection):
+            only_reads = self._driver.only_reads()
+        if only_reads:
+            self.database.commit(connection)
+            self._begin(connection)
+        self._shield.enter_context(lending.own_sql(connection))
         return connection
+
+    def give_back(self) -> None:
+        """After `take`: put the step's own settings in force again, for its code or its deferred triggers."""
+        self._shield.close()
 
     def commit(self) -> None:
         assert self._connection is not None
+        self.give_back()
         self.database.commit(self._connection)
         self._reset(self._connection)
 
@@ -153,6 +198,8 @@ class StepTransaction:
         if (connection := self._connection) is None:
             return
         self._ours = True
+        with suppress(SQLAlchemyError):
+            self.give_back()
         self.broken |= connection.invalidated
         if self._session is not None:
             with suppress(SQLAlchemyError):
@@ -164,6 +211,8 @@ class StepTransaction:
     def close(self) -> None:
         self._ours = True
         with self._resources:
+            with suppress(SQLAlchemyError):
+                self.give_back()
             if self._session is not None:
                 with suppress(SQLAlchemyError):
                     self._session.discard()
@@ -174,12 +223,34 @@ class StepTransaction:
         if self._connection is not None and self._connection.closed:
             raise self._ended("closed ctx.connection")
         if self._connection is None:
-            self._connection = self._resources.enter_context(self.database.connect())
+            self._connection = self._resources.enter_context(self.database.connect(lent=True))
             self._connection.begin()
+            self._driver, self._used_at = driver_of(self._connection), time.monotonic()
+        elif self._connection.invalidated and not self.is_open and self._driver.altered is not Lasts.SESSION:
+            self._reconnect(self._connection)
         return self._connection
+
+    def _live(self) -> sa.Connection:
+        """The connection, replaced if it has died while it was idle."""
+        connection = self._connect()
+        if not (self.is_open or self.database.is_sqlite) and time.monotonic() - self._used_at > PING_AFTER:
+            with suppress(DBAPIError), as_statements(connection):
+                self._driver.send("SELECT 1")
+        return self._connect()
+
+    def _reconnect(self, connection: sa.Connection) -> None:
+        ours, self._ours = self._ours, True
+        try:
+            self.database.reconnect(connection)
+        finally:
+            self._ours = ours
+        self.database.lend(connection)
+        connection.begin()
+        self._driver = driver_of(connection)
 
     def _reset(self, connection: sa.Connection) -> None:
         self.is_open = self._ours = False
+        self._used_at = time.monotonic()
         self._next_attempt()
         if self._session is not None:
             self._session.expire_all()
@@ -196,10 +267,12 @@ class StepTransaction:
     def _begin(self, connection: sa.Connection) -> None:
         ours, self._ours = self._ours, True
         try:
-            self.database.begin(connection)
+            # SQLite refuses to begin under PRAGMA query_only.
+            with lending.own_sql(connection) if self.database.is_sqlite and self._driver.altered else nullcontext():
+                self.database.begin(connection)
         finally:
             self._ours = ours
-        self.is_open = True
+        self.is_open, self._driver = True, driver_of(connection)
 
     def _touch(self, connection: sa.Connection) -> None:
         self._check()

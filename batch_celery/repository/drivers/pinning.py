@@ -1,0 +1,94 @@
+"""Keeping one server connection behind a pooler, for a step that has changed its session.
+
+A pooler takes its connection back whenever no transaction is open. So a pinned connection always has one open, and
+begins the next in the message that ends the last. When it is closed, the pooler closes the server's connection too.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import psycopg
+from psycopg import errors
+
+if TYPE_CHECKING:
+    from batch_celery.repository.drivers.postgresql import Connection
+
+_HOLD = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0"
+_BEGINS = re.compile(r"\s*(?:BEGIN|START)\b", re.I)
+_ENDS = re.compile(r"\s*(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?[\s;]*$", re.I)
+
+
+class Pin:
+    def __init__(self, connection: Connection) -> None:
+        self._connection: Connection = weakref.proxy(connection)
+        self.is_taken = False
+        self.has_transaction = False
+        """Whether the open transaction is one that was asked for."""
+
+    def take(self) -> None:
+        if not self.is_taken:
+            self.has_transaction = bool(self._connection.pgconn.transaction_status)
+            if not self.has_transaction:
+                self._connection.send(_HOLD)
+            self.is_taken = True
+
+    def run(self, text: str, execute: Callable[[], object]) -> None:
+        if ending := _ENDS.match(text):
+            (self.commit if ending[1] else self.rollback)()
+        elif self.has_transaction:
+            execute()
+        elif _BEGINS.match(text):
+            self._connection.send(f"ROLLBACK; {text}")
+            self.has_transaction = True
+        else:
+            try:
+                with self.statement():
+                    execute()
+            except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
+                self._run_outside_transaction(execute)
+
+    @contextmanager
+    def statement(self) -> Iterator[None]:
+        """Outside a transaction that was asked for, a statement commits by itself."""
+        if not self.is_taken or self.has_transaction:
+            yield
+            return
+        self._end("ROLLBACK")  # A new transaction, so that now() is right.
+        try:
+            yield
+            self.commit()
+        except BaseException:
+            with suppress(psycopg.Error):
+                self.rollback()
+            raise
+
+    def commit(self) -> None:
+        # A COMMIT that failed would leave no transaction open, so deferred constraints are checked before it.
+        self._end("SET CONSTRAINTS ALL IMMEDIATE; COMMIT")
+
+    def rollback(self) -> None:
+        self._end("ROLLBACK")
+
+    def _end(self, statement: str) -> None:
+        self._connection.send(f"{statement}; {_HOLD}")
+        self.has_transaction = False
+
+    def _run_outside_transaction(self, execute: Callable[[], object]) -> None:
+        """For VACUUM and the like. The pooler sees only the end of a pipeline, when a transaction is open again."""
+        connection = self._connection
+        with connection.pipeline():
+            try:
+                connection.send("ROLLBACK")
+                execute()
+                connection.send("BEGIN")
+                connection.send("SELECT 1").fetchall()
+            except BaseException:
+                # After an error the pipeline would end with no transaction, and the pooler would pass the session on.
+                connection.close()
+                raise
+        self.commit()
