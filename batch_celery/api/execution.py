@@ -15,6 +15,7 @@ from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
 from batch_celery.repository import definitions, history, reports, stopping
+from batch_celery.repository.drivers.silence import time_limit
 from batch_celery.repository.history import StepExecution
 from batch_celery.repository.launching import Launch
 from batch_celery.repository.obstacles import Obstacles
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from batch_celery.api.batch import Batch
 
 _FIRST_POLL = 0.005
+_LAST_LOOK = 2.0
+"""For how many seconds past its time-out `wait` still waits for the database's answer."""
 
 
 class Steps(list[StepExecution]):
@@ -143,6 +146,10 @@ class Execution:
     def wait(self, timeout: Duration | None = None) -> Self:
         """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
         limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
+        with time_limit(limit + _LAST_LOOK):
+            return self._wait(limit)
+
+    def _wait(self, limit: float) -> Self:
         deadline, pause = time.monotonic() + limit, _FIRST_POLL
         while True:
             try:

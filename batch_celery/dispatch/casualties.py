@@ -1,13 +1,14 @@
 """Recovering the units of this worker's own tasks, when they end without having stored an outcome."""
 
 import logging
-import os
 from dataclasses import dataclass
 from functools import partial
 
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model.results import Outcome
 from batch_celery.repository import recovery
+from batch_celery.repository.faults import Busy
+from batch_celery.repository.lifelines import is_dead
 from batch_celery.repository.store import Repository
 
 log = logging.getLogger("batch_celery")
@@ -35,7 +36,7 @@ class Casualties:
 
     def watch(self, source: str, node_id: str, pids: set[int]) -> None:
         """Notice dead pool processes without Celery, which takes seconds, and never does while its broker is down."""
-        dead = {pid for pid in pids if _is_dead(pid)}
+        dead = {pid for pid in pids if is_dead(pid)}
         # Only the second time: a process that Celery has just killed on purpose is about to be reported.
         for pid in dead & self._suspects.get(source, set()):
             self.report(Casualty(f"its process, {pid}, died", recovery.Whose(node_id, pid=pid)))
@@ -44,13 +45,15 @@ class Casualties:
     def settle(self) -> None:
         """In order, so that a termination or a time limit is not taken for the death that follows it."""
         trouble = None
+        put_off: set[str] = set()
         for casualty in self._queue.copy():
             settle = partial(recovery.settle, which=casualty.which, reason=casualty.reason, outcome=casualty.outcome)
             try:
-                settled = self.repository.transact(settle, wait=False)
-            except RepositoryUnavailable:
-                raise
+                settled = self.repository.transact(partial(settle, spare=put_off), wait=False)
             except Exception as error:
+                if isinstance(error, RepositoryUnavailable) and not isinstance(error, Busy):
+                    raise
+                put_off.update(filter(None, [casualty.which.task_id]))
                 trouble = error  # It may never go away, so the units of other jobs do not wait for it.
                 continue
             for unit in settled:
@@ -58,13 +61,3 @@ class Casualties:
             self._queue.remove(casualty)
         if trouble is not None:
             raise trouble
-
-
-def _is_dead(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-        return hasattr(os, "waitid") and os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-    except ProcessLookupError:
-        return True
-    except OSError:
-        return False

@@ -22,6 +22,7 @@ from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.storage import StoredLedger
 from batch_celery.pipelines.surroundings import Surroundings
 from batch_celery.repository import members, watching
+from batch_celery.repository.lending import own_sql
 from batch_celery.repository.store import Change
 from batch_celery.repository.watching import Notice
 from batch_celery.runtime.context import current_step
@@ -49,8 +50,9 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     try_out = partial(_try_out, job, str(child.name), run.unit.instance_id, label, values, staged)
     if transactional and not staged:
         change = Change(repository, run.ctx.connection, can_publish=False)
-        _post(*try_out(change.connection), change)
-        change.before_commit()
+        with own_sql(change.connection):
+            _post(*try_out(change.connection), change)
+            change.before_commit()
     else:
         with repository.read() as connection:
             pipeline_id, notice = try_out(connection)

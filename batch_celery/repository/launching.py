@@ -29,6 +29,7 @@ from batch_celery.repository.columns import new_id, now, upsert
 from batch_celery.repository.executions import lock
 from batch_celery.repository.faults import is_disconnect
 from batch_celery.repository.instance_keys import NEW_PREFIX as NEW_PREFIX
+from batch_celery.repository.lending import own_sql
 from batch_celery.repository.schema import executions, instances
 from batch_celery.repository.store import Change, Repository
 from batch_celery.repository.units import Unit
@@ -120,7 +121,7 @@ def joining(repository: Repository, connection: sa.Connection) -> Iterator[Chang
         if connection.dialect.name == "sqlite" and not raw.in_transaction:
             # The driver puts off BEGIN until the first write, and a savepoint outside a transaction commits.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
-    with connection.begin_nested():
+    with own_sql(connection), connection.begin_nested():
         if not ours and not _is_repository(repository, connection):
             raise ConfigurationError(
                 f"connection= is not on the repository's database, {repository.main}, so one transaction cannot "

@@ -39,7 +39,7 @@ def current_step() -> StepContext:
 class StepContext:
     def __init__(self, run: Run, params: Params) -> None:
         unit = run.unit
-        self._run, self._unit, self._repository = run, unit, run.host.repository
+        self._run, self._unit, self._repository = run, unit, run.reads
         self._job_state: JobState | None = None
         self.job_name = unit.job_name
         self.step_name = unit.step_name
@@ -107,12 +107,8 @@ class StepContext:
     @contextmanager
     def read_connection(self) -> Iterator[Connection]:
         """A connection for reading that, unlike `connection`, never opens a transaction or takes SQLite's lock."""
-        transaction = self._run.transaction
-        if transaction.is_open:
-            yield transaction.connection
-        else:
-            with transaction.database.connect() as connection:
-                yield connection
+        with self._run.transaction.reading() as connection:
+            yield connection
 
     @cached_property
     def step_key(self) -> str:
