@@ -105,9 +105,9 @@ def test_a_float_column_changes_no_count_or_amount(db):
 def test_a_fraction_of_a_second_never_moves_a_day_or_joins_two_keys(db):
     execute(db, f"CREATE TABLE t (at {'datetime' if db.name == 'mysql' else 'timestamp(0)'} UNIQUE, clock time(1))")
     late = datetime(2026, 12, 31, 23, 59, 59, 990_000)
-    for writer, value in [(TableWriter("t"), late.isoformat()), (TableWriter("t", upsert="at"), late)]:
+    for value in (late.isoformat(), late):
         with pytest.raises(UnfitValue, match="decimal places of a second"):
-            write(db, writer, [{"at": value}])
+            write(db, TableWriter("t", upsert="at"), [{"at": value}])
     for items in ([{"at": late, "clock": late.time()}], pa.table({"at": [late], "clock": [late.time()]})):
         write(db, TableWriter("t"), items)
         table = sa.Table("t", sa.MetaData(), autoload_with=db)

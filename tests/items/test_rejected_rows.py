@@ -130,7 +130,8 @@ def test_a_rejected_row_of_a_batch_is_skipped(db, batch, tmp_path):
 
 @pytest.mark.parametrize("kind", [ValueError, DataError])
 def test_a_value_that_does_not_fit_has_both_classes_whoever_notices(db, load, kind):
-    cases = [("varchar(3)", "abc", "abcd"), ("varchar(3)", "abc", "abc\n"), ("numeric(4, 2)", 1, 100)]
+    sized = [("varchar(3)", "abc", "abcd"), ("varchar(3)", "abc", "abc\n"), ("numeric(4, 2)", 1, 100)]
+    cases = [] if db.name == "sqlite" else sized  # SQLite stores these whole.
     for column, good, bad in [*cases, ("bigint", 1, 2**70), ("date", "2026-01-01", "never")]:
         execute(db, "DROP TABLE IF EXISTS t", table(f"v {column}"))
         assert_skips_the_fourth(db, load(around(bad, good), writer=TableWriter("t"), skip=Skip(kind, limit=1)), bad)

@@ -1,9 +1,11 @@
-"""Catches the values that a database would clip or round without an error, or that only SQLite would take."""
+"""Catches the values that a database would clip or round without an error."""
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Sequence
+from datetime import timedelta
 from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
@@ -18,6 +20,8 @@ HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
 _CENT = Decimal("0.01")
 # Below these, a float of 4 or 8 bytes is exact to the hundredth.
 _SINGLE_HOLDS_CENTS, _DOUBLE_HOLDS_CENTS = 2.0**17, 2.0**46
+_SQLITE_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", re.ASCII | re.IGNORECASE)
+_INTERVAL_UNITS = {"day": timedelta(days=1), "hour": timedelta(hours=1), "minute": timedelta(minutes=1)}
 
 
 class UnfitValue(DataError):
@@ -35,7 +39,7 @@ class UnfitValue(DataError):
 
 
 def check_length(texts: Sequence[Any], length: int, *, any_excess: bool) -> None:
-    """SQLite keeps a text that is too long, and the cast of an array clips it. MySQL clips only tabs and line ends.
+    """PostgreSQL's cast of an array clips a text that is too long. MySQL clips only tabs and line ends.
 
     Standard SQL allows excess spaces.
     """
@@ -45,6 +49,30 @@ def check_length(texts: Sequence[Any], length: int, *, any_excess: bool) -> None
             if excess and (any_excess or excess.isspace()):
                 problem = f"{text!r:.60} has {len(text)} characters, which is too long for {length}"
                 raise UnfitValue(f"{problem}. Shorten it in the processor, or widen the column", index)
+
+
+def check_bytes(texts: Sequence[Any], size: int) -> None:
+    """PostgreSQL clips what is too long for a `name` or a `"char"`."""
+    for index, text in enumerate(texts):
+        if text and len(text.encode(errors="replace")) > size:
+            raise UnfitValue(f"{text!r:.60} is longer than the column's {size} bytes. Use a text column", index)
+
+
+def check_stays_text(texts: Sequence[Any]) -> None:
+    """SQLite stores a number for text that looks like one, unless the column has text affinity."""
+    for index, text in enumerate(texts):
+        if text and _SQLITE_NUMBER.fullmatch(text):
+            is_exact = text.removeprefix("-").isdigit() and len(text) < 19
+            if (number := str(int(text)) if is_exact else f"{float(text):.15g}") != text:
+                raise UnfitValue(f"SQLite would store {text!r:.60} as {number}. Declare the column as TEXT", index)
+
+
+def check_interval(values: Sequence[Any], fields: str) -> None:
+    """PostgreSQL drops what is smaller than an interval's last field."""
+    if unit := _INTERVAL_UNITS.get(last := fields.lower().split()[-1]):
+        for index, value in enumerate(values):
+            if isinstance(value, timedelta) and value % unit:
+                raise UnfitValue(f"it holds whole {last}s, and {value} is not. Use a plain INTERVAL column", index)
 
 
 def check_bits(values: Sequence[Any], sql_type: Any) -> None:
@@ -64,16 +92,13 @@ def check_places(number: Decimal, scale: int, index: int = 0) -> None:
         raise UnfitValue(f"{problem}. Round it in the processor, or give the column more", index)
 
 
-def fit_for_sqlite(numbers: Sequence[Any], precision: int | None, scale: int | None) -> list[Any]:
-    """SQLite ignores a column's size and keeps a float. So round as the others do, and refuse to lose digits."""
+def fit_for_sqlite(numbers: Sequence[Any], scale: int | None) -> list[Any]:
+    """SQLite ignores a column's scale and keeps a float. So round as the others do, and refuse to lose digits."""
     unit, quantize = Decimal(1).scaleb(-(2 if scale is None else scale)), HALF_UP.quantize
     rounded = list(numbers) if scale is None else [each and quantize(each, unit) for each in numbers]
-    largest, inexact = max(map(abs, filter(None, rounded)), default=0), unit * 10**15
-    too_large = unit * 10**precision if precision else Decimal("Infinity")
-    if largest >= min(inexact, too_large):
+    inexact = unit * 10**15
+    if max(map(abs, filter(None, rounded)), default=0) >= inexact:
         for index, number in enumerate(rounded):
-            if number and abs(number) >= too_large:
-                raise UnfitValue(f"{number} is out of range for NUMERIC({precision}, {scale}). Widen the column", index)
             if number and abs(number) >= inexact and Decimal(repr(float(number))) != number:
                 raise UnfitValue(f"SQLite keeps about 15 digits, and {number} has more. Use a text column", index)
     return rounded
@@ -115,13 +140,13 @@ def fraction_digits(sql_type: Any, dialect: str) -> int:
     return 6 if precision is None or dialect == "sqlite" else int(precision)
 
 
-def cut_fractions(times: Sequence[Any], originals: Sequence[Any], digits: int, *, is_key: bool) -> Sequence[Any]:
-    """PostgreSQL and MySQL round, which can move a time into the next day. Text and keys must fit as they are."""
+def cut_fractions(times: Sequence[Any], digits: int, *, is_key: bool) -> Sequence[Any]:
+    """PostgreSQL and MySQL round, which can move a time into the next day. Cutting a key could join two rows."""
     unit = 10 ** (6 - digits)
     cut = list(times)
     for index, value in enumerate(times):
         if excess := getattr(value, "microsecond", 0) % unit:
-            if is_key or isinstance(originals[index], str):
+            if is_key:
                 problem = f"{value} has more than the column's {digits} decimal places of a second"
                 raise UnfitValue(f"{problem}. Cut it in the processor, or give the column more", index)
             cut[index] = value.replace(microsecond=value.microsecond - excess)

@@ -94,7 +94,29 @@ def nullable_key_columns(connection: sa.Connection, table: sa.Table) -> set[str]
         """SELECT name FROM pragma_table_info(:name, :schema) WHERE pk AND NOT "notnull"
         AND EXISTS (SELECT 1 FROM pragma_index_list(:name, :schema) WHERE origin = 'pk')"""
     )
-    return set(connection.scalars(query, {"name": table.name, "schema": connection.schema_for_object(table) or "main"}))
+    return set(connection.scalars(query, _sqlite_place(connection, table)))
+
+
+def sqlite_types(connection: sa.Connection, table: sa.Table) -> dict[str, str]:
+    """Each column's type as it was declared, in capitals. Empty on other databases."""
+    if connection.dialect.name != "sqlite":
+        return {}
+    query = sa.text("SELECT name, upper(type) FROM pragma_table_info(:name, :schema)")
+    return dict(connection.execute(query, _sqlite_place(connection, table)).all())
+
+
+def has_numeric_affinity(declared: str) -> bool:
+    """SQLite's rule for a declared type. It gives a number's affinity even to STRING."""
+    return "INT" in declared or not re.search("CHAR|CLOB|TEXT|BLOB|^ANY$|^$", declared)
+
+
+def byte_limits(connection: sa.Connection, table: sa.Table) -> dict[str, int]:
+    """The sizes of PostgreSQL's `name` and `"char"` columns."""
+    query = sa.text(
+        "SELECT attname, greatest(attlen - 1, 1) FROM pg_attribute WHERE attrelid = to_regclass(:table) "
+        """AND atttypid IN ('name'::regtype, '"char"'::regtype)"""
+    )
+    return dict(connection.execute(query, {"table": qualified_name(connection, table)}).all())
 
 
 def has_prefix_key(connection: sa.Connection, table: sa.Table) -> bool:
@@ -104,3 +126,7 @@ def has_prefix_key(connection: sa.Connection, table: sa.Table) -> bool:
         "AND table_name = :name AND NOT non_unique AND sub_part IS NOT NULL"
     )
     return bool(connection.scalar(query, {"schema": connection.schema_for_object(table), "name": table.name}))
+
+
+def _sqlite_place(connection: sa.Connection, table: sa.Table) -> dict[str, str]:
+    return {"name": table.name, "schema": connection.schema_for_object(table) or "main"}

@@ -64,6 +64,10 @@ class TargetColumn:
         self.column = column
         self.is_key = False
         """An upsert goes by this column, so rounding could make two keys equal."""
+        self.most_bytes: int | None = None
+        """The size of a text type that PostgreSQL clips without an error."""
+        self.has_numeric_affinity = False
+        """SQLite turns the text in this column into numbers where it can."""
         dialect = connection.dialect
         self._dialect = dialect.name
         self._postgres, self._mysql = dialect.name == "postgresql", dialect.name in ("mysql", "mariadb")
@@ -77,8 +81,14 @@ class TargetColumn:
             self._processor = lru_cache(1 << 14)(self._processor)  # Dates repeat, and are slow to format.
         self._stored = stored = stored if stored is not None and kind_of(stored) is self.kind else self.type
         self.scale: int | None = getattr(stored, "scale", None)
-        if self.kind is Decimal and self.scale is None:
+        if self.kind is Decimal and self.scale is None and dialect.name != "sqlite":
             self.scale = self.type.scale if stored.precision is None else 0
+        # Nobody asked for whole numbers if the `Table` says otherwise, or if MySQL made DECIMAL(10, 0) of a plain one.
+        self.refuses_fractions = (
+            self.kind is Decimal
+            and self.scale == 0
+            and (self.type.scale != 0 or (self._mysql and stored.precision == 10))
+        )
         self.fraction_digits = capacity.fraction_digits(stored, dialect.name) if self.kind in (datetime, time) else 6
         self._knows_mark = formats.decimal is not None
         is_serial = self._mysql and column is column.table.autoincrement_column
@@ -129,20 +139,26 @@ class TargetColumn:
 
     def _within_capacity(self, values: Sequence[Any], originals: Sequence[Any]) -> Sequence[Any]:
         stored = self._stored
-        if self.kind is str and stored.length and (self._is_element or not self._postgres):
-            capacity.check_length(values, stored.length, any_excess=not self._mysql)
+        if self.most_bytes:
+            capacity.check_bytes(values, self.most_bytes)
+        elif self.has_numeric_affinity:
+            capacity.check_stays_text(values)
+        elif self.kind is str and stored.length and (self._is_element or self._mysql):
+            capacity.check_length(values, stored.length, any_excess=self._is_element)
+        elif isinstance(stored, postgresql.INTERVAL) and stored.fields:
+            capacity.check_interval(values, stored.fields)
         elif isinstance(stored, postgresql.BIT | mysql.BIT):
             capacity.check_bits(values, stored)
         elif self.kind is float:
             capacity.check_float_digits(values, originals, capacity.is_single(stored, self._dialect))
         elif self.fraction_digits < 6:
-            return capacity.cut_fractions(values, originals, self.fraction_digits, is_key=self.is_key)
-        if self.scale is not None and (self.kind is float or self.scale == 0 or self.is_key):
+            return capacity.cut_fractions(values, self.fraction_digits, is_key=self.is_key)
+        if self.scale is not None and (self.kind is float or self.refuses_fractions or self.is_key):
             for index, (number, original) in enumerate(zip(values, originals, strict=True)):
                 if number and (self.kind is Decimal or isinstance(original, str)):
                     capacity.check_places(Decimal(str(number)), self.scale, index)
         if self.kind is Decimal and self._dialect == "sqlite":
-            return capacity.fit_for_sqlite(values, stored.precision, self.scale)
+            return capacity.fit_for_sqlite(values, self.scale)
         return values
 
     def _fit(self, given: Values) -> Values:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -69,16 +68,17 @@ class GeneratedIds:
 
 def _load(checkpoints: Iterable[Any]) -> dict[str, Ranges]:
     found: dict[str, Ranges] = {}
-    for table, ranges in chain.from_iterable(map(_entries, checkpoints)):
+    for table, ranges in entries(checkpoints, CHECKPOINT_KEY):
         found.setdefault(table, []).extend(ranges)
     return found
 
 
-def _entries(checkpoint: Any) -> Iterator[tuple[str, Ranges]]:
-    """A `MultiWriter` nests the checkpoints of its writers."""
-    if isinstance(checkpoint, dict):
-        yield from checkpoint.get(CHECKPOINT_KEY, {}).items()
-        yield from chain.from_iterable(map(_entries, checkpoint.values()))
+def entries(checkpoints: Iterable[Any], key: str) -> Iterator[tuple[str, Any]]:
+    """What writers have saved for each table under `key`. A `MultiWriter` nests the checkpoints of its writers."""
+    for checkpoint in checkpoints:
+        if isinstance(checkpoint, dict):
+            yield from checkpoint.get(key, {}).items()
+            yield from entries(checkpoint.values(), key)
 
 
 def _merged(ranges: Ranges) -> Ranges:

@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.sequences import Sequences
-from batch_celery.items.sql.storage_engines import require_rollback
 from batch_celery.repository.packets import fit_inserts
+from batch_celery.repository.storage_engines import require_rollback
 from batch_celery.runtime.pacing import weigh
 
 

@@ -18,12 +18,13 @@ from batch_celery.items.sql.columns import TargetColumn, UnfitValue, Values
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.postgres_copy import Copier
 from batch_celery.items.sql.sequences import Sequences
-from batch_celery.items.sql.storage_engines import require_rollback
 from batch_celery.items.sql.target import Target
+from batch_celery.items.sql.unlogged import check_unlogged
 from batch_celery.items.sql.upsert import Upsert
 from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
 from batch_celery.model.items import Late, Writer, resolve
+from batch_celery.repository.storage_engines import require_rollback
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -70,10 +71,12 @@ class TableWriter(Writer[Any]):
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._upsert: Upsert | None = None
         self._copier: Copier | None = None
+        self._has_written = checkpoint is not None
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.upsert else GeneratedIds(None)
         with ctx.read_connection() as connection:
             self._target = target = self._find_target(connection, ctx)
             require_rollback(connection, target.table)
+            self._unlogged = check_unlogged(connection, target.table, ctx, checkpoint)
             self._sequences = Sequences(connection, target.table)
             if self.upsert:
                 self._upsert = self._find_upsert(connection, target)
@@ -83,7 +86,7 @@ class TableWriter(Writer[Any]):
                 self._copier = Copier(connection, target.table)
 
     def checkpoint(self) -> Any:
-        return self._generated.checkpoint()
+        return (self._generated.checkpoint() or {}) | (self._unlogged if self._has_written else {}) or None
 
     def rewind(self, checkpoint: Any) -> None:
         self._generated.rewind(checkpoint)
@@ -98,6 +101,7 @@ class TableWriter(Writer[Any]):
         return Upsert(connection, target.table, [each.column for each in key])
 
     def write(self, items: Sequence[Any]) -> None:
+        self._has_written = True
         if is_batch(items) and self._copy_batch(items):
             return
         done = 0
@@ -196,7 +200,7 @@ class TableWriter(Writer[Any]):
         columns = list(self._target.match(batch.schema.names).values())
         if len(columns) < batch.num_columns:
             raise StepError(f"A batch names a column twice: {batch.schema.names}. Rename one in the processor.")
-        if not self._copier or not self._copier.covers(columns):
+        if not self._copier or not self._copier.covers(columns) or any(each.most_bytes for each in columns):
             return False
         serial = self._target.table.autoincrement_column
         if any(each.column is serial and has_gaps(array) for each, array in zip(columns, batch.columns, strict=True)):

@@ -36,6 +36,7 @@ class Target:
             {} if self.reflected or connection.dialect.name == "sqlite" else catalog.stored_types(connection, found)
         )
         self.columns = {c.key: TargetColumn(c, stored.get(c.name), connection, formats) for c in found.columns}
+        self._note_text_limits(connection, stored)
         unguarded = catalog.nullable_key_columns(connection, found)
         self._unguarded_key = [each for each in self.columns.values() if each.column.name in unguarded]
         self._exact = {each.column.name: each for each in self.columns.values()} | self.columns
@@ -54,8 +55,10 @@ class Target:
         return {key: column for column, key in matched.items()}
 
     def check_key(self, given: Mapping[TargetColumn, Values]) -> None:
-        """Refuse NULL in a primary key on SQLite, as the other databases do."""
+        """Refuse NULL as a row's whole key or in an upsert's key, which SQLite alone would store."""
         for each in self._unguarded_key:
+            if not each.is_key and len(self.table.primary_key) > 1:
+                continue
             has_default = each.column.default is not None or each.column.server_default is not None
             if NoneType in given[each].types if each in given else not has_default:
                 problem = (
@@ -63,6 +66,18 @@ class Target:
                     "one. SQLite generates ids only for a column that is declared INTEGER PRIMARY KEY."
                 )
                 raise sa.exc.IntegrityError(None, None, ValueError(problem))
+
+    def _note_text_limits(self, connection: sa.Connection, stored: Mapping[str, Any]) -> None:
+        texts = {each.column.name: each for each in self.columns.values() if each.kind is str}
+        for name, declared in catalog.sqlite_types(connection, self.table).items():
+            if name in texts:
+                texts[name].has_numeric_affinity = catalog.has_numeric_affinity(declared)
+        # SQLAlchemy reflects only `name` and `"char"` as a plain String.
+        real_types = (type(stored.get(name, each.type)) for name, each in texts.items())
+        if connection.dialect.name == "postgresql" and sa.String in real_types:
+            for name, size in catalog.byte_limits(connection, self.table).items():
+                if name in texts:
+                    texts[name].most_bytes = size
 
     def _loose_match(self, key: Any) -> TargetColumn:
         candidates = {column for name, column in self._exact.items() if loosely(name) == loosely(str(key))}
@@ -84,6 +99,8 @@ def reflect_table(connection: sa.Connection, name: str, schema: str | None) -> s
         where = f" in schema {schema!r}" if schema else ""
         raise StepError(f"There is no table {name!r}{where} in {connection.engine.url}. {hint}") from None
     types = catalog.without_domains(connection, table, {column.name: column.type for column in table.columns})
+    # SQLAlchemy takes a type that it does not know for NUMERIC.
+    types |= {name: sa.String() for name, each in catalog.sqlite_types(connection, table).items() if "STRING" in each}
     for column in table.columns:
         column.type = types[column.name]
         if isinstance(column.type, sa.JSON):
