@@ -5,9 +5,12 @@ same launch another key. The stored definitions tell which keys it had before. T
 """
 
 import json
+import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import date, timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,9 +32,20 @@ NEW_PREFIX = "new:"
 Fields = Mapping[str, Mapping[str, Any]]
 """A job's parameters, as its graph describes them."""
 
-# Instance keys, by the names that an instance shares with today's job, and then by the key of those values.
-_Index = dict[frozenset[str], dict[str, list[str]]]
-_indexes: WeakKeyDictionary[Repository, dict[tuple[str, ...], _Index]] = WeakKeyDictionary()
+_UUID = re.compile("[0-9a-f]{32}")
+
+
+class _Index:
+    """The instances of a job that were identified by a parameter that it has lost."""
+
+    def __init__(self) -> None:
+        self.keys: dict[frozenset[str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        """By the names that an instance shares with today's job, and then by the key of those values."""
+        self.last_id = 0
+        self.lock = threading.Lock()
+
+
+_indexes: WeakKeyDictionary[Repository, dict[tuple[Any, ...], _Index]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,8 +67,8 @@ def find(change: Change, job_name: str, graph: Graph, params: CheckedParams) -> 
         return params.key
     others = [each for each in definitions.every(change.repository, change.connection) if _is_akin(each, graph)]
     keys = dict(_earlier_keys(fields, params, [each["params"] or {} for each in others]))
-    for name in sorted({name for each in others for name in _lost_names(each, graph)}):
-        keys = dict.fromkeys(_keys_with(change, job_name, name, params), fields) | keys
+    if lost := frozenset(name for each in others for name in _lost_names(each, graph)):
+        keys = dict.fromkeys(_keys_with(change, job_name, lost, params), fields) | keys
     if keys.keys() <= {params.key}:
         return params.key
     query = sa.select(instances).where(
@@ -102,33 +116,38 @@ def _earlier_keys(fields: Fields, params: CheckedParams, versions: list[Fields])
             name: field["default"]
             for name, field in version.items()
             if name in names and "default" in field and (name not in kept or name in params.omitted)
-            if not _is_default(fields.get(name, {}), field["default"])
+            if not _is_default(fields.get(name, {}), field["default"]) and not _default_moves(fields.get(name, {}))
         }
+        lost, gained = names - params.values.keys(), params.identifying.keys() - version.keys()
+        if len(lost) == len(gained) == 1:  # It may have been renamed.
+            yield key_of(old_defaults | kept | {lost.pop(): params.values[gained.pop()]}), version
         for values in (old_defaults | kept, kept | old_defaults):
             if values.keys() == names:
                 yield key_of(values), version
 
 
-def _keys_with(change: Change, job_name: str, lost_name: str, params: CheckedParams) -> list[str]:
+def _keys_with(change: Change, job_name: str, lost: frozenset[str], params: CheckedParams) -> list[str]:
     """The instances that a lost parameter identified, whatever its value, and that agree on the other parameters."""
-    known = _indexes.setdefault(change.repository, {})
-    # Today's code adds no such instance, so one scan serves all of this process's launches.
-    if (question := (job_name, lost_name, *params.identifying)) not in known:
-        index: _Index = defaultdict(lambda: defaultdict(list))
-        query = sa.select(instances.c.params_key, instances.c.params).where(
-            instances.c.job_name == job_name,
-            instances.c.params.contains(f"{json.dumps(lost_name)}:", autoescape=True),
-            ~instances.c.params_key.startswith(NEW_PREFIX),
-        )
-        for key, text in change.connection.execute(query):
-            shared = {name: value for name, value in codec.loads(text).items() if name in params.identifying}
-            index[frozenset(shared)][key_of(shared)].append(key)
-        known[question] = index
-    return [
-        key
-        for names, keys in known[question].items()
-        for key in keys.get(key_of({name: params.values[name] for name in names}), ())[-100:]
-    ]
+    index = _indexes.setdefault(change.repository, {}).setdefault((job_name, lost, *params.identifying), _Index())
+    # Each process reads an instance once. Older code may still add some during a deploy.
+    last_id = change.connection.scalar(sa.select(sa.func.max(instances.c.id))) or 0
+    query = sa.select(instances.c.id, instances.c.params_key, instances.c.params).where(
+        instances.c.id.between(index.last_id + 1, last_id),
+        instances.c.job_name == job_name,
+        sa.or_(*(instances.c.params.contains(f"{json.dumps(name)}:", autoescape=True) for name in sorted(lost))),
+        ~instances.c.params_key.startswith(NEW_PREFIX),
+    )
+    rows = change.connection.execute(query.order_by(instances.c.id)).all()
+    with index.lock:
+        for row in rows:
+            shared = {name: value for name, value in codec.loads(row.params).items() if name in params.identifying}
+            index.keys[frozenset(shared)][key_of(shared)].append(row.params_key)
+        index.last_id = last_id
+        return [
+            key
+            for names, keys in index.keys.items()
+            for key in keys.get(key_of({name: params.values[name] for name in names}), ())[-100:]
+        ]
 
 
 def _read(change: Change, instance: sa.Row[Any], presumed: Fields) -> _Earlier:
@@ -144,21 +163,35 @@ def _read(change: Change, instance: sa.Row[Any], presumed: Fields) -> _Earlier:
 
 
 def _may_be_meant(earlier: _Earlier, fields: Fields, params: CheckedParams) -> bool:
+    lost_values = [value for name, value in earlier.identifying.items() if name not in params.values]
     for name, value in params.identifying.items():
-        is_omitted = name in params.omitted
+        field, is_omitted = fields[name], name in params.omitted
         if name in earlier.values:
             was = earlier.values[name]
-            fits = _same(was, value) or (is_omitted and _is_default(earlier.fields.get(name, {}), was))
-        elif "computed" not in fields[name]:
-            fits = is_omitted or _is_default(fields[name], value)
-        elif isinstance(value, list | dict):
-            fits = is_omitted or not value
-        else:
-            # A default such as today's date is there to tell runs apart. A finished one must not stand for them all.
+            had_default = _is_default(earlier.fields.get(name, {}), was) and not _default_moves(field)
+            fits = _same(was, value) or (is_omitted and had_default)
+        elif not is_omitted and any(_same(value, each) for each in lost_values):
+            fits = True
+        elif _default_moves(field) or ("computed" in field and _tells_runs_apart(value)):
+            # A finished instance must not stand for every later run.
             fits = is_omitted and not earlier.is_finished
+        else:
+            fits = is_omitted or _is_default(field, value) or ("computed" in field and value in ([], {}))
         if not fits:
             return False
     return True
+
+
+def _default_moves(field: Mapping[str, Any]) -> bool:
+    """Whether a default was computed at import, as in `day: date = date.today()`. No release has changed it."""
+    text = re.sub("[-_/]", "", str(field.get("default", "")))
+    days = (date.today() + timedelta(offset) for offset in range(-2, 3))
+    return any(f"{day:%Y%m%d}" in text for day in days) or bool(_UUID.fullmatch(text))
+
+
+def _tells_runs_apart(computed: Any) -> bool:
+    """Dates, times, counters and random ids have digits. A list or a word is taken for a setting."""
+    return not isinstance(computed, list | dict) and any(map(str.isdigit, str(computed)))
 
 
 def _doubt(job_name: str, earlier: _Earlier, params: CheckedParams) -> DefinitionChanged | None:

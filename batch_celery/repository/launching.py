@@ -64,7 +64,7 @@ def launch(change: Change, request: Launch) -> int:
     upsert(connection, instances, identity, {"params": codec.dumps(request.params.identifying)})
     instance = connection.execute(sa.select(instances).filter_by(**identity).with_for_update()).one()
     last = latest_execution(connection, instance.id)
-    if last is not None and request.runner is None and request.parent is None and not request.keeps_graph:
+    if request.runner is None and request.parent is None and not request.keeps_graph:
         definition_id = versions.of_workers(change, request.job_name, definition_id, last)
         request = replace(request, graph=definitions.load(change.repository, connection, definition_id))
     _check(change, request, instance.purged_as, last)

@@ -1,11 +1,13 @@
 """The same launch means the same instance, after a release has changed the job's parameters."""
 
 import itertools
+import time
 from contextlib import ExitStack
 from dataclasses import field, make_dataclass
-from datetime import date
+from datetime import date, timedelta
 from functools import partial
 from typing import Annotated
+from uuid import uuid4
 
 import pydantic
 import pytest
@@ -192,3 +194,61 @@ def test_a_child_or_member_goes_on_from_its_earlier_instance(release, around, by
 
     assert around(after).run(DAY).status == "COMPLETED"
     assert [ran(each) for each in after.batch.executions("job")] == ["COMPLETED: post", "FAILED: load post!"]
+
+
+@only_sqlite
+@pytest.mark.parametrize("outcomes", [(), (OSError,)], ids=["completed", "failed"])
+@pytest.mark.parametrize("spell", [lambda day: day, str, "sales_{:%Y%m%d}.csv".format], ids=["date", "text", "name"])
+def test_a_default_that_is_todays_date_at_import_makes_a_new_instance_each_day(release, spell, outcomes):
+    yesterday, today = spell(date.today() - timedelta(1)), spell(date.today())
+    release(model(("on", type(today), yesterday)), *outcomes).run(DAY)
+    job = release(model(("on", type(today), today)))
+
+    assert ran(job.run(DAY)) == "COMPLETED: load post"
+    with pytest.raises(AlreadyComplete):
+        job.run(DAY)
+
+
+@only_sqlite
+def test_a_finished_instance_does_not_stand_for_every_day_once_such_a_default_is_added(release):
+    release(model()).run(DAY)
+
+    assert ran(release(model(("on", date, date.today()))).run(DAY)) == "COMPLETED: load post"
+
+
+@only_sqlite
+def test_a_changed_default_that_is_a_fixed_date_must_be_spelt_out(release):
+    release(model(("since", date, date(2019, 1, 1)))).run(DAY)
+
+    with pytest.raises(DefinitionChanged, match="Give since=2019-01-01"):
+        release(model(("since", date, date(2020, 1, 1)))).run(DAY)
+
+
+def test_an_instance_that_older_code_adds_during_a_deploy_is_met(release):
+    before, after = release(model(DE)), release(model())
+    before.run({"day": "2026-11-01"})
+    after.run({"day": "2026-11-02"})
+    before.run(DAY | {"entity": "FR"})
+
+    with pytest.raises(DefinitionChanged, match="entity=FR"):
+        after.run(DAY)
+
+
+@only_sqlite
+def test_a_renamed_parameter_does_not_repeat_the_work(release):
+    release(model()).run(DAY)
+    job = release(make_dataclass("Day", [("business_day", date)]))
+
+    with pytest.raises(DefinitionChanged, match="day=2026-12-01"):
+        job.run({"business_day": DAY["day"]})
+    assert ran(job.run({"business_day": "2026-12-02"})) == "COMPLETED: load post"
+
+
+@only_sqlite
+def test_an_added_setting_from_a_default_factory_does_not_repeat_the_work(release):
+    release(model()).run(DAY)
+
+    with pytest.raises(AlreadyComplete):
+        release(with_factory("entity", str, lambda: "DE")).run(DAY)
+    for factory in (lambda: uuid4().hex, time.time):
+        assert ran(release(with_factory("run", str | float, factory)).run(DAY)) == "COMPLETED: load post"

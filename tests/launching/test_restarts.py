@@ -48,3 +48,20 @@ def test_a_restart_follows_the_workers_flow_unless_it_runs_here(request):
         deploy("load post")
         retire(deploy("load trial post"))
         assert ran(failed[4].restart().wait(60)) == "COMPLETED: post"
+
+
+def test_a_first_launch_from_code_that_the_workers_have_left_behind_follows_their_flow(request):
+    def deploy(steps):
+        worker = site.workers.start("tests.launching.release_app", env=site.env | {"STEPS": steps}, forked=True)
+        wait_until(lambda: steps.split() == list((registered(site.batch.repository, "job") or {"steps": ()})["steps"]))
+        return worker
+
+    with open_site(request, "postgresql") as site:
+        old = site.batch.job("job", Flow(step("load"), step("post")))
+        worker = deploy("load post")
+        assert ran(old.launch({"n": 1}).wait(60)) == "COMPLETED: load post"
+        worker.terminate()
+        worker.wait()
+        deploy("load verify post")
+
+        assert ran(old.launch({"n": 2}).wait(60)) == "COMPLETED: load verify post"
