@@ -27,15 +27,20 @@ class _Event(NamedTuple):
     declarer_id: int = 0
 
 
-def gives_way(judge: Judge, need: Need, candidate: Candidate) -> bool:
-    """Whether a dependency must pass over a run. If it is for another pipeline to give way, that one is told."""
+def gives_way(judge: Judge, need: Need, candidate: Candidate, behind: set[str]) -> bool:
+    """Whether a dependency must pass over a run. If it is for another pipeline to give way, that one is told.
+
+    `behind` collects, over one search, the paths of this pipeline's members that wait for the dependency.
+    """
     own_id, other_id, node = judge.world.pipeline_id, candidate.pipeline_id, candidate.node
     if other_id is None or node.state.is_closed:
         return False
     # A later run of this pipeline has the same dependencies, so there is no need to load it.
-    is_next = other_id > own_id and candidate.pipeline_name == judge.ledger.root.name
-    if is_next and (twin := judge.ledger.at(node.path)) and _Waits(judge, need, own_id, twin.id).cycle():
-        return True
+    if other_id > own_id and candidate.pipeline_name == judge.ledger.root.name:
+        twin = judge.ledger.at(node.path)
+        if node.path in behind or (twin is not None and _Waits(judge, need, own_id, twin.id).cycle()):
+            behind.add(node.path)
+            return True
     if candidate.member_id is None or (other_id < own_id and not judge.world.verifying):
         return False
     waits = _Waits(judge, need, other_id, candidate.member_id)

@@ -90,7 +90,7 @@ class Judge:
 
     def _latest(self, need: Need) -> tuple[Candidate | None, Candidate | None]:
         """The run that a dependency means, and the last one that it passed over because that waits for this one."""
-        spec, passed_over = self.spec(need), None
+        spec, passed_over, behind = self.spec(need), None, set[str]()
         since = None if spec["within"] is None else self.world.now - timedelta(seconds=spec["within"])
         for candidate in self.world.candidates(spec, since, self._to_match(need)):
             node = candidate.node
@@ -98,7 +98,7 @@ class Judge:
             if since is not None and final_at is not None and final_at < since:
                 continue
             if candidate.unsure or self._allows(need, "where", node, node.exit_state):
-                if not deadlocks.gives_way(self, need, candidate):
+                if not deadlocks.gives_way(self, need, candidate, behind):
                     return candidate, passed_over
                 passed_over = candidate
         return None, passed_over
