@@ -2,8 +2,9 @@
 
 import pytest
 
+from batch_celery import Chunk, Param, Partitioned
 from batch_celery.errors import InputError
-from batch_celery.items import CsvReader
+from batch_celery.items import CsvReader, one_per_file
 from tests.items.file_support import read_all, save
 
 PLAIN = "name,fee\nAl,4\nBo,9\nCy,2\n"
@@ -25,3 +26,21 @@ def test_a_footer_or_title_must_be_in_every_file(tmp_path, text, options, messag
         read_all(reader)
     save(tmp_path, text, "b.csv")
     assert [row["name"] for row in read_all(reader, grid=4)] == ["Al", "Bo", "Cy"] * 2
+
+
+@pytest.mark.parametrize("path", [Param("path"), "*.csv"])
+@pytest.mark.parametrize(
+    ("text", "options"), [(PLAIN + "Total,15\n", {"footer": 1}), ("Fees\n" + PLAIN, {"header_line": 2})]
+)
+def test_that_holds_for_a_partition_per_file(sqlite_batch, tmp_path, monkeypatch, path, text, options):
+    monkeypatch.chdir(tmp_path)
+    names = []
+    step = Chunk(
+        "load", reader=CsvReader(path, **options), writer=lambda rows, ctx: names.extend(row["name"] for row in rows)
+    )
+    job = sqlite_batch.job("load", Partitioned(step, one_per_file("*.csv")))
+    save(tmp_path, text, "a.csv")
+    save(tmp_path, PLAIN, "b.csv")
+    assert "alike" in job.run().error.message
+    save(tmp_path, text, "b.csv")
+    assert (job.run().status, names) == ("COMPLETED", ["Al", "Bo", "Cy"] * 2)

@@ -16,6 +16,7 @@ from batch_celery.errors import InputError
 from batch_celery.items import BadRecord, CsvReader, CsvWriter, TableWriter, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
 from batch_celery.model.items import StoredPartition
+from tests.conftest import open_batch
 from tests.items.file_support import context, opened, read_chunk, save
 from tests.items.owners import execute, query
 
@@ -261,3 +262,52 @@ def test_a_parquet_file_that_was_completed_may_not_change(sqlite_batch, tmp_path
     for name in "ab":
         parquet.write_table(pa.table({"id": [2]}), tmp_path / f"{name}.parquet")
     assert "a.parquet has changed" in str(job.run().error)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_an_editor_may_change_the_line_ends_and_the_byte_order_mark(sqlite_batch, tmp_path, split):
+    def write(ids, end, mark):
+        save(tmp_path, mark + "".join(f"{line}{end}" for line in ["id,name", *(f"{each},row" for each in ids)]))
+
+    loaded, ids = [], mended(range(100, 200), {135: ["x"], 190: ["y"]})
+    job = define(sqlite_batch, CsvReader(tmp_path / "in.csv", ROW), collect(loaded), split)
+    write(ids, "\r\n", "\ufeff")
+    assert job.run().status == "FAILED"
+    write(ids := mended(ids, {"x": [1]}), "\n", "")
+    assert "line 92:" in str(job.run().error)
+    write(ids := mended(ids, {"y": []}), "\r\n", "")
+    assert (job.run().status, sorted(loaded)) == ("COMPLETED", sorted(ids))
+
+
+@pytest.mark.parametrize("split", ["whole", "self"])
+@pytest.mark.parametrize(
+    ("row", "options", "item", "clash"),
+    [
+        ('150,"a \\"b\\" c"', {"escapechar": "\\"}, {"id": 150, "name": 'a "b" c'}, "a\\\\b"),
+        ("NULL,row", {"null": "NULL"}, {"id": None, "name": "row"}, "NULL"),
+    ],
+)
+@pytest.mark.parametrize("has_clash", [False, True])
+def test_a_restart_may_add_a_marker_unless_a_committed_row_holds_it(
+    sqlite_url, tmp_path, split, row, options, item, clash, has_clash
+):
+    def run(**options):
+        with open_batch(sqlite_url) as batch:
+            reader = CsvReader(path, {"id": int | None, "name": str | None}, **options)
+            execution = define(batch, reader, lambda items, ctx: loaded.extend(items), split).run()
+            return execution.status, str(execution.error)
+
+    lines, loaded = [row if n == 150 else f"{n},row" for n in range(100, 200)], []
+    lines[3] = f"103,{clash}" if has_clash else lines[3]
+    path = save(tmp_path, "\n".join(["id,name", *lines]))
+    assert run()[0] == "FAILED"
+    assert loaded
+
+    status, error = run(**options)
+
+    if has_clash:
+        assert "line 5: this row is already loaded" in error
+    else:
+        assert status == "COMPLETED"
+        expected = [item if n == 150 else {"id": n, "name": "row"} for n in range(100, 200)]
+        assert sorted(loaded, key=str) == sorted(expected, key=str)

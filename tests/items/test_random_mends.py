@@ -13,6 +13,7 @@ from batch_celery.items.arrow import ArrowCsvReader
 from batch_celery.model.items import StoredPartition
 from tests.items.file_support import context, opened, stored
 
+LINE_ENDS = ["\n", "\r\n", "\r"]
 FORMATS = {
     "csv": (lambda path, **options: CsvReader(path, footer=0, **options), "id,name", "{},é"),
     "quoted": (lambda path, **options: CsvReader(path, footer=0, **options), "id,name", '{},"a\n0,é\n"'),
@@ -41,7 +42,7 @@ class Load:
         self.chance = chance
         make, self.header, self.template = FORMATS[chance.choice(list(FORMATS))]
         self.encoding = chance.choice(["utf-8", "utf-8", "cp1252", "utf-16"])
-        self.line_end = chance.choice(["\n", "\r\n", "\r", "\n\n", "\r\r\n"])
+        self.line_end = chance.choice([*LINE_ENDS, "\n\n", "\r\r\n"])
         self.path = folder / chance.choice(["in.txt", "in.txt", "in.txt.gz"])
         self.ids = (chance.choice([1, 1, 1, 22]) if repeats else n for n in count(1))
         self.rows = [self.new_row() for _ in range(chance.randint(1, 40))]
@@ -104,6 +105,8 @@ class Load:
             else:
                 rows += [self.new_row() for _ in range(self.chance.randrange(3))]
         self.rows = rows + [self.new_row() for _ in range(self.chance.choice([0, 0, 2]))] or [self.new_row()]
+        if self.line_end in LINE_ENDS:  # An editor may change them all.
+            self.line_end = self.chance.choice(LINE_ENDS)
         self.save()
 
 

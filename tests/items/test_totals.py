@@ -70,7 +70,9 @@ def test_a_totals_row_is_refused_and_the_advice_keeps_every_record(tmp_path, rec
         "a,5 b,6 ,7",
         "2024-12-01,Cafe,3.10 2024-12-02,Books,20.00 2024-12-03,Repayment,23.10",
         "7,Cafe,3.10 8,Books,20.00 9,Repayment,23.10",
-        "a,12.50 b,3.10 Total,15.60 c,1.00",
+        "a,12.50 b,3.10 Total,7.00 c,1.00",
+        "1,a,4 2,b,9 3,Total,2 4,c,5",
+        "a,1 b,2 ,3 c,4",
     ],
 )
 def test_ordinary_last_rows_are_data(tmp_path, rows):
@@ -89,6 +91,25 @@ def test_the_sums_cover_all_of_a_large_file(tmp_path, low):
 def test_subtotals_do_not_hide_the_total(tmp_path):
     with pytest.raises(InputError, match=r"line 7: .*footer=2.*subtotals"):
         read_all(reader_of(tmp_path, "a,4 b,9 Subtotal,13 c,2 d,5 Subtotal,7 Total,20"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "footer", "line"),
+    [
+        ("a,12.50 b,3.10 Total,15.60 c,1.00", None, 4),
+        ("a,4 b,9 Subtotal,13 c,2 d,5 Subtotal,7 Total,20", 2, 4),
+        ("a,4 b,9 Subtotal,13 Total,13", 1, 4),
+        ("N,a,4 N_Total,,4 S,b,2 S,c,5 S_Total,,7 W,d,1", None, 6),
+        ("a;1.200,50 b;7,00 Zwischensumme;1.207,50 c;2,00", None, 4),
+        ("a,12.50 b,3.10 ,15.60 c,1.00", None, 4),
+        pytest.param("a,2 " * 9000 + "Subtotal,18000 b,1 c,4 Subtotal,5 Total,18005", 1, 9002, id="far down"),
+    ],
+)
+def test_subtotals_between_the_records_are_refused(tmp_path, rows, footer, line):
+    with pytest.raises(InputError, match=f"line {line}: .*like a subtotal.*allow_subtotals=True"):
+        read_all(reader_of(tmp_path, rows, footer=footer), grid=2)
+    allowed = read_all(reader_of(tmp_path, rows, footer=footer, allow_subtotals=True))
+    assert len(allowed) == len(rows.split()) - (footer or 0)
 
 
 def test_a_label_may_run_over_fixed_width_columns(tmp_path):

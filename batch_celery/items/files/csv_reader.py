@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import string
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,7 @@ class CsvReader(FileReader):
     the file, and where it is ambiguous the error names the one to set. `columns` names the columns of a file that
     has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
     `escapechar` makes the next character plain text, and an unquoted value that equals `null` is None.
+    Subtotal rows are refused unless `allow_subtotals` is set, which reads them as data.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class CsvReader(FileReader):
         header_line: int | None = None,
         columns: Sequence[str] | None = None,
         footer: int | None = None,
+        allow_subtotals: bool = False,
         ignore_extra: bool | None = None,
         date_format: str | None = None,
         decimal: str | None = None,
@@ -78,6 +82,7 @@ class CsvReader(FileReader):
             delimiter, quotechar, escapechar, null, skip_spaces, trim, header_line, columns, footer or 0
         )
         self.ignore_extra = ignore_extra
+        self.allow_subtotals = allow_subtotals
 
     def column_names(self, ctx: StepContext) -> list[str]:
         """The names in the header of the first file that is not empty, without `open`."""
@@ -86,6 +91,16 @@ class CsvReader(FileReader):
                 if names := Header(file, self.options, self.shape).names:
                     return [name for name in names if name]
         return []
+
+    def with_fewer_markers(self) -> Sequence[FileReader]:
+        readers, now = [], (self.options.escapechar, self.options.null)
+        for escapechar, null in {(None, None), (now[0], None), (None, now[1])} - {now}:
+            readers.append(reader := copy.copy(self))
+            reader.options = replace(self.options, escapechar=escapechar, null=null)
+        return readers
+
+    def leaves_out_rows(self) -> bool:
+        return bool(self.footer) or (self.options.header_line or 1) > 1
 
     def layout(self, file: TextFile) -> Layout:
         header = Header(file, self.options, self.shape)

@@ -1,6 +1,7 @@
 """A running digest of the committed records of a span, by which a restart finds them again in a mended file.
 
 It is made of CRC-32 and Adler-32. Unlike a hash, these go on from a stored value, and Adler-32 can slide over a file.
+All line ends count as the same, because an editor may change them when it saves a mended file.
 """
 
 from __future__ import annotations
@@ -8,25 +9,25 @@ from __future__ import annotations
 import zlib
 from typing import NamedTuple
 
-from batch_celery.items.files.layouts import count_lines
-
 MOST_MARKS = 32
 _MODULUS = 65521
 
 
 class Mark(NamedTuple):
-    """The digest of the first `length` bytes of a span."""
+    """The digest of the first `lines` of a span."""
 
+    size: int = 0
+    """The bytes that they take in the file."""
     length: int = 0
+    """The same with plain line ends, which is what the checksums cover."""
     lines: int = 0
     crc: int = 0
     adler: int = 1
-    is_open: int = False
-    """The last line has no line end, so `lines` does not count it."""
 
     def after(self, data: bytes) -> Mark:
-        sums = zlib.crc32(data, self.crc), zlib.adler32(data, self.adler)
-        return Mark(self.length + len(data), self.lines + count_lines(data), *sums, data[-1] not in b"\r\n")
+        text = with_plain_ends(data)
+        sums = zlib.crc32(text, self.crc), zlib.adler32(text, self.adler)
+        return Mark(self.size + len(data), self.length + len(text), self.lines + text.count(b"\n"), *sums)
 
 
 class Digest:
@@ -45,6 +46,12 @@ class Digest:
             self.marks.append(self.whole.after(data))
             self._thin(MOST_MARKS)
 
+    def resized(self, size: int) -> Digest:
+        """The digest of the same lines, which now take `size` bytes."""
+        digest = Digest()
+        digest.marks = [*self.marks[:-1], self.whole._replace(size=size)]
+        return digest
+
     def dump(self, most_marks: int = MOST_MARKS) -> str:
         self._thin(most_marks)
         return " ".join(["{:x}.{:x}.{:x}.{:x}.{:x}".format(*mark) for mark in self.marks])
@@ -55,6 +62,13 @@ class Digest:
             lengths = [0, *(mark.length for mark in self.marks)]
             distances = [after - before for before, after in zip(lengths, lengths[2:], strict=False)]
             del self.marks[distances.index(min(distances))]
+
+
+def with_plain_ends(data: bytes) -> bytes:
+    """End each line with a line feed, the last one too."""
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data if not data or data.endswith(b"\n") else data + b"\n"
 
 
 def adler_joined(first: int, second: int, second_length: int) -> int:

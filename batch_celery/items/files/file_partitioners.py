@@ -11,7 +11,7 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.text_files import Paths, find_files, paths_digest
 from batch_celery.items.reading import Partitioner
-from batch_celery.model.items import Late
+from batch_celery.model.items import Late, Param
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -40,9 +40,17 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
         files = find_files(paths, ctx)
         if missing := [path for path in files if not os.path.isfile(path)]:
             raise InputError(f"{missing[0]} is not a file. Give the path of a file that every worker can see.")
+        if (reader := _reader_of(ctx)) and reader.path in (Param(key), paths):
+            reader.compare_files(files)
         folder = os.path.commonpath([os.path.dirname(path) for path in files])
         among = paths_digest(paths, ctx)
         return {os.path.relpath(path, folder): {key: path, "own_file": [among, path]} for path in files}
 
     vars(partitioner)["local_files"] = paths
     return partitioner
+
+
+def _reader_of(ctx: StepContext) -> FileReader | None:
+    """The file reader that all partitions share. A function that makes one may give each file its own options."""
+    reader = getattr(getattr(ctx._run.step, "step", None), "reader", None)
+    return reader if isinstance(reader, FileReader) else None

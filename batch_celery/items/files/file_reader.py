@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -65,6 +65,7 @@ class FileReader(BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
     block_size = 1 << 15
+    allow_subtotals = False
     _next: int
     """The index in the page of the record to deliver next."""
 
@@ -89,6 +90,10 @@ class FileReader(BulkReader[Any]):
 
     def layout(self, file: TextFile) -> Layout:
         raise NotImplementedError
+
+    def with_fewer_markers(self) -> Sequence[FileReader]:
+        """Copies that lack `escapechar`, `null` or both. A restart may add these options."""
+        return ()
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
         return numbered([{"file_span": to_plan(span)} for span in self._survey(ctx, grid_size)], "part")
@@ -155,7 +160,7 @@ class FileReader(BulkReader[Any]):
         unread = self._page.places[self._next].offset - block.offset if self._next < self._page.count else None
         self._note_read(unread)
         span, read = self._store_digest(MOST_MARKS), self._digest.whole
-        at = [self._index, span.start + read.length, span.line + read.lines]
+        at = [self._index, span.start + read.size, span.line + read.lines]
         return to_checkpoint(self._spans, at) | {"by": self._execution}
 
     def locate(self, index: int) -> Origin:
@@ -201,8 +206,23 @@ class FileReader(BulkReader[Any]):
         check_alike(spans, self.encoding, self.layout)
         return spans
 
+    def compare_files(self, paths: Sequence[str]) -> None:
+        """Fail if `footer` or the header's line fits only some of these files, which are to be read one by one."""
+        if not self.leaves_out_rows():
+            return
+        spans = []
+        for path in paths:
+            # A file that cannot be read is to fail its own partition, and no other.
+            with suppress(InputError), closing(TextFile(path, self.encoding)) as file:
+                spans += self.survey_file(file, 1)
+        check_alike(spans, self.encoding, self.layout)
+
+    def leaves_out_rows(self) -> bool:
+        return bool(self.footer)
+
     def survey_file(self, file: TextFile, parts: int) -> list[Span]:
-        spans = survey(file, self.layout(file), parts=parts, footer=self.footer, limit=self.max_record_size)
+        layout, limit = self.layout(file), self.max_record_size
+        spans = survey(file, layout, parts=parts, footer=self.footer, limit=limit, allow_subtotals=self.allow_subtotals)
         return [span.with_formats(self.formats) for span in spans]
 
     def blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
@@ -217,7 +237,7 @@ class FileReader(BulkReader[Any]):
         now, footer = framing(file, layout), self.footer or 0
         if now == span.framing and footer > span.footer:
             # A totals row may come to light only when it is reached. Leaving it out is safe as long as it is unread.
-            (whole,) = survey(file, layout, parts=1, footer=footer, limit=self.max_record_size)
+            (whole,) = self.survey_file(file, 1)
             if offset <= (end := max(span.start, min(span.end, whole.end))):
                 span = self._spans[index] = span._replace(end=end, footer=footer)
         check_framing(span, now, footer)

@@ -37,6 +37,7 @@ class FixedWidthReader(FileReader):
         unit: Literal["characters", "bytes"] | None = None,
         header_lines: int = 0,
         footer: int | None = None,
+        allow_subtotals: bool = False,
         ragged: bool = False,
         encoding: str = "utf-8",
         date_format: str | None = None,
@@ -64,6 +65,7 @@ class FixedWidthReader(FileReader):
         self.header_lines = header_lines
         self.ragged = ragged
         self.unit = unit
+        self.allow_subtotals = allow_subtotals
 
     def layout(self, file: TextFile) -> Layout:
         bom, lines, is_all = file.head()

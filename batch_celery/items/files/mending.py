@@ -1,7 +1,8 @@
 """Fits the spans of a failed step to a file that has been mended since.
 
-Every committed range must be in the new file, byte for byte and in the same order. Whatever lies between those ranges
-is still to be read. Where rows repeat, a range may fit in several places, but each leaves the same rows to read.
+Every committed range must be in the new file, unchanged but for its line ends and in the same order. Whatever lies
+between those ranges is still to be read. Where rows repeat, a range may fit in several places, but each leaves the same
+rows to read.
 """
 
 from __future__ import annotations
@@ -23,15 +24,13 @@ class Part(NamedTuple):
     span: Span
     digest: Digest
     is_finished: bool
-
-    @property
-    def unread(self) -> int:
-        return max(0, self.span.end - self.span.start - self.digest.whole.length)
+    unread: int
+    """The bytes that followed its committed records before the mend."""
 
     @property
     def is_closed(self) -> bool:
         """Whether the next part begins right where the committed records of this one end."""
-        return self.is_finished and not self.unread and bool(self.digest.marks) and not self.digest.whole.is_open
+        return self.is_finished and not self.unread and bool(self.digest.marks)
 
 
 def fit(parts: Sequence[Part], whole: Span, search: Search) -> list[Part]:
@@ -45,17 +44,19 @@ def fit(parts: Sequence[Part], whole: Span, search: Search) -> list[Part]:
         start = _find(run, place, whole, search, is_first=not waiting, is_last=run[-1] is parts[-1])
         fitted += _share_out(waiting, place, start.offset, search)
         place = start
-        for part in run:
-            fitted.append(_moved(part, place, place.after(part.digest.whole).offset))
-            place = place.after(part.digest.whole)
-        waiting = [fitted.pop()._replace(span=run[-1].span)]
+        for part, end in zip(run, search.places_after(start, [each.digest.whole.lines for each in run]), strict=True):
+            fitted.append(
+                _moved(part._replace(digest=part.digest.resized(end.offset - place.offset)), place, end.offset)
+            )
+            place = end
+        waiting = [fitted.pop()]
     return fitted + _share_out(waiting, place, search.end, search)
 
 
 def refuse_change(path: str, where: str) -> NoReturn:
     raise InputError(
         f"{path} has changed in {where}, which this job has already read and committed. Going on could lose or repeat "
-        f"rows. Undo that change, line ends included, and restart. Or {START_OVER}."
+        f"rows. Undo that change and restart. Or {START_OVER}."
     )
 
 
@@ -77,15 +78,15 @@ def _find(run: list[Part], after: Place, whole: Span, search: Search, *, is_firs
             refuse_change(whole.path, _lines(lines))
         return after
 
-    length = sum(digest.whole.length for digest in digests)
-    if is_last and run[-1].is_finished and search.end - length >= after.offset:
-        # Tried first, so that repeated rows do not look like added ones.
-        (place,) = search.record_starts(after, [search.end - length])
+    count, length = sum(each.whole.lines for each in digests), sum(each.whole.length for each in digests)
+    if is_last and run[-1].is_finished and (spare := search.lines_left(after) - count) >= 0:
+        # The end of the file is tried first, so that repeated rows do not look like added ones.
+        (place,) = search.record_starts(after, [search.places_after(after, [spare])[0].offset])
         if not search.difference(place, digests):
             return place
     adler = reduce(lambda sum_, each: adler_joined(sum_, each.whole.adler, each.whole.length), digests, 1)
     # The first fit leaves the most room for the ranges that follow.
-    for place in search.candidates(after, length, adler):
+    for place in search.candidates(after, count, length, adler):
         if not search.difference(place, digests):
             return place
     refuse_change(whole.path, _where_changed(run, after, search))
@@ -93,11 +94,11 @@ def _find(run: list[Part], after: Place, whole: Span, search: Search, *, is_firs
 
 def _where_changed(run: list[Part], after: Place, search: Search) -> str:
     digests, first, line = [part.digest for part in run], run[0].digest.marks[0], run[0].span.line
-    beginnings = islice(search.candidates(after, first.length, first.adler), 10)
+    beginnings = islice(search.candidates(after, first.lines, first.length, first.adler), 10)
     found = [(place, lines) for place in beginnings if (lines := search.difference(place, digests))]
     if found:
         return _lines(max(found, key=lambda each: each[1].start - each[0].line)[1])
-    return f"what was {_lines(range(line, line + first.lines + first.is_open))}"
+    return f"what was {_lines(range(line, line + first.lines))}"
 
 
 def _lines(lines: range) -> str:
@@ -115,8 +116,6 @@ def _share_out(parts: list[Part], start: Place, end: int, search: Search) -> lis
     if all(part.is_finished for part in parts) and search.first_record(start, end) is not None:
         parts[-1] = parts[-1]._replace(is_finished=False)
     sizes = [0 if part.is_finished else part.unread for part in parts]
-    if parts[0].digest.whole.is_open:  # The next part must begin after the line end that has been added.
-        sizes[0] += len(b"\r\n")
     last = max((index for index, part in enumerate(parts) if not part.is_finished), default=len(parts) - 1)
     offsets = (min(end, start.offset + size) for size in accumulate(sizes[:last]))
     starts = [start, *search.record_starts(start, offsets)]
@@ -129,7 +128,7 @@ def _share_out(parts: list[Part], start: Place, end: int, search: Search) -> lis
 
 
 def _before(place: Place, mark: Mark) -> Place:
-    return Place(place.offset - mark.length, place.line - mark.lines)
+    return Place(place.offset - mark.size, place.line - mark.lines)
 
 
 def _moved(part: Part, start: Place, end: int) -> Part:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.layouts import Faults
-from batch_celery.items.files.spans import START_OVER, Span
+from batch_celery.items.files.spans import START_OVER, Span, framing
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.mappings import as_rows
 from batch_celery.items.values import Formats
@@ -53,6 +53,30 @@ def check_formats(reader: FileReader, committed: Sequence[Span], guesses: Mappin
                 f"{spans[0].path}, line {line}: this row may already be loaded as it read with date_format="
                 f"{before.date_format!r}, decimal={before.decimal!r}, and now it reads otherwise. Restart with those "
                 f"options, or {START_OVER}."
+            )
+
+
+def readers_by_framing(reader: FileReader, file: TextFile) -> dict[str, FileReader]:
+    """What the reader may have been before it gained `escapechar` or `null`."""
+    readers = {}
+    for earlier in reader.with_fewer_markers():
+        with suppress(InputError):
+            readers[framing(file, earlier.layout(file))] = earlier
+    return readers
+
+
+def check_markers(reader: FileReader, committed: Sequence[Span], earlier: Mapping[str, FileReader]) -> None:
+    """Fail if `committed` spans of one file were read by an `earlier` reader, and gave other values then."""
+    by_options = defaultdict(list)
+    for span in committed:
+        if span.framing in earlier:
+            by_options[span.framing, Formats(span.date_format, span.decimal)].append(span)
+    for (before, formats), spans in by_options.items():
+        readers = _with_formats(earlier[before], formats), _with_formats(reader, reader.formats)
+        if line := first_change(*(outcomes(each, spans) for each in readers)):
+            raise InputError(
+                f"{spans[0].path}, line {line}: this row is already loaded, and reads otherwise with the new "
+                f"escapechar or null. Restart with the earlier options, or {START_OVER}."
             )
 
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.mending import Part, fit, refuse_change
-from batch_celery.items.files.rereading import check_formats
+from batch_celery.items.files.rereading import check_formats, check_markers, readers_by_framing
 from batch_celery.items.files.searching import Search
 from batch_celery.items.files.spans import (
     START_OVER,
     Span,
     check_framing,
+    framing,
     from_checkpoint,
     header_digest,
     to_checkpoint,
@@ -39,7 +40,7 @@ def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[
     if partitions[0].values.get("first_of") == len(partitions):
         path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
 
-    if _has_changed(path, spans):
+    if _needs_refit(reader, path, spans):
         progress = zip(spans, positions, partitions, strict=True)
         parts = _refit(reader, path, [_part(span, at[0], is_finished=each.is_completed) for span, at, each in progress])
         return {
@@ -66,7 +67,7 @@ def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_
     later_rows = [spans[index].path] if offset > spans[index].start else []
     for number in reversed(range(len(spans))):
         span = spans[number]
-        if _has_changed(span.path, [span]):
+        if _needs_refit(reader, span.path, [span]):
             reached = span.end if number < index else offset if number == index else span.start
             (part,) = _refit(reader, span.path, [_part(span, reached, is_finished=is_completed or number < index)])
             spans[number] = part.span
@@ -84,18 +85,28 @@ def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_
     return to_checkpoint(spans, position) if has_rows_left else None
 
 
-def _has_changed(path: str, spans: Sequence[Span]) -> bool:
-    """A missing file is left to the reader: if it is finished, it may have been archived."""
-    return os.path.isfile(path) and not fingerprints.holds(path, {span.fingerprint for span in spans})
+def _needs_refit(reader: FileReader, path: str, spans: Sequence[Span]) -> bool:
+    """Whether the file has changed, or the reader has gained an option that may move the ends of records."""
+    if not os.path.isfile(path):
+        return False  # That is left to the reader. If the file is finished, it may have been archived.
+    if not fingerprints.holds(path, {span.fingerprint for span in spans}):
+        return True
+    if not reader.with_fewer_markers():
+        return False
+    with closing(TextFile(path, reader.encoding)) as file:
+        now = framing(file, reader.layout(file))
+    return any(span.framing != now for span in spans)
 
 
 def _part(span: Span, reached: int, *, is_finished: bool) -> Part:
     if span.digest is None and reached > span.start:
         raise InputError(
-            f"{span.path} has changed since version 0.1.0 began to read it. That version kept no digest of the rows "
-            f"that it committed, so they cannot be found again. Put the earlier file back and restart. Or {START_OVER}."
+            f"{span.path} has changed since version 0.1.0 began to read it, or the reader's options have. That version "
+            "kept no digest of the rows that it committed, so they cannot be found again. Put the earlier file back, "
+            f"keep the earlier options, and restart. Or {START_OVER}."
         )
-    return Part(span, Digest(span.digest), is_finished)
+    digest = Digest(span.digest)
+    return Part(span, digest, is_finished, unread=max(0, span.end - span.start - digest.whole.size))
 
 
 def _refit(reader: FileReader, path: str, parts: list[Part]) -> list[Part]:
@@ -104,16 +115,22 @@ def _refit(reader: FileReader, path: str, parts: list[Part]) -> list[Part]:
         file.expect(whole.fingerprint)
         layout = reader.layout(file)
         header = header_digest(file, layout)
+        earlier = readers_by_framing(reader, file)
+        earlier.pop(whole.framing, None)
     for span in (part.span for part in parts if part.digest.marks):
+        if span.framing not in earlier:
+            check_framing(span._replace(path=path), whole.framing, span.footer)
         if span.header != header:
             refuse_change(path, f"its header, above line {whole.line}")
-        check_framing(span._replace(path=path), whole.framing, span.footer)
     with closing(Search(whole, layout, reader.encoding, reader.max_record_size)) as search:
         fitted = fit(parts, whole, search)
-    committed = [part.span._replace(path=path, end=part.span.position[0]) for part in fitted if part.digest.marks]
+    fitted = [part._replace(span=part.span._replace(path=path, digest=part.digest.dump())) for part in fitted]
+    committed = [part.span._replace(end=part.span.position[0]) for part in fitted if part.digest.marks]
+    check_markers(reader, committed, earlier)
     check_formats(reader, committed, layout.guesses)
     now = whole._replace(header=header, guesses=layout.guesses)
-    return [
-        Part(now._replace(start=span.start, line=span.line, end=span.end, digest=span.digest), digest, is_finished)
-        for span, digest, is_finished in fitted
-    ]
+    return [part._replace(span=_in_place_of(now, part.span)) for part in fitted]
+
+
+def _in_place_of(whole: Span, span: Span) -> Span:
+    return whole._replace(start=span.start, line=span.line, end=span.end, digest=span.digest)

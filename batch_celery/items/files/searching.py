@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from itertools import chain, islice
 from typing import NamedTuple
 
-from batch_celery.items.files.digests import Digest, Mark, adler_joined
+from batch_celery.items.files.digests import Digest, Mark, adler_joined, with_plain_ends
 from batch_celery.items.files.layouts import Block, Layout, count_lines, read_blocks
 from batch_celery.items.files.spans import Span
-from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
+from batch_celery.items.files.text_files import TextFile
 
 _BLOCK_SIZE = 1 << 13
-_READ_SIZE = 1 << 20
-_LINE_END = re.compile(rb"\r\n?|\n")
+_LINES_AT_ONCE = 1000
 
 
 class Place(NamedTuple):
     offset: int
     line: int
-
-    def after(self, mark: Mark) -> Place:
-        return Place(self.offset + mark.length, self.line + mark.lines)
 
 
 class Search:
@@ -32,46 +28,51 @@ class Search:
     def __init__(self, whole: Span, layout: Layout, encoding: str, limit: int) -> None:
         self.start, self.end = Place(whole.start, whole.line), whole.end
         self._layout, self._limit = layout, limit
-        # One open file for each place that is read, since going back in a compressed file means reading it anew.
+        # A search reads at up to three places at once.
         with ExitStack() as stack:
             files = [stack.enter_context(closing(TextFile(whole.path, encoding))) for _ in range(3)]
             for file in files:
                 file.expect(whole.fingerprint)
-            self._file, self._ahead, self._compared = files[0], _Text(files[1], whole), _Text(files[2], whole)
+            self._file, self._ahead, self._compared = files
             self.close = stack.pop_all().close
 
-    def candidates(self, start: Place, length: int, adler: int) -> Iterator[Place]:
-        """The records from `start` on where `length` bytes have this Adler-32. The cost is that of one pass."""
-        before, through = 1, 1
-        for data in self._ahead.pieces(start.offset, length):
-            through = zlib.adler32(data, through)
+    def candidates(self, start: Place, lines: int, length: int, adler: int) -> Iterator[Place]:
+        """The records from `start` on where so many `lines` have this Adler-32. The cost is that of one pass."""
+        ahead = self._lines(self._ahead, start)
+        before, through = 1, _read_on(Mark(), ahead, lines).adler
         for block in self._blocks(start, self.end):
-            if block.offset + length > self.end + len(b"\r\n"):
-                return
-            ahead, first = self._ahead.read(block.offset + length, len(block.data)), 0
+            first = 0
             for line, data in enumerate(block.data.splitlines(keepends=True), block.line):
                 if adler_joined(before, adler, length) == through and self._layout.cut(block.data, first) == first:
                     yield Place(block.offset + first, line)
-                stop = first + len(data)
-                before, through, first = zlib.adler32(data, before), zlib.adler32(ahead[first:stop], through), stop
+                if (following := next(ahead, None)) is None:
+                    return
+                before = zlib.adler32(with_plain_ends(data), before)
+                through = zlib.adler32(with_plain_ends(following), through)
+                first += len(data)
 
     def difference(self, start: Place, digests: Sequence[Digest]) -> range | None:
         """The first lines from `start` on that differ from what `digests` cover, one after the other."""
-        lines, last = range(0), b""
+        lines, line = self._lines(self._compared, start), start.line
         for digest in digests:
-            found = previous = Mark()
+            found = Mark()
             for mark in digest.marks:
-                lines = range(start.line + previous.lines, start.line + mark.lines + mark.is_open)
-                for data in self._compared.pieces(start.offset + previous.length, mark.length - previous.length):
-                    found, last = found.after(data), data[-1:]
-                if (found.crc, found.adler) != (mark.crc, mark.adler):
-                    return lines
-                previous = mark
-            start = start.after(digest.whole)
-        following = self._compared.read(start.offset, 1)
-        if last == b"\r":
-            return lines if following == b"\n" else None
-        return None if last == b"\n" or following in b"\r\n" else range(start.line, start.line + 1)
+                first = line + found.lines
+                found = _read_on(found, lines, mark.lines - found.lines)
+                if (found.length, found.crc, found.adler) != (mark.length, mark.crc, mark.adler):
+                    return range(first, line + mark.lines)
+            line += found.lines
+        return None
+
+    def places_after(self, start: Place, counts: Iterable[int]) -> list[Place]:
+        """Go on from `start` by each number of lines in turn."""
+        lines, places = self._lines(self._compared, start), [start]
+        for count in counts:
+            places.append(Place(places[-1].offset + sum(map(len, islice(lines, count))), places[-1].line + count))
+        return places[1:]
+
+    def lines_left(self, start: Place) -> int:
+        return sum(1 for _ in self._lines(self._compared, start))
 
     def record_starts(self, start: Place, offsets: Iterable[int]) -> Iterator[Place]:
         """For each of the ascending `offsets`, the last place from `start` up to it where a record can begin."""
@@ -94,30 +95,13 @@ class Search:
         end = max(end, start.offset)
         return read_blocks(self._file, self._layout, *start, end=end, size=_BLOCK_SIZE, limit=self._limit)
 
+    def _lines(self, file: TextFile, start: Place) -> Iterator[bytes]:
+        end = max(self.end, start.offset)
+        blocks = read_blocks(file, Layout(*start), *start, end=end, size=_BLOCK_SIZE, limit=self._limit)
+        return chain.from_iterable(block.data.splitlines(keepends=True) for block in blocks)
 
-class _Text:
-    """Reads a span at any offset. Line ends follow it, because an editor may have dropped the last one."""
 
-    def __init__(self, file: TextFile, span: Span) -> None:
-        self._file, self._end = file, span.end
-        file.seek(0)
-        head = file.read(HEAD_SIZE)
-        self._line_end = found[0] if (found := _LINE_END.search(head)) else b"\n"
-        self._offset = len(head)
-
-    def read(self, offset: int, size: int) -> bytes:
-        data = b""
-        if offset < self._end:
-            if offset < self._offset or self._file.is_plain:
-                self._file.seek(offset)
-            else:
-                for skipped in range(self._offset, offset, _READ_SIZE):
-                    self._file.read(min(_READ_SIZE, offset - skipped))
-            data = self._file.read(min(size, self._end - offset))
-            self._offset = offset + len(data)
-        missing = size - len(data)
-        return data + (self._line_end * missing)[:missing]
-
-    def pieces(self, offset: int, length: int) -> Iterator[bytes]:
-        for first in range(0, length, _READ_SIZE):
-            yield self.read(offset + first, min(_READ_SIZE, length - first))
+def _read_on(mark: Mark, lines: Iterator[bytes], count: int) -> Mark:
+    for done in range(0, count, _LINES_AT_ONCE):
+        mark = mark.after(b"".join(islice(lines, min(_LINES_AT_ONCE, count - done))))
+    return mark

@@ -14,8 +14,9 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.digests import Digest
+from batch_celery.items.files.digests import Digest, with_plain_ends
 from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.subtotals import check_for_subtotals
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
 from batch_celery.items.values import Formats
@@ -59,7 +60,7 @@ class Span(NamedTuple):
     def position(self) -> tuple[int, int]:
         """The offset and the line that follow the committed records."""
         committed = Digest(self.digest).whole
-        return self.start + committed.length, self.line + committed.lines
+        return self.start + committed.size, self.line + committed.lines
 
 
 def to_plan(span: Span) -> list[Any]:
@@ -91,18 +92,20 @@ def check_framing(span: Span, now: str, footer: int) -> None:
 
 
 def header_digest(file: TextFile, layout: Layout) -> str:
-    """Leaves out the byte order mark, which editors add and drop."""
+    """Ignores the byte order mark and the kind of line end, which editors change."""
     file.seek(0)
-    return hashlib.sha256(file.read(layout.start).removeprefix(codecs.BOM_UTF8)).hexdigest()[:16]
+    return hashlib.sha256(with_plain_ends(file.read(layout.start).removeprefix(codecs.BOM_UTF8))).hexdigest()[:16]
 
 
-def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, limit: int) -> list[Span]:
+def survey(
+    file: TextFile, layout: Layout, *, parts: int, footer: int | None, limit: int, allow_subtotals: bool
+) -> list[Span]:
     """Split the file's records, less the last `footer`, into at most `parts` spans of about equal size."""
     if not file.is_plain:
         parts = min(parts, _MOST_PARTS_WITHOUT_SEEK)
     size = max(1, min(1 << 20, os.fstat(file.fd).st_size // (parts * 32)))
     marks, end = [(layout.start, layout.line)], layout.start
-    tail: deque[Block] = deque(maxlen=footer or (MOST_ROWS if size < 1 << 16 else 2))
+    tail: deque[Block] = deque(maxlen=(footer or 0) + (MOST_ROWS if size < 1 << 16 else 2))
     before = fingerprints.stamp(file.fd)
     with file.explaining(), ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(fingerprints.fingerprint, file.fd)  # Hashing frees the GIL, so it runs beside the scan.
@@ -117,13 +120,15 @@ def survey(file: TextFile, layout: Layout, *, parts: int, footer: int | None, li
     if fingerprints.stamp(file.fd) != before:
         raise InputError(f"{file.path} changed while it was being read. Restart once it is written in full.")
 
+    last = [] if footer == 0 else _last_records(tail, layout, (footer or 0) + MOST_ROWS)
     if footer:
-        last = _last_records(tail, layout, footer)
         if len(last) < footer:
             raise InputError(f"{file.path} has {len(last)} records, which is fewer than footer={footer}.")
-        end = last[0].offset
-    elif footer is None:
-        check_for_totals(file.path, layout, _last_records(tail, layout, MOST_ROWS))
+        end, last = last[-footer].offset, last[:-footer]
+    else:
+        check_for_totals(file.path, layout, last)
+    if last and not allow_subtotals:
+        check_for_subtotals(file.path, layout, end, last, has_footer=bool(footer))
 
     marks = marks[: max(1, bisect_left(marks, (end, 0)))]
     targets = (layout.start + (end - layout.start) * part // parts for part in range(parts))

@@ -26,10 +26,10 @@ _WORDS = (
     r"|(?:ins)?gesamt|razem|celkem|yhteensä|toplam|összesen|итого|всего)\b|合计|合計|总计|総計|總計|합계)"
 )
 _MENTION = re.compile(_WORDS, re.IGNORECASE)
-_LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re.IGNORECASE)
+LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re.IGNORECASE)
 _DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
-_SAMPLE_ROWS = 200
-_CONVINCING_ODDS = 20
+SAMPLE_ROWS = 200
+CONVINCING_ODDS = 20
 
 
 class TableLayout(Layout):
@@ -49,7 +49,7 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
     if not isinstance(layout, TableLayout) or not last:
         return
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
-    head = list(islice(_rows(layout, layout.start, last[0].offset), _SAMPLE_ROWS))
+    head = list(islice(_rows(layout, layout.start, last[0].offset), SAMPLE_ROWS))
     suspects = []
     for index in reversed(range(len(last))):
         row = _Row(ending[index], head + ending[:index])
@@ -63,7 +63,7 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
         if sign := row.sign_of_totals(above):
             footer = len(last) - index
             what = f"the row {row.text[:40]!r}" if row.text else "the row has only numbers, and"
-            subtotals = " Rows further up look like subtotals: filter those out in the processor." * above.has_subtotals
+            subtotals = " Rows further up look like subtotals, which footer does not cover." * above.has_subtotals
             raise InputError(
                 f"{path}, line {last[index].line}: {what} {sign}, like a totals row. If every file that the step "
                 f"reads ends so, set footer={footer} to leave it out. Set footer=0 to read it as data.{subtotals}"
@@ -73,7 +73,7 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
 def stands_out(layout: TableLayout, offset: int) -> bool | None:
     """Whether the row at `offset` looks like a note or a total. None if there is none, or nothing to compare it to."""
     cells = next(_rows(layout, offset, None), None)
-    sample = list(islice(_rows(layout, layout.start, offset), _SAMPLE_ROWS))
+    sample = list(islice(_rows(layout, layout.start, offset), SAMPLE_ROWS))
     if cells is None or not sample:
         return None
     row = _Row(cells, sample)
@@ -104,7 +104,7 @@ class _Above:
             if len(cells) != suspect.width:
                 self.has_gaps = True
                 continue
-            is_subtotal = suspect.has_label and any(map(_LABEL.search, cells))
+            is_subtotal = suspect.has_label and any(map(LABEL.search, cells))
             if is_subtotal:
                 self.has_subtotals = True
                 self.last_group.clear()
@@ -140,12 +140,12 @@ class _Row:
         self.text = next(iter(texts.values()), "")
         self.is_short = len(cells) < self.width
         # A label in a fixed-width file may run over several columns.
-        self.has_label = any(map(_LABEL.search, [*texts.values(), "".join(texts.values())]))
+        self.has_label = any(map(LABEL.search, [*texts.values(), "".join(texts.values())]))
         self._has_mention = self.has_label or any(map(_MENTION.search, texts.values()))
         self._has_date = any(_DATE.fullmatch(texts.get(index, "")) for index in dated)
         # Further to the right, text among numbers is more often a bad value than a label.
         first = next((index for index, cell in enumerate(cells) if cell), None)
-        labels = [index for index, text in texts.items() if index == first or _LABEL.search(text)]
+        labels = [index for index, text in texts.items() if index == first or LABEL.search(text)]
         self._is_misplaced = any(index in self.numeric | dated for index in labels if not _DATE.fullmatch(texts[index]))
         self._is_bare = not texts and bool(gaps) and gaps[0] == filled[0]
         self._has_gaps = bool(gaps)
@@ -197,7 +197,7 @@ class _Row:
         if self._has_date or 0 in misses or len(misses) > len(telling):
             return False
         odds = math.prod(each.odds() for each in telling)
-        return odds * (10 if self._has_gaps or self._has_mention else 1) >= _CONVINCING_ODDS
+        return odds * (10 if self._has_gaps or self._has_mention else 1) >= CONVINCING_ODDS
 
 
 def _most(found: Sequence[object]) -> bool:

@@ -1,0 +1,80 @@
+"""Notices subtotal rows between the records, which read as data would double every sum."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import islice
+
+from batch_celery.errors import InputError
+from batch_celery.items.files.layouts import Block, Layout, read_blocks
+from batch_celery.items.files.sums import Sum, amount
+from batch_celery.items.files.totals import CONVINCING_ODDS, LABEL, SAMPLE_ROWS, TableLayout
+
+_Rows = Iterator[tuple[int, list[str]]]
+
+
+def check_for_subtotals(path: str, layout: Layout, end: int, last: Sequence[Block], *, has_footer: bool) -> None:
+    """Fail if a row before the offset `end` holds the sums of the group above it. The `last` records end there."""
+    if not isinstance(layout, TableLayout):
+        return
+    # Adding up a file takes time. One with subtotals shows them in its first rows or, below its last group, at its end.
+    ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
+    if any(map(_is_labelled, ending)) or any(map(_is_bare, ending[-1:])):
+        rows = _rows(layout, end)
+    elif any(_is_labelled(cells) or _is_bare(cells) for _, cells in islice(_rows(layout, end), SAMPLE_ROWS)):
+        rows = islice(_rows(layout, end), SAMPLE_ROWS)
+    else:
+        return
+    if line := _first_subtotal(rows, has_footer):
+        raise InputError(
+            f"{path}, line {line}: the row holds the sums of the rows above it, like a subtotal. Loading it would "
+            "count them twice. Delete every such row. If the step filters them out, or they are data, set "
+            "allow_subtotals=True."
+        )
+
+
+def _first_subtotal(rows: _Rows, has_footer: bool) -> int | None:
+    """Without a footer, sums that no record follows are left to the check for a totals row."""
+    group: dict[tuple[int, int], Sum] = defaultdict(Sum)
+    found, has_names = None, True
+    for line, cells in rows:
+        values = {(column, mark): each for column, cell in enumerate(cells) for mark, each in _amounts(cell)}
+        is_labelled = _is_labelled(cells)
+        if is_labelled or (has_names and _is_bare(cells)):
+            # A label is good evidence, so only the sum of the row numbers 1 and 2 is put down to chance.
+            sums = [group[key] for key, value in values.items() if group[key].terms > 1 and group[key].equals(value)]
+            if any(each.total != 3 if is_labelled else each.odds() >= CONVINCING_ODDS for each in sums):
+                found = found or line
+            if is_labelled or found:
+                group.clear()
+                has_names = True
+                continue
+        if found and values:
+            return found
+        has_names &= bool(cells[0])
+        for key, value in values.items():
+            group[key].add(value)
+    return found if has_footer else None
+
+
+def _amounts(cell: str) -> Iterator[tuple[int, Decimal]]:
+    return enumerate(amount(cell) or ())
+
+
+def _is_labelled(cells: list[str]) -> bool:
+    return any(map(LABEL.search, cells))
+
+
+def _is_bare(cells: list[str]) -> bool:
+    """Whether the row has numbers alone, and nothing where the others have their name."""
+    return not cells[0] and all(amount(cell) for cell in cells if cell)
+
+
+def _rows(layout: TableLayout, end: int) -> _Rows:
+    blocks = read_blocks(layout.file, layout, layout.start, layout.line, end=end, size=1 << 14, limit=sys.maxsize)
+    for block in blocks:
+        for (first, _), cells in zip(layout.extents(block.data), layout.rows(block.data), strict=True):
+            yield block.line + first, [cell.strip() for cell in cells]
