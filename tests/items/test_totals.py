@@ -36,6 +36,11 @@ def reader_of(folder, rows, **options):
         ("a,0.33 b,0.33 c,0.33 d,99.00", ",100.00"),
         ("a,1 b,2", "Total,3"),
         ("a,5", "Total,5"),
+        ("a,1:30 b,2:45", "Total,4:15"),
+        ("a,2.5_kg b,4_kg", "Total,6.5_kg"),
+        ("a,9.50_CR b,2.25_DR", "Total,7.25_CR"),
+        ("a,1.50 b,2.25 c,4.00", "TRAILER,3"),
+        ("a,1.50 b,2.25 c,4.00", "Record_count,3"),
         ("a,5 b,-5", "Total,0"),
         ("a,2,1.50 b,5,2.25 c,9,4.00", "Total,16,2.58"),
         ("a,40 b,n/a c,90", "Total,150"),
@@ -73,6 +78,8 @@ def test_a_totals_row_is_refused_and_the_advice_keeps_every_record(tmp_path, rec
         "a,12.50 b,3.10 Total,7.00 c,1.00",
         "1,a,4 2,b,9 3,Total,2 4,c,5",
         "a,1 b,2 ,3 c,4",
+        "Total,5 a,4 b,9",
+        "Van,4 Car,9 Trailer,7",
     ],
 )
 def test_ordinary_last_rows_are_data(tmp_path, rows):
@@ -101,6 +108,8 @@ def test_subtotals_do_not_hide_the_total(tmp_path):
         ("a,4 b,9 Subtotal,13 Total,13", 1, 4),
         ("N,a,4 N_Total,,4 S,b,2 S,c,5 S_Total,,7 W,d,1", None, 6),
         ("a;1.200,50 b;7,00 Zwischensumme;1.207,50 c;2,00", None, 4),
+        ("Total,13 a,4 b,9", None, 2),
+        ("N_Total,13 a,4 b,9 S_Total,2 c,2", None, 2),
         ("a,12.50 b,3.10 ,15.60 c,1.00", None, 4),
         pytest.param("a,2 " * 9000 + "Subtotal,18000 b,1 c,4 Subtotal,5 Total,18005", 1, 9002, id="far down"),
     ],
@@ -110,6 +119,13 @@ def test_subtotals_between_the_records_are_refused(tmp_path, rows, footer, line)
         read_all(reader_of(tmp_path, rows, footer=footer), grid=2)
     allowed = read_all(reader_of(tmp_path, rows, footer=footer, allow_subtotals=True))
     assert len(allowed) == len(rows.split()) - (footer or 0)
+
+
+def test_one_column_with_commas_is_offered_a_separator_that_keeps_every_row(tmp_path):
+    path = save(tmp_path, "name\nSmith, Al\nDoe, Bo\n")
+    with pytest.raises(InputError, match=re.escape("one column, set delimiter='\\t'")):
+        read_all(CsvReader(path))
+    assert read_all(CsvReader(path, delimiter="\t")) == [{"name": "Smith, Al"}, {"name": "Doe, Bo"}]
 
 
 def test_a_label_may_run_over_fixed_width_columns(tmp_path):

@@ -185,6 +185,9 @@ class Header:
                 wide = next(index for index, record in enumerate(records) if index and len(record.cells) == width)
                 if width > len(first.cells) and count * 2 > len(records) - 1 and is_below_title(records, wide):
                     doubt = f"it has {len(first.cells)} of the {width} columns, like a title"
+                    if len(first.cells) == 1:
+                        unused = "|" if delimiter == "\t" else "\t"
+                        doubt += f". If the file has just this one column, set delimiter={unused!r}"
                     self._ask_for_line(first, doubt, records[wide])
 
     def _check_names(self, header: Record, records: list[Record]) -> None:

@@ -14,23 +14,26 @@ from batch_celery.items.files.sums import Sum, amount
 from batch_celery.items.files.totals import CONVINCING_ODDS, LABEL, SAMPLE_ROWS, TableLayout
 
 _Rows = Iterator[tuple[int, list[str]]]
+_Values = dict[tuple[int, int], Decimal]
+"""The numbers of a row, by column and decimal mark."""
 
 
 def check_for_subtotals(path: str, layout: Layout, end: int, last: Sequence[Block], *, has_footer: bool) -> None:
-    """Fail if a row before the offset `end` holds the sums of the group above it. The `last` records end there."""
+    """Fail if a row before the offset `end` holds the sums of a group of rows. The `last` records end there."""
     if not isinstance(layout, TableLayout):
         return
     # Adding up a file takes time. One with subtotals shows them in its first rows or, below its last group, at its end.
+    head = list(islice(_rows(layout, end), SAMPLE_ROWS))
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
-    if any(map(_is_labelled, ending)) or any(map(_is_bare, ending[-1:])):
+    if any(map(_is_labelled, [*ending, *(cells for _, cells in head[:1])])) or any(map(_is_bare, ending[-1:])):
         rows = _rows(layout, end)
-    elif any(_is_labelled(cells) or _is_bare(cells) for _, cells in islice(_rows(layout, end), SAMPLE_ROWS)):
-        rows = islice(_rows(layout, end), SAMPLE_ROWS)
+    elif any(_is_labelled(cells) or _is_bare(cells) for _, cells in head):
+        rows = iter(head)
     else:
         return
     if line := _first_subtotal(rows, has_footer):
         raise InputError(
-            f"{path}, line {line}: the row holds the sums of the rows above it, like a subtotal. Loading it would "
+            f"{path}, line {line}: the row holds the sums of other rows, like a subtotal. Loading it would "
             "count them twice. Delete every such row. If the step filters them out, or they are data, set "
             "allow_subtotals=True."
         )
@@ -40,24 +43,33 @@ def _first_subtotal(rows: _Rows, has_footer: bool) -> int | None:
     """Without a footer, sums that no record follows are left to the check for a totals row."""
     group: dict[tuple[int, int], Sum] = defaultdict(Sum)
     found, has_names = None, True
+    heading: tuple[int, _Values] = (0, {})  # The labelled row above the group. Some reports put the sums there.
     for line, cells in rows:
         values = {(column, mark): each for column, cell in enumerate(cells) for mark, each in _amounts(cell)}
         is_labelled = _is_labelled(cells)
+        if is_labelled and _holds_sums(heading[1], group, is_labelled=True):
+            return found or heading[0]
         if is_labelled or (has_names and _is_bare(cells)):
-            # A label is good evidence, so only the sum of the row numbers 1 and 2 is put down to chance.
-            sums = [group[key] for key, value in values.items() if group[key].terms > 1 and group[key].equals(value)]
-            if any(each.total != 3 if is_labelled else each.odds() >= CONVINCING_ODDS for each in sums):
+            if _holds_sums(values, group, is_labelled=is_labelled):
                 found = found or line
             if is_labelled or found:
                 group.clear()
-                has_names = True
+                has_names, heading = True, (line, values)
                 continue
         if found and values:
             return found
         has_names &= bool(cells[0])
         for key, value in values.items():
             group[key].add(value)
+    if _holds_sums(heading[1], group, is_labelled=True):
+        return heading[0]
     return found if has_footer else None
+
+
+def _holds_sums(values: _Values, group: dict[tuple[int, int], Sum], *, is_labelled: bool) -> bool:
+    sums = [group[key] for key, value in values.items() if group[key].terms > 1 and group[key].equals(value)]
+    # A label is good evidence, so only the sum of the row numbers 1 and 2 is put down to chance.
+    return any(each.total != 3 if is_labelled else each.odds() >= CONVINCING_ODDS for each in sums)
 
 
 def _amounts(cell: str) -> Iterator[tuple[int, Decimal]]:

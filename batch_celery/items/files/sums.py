@@ -10,13 +10,19 @@ from functools import lru_cache
 from batch_celery.items import numbers
 
 _UNIT = r"(?:[^\w\s()+\u2212.,-]|[A-Z]{3}|[A-Z]{1,2}\$|kr\.?|zł|Kč)?"
-_AMOUNT = re.compile(rf"([-+\u2212(]?)\s*{_UNIT}\s*([-\u2212]?)([\d.,][\d.,'\u2019\s]*?)\s*{_UNIT}\s*([-)]?)")
+_AMOUNT = re.compile(
+    rf"([-+\u2212(]?)\s*{_UNIT}\s*([-\u2212]?)([\d.,][\d.,'\u2019\s]*?)\s*(?:{_UNIT}|[a-z]{{1,3}}|CR)\s*([-)]?|DR)"
+)
+_DURATION = re.compile(r"(\d{1,9}):([0-5]\d)")
 _MILLION = 1_000_000
 
 
 @lru_cache(4096)
 def amount(text: str) -> tuple[Decimal, Decimal] | None:
-    """The number in a cell such as "$1,250" or "(3.50)": read with a decimal point, and with a decimal comma."""
+    """The number in a cell such as "$1,250", "(3.50)" or "2 kg": with a decimal point, and with a decimal comma."""
+    if match := _DURATION.fullmatch(text.strip()):
+        minutes = Decimal(int(match[1]) * 60 + int(match[2]))
+        return minutes, minutes
     if not (match := _AMOUNT.fullmatch(text.strip())) or not (meanings := numbers.readings(match[3])):
         return None
     sign = -1 if match[1] not in ("", "+") or match[2] or match[4] else 1

@@ -27,6 +27,9 @@ _WORDS = (
 )
 _MENTION = re.compile(_WORDS, re.IGNORECASE)
 LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re.IGNORECASE)
+_COUNT_LABEL = re.compile(
+    r"\W*(?:trailer|(?:(?:number|no\.?) of )?(?:record|row|line)s?(?:[ _]?count)?|count)\W*", re.I
+)
 _DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
 SAMPLE_ROWS = 200
 CONVINCING_ODDS = 20
@@ -141,6 +144,9 @@ class _Row:
         self.is_short = len(cells) < self.width
         # A label in a fixed-width file may run over several columns.
         self.has_label = any(map(LABEL.search, [*texts.values(), "".join(texts.values())]))
+        self._has_count_label = any(map(_COUNT_LABEL.fullmatch, texts.values())) and not any(
+            _COUNT_LABEL.fullmatch(cell) for row in sample for cell in row
+        )
         self._has_mention = self.has_label or any(map(_MENTION.search, texts.values()))
         self._has_date = any(_DATE.fullmatch(texts.get(index, "")) for index in dated)
         # Further to the right, text among numbers is more often a bad value than a label.
@@ -149,7 +155,9 @@ class _Row:
         self._is_misplaced = any(index in self.numeric | dated for index in labels if not _DATE.fullmatch(texts[index]))
         self._is_bare = not texts and bool(gaps) and gaps[0] == filled[0]
         self._has_gaps = bool(gaps)
-        self.is_set_apart = self.has_label or self._is_bare or self._is_misplaced or self.is_short
+        self.is_set_apart = any(
+            [self.has_label, self._has_count_label, self._is_bare, self._is_misplaced, self.is_short]
+        )
         is_lone = sum(map(bool, cells)) == 1 < self.width and bool(cells[0])
         is_unlike = self._is_misplaced or self.is_short or self._has_gaps
         self.is_note = is_lone or (self.has_label and not self._has_date) or (self._has_mention and is_unlike)
@@ -176,9 +184,8 @@ class _Row:
             return "holds the sums of the rows above"
         if self.has_label and self._is_misplaced:
             return "has a label where the other rows have a value"
-        if self.has_label and any(
-            values[0] == above.count for index, values in self.amounts.items() if index not in self.numeric
-        ):
+        counts = [index for index, values in self.amounts.items() if values[0] == above.count]
+        if (self.has_label and set(counts) - self.numeric) or (self._has_count_label and counts and above.count > 1):
             return "holds the number of the rows above"
         # A bad row, or one that was deleted since, must not turn the totals into data.
         if (self.has_label or self._is_bare or self._is_misplaced) and not self._has_date:
