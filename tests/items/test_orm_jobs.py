@@ -193,6 +193,7 @@ def test_a_chunk_whose_rows_were_changed_meanwhile_is_processed_again(batch, db,
     execution = run(batch, process, writer, size=2, skip=Skip(Exception, limit=9))
 
     assert (execution.error, execution.counts.written) == (None, 4)
+    assert "Customer 1 was read with visits = 0, but now has 1" in str(execution.steps["bill"].attempts)
     found = query(db, sa.select(Customer.visits, Customer.counters, Customer.log).order_by(Customer.id).limit(2))
     assert found == [(3, {"n": 102}, ["theirs", 2, 4]), (3, {"n": 102}, ["theirs", 1, 3])]
     assert contents(db)["lines"] == [(1, 2), (2, 2), (3, 2), (4, 2), (4, 5)]
@@ -378,3 +379,37 @@ def test_an_object_of_another_database_is_merged_once_it_is_transient(batch, db,
     assert "make_transient" in run(batch, None, merge, lambda ctx: read(ctx)[2:], resume="count").error.message
     assert run(batch, as_new, merge, read, resume="count").error is None
     assert query(db, "SELECT status FROM orders") == [("theirs",)] * 3
+
+
+@on_sqlite
+def test_a_change_to_an_object_of_an_earlier_chunk_is_refused(batch, db):
+    seen = []
+
+    def chain(order):
+        if seen:
+            seen[-1].status = f"before {order.id}"
+        seen.append(order)
+        return order
+
+    fill(db)
+    assert "changed Order 5, which it has kept" in run(batch, chain, OrmWriter(), size=5).error.message
+
+
+@pytest.mark.parametrize("way", ["processor", "writer"])
+def test_loaded_objects_may_also_join_the_steps_session_by_add(batch, db, way):
+    def pay(order):
+        order.customer.visits += 1
+        order.status = "paid"
+        if way == "processor" and order.id % 4 < 2:
+            current_step().session.add(Payment(customer=order.customer))
+        if order.id == 5:
+            raise ValueError
+        return order
+
+    fill(db)
+    writer = OrmWriter() if way == "processor" else lambda items, ctx: ctx.session.add_all(items)
+    execution = run(batch, pay, writer, SqlReader(ORDERS, page_size=3), size=5, skip=Skip(ValueError, limit=1))
+    assert execution.error is None
+    assert query(db, "SELECT visits FROM customers ORDER BY id") == [(6,), (5,), (0,)]
+    assert query(db, "SELECT id FROM orders WHERE status <> 'paid'") == [(5,)]
+    assert query(db, "SELECT count(*) FROM payments") == [(5 if way == "processor" else 0,)]

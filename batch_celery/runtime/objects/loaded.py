@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import StepError
+from batch_celery.runtime.objects.earlier import Earlier
 from batch_celery.runtime.objects.graph import State, family, reachable, shared, states_in
 from batch_celery.runtime.objects.history import has_changes, is_sql, note_if_new
 from batch_celery.runtime.objects.mementos import Memento, revert
@@ -27,12 +28,15 @@ class LoadedObjects:
         self._sources: dict[int, list[Any]] = {}
         self._results: list[Any] = []
         self._noted: set[State] = set()
+        self._earlier = Earlier()
         self._saves = 0
         self._refusal: StepError | None = None
 
     @contextmanager
     def chunk(self) -> Iterator[None]:
         self.in_chunk = True
+        if self.are_saved:
+            self._earlier.add(each.state for each in self.mementos)
         for each in (self.mementos, self._sources, self._results, self._noted):
             each.clear()
         try:
@@ -112,12 +116,23 @@ class LoadedObjects:
             raise
         self.mementos += (each for each in mementos if each.state not in self._noted)
         self._noted.update(own, parents)
+        if changed := self._earlier.take_changed() - self._noted:
+            self._refuse_lost_change(changed.difference(reachable([*states_in(item), *states_in(result)])))
         if result is None and saves == self._saves:
             self._filter(mementos, mementos[len(own) :])
         elif result is not item:
             self._sources.setdefault(id(result), []).append(item)
             self._results.append(result)  # Keeps its id from passing to another object.
         return result
+
+    def _refuse_lost_change(self, changed: set[State]) -> None:
+        """The same change to an object of the open chunk would be saved, so the result would depend on its size."""
+        for state in filter(has_changes, changed):
+            raise StepError(
+                f"The processor changed {state.class_.__name__} {', '.join(map(str, state.identity))}, which it has "
+                "kept from an earlier chunk. The present item does not lead to it, so the change would not be saved. "
+                "Load the object with current_step().session.get() each time, then restart."
+            )
 
     def _filter(self, mementos: list[Memento], parents: list[Memento]) -> None:
         """An item that is filtered out is not saved. Whether its change to a parent should be, only the user knows."""
