@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
 from batch_celery.errors import TransactionEnded
-from batch_celery.repository import lending
+from batch_celery.repository import lending, storage_engines
 from batch_celery.repository.database import Database, as_statements
 from batch_celery.repository.drivers.effects import Lasts
 from batch_celery.repository.engines import PING_AFTER, driver_of, in_transaction
@@ -334,6 +334,8 @@ class StepTransaction:
         sa.event.listen(connection, "before_cursor_execute", before_statement)
         sa.event.listen(connection, "commit", before_commit)
         sa.event.listen(connection, "rollback", before_rollback)
+        if self.database.is_mysql:
+            storage_engines.guard(connection)
         self._guarded = True
 
     def _ended(self, deed: str) -> TransactionEnded:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Chunk, Partitioned
+from batch_celery import Chunk, Partitioned, Tasklet
 from batch_celery.errors import StepError
 from batch_celery.items import TableWriter, UnfitValue
 from tests.items.owners import execute, query, write
@@ -121,3 +121,21 @@ def test_a_load_into_an_unlogged_table_does_not_go_on_after_a_crash(db, batch, p
     else:
         assert job.run().status == "COMPLETED"
     assert query(db, "SELECT id FROM t ORDER BY id") == ([] if crashes else [(1,), (2,)])
+
+
+@on_mysql
+@pytest.mark.parametrize(
+    "statement",
+    ["INSERT INTO log VALUES (2)", "/* why */ update `log` SET n = 2", "DELETE FROM log", "REPLACE log SET n=2"],
+)
+def test_a_steps_own_sql_cannot_write_to_a_table_that_cannot_roll_back(db, batch, statement):
+    execute(db, "CREATE TABLE log (n int) ENGINE=MyISAM", "INSERT INTO log VALUES (1)")
+
+    def change(ctx):
+        ctx.connection.exec_driver_sql("CREATE TEMPORARY TABLE scratch (n int) ENGINE=MEMORY")
+        ctx.connection.exec_driver_sql("INSERT INTO scratch SELECT n FROM log")
+        ctx.connection.exec_driver_sql(statement)
+
+    assert "'log' uses the MyISAM engine" in batch.job("job", Tasklet("change", change)).run().error.message
+    assert query(db, "SELECT n FROM log") == [(1,)]
+    assert batch.job("free", Tasklet("change", change, transactional=False)).run().status == "COMPLETED"
