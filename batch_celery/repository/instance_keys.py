@@ -133,7 +133,7 @@ def _keys_with(change: Change, job_name: str, lost: frozenset[str], params: Chec
     last_id = change.connection.scalar(sa.select(sa.func.max(instances.c.id))) or 0
     query = sa.select(instances.c.id, instances.c.params_key, instances.c.params).where(
         instances.c.id.between(index.last_id + 1, last_id),
-        instances.c.job_name == job_name,
+        instances.c.job_name + "" == job_name,  # Keeps SQLite from walking all of the job's instances by their index.
         sa.or_(*(instances.c.params.contains(f"{json.dumps(name)}:", autoescape=True) for name in sorted(lost))),
         ~instances.c.params_key.startswith(NEW_PREFIX),
     )

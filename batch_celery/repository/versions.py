@@ -49,7 +49,7 @@ def of_workers(change: Change, job_name: str, own_id: str, last: sa.Row[Any] | N
 def _run_by_earlier_workers(
     connection: sa.Connection, job_name: str, definition_id: str, before: datetime
 ) -> sa.Row[Any] | None:
-    query = sa.select(executions.c.definition_id, executions.c.created_at).where(executions.c.ended_at < before)
+    query = sa.select(executions).where(executions.c.ended_at < before)
     query = query.filter_by(job_name=job_name, definition_id=definition_id, runner=None, status=Status.COMPLETED.value)
     return connection.execute(query.order_by(executions.c.id.desc()).limit(1)).first()
 
