@@ -68,6 +68,9 @@ class _Composite(Writer[Any]):
         for writer in self._opened.values():
             writer.finish()
 
+    def files_written(self) -> dict[str, str]:
+        return dict(file for writer in self._opened.values() for file in writer.files_written().items())
+
     def close(self) -> None:
         with ExitStack() as stack:
             for writer in self._opened.values():

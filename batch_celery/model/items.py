@@ -203,5 +203,9 @@ class Writer(Generic[T]):
     def finish(self) -> None:
         """Publish the output. Called after the last chunk's commit, and again if a crash follows."""
 
+    def files_written(self) -> Mapping[str, str]:
+        """Return the fingerprint of each output file, by its absolute path. Called after `finish`."""
+        return {}
+
     def close(self) -> None:
         """Release what `open` took. Called however the step ends, even when `open` raised."""

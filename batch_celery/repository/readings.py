@@ -1,4 +1,4 @@
-"""The files that the completed steps of an instance have read."""
+"""The files that the completed steps of an instance have read or written."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _BATCH = 500
 
 @dataclass(frozen=True)
 class Reading:
-    """A step or partition has read a file to its end."""
+    """A step or partition has read a file to its end, or has written it."""
 
     path: str
     fingerprint: str
@@ -27,6 +27,7 @@ class Reading:
     job_name: str
     step_name: str
     execution_id: int
+    is_output: bool
 
 
 def position_of(connection: sa.Connection, execution_id: int) -> Position:
@@ -62,17 +63,33 @@ def readings_of_members(connection: sa.Connection, pipeline_id: int) -> dict[str
     return _newest(connection, [units.c.instance_id.in_(done)])
 
 
+def later_writer(connection: sa.Connection, output: Reading) -> str | None:
+    """The run of another instance that has published a file under the same path since. This scans the units."""
+    own = connection.execute(sa.select(units.c.instance_id, units.c.ended_at).filter_by(id=output.unit_id)).one()
+    query = sa.select(units.c.job_name, units.c.execution_id, units.c.checkpoint).where(
+        units.c.instance_id != own.instance_id,
+        units.c.ended_at >= own.ended_at,
+        units.c.checkpoint.contains('"outputs":'),
+        units.c.checkpoint.contains(codec.dumps(output.path), autoescape=True),
+    )
+    for row in connection.execute(query.order_by(units.c.ended_at.desc())).all():
+        if output.path in codec.loads(row.checkpoint).get("outputs", {}):
+            return f"execution {row.execution_id} of job {row.job_name!r}"
+    return None
+
+
 def accept(change: Change, reading: Reading, fingerprint: str) -> None:
     """Let a file's new content stand for what was read, so that only a further change is refused."""
     query = sa.select(units.c.checkpoint).where(units.c.id == reading.unit_id).with_for_update()
     checkpoint = codec.loads(change.connection.execute(query).scalar_one())
-    checkpoint["files"][reading.path] = fingerprint
+    checkpoint["outputs" if reading.is_output else "files"][reading.path] = fingerprint
     change.connection.execute(units.update().filter_by(id=reading.unit_id).values(checkpoint=codec.dumps(checkpoint)))
 
 
 def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, Reading]:
     names = ("id", "job_name", "step_name", "execution_id", "checkpoint", "ended_at")
-    read_files = sa.select(*(units.c[name] for name in names)).where(units.c.checkpoint.contains('"files":'))
+    has_files = units.c.checkpoint.contains('"files":') | units.c.checkpoint.contains('"outputs":')
+    read_files = sa.select(*(units.c[name] for name in names)).where(has_files)
     children = sa.select(executions.c.instance_id).join(units, units.c.child_id == executions.c.id)
     rows: list[sa.Row[tuple[object, ...]]] = []
     for condition in conditions:
@@ -80,7 +97,8 @@ def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]])
         found = connection.scalars(children.where(condition, _COMPLETED)).all()
         conditions += [units.c.instance_id.in_(found[at : at + _BATCH]) for at in range(0, len(found), _BATCH)]
     return {
-        path: Reading(path, fingerprint, row.id, row.job_name, row.step_name, row.execution_id)
+        path: Reading(path, fingerprint, row.id, row.job_name, row.step_name, row.execution_id, kind == "outputs")
         for row in sorted(rows, key=lambda row: (row.ended_at, row.id))
-        for path, fingerprint in codec.loads(row.checkpoint).get("files", {}).items()
+        for kind in ("files", "outputs")
+        for path, fingerprint in codec.loads(row.checkpoint).get(kind, {}).items()
     }

@@ -1,4 +1,4 @@
-"""Refusing to go on from a completed step whose input file has changed since.
+"""Refusing to go on from a completed step whose input file has changed since, or whose output another run replaced.
 
 The process that asks for a restart may not see the files, so the check runs on the worker, before the next step.
 """
@@ -36,6 +36,9 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
     for reading in found.values():
         if (fingerprint := _fingerprint_if_changed(reading)) is None:
             continue
+        if reading.is_output and not accepts:
+            _check_output(repository, reading, root_id)
+            continue
         if not accepts:
             raise InputError(
                 f"{reading.path} has changed since step {reading.step_name!r} of job {reading.job_name!r} read it, in "
@@ -45,6 +48,20 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
                 "new file, undo what the job has written and launch with --new, which runs every step again."
             )
         repository.transact(partial(readings.accept, reading=reading, fingerprint=fingerprint))
+
+
+def _check_output(repository: Repository, output: Reading, root_id: int) -> None:
+    """The job's later steps may change its output, and so may a user who mends it. Another run may not."""
+    with repository.read() as connection:
+        other = readings.later_writer(connection, output)
+    if other is not None:
+        raise InputError(
+            f"{output.path} was written by step {output.step_name!r} in execution {output.execution_id}, and has since "
+            f"been replaced by {other}. The remaining steps would use that run's file. Put the earlier file back and "
+            f"restart. Or go on with the file as it is: `celery -A APP batch restart {root_id} "
+            "--accept-changed-files`, or restart(accept_changed_files=True). To keep the output of every run, put a "
+            "parameter into the path."
+        )
 
 
 def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit) -> set[str]:

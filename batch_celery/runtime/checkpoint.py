@@ -43,6 +43,8 @@ class Checkpoint:
     """How often the open chunk has been dropped because others changed its rows; see `runtime.objects`."""
     files: dict[str, str] = field(default_factory=dict)
     """The fingerprints of the files that the step has read to their end, by path."""
+    outputs: dict[str, str] = field(default_factory=dict)
+    """The same for the files that it has published."""
     submitted: dict[str, int] = field(default_factory=dict)
     """How many children each claim has submitted from a step with `database=`; see `pipelines.submitting`."""
 

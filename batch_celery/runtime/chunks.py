@@ -67,6 +67,7 @@ class ChunkLoop:
             run.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
+            run.checkpoint.outputs = dict(self.writer.files_written())
         exit_code = self.step.skip.exit_code if self.step.skip and run.checkpoint.has_skipped else None
         return End(Outcome(Status.COMPLETED, combine(Status.COMPLETED, exit_code or Status.COMPLETED)))
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from batch_celery import Chunk, Flow, Partitioned
+from batch_celery import Chunk, Flow, Partitioned, Tasklet
 from batch_celery.items import CsvReader, CsvWriter
 from tests.conftest import open_batch
 
@@ -121,3 +121,34 @@ def test_the_numbered_files_of_the_first_release_are_removed(sqlite_batch):
     sqlite_batch.job("b", export("B", 2)).run()
 
     assert files() == {"o-part1.csv": "B", "o-part2.csv": "B"}
+
+
+@pytest.mark.parametrize("parts", [None, 2, "xy"])
+def test_a_restart_does_not_hand_another_run_s_files_to_a_later_step(batch, parts):
+    sent, faults = [], [broken]
+
+    def send(ctx):
+        while faults:
+            faults.pop()()
+        sent.append(set(files().values()))
+
+    job = batch.job("a", Flow(export("A", parts), Tasklet("send", send)))
+    assert job.run().status == "FAILED"
+    assert batch.job("b", export("B", parts)).run().status == "COMPLETED"
+
+    refused = job.run()
+
+    assert "replaced by execution 2 of job 'b'" in refused.error.message
+    assert sent == []
+    assert (refused.restart(here=True, accept_changed_files=True).status, sent) == ("COMPLETED", [{"B"}])
+
+
+def test_a_job_may_change_its_own_output_before_a_restart(sqlite_batch):
+    def sign(ctx):
+        if "signed" not in (text := Path("out/o.csv").read_text()):
+            Path("out/o.csv").write_text(f"{text}signed")
+            broken()
+
+    assert sqlite_batch.job("b", export("B", None)).run().status == "COMPLETED"
+    job = sqlite_batch.job("a", Flow(export("A", None), Tasklet("sign", sign)))
+    assert [job.run().status, job.run().status] == ["FAILED", "COMPLETED"]

@@ -19,6 +19,7 @@ from batch_celery.items.files.output_path import OutputPath
 from batch_celery.items.files.partition_files import partition_path
 from batch_celery.items.files.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
+from batch_celery.model import fingerprints
 from batch_celery.model.formulas import is_formula
 from batch_celery.model.items import Late, Writer, resolve
 
@@ -53,6 +54,10 @@ class _FileWriter(Writer[Any]):
     def finish(self) -> None:
         self._output.take()
         self._file.publish()
+
+    def files_written(self) -> dict[str, str]:
+        fingerprint = fingerprints.of_path(path := str(self._file.path))
+        return {path: fingerprint} if fingerprint else {}
 
     def close(self) -> None:
         if hasattr(self, "_file"):
