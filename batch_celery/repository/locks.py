@@ -31,11 +31,11 @@ _MARIADB_TABLES = sa.text("""
 _MOST_HOLDERS = 3
 
 
-def awaited_by(database: Database, node_id: str) -> str | None:
-    """The lock that one of a node's connections waits for, in words. None if there is none, or the server won't say."""
+def awaited_by(database: Database, node_id: str, pid: int | None = None) -> str | None:
+    """The lock that a node or one of its processes waits for, in words. None also if the server will not say."""
     if database.is_sqlite:
         return None
-    values = {"tag": f"batch_celery:{engines.process_of(node_id)}:"}
+    values = {"tag": engines.tag(node_id, pid)}
     with database.connect() as connection:
         if database.is_mysql and connection.execute(_MARIADB_TABLES, values).first():
             return "a database lock"

@@ -24,7 +24,7 @@ _UNFIT = {
 }
 
 _SAME = ("instance_id", "execution_id", "job_name", "step_name", "kind", "queue", "phase", "handler", "node_id")
-_GROUP = [units.c[name] for name in (*_SAME, "node_name", "parent_id")]
+_GROUP = [units.c[name] for name in (*_SAME, "node_name", "pid", "parent_id")]
 # A commit sets `offer_at`. Units that have yet to commit have only been claimed.
 _MOVED_AT = sa.case((units.c.offer_at > units.c.claimed_at, units.c.offer_at), else_=units.c.claimed_at)
 _OPEN = (
@@ -82,17 +82,23 @@ class Obstacles:
         quiet = (row.now - row.moved_at).total_seconds()
         if quiet < self.settings.heartbeat_interval:
             return
-        text = f"Step {row.step_name!r} is running on {row.node_name}, and has not committed for {quiet:.0f} s."
-        if lock := self._lock_of(row.node_id):
-            # The server knows a connection's worker, but not its step.
-            yield f"{text} That worker is waiting for {lock}."
+        running = f"Step {row.step_name!r} is running on {row.node_name}"
+        # Asking about the node first saves a question for each of its slots.
+        if self._lock_of(row.node_id) and (lock := locks.awaited_by(self.repository.main, row.node_id, row.pid)):
+            yield f"{running}, and its process is waiting for {lock}."
         elif quiet >= min(self.settings.remove_after, _LONGEST_SILENCE):
-            yield text + " It holds SQLite's write lock, or is waiting for it." * self._is_write_locked
+            # One sentence for all of the step's partitions on this node.
+            oldest = min(other.moved_at for other in self._running(row) if other.node_id == row.node_id)
+            text = f"{running}, and has not committed for {(row.now - oldest).total_seconds():.0f} s."
+            yield text + " It may be waiting for SQLite's write lock, which is taken." * self._is_write_locked
+
+    def _running(self, row: Any) -> list[Any]:
+        step = (RUNNING, row.execution_id, row.step_name)
+        return [other for other in self.rows if (other.phase, other.execution_id, other.step_name) == step]
 
     def _not_taken(self, row: Any) -> Iterator[str]:
         # While some partitions run, it is no news that the others wait for them.
-        step = (row.execution_id, row.step_name)
-        if any(other.phase == RUNNING and (other.execution_id, other.step_name) == step for other in self.rows):
+        if self._running(row):
             return
         waited = (row.now - self._ready_since(row)).total_seconds()
         if waited < self.settings.heartbeat_interval:

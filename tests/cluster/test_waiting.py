@@ -48,7 +48,10 @@ def test_a_long_step_that_keeps_committing_and_the_partitions_behind_it_wait_for
 @pytest.mark.parametrize("database", ["postgresql", "pgbouncer", "mysql"])
 def test_the_holder_of_a_lock_is_named(make_cluster, database):
     cluster = make_cluster(database)
-    cluster.start()
+    cluster.start(concurrency=2)
+    trap = cluster.trap("before a")
+    neighbour = cluster.launch("note", run="2")
+    trap.wait()
     with cluster.db.begin() as holder:
         holder.execute(tally.update().values(total=0))
         session = holder.scalar(sa.text(SESSION[holder.dialect.name]))
@@ -56,6 +59,7 @@ def test_the_holder_of_a_lock_is_named(make_cluster, database):
         execution = cluster.launch("load", tally=True)
 
         says(execution, "Step 'load'", f"a database lock that is held by session {session} (user ")
+        assert not any("lock" in each for each in neighbour.waiting_for)
     cluster.completes(execution)
 
 

@@ -100,5 +100,20 @@ except SystemExit as error:
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\nTrue\n"
 
 
+def test_a_task_that_is_yet_to_be_made_tells_its_name_and_stays_unbound():
+    script = """
+from celery import Celery, shared_task
+from batch_celery.dispatch.internals import name_of_unbound
+app = Celery("contract")
+def one(): pass
+tasks = [app.task(one), app.task(name="two")(one), shared_task(one), shared_task(name="three")(one)]
+names = [name_of_unbound(task) for task in tasks]
+print(app.finalized, app.configured, len(app._tasks), names == [task.name for task in tasks])
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+    assert result.stdout == "False False 0 True\n", result.stderr
+
+
 def test_the_transport_is_found_by_its_scheme():
     assert kombu.transport.get_transport_cls("batch").driver_type == "batch"
