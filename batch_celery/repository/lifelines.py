@@ -86,7 +86,7 @@ class Session:
         self.possible = database.is_postgresql
         self.pid: int | None = None
         self._raw: Any = None
-        self._heard_at = 0.0
+        self._opened_at = self._heard_at = 0.0
         self._asked_at: float | None = None
 
     def open(self) -> bool:
@@ -105,7 +105,8 @@ class Session:
                 self._raw, self._keeper = raw, pooled
                 for channel in self.channels:
                     raw.execute(f"LISTEN {channel}")
-                self.pid, self._heard_at, self._asked_at = raw.info.backend_pid, time.monotonic(), None
+                self._opened_at = self._heard_at = time.monotonic()
+                self.pid, self._asked_at = raw.info.backend_pid, None
             if self.pid is None:
                 self.close()
         return self._raw is not None
@@ -141,7 +142,9 @@ class Session:
     def _check(self) -> None:
         """A silent session looks like one that has no news, so it is sent an empty query. Nothing waits for that."""
         moment, bounds = time.monotonic(), self._raw.server.bounds
-        if self._asked_at is None and moment - self._heard_at >= bounds.answer_within:
+        if self._raw.server.read_only_at > self._opened_at:
+            self.close()
+        elif self._asked_at is None and moment - self._heard_at >= bounds.answer_within:
             self._asked_at = moment
             try:
                 self._raw.pgconn.send_query(b"")

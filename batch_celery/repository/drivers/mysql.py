@@ -169,17 +169,18 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
         return bool(self.send(f"{_SESSIONS} id = %s AND host = %s AND {busy}", other.session))
 
     def end_session(self, session: Any) -> None:
-        self._kill(self.send(f"{_SESSIONS} id = %s AND host = %s AND id <> CONNECTION_ID()", session))
+        found = self.send(f"{_SESSIONS} id = %s AND host = %s AND id <> CONNECTION_ID()", session)
+        self._kill(found, ER.KILL_DENIED_ERROR)
 
     def end_tagged(self, tag: str) -> None:
         self._kill(self.send(f"{_SESSIONS} IS_USED_LOCK(CONCAT(%s, id)) = id AND id <> CONNECTION_ID()", [tag]))
 
-    def _kill(self, sessions: tuple[tuple[Any, ...], ...]) -> None:
+    def _kill(self, sessions: tuple[tuple[Any, ...], ...], *harmless: int) -> None:
         for (session,) in sessions:
             try:
                 self.send(f"KILL {int(session)}")
             except pymysql.Error as error:
-                if error.args[0] != ER.NO_SUCH_THREAD:
+                if error.args[0] not in (ER.NO_SUCH_THREAD, *harmless):
                     raise
 
     def _settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What connections to a server have in common: they can go silent, and leave a session behind when they do."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -87,6 +88,8 @@ class Server:
         self.name, self.bounds, self.driver = name, bounds, driver
         self.arguments: dict[str, Any] = {}
         self.routines = Routines()
+        self.read_only_at = -math.inf
+        """When a connection was last found to be read-only. Older ones may lead to a demoted primary."""
         self._orphans: dict[Any, int] = {}
         """With the process that lost each. A forked child leaves its parent's alone."""
 
@@ -96,7 +99,7 @@ class Server:
     @contextmanager
     def errand(self) -> Iterator[RemoteDriver]:
         """A new connection for one question. Those in the pool may have gone silent too."""
-        with time_limit(self.bounds.answer_within), closing(self.connect()) as connection:
+        with closing(self.connect()) as connection, time_limit(self.bounds.answer_within):
             yield connection
 
     def disown(self, session: Any) -> None:

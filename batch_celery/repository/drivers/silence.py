@@ -70,8 +70,7 @@ class Silence:
         return self._verdict
 
     def _judge(self) -> str | None:
-        with time_limit(self._bounds.answer_within):
-            earlier, self._answer = self._answer, self._ask()
+        earlier, self._answer = self._answer, self._ask()
         self._asked = time.monotonic()
         silent = f"the connection was silent for {self._asked - self._began:.0f} s"
         if self._answer is Answer.WORKING:
