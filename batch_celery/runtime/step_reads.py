@@ -1,10 +1,11 @@
 """The repository as `ctx` reads it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import sqlalchemy as sa
 
+from batch_celery.repository.lending import own_sql, view_of
 from batch_celery.repository.store import Repository
 from batch_celery.runtime.transaction import StepTransaction
 
@@ -18,7 +19,13 @@ class StepReads(Repository):
 
     def read(self) -> AbstractContextManager[sa.Connection]:
         transaction = self._transaction()
-        return transaction.borrowed() if transaction.can_lend(self.main) else super().read()
+        return _borrowed(transaction) if transaction.can_lend(self.main) else super().read()
 
     def read_live(self) -> AbstractContextManager[sa.Connection]:
         return self.read() if self.live is self.main else super().read_live()
+
+
+@contextmanager
+def _borrowed(transaction: StepTransaction) -> Iterator[sa.Connection]:
+    with view_of(transaction.database, transaction.live(), transaction.step) as connection, own_sql(connection):
+        yield connection

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -94,23 +94,22 @@ class StepTransaction:
             with self.database.connect(lent=True) as connection:
                 yield connection
         else:
-            with lending.view_of(self.database, self._live(), self.step) as connection:
+            with lending.view_of(self.database, self.live(), self.step) as connection:
                 yield connection
-            self._used_at = time.monotonic()
 
     def can_lend(self, database: Database) -> bool:
-        """Whether `borrowed` would give a connection to `database` that is as good as one from its pool."""
+        """Whether `live` would give a connection to `database` that is as good as one from its pool."""
         if self._connection is None or self._connection.closed or self._connection.invalidated:
             return False
         is_ours = database is self.database and self._driver.thread == threading.get_ident()
         return is_ours and not self._driver.altered and self._driver.is_free()
 
-    @contextmanager
-    def borrowed(self) -> Iterator[sa.Connection]:
-        """The step's connection, for a query of ours between the step's own."""
-        with lending.view_of(self.database, self._live(), self.step) as connection, lending.own_sql(connection):
-            yield connection
-        self._used_at = time.monotonic()
+    def repeat_settings(self, statements: list[list[Any]]) -> None:
+        """Make the settings that an earlier owner made in its session."""
+        connection = self.live()
+        with as_statements(connection), closing(self._driver.cursor()) as cursor:
+            for statement, parameters in statements:
+                cursor.execute(statement, parameters)
 
     def attempt(self) -> None:
         """From here until `no_attempts`, each `keep` or `undo` ends one attempt and starts the next."""
@@ -230,10 +229,11 @@ class StepTransaction:
             self._reconnect(self._connection)
         return self._connection
 
-    def _live(self) -> sa.Connection:
+    def live(self) -> sa.Connection:
         """The connection, replaced if it has died while it was idle."""
         connection = self._connect()
-        if not (self.is_open or self.database.is_sqlite) and time.monotonic() - self._used_at > PING_AFTER:
+        idle_for, self._used_at = time.monotonic() - self._used_at, time.monotonic()
+        if idle_for > PING_AFTER and not (self.is_open or self.database.is_sqlite):
             with suppress(DBAPIError), as_statements(connection):
                 self._driver.send("SELECT 1")
         return self._connect()

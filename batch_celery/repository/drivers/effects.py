@@ -20,6 +20,8 @@ class Effect(NamedTuple):
     """The words that stand before a bracket. Some may name stored routines, which can do anything."""
     read_only: bool = False
     """It asks for a read-only transaction or session."""
+    is_setting: bool = False
+    """It only changes settings of the session, so running it again in another one does no harm."""
 
 
 _TEXT = {
@@ -41,6 +43,10 @@ _CHANGES_SESSION = re.compile(
     r"(?:set_config|pg_(?:try_)?advisory_lock(?:_shared)?|get_lock|setseed|dblink_connect)\"? ?\(|"
     r"@[\w$.`]* ?:=|into ?@|/\*m?!|update (?:pg_catalog\.)?pg_settings"
 )
+_IS_SETTING = re.compile(
+    r" ?(?:set (?!local|transaction|constraints|statement|password|default|global|@@global)|use |reset |attach |"
+    r"pragma \w+ ?=|select (?:pg_catalog\.)?set_config ?\(|$)"
+)
 _CALL = re.compile(r"(?<![\w$])([\w$]++)[\"`]? ?\(")
 _READ_ONLY = re.compile(r"read[ _]only", re.I)
 _LONG = 10_000
@@ -53,7 +59,8 @@ def effect_of(statement: str, *, mysql: bool) -> Effect:
 def _effect_of(statement: str, mysql: bool) -> Effect:
     code = " ".join(_TEXT[mysql].sub(r" \1", statement).lower().split()).replace(". ", ".")
     lasts, calls = Lasts.NOTHING, set[str]()
-    for part in code.split(";"):
+    parts = code.split(";")
+    for part in parts:
         if _CHANGES_SESSION.search(part):
             lasts = Lasts.SESSION
         elif _IS_QUERY.match(part):
@@ -62,7 +69,8 @@ def _effect_of(statement: str, mysql: bool) -> Effect:
             lasts = max(lasts, Lasts.TRANSACTION)
         elif not _IS_OTHER.match(part):
             lasts = Lasts.SESSION
-    return Effect(lasts, frozenset(calls), bool(lasts and _READ_ONLY.search(statement)))
+    is_setting = lasts is Lasts.SESSION and all(map(_IS_SETTING.match, parts))
+    return Effect(lasts, frozenset(calls), bool(lasts and _READ_ONLY.search(statement)), is_setting)
 
 
 _of_short = lru_cache(maxsize=512)(_effect_of)

@@ -38,7 +38,7 @@ def _noting(base: Any) -> type:
     class Noting(base):  # type: ignore[misc]
         def execute(self, query: Any, args: Any = None) -> Any:
             if isinstance(query, str):  # `executemany` passes the rows of an INSERT on as bytes.
-                self.connection.note(query)
+                self.connection.note(query, args)
             return super().execute(query, args)
 
         def executemany(self, query: str, args: Any) -> Any:

@@ -39,7 +39,7 @@ class Cursor(psycopg.Cursor[Any]):
     connection: "Connection"
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        self.connection.run(query, partial(super().execute, query, params, **options))
+        self.connection.run(query, partial(super().execute, query, params, **options), params)
         return self
 
     def executemany(self, query: Any, params_seq: Any, **options: Any) -> None:
@@ -83,9 +83,9 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         """Run a statement of the driver's own."""
         return psycopg.Cursor(self).execute(statement, params, prepare=False)
 
-    def run(self, query: Any, execute: Callable[[], object]) -> None:
+    def run(self, query: Any, execute: Callable[[], object], params: Any = None) -> None:
         if self.lent:
-            self.note(self._text_of(query))
+            self.note(self._text_of(query), params)
             if self._pooled and self.altered is Lasts.SESSION:
                 self.pin.take()
         if self.pin.is_taken:

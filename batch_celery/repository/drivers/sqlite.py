@@ -21,7 +21,7 @@ class _Noting(Resumable, sqlite3.Cursor):
     connection: "Connection"
 
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
-        self.connection.note(sql)
+        self.connection.note(sql, parameters)
         super().execute(sql, parameters)
         if self.description:
             self.connection.reads.add(self)
