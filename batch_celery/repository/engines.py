@@ -140,7 +140,8 @@ def _drop_if_unusable(context: sa.engine.ExceptionContext) -> None:
         context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
     # After a switchover only new connections reach the new primary.
     elif is_read_only(error) and connection is not None and not connection.invalidated:
-        if not (driver := driver_of(connection)).asked_read_only:
+        driver = driver_of(connection)
+        if not driver.asked_read_only:
             context.is_disconnect, driver.server.read_only_at = True, time.monotonic()
 
 
