@@ -15,6 +15,8 @@ class Checkpoint:
     """Commits so far, over all executions of this work."""
     announced: int = 0
     """The unit for which `before_step` has been called."""
+    settings: list[list[Any]] = field(default_factory=list)
+    """The statements with which `before_step` changed the session's settings. A later owner runs them again."""
     calls: int = 0
 
     reader: Any = None

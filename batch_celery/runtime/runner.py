@@ -28,6 +28,7 @@ from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.repository import advance, claims, engines, recovery, reports
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.database import patience
+from batch_celery.repository.drivers.base import recording_settings
 from batch_celery.repository.faults import is_contention, is_disconnect
 from batch_celery.repository.launching import NEW_PREFIX
 from batch_celery.repository.offers import Reach
@@ -202,6 +203,8 @@ def _find_step(run: Run) -> Step:
 
 def _dispatch(run: Run) -> Conclusion:
     unit, step = run.unit, run.step
+    if run.checkpoint.announced == unit.id and run.checkpoint.settings:
+        run.transaction.repeat_settings(run.checkpoint.settings)
     if unit.stage in (CLOSE, SETTLE):
         assert unit.verdict is not None
         aggregates = unit.stage == CLOSE and isinstance(step, Partitioned)
@@ -210,8 +213,9 @@ def _dispatch(run: Run) -> Conclusion:
         return steps.run_job_listeners(run)
     if run.checkpoint.announced != unit.id and (hooks := run.hooks("before_step")):
         run.checkpoint.announced = unit.id
-        for hook in hooks:
-            hook(run.ctx)
+        with recording_settings() as run.checkpoint.settings:
+            for hook in hooks:
+                hook(run.ctx)
     match step:
         case Tasklet():
             return steps.run_tasklet(run, step)

@@ -1,11 +1,13 @@
 """What a step does to its connection works for that step, and reaches no other step and none of our SQL."""
 
+import itertools
+import threading
 import uuid
 
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import REPEAT, Chunk, Status, Tasklet
+from batch_celery import REPEAT, Chunk, Partitioned, RepositoryUnavailable, Status, Tasklet
 from batch_celery.items import SqlReader, TableWriter
 from tests.conftest import open_batch
 from tests.support.servers import PgBouncer
@@ -205,6 +207,30 @@ def test_a_step_that_fails_leaves_nothing_to_the_poolers_other_clients(postgres,
             assert {Place(batch, url).sql("SHOW search_path")[0] for _ in range(4)} == {'"$user", public'}
 
 
+def test_the_settings_of_before_step_hold_for_a_later_owner(place):
+    setting, query = {
+        "sqlite": ("PRAGMA cache_size = 1234", "PRAGMA cache_size"),
+        "mysql": ("SET @tenant = :tenant", "SELECT @tenant"),
+        "postgresql": ("SELECT set_config('app.tenant', :tenant, false)", "SHOW app.tenant"),
+    }[place.db.name]
+    place.sql("CREATE TABLE starts (n INTEGER)")
+
+    class Entering:
+        def before_step(self, ctx):
+            ctx.connection.execute(sa.text(setting), {"tenant": "1234"})
+            through_connection(ctx, "INSERT INTO starts VALUES (1)")
+
+    def work(ctx):
+        if ctx.attempt == 1 and ctx.state:
+            raise RepositoryUnavailable("The connection was lost.")
+        ctx.state[str(ctx.attempt)] = str(through_connection(ctx, query))
+        return REPEAT if ctx.attempt == 1 else None
+
+    state = place.completes(Tasklet("work", work, transferable=True, listeners=[Entering()]))
+
+    assert (state, place.sql("SELECT n FROM starts")) == ({"1": "1234", "2": "1234"}, [1])
+
+
 def test_a_translated_schema_does_not_reach_the_checkpoint(place):
     def work(ctx):
         ctx.connection.execution_options(schema_translate_map={None: "acme"})
@@ -278,3 +304,29 @@ def test_a_read_with_an_isolation_level_keeps_its_snapshot_across_commits(place)
     state = place.completes(Chunk("copy", reader=rows, resume="count", writer=TableWriter("numbers"), size=7))
 
     assert (state, place.sql("SELECT count(*) FROM numbers")) == ({"count": 30}, [60])
+
+
+@only("postgresql", "mysql")
+def test_a_step_needs_one_connection(place):
+    place.sql("CREATE TABLE source (n INTEGER PRIMARY KEY)", "CREATE TABLE copies (n INTEGER)")
+    place.sql("INSERT INTO source VALUES (1), (2), (3), (4), (5), (6)")
+    source = sa.Table("source", sa.MetaData(), autoload_with=place.db)
+    thread, changes = threading.get_ident(), []
+
+    def count(change):
+        return lambda *_: threading.get_ident() == thread and changes.append(change)
+
+    class Asking:
+        def after_chunk(self, ctx):
+            ctx.check_owner()
+            assert (ctx.stopping, dict(ctx.job_state), ctx.nodes, "other" in ctx.steps) == (False, {}, [], False)
+
+    sa.event.listen(place.batch.repository.main.engine, "checkout", count(1))
+    sa.event.listen(place.batch.repository.main.engine, "checkin", count(-1))
+    sa.event.listen(place.batch.repository.main.engine, "detach", count(-1))  # The session that shows job.run is alive.
+    reader = SqlReader(sa.select(source), page_size=1)
+    copy = Chunk("copy", reader=reader, writer=TableWriter("copies"), size=1, listeners=[Asking()])
+    place.completes(Partitioned(copy, grid_size=3))
+
+    assert max(itertools.accumulate(changes)) == 1
+    assert place.sql("SELECT n FROM copies ORDER BY n") == [1, 2, 3, 4, 5, 6]
