@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
@@ -42,16 +43,18 @@ def with_default(request):
     return apply
 
 
+def someone_waits(url):
+    query = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    return int(sql(url, STATUS.format("INNODB_ROW_LOCK_CURRENT_WAITS") if is_mysql(url) else query)[0])
+
+
 def hold_lock(url, query, held, seconds):
     """Keep the rows that `query` changes locked until someone has been waiting for them for `seconds`."""
-    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
-    if is_mysql(url):
-        waiting = STATUS.format("INNODB_ROW_LOCK_CURRENT_WAITS")
     with engine_of(url).connect() as connection:
         connection.exec_driver_sql("BEGIN" if is_mysql(url) else "BEGIN ISOLATION LEVEL READ COMMITTED")
         connection.exec_driver_sql(query)
         held.set()
-        wait_until(lambda: int(sql(url, waiting)[0]), what="a statement to wait for the lock")
+        wait_until(lambda: someone_waits(url), what="a statement to wait for the lock")
         time.sleep(seconds)
         connection.exec_driver_sql("COMMIT")
 
@@ -142,32 +145,39 @@ def test_a_step_waits_for_its_own_database_to_be_writable_again(sqlite_batch, my
     assert sql(mysql_url, "SELECT n FROM numbers ORDER BY n") == [0, 1, 2]
 
 
-@pytest.mark.parametrize("server_url", ["postgresql", "mysql"], indirect=True)
-@pytest.mark.parametrize("transferable", [True, False])
-def test_a_deadlocks_victim_is_not_reported_as_lost(server_url, transferable):
-    sql(server_url, "CREATE TABLE t (id INTEGER PRIMARY KEY, n INTEGER)")
-    sql(server_url, "INSERT INTO t VALUES " + ", ".join(f"({n}, 0)" for n in range(50)))
-    holding = threading.Event()
+class Rival:
+    """A transaction that deadlocks with a step which changes row 0 and then row 1, and that wins."""
 
-    def rival():
+    def __init__(self, url, pool):
+        self.url, self.pool, self.holding = url, pool, threading.Event()
+        sql(url, "CREATE TABLE t (id INTEGER PRIMARY KEY, n INTEGER)")
+        sql(url, "INSERT INTO t VALUES " + ", ".join(f"({n}, 0)" for n in range(50)))
+
+    def add_one(self, row):
+        current_step().connection.exec_driver_sql(f"UPDATE t SET n = n + 1 WHERE id = {row}")
+        if not self.holding.is_set():
+            self.pool.submit(self._add_ten)
+            self.holding.wait()
+            wait_until(lambda: someone_waits(self.url), what="the rival to wait for row 0")
+        return row
+
+    def _add_ten(self):
         # MariaDB picks the transaction that has changed less, and PostgreSQL the one that looks first.
-        with engine_of(server_url).connect() as connection:
-            connection.exec_driver_sql("BEGIN" if is_mysql(server_url) else "BEGIN; SET deadlock_timeout = '1h'")
+        with engine_of(self.url).connect() as connection:
+            connection.exec_driver_sql("BEGIN" if is_mysql(self.url) else "BEGIN; SET deadlock_timeout = '1h'")
             connection.exec_driver_sql("UPDATE t SET n = n + 10 WHERE id > 0")
-            holding.set()
+            self.holding.set()
             connection.exec_driver_sql("UPDATE t SET n = n + 10 WHERE id = 0")
             connection.exec_driver_sql("COMMIT")
 
-    def process(item):
-        current_step().connection.exec_driver_sql(f"UPDATE t SET n = n + 1 WHERE id = {item}")
-        if not holding.is_set():
-            pool.submit(rival)
-            holding.wait()
-        return item
 
+@pytest.mark.parametrize("server_url", ["postgresql", "mysql"], indirect=True)
+@pytest.mark.parametrize("transferable", [True, False])
+def test_a_deadlocks_victim_is_not_reported_as_lost(server_url, transferable):
     options = {"resume": "count", "size": 2, "skip": Skip(KeyError, limit=1), "transferable": transferable}
-    step = Chunk("work", reader=lambda ctx: [0, 1], processor=process, writer=lambda items, ctx: None, **options)
     with open_batch(server_url) as batch, ThreadPoolExecutor() as pool:
+        add_one = Rival(server_url, pool).add_one
+        step = Chunk("work", reader=lambda ctx: [0, 1], processor=add_one, writer=lambda items, ctx: None, **options)
         execution = batch.job("job", step).run()
 
         if transferable:
@@ -176,3 +186,17 @@ def test_a_deadlocks_victim_is_not_reported_as_lost(server_url, transferable):
         else:
             assert execution.error.type == "OperationalError" and "deadlock" in execution.error.message.lower()
     assert sql(server_url, "SELECT n FROM t WHERE id < 2") == [10 + transferable] * 2
+
+
+@pytest.mark.parametrize("server_url", ["postgresql", "mysql"], indirect=True)
+@pytest.mark.parametrize("rows", [[0, 1], [0, 1, 1]])
+def test_a_step_that_swallows_a_deadlock_commits_nothing(server_url, rows):
+    def work(ctx):
+        for row in rows:
+            with suppress(sa.exc.DBAPIError):
+                rival.add_one(row)
+
+    with open_batch(server_url) as batch, ThreadPoolExecutor() as pool:
+        rival = Rival(server_url, pool)
+        assert batch.job("job", Tasklet("work", work)).run().status is Status.FAILED
+    assert sql(server_url, "SELECT n FROM t WHERE id < 2") == [10, 10]

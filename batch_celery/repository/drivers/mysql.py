@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import socket
 import time
 import weakref
@@ -30,6 +31,7 @@ _VARIABLES = (
 )
 # @@timestamp is the time of day unless it was set, and setting it to 0 makes it that again.
 _TIMESTAMP = "IF(ABS(@@timestamp - UNIX_TIMESTAMP(SYSDATE(6))) > 5, @@timestamp, 0)"
+_ENDS_TRANSACTION = re.compile(r"\s*(?:ROLLBACK[\s;]*$|START|BEGIN)", re.I)
 _SESSIONS = "SELECT id FROM information_schema.processlist WHERE "
 
 
@@ -39,7 +41,11 @@ def _noting(base: Any) -> type:
         def execute(self, query: Any, args: Any = None) -> Any:
             if isinstance(query, str):  # `executemany` passes the rows of an INSERT on as bytes.
                 self.connection.note(query, args)
-            return super().execute(query, args)
+            try:
+                return super().execute(query, args)
+            except pymysql.OperationalError as error:
+                self.connection.note_failure(error)
+                raise
 
         def executemany(self, query: str, args: Any) -> Any:
             self.connection.note(query)
@@ -62,6 +68,8 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
     _time_limit = ""
     """The variable that limits a statement's time."""
     _users_limit: Any = 0
+    _aborted_by: tuple[Any, ...] | None = None
+    """The error with which the server rolled back the transaction that its user still believes in."""
 
     def __init__(self, **arguments: Any) -> None:
         self.streams = OpenCursors()
@@ -105,6 +113,27 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
     def cursor(self, cursor: Any = None) -> Any:
         return _noting(_Streaming if cursor is pymysql.cursors.SSCursor else cursor or self.cursorclass)(self)
 
+    def note(self, statement: str, parameters: Any = None) -> None:
+        if self._aborted_by and not _ENDS_TRANSACTION.match(statement):
+            raise pymysql.OperationalError(*self._aborted_by)
+        self._aborted_by = None
+        super().note(statement, parameters)
+
+    def note_failure(self, error: Exception) -> None:
+        """After a deadlock, statements fail until the rollback, as on PostgreSQL. Each would commit by itself."""
+        if error.args[0] in (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT) and self.has_transaction():
+            self.send("DO 0")  # An error does not say whether a transaction is still open.
+            self._aborted_by = None if self.has_transaction() else error.args
+
+    def commit(self) -> None:
+        if self._aborted_by:
+            raise pymysql.OperationalError(*self._aborted_by)
+        super().commit()
+
+    def rollback(self) -> None:
+        self._aborted_by = None
+        super().rollback()
+
     def select_db(self, db: Any) -> None:
         self.note("USE")
         super().select_db(db)
@@ -124,7 +153,7 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
         return "START TRANSACTION"  # Under sql_mode ORACLE, BEGIN opens a block.
 
     def has_transaction(self) -> bool:
-        return bool(self.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+        return bool(self._aborted_by or self.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
 
     def is_free(self) -> bool:
         return not self.streams
