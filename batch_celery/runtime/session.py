@@ -11,9 +11,8 @@ from sqlalchemy.orm.attributes import flag_modified
 
 from batch_celery.runtime.objects.checks import Checks
 from batch_celery.runtime.objects.graph import State, state_of
-from batch_celery.runtime.objects.history import has_changes, note_as_read
+from batch_celery.runtime.objects.history import has_changes, is_from_reader, note_as_read
 from batch_celery.runtime.objects.loaded import LoadedObjects
-from batch_celery.runtime.objects.reading import is_from_reader
 from batch_celery.runtime.objects.saving import Attached
 
 T = TypeVar("T")

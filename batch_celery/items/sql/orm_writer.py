@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import StepError
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.orm_tables import OrmTables
 from batch_celery.model.items import Writer
-from batch_celery.runtime.objects.graph import State, state_of, states_in
+from batch_celery.runtime.objects.graph import State, is_container, state_of, states_in
 from batch_celery.runtime.objects.history import has_changes
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class OrmWriter(Writer[Any]):
     """Inserts new ORM objects and saves the changes made to loaded ones, with the ORM's cascades and events.
 
-    An item is an object, or a dict, list or tuple of them. With `merge`, a new object whose primary key is there
+    An item is an object, or dicts, lists and tuples of them. With `merge`, a new object whose primary key is there
     already updates that row.
     """
 
@@ -68,6 +68,8 @@ class OrmWriter(Writer[Any]):
 
 
 def _states(item: Any) -> list[State]:
-    if (state_of(item) is not None or isinstance(item, Mapping | Sequence)) and (states := states_in(item)):
+    if (state_of(item) is not None or is_container(item)) and (states := states_in(item)):
         return states
+    if isinstance(item, list | tuple | set) and not item:
+        return []
     raise StepError(f"OrmWriter takes mapped objects, not a {type(item).__name__}. TableWriter takes plain rows.")

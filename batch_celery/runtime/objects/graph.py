@@ -6,30 +6,41 @@ from typing import Any, TypeAlias
 State: TypeAlias = Any
 """SQLAlchemy's `InstanceState` of a mapped object."""
 
+_SCALARS = frozenset((str, int, float, bool, type(None)))
+_PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset)
+
 
 def state_of(value: Any) -> State | None:
     return getattr(value, "__dict__", {}).get("_sa_instance_state")
 
 
 def states_in(item: Any) -> list[State]:
-    """The item itself if it is mapped, or else those of its fields that are."""
+    """The item itself if it is mapped, or else the mapped objects in its fields and in their containers."""
     if (state := state_of(item)) is not None:
         return [state]
-    if isinstance(item, Mapping):
-        fields: Iterable[Any] = item.values()
-    elif isinstance(item, Sequence):
-        fields = () if isinstance(item, str | bytes | bytearray) else item
-    else:
-        fields = getattr(item, "__dict__", {}).values()
-    return [state for state in map(state_of, fields) if state is not None]
+    found: list[State] = []
+    pending, seen = [item if is_container(item) else getattr(item, "__dict__", {})], {id(item)}
+    for container in pending:
+        for value in container.values() if isinstance(container, Mapping) else container:
+            if type(value) in _SCALARS:
+                continue
+            if (state := state_of(value)) is not None:
+                found.append(state)
+            elif isinstance(value, _PLAIN_CONTAINERS) and id(value) not in seen:
+                seen.add(id(value))
+                pending.append(value)
+    return found
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, Mapping | Sequence | set | frozenset) and not isinstance(value, str | bytes | bytearray)
 
 
 def links(state: State) -> list[tuple[Any, State]]:
     """Each relationship with each object that it holds now or held when it was read. Nothing is loaded."""
     fields, changed = state.dict, state.committed_state
     found: list[tuple[Any, State]] = []
-    for relationship in state.mapper.relationships:
-        key = relationship.key
+    for key, relationship in state.mapper.relationships.items():
         if key in changed:
             found += [(relationship, other) for other in related(state, key)]
         elif (value := fields.get(key)) is not None:

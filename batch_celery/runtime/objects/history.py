@@ -2,9 +2,9 @@
 
 import pickle
 from collections.abc import Collection
-from contextlib import suppress
 from datetime import UTC, datetime
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import ClauseElement
@@ -13,19 +13,28 @@ from batch_celery.runtime.objects.graph import State
 from batch_celery.runtime.snapshots import IMMUTABLE
 
 UNKNOWN: Any = object()
+FROM_READER = "batch_celery.from_reader"
 _COPIES = "batch_celery.copies"
 
 
 def copy_mutables(state: State, keys: Collection[str] | None = None) -> dict[str, bytes]:
     """Pickles of the column values that can change in place, such as JSON."""
     copies = {}
-    for key, value in state.dict.items():
-        if type(value) in IMMUTABLE or value is state or isinstance(value, Enum):
+    fields = state.dict
+    for key in _column_keys(state.mapper):
+        if type(value := fields.get(key)) in IMMUTABLE or (keys is not None and key not in keys):
             continue
-        if (keys is None or key in keys) and key in state.mapper.column_attrs and not is_sql(value):
-            with suppress(pickle.PicklingError, AttributeError, TypeError):
+        if type(value) in (dict, list) or not (isinstance(value, Enum) or is_sql(value)):
+            try:
                 copies[key] = pickle.dumps(value)
+            except (pickle.PicklingError, AttributeError, TypeError):
+                continue
     return copies
+
+
+@lru_cache(1024)
+def _column_keys(mapper: Any) -> tuple[str, ...]:
+    return tuple(mapper.column_attrs.keys())
 
 
 def note_as_read(state: State, keys: Collection[str] | None = None) -> None:
@@ -33,6 +42,10 @@ def note_as_read(state: State, keys: Collection[str] | None = None) -> None:
     kept = {} if keys is None else {key: each for key, each in _copies(state).items() if key not in keys}
     # A new dict each time, so that a `Memento` need not copy it.
     state.__dict__[_COPIES] = kept | copy_mutables(state, keys)
+
+
+def is_from_reader(state: State) -> bool:
+    return FROM_READER in state.__dict__
 
 
 def note_if_new(state: State) -> None:
@@ -58,6 +71,10 @@ def changed_in_place(state: State) -> list[str]:
 
 def has_changes(state: State) -> bool:
     return bool(state.committed_state or changed_in_place(state))
+
+
+def changed_column(state: State) -> str | None:
+    return next((key for key in _column_keys(state.mapper) if key in state.committed_state), None)
 
 
 def as_read(state: State, key: str) -> Any:

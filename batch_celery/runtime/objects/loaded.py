@@ -6,9 +6,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import StepError
-from batch_celery.runtime.objects.earlier import Earlier
+from batch_celery.runtime.objects.earlier import Earlier, call_noting_changes
 from batch_celery.runtime.objects.graph import State, family, reachable, shared, states_in
-from batch_celery.runtime.objects.history import has_changes, is_sql, note_if_new
+from batch_celery.runtime.objects.history import changed_column, has_changes, is_from_reader, is_sql, note_if_new
 from batch_celery.runtime.objects.mementos import Memento, revert
 
 if TYPE_CHECKING:
@@ -110,7 +110,8 @@ class LoadedObjects:
             note_if_new(state)
         mementos, saves = [Memento(state, contents=True) for state in (*own, *parents)], self._saves
         try:
-            result = processor(item)
+            is_detached = own and not self._is_attached(own[0]) and is_from_reader(own[0])
+            result, touched = call_noting_changes(processor, item, own[0]) if is_detached else (processor(item), set())
         except Exception:
             self._restore(mementos, links=True)
             raise
@@ -119,7 +120,7 @@ class LoadedObjects:
         if changed := self._earlier.take_changed() - self._noted:
             self._refuse_lost_change(changed.difference(reachable([*states_in(item), *states_in(result)])))
         if result is None and saves == self._saves:
-            self._filter(mementos, mementos[len(own) :])
+            self._filter(mementos, mementos[len(own) :], touched.difference(own, parents))
         elif result is not item:
             self._sources.setdefault(id(result), []).append(item)
             self._results.append(result)  # Keeps its id from passing to another object.
@@ -134,14 +135,15 @@ class LoadedObjects:
                 "Load the object with current_step().session.get() each time, then restart."
             )
 
-    def _filter(self, mementos: list[Memento], parents: list[Memento]) -> None:
-        """An item that is filtered out is not saved. Whether its change to a parent should be, only the user knows."""
-        for parent in parents:
-            if not self._is_attached(parent.state) and (column := parent.changed_column()):
+    def _filter(self, mementos: list[Memento], parents: list[Memento], others: set[State]) -> None:
+        """An item that is filtered out is not saved. Only the user knows whether its changes to others should be."""
+        columns = [(each.state, each.changed_column()) for each in parents]
+        for state, column in (*columns, *((each, changed_column(each)) for each in others)):
+            if column and not self._is_attached(state):
                 self._refusal = StepError(
-                    f"The processor changed {parent.state.class_.__name__}.{column} and then returned None, which "
-                    f"leaves its {mementos[0].state.class_.__name__} unsaved. To save the changes, return the item. "
-                    "To drop them, return None before making them. Then restart."
+                    f"The processor changed {state.class_.__name__}.{column} and then returned None, which leaves its "
+                    f"{mementos[0].state.class_.__name__} unsaved. To save the changes, return the item. To drop them, "
+                    "return None before making them. Then restart."
                 )
                 if self.are_saved:
                     raise self._refusal

@@ -26,8 +26,8 @@ class Memento:
             self.own["_pending_mutations"] = {key: _copy_queue(each) for key, each in queued.items()}
         self.members: dict[str, Any] = {}
         self.contents = copy_mutables(state) if contents else {}
-        for key in state.manager._collection_impl_keys.intersection(self.fields) if contents else ():
-            if isinstance(value := self.fields[key], _CONTAINERS):
+        for key in state.manager._collection_impl_keys if contents else ():
+            if isinstance(value := self.fields.get(key), _CONTAINERS):
                 self.members[key] = dict(value) if isinstance(value, dict) else list(value)
 
     def changed_column(self) -> str | None:

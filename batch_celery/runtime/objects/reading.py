@@ -8,10 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.session import _sessions
 
-from batch_celery.runtime.objects.graph import State
-from batch_celery.runtime.objects.history import note_as_read
-
-_FROM_READER = "batch_celery.from_reader"
+from batch_celery.runtime.objects.history import FROM_READER, note_as_read
 
 
 class ReadingSession(Session):
@@ -42,11 +39,7 @@ class ReadingSession(Session):
         return identities.check_modified() or any(each.session_id != self.hash_key for each in identities.all_states())
 
 
-def is_from_reader(state: State) -> bool:
-    return _FROM_READER in state.__dict__
-
-
 @sa.event.listens_for(ReadingSession, "loaded_as_persistent", raw=True)
 def _note_loaded(session: Session, state: Any) -> None:
-    state.__dict__[_FROM_READER] = True
+    state.__dict__[FROM_READER] = True
     note_as_read(state)
