@@ -43,6 +43,8 @@ class Checkpoint:
     """Fields of a partition's items that its processor must leave alone; see `runtime.ordering`."""
     conflicts: int = 0
     """How often the open chunk has been dropped because others changed its rows; see `runtime.objects`."""
+    repeat: dict[str, Any] = field(default_factory=dict)
+    """What such a chunk had already run; see `runtime.objects.repeats`."""
     files: dict[str, str] = field(default_factory=dict)
     """The fingerprints of the files that the step has read to their end, by path."""
     outputs: dict[str, str] = field(default_factory=dict)

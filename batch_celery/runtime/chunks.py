@@ -20,7 +20,9 @@ from batch_celery.runtime.batch_chunk import BatchChunk
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
 from batch_celery.runtime.idempotency import Keys
 from batch_celery.runtime.item_chunk import ItemChunk
-from batch_celery.runtime.objects import conflicts
+from batch_celery.runtime.objects.conflicts import Conflict
+from batch_celery.runtime.objects.effects import OutsideEffect
+from batch_celery.runtime.objects.repeats import Repeats
 from batch_celery.runtime.open_chunk import OpenChunk, Parts
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
@@ -39,6 +41,7 @@ class ChunkLoop:
         self.keys = Keys(run, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.slices = pacing.Slices()
+        self.repeats = Repeats(run, self._save)
         self._progress: float | None = None
 
     def run(self) -> Conclusion:
@@ -57,13 +60,10 @@ class ChunkLoop:
             except ReadAgain as again:
                 self._save(again.changes)
                 return HandOver(again.reason)
-            except conflicts.Conflict as conflict:
-                count = (run.checkpoint.conflicts + 1) % conflicts.MOST_IN_A_ROW
-                self._save({"conflicts": count})
-                if not count:
-                    raise conflict.failure(self.step.name) from None
-                conflicts.pause(count)
-                return HandOver(f"the chunk is read again, because {conflict}")
+            except Conflict as conflict:
+                return self.repeats.after_conflict(conflict)
+            except OutsideEffect as effect:
+                raise self.repeats.refusal(effect) from effect
             run.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
                 self._commit(Counts(), [], fenced=self.writer.finish)
@@ -75,21 +75,24 @@ class ChunkLoop:
         """Commit one chunk, and return whether there may be another."""
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
+        self.repeats.start_chunk()
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
         elif not checkpoint.keyed:
-            size = conflicts.shrunk(size, checkpoint.conflicts)
+            size = self.repeats.size(size)
         if checkpoint.consumed < checkpoint.alone_until:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
-        chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance, self.keys))
+        chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance, self.keys, self.repeats))
         self.keys.start_chunk(chunk.item_at, may_end_early=self._may_end_early())
         self.slices.start_chunk()
+        start = checkpoint.consumed
         try:
             with self._limited(), run.transaction.objects.chunk():
                 self._run_chunk(chunk, size)
-        except (Exception, Interrupted, ReadAgain, conflicts.Conflict):
+        except (Exception, Interrupted, ReadAgain, Conflict, OutsideEffect):
+            self.repeats.end = start + chunk.taken
             self._drop(chunk, size)
             raise
         return not chunk.at_end
@@ -194,4 +197,5 @@ class ChunkLoop:
 
     def _call(self, name: str, *arguments: Any) -> None:
         for hook in self.unit_run.hooks(name):
-            hook(self.unit_run.ctx, *arguments)
+            with self.repeats.calling(name):
+                hook(self.unit_run.ctx, *arguments)

@@ -8,9 +8,9 @@ from batch_celery.model.items import Reader
 from batch_celery.runtime import ordering, pacing
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import OneItemACall
+from batch_celery.runtime.objects.conflicts import Conflict
 from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
 from batch_celery.runtime.snapshots import Snapshot, is_flat
-from batch_celery.runtime.tolerance import ReadAgain
 
 
 class ItemChunk(OpenChunk):
@@ -52,7 +52,7 @@ class ItemChunk(OpenChunk):
         if not self._items:
             return
         if self._objects.share_sql(self._items):
-            raise ReadAgain("its items set one row to SQL expressions, so each is written by itself", singly=True)
+            raise Conflict("several of its items set one column to SQL expressions", singly=True)
         indexes: Sequence[int] = range(self.counts.read)
         if self._dropped:
             indexes = [index for index in indexes if index not in self._dropped]

@@ -6,7 +6,7 @@ and includes records that could not be read.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from batch_celery.repository import deferred
 from batch_celery.repository.rejections import cause_of_rollback
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import Keys, OneItemACall
+from batch_celery.runtime.objects.repeats import Repeats
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.snapshots import Snapshot
 from batch_celery.runtime.tolerance import Phase, ReadAgain, Rejected, Tolerance, origin_of
@@ -31,12 +32,14 @@ class Parts:
     writer: Writer[Any]
     tolerance: Tolerance
     keys: Keys
+    repeats: Repeats
 
 
 class OpenChunk:
     def __init__(self, parts: Parts) -> None:
         self.run, self.step, self.tolerance, self.keys = parts.run, parts.step, parts.tolerance, parts.keys
         self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
+        self.repeats = parts.repeats
         self.counts = Counts()
         self.rejected: list[Rejected] = []
         self.at_end = False
@@ -151,8 +154,10 @@ class OpenChunk:
     def _calling(self, phase: Phase, indexes: Callable[[], Sequence[int]]) -> Iterator[None]:
         """Around user code: `ctx.idempotency_key` names the items at these indexes."""
         self.run.ctx._name_call = lambda: self.keys.name(phase, indexes())
+        is_built_in = phase == "write" and self.step.writes_built_in
         try:
-            yield
+            with nullcontext() if is_built_in else self.repeats.calling(phase):
+                yield
         except BaseException as error:
             raise self.keys.call_failed() or error  # noqa: B904
         else:

@@ -190,7 +190,7 @@ def test_a_chunk_whose_rows_were_changed_meanwhile_is_processed_again(batch, db,
         order.lines = [line for line in order.lines if line.quantity != 1]
         return order
 
-    execution = run(batch, process, writer, size=2, skip=Skip(Exception, limit=9))
+    execution = run(batch, process, writer, size=2, skip=Skip(Exception, limit=9), transferable=True)
 
     assert (execution.error, execution.counts.written) == (None, 4)
     assert "Customer 1 was read with visits = 0, but now has 1" in str(execution.steps["bill"].attempts)
@@ -208,7 +208,8 @@ def test_a_row_that_changes_every_time_fails_the_step_and_is_named(batch, db):
         order.customer.visits += 1
         return order
 
-    assert "Customer 2 was read with visits = 2900, but now has 3000" in run(batch, process, OrmWriter()).error.message
+    message = run(batch, process, OrmWriter(), transferable=True).error.message
+    assert "Customer 2 was read with visits = 2900, but now has 3000" in message
     assert query(db, "SELECT DISTINCT visits FROM customers") == [(3000,)]
 
 

@@ -104,7 +104,7 @@ def test_each_change_is_saved_once_across_a_conflict_a_retry_and_a_skip(batch, d
             raise ValueError
 
     policies = {"retry": Retry(TimeoutError), "skip": Skip(ValueError, limit=1)}
-    step = Chunk("change", ACCOUNTS, MultiWriter(OrmWriter(), sabotage), process, size=3, **policies)
+    step = Chunk("change", ACCOUNTS, MultiWriter(OrmWriter(), sabotage), process, size=3, transferable=True, **policies)
 
     assert batch.job("job", step).run().error is None
     found = query(db, sa.select(Savings.rate, Savings.secret, Savings.limits, Savings.version).order_by(Savings.number))
