@@ -5,7 +5,6 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.items import BatchReader
-from batch_celery.runtime import pacing
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
 from batch_celery.runtime.tolerance import Phase
@@ -36,7 +35,7 @@ class BatchChunk(OpenChunk):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
             with self._attempts():
                 self._take_batch(first, batch)
-        return getattr(batch, "nbytes", None) or pacing.weigh(batch)
+        return getattr(batch, "nbytes", None) or self.scales.weigh([batch])
 
     def item_at(self, index: int) -> None:
         """Rows of batches are known by their origin alone."""

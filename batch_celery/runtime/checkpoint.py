@@ -24,6 +24,9 @@ class Checkpoint:
     consumed: int = 0
     """Items taken from the reader, including those that could not be read."""
     has_skipped: bool = False
+    skipped_items: list[str] = field(default_factory=list)
+    """With `resume="start"`, digests of the items that the unit `skipped_in` has skipped."""
+    skipped_in: int = 0
     size: int | None = None
     """The size planned for the next chunk."""
     pinned: bool = False

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import closing, nullcontext, suppress
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy.exc import DBAPIError
 
@@ -25,8 +25,10 @@ from batch_celery.runtime.objects.effects import OutsideEffect
 from batch_celery.runtime.objects.repeats import Repeats
 from batch_celery.runtime.open_chunk import OpenChunk, Parts
 from batch_celery.runtime.run import Run
+from batch_celery.runtime.shared_tables import SharedTables
 from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
-from batch_celery.runtime.tolerance import Interrupted, ReadAgain, Tolerance
+from batch_celery.runtime.snapshots import contents_of
+from batch_celery.runtime.tolerance import Interrupted, Phase, ReadAgain, Tolerance
 
 
 class ChunkLoop:
@@ -40,6 +42,8 @@ class ChunkLoop:
         self.tolerance = Tolerance(run, step, skipped)
         self.keys = Keys(run, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
+        self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
+        self.scales = pacing.Scales()
         self.slices = pacing.Slices()
         self.repeats = Repeats(run, self._save)
         self._progress: float | None = None
@@ -84,8 +88,9 @@ class ChunkLoop:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
-        chunk = kind(Parts(run, self.step, self.reader, self.writer, self.tolerance, self.keys, self.repeats))
-        self.keys.start_chunk(chunk.item_at, may_end_early=self._may_end_early())
+        helpers = (self.tolerance, self.keys, self.repeats, self.tables, self.scales)
+        chunk = kind(Parts(run, self.step, self.reader, self.writer, *helpers))
+        self.keys.start_chunk(chunk.as_read, may_end_early=self._may_end_early())
         self.slices.start_chunk()
         start = checkpoint.consumed
         try:
@@ -95,6 +100,8 @@ class ChunkLoop:
             self.repeats.end = start + chunk.taken
             self._drop(chunk, size)
             raise
+        for tables in self.tables.values():
+            tables.end_chunk()
         return not chunk.at_end
 
     def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
@@ -108,6 +115,8 @@ class ChunkLoop:
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
         skipped, piece = [], run.piece
         for rejected in sorted(chunk.rejected, key=lambda each: each.position):
+            if rejected.is_repeat:
+                continue
             skipped.append(self.tolerance.record(rejected))
             run.piece = f"skip-{rejected.position}"
             self._call("on_skip", skipped[-1], rejected.item, rejected.error)
@@ -125,7 +134,7 @@ class ChunkLoop:
             checkpoint.size = self.step.size
         chunk.counts.commits, chunk.counts.retries, self.tolerance.retries = 1, self.tolerance.retries, 0
         try:
-            self._commit(chunk.counts, skipped)
+            self._commit(chunk.new_counts(), skipped)
         except DBAPIError as error:
             if self._is_deferred(error):
                 reason = "a row broke a deferred constraint, so the chunk is read again to find it"
@@ -142,7 +151,9 @@ class ChunkLoop:
             raise rejection from None
         if chunk.taken > 1:
             reason = "a row rolled the transaction back, so the chunk is read again and committed item by item"
-            raise ReadAgain(reason, alone_until=run.checkpoint.consumed + chunk.taken)
+            # A reader of what is left begins with the items that were skipped.
+            again = self.tolerance.skipped if self.keys.resume == "start" else 0
+            raise ReadAgain(reason, alone_until=run.checkpoint.consumed + again + chunk.taken)
         run.roll_back()
         self._call("before_chunk")  # Its writes were rolled back too.
         chunk.reject_only_item(rejection)

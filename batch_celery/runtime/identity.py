@@ -1,10 +1,14 @@
 """Telling which item is which, from one attempt at a step to the next."""
 
+import copy
+import dataclasses
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 from uuid import UUID
 
@@ -29,6 +33,34 @@ def mark(item: Any) -> str | None:
     return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16]
 
 
+def name_of(item: Any) -> Any:
+    """A stand-in with the item's present `own_id` and `mark`, which is cheap enough to make for every item."""
+    if type(item) is dict:
+        if (found := item.get("id")) is not None:
+            return {"id": found}
+        return [next(iter(item.values()), None)]
+    if hasattr(item, "_sa_instance_state") and item._sa_instance_state.identity:
+        return item
+    if (found := own_id(item)) is not None:
+        return {"id": found}
+    if isinstance(item, Mapping | list):
+        return [next(iter(item.values() if isinstance(item, Mapping) else item), None)]
+    return item if isinstance(item, Sequence) or mark(item) else None
+
+
+def copy_of(item: Any) -> Any:
+    """The same for an item that is named by all of its fields unless it has an id."""
+    if (found := own_id(item)) is not None:
+        return {"id": found}
+    if isinstance(item, Mapping):
+        return dict(item)
+    # A copy of an open file or the like would close it when it is collected.
+    if not hasattr(item, "__del__"):
+        with suppress(Exception):
+            return copy.copy(item)
+    return item
+
+
 def digest(value: Any) -> str:
     """A digest of all that a value holds, which is the same in every process."""
     return hashlib.sha256(json.dumps(_plain(value, 8)).encode()).hexdigest()[:24]
@@ -43,6 +75,10 @@ def _plain(value: Any, depth: int) -> Any:
         return sorted(map(digest, value))
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [_plain(each, depth - 1) for each in value]
+    if dataclasses.is_dataclass(value):
+        return _plain({each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.repr}, depth)
+    if isinstance(value, SimpleNamespace):
+        return _plain(vars(value), depth)
     # The default text of an object is its address.
     if (text := str(value)) == object.__repr__(value):
         return _plain(object.__getstate__(value), depth - 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.items import Reader
-from batch_celery.runtime import ordering, pacing
+from batch_celery.runtime import identity, ordering
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.objects.conflicts import Conflict
@@ -21,7 +21,9 @@ class ItemChunk(OpenChunk):
         """What is to be written."""
         self._dropped: set[int] = set()
         """The indexes of the items that were filtered out or skipped."""
-        self._as_read: list[Snapshot] = []
+        self._names: list[Any] = []
+        """For each item that was read, what names it. Empty if no user code runs, or if positions name the items."""
+        self._snapshot = Snapshot(tables=self.tables["read"])
         self._objects, self._attached = self.transaction.objects, self.transaction.attached
         self._processor = self.step.processor
         if self._processor is not None and (keys := self.run.checkpoint.disjoint_keys):
@@ -37,7 +39,7 @@ class ItemChunk(OpenChunk):
         items = self._read(limit)
         if self._processor is None:
             self._items += items
-            return _weight(items)
+            return self.scales.weigh(items)
         writes = self.transaction.writes
         results = self._process(self._processor, items, first)
         self.is_entangled |= self.transaction.writes > writes
@@ -46,7 +48,7 @@ class ItemChunk(OpenChunk):
         if len(kept) < len(results):
             self._dropped.update(index for index, result in enumerate(results, first) if result is None)
             self.counts.filtered = len(self._dropped) - self.counts.process_skips
-        return _weight(items) + (_weight(kept) if kept and kept[-1] is not items[-1] else 0)
+        return self.scales.weigh(items) + (self.scales.weigh(kept) if kept and kept[-1] is not items[-1] else 0)
 
     def write(self) -> None:
         if not self._items:
@@ -69,10 +71,12 @@ class ItemChunk(OpenChunk):
     def item_at(self, index: int) -> Any:
         return self._read_items[index]
 
+    def as_read(self, index: int) -> Any:
+        return (self._names or self._read_items)[index]
+
     def drop(self) -> None:
         self._objects.put_back(self._read_items, self._items)
-        for snapshot in reversed(self._as_read):
-            snapshot.restore(strict=False)
+        self._snapshot.restore(strict=False)
 
     def _write_together(self, indexes: Sequence[int]) -> None:
         if (error := self._try_write(self._items, indexes, str(self.taken))) is None:
@@ -132,7 +136,8 @@ class ItemChunk(OpenChunk):
             self._write(items, indexes, piece)
 
         try:
-            error = self._try(write, changes=() if self.step.writes_built_in else items, retry=retry)
+            changes = () if self.step.writes_built_in else items
+            error = self._try(write, changes=changes, tables=self.tables["write"], retry=retry)
         except OneItemACall:
             if self.transaction.attached > attached:
                 raise item_by_item() from None
@@ -158,25 +163,28 @@ class ItemChunk(OpenChunk):
                     self.at_end = True
                     break
         self._read_items += items
+        if self.keys.resume != "count" and not self.step.is_built_in:
+            self._names += map(identity.copy_of if self.keys.resume == "start" else identity.name_of, items)
         # A list in memory gives the very same objects when the chunk is read again.
         if self._has_policy and isinstance(self.reader, IterableReader):
-            self._as_read.append(Snapshot(items))
+            for item in items:
+                self._snapshot.add(item, is_item=True)
         return items
 
     def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
         results: list[Any] = []
         append, transaction, pending = results.append, self.transaction, iter(items)
-        # A skipped item is not used again, so its changes matter only if it shares objects with other items.
-        restores = self.step.retry is not None or (self.step.skip is not None and items and not is_flat(items[0]))
-        snapshot = Snapshot()
+        retries, skips = self.step.retry is not None, self.step.skip is not None
+        snapshot = nothing = Snapshot()
         if self._objects.are_saved or not self.step.writes_built_in:
             processor = self._objects.watching(processor, items)
         with self._attempts(), self._calling("process", lambda: (first + len(results),)):
             while len(results) < len(items):
                 try:
                     for item in pending:
-                        if restores:
-                            snapshot = Snapshot((item,))
+                        # A skipped item is not used again, so its changes matter only if other items can see them.
+                        restores = retries or (skips and not is_flat(item))
+                        snapshot = Snapshot((item,), self.tables["process"]) if restores else nothing
                         result = processor(item)
                         if transaction.touched:
                             transaction.keep()
@@ -205,7 +213,3 @@ class ItemChunk(OpenChunk):
             return results[-1]
         self._reject("process", index, item, remaining)
         return None
-
-
-def _weight(items: list[Any]) -> int:
-    return pacing.weigh(items[-1]) * len(items) if items else 0

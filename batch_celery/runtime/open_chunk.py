@@ -7,7 +7,7 @@ and includes records that could not be read.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from batch_celery.errors import TransactionEnded
@@ -19,7 +19,9 @@ from batch_celery.repository.rejections import cause_of_rollback
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import Keys, OneItemACall
 from batch_celery.runtime.objects.repeats import Repeats
+from batch_celery.runtime.pacing import Scales
 from batch_celery.runtime.run import Run
+from batch_celery.runtime.shared_tables import SharedTables
 from batch_celery.runtime.snapshots import Snapshot
 from batch_celery.runtime.tolerance import Phase, ReadAgain, Rejected, Tolerance, origin_of
 
@@ -33,6 +35,9 @@ class Parts:
     tolerance: Tolerance
     keys: Keys
     repeats: Repeats
+    tables: dict[Phase, SharedTables]
+    """By phase, because a processor may pass its item's own large list on to another object."""
+    scales: Scales
 
 
 class OpenChunk:
@@ -40,6 +45,7 @@ class OpenChunk:
         self.run, self.step, self.tolerance, self.keys = parts.run, parts.step, parts.tolerance, parts.keys
         self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
         self.repeats = parts.repeats
+        self.tables, self.scales = parts.tables, parts.scales
         self.counts = Counts()
         self.rejected: list[Rejected] = []
         self.at_end = False
@@ -60,6 +66,16 @@ class OpenChunk:
     def taken(self) -> int:
         return self.counts.read + self.counts.read_skips
 
+    def new_counts(self) -> Counts:
+        """The counts without the skips that an earlier claim has counted."""
+        counts = replace(self.counts)
+        for rejected in self.rejected:
+            if rejected.is_repeat:
+                counts.read -= 1
+                counts.process_skips -= rejected.phase == "process"
+                counts.write_skips -= rejected.phase == "write"
+        return counts
+
     def take(self, limit: int) -> int:
         """Read and process up to `limit` more items. Returns about how many bytes they take."""
         raise NotImplementedError
@@ -70,6 +86,10 @@ class OpenChunk:
     def item_at(self, index: int) -> Any:
         """The item that the reader gave."""
         raise NotImplementedError
+
+    def as_read(self, index: int) -> Any:
+        """What names that item, as it was before user code could change it."""
+        return None
 
     def drop(self) -> None:
         """The chunk was rolled back, and may be read again."""
@@ -100,8 +120,10 @@ class OpenChunk:
         if not self.tolerance.is_skippable(error):
             error.add_note(f"While handling the item{where}.")
             raise error
-        self.tolerance.count_skip(error, where)
-        self.rejected.append(Rejected(phase, position, item, error, origin))
+        is_repeat = self.keys.resume == "start" and self.tolerance.was_skipped(self.as_read(index))
+        if not is_repeat:
+            self.tolerance.count_skip(error, where)
+        self.rejected.append(Rejected(phase, position, item, error, origin, is_repeat))
         self.counts.process_skips += phase == "process"
         self.counts.write_skips += phase == "write"
 
@@ -166,14 +188,19 @@ class OpenChunk:
             self.run.ctx._name_call = None
 
     def _try(
-        self, action: Callable[[], object], *, changes: Sequence[Any] = (), retry: int | None = 1
+        self,
+        action: Callable[[], object],
+        *,
+        changes: Sequence[Any] = (),
+        tables: SharedTables | None = None,
+        retry: int | None = 1,
     ) -> Exception | None:
         """Run `action` so that nothing of a failed attempt is kept. Returns the error that outlasts the retries.
 
         `changes` are the items that it may change in place.
         """
         may_split = self.keys.may_split and not self.writer.sql_only
-        snapshot = Snapshot(changes if self._has_policy or may_split else ())
+        snapshot = Snapshot(changes if self._has_policy or may_split else (), tables)
         while True:
             try:
                 action()

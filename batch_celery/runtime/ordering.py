@@ -6,7 +6,7 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model import codec
-from batch_celery.model.items import Reader, Writer
+from batch_celery.model.items import BatchReader, Reader, Writer
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.checkpoint import Checkpoint
@@ -47,6 +47,9 @@ def keeping_keys(processor: Callable[[Any], Any], keys: Sequence[Sequence[str]],
 def _disjoint_fields(step: Chunk, partition: PlannedPartition, ctx: StepContext) -> Sequence[Sequence[str]]:
     # A function that makes the reader may need ctx.partition, and may make another one for each partition.
     if not isinstance(step.reader, Reader):
+        return []
+    # What a processor does to the keys of a whole batch is not checked.
+    if isinstance(step.reader, BatchReader) and step.processor is not None:
         return []
     return [key for key in step.reader.partition_keys(ctx, codec.loads(partition.values)) if key]
 

@@ -1,8 +1,10 @@
 """How much to read at a time, for a step with no `size`."""
 
+import random
 import sys
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Any
 
@@ -18,6 +20,9 @@ MOST_BYTES = 32 << 20
 _MOST_SLICE = 200
 _SLICE_BYTES = MOST_BYTES // 8
 _WEIGHED = 100
+_SAMPLE = 12
+_HEAVY = 4096
+_DEPTH = 4
 _SLICE_SECONDS = 0.05
 _GROWTH = 25
 
@@ -31,23 +36,54 @@ def next_size(most: int, planned: int, taken: int, seconds: float, weight: int) 
     return _fitting(min(most, planned * _GROWTH), taken, seconds / MOST_SECONDS, weight / MOST_BYTES)
 
 
-def weigh(item: Any, depth: int = 4) -> int:
-    """About how many bytes an item takes. A large container is judged by its first entries."""
-    size = sys.getsizeof(item)
-    if not depth or type(item) in IMMUTABLE:
+def weigh(item: Any) -> int:
+    """About how many bytes one item takes."""
+    return _weigh(item, _DEPTH, {}, {})
+
+
+class Scales:
+    """Estimates how many bytes items take. A heavy object that they share, such as a lookup table, is left out."""
+
+    def __init__(self) -> None:
+        self._random = random.Random(0)
+        self._heavy: deque[dict[int, Any]] = deque([{}, {}], maxlen=2)
+        """What the last two calls met: one may be for the items that were read, and one for what became of them."""
+
+    def weigh(self, items: list[Any]) -> int:
+        # At random, since large items may come at any fixed interval.
+        sample = items if len(items) <= _SAMPLE else self._random.sample(items, _SAMPLE)
+        earlier = self._heavy[0] | self._heavy[1]
+        self._heavy.append({})
+        total = sum(_weigh(item, _DEPTH, earlier, self._heavy[1]) for item in sample)
+        return total * len(items) // max(len(sample), 1)
+
+
+def _weigh(value: Any, depth: int, earlier: dict[int, Any], heavy: dict[int, Any]) -> int:
+    """A large container is judged by its first entries. `heavy` collects the heavy objects within the item, by id."""
+    size = sys.getsizeof(value)
+    if not depth or type(value) in IMMUTABLE:
         return size
-    if isinstance(item, Mapping):
-        parts: Any = item.values()
-    elif isinstance(item, list | tuple | set | frozenset):
-        parts = item
-    else:
-        slots = [getattr(item, name, None) for name in getattr(item, "__slots__", ()) if not name.startswith("__")]
-        parts = [*slots, *(each for name, each in getattr(item, "__dict__", {}).items() if name[:4] != "_sa_")]
+    if id(value) in heavy or id(value) in earlier:
+        heavy[id(value)] = value
+        return 0
+    parts = _parts(value)
     if IMMUTABLE.issuperset(map(type, first := list(islice(parts, _WEIGHED)))):
         held = sum(map(sys.getsizeof, first))
     else:
-        held = sum(weigh(each, depth - 1) for each in first)
-    return size + held * len(parts) // max(len(first), 1)
+        held = sum(_weigh(each, depth - 1, earlier, heavy) for each in first)
+    size += held * len(parts) // max(len(first), 1)
+    if size > _HEAVY and depth < _DEPTH:
+        heavy[id(value)] = value
+    return size
+
+
+def _parts(value: Any) -> Collection[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ()) if not name.startswith("__")]
+    return [*slots, *(each for name, each in getattr(value, "__dict__", {}).items() if name[:4] != "_sa_")]
 
 
 def _fitting(most: int, taken: int, *shares: float) -> int:

@@ -7,7 +7,6 @@ their changes. Either way the chunk is read afresh, and from then on each item i
 
 from typing import Any
 
-from batch_celery.runtime import pacing
 from batch_celery.runtime.batch_chunk import BatchChunk, rows_of, split
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.item_chunk import ItemChunk
@@ -21,12 +20,12 @@ class SingleItemChunk(ItemChunk):
         items = self._read(limit)
         for index, item in enumerate(items, first):
             with self.transaction.item() as take_back:
-                as_read, since = Snapshot((item,)), len(self._objects.mementos)
+                as_read, since = Snapshot((item,), self.tables["process"]), len(self._objects.mementos)
                 if not self._take_one(index, item):
                     take_back()
                     self._objects.put_back([item], self._items[-1:], since)
                     as_read.restore(strict=False)
-        return sum(map(pacing.weigh, items))
+        return self.scales.weigh(items)
 
     def write(self) -> None:
         """Each item has been written already."""

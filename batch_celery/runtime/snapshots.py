@@ -4,9 +4,11 @@ The objects themselves are restored. Copies would part an item from whatever els
 """
 
 import copy
+import gc
 import io
 import logging
 import pickle
+import socket
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,10 +23,13 @@ from typing import Any, Generic, NoReturn
 from uuid import UUID
 
 from batch_celery.errors import StepError
+from batch_celery.runtime.shared_tables import LARGE, SharedTables
 
 IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
 _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
+_SIZED = (*_CONTAINERS, tuple, frozenset)
+_LIVE_MODULES = ("queue", "threading", "asyncio", "concurrent", "multiprocessing", "urllib3")
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ORM_STATE = "_sa_instance_state"
 _ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
@@ -33,9 +38,10 @@ _ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
 class Snapshot:
     """The present state of some objects, and of all that they hold."""
 
-    __slots__ = ("__weakref__", "_seen", "steps")
+    __slots__ = ("__weakref__", "_seen", "_tables", "steps")
 
-    def __init__(self, values: Iterable[Any] = ()) -> None:
+    def __init__(self, values: Iterable[Any] = (), tables: SharedTables | None = None) -> None:
+        self._tables = tables
         self.steps: list[Callable[[], object]] = []
         """What `restore` calls, last first."""
         self._seen: dict[int, Any] = {}
@@ -54,6 +60,8 @@ class Snapshot:
             self._seen[id(each)] = each
             if isinstance(each, Journaled):
                 each.snapshot = weakref.ref(self)
+            elif self._tables and (check := _check_if_shared(self._tables, each, value)):
+                self.steps.append(check)
             elif not isinstance(each, _LEFT_ALONE) and not type(each).__module__.startswith("pyarrow."):
                 pending += self._note(each, is_item and each is value)
 
@@ -74,7 +82,7 @@ class Snapshot:
             with suppress(OSError, ValueError):
                 self.steps.append(partial(_seek, value, value.tell()))
             return []
-        if is_resource and not is_item:
+        if not is_item and (is_resource or _holds_socket(value)):
             return []
         held: list[Any] = []
         if container is not None:
@@ -113,6 +121,38 @@ def is_flat(item: Any) -> bool:
     return type(item) in IMMUTABLE or (fields is not None and IMMUTABLE.issuperset(map(type, fields.values())))
 
 
+def contents_of(table: Any, item_type: type) -> list[Any]:
+    """All that a container holds, but not what is inside mapped objects and other items, which change in turn."""
+    found: list[Any] = []
+    level, seen = [table], {id(table)}
+    passed_over = IMMUTABLE if issubclass(item_type, _SIZED) else IMMUTABLE | {item_type}
+    while level:
+        found += (held := gc.get_referents(*level))
+        level = []
+        for each in held:
+            kind: type = type(each)
+            if kind not in passed_over and id(each) not in seen and _is_data(kind):
+                seen.add(id(each))
+                level.append(each)
+    return found
+
+
+@lru_cache(1024)
+def _is_data(kind: Any) -> bool:
+    *_, is_resource = _layout(kind)
+    return not (is_resource or issubclass(kind, _LEFT_ALONE) or hasattr(kind, "_sa_class_manager"))
+
+
+def _check_if_shared(tables: SharedTables, value: Any, item: Any) -> Callable[[], None] | None:
+    is_large = value is not item and isinstance(value, _SIZED) and len(value) > LARGE
+    return tables.check_for(value, item) if is_large else None
+
+
+def _holds_socket(value: Any) -> bool:
+    fields = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    return bool(fields) and any(issubclass(kind, socket.socket) for kind in set(map(type, vars(value).values())))
+
+
 @lru_cache(1024)
 def _layout(kind: type) -> tuple[Any, list[Any], bool, bool]:
     """A class's built-in container, its slots, whether C code holds more of it, and whether it is a resource."""
@@ -121,8 +161,10 @@ def _layout(kind: type) -> tuple[Any, list[Any], bool, bool]:
     slots = [each for base in python for each in vars(base).values() if isinstance(each, MemberDescriptorType)]
     is_opaque = any(base not in (*python, Generic, SimpleNamespace, object) for base in kind.__mro__)
     # Rewinding a connection or a client would break it. The ORM's own bookkeeping is restored with its object.
-    is_resource = (hasattr(kind, "__exit__") and not issubclass(kind, io.IOBase)) or (
-        container is None and kind.__module__.startswith(("sqlalchemy.", "batch_celery.runtime."))
+    is_resource = (
+        (hasattr(kind, "__exit__") and not issubclass(kind, io.IOBase))
+        or (container is None and kind.__module__.startswith(("sqlalchemy.", "batch_celery.runtime.")))
+        or (container is None and kind.__module__.partition(".")[0] in _LIVE_MODULES)
     )
     return container, slots, is_opaque, is_resource
 

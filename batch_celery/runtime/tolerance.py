@@ -1,6 +1,7 @@
 """Deciding whether an item's error is retried, skipped or the end of the step."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,11 +12,14 @@ from batch_celery.model.results import SkippedItem, causes, describe, message_of
 from batch_celery.model.steps import Chunk
 from batch_celery.model.text import redact, storable
 from batch_celery.repository.rejections import is_environmental
+from batch_celery.runtime.identity import digest
 from batch_celery.runtime.run import Run
 
 Phase = Literal["read", "process", "write"]
 
 _NAP = 0.1
+_MOST_REMEMBERED = 10_000
+"""Skipped items whose names are stored. Each commit writes them all."""
 
 
 class Interrupted(BaseException):
@@ -36,12 +40,16 @@ class Rejected:
     item: Any
     error: Exception
     origin: Origin | None
+    is_repeat: bool = False
+    """An earlier claim has skipped and counted this item, and a reader of what is left has given it again."""
 
 
 class Tolerance:
     def __init__(self, run: Run, step: Chunk, skipped_before: int) -> None:
         self.run, self.step, self.skipped = run, step, skipped_before
         self.retries = 0
+        checkpoint = run.checkpoint
+        self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == run.unit.id else ())
 
     def retries_after(self, error: Exception, retry: int) -> bool:
         """Wait and return True if `error` earns a `retry`th repeat."""
@@ -66,6 +74,18 @@ class Tolerance:
     def may_be_about_an_item(self, error: Exception) -> bool:
         """An error of the surroundings would strike good items too."""
         return not (self._is_fatal(error) or is_environmental(error))
+
+    def was_skipped(self, item: Any) -> bool:
+        """Whether an earlier claim of this unit skipped the item. If not, the next commit remembers it."""
+        checkpoint, name = self.run.checkpoint, digest(item)[:12]
+        if self._skipped_earlier[name]:
+            self._skipped_earlier[name] -= 1
+            return True
+        if checkpoint.skipped_in != self.run.unit.id:
+            checkpoint.skipped_in, checkpoint.skipped_items = self.run.unit.id, []
+        if len(checkpoint.skipped_items) < _MOST_REMEMBERED:
+            checkpoint.skipped_items.append(name)
+        return False
 
     def count_skip(self, error: Exception, where: str) -> None:
         assert self.step.skip is not None
