@@ -1,4 +1,4 @@
-"""What is wrong with a plan however it is launched or nested: cycles, and dependencies that cannot mean anything."""
+"""Who waits for whom in a plan, however it is launched or nested: cycles, and dependencies that can never be met."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,13 +9,35 @@ from itertools import groupby
 from batch_celery.pipelines.compiler import Compiler
 from batch_celery.pipelines.growth import by_name, nearest
 from batch_celery.pipelines.ledger import Node
-from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of
+from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of, subtree
 
 # The two moments of a member that others can wait for.
 _OWN, _ALL = "job_final", "all_final"
 
 
 def check(compiler: Compiler) -> None:
+    try:
+        TopologicalSorter(_waits(compiler)).prepare()
+    except CycleError as error:
+        cycle = [repr(key or compiler.name) for key, _ in groupby(key for key, _ in reversed(error.args[1]))]
+        compiler.refuse(ROOT, f"has a cycle: {' waits for '.join(cycle)}. Remove one of those dependencies")
+
+
+def let_first_run_go(compiler: Compiler) -> None:
+    """Where each run waits for the one before, the first has none to wait for, and no later one could end before it."""
+    plan, waits = compiler.plan, _waits(compiler) if compiler.open_ended else {}
+    for key, need in compiler.open_ended:
+        pending = [(each, need["wait"]) for each in subtree(plan, ROOT) if plan[each]["definition"] == need["target"]]
+        awaited = set(pending)
+        for moment in pending:
+            pending += set(waits[moment]) - awaited
+            awaited.update(waits[moment])
+        if any((each, _OWN) in awaited for each in subtree(plan, key)):
+            need["unresolved"] = "ignore"
+
+
+def _waits(compiler: Compiler) -> dict[tuple[str, str], list[tuple[str, str]]]:
+    """For each moment of each member, the moments in the pipeline that it waits for."""
     plan, nodes = compiler.plan, _one_of_each(compiler.plan)
     called = by_name(nodes.values())
     waits: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
@@ -38,11 +60,7 @@ def check(compiler: Compiler) -> None:
         waits[key, _ALL].append((key, _OWN))
         if parent is not None:
             waits[parent, _ALL].append((key, _ALL))
-    try:
-        TopologicalSorter(waits).prepare()
-    except CycleError as error:
-        cycle = [repr(nodes[key].label) for key, _ in groupby(key for key, _ in reversed(error.args[1]))]
-        compiler.refuse(ROOT, f"has a cycle: {' waits for '.join(cycle)}. Remove one of those dependencies")
+    return waits
 
 
 def edges(plan: Plan) -> Iterator[tuple[str, NeedSpec, list[str]]]:

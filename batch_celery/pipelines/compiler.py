@@ -74,6 +74,8 @@ class Compiler:
         self.name = pipeline.name
         self.plan: Plan = {}
         self.code = Code()
+        self.open_ended: list[tuple[str, NeedSpec]] = []
+        """The dependencies that take the latest run and do not say what to do if there is none, with their members."""
         self._add(ROOT, Member(pipeline, name="root"), DEFAULT_PROFILE)
         self.plan[ROOT]["name"] = pipeline.name
         # A dependency on what this pipeline runs itself means another run of it, such as the night before.
@@ -187,13 +189,15 @@ class Compiler:
             conditions=sorted(given),
             wait=after.wait,
             search=after.search,
-            unresolved=after.unresolved,
+            unresolved=after.unresolved or "defer",
             same=names(after.same or ()),
             within=None if after.within is None else seconds(after.within, "within"),
             profile=after.profile.describe() if after.profile else None,
         )
         if after.search != "internal" and after.same is None and after.within is None and after.where is None:
             spec["implied"] = True
+        if after.unresolved is None and after.search == "external" and after.within is None and after.where is None:
+            self.open_ended.append((key, spec))
         return spec
 
     def _trigger(self, key: str, trigger: Rerun | Submit, child: str | None) -> TriggerSpec:

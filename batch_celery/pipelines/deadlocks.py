@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from batch_celery.pipelines.ledger import DependencyState, Need, Node
+from batch_celery.pipelines.ledger import DependencyState, MemberState, Need, Node
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.verdicts import Judge
@@ -35,8 +35,7 @@ def gives_way(judge: Judge, need: Need, candidate: Candidate, behind: set[str]) 
     own_id, other_id, node = judge.world.pipeline_id, candidate.pipeline_id, candidate.node
     if other_id is None or node.state.is_closed:
         return False
-    # A later run of this pipeline has the same dependencies, so there is no need to load it.
-    if other_id > own_id and candidate.pipeline_name == judge.ledger.root.name:
+    if _is_queued_behind(judge, need, candidate):
         twin = judge.ledger.at(node.path)
         if node.path in behind or (twin is not None and _Waits(judge, need, own_id, twin.id).cycle()):
             behind.add(node.path)
@@ -45,11 +44,25 @@ def gives_way(judge: Judge, need: Need, candidate: Candidate, behind: set[str]) 
         return False
     waits = _Waits(judge, need, other_id, candidate.member_id)
     cycle = waits.cycle()
-    first = min((event.pipeline_id for event in cycle), default=None)
+    needs = [(run, waits.run(run).ledger.needs[need_id]) for run, kind, need_id, _ in cycle if kind == "need"]
+    first = min((run for run, each in needs if each.external), default=None)
     if first is not None and first != own_id:
-        needs = (waits.run(first).ledger.needs[each.id] for each in cycle if each[:2] == (first, "need"))
-        judge.world.alert(first, {each.target for each in needs if each.external})
+        judge.world.alert(first, {each.target for run, each in needs if run == first and each.external})
     return first == own_id
+
+
+def _is_queued_behind(judge: Judge, need: Need, candidate: Candidate) -> bool:
+    """Whether a later run of this pipeline waits for this one by the same dependency, or will once it has opened."""
+    other_id, dependent = candidate.pipeline_id or 0, judge.ledger.nodes[need.member_id]
+    if other_id < judge.world.pipeline_id or candidate.pipeline_name != judge.ledger.root.name:
+        return False
+    # A condition may choose another run for it, such as that of the day before.
+    if "where" in judge.spec(need)["conditions"]:
+        return False
+    # It may have gone ahead before this run's launch committed, or because an operator let it.
+    twin = candidate.node if candidate.node.path == dependent.path and candidate.node.id >= 0 else None
+    twin = twin or judge.world.member_of(other_id, dependent.path)
+    return twin is None or not twin.passed
 
 
 class _Waits:
@@ -97,6 +110,8 @@ class _Waits:
             needs = self._needs(run, node, event.declarer_id)
             can_be_met = any(each is not self.need and each.state in _COULD_BE_MET for each in needs)
             return [] if can_be_met else self._open(event.pipeline_id, needs)
+        if node.state is MemberState.RUNNING:
+            return [_Event(each, "end", 0) for each in run.world.step_pipelines.get(node.execution_id or 0, ())]
         found = []
         for declarer in () if node.passed else run.ledger.lineage(node):
             if run.plan[declarer.key]["any"]:

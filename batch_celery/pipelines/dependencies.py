@@ -48,7 +48,7 @@ class After:
     name: str | None = None
     """What `ignore` calls this dependency. The default is the name of what it requires."""
     search: Search = "internal"
-    unresolved: Unresolved = "error"
+    unresolved: Unresolved | None = "error"
     same: str | Sequence[str] | None = None
     """Parameters that an external run must share with the dependent.
 
@@ -64,7 +64,7 @@ class After:
     def __post_init__(self) -> None:
         owner = f"The dependency on {self.target!r}"
         choices = {"select": (None, *get_args(Select)), "wait": get_args(Wait), "search": get_args(Search)}
-        for option, allowed in (choices | {"unresolved": get_args(Unresolved)}).items():
+        for option, allowed in (choices | {"unresolved": (None, *get_args(Unresolved))}).items():
             if (value := getattr(self, option)) not in allowed:
                 raise DefinitionError(f"{owner} has {option}={value!r}. Use one of {allowed}.")
         if self.states and self.select not in (None, "final"):
@@ -94,7 +94,8 @@ class External(After):
 
     _: KW_ONLY
     search: Search = "external"
-    unresolved: Unresolved = "defer"
+    unresolved: Unresolved | None = None
+    """None means "defer", but lets the first of runs that must not overlap go ahead."""
 
 
 Requirement: TypeAlias = "After | Named | str"

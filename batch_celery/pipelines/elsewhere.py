@@ -11,11 +11,11 @@ from batch_celery.model import codec
 from batch_celery.model.status import Status
 from batch_celery.pipelines import inputs, matching
 from batch_celery.pipelines.calls import Calls
-from batch_celery.pipelines.ledger import MemberState, Node, key_of
+from batch_celery.pipelines.ledger import MemberState, Node
 from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of, subtree
 from batch_celery.pipelines.storage import node_of
 from batch_celery.pipelines.world import Candidate, Fault
-from batch_celery.repository import launching, members, outside, schema, watching
+from batch_celery.repository import launching, outside, watching
 from batch_celery.repository.members import Row
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Search:
         if pipeline_id == self.world.pipeline_id or not plan:
             return
         for key in (each for each in subtree(plan, ROOT)[1:] if plan[each]["definition"] == self.name):
-            if members.find(self.connection, schema.members, pipeline_id, path_key=key_of(key)):
+            if self.world.member_of(pipeline_id, key):
                 continue
             params, spec = self._params(launch, plan, key), plan[key]
             node = Node(0, None, spec["name"], self.name, key, launch["created_at"], kind=spec["kind"])

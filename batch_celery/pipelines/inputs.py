@@ -156,6 +156,8 @@ def set_state(rules: Rules, node: Node, state: str) -> None:
     if node.own_final_at is not None and state != node.own_state:
         raise InvalidAction(f"{node.label!r} has ended {node.own_state} for good, and only waits for its children.")
     rules.ledger.root.reruns_due.pop(str(node.id), None)
+    if state != node.own_state:
+        node.own_extras = []
     node.error, node.unsent, node.note = None, [], f"Its state was set to {state} by hand."
     rules.finish(node, state, reruns=False)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -77,6 +77,10 @@ class Node:
     states: list[dict[str, Any]] | None = None
     warnings: list[str] = field(default_factory=list)
     """The states that came from steps' warnings, here or below. They count even if its profile lacks them."""
+    own_extras: list[str] = field(default_factory=list)
+    """Its job's warnings and the custom ending beside them, since only one of those can be its state."""
+    child_extras: list[str] = field(default_factory=list)
+    """The same for its final descendants."""
     own_state: str | None = None
     own_final_at: datetime | None = None
     passed: bool = False
@@ -149,17 +153,32 @@ class Node:
             self.warnings = [*self.warnings, state]
             self.use_profile(self.states)
 
+    def with_extras(self, state: str, *, alone: bool = False) -> list[str]:
+        """A state that it has, followed by those that this one outranks. `alone` leaves out its descendants'."""
+        if self.profile.kind(state) != "final":
+            return [state]
+        return list(dict.fromkeys([state, *self.own_extras, *(() if alone else self.child_extras)]))
+
+    def adopt_extras(self, child: Node, translate: Mapping[str, str]) -> None:
+        if child.state is MemberState.FINAL:
+            extras = (translate.get(each, each) for each in (*child.own_extras, *child.child_extras))
+            self.child_extras = sorted({*self.child_extras, *extras})
+
     def state_after(self, status: str, exit_code: str, warnings: Collection[str]) -> str | None:
         """The state that its job's end gives it, if there is one."""
         own = self.profile.state_of(status, exit_code)
         warned = self.profile.warning_states(warnings)
-        is_plain = exit_code in (Status.COMPLETED, NOOP)
+        is_plain, self.own_extras = exit_code in (Status.COMPLETED, NOOP), []
         # A warning never lets a job past an ending that needs an operator.
         if not warned or (not is_plain if own is None else self.profile.kind(own) != "final"):
             return own
         for state in warned:
             if self.profile.kind(state) in (None, "final"):
                 self.warn(state)
+                self.own_extras.append(state)
+        # With no profile, nobody has said that a warning matters more than the ending that the flow chose.
+        if self.states is None and not is_plain:
+            self.own_extras.append(exit_code)
         return self.profile.highest(warned if is_plain or own is None else [*warned, own])
 
 

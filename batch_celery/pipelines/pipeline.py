@@ -57,6 +57,7 @@ class Pipeline(Job):
                     f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
                 )
         checks.check(compiled)
+        checks.let_first_run_go(compiled)
         state_checks.check(compiled, batch.jobs, self.known_plans())
         self.graph["pipeline"] = cast(dict[str, Any], self.plan)
         if files := files_of(self.contents.members):

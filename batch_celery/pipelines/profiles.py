@@ -62,6 +62,14 @@ class Profile:
         self.batch_default = next((state.name for state in given if state.batch_default), reachable[-1])
         self.dependency_defaults = [state.name for state in given if state.dependency_default] or reachable[-1:]
 
+    @property
+    def clean(self) -> str:
+        """The state of a success with no warning. If there is none, the last reachable final state stands in."""
+        plain = self.state_of(Status.COMPLETED, Status.COMPLETED)
+        if plain and self.kind(plain) == "final":
+            return plain
+        return [state.name for state in self.states.values() if state.kind == "final" and not state.unreachable][-1]
+
     def kind(self, name: str) -> Kind | None:
         """None if the profile has no such state."""
         return self.states[name].kind if name in self.states else None
@@ -94,10 +102,7 @@ class Profile:
         """This profile with the warnings that it lacks, as final states that rank just above a plain success."""
         if not (lacking := sorted(set(warnings) - self.states.keys(), reverse=True)):
             return self
-        states = list(self.states.values())
-        last = [state.name for state in states if state.kind == "final" and not state.unreachable][-1]
-        plain = self.state_of(Status.COMPLETED, Status.COMPLETED)
-        place = list(self.states).index(plain if plain and self.kind(plain) == "final" else last)
+        states, place = list(self.states.values()), list(self.states).index(self.clean)
         return Profile(*states[:place], *lacking, *states[place:])
 
     def describe(self) -> list[dict[str, Any]] | None:

@@ -20,6 +20,7 @@ from batch_celery.repository.replanning import survivors
 _HISTORY = (
     *("state", "exit_state", "instance_id", "execution_id", "created_at", "closed_at", "typed", "warnings", "runs"),
     *("own_state", "own_final_at", "passed", "last_status", "afresh", "suspended", "cancelling", "error", "fired"),
+    "own_extras",
 )
 
 
@@ -111,6 +112,9 @@ def _recount(plan: Plan, ledger: Ledger) -> None:
     nodes = sorted(ledger.nodes.known.values(), key=lambda node: node.id)
     for node in nodes:
         node.children, node.open_children, node.cancelled, node.child_states = 0, 0, 0, {}
+        node.child_extras = []
+    for node in reversed(nodes[1:]):
+        ledger.nodes[node.line[-1]].adopt_extras(node, plan[node.key]["translate"])
     for node in nodes[1:]:
         *_, parent = ancestors = ledger.lineage(node)[:-1]
         parent.children += 1

@@ -209,6 +209,7 @@ class Rules:
         if node.parent_id is not None:
             parent = self.ledger.nodes[node.parent_id]
             parent.open_children -= 1
+            parent.adopt_extras(node, self.plan[node.key]["translate"])
             self.touch(parent)
         self._tell_dependents(node)
 

@@ -15,11 +15,12 @@ from batch_celery.pipelines.answers import Answers
 from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.declared import Declared
 from batch_celery.pipelines.elsewhere import Search
+from batch_celery.pipelines.ledger import Node, key_of
 from batch_celery.pipelines.plan import NeedSpec, Plan
-from batch_celery.pipelines.storage import whole_run
+from batch_celery.pipelines.storage import node_of, whole_run
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.world import Candidate
-from batch_celery.repository import definitions, members, outside, rounds, warnings
+from batch_celery.repository import definitions, members, outside, rounds, schema, warnings
 from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -77,6 +78,14 @@ class Surroundings:
         if pipeline_id not in self._others:
             self._others[pipeline_id] = Judge(*whole_run(self.repository, self.connection, pipeline_id), self)
         return self._others[pipeline_id]
+
+    def member_of(self, pipeline_id: int, path: str) -> Node | None:
+        rows = members.find(self.connection, schema.members, pipeline_id, path_key=key_of(path))
+        return node_of(rows[0]) if rows else None
+
+    @cached_property
+    def step_pipelines(self) -> Mapping[int, list[int]]:
+        return members.launched_by_steps(self.connection)
 
     def keep(self, candidate: Candidate) -> None:
         self.kept.update(candidate.instance_ids)

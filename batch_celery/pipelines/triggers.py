@@ -19,7 +19,9 @@ def fire(rules: Rules, node: Node, moment: str, state: str | None, *, reruns: bo
     """A trigger that cannot do its work puts the member in ERROR."""
     for number, trigger in enumerate(rules.plan[node.key]["triggers"]):
         is_rerun, spent = trigger["child"] is None, node.fired.get(str(number), 0) >= trigger["limit"]
-        if trigger["at"] != moment or not _listens(node, trigger, str(state)) or (spent and trigger["then"] is None):
+        if trigger["at"] != moment or (spent and trigger["then"] is None):
+            continue
+        if not _listens(node, trigger, str(state)):
             continue
         if is_rerun and not (reruns and node.state is MemberState.FINISHED):
             continue
@@ -46,7 +48,8 @@ def _listens(node: Node, trigger: TriggerSpec, state: str) -> bool:
     if trigger["child"] is None and node.last_status == Status.STOPPED and Status.STOPPED not in trigger["on"]:
         return False
     if trigger["on"]:
-        return state in trigger["on"]
+        alone = node.kind == "job" and trigger["at"] == "ended"
+        return any(each in trigger["on"] for each in node.with_extras(state, alone=alone))
     if trigger["child"] is None:
         return node.profile.kind(state) == "restartable"
     return node.profile.kind(state) == "final" and state != node.profile.unreachable

@@ -47,11 +47,16 @@ class Judge:
         state = required.own_state if own else required.exit_state
         if not self._allows(need, "when", required, state):
             return DependencyState.FAILED, f"it ended {state}, but the condition said no"
-        if not _selects(spec, required, state):
-            return DependencyState.FAILED, f"it ended {state}"
-        if not self._allows(need, f"state {state}", required, state):
-            return DependencyState.FAILED, f"it ended {state}, but the condition on that state said no"
-        return DependencyState.FULFILLED, f"it ended {state}"
+        states = required.with_extras(str(state), alone=own) if spec["states"] else [str(state)]
+        reason = f"it ended {' and '.join(states)}"
+        # Beside a clean run, `states` lists the warnings that are tolerated. Otherwise it lists those to act on.
+        enough = all if required.profile.clean in spec["states"] else any
+        selected = {each: _selects(spec, required, each) for each in states}
+        if not enough(selected.values()):
+            return DependencyState.FAILED, reason
+        if not enough(self._allows(need, f"state {each}", required, each) for each in states if selected[each]):
+            return DependencyState.FAILED, f"{reason}, but the condition on that state said no"
+        return DependencyState.FULFILLED, reason
 
     def _allows(self, need: Need, role: str, subject: Node, state: str | None) -> bool:
         spec, asker = self.spec(need), self.ledger.nodes[need.member_id]
@@ -121,7 +126,7 @@ class Judge:
         return values
 
 
-def _selects(spec: NeedSpec, required: Node, state: str | None) -> bool:
+def _selects(spec: NeedSpec, required: Node, state: str) -> bool:
     if spec["select"] == "final":
         return not spec["states"] or state in spec["states"]
     if spec["select"] == "default":

@@ -84,6 +84,13 @@ class World(Protocol):
     def other(self, pipeline_id: int) -> Judge:
         """Another pipeline's run, to be read only."""
 
+    def member_of(self, pipeline_id: int, path: str) -> Node | None:
+        """One member of another pipeline's run, without loading the rest."""
+
+    @property
+    def step_pipelines(self) -> Mapping[int, list[int]]:
+        """The waiting pipelines that a JobStep launched, by the id of their root execution."""
+
     def keep(self, candidate: Candidate) -> None: ...
 
     def alert(self, pipeline_id: int, names: Iterable[str]) -> None:

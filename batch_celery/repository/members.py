@@ -134,6 +134,15 @@ def running_jobs(connection: sa.Connection, pipeline_id: int | sa.ScalarSelect[i
     return list(connection.scalars(query.where(*own, live).distinct().order_by(executions.c.id)))
 
 
+def launched_by_steps(connection: sa.Connection) -> dict[int, list[int]]:
+    """The waiting pipelines that a JobStep launched, by the id of their root execution."""
+    waiting = (units.c.phase == WAITING, units.c.step_name == watching.STEP, units.c.root_id != units.c.execution_id)
+    found: dict[int, list[int]] = {}
+    for row in connection.execute(sa.select(units.c.root_id, units.c.instance_id).where(*waiting)):
+        found.setdefault(row.root_id, []).append(row.instance_id)
+    return found
+
+
 def roots_under(root_id: int) -> sa.Select[Any]:
     """A root execution, and those of the members of any pipelines in its tree, however deep they are nested."""
     start = sa.select(executions.c.id).where(executions.c.id == root_id)

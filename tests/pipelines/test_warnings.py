@@ -172,3 +172,43 @@ def test_the_state_of_another_apps_job_is_checked_against_its_stored_definition(
         other.job("load", chunk(lambda ctx: ["1"])).run()
     repair = Member(sqlite_batch.job("repair", quiet()), after=External("load", states=state))
     assert Pipeline(sqlite_batch, "P", [repair]).run().member("repair").state == expected
+
+
+def late():
+    return quiet("late", "LATE")
+
+
+SEVERAL = {
+    "steps": lambda batch: batch.job("load", Flow(chunk(), late())),
+    "members": lambda batch: Pipeline(batch, "load", [batch.job("one", chunk()), batch.job("two", late())]),
+    "nested": lambda batch: Pipeline(
+        batch, "load", [Pipeline(batch, "inner", [batch.job("one", Flow(late(), chunk()))])]
+    ),
+}
+
+
+@pytest.mark.parametrize("place", SEVERAL)
+def test_each_of_several_warnings_counts(sqlite_batch, place):
+    batch, log = sqlite_batch, []
+    load = SEVERAL[place](batch)
+    wanted = {
+        "repair": SKIPS,
+        "chase": "LATE",
+        "refused": {SKIPS: lambda upstream, params: False},
+        "clean": "COMPLETED",
+        "not late": ["COMPLETED", SKIPS],
+        "no skips": ["COMPLETED", "LATE"],
+        "tolerant": ["COMPLETED", "LATE", SKIPS],
+    }
+    profile = Profile("LATE", "COMPLETED", State("SKIPPED", unreachable=True))
+    members = [Member(logging_job(batch, name, log), after=After(load, states=each)) for name, each in wanted.items()]
+    page = Submit(logging_job(batch, "page", log), on=SKIPS)
+    run = Pipeline(batch, "P", [Member(load, triggers=[page]), *members], profile=profile).run()
+    assert (run.exit_code, sorted(log)) == ("LATE", ["chase", "page", "repair", "tolerant"])
+
+
+def test_a_warning_does_not_hide_the_ending_that_the_flow_chose(sqlite_batch):
+    batch, log, last = sqlite_batch, [], quiet()
+    load = batch.job("load", Flow(quiet("check", "UNUSUAL"), last).on(last, {"*": end("EMPTY"), "FAILED": fail()}))
+    tell = Member(logging_job(batch, "tell", log), after=After(load, states="EMPTY"))
+    assert (Pipeline(batch, "P", [load, tell]).run().status, log) == ("COMPLETED", ["tell"])
