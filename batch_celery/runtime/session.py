@@ -1,7 +1,7 @@
 """`ctx.session`. It has a module of its own because the ORM is slow to import, and most steps never need it."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -69,16 +69,37 @@ class StepSession(Session):
     def merge_all(self, instances: Iterable[T], *, load: bool = True, options: Any = None) -> Sequence[T]:
         return [self.merge(instance, load=load, options=options) for instance in instances]
 
+    def delete(self, instance: object) -> None:
+        """Also save what was changed on the objects that a loaded one leads to, such as its parent's total."""
+        root = state_of(instance)
+        if not self.objects.in_chunk or root is None or root.key is None or root in self.attached:
+            super().delete(instance)
+            return
+        with self._in_a_write():
+            self.save(self.attached.outside([root]), [])
+            super().delete(instance)
+
+    def delete_all(self, instances: Iterable[object]) -> None:
+        for instance in instances:
+            self.delete(instance)
+
     def save(self, states: Sequence[State], roots: Sequence[State], *, merge: bool = False) -> None:
         """Attach `states` until the end of the write, or else save them at once. Loaded `roots` must still exist."""
         self.objects.note_save()
         for state in roots:
             if state.key is not None and state not in self.attached:
                 self.checks.expected.setdefault(state, set())
-        is_at_once = not self.objects.in_write
-        with self.objects.write() if is_at_once else nullcontext():
+        with self._in_a_write():
             self.objects.mementos += self.attached.attach(states, roots if merge else None)
-            if is_at_once:
+
+    @contextmanager
+    def _in_a_write(self) -> Iterator[None]:
+        """The writer's call if there is one, or else a write that ends with this block."""
+        if self.objects.in_write:
+            yield
+        else:
+            with self.objects.write():
+                yield
                 self.release()
 
     def release(self) -> None:

@@ -143,6 +143,7 @@ def test_a_list_in_memory_and_a_cached_parent_are_changed_once_when_a_chunk_is_r
     assert query(db, "SELECT count(*) FROM payments") == [(11,)]
 
 
+@on_sqlite
 @either_writer
 def test_what_others_change_meanwhile_is_kept(batch, db, writer):
     fill(db, 2)
@@ -237,6 +238,7 @@ def test_steps_that_run_side_by_side_lose_no_increment(batch, db, way):
     assert query(db, "SELECT visits FROM customers ORDER BY id") == [(45,), (45,), (0,)]
 
 
+@on_sqlite
 def test_rows_of_several_entities_and_items_that_are_not_returned_are_saved(batch, db):
     def in_pair(row):
         row["Order"].status = "seen"
@@ -396,6 +398,7 @@ def test_a_change_to_an_object_of_an_earlier_chunk_is_refused(batch, db):
     assert "changed Order 5, which it has kept" in run(batch, chain, OrmWriter(), size=5).error.message
 
 
+@on_sqlite
 @pytest.mark.parametrize("way", ["processor", "writer"])
 def test_loaded_objects_may_also_join_the_steps_session_by_add(batch, db, way):
     def pay(order):

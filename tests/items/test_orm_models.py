@@ -10,7 +10,7 @@ from sqlalchemy import orm
 from sqlalchemy.ext.associationproxy import association_proxy
 from sqlalchemy.ext.orderinglist import ordering_list
 
-from batch_celery import Chunk, Retry, Skip
+from batch_celery import Chunk, Retry, Skip, current_step
 from batch_celery.items import OrmWriter, SqlReader
 from tests.items import shop_orm
 from tests.items.owners import execute, query
@@ -203,3 +203,30 @@ def test_a_failed_attempt_leaves_no_change_on_another_child_of_the_parent(batch,
         assert "changed Payment.note and then returned None" in error.message
     else:
         assert (error, notes) == (None, [("++",), ("+++" if trouble is TimeoutError else "++",)])
+
+
+@on_sqlite
+@pytest.mark.parametrize("rest", [{"text": "a"}, Point(Letter(text="a"), 0), iter([Letter(text="a")])])
+def test_a_part_of_an_item_that_cannot_be_saved_is_refused(batch, db, rest):
+    fill(db)
+    step = Chunk("step", SqlReader(sa.select(Member)), OrmWriter(), lambda member: [member, rest])
+    assert f"not a {type(rest).__name__}" in batch.job("job", step).run().error.message
+
+
+@on_sqlite
+@pytest.mark.parametrize("way", ["writer", "processor"])
+def test_deleting_an_item_saves_the_change_to_its_parent(batch, db, way):
+    def process(order):
+        order.customer.visits += 1
+        if way == "processor":
+            return current_step().session.delete(order)
+        return order
+
+    def delete(orders, ctx):
+        for order in orders:
+            ctx.session.delete(order)
+
+    shop_orm.fill(db)
+    assert batch.job("job", Chunk("step", SqlReader(shop_orm.ORDERS), delete, process, size=5)).run().error is None
+    assert query(db, "SELECT visits FROM customers ORDER BY id") == [(6,), (6,), (0,)]
+    assert shop_orm.contents(db)["orders"] == shop_orm.contents(db)["lines"] == []

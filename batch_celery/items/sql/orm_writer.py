@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import StepError
@@ -11,6 +11,7 @@ from batch_celery.items.sql.orm_tables import OrmTables
 from batch_celery.model.items import Writer
 from batch_celery.runtime.objects.graph import State, is_container, state_of, states_in
 from batch_celery.runtime.objects.history import has_changes
+from batch_celery.runtime.snapshots import IMMUTABLE
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -68,8 +69,17 @@ class OrmWriter(Writer[Any]):
 
 
 def _states(item: Any) -> list[State]:
-    if (state_of(item) is not None or is_container(item)) and (states := states_in(item)):
-        return states
-    if isinstance(item, list | tuple | set) and not item:
-        return []
-    raise StepError(f"OrmWriter takes mapped objects, not a {type(item).__name__}. TableWriter takes plain rows.")
+    """An item's objects. Plain values may stand beside them, as in a row, but nothing else that would go unsaved."""
+    if (state := state_of(item)) is not None:
+        return [state]
+    if is_container(item):
+        states, is_row = states_in(item), isinstance(item, Mapping) or hasattr(item, "_fields")
+        if states or not (is_row or item):
+            for part in item.values() if isinstance(item, Mapping) else item:
+                if isinstance(part, Iterator) or (states_in(part) if is_row else type(part) not in IMMUTABLE):
+                    _states(part)
+            return states
+    raise StepError(
+        f"OrmWriter takes mapped objects, alone or in lists, tuples and dicts, not a {type(item).__name__}. "
+        "TableWriter takes plain rows."
+    )
