@@ -54,8 +54,8 @@ class BrokerWatch:
 
     @property
     def answers(self) -> bool:
-        """Whether the consumer has been running, with an answer from its broker, of late."""
-        if internals.runs_task_in_consumer(self.worker):
+        """Whether the broker has answered the consumer recently. Time spent waiting for the pool does not count."""
+        if internals.pool_blocks_consumer(self.worker):
             self.answered_at = time.monotonic()
         return time.monotonic() - self.answered_at <= self.limit
 
@@ -64,7 +64,7 @@ class BrokerWatch:
         internals.around_control_start(self.worker, self._try_control)
 
     def ask(self) -> None:
-        """Any thread may call this. It does not wait."""
+        """Have the consumer ping the broker. Any thread may call this, and it does not wait."""
         internals.in_consumer(self.worker, self._ping)
 
     def _bound(self, connection: Any) -> None:

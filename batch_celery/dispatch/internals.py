@@ -36,8 +36,11 @@ def has_pool_processes(worker: Any) -> bool:
     return isinstance(worker.pool, prefork.TaskPool)
 
 
-def runs_task_in_consumer(worker: Any) -> bool:
-    return isinstance(worker.pool, solo.TaskPool) and bool(state.active_requests)
+def pool_blocks_consumer(worker: Any) -> bool:
+    """A solo pool runs its task in the consumer. Without the event loop, handing a task to any full pool blocks."""
+    if isinstance(worker.pool, solo.TaskPool):
+        return bool(state.active_requests)
+    return not worker.use_eventloop and tasks_in_hand() > slots(worker)
 
 
 def spawns(worker: Any) -> bool:

@@ -22,7 +22,7 @@ from batch_celery.dispatch.taker import Taker
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
-from batch_celery.model.step_keys import step_keys
+from batch_celery.model.step_keys import member_keys, step_keys
 from batch_celery.repository import definitions, engines, forking
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.nodes import NodeStatus
@@ -46,7 +46,8 @@ class WorkerNode:
         session = Session(repository.main, CHANNEL)
         self.heartbeat = Heartbeat(repository, worker.hostname, vitals, session, self._facts, is_worker=True)
         self.broker = BrokerWatch(worker, repository.settings)
-        self.taker = Taker(worker, repository, vitals, session, self.reach, self.broker)
+        last = routing.ranks_steps_last(worker.app, jobs.values())
+        self.taker = Taker(worker, repository, vitals, session, self.reach, self.broker, steps_rank_last=last)
         self.casualties = Casualties(repository)
         self.sweeper = Duty("sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval))
         self._default_queue = routing.default_queue(worker.app, messages.SENT_TASK)
@@ -121,7 +122,8 @@ class WorkerNode:
         known, node_id = self._known_reach, self.vitals.node_id
         # A Reach caches its statements.
         if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
-            self._steps = steps = {name: list(step_keys(self.jobs[name], *self.jobs[name].steps)) for name in jobs}
+            steps = {name: list(step_keys(self.jobs[name], *self.jobs[name].steps)) for name in jobs}
+            self._steps = {name: steps[name] + sorted(member_keys(self.jobs[name].graph)) for name in jobs}
             takes_default, root_id = self._default_queue in queues, self._scope.get("execution")
             known = self._known_reach = Reach(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
         return known
@@ -133,14 +135,11 @@ class WorkerNode:
         return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), "status": self._status().value, **where}
 
     def _status(self) -> NodeStatus:
-        settings = self.repository.settings
         if self.vitals.draining:
             return NodeStatus.DRAINING
         if not self.broker.answers:
-            return NodeStatus.DISCONNECTED if settings.has_broker else NodeStatus.STALLED
-        # The taker rests for up to a heartbeat or a poll between its rounds.
-        stuck = time.monotonic() - self.taker.duty.worked_at > settings.unreachable_after + settings.poll_interval
-        return NodeStatus.STALLED if stuck else NodeStatus.ACTIVE
+            return NodeStatus.DISCONNECTED if self.repository.settings.has_broker else NodeStatus.STALLED
+        return NodeStatus.STALLED if self.taker.is_stuck else NodeStatus.ACTIVE
 
     def _patrol(self) -> float:
         node_id = self.vitals.node_id

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from celery import Celery
+from celery.app import routes
 
 from batch_celery.dispatch import broker, config, messages, routing
 from batch_celery.model.caching import cached_property
@@ -60,23 +61,25 @@ class Publisher:
             self._producer = None
 
     @cached_property
-    def _has_priorities(self) -> bool:
-        return any("priority" in step for job in self.jobs.values() for step in job.graph["steps"].values())
+    def _ranks_steps_last(self) -> bool:
+        return routing.ranks_steps_last(self.app, self.jobs.values())
 
     def _send_task(self, repository_id: str, offer: Offer, producer: Any) -> None:
-        options = {name: value for name in _LIMITS if (value := getattr(offer, name))}
         arguments = messages.pointer(repository_id, offer)
-        queue = offer.queue or routing.queue_of(self.app, self.app.amqp.router.route({}, messages.SENT_TASK, arguments))
-        if queue is not None:
+        route = routing.route_of(self.app, messages.SENT_TASK, arguments)
+        options = {name: value for name in _LIMITS if (value := getattr(offer, name))}
+        if queue := offer.queue or routing.queue_of(self.app, route):
             # Straight to the queue. An exchange in task_routes would override it, and may not have been declared.
             options |= {"queue": queue, "exchange": "", "routing_key": queue}
         # Where no step has a priority, steps keep their place among the app's own tasks.
-        if offer.priority or self._has_priorities:
+        if offer.priority or self._ranks_steps_last:
             options["priority"] = routing.convert_priority(producer.connection, offer.priority)
         self.app.send_task(
             messages.SENT_TASK,
             arguments,
             producer=producer,
+            # The app's own router might raise.
+            router=routes.Router([lambda *_, **__: route], self.app.amqp.queues, app=self.app),
             serializer=config.serializer(self.app),
             retry=False,
             ignore_result=True,

@@ -2,13 +2,14 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from celery import Celery
 from kombu.transport.virtual.exchange import TopicExchange
 
 from batch_celery.dispatch import broker
+from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 
 log = logging.getLogger("batch_celery")
@@ -16,24 +17,32 @@ log = logging.getLogger("batch_celery")
 _REDIS_LAST = 9
 
 
-def default_queue(app: Celery, task_name: str) -> str:
-    """The queue that a task reaches if its sender names none."""
+def route_of(app: Celery, task_name: str, args: Sequence[Any] = ()) -> dict[str, Any]:
+    """The options that `task_routes` give a task."""
     try:
-        route = app.amqp.router.route({}, task_name)
+        return dict(app.amqp.router.route({}, task_name, args))
     except Exception as error:
         # A router of the app's may expect arguments that only its own tasks have.
-        log.warning("task_routes cannot route %r, so it takes the default queue. %s", task_name, describe(error))
-        route = {}
-    return queue_of(app, route) or str(app.conf.task_default_queue)
+        log.debug("task_routes cannot route %r, so it takes the default queue. %s", task_name, describe(error))
+        return {"queue": app.conf.task_default_queue}
+
+
+def default_queue(app: Celery, task_name: str) -> str:
+    """The queue that a task reaches if its sender names none."""
+    return queue_of(app, route_of(app, task_name)) or str(app.conf.task_default_queue)
 
 
 def queue_of(app: Celery, route: Mapping[str, Any]) -> str | None:
     """The queue that a route names, or the first that is bound to its exchange and routing key."""
     if queue := route.get("queue"):
         return str(getattr(queue, "name", queue))
-    if not (exchange := route.get("exchange")):
+    exchange, key = route.get("exchange"), route.get("routing_key") or ""
+    # Celery ignores a lone routing key if the default exchange is a direct one.
+    if not exchange and key and app.amqp.default_queue.exchange.type != "direct":
+        exchange = app.amqp.default_queue.exchange
+    if not exchange:
         return None
-    name, key = getattr(exchange, "name", exchange), route.get("routing_key") or ""
+    name = getattr(exchange, "name", exchange)
     for queue in app.amqp.queues.values():
         for binding in (queue, *queue.bindings):
             if binding.exchange and binding.exchange.name == name and _delivers(binding, key):
@@ -45,6 +54,12 @@ def _delivers(binding: Any, key: str) -> bool:
     if binding.exchange.type == "topic":
         return re.match(TopicExchange(None).key_to_pattern(binding.routing_key), key) is not None
     return bool(binding.exchange.type == "fanout" or binding.routing_key == key)
+
+
+def ranks_steps_last(app: Celery, jobs: Iterable[JobDefinition]) -> bool:
+    """Whether steps of a low priority queue behind the app's own tasks. On Redis, nothing ranks above those."""
+    has_priorities = any("priority" in step for job in jobs for step in job.graph["steps"].values())
+    return has_priorities and broker.driver(app.connection_for_write()) == broker.REDIS
 
 
 def convert_priority(connection: Any, priority: int) -> int:

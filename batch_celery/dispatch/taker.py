@@ -37,6 +37,8 @@ class Taker:
         session: Session,
         reach: Callable[[], Reach],
         broker: BrokerWatch,
+        *,
+        steps_rank_last: bool,
     ) -> None:
         self.worker, self.repository, self.vitals, self.session = worker, repository, vitals, session
         self.reach, self.broker, self.settings = reach, broker, repository.settings
@@ -51,6 +53,17 @@ class Taker:
         """The units on their way to the event loop, and since when."""
         self._loop_answers = False
         self._had_room = time.monotonic()
+        self._steps_rank_last = steps_rank_last
+        self._is_behind = False
+        """Whether units are overdue because the broker ranks them behind the user's own tasks, which keep coming."""
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether no round has ended recently. Time spent handing a unit to a full pool does not count."""
+        if self._handed and internals.pool_blocks_consumer(self.worker):
+            self.duty.worked_at = time.monotonic()
+        # It rests for up to a heartbeat or a poll between its rounds.
+        return time.monotonic() - self.duty.worked_at > self.settings.unreachable_after + self.settings.poll_interval
 
     def wake(self, *_: Any, **__: Any) -> None:
         with suppress(BlockingIOError):
@@ -84,8 +97,10 @@ class Taker:
         elif moment - self._had_room > 2 * self.settings.rescue_after and self._crowded_out():
             # The user's own tasks may never leave a slot free, so now and then a unit joins their queue.
             self._had_room = moment
-            for handler in self._look_at:
-                self._hand_over(offers.take(self.repository, self.reach(), handler, 1))
+            self._take_overdue()
+            self._hand_over(offers.take(self.repository, self.reach(), DATABASE, 1))
+        elif self._is_behind and self._crowded_out():
+            self._take_overdue()
 
         slow = min(self.settings.heartbeat_interval, self.settings.rescue_after)
         for handler, due in self._look_at.items():
@@ -100,6 +115,11 @@ class Taker:
                 self._look_at[handler] = moment + (self.settings.poll_interval if polls else slow)
         # Nothing tells us when one of the user's own tasks ends, so a full pool is watched.
         return max(min(self._look_at.values()) - time.monotonic(), 0.0 if self._room() > 0 else _SLOT_CHECK)
+
+    def _take_overdue(self) -> None:
+        found = offers.take(self.repository, self.reach(), BROKER, 1)
+        self._hand_over(found)
+        self._is_behind = self._steps_rank_last and bool(found)
 
     def _wait(self, timeout: float, *, listening: bool) -> None:
         poll = select.poll()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from batch_celery.model.graph import Graph
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Chunk
@@ -21,3 +22,8 @@ def step_keys(job: JobDefinition, *names: str) -> Iterator[str]:
         yield step_key(name, job.graph["steps"][name]["kind"], None)
         if isinstance(step := job.steps[name], Partitioned):
             yield step_key(name, "chunk" if isinstance(step.step, Chunk) else "tasklet", "")
+
+
+def member_keys(graph: Graph) -> set[str]:
+    """The keys of a pipeline's members. Other jobs have none."""
+    return {f"{key} member {spec['definition']}" for key, spec in graph.get("pipeline", {}).items()}

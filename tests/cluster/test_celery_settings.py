@@ -105,3 +105,29 @@ def test_frequent_heartbeats_never_tell_a_healthy_step_to_stop(workers, sqlite_u
     worker = workers.start("tests.cluster.polling_app", env=environment)
 
     assert "was told to stop 0 times" in worker.wait_for_log("was told to stop")
+
+
+def test_a_router_that_fails_on_our_task_leaves_steps_on_the_default_queue(make_cluster):
+    conf = {"task_routes": ["tests.cluster.routers.by_tenant"]} | NO_RESCUE
+    cluster = make_cluster("postgresql", "redis", conf=conf)
+    cluster.start()
+
+    cluster.ends(cluster.launch("abc"), timeout=20)
+
+
+def test_a_route_by_routing_key_alone_goes_through_the_default_exchange(make_cluster):
+    queues = MEDIA | {"other": {"exchange": "media", "exchange_type": "topic", "routing_key": "other.#"}}
+    routes = {"*": {"routing_key": "video.encode"}}
+    cluster = make_cluster(conf={"task_queues": queues, "task_default_queue": "other", "task_routes": routes})
+    cluster.start(args=["--queues=videos"])
+
+    cluster.ends(cluster.launch("abc"), timeout=20)
+
+
+def test_on_redis_steps_of_a_low_priority_get_their_turn_beside_a_backlog_of_other_tasks(make_cluster):
+    cluster = make_cluster("postgresql", "redis", conf={"urgent": True})
+    for _ in range(2000):
+        cluster.batch.app.send_task("nap", [0.04])
+    cluster.start(args=["--prefetch-multiplier=1"])
+
+    cluster.ends(cluster.launch("fan", partitions=30), timeout=45)

@@ -24,6 +24,7 @@ from batch_celery import (
     current_step,
     fail,
 )
+from batch_celery.pipelines import Member, Pipeline
 from tests.support import traps
 
 CHUNK = 10
@@ -173,8 +174,18 @@ def build(conf, options, without=()):
                 spread = Partitioned(load(**own), split, placement=placement, aggregate=add_up)
                 batch.job(f"{kind}-{safety}", Flow(step("a", **own), spread, branches, step("z", **own)))
 
+    if conf.get("urgent"):
+        batch.job("urgent", step("a", priority=9))
+    if conf.get("pipeline"):
+        members = [batch.jobs[name] for name in conf["pipeline"]]
+        Pipeline(batch, "nightly", [members[0], *(Member(job, after=members[0]) for job in members[1:])])
+
     @app.task(name="own", shared=False)
     def own_task(folder, name):
         traps.pass_by(folder, name)
+
+    @app.task(name="nap", shared=False)
+    def nap(seconds):
+        time.sleep(seconds)
 
     return batch
