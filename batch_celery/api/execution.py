@@ -137,7 +137,7 @@ class Execution:
     @property
     def waiting_for(self) -> list[str]:
         """What keeps it from getting on, in sentences: a worker, a free slot, a lock, or a step that is slow."""
-        return Obstacles(self.batch.repository, self.record).all()
+        return Obstacles(self.batch.repository, self.record, self.batch.jobs).all()
 
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""

@@ -6,7 +6,7 @@ from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
 from batch_celery.model.file_params import file_params
 from batch_celery.model.flows import FlowNode
-from batch_celery.model.graph import Graph
+from batch_celery.model.graph import Graph, StepSpec
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import check_listeners
 from batch_celery.model.params import ParamsModel
@@ -32,7 +32,14 @@ class JobDefinition:
     @cached_property
     def graph(self) -> Graph:
         """Made on first use. A step from `task_step` reads the app's settings for it, which is too early at import."""
-        steps = self._compiled.finished_specs()
+        return self._graph_with(self._compiled.finished_specs())
+
+    @property
+    def outline(self) -> Graph:
+        """The graph for checks at import. It may lack the options that steps take from the app's settings."""
+        return self.graph if "graph" in vars(self) else self._graph_with(self._compiled.specs)
+
+    def _graph_with(self, steps: dict[str, StepSpec]) -> Graph:
         graph = Graph(flows=self.flows, steps=steps, restartable=self._restartable, params=self._described)
         if self.params.files:
             graph["files"] = dict(self.params.files)

@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec
 from batch_celery.model.params import CheckedParams
+from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
+from batch_celery.model.step_keys import member_keys
 from batch_celery.pipelines.answers import Answers, Unanswered
 from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.plan import Plan, external_names
 from batch_celery.pipelines.turn import HALTED, Turn
 from batch_celery.pipelines.world import Fault
-from batch_celery.repository import launching, members, reports, rounds, watching
+from batch_celery.repository import launching, members, nodes, reports, rounds, watching
 from batch_celery.repository.executions import lock
 from batch_celery.repository.launching import Launch
 from batch_celery.repository.schema import WAITING
@@ -39,9 +41,14 @@ _OVER = (Status.COMPLETED, Status.ABANDONED)
 def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
     """The function of a pipeline's step and of its rounds."""
     unit, repository = ctx._unit, pipeline.batch.repository
+    graph = reports.graph(repository, reports.get(repository, unit.execution_id))
+    # In a rolling deploy, this worker may lack a member that the run was launched with.
+    if unit.handler != LOCAL and not (needed := member_keys(graph)) <= member_keys(pipeline.graph):
+        able = [node for node in nodes.current(repository) if node.can_run(unit.job_name, unit.queue, *needed)]
+        if able := [node for node in able if node.steps]:
+            return Apply(partial(rounds.pass_on, min(able, key=lambda node: node.load / node.slots).id))
     if unit.stage == watching.VERIFY:
-        plan = cast(Plan, reports.graph(repository, reports.get(repository, unit.execution_id))["pipeline"])
-        rounds.outwait(repository, unit.instance_id, sorted(external_names(plan)))
+        rounds.outwait(repository, unit.instance_id, sorted(external_names(cast(Plan, graph["pipeline"]))))
     if unit.parent_id is None:
         _take_turn(pipeline, unit.instance_id, Draft.open, partial(_open, pipeline, unit))
     else:

@@ -13,7 +13,7 @@ from batch_celery.pipelines.profiles import DEFAULT_PROFILE, Profile, revive
 def check(compiler: Compiler, jobs: Mapping[str, JobDefinition], plans: list[Plan]) -> None:
     """`jobs` and `plans` are those that the batch has so far."""
     plan = compiler.plan
-    declared = Declared(lambda name: jobs[name].graph if name in jobs else None)
+    declared = Declared(lambda name: jobs[name].outline if name in jobs else None)
     for key, need, required in (edge for edge in edges(plan) if edge[1]["states"]):
         for other in required:
             known = declared.of_member(plan, other, alone=need["wait"] == "job_final").names

@@ -54,6 +54,7 @@ _TAKE = units.update().values(
     status=Status.STARTED.value,
     attempt=units.c.attempt + 1,
     claimed_at=now(),
+    offer_at=now(),
     started_at=sa.func.coalesce(units.c.started_at, now()),
 )
 _CLAIM = _TAKE.where(queueing.UNCHANGED)
@@ -66,7 +67,7 @@ _COMMIT = (
     .values({column: units.c[column] + sa.bindparam(name) for name, column in COUNT_COLUMNS.items()})
     # A commit that holds no chunk or call, such as a writer's finish, is one that every successor can make again.
     .values(stalls=sa.case((sa.bindparam("advances", type_=sa.Boolean), 0), else_=units.c.stalls))
-    # A running unit is not on offer, so the column is free to tell `waiting_for` when it last committed.
+    # A running unit is not on offer, so the column is free to tell `waiting_for` of its claim or last commit.
     .values(offer_at=now())
 )
 _COMMIT_RETURNING = _COMMIT.returning(_STOP_ASKED)

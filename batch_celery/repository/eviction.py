@@ -47,10 +47,10 @@ def evict_earlier_claims(repository: Repository, database: Database, unit: Unit)
     with repository.read() as connection:
         lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit.id)).all()
     for row in lost:
-        database.evict(row.node_id, _claim(row.unit_id, row.attempt))
+        database.evict(row.node_id, claim_tag(row.unit_id, row.attempt))
 
 
-def _claim(unit_id: int, attempt: int) -> str:
+def claim_tag(unit_id: int, attempt: int) -> str:
     return f"{unit_id:x}.{attempt:x}"
 
 
@@ -67,7 +67,7 @@ def watching(repository: Repository, database: Database, unit: Unit) -> Iterator
                 log.debug("Could not look for lost owners in %s. %s", database, describe(error))
 
     threading.Thread(target=watch, name="batch-eviction", daemon=True).start()
-    token = database.claim.set(_claim(unit.id, unit.attempt))
+    token = database.claim.set(claim_tag(unit.id, unit.attempt))
     try:
         yield
     finally:

@@ -1,13 +1,16 @@
 """Asking the server whose lock a node is waiting for."""
 
+from contextlib import closing, suppress
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
-from batch_celery.repository import engines
+from batch_celery.errors import BatchError
+from batch_celery.repository import engines, eviction
 from batch_celery.repository.database import Database, SelfDeadlock
 from batch_celery.repository.faults import Busy
+from batch_celery.repository.store import Repository
 
 # A prepared transaction holds locks without a session, and has the process id 0.
 _POSTGRESQL = sa.text("""
@@ -29,13 +32,14 @@ _MARIADB_TABLES = sa.text("""
     SELECT id FROM information_schema.processlist
     WHERE (state LIKE 'Waiting for%lock' OR state = 'User lock') AND IS_USED_LOCK(CONCAT(:tag, id)) = id""")
 _MOST_HOLDERS = 3
+_SETTING = "database="
 
 
-def awaited_by(database: Database, node_id: str, pid: int | None = None) -> str | None:
-    """The lock that a node or one of its processes waits for, in words. None also if the server will not say."""
+def awaited_by(database: Database, node_id: str, holder: int | str | None = None) -> str | None:
+    """The lock that a node, or a process or claim of it, waits for, in words. None also if the server won't say."""
     if database.is_sqlite:
         return None
-    values = {"tag": engines.tag(node_id, pid)}
+    values = {"tag": engines.tag(node_id, holder)}
     with database.connect() as connection:
         if database.is_mysql and connection.execute(_MARIADB_TABLES, values).first():
             return "a database lock"
@@ -48,6 +52,16 @@ def awaited_by(database: Database, node_id: str, pid: int | None = None) -> str 
     if not holders:
         return None
     return f"a database lock that is held by {' and '.join(map(_holder, holders[:_MOST_HOLDERS]))}"
+
+
+def awaited_in_own_database(repository: Repository, url: str | sa.URL, unit: Any) -> str | None:
+    """The same for a running unit with `database=`. Whoever asks may have no access to that database."""
+    with suppress(BatchError, ImportError, SQLAlchemyError):
+        parsed = engines.parse_url(url, _SETTING)
+        if parsed != repository.main.url and parsed.get_backend_name() != "sqlite":
+            with closing(Database(parsed, _SETTING, repository.settings)) as database:
+                return awaited_by(database, unit.node_id, eviction.claim_tag(unit.id, unit.attempt))
+    return None
 
 
 def is_write_locked(database: Database) -> bool:

@@ -1,12 +1,13 @@
-"""Why a running execution is not getting on, in sentences."""
+"""Why a running execution is not moving, in sentences."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.model.caching import cached_property
+from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.step_keys import LISTENER, step_key
 from batch_celery.repository import locks, nodes
@@ -25,14 +26,12 @@ _UNFIT = {
 
 _SAME = ("instance_id", "execution_id", "job_name", "step_name", "kind", "queue", "phase", "handler", "node_id")
 _GROUP = [units.c[name] for name in (*_SAME, "node_name", "pid", "parent_id")]
-# A commit sets `offer_at`. Units that have yet to commit have only been claimed.
-_MOVED_AT = sa.case((units.c.offer_at > units.c.claimed_at, units.c.offer_at), else_=units.c.claimed_at)
 _OPEN = (
     sa.select(
         *_GROUP,
         sa.func.min(units.c.partition_name).label("partition_name"),
+        # For a running unit, this is its claim or its last commit.
         sa.func.min(units.c.offer_at).label("offer_at"),
-        sa.func.min(_MOVED_AT).label("moved_at"),
         sa.func.max(units.c.stalls).label("stalls"),
         now().label("now"),
     )
@@ -44,8 +43,11 @@ _OPEN = (
 class Obstacles:
     """One look at an execution, its child jobs and the cluster."""
 
-    def __init__(self, repository: Repository, record: ExecutionRecord) -> None:
-        self.repository, self.settings = repository, repository.settings
+    def __init__(
+        self, repository: Repository, record: ExecutionRecord, jobs: Mapping[str, JobDefinition] | None = None
+    ) -> None:
+        """Only `jobs` know the URL of a step's `database=`."""
+        self.repository, self.settings, self.jobs = repository, repository.settings, jobs or {}
         with repository.read() as connection:
             self.rows = connection.execute(_OPEN.where(_in_family(connection, record))).all()
         self.cluster = {node.id: node for node in nodes.current(repository)}
@@ -79,18 +81,35 @@ class Obstacles:
         return [node for node in able if node.id == row.node_id] or able
 
     def _not_committing(self, row: Any) -> Iterator[str]:
-        quiet = (row.now - row.moved_at).total_seconds()
+        quiet = (row.now - row.offer_at).total_seconds()
         if quiet < self.settings.heartbeat_interval:
             return
         running = f"Step {row.step_name!r} is running on {row.node_name}"
-        # Asking about the node first saves a question for each of its slots.
-        if self._lock_of(row.node_id) and (lock := locks.awaited_by(self.repository.main, row.node_id, row.pid)):
+        if lock := self._lock_of_process(row) or self._lock_in_own_database(row):
             yield f"{running}, and its process is waiting for {lock}."
         elif quiet >= min(self.settings.remove_after, _LONGEST_SILENCE):
             # One sentence for all of the step's partitions on this node.
-            oldest = min(other.moved_at for other in self._running(row) if other.node_id == row.node_id)
-            text = f"{running}, and has not committed for {(row.now - oldest).total_seconds():.0f} s."
-            yield text + " It may be waiting for SQLite's write lock, which is taken." * self._is_write_locked
+            oldest = min(other.offer_at for other in self._running(row) if other.node_id == row.node_id)
+            hint = " It may be waiting for SQLite's write lock, which is taken." if self._is_write_locked else ""
+            yield f"{running}, and has not committed for {(row.now - oldest).total_seconds():.0f} s.{hint}"
+
+    def _lock_of_process(self, row: Any) -> str | None:
+        # Asking about the node first saves a question for each of its slots.
+        return self._lock_of(row.node_id) and locks.awaited_by(self.repository.main, row.node_id, row.pid)
+
+    def _lock_in_own_database(self, row: Any) -> str | None:
+        job = self.jobs.get(row.job_name)
+        step = None if job is None else job.steps.get(row.step_name)
+        # A function needs the step's context to give the URL.
+        if step is None or step.database is None or callable(step.database):
+            return None
+        same = {name: getattr(row, name) for name in (*_SAME, "pid")}
+        query = sa.select(units.c.id, units.c.attempt, units.c.node_id).filter_by(**same)
+        with self.repository.read() as connection:
+            longest_quiet = connection.execute(query.order_by(units.c.offer_at).limit(1)).first()
+        if longest_quiet is None:
+            return None
+        return locks.awaited_in_own_database(self.repository, step.database, longest_quiet)
 
     def _running(self, row: Any) -> list[Any]:
         step = (RUNNING, row.execution_id, row.step_name)

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from batch_celery.model.interpreter import JOB
 from batch_celery.model.results import STOPPED, Outcome
+from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import RUNNING, Status
 from batch_celery.repository import advance, launching, members, queueing, watching
 from batch_celery.repository.columns import now
@@ -60,6 +61,12 @@ def park(change: Change, step: Unit) -> Unit:
     """Give up the worker. With one partition remaining, the first round that fails or is stopped ends the step too."""
     queueing.update_fenced(change, step, phase=WAITING, remaining=1)
     return replace(step, phase=WAITING)
+
+
+def pass_on(node_id: str, change: Change, unit: Unit) -> None:
+    """Place a pipeline's step or round on another node."""
+    queueing.update_fenced(change, unit, phase=READY, handler=DATABASE, node_id=node_id)
+    change.wakes_nodes = True
 
 
 def retire(change: Change, round_: Unit) -> None:

@@ -73,3 +73,22 @@ def test_a_worker_that_lists_only_its_jobs_is_taken_to_have_their_steps(make_clu
 
     assert cluster.batch.nodes()[0].jobs == ["abc", "load"]
     assert not any("because" in each for each in execution.waiting_for)
+
+
+@pytest.mark.parametrize(("database", "broker"), [("postgresql", "redis"), ("mysql", None), ("sqlite", None)])
+def test_a_pipeline_with_a_new_member_waits_for_the_busy_worker_that_has_it(make_cluster, database, broker):
+    cluster = make_cluster(database, broker, conf={"pipeline": ["note", "load"]})
+    new, trap = cluster.start(), cluster.trap("before b")
+    cluster.launch("abc", run="2")
+    trap.wait()
+    cluster.start(conf={"pipeline": ["note"]}, without=["load"])
+
+    execution = cluster.launch("nightly")
+
+    def is_waiting():
+        return any(f"free slot on {new.name}" in each for each in execution.waiting_for)
+
+    wait_until(lambda: is_waiting() or not execution.refresh().status.is_running, what="the old worker's turn")
+    trap.release()
+    cluster.ends(execution)
+    assert (cluster.notes(), cluster.numbers()) == (["a"], list(range(100)))

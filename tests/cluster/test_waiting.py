@@ -119,3 +119,26 @@ def test_a_worker_whose_search_for_work_keeps_failing_is_stalled(make_cluster):
         connection.exec_driver_sql("DROP TRIGGER refuse ON batch_unit")
     cluster.completes(execution)
     cluster.joined(worker)
+
+
+@pytest.mark.parametrize("broker", ["redis", None])
+def test_a_step_that_has_yet_to_commit_counts_from_its_start(make_cluster, broker):
+    cluster = make_cluster("postgresql", broker, conf={"batch_rescue_after": 600})
+    cluster.start()
+    cluster.trap("before a")
+
+    says(cluster.launch("note"), "Step 'a'", "has not committed for")
+
+
+@pytest.mark.parametrize(("database", "data"), [("sqlite", "postgresql"), ("postgresql", "mysql")])
+def test_the_holder_of_a_lock_in_the_steps_own_database_is_named(make_cluster, database, data):
+    cluster = make_cluster(database, data=data)
+    cluster.start()
+    with cluster.db.begin() as holder:
+        holder.execute(tally.update().values(total=0))
+        session = holder.scalar(sa.text(SESSION[holder.dialect.name]))
+
+        execution = cluster.launch("spread", tally=True)
+
+        says(execution, "Step 'load'", f"a database lock that is held by session {session} (user ")
+    cluster.completes(execution)

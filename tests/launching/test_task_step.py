@@ -110,6 +110,7 @@ def test_a_tasks_priority_keeps_the_meaning_that_it_has_on_its_broker(sqlite_bat
 LATE = """
 from celery import Celery, shared_task, signature
 from batch_celery import Batch, Flow, JobStep, Partitioned, task_step
+from batch_celery.pipelines import After, Member, Pipeline
 
 app = Celery("late")
 batch = Batch(app)
@@ -130,6 +131,7 @@ fan = Partitioned(task_step(own), lambda ctx, _: {"p": {}})
 flow = Flow(task_step(shared), task_step(named), fan, task_step(signature("late.own"), name="by name"))
 job = batch.job("job", flow, listeners=[Listener()])
 parent = batch.job("parent", Flow(child := JobStep("child", job)).on(child, {"COMPLETED": task_step(own)}))
+Pipeline(batch, "nightly", [job, Member(parent, after=After(job, states="COMPLETED"))])
 
 app.conf.update(broker_url="batch://", task_acks_late=True, task_time_limit=60, task_routes={"*": {"queue": "late"}})
 
