@@ -101,8 +101,9 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
             "sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
         )
         self._usual = self._settings()
-        # Ids start again when the server does, so the client's address and port are part of the session's name.
-        (self.session,) = self.send("SELECT id, host FROM information_schema.processlist WHERE id = CONNECTION_ID()")
+        # Ids start again when the server does, and over a socket file every client has the same host.
+        (names,) = self.send("SELECT id, host FROM information_schema.processlist WHERE id = CONNECTION_ID()")
+        self.session = (*names, self._server_start())
 
     def send(self, statement: str, args: Any = None) -> Any:
         """Run a statement of the driver's own."""
@@ -195,14 +196,21 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
 
     def works_for(self, other: "Connection") -> bool:
         busy = "command <> 'Sleep' AND COALESCE(state, '') NOT IN ('Writing to net', 'Sending to client')"
-        return bool(self.send(f"{_SESSIONS} id = %s AND host = %s AND {busy}", other.session))
+        return bool(self.send(f"{_SESSIONS} id = %s AND host = %s AND {busy}", other.session[:2]))
 
     def end_session(self, session: Any) -> None:
-        found = self.send(f"{_SESSIONS} id = %s AND host = %s AND id <> CONNECTION_ID()", session)
-        self._kill(found, ER.KILL_DENIED_ERROR)
+        found = self.send(f"{_SESSIONS} id = %s AND host = %s AND id <> CONNECTION_ID()", session[:2])
+        if found and abs(self._server_start() - session[2]) <= 1:
+            self._kill(found, ER.KILL_DENIED_ERROR)
 
     def end_tagged(self, tag: str) -> None:
         self._kill(self.send(f"{_SESSIONS} IS_USED_LOCK(CONCAT(%s, id)) = id AND id <> CONNECTION_ID()", [tag]))
+
+    def _server_start(self) -> int:
+        """When the server started, to within a second."""
+        ((now,),) = self.send("SELECT UNIX_TIMESTAMP() LIMIT 1")
+        ((_, uptime),) = self.send("SHOW GLOBAL STATUS LIKE 'Uptime'")
+        return int(now) - int(uptime)
 
     def _kill(self, sessions: tuple[tuple[Any, ...], ...], *harmless: int) -> None:
         for (session,) in sessions:

@@ -10,6 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import psycopg
@@ -19,8 +20,18 @@ if TYPE_CHECKING:
     from batch_celery.repository.drivers.postgresql import Connection
 
 _HOLD = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0"
-_BEGINS = re.compile(r"\s*(?:BEGIN|START)\b", re.I)
-_ENDS = re.compile(r"\s*(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?[\s;]*$", re.I)
+_BLANK = r"(?:\s|--[^\n]*|/\*.*?\*/)*+"
+_BEGINS = re.compile(rf"{_BLANK}(?:BEGIN|START)\b", re.I | re.S)
+_ENDS = re.compile(
+    rf"{_BLANK}(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?{_BLANK}(?:;{_BLANK})*$", re.I | re.S
+)
+_IS_BLANK = re.compile(rf"{_BLANK}$", re.S)
+# Up to a semicolon that is in no string, name, comment or function body.
+_STATEMENT = re.compile(
+    r"""(?:E'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
+    r"""|BEGIN\s+ATOMIC\b.*?;\s*END\b|\w[\w$]*|[^;])*;?""",
+    re.I | re.S,
+)
 
 
 class Pin:
@@ -37,20 +48,21 @@ class Pin:
                 self._connection.send(_HOLD)
             self.is_taken = True
 
-    def run(self, text: str, execute: Callable[[], object]) -> None:
-        if ending := _ENDS.match(text):
-            (self.commit if ending[1] else self.rollback)()
-        elif self.has_transaction:
-            execute()
-        elif _BEGINS.match(text):
-            self._connection.send(f"ROLLBACK; {text}")
-            self.has_transaction = True
-        else:
-            try:
-                with self.statement():
-                    execute()
-            except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
-                self._run_outside_transaction(execute)
+    def run(self, script: str, execute: Callable[[str], object]) -> None:
+        for text in _parts(script):
+            if ending := _ENDS.match(text):
+                (self.commit if ending[1] else self.rollback)()
+            elif self.has_transaction:
+                execute(text)
+            elif _BEGINS.match(text):
+                self._connection.send(f"ROLLBACK; {text}")
+                self.has_transaction = True
+            else:
+                try:
+                    with self.statement():
+                        execute(text)
+                except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
+                    self._run_outside_transaction(partial(execute, text))
 
     @contextmanager
     def statement(self) -> Iterator[None]:
@@ -92,3 +104,16 @@ class Pin:
                 connection.close()
                 raise
         self.commit()
+
+
+def _parts(script: str) -> list[str]:
+    """Split a script around the statements that begin or end a transaction, which would let go of the connection."""
+    if ";" not in script:
+        return [script]
+    parts = [""]
+    for statement in _STATEMENT.finditer(script):
+        if _BEGINS.match(statement[0]) or _ENDS.match(statement[0]):
+            parts += [statement[0], ""]
+        else:
+            parts[-1] += statement[0]
+    return [script] if len(parts) == 1 else [part for part in parts if not _IS_BLANK.match(part)]

@@ -1,6 +1,7 @@
 """psycopg's connection."""
 
 import math
+import re
 import uuid
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from batch_celery.repository.drivers.pinning import Pin
 from batch_celery.repository.drivers.remote import RemoteDriver, Server
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+_BEGIN_IF_WRITABLE = f"{_BEGIN}; SHOW transaction_read_only"
 _NO_LIMITS = "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
 # A serialization failure, a lock's or a statement's time-out, and a session that is read-only.
 _DUE_TO_DEFAULTS = ("40001", "55P03", "57014", "25006")
@@ -26,24 +28,29 @@ _SETTINGS = (
     *("standard_conforming_strings", "TimeZone", "DateStyle", "IntervalStyle", "extra_float_digits"),
     *("lock_timeout", "statement_timeout"),
 )
-_FACTS = """SELECT pg_backend_pid(), (SELECT backend_start FROM pg_stat_get_activity(pg_backend_pid())),
-    current_setting('statement_timeout') <> '0' OR current_setting('lock_timeout') <> '0'"""
+# Process ids are used again, so a session is also known by a moment in its life and by its server's start.
+_IDENTITY = "pg_backend_pid(), extract(epoch FROM clock_timestamp()), extract(epoch FROM pg_postmaster_start_time())"
+_IS_SAME = """pid = %s AND extract(epoch FROM backend_start) <= %s
+    AND extract(epoch FROM pg_postmaster_start_time()) = %s"""
+_HAS_LIMITS = "current_setting('statement_timeout') <> '0' OR current_setting('lock_timeout') <> '0'"
+_SETS = re.compile(r"\s*SET\b", re.I)
 _ROUTINES = """SELECT lower(proname) FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = prolang
     WHERE lower(proname) = ANY(%s) AND provolatile = 'v' AND lanname NOT IN ('c', 'internal')
     AND pronamespace <> 'pg_catalog'::regnamespace"""
-_END = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE pid <> pg_backend_pid() AND pg_has_role(usesysid, 'USAGE') AND """
+_END = "pg_terminate_backend(pid)"
 
 
 class Cursor(psycopg.Cursor[Any]):
     connection: "Connection"
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Self:
-        self.connection.run(query, partial(super().execute, query, params, **options), params)
+        self.connection.run(query, partial(super().execute, params=params, **options), params)
+        if query == _BEGIN_IF_WRITABLE and self.nextset() and self.fetchone() == ("on",):
+            raise psycopg.errors.ReadOnlySqlTransaction("the connection is read-only")
         return self
 
     def executemany(self, query: Any, params_seq: Any, **options: Any) -> None:
-        self.connection.run(query, partial(super().executemany, query, params_seq, **options))
+        self.connection.run(query, partial(super().executemany, params_seq=params_seq, **options))
 
     @contextmanager
     def copy(self, statement: Any, params: Any = None, **options: Any) -> Iterator[psycopg.Copy]:
@@ -70,11 +77,11 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return "FATAL:" in str(error)
 
     def set_up(self) -> None:
-        pid, started, self._limited = self.send(_FACTS).fetchall()[0]
+        *identity, self._limited = self.send(f"SELECT {_IDENTITY}, {_HAS_LIMITS}").fetchall()[0]
         # A pooler hands its clients a made-up process id. Behind one, nothing may outlive a transaction.
-        self._pooled, self._token = pid != self.info.backend_pid, uuid.uuid4().hex[:6]
+        self._pooled, self._token = identity[0] != self.info.backend_pid, uuid.uuid4().hex[:6]
         if not self._pooled:
-            self.session, self.prepare_threshold = (pid, started), 5
+            self.session, self.prepare_threshold = tuple(identity), 5
 
     def is_pooled(self) -> bool:
         return self._pooled
@@ -83,15 +90,19 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         """Run a statement of the driver's own."""
         return psycopg.Cursor(self).execute(statement, params, prepare=False)
 
-    def run(self, query: Any, execute: Callable[[], object], params: Any = None) -> None:
+    def run(self, query: Any, execute: Callable[[Any], object], params: Any = None) -> None:
         if self.lent:
             self.note(self._text_of(query), params)
             if self._pooled and self.altered is Lasts.SESSION:
                 self.pin.take()
         if self.pin.is_taken:
-            self.pin.run(self._text_of(query), execute)
+            text = self._text_of(query)
+            # The step may rename its session. The query is put off, since SET TRANSACTION must come before any.
+            if isinstance(self.session, str) and self.is_free() and not _SETS.match(text):
+                self.session = self.send(f"SELECT {_IDENTITY}").fetchall()[0]
+            self.pin.run(text, lambda part: execute(query if part is text else part))
         elif self.lent or self.pgconn.transaction_status:
-            execute()
+            execute(query)
         else:
             self._run_alone(query, execute)
 
@@ -107,7 +118,10 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
     def begin_statement(self) -> str:
         if not self.lent:
             return f"{_BEGIN}; {_NO_LIMITS}"
-        return f"{_BEGIN} READ WRITE" if self.asked_read_only else _BEGIN
+        if self.asked_read_only:
+            return f"{_BEGIN} READ WRITE"
+        # A pooler keeps connections that it opened while the database was read-only. Found now, they cost no work.
+        return _BEGIN_IF_WRITABLE if self._pooled and not self.pin.is_taken else _BEGIN
 
     def has_transaction(self) -> bool:
         return self.pin.has_transaction if self.pin.is_taken else bool(self.pgconn.transaction_status)
@@ -154,41 +168,46 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
             self.session = self._name
 
     def works_for(self, other: "Connection") -> bool:
-        # A step may have changed the name.
-        session = other.info.parameter_status("application_name") if other._pooled else other.session
+        session = other.session
+        if isinstance(session, str):
+            session = other.info.parameter_status("application_name")  # A step may have changed it.
         condition, values = _condition(session)
-        query = f"SELECT 1 FROM pg_stat_activity WHERE wait_event_type IS DISTINCT FROM 'Client' AND {condition}"
-        return bool(self.send(f"{query} AND pid <> pg_backend_pid()", values).fetchall())
+        return bool(self._of_others("1", f"wait_event_type IS DISTINCT FROM 'Client' AND {condition}", values))
 
     def end_session(self, session: Any) -> None:
         condition, values = _condition(session)
         with suppress(psycopg.errors.InsufficientPrivilege):
-            self.send(_END + condition, values)
+            self._of_others(_END, condition, values)
 
     def end_tagged(self, tag: str) -> None:
-        query = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-            WHERE starts_with(application_name, %s) AND xact_start IS NOT NULL AND pid <> pg_backend_pid()"""
-        self.send(query, [tag])
+        self._of_others(_END, "starts_with(application_name, %s) AND xact_start IS NOT NULL", [tag])
+
+    def _of_others(self, column: str, condition: str, values: list[Any]) -> list[Any]:
+        """Select from the other sessions as the user who logged in. A default role may neither see nor end them."""
+        query = f"SELECT {column} FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND {condition}"
+        cursor = psycopg.ClientCursor(self).execute(f"SET LOCAL ROLE NONE; {query}", values)
+        cursor.nextset()
+        return cursor.fetchall()
 
     def _text_of(self, query: Any) -> str:
         if isinstance(query, str):
             return query
         return query.decode(errors="replace") if isinstance(query, bytes) else sql.Composed([query]).as_string(self)
 
-    def _run_alone(self, query: Any, execute: Callable[[], object]) -> None:
+    def _run_alone(self, query: Any, execute: Callable[[Any], object]) -> None:
         """Our lone statements run under the server's defaults, since behind a pooler no session is ours to set.
 
         One that fails because of them has had no effect, and is repeated in a transaction that overrides them.
         """
         try:
-            execute()
+            execute(query)
             return
         except psycopg.Error as error:
             if error.sqlstate not in _DUE_TO_DEFAULTS or self._text_of(query).startswith("BEGIN"):
                 raise
         self.send(self.begin_statement())
         try:
-            execute()
+            execute(query)
         except psycopg.Error as error:
             # A read-only connection is closed inside the transaction, so that a pooler drops its own one too.
             if error.sqlstate != _READ_ONLY and not self.closed:
@@ -214,8 +233,8 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
 
 
 def _condition(session: Any) -> tuple[str, list[Any]]:
-    """A session is known by its process and its start or, behind a pooler, by its `application_name`."""
+    """A session is known by its `_IDENTITY` or, while a pooler may swap it, by its `application_name`."""
     if isinstance(session, tuple):
-        return "pid = %s AND backend_start = %s", list(session)
+        return _IS_SAME, list(session)
     # A pooler's connection keeps the name of its last client until the next one takes it.
     return "application_name = %s AND xact_start IS NOT NULL", [session]

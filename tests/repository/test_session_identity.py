@@ -1,0 +1,112 @@
+"""We find our own sessions whatever their role or name, and end no one else's."""
+
+import uuid
+from contextlib import ExitStack
+
+import pytest
+import sqlalchemy as sa
+
+from batch_celery import Status, Tasklet
+from tests.conftest import open_batch
+from tests.repository.test_server_defaults import engine_of, sql
+from tests.repository.test_silence import LONGER_THAN_EVERY_BOUND, side_by_side  # noqa: F401
+from tests.support.servers import MariaDB, PgBouncer
+
+
+def test_sessions_with_a_default_role_or_a_new_name(side_by_side, postgres, pgbouncer):  # noqa: F811
+    def give_default_role(site):
+        role, name = f"role_{uuid.uuid4().hex}", site.db.url.database
+        direct = site.db.url.set(port=postgres.port).render_as_string(hide_password=False)
+        sql(direct, f"CREATE ROLE {role}", f"GRANT ALL ON SCHEMA public TO {role}")
+        sql(direct, f"ALTER DATABASE {name} SET lock_timeout = '5s'", f"ALTER DATABASE {name} SET role = {role}")
+
+    def completes(site, statement):
+        execution = site.batch.job("job", Tasklet("work", lambda ctx: ctx.connection.exec_driver_sql(statement).close()))
+        execution = execution.run()
+        assert execution.status is Status.COMPLETED, execution.error
+
+    def slow_under_a_role(site):
+        give_default_role(site)
+        completes(site, site.sleep(LONGER_THAN_EVERY_BOUND))
+
+    def slow_and_renamed(site):
+        completes(site, f"DO $$ BEGIN SET application_name = 'half'; PERFORM pg_sleep({LONGER_THAN_EVERY_BOUND}); END $$")
+
+    def lost_and_renamed(site):
+        def work(ctx):
+            ctx.connection.exec_driver_sql("SET application_name = 'nightly'")
+            ctx.connection.exec_driver_sql("INSERT INTO numbers VALUES (1)")
+            if ctx.attempt == 1:
+                site.proxy.strike("half_close", lambda link: b"nightly" in link.sent)
+
+        give_default_role(site)
+        site.sql("CREATE TABLE numbers (n INTEGER PRIMARY KEY)")
+        site.batch.job("job", Tasklet("work", work, transferable=True)).run()
+        assert site.sql("SELECT n FROM numbers") == [1]
+
+    side_by_side(slow_under_a_role, slow_and_renamed, lost_and_renamed, servers=(postgres, pgbouncer))
+
+
+def test_a_session_that_has_our_old_id_after_a_restart_is_left_alone(sqlite_batch):
+    def work(ctx):
+        if ctx.attempt == 1:
+            lost = ctx.connection.exec_driver_sql("SELECT CONNECTION_ID()").scalar()
+            server.stop()
+            server.start()
+            while not others or id_of(others[-1]) < lost:
+                others.append(stack.enter_context(engine_of(url).connect()))
+            assert id_of(others[-1]) == lost
+        ctx.connection.exec_driver_sql("SELECT 1")
+
+    def id_of(connection):
+        return connection.exec_driver_sql("SELECT CONNECTION_ID()").scalar()
+
+    others = []
+    with MariaDB() as server, ExitStack() as stack:
+        url = server.create_database()
+        for _ in range(10):  # So that our id is above those that the start itself uses up.
+            (socket,) = sql(url, "SELECT @@socket")
+        url = f"{url}?unix_socket={socket}"
+        execution = sqlite_batch.job("job", Tasklet("work", work, transferable=True, database=url)).run()
+
+        assert execution.status is Status.COMPLETED, execution.error
+        assert id_of(others[-1])
+
+
+@pytest.mark.parametrize("ending", ["", "SELECT 1 / 0;"])
+def test_a_script_with_its_own_commits_leaves_nothing_to_the_poolers_other_clients(postgres, postgres_url, ending):
+    script = f"""CREATE SCHEMA acme; SET search_path = acme; CREATE TABLE t (note text);
+        BEGIN; INSERT INTO t VALUES ('; COMMIT;'), ($x$it's; END;$x$); -- it's done
+        COMMIT;
+        CREATE FUNCTION f() RETURNS int LANGUAGE sql BEGIN ATOMIC SELECT 1; END;
+        START TRANSACTION; INSERT INTO t VALUES ('undone'); ROLLBACK; {ending}"""
+
+    def work(ctx):
+        ctx.connection.exec_driver_sql(script)
+
+    with PgBouncer(postgres, default_pool_size=2) as pool, open_batch(url := pool.url_for(postgres_url)) as batch:
+        execution = batch.job("job", Tasklet("work", work, transactional=False)).run()
+
+        assert "division by zero" in execution.error.message if ending else execution.status is Status.COMPLETED
+        assert {sql(url, "SHOW search_path")[0] for _ in range(4)} == {'"$user", public'}
+    assert sql(postgres_url, "SELECT note FROM acme.t") == ["; COMMIT;", "it's; END;"]
+
+
+def test_a_poolers_read_only_connections_cost_a_step_nothing(sqlite_batch, pgbouncer, postgres_url):
+    url, name = pgbouncer.url_for(postgres_url), sa.make_url(postgres_url).database
+    sql(postgres_url, "CREATE TABLE numbers (n INTEGER)")
+
+    def work(ctx):
+        with engine_of(postgres_url).connect() as admin, ExitStack() as stack:
+            admin.exec_driver_sql(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+            clients = [stack.enter_context(engine_of(url).connect()) for _ in range(5)]
+            for statement in ("BEGIN", "COMMIT"):
+                for client in clients:
+                    client.exec_driver_sql(statement)
+            admin.exec_driver_sql(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+        ctx.connection.exec_driver_sql("INSERT INTO numbers VALUES (1)")
+
+    execution = sqlite_batch.job("job", Tasklet("work", work, database=url)).run()
+
+    assert execution.status is Status.COMPLETED, execution.error
+    assert sql(postgres_url, "SELECT n FROM numbers") == [1]
