@@ -16,7 +16,7 @@ from sqlalchemy.exc import ArgumentError, InvalidatePoolError
 from batch_celery.errors import ConfigurationError
 from batch_celery.model.text import redact
 from batch_celery.repository import forking, rejections
-from batch_celery.repository.drivers import sqlite
+from batch_celery.repository.drivers import recording, sqlite
 from batch_celery.repository.drivers.remote import RemoteDriver, Server
 from batch_celery.repository.drivers.silence import Bounds
 from batch_celery.repository.faults import is_read_only
@@ -84,6 +84,7 @@ def create_engine(url: sa.URL) -> sa.Engine:
     if backend == "sqlite":
         sa.event.listen(engine, "connect", lambda raw, _: raw.set_up())
     sa.event.listen(engine, "checkin", _check_in)
+    sa.event.listen(engine, "handle_error", recording.forget_failed)
     rejections.watch(engine)
     forking.watch(engine)
     return engine

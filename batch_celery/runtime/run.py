@@ -144,6 +144,8 @@ class Run:
 
     def conclude(self, conclusion: Conclusion, *, save: bool = True) -> None:
         """End the claim. Without `save` the stored checkpoint stays as it is, whatever this process believes."""
+        if isinstance(conclusion, End):
+            self.checkpoint.settings = []  # No later owner needs them, and they may hold a secret.
         work = Commit(self._dump()) if save and not isinstance(conclusion, HandOver) else None
         finished = not isinstance(conclusion, End) or conclusion.outcome.status is Status.COMPLETED
         if not (work and finished and self._end_at_once(conclusion, work)):

@@ -28,7 +28,7 @@ from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.repository import advance, claims, engines, recovery, reports
 from batch_celery.repository.claims import Owner
 from batch_celery.repository.database import patience
-from batch_celery.repository.drivers.base import recording_settings
+from batch_celery.repository.drivers.recording import recording_settings, with_values
 from batch_celery.repository.faults import is_contention, is_disconnect
 from batch_celery.repository.launching import NEW_PREFIX
 from batch_celery.repository.offers import Reach
@@ -213,9 +213,10 @@ def _dispatch(run: Run) -> Conclusion:
         return steps.run_job_listeners(run)
     if run.checkpoint.announced != unit.id and (hooks := run.hooks("before_step")):
         run.checkpoint.announced = unit.id
-        with recording_settings() as run.checkpoint.settings:
+        with recording_settings() as made:
             for hook in hooks:
                 hook(run.ctx)
+        run.checkpoint.settings = with_values(run.transaction.live(), made) if made else []
     match step:
         case Tasklet():
             return steps.run_tasklet(run, step)

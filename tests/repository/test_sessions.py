@@ -231,6 +231,37 @@ def test_the_settings_of_before_step_hold_for_a_later_owner(place):
     assert (state, place.sql("SELECT n FROM starts")) == ({"1": "1234", "2": "1234"}, [1])
 
 
+@only(*POSTGRESQL, "mysql")
+def test_a_later_owner_gets_the_values_that_before_step_computed(place):
+    insert = "INSERT INTO loads VALUES (1)"
+    function, setting, query = {
+        "mysql": (f"BEGIN {insert}; RETURN (SELECT count(*) FROM loads); END", "SET @load = begun()", "SELECT @load"),
+        "postgresql": (
+            f"LANGUAGE sql AS $$ {insert}; SELECT count(*) FROM loads $$",
+            "SELECT set_config('app.load_id', begun()::text, false)",
+            "SHOW app.load_id",
+        ),
+    }[place.db.name]
+    place.sql("CREATE TABLE loads (n INTEGER)", f"CREATE FUNCTION begun() RETURNS BIGINT {function}")
+
+    class Entering:
+        def before_step(self, ctx):
+            through_connection(ctx, setting)
+            with pytest.raises(sa.exc.DBAPIError), ctx.connection.begin_nested():
+                through_connection(ctx, "SET only_in_a_later_version = 1")
+
+    def work(ctx):
+        if ctx.attempt == 1 and ctx.state:
+            raise RepositoryUnavailable("The connection was lost.")
+        ctx.state[str(ctx.attempt)] = str(through_connection(ctx, query))
+        return REPEAT if ctx.attempt == 1 else None
+
+    state = place.completes(Tasklet("work", work, transferable=True, listeners=[Entering()]))
+
+    assert (state, place.sql("SELECT n FROM loads")) == ({"1": "1", "2": "1"}, [1])
+    assert "load" not in str(place.sql("SELECT checkpoint FROM batch_unit"))
+
+
 def test_a_translated_schema_does_not_reach_the_checkpoint(place):
     def work(ctx):
         ctx.connection.execution_options(schema_translate_map={None: "acme"})

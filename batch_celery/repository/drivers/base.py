@@ -4,24 +4,12 @@ import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, ClassVar
 
+from batch_celery.repository.drivers import recording
 from batch_celery.repository.drivers.effects import Lasts, effect_of
 
 _FORGET_ROUTINES_AFTER = 60.0
-_settings_made: ContextVar[list[list[Any]] | None] = ContextVar("batch_settings_made", default=None)
-
-
-@contextmanager
-def recording_settings() -> Iterator[list[list[Any]]]:
-    """Collect the statements with which a step changes its session's settings, each with its parameters."""
-    made: list[list[Any]] = []
-    token = _settings_made.set(made)
-    try:
-        yield made
-    finally:
-        _settings_made.reset(token)
 
 
 class Routines:
@@ -59,8 +47,8 @@ class Driver:
         if self.thread != threading.get_ident():
             self.thread = None
         effect = effect_of(statement, mysql=self.is_mysql)
-        if effect.is_setting and (made := _settings_made.get()) is not None:
-            made.append([statement, list(parameters) if isinstance(parameters, tuple) else parameters])
+        if effect.is_setting:
+            recording.record(statement, parameters)
         self.asked_read_only |= effect.read_only
         if self.altered is not Lasts.SESSION:
             calls_routine = effect.calls and self.routines.include_any(effect.calls, self)
