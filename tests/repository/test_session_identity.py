@@ -1,13 +1,13 @@
 """We find our own sessions whatever their role or name, and end no one else's."""
 
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 import sqlalchemy as sa
 
 from batch_celery import Status, Tasklet
-from tests.conftest import open_batch
 from tests.repository.test_server_defaults import engine_of, sql
 from tests.repository.test_silence import LONGER_THAN_EVERY_BOUND, side_by_side  # noqa: F401
 from tests.support.servers import MariaDB, PgBouncer
@@ -21,8 +21,8 @@ def test_sessions_with_a_default_role_or_a_new_name(side_by_side, postgres, pgbo
         sql(direct, f"ALTER DATABASE {name} SET lock_timeout = '5s'", f"ALTER DATABASE {name} SET role = {role}")
 
     def completes(site, statement):
-        execution = site.batch.job("job", Tasklet("work", lambda ctx: ctx.connection.exec_driver_sql(statement).close()))
-        execution = execution.run()
+        step = Tasklet("work", lambda ctx: ctx.connection.exec_driver_sql(statement).close())
+        execution = site.batch.job("job", step).run()
         assert execution.status is Status.COMPLETED, execution.error
 
     def slow_under_a_role(site):
@@ -30,7 +30,8 @@ def test_sessions_with_a_default_role_or_a_new_name(side_by_side, postgres, pgbo
         completes(site, site.sleep(LONGER_THAN_EVERY_BOUND))
 
     def slow_and_renamed(site):
-        completes(site, f"DO $$ BEGIN SET application_name = 'half'; PERFORM pg_sleep({LONGER_THAN_EVERY_BOUND}); END $$")
+        body = f"SET application_name = 'half done'; PERFORM pg_sleep({LONGER_THAN_EVERY_BOUND});"
+        completes(site, f"DO $$ BEGIN {body} END $$")
 
     def lost_and_renamed(site):
         def work(ctx):
@@ -66,7 +67,7 @@ def test_a_session_that_has_our_old_id_after_a_restart_is_left_alone(sqlite_batc
         url = server.create_database()
         for _ in range(10):  # So that our id is above those that the start itself uses up.
             (socket,) = sql(url, "SELECT @@socket")
-        url = f"{url}?unix_socket={socket}"
+        url = f"{url}&unix_socket={socket}"
         execution = sqlite_batch.job("job", Tasklet("work", work, transferable=True, database=url)).run()
 
         assert execution.status is Status.COMPLETED, execution.error
@@ -74,26 +75,32 @@ def test_a_session_that_has_our_old_id_after_a_restart_is_left_alone(sqlite_batc
 
 
 @pytest.mark.parametrize("ending", ["", "SELECT 1 / 0;"])
-def test_a_script_with_its_own_commits_leaves_nothing_to_the_poolers_other_clients(postgres, postgres_url, ending):
-    script = f"""CREATE SCHEMA acme; SET search_path = acme; CREATE TABLE t (note text);
+def test_a_scripts_commits_leave_nothing_to_the_poolers_other_clients(sqlite_batch, postgres, postgres_url, ending):
+    script = f"""CREATE TABLE t (note text); SELECT pg_sleep(0.5);
         BEGIN; INSERT INTO t VALUES ('; COMMIT;'), ($x$it's; END;$x$); -- it's done
         COMMIT;
         CREATE FUNCTION f() RETURNS int LANGUAGE sql BEGIN ATOMIC SELECT 1; END;
         START TRANSACTION; INSERT INTO t VALUES ('undone'); ROLLBACK; {ending}"""
 
     def work(ctx):
+        ctx.connection.exec_driver_sql("SET search_path = acme")
+        # It queues for the pool's only connection.
+        seen.append(threads.submit(lambda: other.exec_driver_sql("SHOW search_path").scalar()))
         ctx.connection.exec_driver_sql(script)
 
-    with PgBouncer(postgres, default_pool_size=2) as pool, open_batch(url := pool.url_for(postgres_url)) as batch:
-        execution = batch.job("job", Tasklet("work", work, transactional=False)).run()
+    seen = []
+    sql(postgres_url, "CREATE SCHEMA acme")
+    with PgBouncer(postgres, default_pool_size=1) as pool, ThreadPoolExecutor() as threads:
+        with engine_of(url := pool.url_for(postgres_url)).connect() as other:
+            execution = sqlite_batch.job("job", Tasklet("work", work, transactional=False, database=url)).run()
+            assert seen[0].result() == '"$user", public'
 
         assert "division by zero" in execution.error.message if ending else execution.status is Status.COMPLETED
-        assert {sql(url, "SHOW search_path")[0] for _ in range(4)} == {'"$user", public'}
     assert sql(postgres_url, "SELECT note FROM acme.t") == ["; COMMIT;", "it's; END;"]
 
 
-def test_a_poolers_read_only_connections_cost_a_step_nothing(sqlite_batch, pgbouncer, postgres_url):
-    url, name = pgbouncer.url_for(postgres_url), sa.make_url(postgres_url).database
+def test_a_poolers_read_only_connections_cost_a_step_nothing(sqlite_batch, postgres, postgres_url):
+    name = sa.make_url(postgres_url).database
     sql(postgres_url, "CREATE TABLE numbers (n INTEGER)")
 
     def work(ctx):
@@ -106,7 +113,9 @@ def test_a_poolers_read_only_connections_cost_a_step_nothing(sqlite_batch, pgbou
             admin.exec_driver_sql(f"ALTER DATABASE {name} RESET default_transaction_read_only")
         ctx.connection.exec_driver_sql("INSERT INTO numbers VALUES (1)")
 
-    execution = sqlite_batch.job("job", Tasklet("work", work, database=url)).run()
+    with PgBouncer(postgres, server_round_robin=0) as pool:  # The newest connection is used first.
+        url = pool.url_for(postgres_url)
+        execution = sqlite_batch.job("job", Tasklet("work", work, transferable=False, database=url)).run()
 
     assert execution.status is Status.COMPLETED, execution.error
     assert sql(postgres_url, "SELECT n FROM numbers") == [1]

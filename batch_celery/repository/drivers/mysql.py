@@ -5,6 +5,7 @@ import math
 import re
 import socket
 import time
+import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -101,9 +102,11 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
             "sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
         )
         self._usual = self._settings()
-        # Ids start again when the server does, and over a socket file every client has the same host.
-        (names,) = self.send("SELECT id, host FROM information_schema.processlist WHERE id = CONNECTION_ID()")
-        self.session = (*names, self._server_start())
+        # Ids start again when the server does, so a session is also known by its client's port, or else by a lock.
+        lock = f"batch_celery/{uuid.uuid4().hex}"
+        query = "SELECT id, host, GET_LOCK(%s, 0) FROM information_schema.processlist WHERE id = CONNECTION_ID()"
+        ((number, host, _),) = self.send(query, [lock])
+        self.session = (number, host, lock)
 
     def send(self, statement: str, args: Any = None) -> Any:
         """Run a statement of the driver's own."""
@@ -199,18 +202,11 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
         return bool(self.send(f"{_SESSIONS} id = %s AND host = %s AND {busy}", other.session[:2]))
 
     def end_session(self, session: Any) -> None:
-        found = self.send(f"{_SESSIONS} id = %s AND host = %s AND id <> CONNECTION_ID()", session[:2])
-        if found and abs(self._server_start() - session[2]) <= 1:
-            self._kill(found, ER.KILL_DENIED_ERROR)
+        is_same = "id = %s AND host = %s AND (host REGEXP ':[0-9]+$' OR IS_USED_LOCK(%s) = id)"
+        self._kill(self.send(f"{_SESSIONS} {is_same} AND id <> CONNECTION_ID()", session), ER.KILL_DENIED_ERROR)
 
     def end_tagged(self, tag: str) -> None:
         self._kill(self.send(f"{_SESSIONS} IS_USED_LOCK(CONCAT(%s, id)) = id AND id <> CONNECTION_ID()", [tag]))
-
-    def _server_start(self) -> int:
-        """When the server started, to within a second."""
-        ((now,),) = self.send("SELECT UNIX_TIMESTAMP() LIMIT 1")
-        ((_, uptime),) = self.send("SHOW GLOBAL STATUS LIKE 'Uptime'")
-        return int(now) - int(uptime)
 
     def _kill(self, sessions: tuple[tuple[Any, ...], ...], *harmless: int) -> None:
         for (session,) in sessions:
