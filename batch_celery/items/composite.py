@@ -35,6 +35,9 @@ class _Composite(Writer[Any]):
     def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
         return [key for writer in self.writers.values() for key in writer.upsert_keys(ctx)]
 
+    def key_collations(self, ctx: StepContext) -> Sequence[tuple[str, str]]:
+        return [each for writer in self.writers.values() for each in writer.key_collations(ctx)]
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._opened = {}
         saved = checkpoint or {}

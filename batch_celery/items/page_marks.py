@@ -38,10 +38,17 @@ class PageMarks:
         """A digest of these items, whatever their order."""
         return f"{(self._sums[stop] - self._sums[start]) % _MODULUS:x}"
 
+    def names(self) -> list[str]:
+        """A short digest of each item."""
+        return [each[:5].hex() for each in self._hashes]
+
+    @cached_property
+    def _hashes(self) -> list[bytes]:
+        return [hashlib.sha256(ascii(name).encode()).digest()[:8] for name in self._names]
+
     @cached_property
     def _sums(self) -> list[int]:
-        hashes = (hashlib.sha256(ascii(name).encode()).digest()[:8] for name in self._names)
-        return list(accumulate(map(int.from_bytes, hashes), initial=0))
+        return list(accumulate(map(int.from_bytes, self._hashes), initial=0))
 
 
 def _flatten(value: Any, path: str, depth: int) -> dict[str, str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from batch_celery.errors import InputError
+from batch_celery.items import page_shifts
 from batch_celery.items.page_marks import PageMarks
 from batch_celery.items.reading import BulkReader, find_delivered
 from batch_celery.model.items import Origin
@@ -21,7 +22,8 @@ class PagedReader(BulkReader[T]):
     """Calls `fetch(cursor, ctx)`, which returns a page's items and the next cursor, or None after the last page.
 
     The first cursor is `start`. A cursor is any JSON value. To resume inside a page, the reader fetches it again,
-    and fails if it can no longer tell which of the items are left.
+    and fails if it can no longer tell which of the items are left. It also fetches some numbered pages twice, to see that
+    no items have moved up into them.
     """
 
     calls_user_code = True
@@ -39,41 +41,74 @@ class PagedReader(BulkReader[T]):
         self._before: dict[str, Any] | None = saved.get("page")
         """What the page held at the checkpoint, until it is fetched again. Version 0.1.0 did not store that."""
         self._delivered: list[tuple[Any, int, int]] = []
+        self._previous: dict[str, Any] | None = saved.get("previous")
+        """The page that was just finished, if pages go by number."""
+        self._allowance = page_shifts.Allowance()
 
     def read_into(self, items: list[T], limit: int) -> None:
+        may_have_shifted = True  # The step has run since the last fetch.
         while limit and not self._done:
             if self._page is None:
-                self._page = self._start_page(*self._fetch())
+                page, following = self._fetch(self._cursor)
+                self._check_previous(page, is_due=may_have_shifted)
+                self._page, may_have_shifted = self._start_page(page, following), False
             taken = self._page[self._offset : self._offset + limit]
             items += taken
             limit -= len(taken)
             self._delivered.append((self._cursor, self._offset, len(taken)))
             self._offset += len(taken)
             if self._offset == len(self._page):
+                self._previous = self._describe_finished()
                 self._cursor, self._offset, self._page, self._done = self._next, 0, None, self._next is None
 
     def checkpoint(self) -> dict[str, Any]:
         self._delivered = []
         place = {"cursor": self._cursor, "offset": self._offset, "done": self._done}
+        if self._previous is not None:
+            place["previous"] = self._previous
         return place | {"page": self._before or self._describe_page()} if self._offset else place
 
     def locate(self, index: int) -> Origin:
         cursor, place = find_delivered(self._delivered, index)
         return Origin("the first page" if cursor is None else f"page {cursor}", place + 1)
 
-    def _fetch(self) -> tuple[list[T], Any]:
+    def _fetch(self, cursor: Any) -> tuple[list[T], Any]:
         """Changes nothing, so that it can be retried, even if `fetch` changes the cursor that it is given."""
-        result: Any = self.fetch(copy.deepcopy(self._cursor), self._ctx)
+        result: Any = self.fetch(copy.deepcopy(cursor), self._ctx)
         if not isinstance(result, tuple) or len(result) != 2 or isinstance(result[0], dict | str | bytes):
             raise InputError(f"PagedReader's fetch must return (list of items, next cursor), not {result!r:.80}.")
         # Many APIs mark the last page with an empty or false cursor, which would fetch the first page again.
         page, following = list(result[0]), None if result[1] == "" or result[1] is False else result[1]
-        if following is not None and following in (self._cursor, self.start):
-            which = "itself" if following == self._cursor else "the first page"
+        if following is not None and following in (cursor, self.start):
+            which = "itself" if following == cursor else "the first page"
             raise InputError(
-                f"The page at cursor {self._cursor!r} names {which} as the next one. Return None after the last page."
+                f"The page at cursor {cursor!r} names {which} as the next one. Return None after the last page."
             )
         return page, following
+
+    def _describe_finished(self) -> dict[str, Any] | None:
+        size = self._offset
+        if not (self._is_in_place and 0 < size <= page_shifts.MOST_ITEMS and self._next is not None):
+            return None
+        if not page_shifts.is_numbered(self._cursor, self._next, size):
+            return None
+        return {"cursor": self._cursor, "fields": self._marks.fields, "names": self._marks.names()}
+
+    def _check_previous(self, page: list[T], *, is_due: bool) -> None:
+        previous = self._previous if is_due and self._allowance.is_left else None
+        if previous is not None:
+            again, following = self._fetch(previous["cursor"])
+            # A page that goes by key gets another next cursor when it takes in later items.
+            if following in (None, self._cursor) and page_shifts.has_shifted(previous, again, page):
+                raise InputError(
+                    f"Step {self._ctx.step_name!r} had read the page before cursor {self._cursor!r}. Items have since "
+                    "left the source, and others have moved up into that page, so going on would pass them over. "
+                    "Page by the last item's key, not by number, or remove the items in a later step. Then abandon "
+                    "this execution and launch a new one, which reads all that the source now gives, including any "
+                    "items that are done."
+                )
+        self._allowance.count_page(was_checked=previous is not None)
+        self._previous = None
 
     def _describe_page(self) -> dict[str, Any] | None:
         if self._page is None:

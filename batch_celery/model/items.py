@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar, 
 from batch_celery.errors import DefinitionError, StepError
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from batch_celery.runtime.context import StepContext
 
 T = TypeVar("T")
@@ -115,6 +117,9 @@ class Reader(Generic[T]):
         """Return the position after the last item read. Called once a chunk, after any `locate`."""
         raise NotImplementedError
 
+    def before_statement(self, connection: Connection, statement: str) -> None:
+        """Hear of each statement that the step's code is about to run, to notice changes to the source."""
+
     def locate(self, index: int) -> Origin | None:
         """Say where an item came from. `index` counts the items delivered since `checkpoint` or `open`, from 0."""
         return None
@@ -136,6 +141,10 @@ class Reader(Generic[T]):
         `partition` holds the values of one partition of the plan, which show how the input was cut.
         """
         return []
+
+    def key_collations(self, ctx: StepContext, partition: Mapping[str, Any]) -> Mapping[str, str]:
+        """Name the collation of each of the `partition_keys` by which different texts were kept in one partition."""
+        return {}
 
     def files_read(self) -> Mapping[str, str]:
         """Return the fingerprint of each input file, by its absolute path. Called after the last item."""
@@ -181,6 +190,10 @@ class Writer(Generic[T]):
 
         Partitions run in order unless they cannot share such a key. Give an empty key if its fields are not known.
         """
+        return []
+
+    def key_collations(self, ctx: StepContext) -> Sequence[tuple[str, str]]:
+        """Name each field of the `upsert_keys` in which different texts can be equal, with its collation."""
         return []
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:

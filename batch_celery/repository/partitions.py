@@ -65,6 +65,14 @@ def other_checkpoints(connection: sa.Connection, partition: Unit, containing: st
     return list(connection.scalars(query))
 
 
+def other_values(connection: sa.Connection, partition: Unit, limit: int | None) -> dict[str, str]:
+    """The values of the plan's other partitions, by name."""
+    steps = lineage(connection, partition.instance_id, partition.step_name, partition.visit, partition.id)
+    others = (partitions_of(partition.instance_id, *steps), units.c.partition_name != partition.partition_name)
+    query = sa.select(units.c.partition_name, units.c.partition_values).where(*others).limit(limit)
+    return dict(connection.execute(query).all())
+
+
 def stop_queued(connection: sa.Connection, step: Unit) -> int:
     queued = units.update().where(partitions_of(step.instance_id, step.id), STOPPABLE | (units.c.phase == WAITING))
     stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())

@@ -11,6 +11,7 @@ from batch_celery.model.items import Reader, Writer
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.context import StepContext
 from batch_celery.runtime.identity import mark
+from batch_celery.runtime.passed_items import FieldSums
 
 
 def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
@@ -37,31 +38,32 @@ class IterableReader(Reader[Any]):
     def open(self, ctx: StepContext, checkpoint: list[Any] | None) -> None:
         self.iterator = iter(self.items)
         self.position: int = checkpoint[0] if checkpoint and self.counts else 0
-        self.last: str | None = checkpoint[1] if checkpoint and self.counts else None
-        found, item = 0, None
-        for item in islice(self.iterator, self.position):  # noqa: B007
-            found += 1
+        # Version 0.1.0 stored the mark of the last item in place of the sums.
+        saved = checkpoint[1] if checkpoint and self.counts else None
+        sums, last = (saved, None) if isinstance(saved, dict) else (None, saved)
+        self.passed = FieldSums()
+        found, item, are_same = self.passed.replay(islice(self.iterator, self.position), sums)
         if found < self.position:
             problem = f"only {found:,}"
-        elif self.last is not None and mark(item) not in (None, self.last):
-            problem = "another item in the place of the last one, so going on would lose or repeat items"
+        elif not are_same or (last is not None and mark(item) not in (None, last)):
+            problem = "other items in their place, so going on would lose or repeat items"
         else:
             return
         raise InputError(
             f"Step {ctx.step_name!r} had committed {self.position:,} items, but its reader now gives {problem}. With "
-            "resume='count' it must give the same items in the same order every time; if it gives only what is left, "
-            "use resume='start'."
+            "resume='count' it must give the same items in the same order every time, so use ORDER BY or sorted(). If "
+            "the step changes the items, give each an `id`. If the reader gives only what is left, use resume='start'."
         )
 
     def read_into(self, items: list[Any], limit: int) -> None:
         before = len(items)
         items.extend(islice(self.iterator, limit))
         self.position += len(items) - before
-        if self.counts and len(items) > before:
-            self.last = mark(items[-1])
+        if self.counts:
+            self.passed.add(items[before:])
 
     def checkpoint(self) -> list[Any]:
-        return [self.position, self.last]
+        return [self.position, self.passed.sums.copy() or None]
 
     def progress(self) -> float | None:
         return self.position / len(self.items) if isinstance(self.items, Sequence) and self.items else None

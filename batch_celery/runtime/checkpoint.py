@@ -27,6 +27,10 @@ class Checkpoint:
     skipped_items: list[str] = field(default_factory=list)
     """With `resume="start"`, digests of the items that the unit `skipped_in` has skipped."""
     skipped_in: int = 0
+    first_written: list[str] = field(default_factory=list)
+    """With `resume="start"`, digests of the first items that were written; see `runtime.written_again`."""
+    first_length: int | None = None
+    """How many items the reader gave at that time, if it had a length."""
     size: int | None = None
     """The size planned for the next chunk."""
     pinned: bool = False

@@ -1,13 +1,13 @@
 """The chunk loop: read and process outside the transaction where possible, write and checkpoint inside it."""
 
 import copy
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import Any, get_args
 
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery.errors import TransactionEnded
-from batch_celery.model.items import BatchReader, Writer
+from batch_celery.model.items import BatchReader, Reader, Writer
 from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.results import Counts, Outcome
 from batch_celery.model.status import Status, combine
@@ -27,8 +27,10 @@ from batch_celery.runtime.open_chunk import OpenChunk, Parts
 from batch_celery.runtime.run import Run
 from batch_celery.runtime.shared_tables import SharedTables
 from batch_celery.runtime.single_items import SingleBatchChunk, SingleItemChunk
-from batch_celery.runtime.snapshots import contents_of
+from batch_celery.runtime.snapshots import contents_of, members_of
+from batch_celery.runtime.statements import watching
 from batch_celery.runtime.tolerance import Interrupted, Phase, ReadAgain, Tolerance
+from batch_celery.runtime.written_again import WrittenAgain
 
 
 class ChunkLoop:
@@ -43,9 +45,12 @@ class ChunkLoop:
         self.keys = Keys(run, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
+        # Between two reads or writes, the processor changes other items in turn.
+        self.tables["process"] = SharedTables(contents_of, members_of)
         self.scales = pacing.Scales()
         self.slices = pacing.Slices()
         self.repeats = Repeats(run, self._save)
+        self.written_again = WrittenAgain(run, step, self.reader, self.writer)
         self._progress: float | None = None
 
     def run(self) -> Conclusion:
@@ -88,7 +93,7 @@ class ChunkLoop:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.singly]
-        helpers = (self.tolerance, self.keys, self.repeats, self.tables, self.scales)
+        helpers = (self.tolerance, self.keys, self.repeats, self.tables, self.scales, self.written_again)
         chunk = kind(Parts(run, self.step, self.reader, self.writer, *helpers))
         self.keys.start_chunk(chunk.as_read, may_end_early=self._may_end_early())
         self.slices.start_chunk()
@@ -107,10 +112,12 @@ class ChunkLoop:
     def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
         self._call("before_chunk")
         try:
-            self._fill(chunk, size)
-            chunk.write()
+            with self._telling_reader():
+                self._fill(chunk, size)
+                chunk.write()
         except TransactionEnded as error:
             self._skip_after_rollback(chunk, error)
+        self.written_again.check(chunk.written_as_read(), processor_wrote=chunk.is_entangled)
 
         run, checkpoint = self.unit_run, self.unit_run.checkpoint
         skipped, piece = [], run.piece
@@ -140,6 +147,11 @@ class ChunkLoop:
                 reason = "a row broke a deferred constraint, so the chunk is read again to find it"
                 raise ReadAgain(reason, checks_deferred=True, singly=checkpoint.singly or chunk.is_entangled) from None
             raise
+
+    def _telling_reader(self) -> AbstractContextManager[None]:
+        if type(self.reader).before_statement is Reader.before_statement:
+            return nullcontext()
+        return watching(self.unit_run.transaction, self.reader.before_statement)
 
     def _skip_after_rollback(self, chunk: OpenChunk, error: TransactionEnded) -> None:
         """A rejection that undoes the other items' writes too can be skipped only in a chunk of one item."""

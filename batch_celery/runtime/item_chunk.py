@@ -1,6 +1,6 @@
 """A chunk of single items, with its retries and skips."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from batch_celery.errors import StepError
@@ -73,6 +73,10 @@ class ItemChunk(OpenChunk):
 
     def as_read(self, index: int) -> Any:
         return (self._names or self._read_items)[index]
+
+    def written_as_read(self) -> Iterator[Any]:
+        skipped = {each.position - self._first for each in self.rejected}
+        yield from map(self.as_read, sorted(set(range(self.counts.read)) - self._dropped - skipped))
 
     def drop(self) -> None:
         self._objects.put_back(self._read_items, self._items)
@@ -208,7 +212,7 @@ class ItemChunk(OpenChunk):
             snapshot.restore()
             remaining = self._try(lambda: results.append(processor(item)), changes=(item,), retry=2)
         else:
-            snapshot.restore(strict=False)
+            snapshot.restore(strict=False, checks_tables=self.tolerance.is_skippable(error))
         if remaining is None:
             return results[-1]
         self._reject("process", index, item, remaining)

@@ -24,6 +24,7 @@ from batch_celery.runtime.run import Run
 from batch_celery.runtime.shared_tables import SharedTables
 from batch_celery.runtime.snapshots import Snapshot
 from batch_celery.runtime.tolerance import Phase, ReadAgain, Rejected, Tolerance, origin_of
+from batch_celery.runtime.written_again import WrittenAgain
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class Parts:
     tables: dict[Phase, SharedTables]
     """By phase, because a processor may pass its item's own large list on to another object."""
     scales: Scales
+    written_again: WrittenAgain
 
 
 class OpenChunk:
     def __init__(self, parts: Parts) -> None:
         self.run, self.step, self.tolerance, self.keys = parts.run, parts.step, parts.tolerance, parts.keys
         self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
-        self.repeats = parts.repeats
+        self.repeats, self.written_again = parts.repeats, parts.written_again
         self.tables, self.scales = parts.tables, parts.scales
         self.counts = Counts()
         self.rejected: list[Rejected] = []
@@ -90,6 +92,10 @@ class OpenChunk:
     def as_read(self, index: int) -> Any:
         """What names that item, as it was before user code could change it."""
         return None
+
+    def written_as_read(self) -> Iterator[Any]:
+        """The same for each item that was written."""
+        return iter(())
 
     def drop(self) -> None:
         """The chunk was rolled back, and may be read again."""
@@ -226,7 +232,7 @@ class OpenChunk:
         _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
         try:
-            with self.transaction.objects.write():
+            with self.written_again.writing(), self.transaction.objects.write():
                 with self._calling("write", lambda: indexes):
                     self.writer.write(items)
                 self.transaction.objects.release()

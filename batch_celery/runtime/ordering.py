@@ -51,7 +51,14 @@ def _disjoint_fields(step: Chunk, partition: PlannedPartition, ctx: StepContext)
     # What a processor does to the keys of a whole batch is not checked.
     if isinstance(step.reader, BatchReader) and step.processor is not None:
         return []
-    return [key for key in step.reader.partition_keys(ctx, codec.loads(partition.values)) if key]
+    values = codec.loads(partition.values)
+    keys = [key for key in step.reader.partition_keys(ctx, values) if key]
+    if not (keys and isinstance(step.writer, Writer) and (loose := step.writer.key_collations(ctx))):
+        return keys
+    # Texts that the source tells apart may be one key to the target.
+    own = {name.casefold(): collation for name, collation in step.reader.key_collations(ctx, values).items()}
+    merged = {name.casefold() for name, collation in loose if own.get(name.casefold()) != collation}
+    return [key for key in keys if merged.isdisjoint(map(str.casefold, key))]
 
 
 def _watching(partition: PlannedPartition, keys: list[list[str]]) -> PlannedPartition:

@@ -24,7 +24,7 @@ class SingleItemChunk(ItemChunk):
                 if not self._take_one(index, item):
                     take_back()
                     self._objects.put_back([item], self._items[-1:], since)
-                    as_read.restore(strict=False)
+                    as_read.restore(strict=False, checks_tables=True)
         return self.scales.weigh(items)
 
     def write(self) -> None:
@@ -38,6 +38,7 @@ class SingleItemChunk(ItemChunk):
                 with self._attempts():
                     if error := self._try(self._check_deferred, retry=None):
                         self._reject("process", index, item, error)
+                self._dropped.add(index)
                 self.counts.filtered += skips == self.counts.process_skips
                 return error is None
             item = result

@@ -23,7 +23,7 @@ from typing import Any, Generic, NoReturn
 from uuid import UUID
 
 from batch_celery.errors import StepError
-from batch_celery.runtime.shared_tables import LARGE, SharedTables
+from batch_celery.runtime.shared_tables import LARGE, Members, SharedTables
 
 IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
 _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
@@ -38,10 +38,11 @@ _ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
 class Snapshot:
     """The present state of some objects, and of all that they hold."""
 
-    __slots__ = ("__weakref__", "_seen", "_tables", "steps")
+    __slots__ = ("__weakref__", "_checks", "_seen", "_tables", "steps")
 
     def __init__(self, values: Iterable[Any] = (), tables: SharedTables | None = None) -> None:
         self._tables = tables
+        self._checks: tuple[Callable[[], None], ...] = ()
         self.steps: list[Callable[[], object]] = []
         """What `restore` calls, last first."""
         self._seen: dict[int, Any] = {}
@@ -52,7 +53,15 @@ class Snapshot:
         if type(value) is dict and IMMUTABLE.issuperset(map(type, value.values())):
             self.steps.append(partial(_refill, dict, value, value.copy()))
             return
-        pending = [value]
+        shared = self._walk([value], value, is_item)
+        if self._tables and self._tables.watches_members:
+            self._tables.note_reached(self._seen)
+        while shared:
+            shared = self._walk([each for table in shared for each in self._note(table, False)], value, is_item)
+
+    def _walk(self, pending: list[Any], item: Any, is_item: bool) -> list[Any]:
+        """Note these objects and what they hold. Returns the large containers that are still to be noted."""
+        large = []
         while pending:
             each = pending.pop()
             if type(each) in IMMUTABLE or id(each) in self._seen:
@@ -60,18 +69,23 @@ class Snapshot:
             self._seen[id(each)] = each
             if isinstance(each, Journaled):
                 each.snapshot = weakref.ref(self)
-            elif self._tables and (check := _check_if_shared(self._tables, each, value)):
-                self.steps.append(check)
+            elif self._tables and each is not item and isinstance(each, _SIZED) and len(each) > LARGE:
+                if check := self._tables.check_for(each, item):
+                    self.steps.append(check)
+                    self._checks += (check,)
+                else:
+                    large.append(each)
             elif not isinstance(each, _LEFT_ALONE) and not type(each).__module__.startswith("pyarrow."):
-                pending += self._note(each, is_item and each is value)
+                pending += self._note(each, is_item and each is item)
+        return large
 
-    def restore(self, *, strict: bool = True) -> None:
-        """With `strict`, an object that cannot be put back fails the step."""
+    def restore(self, *, strict: bool = True, checks_tables: bool = False) -> None:
+        """With `strict`, an object that cannot be put back fails the step. With `checks_tables`, only a shared one."""
         for step in reversed(self.steps.copy()):
             try:
                 step()
             except StepError:
-                if strict:
+                if strict or (checks_tables and step in self._checks):
                     raise
 
     def _note(self, value: Any, is_item: bool) -> list[Any]:
@@ -137,15 +151,21 @@ def contents_of(table: Any, item_type: type) -> list[Any]:
     return found
 
 
+def members_of(contents: list[Any], item_type: type) -> Members:
+    """The objects that `contents_of` did not look into, with their plain fields. A rollback restores the session's."""
+    return {
+        id(each): (each, {name: value for name, value in fields.items() if type(value) in IMMUTABLE})
+        for each in contents
+        if (type(each) is item_type or hasattr(type(each), "_sa_class_manager"))
+        and (fields := getattr(each, "__dict__", None)) is not None
+        and not (_ORM_STATE in fields and _is_in_step_session(fields[_ORM_STATE]))
+    }
+
+
 @lru_cache(1024)
 def _is_data(kind: Any) -> bool:
     *_, is_resource = _layout(kind)
     return not (is_resource or issubclass(kind, _LEFT_ALONE) or hasattr(kind, "_sa_class_manager"))
-
-
-def _check_if_shared(tables: SharedTables, value: Any, item: Any) -> Callable[[], None] | None:
-    is_large = value is not item and isinstance(value, _SIZED) and len(value) > LARGE
-    return tables.check_for(value, item) if is_large else None
 
 
 def _holds_socket(value: Any) -> bool:

@@ -14,7 +14,7 @@ from batch_celery.items.files.csv_fields import Record
 from batch_celery.items.files.csv_syntax import Syntax
 from batch_celery.items.files.rows import Shape
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
-from batch_celery.items.files.titles import filled, is_below_title
+from batch_celery.items.files.titles import filled, has_names_below, is_below_title
 
 DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
@@ -173,6 +173,14 @@ class Header:
                     self._line(records[0]),
                     f"the header {'starts with' if cell == start else 'holds'} {cell[:40]!r}, like a record. Give the "
                     f"names in columns or, if this is the header, set header_line={self._line(records[0])}",
+                )
+            if self._shape is None and has_names_below(records):
+                first, second = map(self._line, records[:2])
+                self._fail(
+                    second,
+                    f"this row has words where the later ones have values, like a header. If line {first} is a title, "
+                    f"set header_line={second}. If both lines are the header, also give the names in columns. If this "
+                    f"row is a record, set header_line={first}",
                 )
         return index
 

@@ -1,13 +1,17 @@
 """Tells a title above the header from records, so that no error offers a `header_line` that would leave some out."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
-from batch_celery.items.files.csv_fields import Record
+from batch_celery.items.evidence import nearly_all
+from batch_celery.items.files.csv_fields import NULL, Record
 
 # A number, an amount, a date or a code: digits, with at most a few other characters before them.
 _VALUE = re.compile(r"\s*(\W{0,3}\d.*|[A-Za-z]{3,9}\.? \d\d?,? \d{4})", re.DOTALL)
 _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
+_NO_VALUE = re.compile(r"[-?.]+|#?n[/.]?a\.?|nan|null|none|nil|unknown|missing|pending|tb[acd]|\\N", re.IGNORECASE)
+_UNIT = re.compile(r"\(.+\)|\[.+\]|[%$€£¥]|EUR|USD|GBP|CHF|JPY|kg")
 
 
 def filled(record: Record) -> int:
@@ -35,6 +39,22 @@ def is_below_title(records: Sequence[Record], index: int, *, has_names: bool = F
         if not (patterns or (has_names and is_narrower)) or (not is_narrower and _values(record) in patterns):
             return False
     return True
+
+
+def has_names_below(records: Sequence[Record]) -> bool:
+    """Whether the second record has words in all the columns where the later ones have values, as a header does."""
+    if len(records) < 3 or len(records[0].cells) != len(records[1].cells):
+        return False
+    first, second, *below = records
+    found = Counter(index for record in below for index in _values(record))
+    columns = [index for index, count in found.items() if index < len(second.cells) and nearly_all(count, len(below))]
+    cells = [second.cells[index].strip() for index in columns]
+    words = [cell for cell in cells if cell]
+    if _values(second) or not words or any(_NO_VALUE.fullmatch(cell) or cell == NULL for cell in words):
+        return False
+    # One word among numbers is more often a bad value.
+    is_title = any(not _YEAR.fullmatch(first.cells[index]) for index in _values(first)) or first.cells[0].endswith(":")
+    return is_title or any(map(_UNIT.fullmatch, words)) or (len(words) > 1 and len(below) > 1)
 
 
 def _values(record: Record) -> frozenset[int]:

@@ -30,6 +30,7 @@ LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re
 _COUNT_LABEL = re.compile(
     r"\W*(?:trailer|(?:(?:number|no\.?) of )?(?:record|row|line)s?(?:[ _]?count)?|count)\W*", re.I
 )
+_ROW_COUNT = re.compile(r"\(\d+ rows?(?: affected)?\)|\d+ rows? (?:selected\.?|in set\b.*)")
 _DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
 SAMPLE_ROWS = 200
 CONVINCING_ODDS = 20
@@ -53,6 +54,14 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
         return
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
     head = list(islice(_rows(layout, layout.start, last[0].offset), SAMPLE_ROWS))
+    # In a wider file, the count that a database's client prints is a row of the wrong width.
+    if all(len(cells) == 1 for cells in head + ending):
+        counts = [bool(_ROW_COUNT.fullmatch(cells[0])) for cells in head + ending]
+        if counts[-1] and not any(counts[:-1]):
+            raise InputError(
+                f"{path}, line {last[-1].line}: the row {ending[-1][0]!r} looks like a count of the rows. If every "
+                "file that the step reads ends so, set footer=1 to leave it out. Set footer=0 to read it as data."
+            )
     suspects = []
     for index in reversed(range(len(last))):
         row = _Row(ending[index], head + ending[:index])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +13,11 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, numbered
+from batch_celery.items.sql.changed_keys import ChangedKeys
+from batch_celery.items.sql.collations import loose_collations
 from batch_celery.items.sql.keyset import Keyset, stored_key
 from batch_celery.items.sql.moved_rows import MovedRows
+from batch_celery.items.sql.other_partitions import OtherPartitions
 from batch_celery.items.sql.pages import Pages
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
 from batch_celery.items.sql.selects import field_name, source_columns
@@ -26,8 +31,8 @@ if TYPE_CHECKING:
 class SqlReader(BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
-    Each page begins after the last row's key, so the job may change or delete the rows that it reads, as long as it
-    leaves their key alone. The key is `key` or the select's ORDER BY, followed by the primary key.
+    Each page begins after the last row's key, so the job may change or delete the rows that it reads. A change that
+    would bring a row round again fails the chunk. The key is `key` or the ORDER BY, followed by the primary key.
     """
 
     def __init__(self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 2000) -> None:
@@ -47,8 +52,7 @@ class SqlReader(BulkReader[Any]):
         return numbered([{**whole, "after": after, "through": through} for after, through in pairwise(bounds)])
 
     def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
-        watched: Any = _WatchedContext(ctx, Params(dict(partition)))
-        keyset = Keyset.of(resolve(self.select, watched), self.key)
+        keyset = self._keyset_of(ctx, partition)
         if _is_share(partition):
             # Plans of version 0.1.0 end their shares at whole keys, and so may cut through the named ones.
             size = min(len(partition[end] or keyset.keys) for end in ("after", "through"))
@@ -63,15 +67,25 @@ class SqlReader(BulkReader[Any]):
         fields = [[field_name(keyset.statement, column) for column in group] for group in groups if group]
         return [list(group) for group in dict.fromkeys(map(tuple, fields)) if all(group)]
 
+    def key_collations(self, ctx: StepContext, partition: Mapping[str, Any]) -> dict[str, str]:
+        statement, found = self._keyset_of(ctx, partition).statement, {}
+        columns = source_columns(statement)
+        with ctx.read_connection() as connection:
+            for table in {each.table for each in columns if isinstance(each.table, sa.Table)}:
+                loose = loose_collations(connection, table)
+                found |= {field_name(statement, each): loose[each.name] for each in table.c if each.name in loose}
+        return found
+
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
-        watched: Any = _WatchedContext(ctx, ctx.partition)
+        watched: Any = _WatchedContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = Keyset.of(resolve(self.select, watched), self.key)
         saved, is_share = checkpoint, _is_share(ctx.partition)
         column = None if is_share else _range_column(keyset, ctx.partition)
         with ctx.read_connection() as connection:
             keyset.find_timestamps(connection, *([] if column is None else [column]))
         self._moved = MovedRows(keyset, column)
+        whole = replace(keyset)
         if is_share:
             saved = checkpoint or ctx.partition
         elif column is not None:
@@ -96,11 +110,21 @@ class SqlReader(BulkReader[Any]):
         self._pages = Pages(ctx, keyset, self._moved.labels, self._through, self.page_size)
         self._delivered: list[Sequence[Any]] = []
         """For each item, what `MovedRows` watches and then its key."""
+        is_own = ctx.partition_name is not None and not is_share and column is None
+        self._others = OtherPartitions(ctx, keyset, partial(self._keyset_of, ctx)) if is_own else None
+        self._changed = ChangedKeys(keyset, self._after, None if is_own else partial(self._rows_left, whole, column))
+
+    def before_statement(self, connection: sa.Connection, statement: str) -> None:
+        self._changed.before_statement(connection, statement)
+        if self._others is not None:
+            self._others.before_statement(statement)
 
     def read_into(self, items: list[Any], limit: int) -> None:
+        self._check_keys()
         while limit and (marks := self._pages.take(items, self._after, limit)):
             self._delivered += marks
             self._after = stored_key(self._key_of(marks[-1]))
+            self._changed.note_read(len(marks), self._after)
             limit -= len(marks)
 
     def checkpoint(self) -> dict[str, Any]:
@@ -109,6 +133,10 @@ class SqlReader(BulkReader[Any]):
             seen = [tuple(mark[: len(self._moved.labels)]) for mark in self._delivered]
             with self._ctx.read_connection() as connection:
                 self._moved.check(connection, seen, self._unread(connection.dialect))
+        self._check_keys()
+        self._changed.end_chunk()
+        if self._others is not None:
+            self._others.check(list(map(self._key_of, self._delivered)))
         self._pages.end_chunk(len(self._delivered))
         self._delivered = []
         return {"key": self._keyset.names, "after": self._after, "through": self._through}
@@ -116,6 +144,24 @@ class SqlReader(BulkReader[Any]):
     def locate(self, index: int) -> Origin:
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
         return Origin(", ".join(f"{key.column}={self._shown(key.column, value)}" for key, value in values))
+
+    def _check_keys(self) -> None:
+        if self._changed.is_due:
+            with self._ctx.read_connection() as connection:
+                self._changed.check(connection)
+
+    def _rows_left(self, whole: Keyset, column: Any, dialect: sa.Dialect, after: Any) -> Any:
+        """Selects the rows of all partitions, but for those that this reader has passed."""
+        partition = self._ctx.partition
+        rows = whole.select(*whole.labels())
+        if column is not None:
+            return rows.where(~(in_range(column, self._ctx) & whole.between(dialect, None, after)))
+        start, last = (partition["after"], partition.get("last")) if _is_share(partition) else (None, None)
+        return rows.where(whole.between(dialect, None, last or self._through), ~whole.between(dialect, start, after))
+
+    def _keyset_of(self, ctx: StepContext, partition: Mapping[str, Any], name: str | None = None) -> Keyset:
+        watched: Any = _WatchedContext(ctx, Params(dict(partition)), name)
+        return Keyset.of(resolve(self.select, watched), self.key)
 
     def _shown(self, column: Any, value: Any) -> Any:
         in_seconds = value is not None and column in self._keyset.timestamps
@@ -135,12 +181,12 @@ class SqlReader(BulkReader[Any]):
 class _WatchedContext:
     """Passes for `ctx`, and notes whether the function that makes the select asks which partition it is in."""
 
-    def __init__(self, ctx: StepContext, partition: Params) -> None:
-        self._ctx, self._partition, self.knows_partition = ctx, partition, False
+    def __init__(self, ctx: StepContext, partition: Params, name: str | None) -> None:
+        self._ctx, self._own, self.knows_partition = ctx, {"partition": partition, "partition_name": name}, False
 
     def __getattr__(self, name: str) -> Any:
-        self.knows_partition |= name in ("partition", "partition_name")
-        return self._partition if name == "partition" else getattr(self._ctx, name)
+        self.knows_partition |= name in self._own
+        return self._own[name] if name in self._own else getattr(self._ctx, name)
 
 
 def _is_share(partition: Mapping[str, Any]) -> bool:

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from batch_celery.errors import StepError
 from batch_celery.items.mappings import Record, as_mappings, is_batch
 from batch_celery.items.sql.catalog import null_by_default
+from batch_celery.items.sql.collations import loose_collations
 from batch_celery.items.sql.columns import TargetColumn, UnfitValue, Values
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.postgres_copy import Copier
@@ -65,6 +66,14 @@ class TableWriter(Writer[Any]):
         with ctx.read_connection() as connection:
             upsert = self._find_upsert(connection, self._find_target(connection, ctx))
         return [[column.name for column in upsert.key]]
+
+    def key_collations(self, ctx: StepContext) -> list[tuple[str, str]]:
+        keys = {name for key in self.upsert_keys(ctx) for name in key}
+        if not keys:
+            return []
+        with ctx.read_connection() as connection:
+            found = loose_collations(connection, self._find_target(connection, ctx).table)
+        return [(name, collation) for name, collation in found.items() if name in keys]
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx

@@ -1,0 +1,45 @@
+"""Notices that items have moved up into a numbered page that was already read, and so would be passed over."""
+
+import re
+from typing import Any
+
+from batch_celery.items.page_marks import PageMarks
+
+MOST_ITEMS = 20_000
+"""The names of a larger page would weigh on every checkpoint."""
+
+_NUMBER = re.compile(r"(\d{1,18})")
+_FIRST_CHECKS = 3
+_PAGES_PER_CHECK = 10
+
+
+def is_numbered(cursor: Any, following: Any, size: int) -> bool:
+    """Whether the next cursor counts pages or items. Other cursors keep their place, and some work only once."""
+    old, new = (_NUMBER.split(str(each)) for each in (cursor, following))
+    numbers = list(map(int, new[1::2]))
+    if old[::2] != new[::2]:  # The first page often goes without its number.
+        words = re.search(r"(?i)(page|offset|skip|start)\w*\W+\d", str(following))
+        return bool(words or str(following).isdigit()) and not {1, 2, size, size + 1}.isdisjoint(numbers)
+    steps = {number - int(earlier) for earlier, number in zip(old[1::2], numbers, strict=True)} - {0}
+    return bool(steps) and steps <= {1, size}
+
+
+def has_shifted(before: dict[str, Any], again: list[Any], following: list[Any]) -> bool:
+    """Whether a page has lost items and gained others, which the `following` page does not have either."""
+    old, now = set(before["names"]), set(PageMarks(again, before["fields"]).names())
+    later = set(PageMarks(following, before["fields"]).names())
+    return bool(old - now - later) and bool(now - old - later)
+
+
+class Allowance:
+    """Keeps the repeated fetches to the first few pages, and to a small share of the rest."""
+
+    def __init__(self) -> None:
+        self._credit = _FIRST_CHECKS * _PAGES_PER_CHECK
+
+    @property
+    def is_left(self) -> bool:
+        return self._credit >= _PAGES_PER_CHECK
+
+    def count_page(self, *, was_checked: bool) -> None:
+        self._credit += 1 - was_checked * _PAGES_PER_CHECK

@@ -1,0 +1,82 @@
+"""Notices that a job moved a row into another partition, where the user's own function picks each partition's rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+from sqlalchemy.sql import operators
+
+from batch_celery.errors import InputError
+from batch_celery.items.sql.changed_keys import assigns_to
+from batch_celery.items.sql.keyset import Keyset
+from batch_celery.model import codec
+from batch_celery.repository.partitions import other_values
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.context import StepContext
+
+_ROWS_PER_QUERY = 500
+_COMPARED_PARTITIONS = 3
+
+
+class OtherPartitions:
+    """`keyset_of` makes the select of a partition from its values and its name."""
+
+    def __init__(self, ctx: StepContext, keyset: Keyset, keyset_of: Callable[[Any, str], Keyset]) -> None:
+        self._ctx, self._keyset, self._keyset_of = ctx, keyset, keyset_of
+        self._sets_filter = assigns_to(_terms(keyset), in_any_table=not keyset.identity)
+        self._updates: set[str] = set()
+        self._picks_rows: Callable[[str], bool] | None = None
+
+    def before_statement(self, statement: str) -> None:
+        if self._sets_filter(statement):
+            self._updates.add(statement)
+
+    def check(self, keys: Sequence[Sequence[Any]]) -> None:
+        """Fail if another partition now selects one of the rows that were read with these keys, and this one not."""
+        updates, self._updates = self._updates, set()
+        if not updates:
+            return
+        self._picks_rows = self._picks_rows or self._find_picking_columns()
+        if not any(map(self._picks_rows, updates)):
+            return
+        columns = [key.column for key in self._keyset.keys]
+        places = [place for place, column in enumerate(columns) if column in set(self._keyset.identity or columns)]
+        gone = {tuple(key[place] for place in places) for key in keys}
+        gone -= self._selected(self._keyset, places, list(gone))
+        for name, other in self._others(None) if gone else ():
+            if other.names == self._keyset.names and (moved := self._selected(other, places, list(gone))):
+                raise InputError(
+                    f"The job moved the row {', '.join(map(str, moved.pop()))} from partition "
+                    f"{self._ctx.partition_name!r} to {name!r}, which could then read it again. Partition by columns "
+                    "that the job leaves alone, or give the select a WHERE that leaves out the rows that are done."
+                )
+
+    def _find_picking_columns(self) -> Callable[[str], bool]:
+        """A condition that all partitions share, such as one on a status, moves no row between them."""
+        others = [_terms(other) for _, other in self._others(_COMPARED_PARTITIONS)]
+        own = [term for term in _terms(self._keyset) if not all(any(map(term.compare, each)) for each in others)]
+        return assigns_to(own, in_any_table=not self._keyset.identity)
+
+    def _others(self, limit: int | None) -> list[tuple[str, Keyset]]:
+        with self._ctx._repository.read() as connection:
+            plan = other_values(connection, self._ctx._unit, limit)
+        return [(name, self._keyset_of(codec.loads(values), name)) for name, values in plan.items()]
+
+    def _selected(self, keyset: Keyset, places: list[int], rows: list[tuple[Any, ...]]) -> set[tuple[Any, ...]]:
+        keyset.timestamps = self._keyset.timestamps
+        columns = [keyset.exact(keyset.keys[place].column) for place in places]
+        found: set[tuple[Any, ...]] = set()
+        with self._ctx.read_connection() as connection:
+            for start in range(0, len(rows), _ROWS_PER_QUERY):
+                among = sa.tuple_(*columns).in_(rows[start : start + _ROWS_PER_QUERY])
+                found.update(map(tuple, connection.execute(keyset.select(*columns).where(among))))
+        return found
+
+
+def _terms(keyset: Keyset) -> list[Any]:
+    if (where := keyset.statement.whereclause) is None:
+        return []
+    return list(where.clauses) if getattr(where, "operator", None) is operators.and_ else [where]
