@@ -22,8 +22,8 @@ class PagedReader(BulkReader[T]):
     """Calls `fetch(cursor, ctx)`, which returns a page's items and the next cursor, or None after the last page.
 
     The first cursor is `start`. A cursor is any JSON value. To resume inside a page, the reader fetches it again,
-    and fails if it can no longer tell which of the items are left. It also fetches some numbered pages twice, to see that
-    no items have moved up into them.
+    and fails if it can no longer tell which of the items are left. It also fetches some numbered pages twice, to see
+    that no items have moved up into them.
     """
 
     calls_user_code = True

@@ -119,7 +119,7 @@ def test_a_skipped_items_change_to_a_large_shared_table_is_never_kept(sqlite_bat
     step = Chunk("book", lambda ctx: items, lambda *_: None, book, resume="count", size=50, skip=skip)
     execution = sqlite_batch.job("job", step).run()
 
-    if changes_from == 40:
+    if changes_from == 40 and kind is not Entry:
         assert "share a list of 200 entries" in execution.error.message
     else:
         assert (execution.status, fields[40]["note"]) == ("COMPLETED", "")

@@ -175,12 +175,12 @@ class Header:
                     f"names in columns or, if this is the header, set header_line={self._line(records[0])}",
                 )
             if self._shape is None and has_names_below(records):
-                first, second = map(self._line, records[:2])
+                top, second = map(self._line, records[:2])
                 self._fail(
                     second,
-                    f"this row has words where the later ones have values, like a header. If line {first} is a title, "
+                    f"this row has words where the later ones have values, like a header. If line {top} is a title, "
                     f"set header_line={second}. If both lines are the header, also give the names in columns. If this "
-                    f"row is a record, set header_line={first}",
+                    f"row is a record, set header_line={top}",
                 )
         return index
 

@@ -43,7 +43,7 @@ def is_below_title(records: Sequence[Record], index: int, *, has_names: bool = F
 
 def has_names_below(records: Sequence[Record]) -> bool:
     """Whether the second record has words in all the columns where the later ones have values, as a header does."""
-    if len(records) < 3 or len(records[0].cells) != len(records[1].cells):
+    if len(records) < 3 or filled(records[0]) < filled(records[1]):
         return False
     first, second, *below = records
     found = Counter(index for record in below for index in _values(record))

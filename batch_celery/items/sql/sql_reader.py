@@ -68,7 +68,8 @@ class SqlReader(BulkReader[Any]):
         return [list(group) for group in dict.fromkeys(map(tuple, fields)) if all(group)]
 
     def key_collations(self, ctx: StepContext, partition: Mapping[str, Any]) -> dict[str, str]:
-        statement, found = self._keyset_of(ctx, partition).statement, {}
+        statement = self._keyset_of(ctx, partition).statement
+        found: dict[str, str] = {}
         columns = source_columns(statement)
         with ctx.read_connection() as connection:
             for table in {each.table for each in columns if isinstance(each.table, sa.Table)}:
