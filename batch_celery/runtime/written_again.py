@@ -15,7 +15,8 @@ from batch_celery.runtime.run import Run
 from batch_celery.runtime.statements import watching
 
 _REMEMBERED = 20
-_NO_DATA = re.compile(r"\s*(BEGIN|START|SET|SAVEPOINT|RELEASE|ROLLBACK)\b", re.IGNORECASE)
+# On MySQL, the first write to a table is preceded by a look at its engine.
+_NO_DATA = re.compile(r"^\s*(BEGIN|START|SET|SHOW|SAVEPOINT|RELEASE|ROLLBACK)\b|\binformation_schema\.", re.IGNORECASE)
 _PLAIN_INSERT = re.compile(r"\s*INSERT\s+INTO\b(?!.*\b(CONFLICT|DUPLICATE|SELECT)\b)", re.IGNORECASE | re.DOTALL)
 
 
@@ -75,5 +76,5 @@ class WrittenAgain:
         return self._inserts == {True}
 
     def _note(self, connection: Any, statement: str) -> None:
-        if not _NO_DATA.match(statement):
+        if not _NO_DATA.search(statement):
             self._inserts.add(bool(_PLAIN_INSERT.match(statement)))

@@ -3,9 +3,10 @@
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Chunk, Partitioned
-from batch_celery.items import PagedReader, SqlReader, TableWriter, key_ranges
+from batch_celery import Chunk, Partitioned, Skip
+from batch_celery.items import OrmWriter, PagedReader, SqlReader, TableWriter, key_ranges
 from tests.items.owners import execute, query
+from tests.steps.ledger import Base, Entry
 
 rows = sa.Table(
     "t",
@@ -63,6 +64,22 @@ def test_a_row_may_not_move_to_another_partition_of_the_users_own(visit, select,
         partitioner=lambda *_: {f"r{n}": {"region": n} for n in (0, 1)},
     )
     assert (bool(error) and "from partition" in error, visits) == (is_refused, {0} if is_refused else {1})
+
+
+@pytest.mark.parametrize(("step", "is_refused"), [(15, True), (1000, False)])
+def test_an_objects_key_is_watched_too(batch, db, step, is_refused):
+    Base.metadata.create_all(db)
+    execute(db, "INSERT INTO entries (id) VALUES (10), (20), (30), (40)")
+
+    def renumber(entry):
+        entry.id += step
+        return entry
+
+    chunk = Chunk("renumber", SqlReader(sa.select(Entry)), OrmWriter(), renumber, 2, Skip(Exception, limit=9))
+    error = batch.job("job", chunk).run().error
+
+    assert (error is not None and "changed entries.id" in error.message) == is_refused
+    assert query(db, "SELECT id FROM entries ORDER BY id") == [(n + step * (not is_refused),) for n in (10, 20, 30, 40)]
 
 
 @pytest.mark.parametrize("size", [3, 5, 10, None])
