@@ -23,13 +23,14 @@ def own_sql(connection: sa.Connection) -> Iterator[None]:
         return
     options = connection.get_execution_options()
     changed = {name: options[name] for name in _USUAL_OPTIONS if options.get(name)}
-    with ExitStack() as stack:
+    if changed:
+        connection.execution_options(**{name: _USUAL_OPTIONS[name] for name in changed})
+    try:
+        with as_statements(connection), driver.shielded():
+            yield
+    finally:
         if changed:
-            connection.execution_options(**{name: _USUAL_OPTIONS[name] for name in changed})
-            stack.callback(connection.execution_options, **changed)
-        stack.enter_context(as_statements(connection))
-        stack.enter_context(driver.shielded())
-        yield
+            connection.execution_options(**changed)
 
 
 @contextmanager

@@ -175,9 +175,7 @@ class StepTransaction:
         self._ours = True
         if not self.is_open:
             self._begin(connection)
-        with as_statements(connection):
-            only_reads = self._driver.only_reads()
-        if only_reads:
+        if self._driver.asked_read_only and self._only_reads(connection):
             self.database.commit(connection)
             self._begin(connection)
         self._shield.enter_context(lending.own_sql(connection))
@@ -237,6 +235,10 @@ class StepTransaction:
             with suppress(DBAPIError), as_statements(connection):
                 self._driver.send("SELECT 1")
         return self._connect()
+
+    def _only_reads(self, connection: sa.Connection) -> bool:
+        with as_statements(connection):
+            return bool(self._driver.only_reads())
 
     def _reconnect(self, connection: sa.Connection) -> None:
         ours, self._ours = self._ours, True

@@ -128,7 +128,7 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
 
     def only_reads(self) -> bool:
         query = "SELECT current_setting('transaction_read_only')::bool AND txid_current_if_assigned() IS NULL"
-        return self.asked_read_only and bool(self.send(query).fetchall()[0][0])
+        return bool(self.send(query).fetchall()[0][0])
 
     def is_free(self) -> bool:
         return self.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
