@@ -33,7 +33,7 @@ class BatchChunk(OpenChunk):
             self.at_end = True
         elif len(batch):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
-            with self._attempts():
+            with self._attempts(needed=self.keys.may_split and self.step.processor is not None):
                 self._take_batch(first, batch)
         return getattr(batch, "nbytes", None) or self.scales.weigh([batch])
 
@@ -46,7 +46,7 @@ class BatchChunk(OpenChunk):
         self.is_entangled |= self.transaction.writes > writes
 
     def write(self) -> None:
-        with self._attempts():
+        with self._attempts(needed=self.keys.may_split and not self.step.writes_built_in):
             for first, batch, result in self._batches:
                 self._write_batch(first, batch, result, retry=1)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from batch_celery.errors import StepError
-from batch_celery.model.items import Reader
+from batch_celery.model.items import Reader, is_ours
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.identity import digest, mark, own_id
@@ -23,7 +23,7 @@ class Keys:
     def __init__(self, run: Run, step: Chunk, reader: Reader[Any]) -> None:
         self.run, self.step, self.reader = run, step, reader
         self.resume = step.resume if isinstance(reader, IterableReader) else None
-        self.may_split = not step.all_or_nothing and (step.skip is not None or self.resume == "start")
+        self.may_split = not step.all_or_nothing and (step.skip is not None or self.resume != "count")
         """A call with several items could be repeated with only some of them, and so under another key."""
         self.one_item_a_call: set[Phase] = set()
         self.open_calls: list[str] = []
@@ -53,10 +53,11 @@ class Keys:
             key = f"{phase[0]}{self._name_many(indexes)}"
         if phase == "write" and self._owed and key not in self._owed and not self.step.all_or_nothing:
             self._refuse_other_items()
-        if len(indexes) > 1 and self.may_split and key not in self._owed:
+        if self.may_split and key not in self._owed:
             self.one_item_a_call.add(phase)
-            self._raise(OneItemACall())
-        if self.resume is None or len(indexes) > 1:
+            if len(indexes) > 1:
+                self._raise(OneItemACall())
+        if len(indexes) > 1:
             self._pin()
         if phase == "write" and len(indexes) > 1 and key not in self.open_calls:
             self.open_calls.append(key)
@@ -82,9 +83,12 @@ class Keys:
             item = self._item_at(index)
             if self.resume == "start":
                 name = self._name_unique(phase, index, item)
+            elif row_key := self._row_key(index):
+                name = digest(row_key)
             else:
+                self._pin()
                 # Equal records are told apart by their order within the chunk.
-                same = (phase, digest([mark(item), self._record(index)]))
+                same = (phase, digest(self._identity(index)))
                 self._repeats[same] += 1
                 name = f"{self._first}-{same[1]}-{self._repeats[same]}"
             self._names[phase, index] = name
@@ -95,10 +99,7 @@ class Keys:
             return f"{self._first + indexes[0]}-{self._first + indexes[-1]}-{digest(list(indexes))}"
         if self.resume == "start":
             return digest(sorted(self._name_one("write", index) for index in indexes))
-        # By id where there is one, so that mending a cell of the record that failed leaves the key as it was.
-        items = map(self._item_at, indexes)
-        names = [own_id(item) or [mark(item), self._record(index)] for index, item in zip(indexes, items, strict=True)]
-        return f"{self._first}-{digest(names)}"
+        return f"{self._first}-{digest(list(map(self._identity, indexes)))}"
 
     def _name_unique(self, phase: Phase, index: int, item: Any) -> str:
         """A reader of what is left gives an item at another position each time, so only the item can name itself."""
@@ -112,10 +113,16 @@ class Keys:
             )
         return name
 
-    def _record(self, index: int) -> str | None:
-        """The record as it stood, or a row's key. Not its line, which moves when an earlier one is deleted."""
-        origin = self.reader.locate(index)
-        return None if origin is None else origin.record or (origin.source if origin.line is None else None)
+    def _row_key(self, index: int) -> str | None:
+        """`SqlReader` names a row by a key that it has found to be unique."""
+        origin = self.reader.locate(index) if is_ours(type(self.reader)) else None
+        return origin.source if origin is not None and origin.line is None else None
+
+    def _identity(self, index: int) -> Any:
+        """An id outlasts a mend of its record. A line would not do, since it moves when an earlier one is deleted."""
+        item, origin = self._item_at(index), self.reader.locate(index)
+        record = origin and (origin.record or (origin.source if origin.line is None else None))
+        return self._row_key(index) or own_id(item) or [mark(item), record]
 
     def _pin(self) -> None:
         if self._may_end_early:
@@ -130,8 +137,8 @@ class Keys:
     def _refuse_other_items(self) -> NoReturn:
         raise StepError(
             f"Step {self.step.name!r} failed in a write of several items, from position {self._first}, under one "
-            "ctx.idempotency_key. It would now write them with other items or apart, under another key, so a service "
+            "ctx.idempotency_key. It would now write them apart or with others, under other keys, so a service "
             "that has handled some of them would do so again. If a call of the writer has its effect for all items "
-            "or for none, give the step all_or_nothing=True. Otherwise restore those items, and have the writer itself "
-            "pass over the one that fails. Then restart."
+            "or for none, give the step all_or_nothing=True. Otherwise have the writer itself pass over the item that "
+            "fails, and the processor give the same items as before. Then restart."
         )

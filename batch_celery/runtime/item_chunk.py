@@ -1,6 +1,7 @@
 """A chunk of single items, with its retries and skips."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from batch_celery.errors import StepError
@@ -58,12 +59,13 @@ class ItemChunk(OpenChunk):
         indexes: Sequence[int] = range(self.counts.read)
         if self._dropped:
             indexes = [index for index in indexes if index not in self._dropped]
-        with self._attempts(needed=self.keys.may_split):
-            try:
-                if "write" in self.keys.one_item_a_call and not self.run.checkpoint.open_calls:
-                    raise OneItemACall
-                self._write_together(indexes)
-            except OneItemACall:
+        with self._attempts(needed=self.keys.may_split and not self.step.writes_built_in):
+            is_written = False
+            if "write" not in self.keys.one_item_a_call or self.run.checkpoint.open_calls:
+                with suppress(OneItemACall):
+                    self._write_together(indexes)
+                    is_written = True
+            if not is_written:
                 self.is_entangled = self.is_entangled or self._objects.share_changes(self._items)
                 self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
         self.counts.written = len(self._items) - self.counts.write_skips

@@ -158,21 +158,47 @@ def test_a_key_stays_with_its_row_when_an_earlier_one_is_deleted_and_the_size_ch
 
 
 @on_sqlite
-def test_a_failed_call_is_not_repeated_with_other_items(batch, db, stored):
-    service = Service(declined={4})
+@pytest.mark.parametrize("change", [sa.delete(Entry).filter_by(id=4), sa.insert(Entry).values(id=0)])
+def test_a_row_that_leaves_or_enters_the_open_chunk_charges_no_other_again(batch, db, stored, change):
+    service = Service(lost={6})
     with db.begin() as connection:
         connection.execute(sa.insert(Entry), [{"id": n} for n in range(1, 13)])
     job = batch.job("job", Chunk("load", SqlReader(sa.select(Entry.id)), service.each_with_its_number, size=6))
     job.run()
 
     with db.begin() as connection:
-        connection.execute(sa.delete(Entry).filter_by(id=4))
-    assert "all_or_nothing=True" in job.run().error.message
-    with db.begin() as connection:
-        connection.execute(sa.insert(Entry), {"id": 4})
+        connection.execute(change)
+
+    assert (job.run().status, service.charged) == ("COMPLETED", sorted({*stored(), 4}))
+
+
+def test_mending_a_line_that_has_an_id_keeps_its_key(sqlite_batch, tmp_path):
+    service, path = Service(), tmp_path / "in.csv"
+
+    def process(row):
+        service.charge(card_of(row), current_step().idempotency_key)
+        return int(row["cents"])
+
+    job = sqlite_batch.job("job", Chunk("load", CsvReader(path), print, process, size=9))
+    path.write_text("id,cents\n1,5\n2,5\n3,five\n4,5\n")
+    assert job.run().status == "FAILED"
+    path.write_text("id,cents\n1,5\n3,5\n4,5\n")
+
+    assert (job.run().status, service.charged) == ("COMPLETED", [1, 2, 3, 4])
+
+
+def test_a_failed_call_of_several_items_is_not_repeated_apart(sqlite_url):
+    service = Service(declined={4})
+
+    def run(**options):
+        with open_batch(sqlite_url) as batch:
+            return batch.job("job", numbers(12, service.each_with_its_number, size=6, **options)).run().error
+
+    run()
+    assert "all_or_nothing=True" in run(skip=SKIP).message
     service.declined.clear()
 
-    assert (job.run().status, service.charged) == ("COMPLETED", list(range(1, 13)))
+    assert (run(skip=SKIP), service.charged) == (None, list(range(1, 13)))
 
 
 def test_a_writer_that_asks_for_the_key_only_later_still_repeats_under_it(sqlite_batch):
