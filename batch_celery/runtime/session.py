@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import event, inspect
-from sqlalchemy.orm import Mapper, Session, SessionTransaction
+from sqlalchemy.orm import Mapper, Session, SessionTransaction, class_mapper
 from sqlalchemy.orm.attributes import flag_modified
 
 from batch_celery.runtime.objects.checks import Checks
@@ -83,6 +83,17 @@ class StepSession(Session):
         for instance in instances:
             self.delete(instance)
 
+    def bulk_save_objects(self, objects: Iterable[object], *args: Any, **options: Any) -> None:
+        """It follows no relationships, so changes to what the objects lead to may be left over."""
+        objects = list(objects)
+        super().bulk_save_objects(objects, *args, **options)
+        self.objects.unsaved.has_saved = True
+        for kind in set(map(type, objects)):
+            self.objects.unsaved.note_update(class_mapper(kind).local_table, self.connection())
+
+    def has_pending(self) -> bool:
+        return not self._is_clean()
+
     def save(self, states: Sequence[State], roots: Sequence[State], *, merge: bool = False) -> None:
         """Attach `states` until the end of the write, or else save them at once. Loaded `roots` must still exist."""
         self.objects.note_save()
@@ -120,6 +131,7 @@ class StepSession(Session):
 @event.listens_for(StepSession, "before_flush")
 def _check_rows(session: StepSession, *rest: Any) -> None:
     if session.objects.in_chunk:
+        session.objects.unsaved.has_saved = True
         changes = session.checks.run()
         session.attached.note_written(changes)
         for state, keys in changes.items():

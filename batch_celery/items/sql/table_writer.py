@@ -113,6 +113,8 @@ class TableWriter(Writer[Any]):
         self._has_written = True
         if is_batch(items) and self._copy_batch(items):
             return
+        if self._upsert:
+            self._ctx._run.transaction.objects.unsaved.note_update(self._target.table, self._ctx.connection)
         done = 0
         for count, columns in self._same_keys(as_mappings(items, only_assigned=bool(self._upsert))):
             try:

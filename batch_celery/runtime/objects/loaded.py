@@ -10,6 +10,7 @@ from batch_celery.runtime.objects.earlier import Earlier, call_noting_changes
 from batch_celery.runtime.objects.graph import State, family, reachable, shared, states_in
 from batch_celery.runtime.objects.history import changed_column, has_changes, is_from_reader, is_sql, note_if_new
 from batch_celery.runtime.objects.mementos import Memento, revert
+from batch_celery.runtime.objects.unsaved import Unsaved
 
 if TYPE_CHECKING:
     from batch_celery.runtime.session import StepSession
@@ -25,6 +26,7 @@ class LoadedObjects:
         """The step saves such objects. For a function, that shows only when it first merges one."""
         self.mementos: list[Memento] = []
         """In order, all that it takes to put the open chunk's objects back."""
+        self.unsaved = Unsaved(())
         self._sources: dict[int, list[Any]] = {}
         self._results: list[Any] = []
         self._noted: set[State] = set()
@@ -45,9 +47,9 @@ class LoadedObjects:
             self.in_chunk = False
 
     @contextmanager
-    def write(self) -> Iterator[None]:
+    def write(self, items: Sequence[Any] = ()) -> Iterator[None]:
         """Around a call of the writer. What it attaches to the session stays there until `release`."""
-        self.in_write = True
+        self.in_write, self.unsaved = True, Unsaved(items)
         try:
             yield
         except BaseException:
@@ -55,13 +57,15 @@ class LoadedObjects:
                 self.session.undo_attached()
             raise
         finally:
-            self.in_write = False
+            self.in_write, self.unsaved = False, Unsaved(())
             if self.session is not None:
                 self.session.attached.mementos.clear()
 
     def release(self) -> None:
         if self.session is not None:
+            self.unsaved.has_saved |= self.session.has_pending()
             self.session.release()
+        self.unsaved.check(self.session)
 
     def watching(self, processor: Callable[[Any], Any], items: Sequence[Any]) -> Callable[[Any], Any]:
         """The processor to use for these items."""
