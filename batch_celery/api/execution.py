@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -14,8 +15,9 @@ from batch_celery.model.params import CheckedParams, Params
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
-from batch_celery.repository import definitions, history, reports, stopping
+from batch_celery.repository import availability, definitions, history, reports, stopping
 from batch_celery.repository.drivers.silence import time_limit
+from batch_celery.repository.faults import TablesLocked, WaitUnanswered
 from batch_celery.repository.history import StepExecution
 from batch_celery.repository.launching import Launch
 from batch_celery.repository.obstacles import Obstacles
@@ -25,8 +27,10 @@ if TYPE_CHECKING:
     from batch_celery.api.batch import Batch
 
 _FIRST_POLL = 0.005
-_LAST_LOOK = 2.0
-"""For how many seconds past its time-out `wait` still waits for the database's answer."""
+_LAST_LOOK = 0.2
+"""For how many seconds past its time-out `wait` still waits for the status, and then for the reason."""
+_SHORTEST_LOOK = 1.0
+"""Even `wait(0)` must have the time to connect and read the status."""
 
 
 class Steps(list[StepExecution]):
@@ -137,7 +141,7 @@ class Execution:
     @property
     def waiting_for(self) -> list[str]:
         """What keeps it from getting on, in sentences: a worker, a free slot, a lock, or a step that is slow."""
-        return Obstacles(self.batch.repository, self.record, self.batch.jobs).all()
+        return self._explained(lambda: Obstacles(self.batch.repository, self.record, self.batch.jobs).all())
 
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""
@@ -146,10 +150,20 @@ class Execution:
     def wait(self, timeout: Duration | None = None) -> Self:
         """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
         limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
-        with time_limit(limit + _LAST_LOOK):
-            return self._wait(limit)
+        try:
+            with time_limit(max(limit + _LAST_LOOK, _SHORTEST_LOOK)):
+                if self._ends_within(limit):
+                    return self
+        except RepositoryUnavailable as error:
+            with time_limit(_LAST_LOOK):
+                trouble = availability.table_lock(self.batch.repository.main, writing=False) or error
+            raise WaitUnanswered(f"Execution {self.id} was not seen to end within {limit:g} s. {trouble}") from error
+        sentences = [f"Execution {self.id} of job {self.job_name!r} is still {self.record.status} after {limit:g} s."]
+        with suppress(RepositoryUnavailable), time_limit(2 * _LAST_LOOK):
+            sentences += self.waiting_for
+        raise WaitTimeout(" ".join(sentences))
 
-    def _wait(self, limit: float) -> Self:
+    def _ends_within(self, limit: float) -> bool:
         deadline, pause = time.monotonic() + limit, _FIRST_POLL
         while True:
             try:
@@ -157,10 +171,9 @@ class Execution:
                 if (
                     is_late or reports.has_ended(self.batch.repository, self.id)
                 ) and not self._read().status.is_running:
-                    return self
+                    return True
                 if is_late:
-                    still = f"Execution {self.id} of job {self.job_name!r} is still {self.record.status}"
-                    raise WaitTimeout(" ".join([f"{still} after {limit:g} s.", *self.waiting_for]))
+                    return False
             except RepositoryUnavailable:
                 if time.monotonic() >= deadline:
                     raise
@@ -213,6 +226,12 @@ class Execution:
             accepts_changed_files=accept_changed_files,
         )
         return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
+
+    def _explained(self, reasons: Callable[[], list[str]]) -> list[str]:
+        try:
+            return availability.unless_locked(self.batch.repository.main, reasons)
+        except TablesLocked as error:
+            return [str(error)]
 
     def _current(self) -> ExecutionRecord:
         return self._record if self._record and not self._record.status.is_running else self._read()

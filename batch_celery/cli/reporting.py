@@ -19,7 +19,8 @@ from batch_celery.repository import definitions
 @click.option("--traceback", is_flag=True, help="Give the traceback of each failure.")
 def show_command(session: Session, execution_id: int, partitions: bool, traceback: bool) -> None:
     """Describe an execution: steps or members, counts and errors."""
-    document = documents.execution(session, session.batch.execution(execution_id), partitions=partitions)
+    found = session.read(lambda: session.batch.execution(execution_id))
+    document = session.read(lambda: documents.execution(session, found, partitions=partitions))
     title, *rest = views.execution(session, document, tracebacks=traceback)
     session.out.result(document, [title, *views.details(document), *rest])
 
@@ -37,8 +38,9 @@ def show_command(session: Session, execution_id: int, partitions: bool, tracebac
 @click.option("--before", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="Only executions older than this one.")
 def list_command(session: Session, job: str | None, statuses: Sequence[str], limit: int, before: int | None) -> None:
     """List executions, newest first."""
-    session.check_history_of(job)
-    records = [each.record for each in session.batch.executions(job, status=statuses, before=before, limit=limit)]
+    session.read(lambda: session.check_history_of(job))
+    executions = session.read(lambda: session.batch.executions(job, status=statuses, before=before, limit=limit))
+    records = [each.record for each in executions]
     found = [documents.summary(record) for record in records]
     rows = (
         [
@@ -59,7 +61,7 @@ def list_command(session: Session, job: str | None, statuses: Sequence[str], lim
 def jobs_command(session: Session) -> None:
     """List the jobs and their parameters."""
     batch, found, rows = session.batch, [], []
-    for name in sorted({*batch.jobs, *definitions.registered_names(batch.repository)}):
+    for name in sorted({*batch.jobs, *session.read(lambda: definitions.registered_names(batch.repository))}):
         graph = session.graph(name)
         steps = [step for step, spec in graph["steps"].items() if spec["kind"] != "listener"]
         facts = {"params": graph["params"], "restartable": graph["restartable"], "defined_here": name in batch.jobs}
@@ -81,7 +83,7 @@ def graph_command(session: Session, job: str) -> None:
 @command("nodes")
 def nodes_command(session: Session) -> None:
     """List the workers, with their status and load."""
-    nodes = session.batch.nodes()
+    nodes = session.read(session.batch.nodes)
     rows = (
         [
             node.name,

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, redirect_stdout
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from celery import Celery
@@ -19,7 +19,9 @@ from batch_celery.cli.output import Output
 from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import describe, message_of
-from batch_celery.repository import definitions
+from batch_celery.repository import availability, definitions
+
+T = TypeVar("T")
 
 
 class Exit(IntEnum):
@@ -68,6 +70,10 @@ class Session:
     def celery(self, *words: object) -> str:
         """A command for the user to type."""
         return shlex.join(["celery", *self.app_option, *map(str, words)])
+
+    def read(self, read: Callable[[], T]) -> T:
+        """For a report, which says that the tables are locked rather than wait for them."""
+        return availability.unless_locked(self.batch.repository.main, read)
 
     def graph(self, job_name: str) -> Graph:
         """A job as this process defines it, or else as a worker last did."""

@@ -45,7 +45,7 @@ class BrokerWatch:
 
     def __init__(self, worker: Any, settings: Settings) -> None:
         self.worker, self.limit, self.interval = worker, settings.unreachable_after, settings.heartbeat_interval
-        self.answered_at = time.monotonic()
+        self.answered_at = self._asked_at = time.monotonic()
         self._pinged_at = float("-inf")
         self._is_throttled = False
         self._start_control: Callable[[], None] | None = None
@@ -65,6 +65,11 @@ class BrokerWatch:
 
     def ask(self) -> None:
         """Have the consumer ping the broker. Any thread may call this, and it does not wait."""
+        # The heartbeat asks, and the database can hold that up. A broker that was not asked was not silent.
+        moment = time.monotonic()
+        if (overdue := moment - self._asked_at - self.interval) > 0:
+            self.answered_at = min(moment, self.answered_at + overdue)
+        self._asked_at = moment
         internals.in_consumer(self.worker, self._ping)
 
     def _bound(self, connection: Any) -> None:

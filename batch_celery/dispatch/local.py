@@ -15,6 +15,7 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
 from batch_celery.repository import offers, recovery, reports, stopping
 from batch_celery.repository.claims import Owner
+from batch_celery.repository.drivers.remote import beating_on
 from batch_celery.repository.lifelines import Session
 from batch_celery.repository.store import Repository
 from batch_celery.repository.sweeping import Sweep
@@ -30,8 +31,9 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
     The node beats like any other, so that a job whose process is killed does not stay STARTED.
     """
     name = f"job.run@{socket.gethostname()}"
-    with closing(Session(repository.main)) as session:
-        heartbeat = Heartbeat(repository, name, Vitals(), session, _FACTS.copy, is_worker=False)
+    vitals = Vitals()
+    with closing(Session(repository.main)) as session, beating_on(repository.main.server, vitals.beaten_at):
+        heartbeat = Heartbeat(repository, name, vitals, session, _FACTS.copy, is_worker=False)
         # In a context of its own, since beating tags the thread's connections.
         heartbeat.duty.start(contextvars.copy_context().run(heartbeat.beat))
         try:

@@ -16,6 +16,7 @@ from batch_celery.errors import ConfigurationError, StepFailed
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.step_keys import step_keys
 from batch_celery.repository.claims import Owner
+from batch_celery.repository.drivers.remote import beating_on
 from batch_celery.runtime.host import Host
 from batch_celery.runtime.runner import Report, run_claimed, run_unit
 
@@ -89,7 +90,8 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         wants=None if ongoing is None else ongoing.wants,
     )
     if ongoing is not None and ongoing.claimed is not None:
-        report = run_claimed(host, *ongoing.claimed)
+        with beating_on(repository.main.server, vitals.beaten_at):
+            report = run_claimed(host, *ongoing.claimed)
     elif reason := host.reason_to_leave():
         return f"left for another worker: {reason}"
     elif repository_id != repository.id:
@@ -102,9 +104,11 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         return f"left for another worker: this one does not have the job {job_name!r}"
     elif (key := task.request.get(messages.STEP_HEADER)) and key not in _keys_of(engine.jobs[job_name]):
         return f"left for another worker: this one has a version of job {job_name!r} without that step"
-    elif (attempted := run_unit(host, unit_id, attempt)) is None:
-        return "already claimed"
     else:
+        with beating_on(repository.main.server, vitals.beaten_at):
+            attempted = run_unit(host, unit_id, attempt)
+        if attempted is None:
+            return "already claimed"
         report = attempted
     if ongoing is not None:
         ongoing.last, ongoing.kept = report.unit, report.kept

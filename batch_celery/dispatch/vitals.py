@@ -61,6 +61,9 @@ class Vitals:
     def node_id(self) -> str:
         return self._last_beat()[1]
 
+    def beaten_at(self) -> float:
+        return self._last_beat()[0]
+
     def reason_to_leave(self, node_id: str, silence_limit: float) -> str | None:
         """Why work that was claimed for `node_id` should not stay here, if it should not."""
         if self.draining:

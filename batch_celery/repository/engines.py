@@ -94,7 +94,9 @@ def attach_server(engine: sa.Engine, bounds: Bounds, claim: ContextVar[str | Non
     """Give an engine connections whose waits are bounded. They are tagged with `claim`, or else with this process."""
     module = "postgresql" if engine.dialect.name == "postgresql" else "mysql"
     driver = importlib.import_module(f"batch_celery.repository.drivers.{module}").Connection
-    server = Server(describe(engine.url), bounds, driver)
+    url = engine.url
+    address = (module, url.host, url.port, *(url.query.get(name) for name in ("host", "port", "unix_socket")))
+    server = Server(describe(url), address, bounds, driver)
 
     def connect(dialect: Any, record: Any, positional: Any, arguments: dict[str, Any]) -> RemoteDriver:
         server.arguments = arguments

@@ -2,7 +2,7 @@
 
 from sqlalchemy.exc import DBAPIError
 
-from batch_celery.errors import RepositoryUnavailable
+from batch_celery.errors import RepositoryUnavailable, WaitTimeout
 
 # Deadlock, serialization failure and lock time-out.
 _POSTGRESQL_CONTENTION = ("40001", "40P01", "55P03")
@@ -21,6 +21,14 @@ class NoConnection(RepositoryUnavailable):
 
 class ReadOnly(RepositoryUnavailable):
     """The server refused to write, as a primary does once it has been demoted. The transaction had no effect."""
+
+
+class TablesLocked(RepositoryUnavailable):
+    """The repository cannot be read, because another session has locked whole tables."""
+
+
+class WaitUnanswered(WaitTimeout, RepositoryUnavailable):
+    """The time was up, and the database could not say whether the execution had ended."""
 
 
 def is_contention(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """Asking the server whose lock a node is waiting for."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -9,6 +10,8 @@ from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from batch_celery.errors import BatchError
 from batch_celery.repository import engines, eviction
 from batch_celery.repository.database import Database, SelfDeadlock
+from batch_celery.repository.drivers import sqlite
+from batch_celery.repository.drivers.silence import time_left
 from batch_celery.repository.faults import Busy
 from batch_celery.repository.store import Repository
 
@@ -51,7 +54,7 @@ def awaited_by(database: Database, node_id: str, holder: int | str | None = None
             return None  # MariaDB asks for the PROCESS privilege.
     if not holders:
         return None
-    return f"a database lock that is held by {' and '.join(map(_holder, holders[:_MOST_HOLDERS]))}"
+    return f"a database lock that is held by {name_holders(holders)}"
 
 
 def awaited_in_own_database(repository: Repository, url: str | sa.URL, unit: Any) -> str | None:
@@ -65,8 +68,8 @@ def awaited_in_own_database(repository: Repository, url: str | sa.URL, unit: Any
 
 
 def is_write_locked(database: Database) -> bool:
-    """Whether SQLite's one write lock stays taken for a second or two."""
-    if not database.is_sqlite:
+    """Whether SQLite's one write lock stays taken for a second or two. False if there is no time to find out."""
+    if not database.is_sqlite or time_left() < sqlite.WAIT:
         return False
     try:
         with database.transaction(wait=False):
@@ -75,8 +78,13 @@ def is_write_locked(database: Database) -> bool:
         return True
 
 
-def _holder(row: Any) -> str:
-    if not row.session:
+def name_holders(holders: Sequence[Any]) -> str:
+    """Each is a session's id, its user and its application."""
+    return " and ".join(_holder(*holder) for holder in holders[:_MOST_HOLDERS])
+
+
+def _holder(session: int | None, login: str | None, program: str | None) -> str:
+    if not session:
         return "a prepared transaction"
-    known = [f"{what} {value!r}" for what, value in (("user", row.login), ("application", row.program)) if value]
-    return f"session {row.session}" + (f" ({', '.join(known)})" if known else "")
+    known = [f"{what} {value!r}" for what, value in (("user", login), ("application", program)) if value]
+    return f"session {session}" + (f" ({', '.join(known)})" if known else "")

@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.errors import ConfigurationError, SchemaMismatch
 from batch_celery.repository.database import Database
+from batch_celery.repository.drivers.silence import no_time_limit
 from batch_celery.repository.faults import is_contention, is_disconnect
 
 REVISION = "0001"
@@ -54,7 +55,7 @@ def revision(connection: sa.Connection) -> str | None:
 @contextmanager
 def schema_lock(database: Database) -> Iterator[sa.Connection]:
     """A transaction in which only one process at a time changes tables."""
-    with _explained(database), database.transaction() as connection:
+    with no_time_limit(), _explained(database), database.transaction() as connection:
         if database.is_postgresql:
             connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
         elif database.is_mysql:

@@ -1,7 +1,7 @@
 """Why a running execution is not moving, in sentences."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,7 +10,7 @@ from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.step_keys import LISTENER, step_key
-from batch_celery.repository import locks, nodes
+from batch_celery.repository import availability, locks, nodes
 from batch_celery.repository.columns import now
 from batch_celery.repository.nodes import Node, NodeStatus
 from batch_celery.repository.reports import ExecutionRecord
@@ -52,9 +52,24 @@ class Obstacles:
             self.rows = connection.execute(_OPEN.where(_in_family(connection, record))).all()
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}
+        self._long = timedelta(seconds=min(self.settings.remove_after, _LONGEST_SILENCE))
 
     def all(self) -> list[str]:
-        return sorted({sentence for row in self.rows for sentence in self._explain(row)})
+        sentences = sorted({sentence for row in self.rows for sentence in self._explain(row)})
+        if not any(map(self._unattended, self.rows)):
+            return sentences
+        # Workers that cannot write their heartbeats look dead, and starting another would not help.
+        database = self.repository.main
+        if locked := availability.table_lock(database, writing=True):
+            return [locked]
+        is_read_only, for_this_login = availability.read_only(database)
+        if not is_read_only:
+            return sentences
+        stuck = "can record neither heartbeats nor work"
+        if for_this_login:
+            return [f"The database {database} is read-only for this login. Workers that share it {stuck}.", *sentences]
+        remedy = f"Make it writable, or point {database.setting} at the primary."
+        return [f"The database {database} is read-only, so workers on it {stuck}. {remedy}"]
 
     def lacks_a_worker(self) -> bool:
         """Whether some of its work has no live process that has it or could take it."""
@@ -64,12 +79,30 @@ class Obstacles:
         if unattended := self._unattended(row):
             return [unattended]
         reasons = list(self._not_committing(row) if row.phase == RUNNING else self._not_taken(row))
-        if row.stalls:
-            times = "once" if row.stalls == 1 else f"{row.stalls} times"
-            reasons.append(
-                f"Step {row.step_name!r} has lost its owner {times} since its last commit, and starts again."
-            )
-        return reasons
+        return [*reasons, *self._lost(row)] if row.stalls else reasons
+
+    def _lost(self, row: Any) -> Iterator[str]:
+        """So that a step which is lost again and again is never silent."""
+        same = [units.c[name] == getattr(row, name) for name in (*_SAME, "pid")]
+        losses = sa.select(attempts.c.reason, attempts.c.ended_at, units.c.stalls, units.c.claimed_at)
+        losses = losses.join_from(units, attempts, attempts.c.unit_id == units.c.id).where(*same, units.c.stalls > 0)
+        with self.repository.read() as connection:
+            loss = connection.execute(losses.order_by(attempts.c.ended_at.desc()).limit(1)).first()
+            # By then, a step that has not committed is reported as that.
+            if loss is None or (row.phase == RUNNING and row.now - loss.claimed_at >= self._long):
+                return
+            since = max(loss.ended_at, row.now - self._long)
+            committed = sa.and_(units.c.phase == RUNNING, units.c.offer_at > units.c.claimed_at)
+            moved = sa.or_(committed & (units.c.offer_at > since), units.c.ended_at > since)
+            siblings = sa.select(units.c.id).filter_by(instance_id=row.instance_id, parent_id=row.parent_id)
+            siblings = siblings.where(units.c.step_name == row.step_name, units.c.stalls == 0, moved)
+            if row.partition_name is not None and connection.execute(siblings.limit(1)).first():
+                return
+        times = "once" if loss.stalls == 1 else f"{loss.stalls} times"
+        yield (
+            f"Step {row.step_name!r} has lost its owner {times} since its last commit, and "
+            f"{'has started' if row.phase == RUNNING else 'starts'} again. The latest reason: {loss.reason}."
+        )
 
     def _unattended(self, row: Any) -> str | None:
         if row.phase == RUNNING or row.handler == LOCAL:
@@ -87,7 +120,7 @@ class Obstacles:
         running = f"Step {row.step_name!r} is running on {row.node_name}"
         if lock := self._lock_of_process(row) or self._lock_in_own_database(row):
             yield f"{running}, and its process is waiting for {lock}."
-        elif quiet >= min(self.settings.remove_after, _LONGEST_SILENCE):
+        elif quiet >= self._long.total_seconds():
             # One sentence for all of the step's partitions on this node.
             oldest = min(other.offer_at for other in self._running(row) if other.node_id == row.node_id)
             hint = " It may be waiting for SQLite's write lock, which is taken." if self._is_write_locked else ""

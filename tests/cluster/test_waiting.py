@@ -142,3 +142,53 @@ def test_the_holder_of_a_lock_in_the_steps_own_database_is_named(make_cluster, d
 
         says(execution, "Step 'load'", f"a database lock that is held by session {session} (user ")
     cluster.completes(execution)
+
+
+def test_a_lost_step_gives_the_reason_until_it_has_run_for_a_while(make_cluster):
+    cluster = make_cluster("sqlite", transferable=True)
+    cluster.start()
+    kill, second = cluster.kill_at("before a"), cluster.trap("a")
+    execution = cluster.launch("note")
+    kill()
+    second.wait()
+
+    (attempt,) = execution.steps["a"].attempts
+    says(execution, "lost its owner once", attempt.reason)
+    says(execution, "has not committed for")
+    assert not any("lost" in each for each in execution.waiting_for)
+
+
+def test_a_lost_partition_is_no_news_while_others_commit(make_cluster):
+    cluster = make_cluster(transferable=True, conf={"batch_remove_after": 30})
+    cluster.start(concurrency=2)
+    kill, second, other = cluster.kill_at("process 0"), cluster.trap("write 0"), cluster.trap("process 50")
+    execution = cluster.launch("spread", partitions=2)
+    other.wait()
+    kill()
+    second.wait()
+    says(execution, "lost its owner once")
+
+    other.release()
+
+    wait_until(lambda: 99 in cluster.numbers(), what="the other partition to commit")
+    assert execution.waiting_for == []
+
+
+def test_a_heartbeat_that_the_database_held_up_does_not_blame_the_broker(make_cluster):
+    cluster = make_cluster("postgresql", "redis")
+    cluster.start()
+    with cluster.db.begin() as holder:
+        holder.exec_driver_sql(
+            """CREATE TABLE beats (status text);
+            CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS
+                $$ BEGIN INSERT INTO beats VALUES (NEW.status); RETURN NEW; END $$;
+            CREATE TRIGGER keep BEFORE UPDATE ON batch_node FOR EACH ROW EXECUTE FUNCTION keep();
+            SELECT pg_sleep(4)"""
+        )
+
+    def beats():
+        with cluster.db.connect() as connection:
+            return connection.scalars(sa.text("SELECT status FROM beats")).all()
+
+    wait_until(lambda: len(beats()) >= 4, what="more heartbeats")
+    assert "DISCONNECTED" not in beats()

@@ -148,7 +148,7 @@ def test_wait_keeps_its_time_out_while_the_server_works_on_its_query(side_by_sid
             lock = "LOCK TABLES batch_execution WRITE" if site.is_mysql else "BEGIN; LOCK batch_execution"
             holder.exec_driver_sql(lock)
 
-            with pytest.raises(RepositoryUnavailable, match="did not answer in time"):
+            with pytest.raises(RepositoryUnavailable, match=r"tables in .* are locked|did not answer in time"):
                 execution.wait(0.1)
 
     side_by_side(scenario)

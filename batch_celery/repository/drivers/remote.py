@@ -6,7 +6,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 from batch_celery.repository import forking
@@ -14,6 +16,20 @@ from batch_celery.repository.drivers.base import Driver, Routines
 from batch_celery.repository.drivers.silence import Answer, Bounds, Silence, time_left, time_limit
 
 log = logging.getLogger("batch_celery")
+
+_heartbeat: ContextVar["tuple[Server | None, Callable[[], float]]"] = ContextVar(
+    "batch_heartbeat", default=(None, lambda: -math.inf)
+)
+
+
+@contextmanager
+def beating_on(server: "Server | None", beaten_at: Callable[[], float]) -> Iterator[None]:
+    """Tell the connections of this thread's steps when their node's heartbeat last reached a server."""
+    token = _heartbeat.set((server, beaten_at))
+    try:
+        yield
+    finally:
+        _heartbeat.reset(token)
 
 
 class RemoteDriver(Driver):
@@ -56,6 +72,10 @@ class RemoteDriver(Driver):
     def is_pooled(self) -> bool:
         return False
 
+    def lend(self) -> None:
+        super().lend()
+        self._heartbeat = _heartbeat.get()  # A step may use its connection in another thread.
+
     def new_silence(self) -> Silence:
         return Silence(self.server.bounds, self._ask)
 
@@ -74,8 +94,13 @@ class RemoteDriver(Driver):
         except self.failure as error:
             # A pooler with nothing to spare lets a client in, and keeps its query waiting.
             is_full = self.is_pooled() if connected else self.is_refusal(error)
-        # A full server is no reason to end a user's long query.
-        return Answer.WORKING if is_full and self.lent else Answer.NONE
+        # A server that is there, but takes no new connection, is no reason to end a user's long query.
+        return Answer.WORKING if self.lent and (is_full or self._gets_heartbeats()) else Answer.NONE
+
+    def _gets_heartbeats(self) -> bool:
+        server, beaten_at = self._heartbeat
+        is_same = server is not None and server.address == self.server.address
+        return is_same and time.monotonic() - beaten_at() < self.server.bounds.answer_within
 
 
 class Server:
@@ -84,8 +109,10 @@ class Server:
     An *orphan* is the session of a connection that we have lost. The server may not know that, and keep its locks.
     """
 
-    def __init__(self, name: str, bounds: Bounds, driver: type[RemoteDriver]) -> None:
+    def __init__(self, name: str, address: object, bounds: Bounds, driver: type[RemoteDriver]) -> None:
         self.name, self.bounds, self.driver = name, bounds, driver
+        self.address = address
+        """Equal for all databases of one server."""
         self.arguments: dict[str, Any] = {}
         self.routines = Routines()
         self.read_only_at = -math.inf
@@ -94,7 +121,16 @@ class Server:
         """With the process that lost each. A forked child leaves its parent's alone."""
 
     def connect(self) -> RemoteDriver:
-        return self.driver.open_to(self, max(0.1, min(self.bounds.answer_within, time_left())))
+        if time_left() == math.inf:
+            return self.driver.open_to(self, self.bounds.answer_within)
+        # A driver's own time-out leaves out the name lookup, and is at least 2 s for each of PostgreSQL's hosts.
+        opened: Future[RemoteDriver] = Future()
+        threading.Thread(target=self._open, args=(opened,), name="batch-connect", daemon=True).start()
+        try:
+            return opened.result(max(0.1, time_left()))
+        except TimeoutError:
+            opened.add_done_callback(lambda late: None if late.exception() else late.result().close())
+            raise self.driver.failure("the server did not answer in time") from None
 
     @contextmanager
     def errand(self) -> Iterator[RemoteDriver]:
@@ -116,6 +152,12 @@ class Server:
 
     def forget_orphans(self) -> None:
         self._orphans.clear()
+
+    def _open(self, opened: "Future[RemoteDriver]") -> None:
+        try:
+            opened.set_result(self.driver.open_to(self, self.bounds.answer_within))
+        except Exception as error:
+            opened.set_exception(error)
 
     def _persist(self, session: Any) -> None:
         while True:

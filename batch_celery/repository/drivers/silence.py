@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,10 +13,19 @@ from batch_celery.model.settings import Settings
 _deadline: ContextVar[float] = ContextVar("batch_deadline", default=math.inf)
 
 
-@contextmanager
-def time_limit(seconds: float) -> Iterator[None]:
+def time_limit(seconds: float) -> AbstractContextManager[None]:
     """Give up any wait on a database server that lasts past this time, even if the server is working."""
-    token = _deadline.set(min(_deadline.get(), time.monotonic() + seconds))
+    return _until(min(_deadline.get(), time.monotonic() + seconds))
+
+
+def no_time_limit() -> AbstractContextManager[None]:
+    """For work that must not be cut off halfway, whatever its caller's limit."""
+    return _until(math.inf)
+
+
+@contextmanager
+def _until(deadline: float) -> Iterator[None]:
+    token = _deadline.set(deadline)
     try:
         yield
     finally:
