@@ -132,6 +132,7 @@ class ChunkLoop:
         if not (chunk.taken or run.told_to_stop):
             return
         checkpoint.consumed += chunk.taken
+        self.keys.has_committed_many |= chunk.counts.written > 1
         checkpoint.has_skipped |= bool(skipped)
         checkpoint.has_written |= bool(chunk.counts.written)
         checkpoint.keyed, checkpoint.open_calls, checkpoint.conflicts = False, [], 0

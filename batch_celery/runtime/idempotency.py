@@ -28,7 +28,7 @@ class Keys:
         self.one_item_a_call: set[Phase] = set()
         self.open_calls: list[str] = []
         """The writer's keys for several items in the open chunk."""
-        self.was_asked = False
+        self.was_asked = self.has_committed_many = False
         self._positions: dict[tuple[Phase, str], int] = {}
         self._raised: BaseException | None = None
 

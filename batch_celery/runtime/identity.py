@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
+from itertools import repeat
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -31,6 +32,29 @@ def mark(item: Any) -> str | None:
     if not isinstance(item, str | bytes | int | date | UUID | PurePath) or isinstance(item, bool | datetime):
         return None
     return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16]
+
+
+class Names:
+    """Stand-ins that name items as they were read, whatever user code does to them afterwards."""
+
+    def __init__(self, *, by_all_fields: bool) -> None:
+        self._stand_in = copy_of if by_all_fields else name_of
+        self._ids: list[Any] = []
+        self._others: dict[int, Any] = {}
+
+    def add(self, items: list[Any]) -> None:
+        # Most rows are dicts with an id. Noting only that spares them an object each.
+        ids = list(map(dict.get, items, repeat("id"))) if set(map(type, items)) == {dict} else [None]
+        if None in ids:
+            ids = [None] * len(items)
+            self._others.update(enumerate(map(self._stand_in, items), len(self._ids)))
+        self._ids += ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._others[index] if self._ids[index] is None else {"id": self._ids[index]}
 
 
 def name_of(item: Any) -> Any:

@@ -11,7 +11,7 @@ from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.objects.conflicts import Conflict
 from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
-from batch_celery.runtime.snapshots import Snapshot, is_flat
+from batch_celery.runtime.snapshots import Snapshot, are_flat_dicts, is_flat
 
 
 class ItemChunk(OpenChunk):
@@ -22,8 +22,8 @@ class ItemChunk(OpenChunk):
         """What is to be written."""
         self._dropped: set[int] = set()
         """The indexes of the items that were filtered out or skipped."""
-        self._names: list[Any] = []
-        """For each item that was read, what names it. Empty if no user code runs, or if positions name the items."""
+        self._names = identity.Names(by_all_fields=self.keys.resume == "start")
+        """Empty if no user code runs, or if positions name the items."""
         self._snapshot = Snapshot(tables=self.tables["read"])
         self._objects, self._attached = self.transaction.objects, self.transaction.attached
         self._processor = self.step.processor
@@ -170,17 +170,16 @@ class ItemChunk(OpenChunk):
                     break
         self._read_items += items
         if self.keys.resume != "count" and not self.step.is_built_in:
-            self._names += map(identity.copy_of if self.keys.resume == "start" else identity.name_of, items)
+            self._names.add(items)
         # A list in memory gives the very same objects when the chunk is read again.
         if self._has_policy and isinstance(self.reader, IterableReader):
-            for item in items:
-                self._snapshot.add(item, is_item=True)
+            self._snapshot.add_items(items)
         return items
 
     def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
         results: list[Any] = []
         append, transaction, pending = results.append, self.transaction, iter(items)
-        retries, skips = self.step.retry is not None, self.step.skip is not None
+        retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
         snapshot = nothing = Snapshot()
         if self._objects.are_saved or not self.step.writes_built_in:
             processor = self._objects.watching(processor, items)

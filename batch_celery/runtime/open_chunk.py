@@ -205,14 +205,17 @@ class OpenChunk:
 
         `changes` are the items that it may change in place.
         """
-        may_split = self.keys.may_split and not self.writer.sql_only
-        snapshot = Snapshot(changes if self._has_policy or may_split else (), tables)
+        # Code that asks for the key nearly always does so at once, so later chunks are spared the snapshot.
+        restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
+        snapshot = Snapshot(changes if restores else (), tables)
         while True:
             try:
                 action()
                 self.transaction.keep()
                 return None
             except OneItemACall:
+                if not restores:
+                    raise ReadAgain("it has begun to use ctx.idempotency_key, and so gets one item a call") from None
                 self.transaction.undo()
                 snapshot.restore()
                 raise

@@ -11,12 +11,13 @@ import pickle
 import socket
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import chain
 from pathlib import PurePath
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType, SimpleNamespace
 from typing import Any, Generic, NoReturn
@@ -40,14 +41,20 @@ class Snapshot:
 
     __slots__ = ("__weakref__", "_checks", "_seen", "_tables", "steps")
 
-    def __init__(self, values: Iterable[Any] = (), tables: SharedTables | None = None) -> None:
+    def __init__(self, values: Sequence[Any] = (), tables: SharedTables | None = None) -> None:
         self._tables = tables
         self._checks: tuple[Callable[[], None], ...] = ()
         self.steps: list[Callable[[], object]] = []
         """What `restore` calls, last first."""
         self._seen: dict[int, Any] = {}
-        for value in values:
-            self.add(value, is_item=True)
+        self.add_items(values)
+
+    def add_items(self, items: Sequence[Any]) -> None:
+        if len(items) > 1 and are_flat_dicts(items):
+            self.steps.append(partial(_refill_dicts, list(items), list(map(dict.copy, items))))
+            return
+        for item in items:
+            self.add(item, is_item=True)
 
     def add(self, value: Any, *, is_item: bool = False) -> None:
         if type(value) is dict and IMMUTABLE.issuperset(map(type, value.values())):
@@ -129,6 +136,13 @@ class Journaled:
     snapshot: Callable[[], Snapshot | None] = staticmethod(lambda: None)
 
 
+def are_flat_dicts(items: Sequence[Any]) -> bool:
+    """`is_flat` for the commonest kind of item, with no Python call for each."""
+    if set(map(type, items)) != {dict}:
+        return False
+    return IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
+
+
 def is_flat(item: Any) -> bool:
     """Whether an item holds only values that cannot change, and so shares nothing with other items."""
     fields = item if type(item) is dict else getattr(item, "__dict__", None)
@@ -197,6 +211,11 @@ def _refill(container: Any, value: Any, saved: Any) -> None:
             container.__setitem__(value, key, each)
     else:
         (container.update if container in (dict, set) else container.extend)(value, saved)
+
+
+def _refill_dicts(values: list[Any], saved: list[Any]) -> None:
+    for value, fields in zip(values, saved, strict=True):
+        _refill(dict, value, fields)
 
 
 def _seek(file: io.IOBase, position: int) -> None:

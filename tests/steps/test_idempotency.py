@@ -213,6 +213,21 @@ def test_a_writer_that_asks_for_the_key_only_later_still_repeats_under_it(sqlite
     assert service.charged == list(range(691, 711))
 
 
+def test_a_writer_that_asks_late_gets_its_items_unchanged_and_one_a_call(sqlite_batch, tmp_path):
+    (path := tmp_path / "in.csv").write_text("id,cents\n" + "".join(f"{n},5\n" for n in range(9)))
+    charges = {}
+
+    def write(rows, ctx):
+        for row in rows:
+            row["cents"] *= 10
+            if row["id"] > 3:
+                charges[ctx.idempotency_key] = (row["id"], row["cents"])
+
+    sqlite_batch.job("job", Chunk("load", CsvReader(path, {"id": int, "cents": int}), write, size=3)).run()
+
+    assert list(charges.values()) == [(n, 50) for n in range(4, 9)]
+
+
 def test_the_open_chunk_of_version_0_1_keeps_its_key(sqlite_batch, sqlite_url):
     keys = []
 
