@@ -41,6 +41,8 @@ def test_a_database_that_cannot_be_read_is_named(play):
 
             (sentence,) = execution.waiting_for
 
+            assert "are locked by" in execution.waiting_for[0]
+            holder.exec_driver_sql("SELECT 1")  # Ending the report's own session has spared this one.
         assert "are locked by" in sentence
 
     def silent(site):

@@ -61,7 +61,7 @@ class Cursor(psycopg.Cursor[Any]):
 class Connection(psycopg.Connection[Any], RemoteDriver):
     failure = psycopg.Error
     pin: Pin
-    _pooled = _limited = False
+    _pooled = _limited = _has_begun = False
     _token = _name = ""
 
     @classmethod
@@ -85,6 +85,11 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
 
     def is_pooled(self) -> bool:
         return self._pooled
+
+    def orphan(self) -> Any:
+        # Our lone statements keep no locks. And a pooler may have left our name on another client's transaction.
+        ran_alone = not (self.lent or self._has_begun or self.pin.is_taken)
+        return None if self._pooled and ran_alone else self.session
 
     def send(self, statement: str, params: Any = None) -> psycopg.Cursor[Any]:
         """Run a statement of the driver's own."""
@@ -116,6 +121,7 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return super().wait(self._watched(gen), *arguments, **options)
 
     def begin_statement(self) -> str:
+        self._has_begun = True
         if not self.lent:
             return f"{_BEGIN}; {_NO_LIMITS}"
         if self.asked_read_only:
@@ -134,6 +140,7 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return self.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
 
     def take_back(self) -> bool:
+        self._has_begun = False
         if self.altered is Lasts.SESSION:
             # Closing frees them too, but only a moment later.
             with suppress(psycopg.Error):
