@@ -10,6 +10,7 @@ from batch_celery.runtime import identity, ordering
 from batch_celery.runtime.adapters import IterableReader
 from batch_celery.runtime.idempotency import OneItemACall
 from batch_celery.runtime.objects.conflicts import Conflict
+from batch_celery.runtime.objects.graph import states_in
 from batch_celery.runtime.open_chunk import OpenChunk, Parts, item_by_item
 from batch_celery.runtime.snapshots import Snapshot, are_flat_dicts, is_flat
 
@@ -83,6 +84,9 @@ class ItemChunk(OpenChunk):
     def drop(self) -> None:
         self._objects.put_back(self._read_items, self._items)
         self._snapshot.restore(strict=False)
+
+    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
+        return [*items, *map(self.item_at, indexes)] if states_in(self._read_items[0]) else ()
 
     def _write_together(self, indexes: Sequence[int]) -> None:
         if (error := self._try_write(self._items, indexes, str(self.taken))) is None:

@@ -235,7 +235,7 @@ class OpenChunk:
         _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
         try:
-            with self.written_again.writing(), self.transaction.objects.write():
+            with self.written_again.writing(), self.transaction.objects.write(self._with_sources(items, indexes)):
                 with self._calling("write", lambda: indexes):
                     self.writer.write(items)
                 self.transaction.objects.release()
@@ -244,6 +244,10 @@ class OpenChunk:
         except (Exception, OneItemACall):
             self.writer.rewind(mark)
             raise
+
+    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
+        """The items and those that they were made from, if the reader gives mapped objects."""
+        return ()
 
     def _check_deferred(self) -> None:
         if self.run.checkpoint.checks_deferred and self.transaction.is_used:
