@@ -57,12 +57,12 @@ class PipelineExecution(Execution):
     @property
     def waiting_for(self) -> list[str]:
         """What keeps its jobs from getting on, and what the first twenty of its waiting members wait for."""
-        return self._reasons(lambda node: True)
+        return self._explained(lambda: self._reasons(lambda node: True))
 
     @property
     def obstacles(self) -> list[str]:
         """The same without the members that only wait for other members."""
-        return self._reasons(lambda node: bool(set(node.activities) - {RUNNING}))
+        return self._explained(lambda: self._reasons(lambda node: bool(set(node.activities) - {RUNNING})))
 
     def suspend(self, which: Which = "", *, recursive: bool = True) -> Self:
         """Keep a member from starting or becoming final. A running job goes on."""
