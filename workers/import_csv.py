@@ -56,6 +56,7 @@ class Options(pydantic.BaseModel):
     columns: Annotated[str | None, NotIdentifying] = None
     footer: Annotated[int | None, NotIdentifying] = None
     allow_subtotals: Annotated[bool, NotIdentifying] = False
+    drop_records: Annotated[bool, NotIdentifying] = False
     ignore_extra: Annotated[bool, NotIdentifying] = False
     date_format: Annotated[str | None, NotIdentifying] = None
     decimal: Annotated[str | None, NotIdentifying] = None
@@ -183,8 +184,8 @@ def create_table(ctx: StepContext, reader: CsvReader) -> None:
 
 def check_same_reading(ctx: StepContext, table: sa.Table, before: dict[str, Any], now: dict[str, Any]) -> None:
     """The reader checks its own partition's history. Only the job knows of every option that any partition used."""
-    # The reader checks the first two itself, on the committed rows alone. The third changes no value.
-    before = before | {name: now[name] for name in ("escapechar", "null", "allow_subtotals")}
+    # The reader checks the first two itself, on the committed rows alone. The others change no value.
+    before = before | {name: now[name] for name in ("escapechar", "null", "allow_subtotals", "drop_records")}
     if before == now:
         return
     if line := first_change(make_reader(before, table).outcomes(ctx), make_reader(now, table).outcomes(ctx)):

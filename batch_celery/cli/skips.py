@@ -10,12 +10,16 @@ from rich.text import Text
 from batch_celery.cli.output import line, plural
 from batch_celery.cli.session import Exit, Session, command, execution_argument
 from batch_celery.errors import InvalidAction, NotFound
+from batch_celery.items.files.left_out import END_MARK
+from batch_celery.items.files.spans import Span
 from batch_celery.model import limits
 from batch_celery.model.formulas import formula_in
 from batch_celery.model.results import SkippedItem
 from batch_celery.model.text import storable, suggest
+from batch_celery.repository import readings
 
 _SHOWN_CHARACTERS = 300
+_SPAN_FIELDS = 7
 
 
 @command("skips")
@@ -50,7 +54,7 @@ def skips_command(
     whole, others = [skip for skip in skips if _is_whole(skip)], [skip for skip in skips if not _is_whole(skip)]
     if not verbatim:
         _check_contents(whole)
-    _export(whole, export)
+    _export(whole, export, _spans(session, execution_id, whole))
     parts = [line(f"Wrote {plural(len(whole), 'record')} to {export}, in UTF-8.")]
     parts += [line(f"Left out, since its whole record is not stored: {_where(skip)}", "yellow") for skip in others]
     session.out.result({"path": export, "records": len(whole), "left_out": [asdict(skip) for skip in others]}, parts)
@@ -101,7 +105,16 @@ def _check_contents(skips: Sequence[SkippedItem]) -> None:
                 )
 
 
-def _export(skips: Sequence[SkippedItem], path: Path) -> None:
+def _spans(session: Session, execution_id: int, skips: Sequence[SkippedItem]) -> list[Span]:
+    """The parts in which the first skip's file was read."""
+    if not skips:
+        return []
+    with session.batch.repository.read() as connection:
+        stored = readings.file_spans(connection, execution_id, skips[0].step)
+    return [Span(*span) for span in stored if span[0] == skips[0].source and len(span) >= _SPAN_FIELDS]
+
+
+def _export(skips: Sequence[SkippedItem], path: Path, spans: Sequence[Span]) -> None:
     if not skips:
         raise InvalidAction("No record of a file was skipped and stored whole, so there is nothing to export.")
     # Two steps may have skipped the same record, and two headers may order the columns differently.
@@ -112,6 +125,11 @@ def _export(skips: Sequence[SkippedItem], path: Path) -> None:
             f"These files have different headers: {', '.join(headers.values())}. Export one at a time, with --source."
         )
     lines = [*filter(None, headers), *(skip.record for skip in skips)]
+    # The job's header_line and footer must fit this file as they did the original.
+    if spans and (header := skips[0].header):
+        lines[:0] = [""] * (min(span.line for span in spans) - 1 - len(f"{header}\n".encode().splitlines()))
+    if any(span.footer for span in spans):
+        lines.append(END_MARK)
     # Without the mark, Excel reads a table in the local code page.
     marked = any(headers) and not all(str(each).isascii() for each in lines)
     try:

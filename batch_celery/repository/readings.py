@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,6 +17,8 @@ from batch_celery.repository.units import steps_of
 
 _COMPLETED = units.c.status == Status.COMPLETED.value
 _BATCH = 500
+MISSING = "/missing"
+"""Replaces the stamp in the fingerprint of an output that was removed while its job stood still."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,31 @@ def later_writer(connection: sa.Connection, output: Reading) -> str | None:
         if output.path in codec.loads(row.checkpoint).get("outputs", {}):
             return f"execution {row.execution_id} of job {row.job_name!r}"
     return None
+
+
+def file_spans(connection: sa.Connection, execution_id: int, step_name: str) -> list[list[Any]]:
+    """The parts of files that a step and its partitions were given, as their reader stored them."""
+    query = sa.select(units.c.partition_values, units.c.checkpoint)
+    instance_id = connection.scalar(sa.select(executions.c.instance_id).filter_by(id=execution_id))
+    spans = []
+    for values, checkpoint in connection.execute(query.filter_by(instance_id=instance_id, step_name=step_name)):
+        spans += filter(None, [codec.loads(values or "{}").get("file_span")])
+        if isinstance(reader := codec.loads(checkpoint or "{}").get("reader"), dict) and "at" in reader:
+            spans += reader.get("spans", ())
+    return spans
+
+
+def last_ends(connection: sa.Connection, instance_id: int, execution_id: int) -> tuple[datetime, datetime]:
+    """When a unit of an earlier execution last completed, and when one last ended in any way."""
+    query = sa.select(sa.func.max(units.c.ended_at))
+    query = query.where(units.c.instance_id == instance_id, units.c.execution_id != execution_id)
+    return connection.execute(query.where(_COMPLETED)).scalar_one(), connection.execute(query).scalar_one()
+
+
+def missing_outputs(connection: sa.Connection, instance_id: int) -> list[Reading]:
+    is_marked = units.c.checkpoint.contains(f'{MISSING}"')
+    found = _newest(connection, [sa.and_(units.c.instance_id == instance_id, is_marked)])
+    return [each for each in found.values() if each.fingerprint.endswith(MISSING)]
 
 
 def accept(change: Change, reading: Reading, fingerprint: str) -> None:

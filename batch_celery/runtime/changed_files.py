@@ -16,6 +16,7 @@ from batch_celery.repository.readings import Reading
 from batch_celery.repository.reports import ExecutionRecord
 from batch_celery.repository.store import Repository
 from batch_celery.repository.units import RUN, Unit
+from batch_celery.runtime import missing_outputs
 
 
 def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
@@ -33,6 +34,7 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
             ran = readings.steps_run_in(connection, unit.instance_id, record.id)
             found = readings.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
         accepts = bool(found) and "accepts_changed_files" in readings.position_of(connection, root_id)
+    missing_outputs.mark(repository, unit, [each for each in found.values() if each.is_output], accepts=accepts)
     for reading in found.values():
         if (fingerprint := _fingerprint_if_changed(reading)) is None:
             continue

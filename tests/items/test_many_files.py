@@ -15,7 +15,7 @@ PLAIN = "name,fee\nAl,4\nBo,9\nCy,2\n"
     [
         (PLAIN + "Total,15\n", {"footer": 1}, r"b\.csv ends with a record"),
         (PLAIN + "End of report\n", {"footer": 1}, r"b\.csv ends with a record"),
-        ("Fees\n" + PLAIN, {"header_line": 2}, r"b\.csv, line 1: this is the header"),
+        ("Fees\n" + PLAIN, {"header_line": 2}, r"b\.csv, line 2: this is a record"),
     ],
 )
 def test_a_footer_or_title_must_be_in_every_file(tmp_path, text, options, message):
@@ -44,3 +44,10 @@ def test_that_holds_for_a_partition_per_file(sqlite_batch, tmp_path, monkeypatch
     assert "alike" in job.run().error.message
     save(tmp_path, text, "b.csv")
     assert (job.run().status, names) == ("COMPLETED", ["Al", "Bo", "Cy"] * 2)
+
+
+def test_a_file_of_words_without_the_title_is_known_by_the_header_of_another(tmp_path):
+    save(tmp_path, "Staff\nname,town\nAl,Rome\n", "a.csv")
+    save(tmp_path, "name,town\nBo,Oslo\nCy,Bern\n", "b.csv")
+    with pytest.raises(InputError, match=r"b\.csv, line 1: this is the header"):
+        read_all(CsvReader(tmp_path / "*.csv", header_line=2))

@@ -36,7 +36,8 @@ class CsvReader(FileReader):
     the file, and where it is ambiguous the error names the one to set. `columns` names the columns of a file that
     has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
     `escapechar` makes the next character plain text, and an unquoted value that equals `null` is None.
-    Subtotal rows are refused unless `allow_subtotals` is set, which reads them as data.
+    Subtotal rows are refused unless `allow_subtotals` is set, which reads them as data. A footer or header that looks
+    like a record is refused unless `drop_records` is set, which leaves it out.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class CsvReader(FileReader):
         columns: Sequence[str] | None = None,
         footer: int | None = None,
         allow_subtotals: bool = False,
+        drop_records: bool = False,
         ignore_extra: bool | None = None,
         date_format: str | None = None,
         decimal: str | None = None,
@@ -83,6 +85,8 @@ class CsvReader(FileReader):
         )
         self.ignore_extra = ignore_extra
         self.allow_subtotals = allow_subtotals
+        self.drop_records = drop_records
+        self.skips_header = header_line is not None and (header_line > 1 or columns is not None)
 
     def column_names(self, ctx: StepContext) -> list[str]:
         """The names in the header of the first file that is not empty, without `open`."""
@@ -98,9 +102,6 @@ class CsvReader(FileReader):
             readers.append(reader := copy.copy(self))
             reader.options = replace(self.options, escapechar=escapechar, null=null)
         return readers
-
-    def leaves_out_rows(self) -> bool:
-        return bool(self.footer) or (self.options.header_line or 1) > 1
 
     def layout(self, file: TextFile) -> Layout:
         header = Header(file, self.options, self.shape)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.digests import MOST_MARKS, Digest
 from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end, read_blocks
+from batch_celery.items.files.left_out import check_header
 from batch_celery.items.files.many_files import check_alike
 from batch_celery.items.files.rereading import Outcome, check_formats, outcomes
 from batch_celery.items.files.restarts import refit_files, refit_partitions
@@ -65,7 +66,9 @@ class FileReader(BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
     block_size = 1 << 15
-    allow_subtotals = False
+    allow_subtotals = drop_records = False
+    skips_header = False
+    """The options make a line the header, whatever it holds."""
     _next: int
     """The index in the page of the record to deliver next."""
 
@@ -207,8 +210,8 @@ class FileReader(BulkReader[Any]):
         return spans
 
     def compare_files(self, paths: Sequence[str]) -> None:
-        """Fail if `footer` or the header's line fits only some of these files, which are to be read one by one."""
-        if not self.leaves_out_rows():
+        """Fail if the header's line fits only some of these files, which are to be read one by one."""
+        if not self.skips_header:
             return
         spans = []
         for path in paths:
@@ -217,12 +220,19 @@ class FileReader(BulkReader[Any]):
                 spans += self.survey_file(file, 1)
         check_alike(spans, self.encoding, self.layout)
 
-    def leaves_out_rows(self) -> bool:
-        return bool(self.footer)
-
     def survey_file(self, file: TextFile, parts: int) -> list[Span]:
         layout, limit = self.layout(file), self.max_record_size
-        spans = survey(file, layout, parts=parts, footer=self.footer, limit=limit, allow_subtotals=self.allow_subtotals)
+        if self.skips_header and not self.drop_records:
+            check_header(file.path, layout)
+        spans = survey(
+            file,
+            layout,
+            parts=parts,
+            footer=self.footer,
+            limit=limit,
+            allow_subtotals=self.allow_subtotals,
+            drop_records=self.drop_records,
+        )
         return [span.with_formats(self.formats) for span in spans]
 
     def blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:

@@ -38,6 +38,7 @@ class FixedWidthReader(FileReader):
         header_lines: int = 0,
         footer: int | None = None,
         allow_subtotals: bool = False,
+        drop_records: bool = False,
         ragged: bool = False,
         encoding: str = "utf-8",
         date_format: str | None = None,
@@ -66,6 +67,8 @@ class FixedWidthReader(FileReader):
         self.ragged = ragged
         self.unit = unit
         self.allow_subtotals = allow_subtotals
+        self.drop_records = drop_records
+        self.skips_header = header_lines > 0
 
     def layout(self, file: TextFile) -> Layout:
         bom, lines, is_all = file.head()

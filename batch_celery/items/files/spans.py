@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest, with_plain_ends
 from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.left_out import check_footer, is_end_mark
 from batch_celery.items.files.subtotals import check_for_subtotals
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.totals import MOST_ROWS, check_for_totals
@@ -98,7 +99,14 @@ def header_digest(file: TextFile, layout: Layout) -> str:
 
 
 def survey(
-    file: TextFile, layout: Layout, *, parts: int, footer: int | None, limit: int, allow_subtotals: bool
+    file: TextFile,
+    layout: Layout,
+    *,
+    parts: int,
+    footer: int | None,
+    limit: int,
+    allow_subtotals: bool,
+    drop_records: bool,
 ) -> list[Span]:
     """Split the file's records, less the last `footer`, into at most `parts` spans of about equal size."""
     if not file.is_plain:
@@ -121,9 +129,13 @@ def survey(
         raise InputError(f"{file.path} changed while it was being read. Restart once it is written in full.")
 
     last = [] if footer == 0 else _last_records(tail, layout, (footer or 0) + MOST_ROWS)
-    if footer:
+    if last and is_end_mark(last[-1]):
+        end, last = last[-1].offset, []
+    elif footer:
         if len(last) < footer:
             raise InputError(f"{file.path} has {len(last)} records, which is fewer than footer={footer}.")
+        if not drop_records:
+            check_footer(file.path, layout, last, footer)
         end, last = last[-footer].offset, last[:-footer]
     else:
         check_for_totals(file.path, layout, last)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import fnmatch
 import glob
 import gzip
 import hashlib
@@ -12,12 +13,14 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
 from batch_celery.model import fingerprints
 from batch_celery.model.items import Late, resolve
+from batch_celery.runtime import missing_outputs
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -41,6 +44,8 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     """Absolute paths, each once: a list keeps its order, and a pattern's matches are sorted."""
     found: list[str] = []
     for path in _as_list(given, ctx):
+        if is_pattern(path):
+            missing_outputs.check_pattern(partial(_would_match, path))
         matches = _matches(path) if is_pattern(path) else [path]
         if not matches:
             raise InputError(
@@ -61,6 +66,14 @@ def _matches(pattern: str) -> list[str]:
         if files := sorted(filter(os.path.isfile, glob.glob(escaped, recursive=True))):
             break
     return files
+
+
+def _would_match(pattern: str, path: str) -> bool:
+    pattern = os.path.abspath(pattern)
+    if "**" not in pattern and pattern.count(os.sep) != path.count(os.sep):
+        return False
+    pattern = pattern.replace(f"**{os.sep}", "*")
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, pattern.replace("[", "[[]"))
 
 
 def own_files(given: Late[Paths], ctx: StepContext) -> list[str]:

@@ -30,8 +30,8 @@ LABEL = re.compile(rf"{_WORDS}(?:\W*$|\s*:| (?:for|of|général|general)\b)", re
 _COUNT_LABEL = re.compile(
     r"\W*(?:trailer|(?:(?:number|no\.?) of )?(?:record|row|line)s?(?:[ _]?count)?|count)\W*", re.I
 )
-_ROW_COUNT = re.compile(r"\(\d+ rows?(?: affected)?\)|\d+ rows? (?:selected\.?|in set\b.*)")
-_DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
+ROW_COUNT = re.compile(r"\(\d+ rows?(?: affected)?\)|\d+ rows? (?:selected\.?|in set\b.*)")
+DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
 SAMPLE_ROWS = 200
 CONVINCING_ODDS = 20
 
@@ -53,10 +53,10 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
     if not isinstance(layout, TableLayout) or not last:
         return
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
-    head = list(islice(_rows(layout, layout.start, last[0].offset), SAMPLE_ROWS))
+    head = list(islice(rows_between(layout, layout.start, last[0].offset), SAMPLE_ROWS))
     # In a wider file, the count that a database's client prints is a row of the wrong width.
     if all(len(cells) == 1 for cells in head + ending):
-        counts = [bool(_ROW_COUNT.fullmatch(cells[0])) for cells in head + ending]
+        counts = [bool(ROW_COUNT.fullmatch(cells[0])) for cells in head + ending]
         if counts[-1] and not any(counts[:-1]):
             raise InputError(
                 f"{path}, line {last[-1].line}: the row {ending[-1][0]!r} looks like a count of the rows. If every "
@@ -64,14 +64,14 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
             )
     suspects = []
     for index in reversed(range(len(last))):
-        row = _Row(ending[index], head + ending[:index])
+        row = Row(ending[index], head + ending[:index])
         # Adding up a large file takes time, which ordinary last rows must not cost.
         if row.amounts and (row.is_set_apart or row.is_outsized or last[index].offset < HEAD_SIZE):
             suspects.append((index, row))
         if not row.is_note:
             break
     for index, row in reversed(suspects):
-        above = _Above(_rows(layout, layout.start, last[index].offset), row)
+        above = Above(rows_between(layout, layout.start, last[index].offset), row)
         if sign := row.sign_of_totals(above):
             footer = len(last) - index
             what = f"the row {row.text[:40]!r}" if row.text else "the row has only numbers, and"
@@ -82,26 +82,16 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
             )
 
 
-def stands_out(layout: TableLayout, offset: int) -> bool | None:
-    """Whether the row at `offset` looks like a note or a total. None if there is none, or nothing to compare it to."""
-    cells = next(_rows(layout, offset, None), None)
-    sample = list(islice(_rows(layout, layout.start, offset), SAMPLE_ROWS))
-    if cells is None or not sample:
-        return None
-    row = _Row(cells, sample)
-    return row.is_note or row.is_set_apart
-
-
-def _rows(layout: TableLayout, start: int, end: int | None) -> Iterator[list[str]]:
+def rows_between(layout: TableLayout, start: int, end: int | None) -> Iterator[list[str]]:
     for block in read_blocks(layout.file, layout, start, layout.line, end=end, size=1 << 15, limit=sys.maxsize):
         for cells in layout.rows(block.data):
             yield [cell.strip() for cell in cells]
 
 
-class _Above:
+class Above:
     """The sums of the rows above a suspect, by column and decimal mark."""
 
-    def __init__(self, rows: Iterator[list[str]], suspect: _Row) -> None:
+    def __init__(self, rows: Iterator[list[str]], suspect: Row) -> None:
         self.count = 0
         self.has_gaps = False
         """Whether some value could not be added."""
@@ -134,7 +124,7 @@ class _Above:
         return self.sums[key].equals(value) or value in parts
 
 
-class _Row:
+class Row:
     """One of the last rows, and how it differs from a sample of those above it."""
 
     def __init__(self, cells: list[str], sample: list[list[str]]) -> None:
@@ -143,7 +133,7 @@ class _Row:
         columns = list(zip(*(row for row in sample if len(row) == self.width), strict=True))
         present = [list(filter(None, column)) for column in columns]
         self.numeric = {index for index, texts in enumerate(present) if _most(list(map(amount, texts)))}
-        dated = {index for index, texts in enumerate(present) if _most(list(map(_DATE.fullmatch, texts)))}
+        self.dated = dated = {index for index, texts in enumerate(present) if _most(list(map(DATE.fullmatch, texts)))}
         filled = [index for index, column in enumerate(columns) if all(column)]
         self.amounts = {index: values for index, cell in enumerate(cells) if (values := amount(cell))}
         texts = {index: cell for index, cell in enumerate(cells) if cell and index not in self.amounts}
@@ -157,26 +147,26 @@ class _Row:
             _COUNT_LABEL.fullmatch(cell) for row in sample for cell in row
         )
         self._has_mention = self.has_label or any(map(_MENTION.search, texts.values()))
-        self._has_date = any(_DATE.fullmatch(texts.get(index, "")) for index in dated)
+        self.has_date = any(DATE.fullmatch(texts.get(index, "")) for index in dated)
         # Further to the right, text among numbers is more often a bad value than a label.
         first = next((index for index, cell in enumerate(cells) if cell), None)
         labels = [index for index, text in texts.items() if index == first or LABEL.search(text)]
-        self._is_misplaced = any(index in self.numeric | dated for index in labels if not _DATE.fullmatch(texts[index]))
+        self._is_misplaced = any(index in self.numeric | dated for index in labels if not DATE.fullmatch(texts[index]))
         self._is_bare = not texts and bool(gaps) and gaps[0] == filled[0]
-        self._has_gaps = bool(gaps)
+        self.has_gaps = bool(gaps)
         self.is_set_apart = any(
             [self.has_label, self._has_count_label, self._is_bare, self._is_misplaced, self.is_short]
         )
         is_lone = sum(map(bool, cells)) == 1 < self.width and bool(cells[0])
-        is_unlike = self._is_misplaced or self.is_short or self._has_gaps
-        self.is_note = is_lone or (self.has_label and not self._has_date) or (self._has_mention and is_unlike)
-        self.is_outsized = not self._has_date and any(
+        is_unlike = self._is_misplaced or self.is_short or self.has_gaps
+        self.is_note = is_lone or (self.has_label and not self.has_date) or (self._has_mention and is_unlike)
+        self.is_outsized = not self.has_date and any(
             abs(values[0]) * 2 > 3 * max(abs(each[0]) for each in filter(None, map(amount, present[index])))
             for index, values in self.amounts.items()
             if index in self.numeric
         )
 
-    def sign_of_totals(self, above: _Above) -> str | None:
+    def sign_of_totals(self, above: Above) -> str | None:
         """What shows that this is a totals row, if it is one."""
         matched: dict[int, Sum] = {}
         missed: dict[int, list[tuple[Sum, Decimal]]] = defaultdict(list)
@@ -197,7 +187,7 @@ class _Row:
         if (self.has_label and set(counts) - self.numeric) or (self._has_count_label and counts and above.count > 1):
             return "holds the number of the rows above"
         # A bad row, or one that was deleted since, must not turn the totals into data.
-        if (self.has_label or self._is_bare or self._is_misplaced) and not self._has_date:
+        if (self.has_label or self._is_bare or self._is_misplaced) and not self.has_date:
             times = 1 if self.has_label or above.has_gaps else 2
             if any(each.is_near(value, times) for pairs in misses.values() for each, value in pairs):
                 return "holds about the sums of the rows above"
@@ -206,14 +196,14 @@ class _Row:
     def _is_more_than_chance(self, matched: dict[int, Sum], misses: set[int]) -> bool:
         # The third of any numbered rows holds the sum of the two numbers before it.
         telling = [each for each in matched.values() if each.terms != 2 or each.total != 3]
-        if self.is_set_apart and (self.has_label or not self._has_date):
+        if self.is_set_apart and (self.has_label or not self.has_date):
             least = 1 if self.has_label else 2
             return any(each.terms >= least for each in (telling if misses else matched.values()))
         # A row with a date or an id of its own is a record, such as the payment that settles the charges above it.
-        if self._has_date or 0 in misses or len(misses) > len(telling):
+        if self.has_date or 0 in misses or len(misses) > len(telling):
             return False
         odds = math.prod(each.odds() for each in telling)
-        return odds * (10 if self._has_gaps or self._has_mention else 1) >= CONVINCING_ODDS
+        return odds * (10 if self.has_gaps or self._has_mention else 1) >= CONVINCING_ODDS
 
 
 def _most(found: Sequence[object]) -> bool:

@@ -1,0 +1,62 @@
+"""Refusing to go on without output files that were removed between two executions.
+
+The job's own steps may move or delete its output. So a missing file counts only where it is still needed: when its
+step has yet to complete, or when a later step looks for it by a pattern.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from batch_celery.errors import InputError
+from batch_celery.repository import readings
+from batch_celery.repository.readings import MISSING, Reading
+from batch_celery.repository.store import Repository
+from batch_celery.repository.units import Unit
+from batch_celery.runtime import context
+
+_CLOCK_TICK = timedelta(milliseconds=10)
+"""How far the times of files and of the database may differ through rounding."""
+
+
+def mark(repository: Repository, unit: Unit, outputs: Sequence[Reading], *, accepts: bool) -> None:
+    """At a restart, note which of these outputs have gone since the job last worked."""
+    if not outputs:
+        return
+    with repository.read() as connection:
+        completed, ended = readings.last_ends(connection, unit.instance_id, unit.execution_id)
+    since = max((completed or ended) + _CLOCK_TICK, ended - _CLOCK_TICK) if ended else None
+    for output in outputs:
+        was_marked = output.fingerprint.endswith(MISSING)
+        is_missing = not (accepts or os.path.exists(output.path))
+        if was_marked != (is_missing and (was_marked or _folder_changed(output.path, since))):
+            fingerprint = output.fingerprint.partition("/")[0] + ("/" if was_marked else MISSING)
+            repository.transact(partial(readings.accept, reading=output, fingerprint=fingerprint))
+
+
+def check_pattern(matches: Callable[[str], bool]) -> None:
+    """Fail if the running step's pattern would have found an output that is marked as missing."""
+    if (ctx := context.running.get(None)) is None:
+        return
+    with ctx._repository.read() as connection:
+        outputs = readings.missing_outputs(connection, ctx._unit.instance_id)
+    for output in outputs:
+        if matches(output.path) and not os.path.exists(output.path):
+            raise refusal(output.path, output.step_name, ctx._unit.root_id)
+
+
+def refusal(path: str, step_name: str, root_id: int) -> InputError:
+    return InputError(
+        f"{path} was written by step {step_name!r}, and is missing now. A restart does not write it again, so its "
+        "rows would be lacking. Put it back and restart. Or undo what the job has written and launch with --new, "
+        f"which runs every step again. If the file was moved on purpose, run `celery -A APP batch restart {root_id} "
+        "--accept-changed-files`, or restart(accept_changed_files=True)."
+    )
+
+
+def _folder_changed(path: str, since: datetime | None) -> bool:
+    """Removing a file sets the time of its folder, and removing that sets the time of the folder above."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return since is not None and os.stat(path).st_mtime > since.timestamp()
