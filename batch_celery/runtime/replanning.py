@@ -1,7 +1,6 @@
 """Before a partitioned step restarts, its reader fits the stored plan to input files that have changed."""
 
 import copy
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
@@ -10,12 +9,11 @@ from typing import Any, NamedTuple
 from batch_celery.errors import InputError
 from batch_celery.model import codec, fingerprints
 from batch_celery.model.items import Reader, StoredPartition
-from batch_celery.model.listeners import hooks
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
 from batch_celery.repository import composites, readings
-from batch_celery.runtime import missing_outputs, ordering
+from batch_celery.runtime import ordering
 from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.context import StepContext
@@ -36,8 +34,6 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
     plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
     moved: dict[str, Any] = {}
     if isinstance(step.step, Chunk):
-        if not accepts_changes:
-            _check_outputs(run, step.step, plan)
         changed = _changed_files(plan)
         for group in _groups(plan, changed):
             if not all(entry.is_completed for entry in group):
@@ -55,15 +51,6 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
         elif not is_completed:
             left.append(partition)
     return left
-
-
-def _check_outputs(run: Run, step: Chunk, plan: list[_Entry]) -> None:
-    """The step must not complete with some of its files gone, unless each partition's `after_step` moves its own."""
-    if all(entry.is_completed for entry in plan) or hooks(step.listeners, "after_step"):
-        return
-    for path in (path for entry in plan if entry.is_completed for path in entry.saved.outputs):
-        if not os.path.exists(path):
-            raise missing_outputs.refusal(path, run.unit.step_name, run.unit.root_id)
 
 
 def _replan(run: Run, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:

@@ -247,8 +247,12 @@ class FileReader(BulkReader[Any]):
         now, footer = framing(file, layout), self.footer or 0
         if now == span.framing and footer > span.footer:
             # A totals row may come to light only when it is reached. Leaving it out is safe as long as it is unread.
-            (whole,) = self.survey_file(file, 1)
+            limit = self.max_record_size
+            (whole,) = survey(
+                file, layout, parts=1, footer=footer, limit=limit, allow_subtotals=True, drop_records=True
+            )
             if offset <= (end := max(span.start, min(span.end, whole.end))):
+                self.survey_file(file, 1)  # Only now do its checks matter.
                 span = self._spans[index] = span._replace(end=end, footer=footer)
         check_framing(span, now, footer)
         digest = Digest(span.digest)

@@ -23,8 +23,9 @@ from batch_celery.items.files.partition_files import as_pattern, hidden_file, pa
 from batch_celery.items.files.staged_file import replace_text
 from batch_celery.items.reading import share_names
 from batch_celery.model.status import Status
-from batch_celery.repository import plans
+from batch_celery.repository import plans, readings
 from batch_celery.repository.plans import Plan
+from batch_celery.runtime import missing_outputs
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -85,6 +86,8 @@ class OutputPath:
                 "of both runs, put a parameter into the path."
             )
         if own.execution_id != self._ctx.execution_id:
+            if own.has_published:
+                self._check_published(own)
             return False
         if own.blocked_by is not None:
             raise self._in_use(own.blocked_by)
@@ -99,6 +102,19 @@ class OutputPath:
             with self._locked():
                 if not self.check():
                     self._enter()
+
+    def _check_published(self, own: _Run) -> None:
+        """The step must not complete with files gone, unless each partition's `after_step` may move its own."""
+        ctx = self._ctx
+        if ctx._run.hooks("after_step"):
+            return
+        with ctx._repository.read() as connection:
+            if "accepts_changed_files" in readings.position_of(connection, ctx._unit.root_id):
+                return
+            names = plans.names(connection, own.plan, Status.COMPLETED)
+        for name in sorted(names):
+            if not (path := partition_path(self._path, name)).exists():
+                raise missing_outputs.refusal(str(path), own.step_name, ctx._unit.root_id)
 
     def _enter(self) -> None:
         ctx, (own, others) = self._ctx, self._load()

@@ -5,6 +5,7 @@ updates the items' own table, or if the writer has made them itself while it sav
 """
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -54,6 +55,14 @@ class Unsaved:
         }
 
 
+def _is_lost(read: Any, value: Any, stored: Any) -> bool:
+    """Others may have added to a number meanwhile. Other values may be stored in another form than they were given."""
+    if type(value) in (int, Decimal) and type(stored) in (int, Decimal) and Decimal(stored).is_finite():
+        last_place = Decimal(1).scaleb(int(Decimal(stored).as_tuple().exponent))
+        return bool(Decimal(value).is_finite() and abs(stored - value) >= last_place)
+    return same(stored, read)
+
+
 def _refuse_if_not_stored(connection: sa.Connection, wanted: dict[State, set[str]]) -> None:
     """The rows decide, since the writer may have stored the values with SQL of its own."""
     from sqlalchemy.orm import Session
@@ -69,7 +78,7 @@ def _refuse_if_not_stored(connection: sa.Connection, wanted: dict[State, set[str
     for state, row in rows:
         for key in sorted(wanted[state]) if row else ():
             read, value = as_read(state, key), state.dict.get(key)
-            if same(row[key], read) and (is_sql(value) or not same(value, read)):
+            if (is_sql(value) or not same(value, read)) and _is_lost(read, value, row[key]):
                 raise StepError(
                     f"{state.class_.__name__}.{key} was changed on a loaded object, but the writer saved only other "
                     "things. To save all of the changes, write with OrmWriter(), or call ctx.session.merge(item) "
