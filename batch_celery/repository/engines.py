@@ -110,7 +110,7 @@ def attach_server(engine: sa.Engine, bounds: Bounds, claim: ContextVar[str | Non
 
     sa.event.listen(engine, "do_connect", connect)
     sa.event.listen(engine, "checkout", lambda raw, *_: _check_out(raw, claim.get() or os.getpid()))
-    sa.event.listen(engine, "invalidate", lambda raw, *_: server.disown(raw.orphan()))
+    sa.event.listen(engine, "invalidate", lambda raw, *_: server.disown(raw.session))
     sa.event.listen(engine, "handle_error", _drop_if_unusable)
     return server
 

@@ -21,7 +21,7 @@ _POSTGRESQL = sa.text("""
     FROM pg_stat_activity waiter
     CROSS JOIN LATERAL unnest(pg_blocking_pids(waiter.pid)) blocker(pid)
     LEFT JOIN pg_stat_activity holder ON holder.pid = blocker.pid
-    WHERE starts_with(waiter.application_name, :tag) AND waiter.wait_event_type = 'Lock'
+    WHERE starts_with(replace(waiter.application_name, ' ', ''), :tag) AND waiter.wait_event_type = 'Lock'
     ORDER BY 1""")
 _MARIADB_ROWS = sa.text("""
     SELECT DISTINCT holder.trx_mysql_thread_id AS session, process.user AS login, NULL AS program

@@ -1,5 +1,6 @@
 """We find our own sessions whatever their role or name, and end no one else's."""
 
+import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from batch_celery import Status, Tasklet
 from tests.repository.test_server_defaults import engine_of, sql
 from tests.repository.test_silence import LONGER_THAN_EVERY_BOUND, side_by_side  # noqa: F401
 from tests.support.servers import MariaDB, PgBouncer
+from tests.support.waiting import wait_until
 
 
 def test_sessions_with_a_default_role_or_a_new_name(side_by_side, postgres, pgbouncer):  # noqa: F811
@@ -119,3 +121,26 @@ def test_a_poolers_read_only_connections_cost_a_step_nothing(sqlite_batch, postg
 
     assert execution.status is Status.COMPLETED, execution.error
     assert sql(postgres_url, "SELECT n FROM numbers") == [1]
+
+
+def test_a_poolers_client_that_inherits_a_lost_workers_name_keeps_its_transaction(make_cluster):
+    cluster = make_cluster("pgbouncer", transferable=True)
+    lost = cluster.start()
+    trap = cluster.trap("write 10")
+    execution = cluster.launch("load")
+    trap.wait()
+    node = cluster.node_of(lost)
+
+    with cluster.db.connect() as client:
+
+        def has_the_workers_name():
+            client.invalidate()
+            client.rollback()
+            return node.id[:24] in client.exec_driver_sql("SHOW application_name").scalar()
+
+        wait_until(has_the_workers_name, what="the client to inherit the worker's name")
+        lost.signal_group(signal.SIGSTOP)
+        cluster.start()
+        cluster.completes(execution)
+
+        assert client.exec_driver_sql("SELECT 1").scalar() == 1

@@ -45,7 +45,7 @@ class Pin:
         if not self.is_taken:
             self.has_transaction = bool(self._connection.pgconn.transaction_status)
             if not self.has_transaction:
-                self._connection.send(_HOLD)
+                self._connection.send(self._connection.marked(_HOLD))
             self.is_taken = True
 
     def run(self, script: str, execute: Callable[[str], object]) -> None:
@@ -87,7 +87,7 @@ class Pin:
         self._end("ROLLBACK")
 
     def _end(self, statement: str) -> None:
-        self._connection.send(f"{statement}; {_HOLD}")
+        self._connection.send(self._connection.marked(f"{statement}; {_HOLD}"))
         self.has_transaction = False
 
     def _run_outside_transaction(self, execute: Callable[[], object]) -> None:

@@ -37,6 +37,8 @@ _SETS = re.compile(r"\s*SET\b", re.I)
 _ROUTINES = """SELECT lower(proname) FROM pg_catalog.pg_proc p JOIN pg_catalog.pg_language l ON l.oid = prolang
     WHERE lower(proname) = ANY(%s) AND provolatile = 'v' AND lanname NOT IN ('c', 'internal')
     AND pronamespace <> 'pg_catalog'::regnamespace"""
+# A pooler's connection keeps the name of its last client until the next one takes it.
+_HAS_NAME = "application_name = ANY(%s) AND xact_start IS NOT NULL"
 _END = "pg_terminate_backend(pid)"
 
 
@@ -61,7 +63,7 @@ class Cursor(psycopg.Cursor[Any]):
 class Connection(psycopg.Connection[Any], RemoteDriver):
     failure = psycopg.Error
     pin: Pin
-    _pooled = _limited = _has_begun = False
+    _pooled = _limited = False
     _token = _name = ""
 
     @classmethod
@@ -86,10 +88,16 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
     def is_pooled(self) -> bool:
         return self._pooled
 
-    def orphan(self) -> Any:
-        # Our lone statements keep no locks. And a pooler may have left our name on another client's transaction.
-        ran_alone = not (self.lent or self._has_begun or self.pin.is_taken)
-        return None if self._pooled and ran_alone else self.session
+    def marked(self, begin: str) -> str:
+        """A statement that begins a transaction, and behind a pooler also gives it our name.
+
+        A pooler leaves a session's name to its next client, if that has none. So the name by which a session is
+        ended is given to transactions alone.
+        """
+        # A step may have chosen a name of its own.
+        if self._pooled and self.info.parameter_status("application_name") in (self._name, _between(self._name)):
+            return f"{begin}; SET LOCAL application_name = '{self._name}'"
+        return begin
 
     def send(self, statement: str, params: Any = None) -> psycopg.Cursor[Any]:
         """Run a statement of the driver's own."""
@@ -100,6 +108,8 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
             self.note(self._text_of(query), params)
             if self._pooled and self.altered is Lasts.SESSION:
                 self.pin.take()
+        if isinstance(query, str) and query.startswith(_BEGIN):
+            query = self.marked(query)
         if self.pin.is_taken:
             text = self._text_of(query)
             # The step may rename its session. The query is put off, since SET TRANSACTION must come before any.
@@ -121,7 +131,6 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return super().wait(self._watched(gen), *arguments, **options)
 
     def begin_statement(self) -> str:
-        self._has_begun = True
         if not self.lent:
             return f"{_BEGIN}; {_NO_LIMITS}"
         if self.asked_read_only:
@@ -140,7 +149,6 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return self.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
 
     def take_back(self) -> bool:
-        self._has_begun = False
         if self.altered is Lasts.SESSION:
             # Closing frees them too, but only a moment later.
             with suppress(psycopg.Error):
@@ -170,15 +178,18 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
 
     def tag(self, node: str, holder: str) -> None:
         self._name = holder + self._token
-        self.send("SELECT set_config('application_name', %s, false)", [self._name])
+        self.send(
+            "SELECT set_config('application_name', %s, false)", [_between(self._name) if self._pooled else self._name]
+        )
         if self._pooled:
             self.session = self._name
 
     def works_for(self, other: "Connection") -> bool:
         session = other.session
-        if isinstance(session, str):
-            session = other.info.parameter_status("application_name")  # A step may have changed it.
         condition, values = _condition(session)
+        if isinstance(session, str):
+            # A step may have changed the name, and so does a transaction that has only just begun.
+            condition, values = _HAS_NAME, [[session, other.info.parameter_status("application_name")]]
         return bool(self._of_others("1", f"wait_event_type IS DISTINCT FROM 'Client' AND {condition}", values))
 
     def end_session(self, session: Any) -> None:
@@ -212,7 +223,7 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         except psycopg.Error as error:
             if error.sqlstate not in _DUE_TO_DEFAULTS or self._text_of(query).startswith("BEGIN"):
                 raise
-        self.send(self.begin_statement())
+        self.send(self.marked(self.begin_statement()))
         try:
             execute(query)
         except psycopg.Error as error:
@@ -243,5 +254,9 @@ def _condition(session: Any) -> tuple[str, list[Any]]:
     """A session is known by its `_IDENTITY` or, while a pooler may swap it, by its `application_name`."""
     if isinstance(session, tuple):
         return _IS_SAME, list(session)
-    # A pooler's connection keeps the name of its last client until the next one takes it.
-    return "application_name = %s AND xact_start IS NOT NULL", [session]
+    return _HAS_NAME, [[session]]
+
+
+def _between(name: str) -> str:
+    """What a session behind a pooler is called between our transactions."""
+    return name.replace("batch_celery", "batch_celery ", 1)

@@ -72,10 +72,6 @@ class RemoteDriver(Driver):
     def is_pooled(self) -> bool:
         return False
 
-    def orphan(self) -> Any:
-        """The session to end if this connection is lost, or None."""
-        return self.session
-
     def lend(self) -> None:
         super().lend()
         self._heartbeat = _heartbeat.get()  # A step may use its connection in another thread.
