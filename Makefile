@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 # Random faults against running jobs, for about forty minutes. ARGS="--faults 50 --seed 2" changes that.
 soak: .venv/dev-installed

@@ -77,7 +77,6 @@ class BrokerWatch:
         if (os.getpid(), threading.get_ident()) == self._consumer:
             ours = time_limits(connection, self.limit)
             if driver(connection) == AMQP:
-                ours |= {"on_blocked": self._on_blocked, "on_unblocked": self._on_unblocked}
                 connection.connect_timeout = connection.connect_timeout or self.limit  # Celery drops it on gevent.
             connection.transport_options = ours | connection.transport_options
 
@@ -121,6 +120,8 @@ class BrokerWatch:
 
     def _ping_events(self, connection: Any) -> None:
         """RabbitMQ stops reading from publishers when it is short of memory. Consumers must go on then."""
+        # Not as transport options, since `inspect stats` sends those as JSON.
+        connection.connection.on_blocked, connection.connection.on_unblocked = self._on_blocked, self._on_unblocked
         try:
             if not self._is_throttled:
                 ping(connection, self.limit)
