@@ -11,6 +11,7 @@ from typing import Any
 from batch_celery.dispatch import config, internals, messages
 from batch_celery.dispatch.broker import BrokerWatch
 from batch_celery.dispatch.duty import Duty
+from batch_celery.dispatch.search import Search
 from batch_celery.dispatch.vitals import Vitals
 from batch_celery.model.settings import BROKER, DATABASE
 from batch_celery.repository import engines, forking, offers
@@ -49,6 +50,7 @@ class Taker:
         os.set_blocking(self._writer, False)
         self._look_at = {BROKER: 0.0, DATABASE: 0.0}
         """Overdue units come first, or a steady supply of the others would leave them no slot."""
+        self._search = Search(repository)
         self._handed: dict[int, float] = {}
         """The units on their way to the event loop, and since when."""
         self._loop_answers = False
@@ -81,6 +83,7 @@ class Taker:
         was_listening, listening = self.session.pid is not None, self.session.open()
         if listening and not was_listening:
             self._look_at[DATABASE] = 0.0
+            self._search.start_over()
         if self.vitals.draining:
             # A signal does not interrupt the event loop, which would notice the shutdown only at its next timer.
             internals.in_event_loop(self.worker, lambda: None)
@@ -108,7 +111,10 @@ class Taker:
                 continue
             # While messages flow, an overdue unit's is probably on its way. Taking the oldest finds one that is not.
             flowing = handler == BROKER and moment - self.last_message <= _BROKER_QUIET
-            found = offers.take(self.repository, self.reach(), handler, 1 if flowing else room)
+            if handler == DATABASE:
+                found = self._search.take(self.reach(), room, listening=listening)
+            else:
+                found = offers.take(self.repository, self.reach(), handler, 1 if flowing else room)
             self._hand_over(found)
             if flowing or len(found) < room:
                 polls = handler == DATABASE and not listening
@@ -131,6 +137,7 @@ class Taker:
             os.read(self._reader, 4096)
         if ready - {self._reader}:
             self.session.drain()
+            self._search.start_over()
         if ready:
             self._look_at[DATABASE] = 0.0
 

@@ -6,6 +6,7 @@ runs it, so an offer that is dropped or taken twice costs nothing but time.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -89,42 +90,44 @@ class Reach:
         )
 
     @cached_property
-    def following(self) -> sa.Select[Any]:
+    def due_after(self) -> sa.Select[Any]:
         """The due units behind a given one. Seeking to it skips the index entries that ended units leave behind."""
-        return self.due.where(
-            units.c.priority == sa.bindparam("of_priority"),
-            units.c.id > sa.bindparam("after"),
-            units.c.time_limit.is_(None),
-            units.c.soft_time_limit.is_(None),
-        )
+        return self.due.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
+
+    @cached_property
+    def following(self) -> sa.Select[Any]:
+        return self.due_after.where(units.c.time_limit.is_(None), units.c.soft_time_limit.is_(None))
 
     def covers(self, offer: Offer) -> bool:
         listens = self.takes_default if offer.queue is None else offer.queue in self.queues
         has_step = offer.step_key is None or _line(offer.job_name, offer.step_key) in self.steps
         return listens and offer.job_name in self.jobs and has_step
 
-    @cached_property
-    def take_at_once(self) -> sa.Update:
-        chosen = self.due.with_for_update(skip_locked=True, key_share=True).cte("chosen")
-        return _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS)
-
 
 _HIDE = units.update().values(offer_at=now(sa.bindparam("hide_for", type_=sa.Double)))
 
 
-def take(repository: Repository, reach: Reach, handler: str, count: int) -> list[Offer]:
-    """Take up to `count` offers, by priority and then by age."""
-    values = {"by_handler": handler, "count": count}
+@lru_cache(maxsize=8)
+def _take_at_once(due: sa.Select[Any]) -> sa.Update:
+    chosen = due.with_for_update(skip_locked=True, key_share=True).cte("chosen")
+    return _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS)
+
+
+def take(repository: Repository, reach: Reach, handler: str, count: int, after: Offer | None = None) -> list[Offer]:
+    """Take up to `count` offers, by priority and then by age. With `after`, only later ones of its priority."""
+    due, values = reach.due, {"by_handler": handler, "count": count}
+    if after is not None:
+        due, values = reach.due_after, values | {"of_priority": after.priority, "after": after.id}
     hidden = {"hide_for": repository.settings.rescue_after}
     with repository.read() as connection:
         if repository.main.is_postgresql:
-            rows = connection.execute(reach.take_at_once, values | hidden)
+            rows = connection.execute(_take_at_once(due), values | hidden)
             return sorted((Offer(*row) for row in rows), key=lambda offer: (-offer.priority, offer.id))
         # An idle poll only reads.
-        if connection.execute(reach.due, values).first() is None:
+        if connection.execute(due, values).first() is None:
             return []
     with repository.main.transaction(wait=not repository.main.is_sqlite) as connection:
-        query = reach.due.with_only_columns(*OFFER_COLUMNS).with_for_update(skip_locked=True)
+        query = due.with_only_columns(*OFFER_COLUMNS).with_for_update(skip_locked=True)
         offers = [Offer(*row) for row in connection.execute(query, values)]
         # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
         for offer in offers:

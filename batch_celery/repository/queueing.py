@@ -15,7 +15,7 @@ from batch_celery.repository.columns import new_id, now
 from batch_celery.repository.executions import Locked
 from batch_celery.repository.schema import READY, WAITING, units
 from batch_celery.repository.store import Change
-from batch_celery.repository.units import OFFER_COLUMNS, RUN, Offer, Unit, partitions_of, steps_of
+from batch_celery.repository.units import OFFER_COLUMNS, RUN, Offer, Unit, partitions_of, phase_of, steps_of
 
 _INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
 _FRESH = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": READY, "stage": RUN}
@@ -24,7 +24,7 @@ _BATCH = 5_000
 UNCHANGED = sa.and_(
     units.c.id == sa.bindparam("unit"),
     units.c.attempt == sa.bindparam("as_attempt"),
-    units.c.phase == sa.bindparam("in_phase"),
+    phase_of(units) == sa.bindparam("in_phase"),
 )
 """The fence: the unit is still as whoever changes it last saw it. `fence` gives its parameters."""
 

@@ -7,7 +7,7 @@ from batch_celery.repository import partitions, queueing
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import READY, units
 from batch_celery.repository.store import Repository
-from batch_celery.repository.units import Unit
+from batch_celery.repository.units import Unit, phase_of
 
 # Far enough ahead that nobody is about to claim it.
 _AHEAD = 32
@@ -16,7 +16,7 @@ _OTHER = units.alias("other")
 # The lock keeps that partition from ending before this one has, so whichever ends last finds no other open.
 _STILL_READY = (
     sa.select(_OTHER.c.id)
-    .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), _OTHER.c.phase == READY)
+    .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), phase_of(_OTHER) == READY)
     .where(sa.exists(sa.select(units.c.id).where(queueing.UNCHANGED).with_for_update(key_share=True).cte().select()))
     .with_for_update(read=True, skip_locked=True)
     .cte("still_ready")

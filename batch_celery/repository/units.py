@@ -94,6 +94,11 @@ STOPPABLE = sa.and_(units.c.phase == READY, units.c.stage == RUN, sa.or_(~units.
 _BY_ID = sa.select(*UNIT_COLUMNS).where(units.c.id == sa.bindparam("unit"))
 
 
+def phase_of(table: sa.FromClause) -> sa.ColumnElement[str]:
+    """For a unit that is sought by its id. Given the plain column, PostgreSQL may search all units in that phase."""
+    return sa.func.coalesce(table.c.phase, sa.literal_column("''"))
+
+
 def get_unit(connection: sa.Connection, unit_id: int) -> Unit:
     return Unit(*connection.execute(_BY_ID, {"unit": unit_id}).one())
 

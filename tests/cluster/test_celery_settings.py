@@ -82,6 +82,19 @@ def test_on_redis_a_higher_priority_runs_first(make_cluster, mode):
     assert [execution.job_name for execution in order] == ["patient", "count", "load", "note"]
 
 
+@pytest.mark.parametrize("database", ["postgresql", "sqlite"])
+def test_a_higher_priority_overtakes_a_long_plan_that_is_under_way(make_cluster, database):
+    cluster = make_cluster(database)
+    cluster.batch.jobs["note"].graph["steps"]["a"]["priority"] = 5
+    cluster.start(concurrency=1)
+    plan = cluster.launch("spread", rows=20_000, partitions=2_000, pause=0.01)
+    wait_until(lambda: len(cluster.numbers()) > 50, what="the plan to get going")
+
+    cluster.ends(cluster.launch("note", run="2"))
+
+    assert plan.status == "STARTED"
+
+
 def test_a_gevent_worker_sweeps_while_it_runs_a_step(make_cluster):
     pytest.importorskip("gevent")
     cluster = make_cluster(transferable=True)
