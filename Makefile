@@ -13,6 +13,7 @@ soak: .venv/dev-installed
 
 failover: .venv/dev-installed
 	$(BIN)/python -m tests.soak.failover $(ARGS)
+	$(BIN)/python -m tests.soak.broken_connections $(ARGS)
 
 # About twenty minutes, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
 bench: .venv/dev-installed

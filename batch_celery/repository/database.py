@@ -231,16 +231,19 @@ class Database:
             del _sqlite_writers[writer]
 
     def _reach(self, connect: Callable[[], T]) -> T:
-        deadline = time.monotonic() + patience.get()
+        deadline = math.inf
         while True:
             try:
                 return connect()
             except DBAPIError as error:
-                self._pause(error, deadline)
+                failure = error
             except InvalidRequestError as error:  # New connections kept breaking as they were checked out.
-                self._pause(DBAPIError(None, None, error), deadline)
+                failure = DBAPIError(None, None, error)
             except TypeError as error:
                 raise ConfigurationError(f"{self.setting} has an option that its driver lacks: {error}.") from None
+            # From the first failure, or one silent connection could use up the time for all further tries.
+            deadline = min(deadline, time.monotonic() + patience.get())
+            self._pause(failure, deadline)
 
     def _pause(self, error: DBAPIError, deadline: float) -> None:
         if time.monotonic() >= deadline or time_left() <= 0:

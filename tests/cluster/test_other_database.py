@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from tests.cluster.intervals import EARLY_REMOVAL
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_until
 
 PAIRS = [("postgresql", "mysql"), ("mysql", "sqlite"), ("sqlite", "postgresql")]
@@ -124,6 +125,17 @@ def test_a_step_waits_for_its_database_to_come_back(make_cluster, mariadb):
     mariadb.start()
 
     cluster.completes(execution)
+
+
+def test_a_first_connection_that_falls_silent_is_not_taken_for_a_misnamed_database(make_cluster):
+    cluster = make_cluster("sqlite", data="postgresql", conf={"batch_unreachable_after": 2, "batch_remove_after": 2})
+    with Proxy(cluster.config["options"]["database"]) as proxy:
+        cluster.config["options"]["database"] = proxy.url
+        struck = proxy.when(b"pg_backend_pid", "stall")
+        cluster.start()
+
+        cluster.completes(cluster.launch("load"))
+        assert struck.is_set()
 
 
 def test_a_misnamed_database_fails_the_step_and_names_the_option(make_cluster):
