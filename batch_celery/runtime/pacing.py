@@ -5,10 +5,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Collection, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from batch_celery.runtime.snapshots import IMMUTABLE
+from batch_celery.runtime.snapshots import IMMUTABLE, are_flat_dicts
 
 MOST_ITEMS = 10_000
 MOST_BATCH_ROWS = 50_000
@@ -51,10 +51,13 @@ class Scales:
 
     def weigh(self, items: list[Any]) -> int:
         # At random, since large items may come at any fixed interval.
-        sample = items if len(items) <= _SAMPLE else self._random.sample(items, _SAMPLE)
-        earlier = self._heavy[0] | self._heavy[1]
-        self._heavy.append({})
-        total = sum(_weigh(item, _DEPTH, earlier, self._heavy[1]) for item in sample)
+        sample = items if len(items) <= _SAMPLE else self._random.choices(items, k=_SAMPLE)
+        if are_flat_dicts(sample):
+            total = sum(map(sys.getsizeof, chain(sample, *map(dict.values, sample))))
+        else:
+            earlier = self._heavy[0] | self._heavy[1]
+            self._heavy.append({})
+            total = sum(_weigh(item, _DEPTH, earlier, self._heavy[1]) for item in sample)
         return total * len(items) // max(len(sample), 1)
 
 
