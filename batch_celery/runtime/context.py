@@ -21,7 +21,7 @@ from batch_celery.repository.history import LatestSteps, StepExecution
 from batch_celery.runtime.state import snapshot_of
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection
+    from sqlalchemy import Connection, Table
     from sqlalchemy.orm import Session
 
     from batch_celery.runtime.run import Run
@@ -34,6 +34,12 @@ def current_step() -> StepContext:
     if (ctx := running.get(None)) is None:
         raise BatchError("current_step() was called outside a step. It works only in the thread that runs one.")
     return ctx
+
+
+def note_update(table: Table, connection: Connection) -> None:
+    """Tell the running step, if any, that a writer is updating rows of this table; see `runtime.objects.unsaved`."""
+    if (ctx := running.get(None)) is not None:
+        ctx._run.transaction.objects.unsaved.note_update(table, connection)
 
 
 class StepContext:

@@ -51,7 +51,7 @@ class Scales:
 
     def weigh(self, items: list[Any]) -> int:
         # At random, since large items may come at any fixed interval.
-        sample = items if len(items) <= _SAMPLE else self._random.choices(items, k=_SAMPLE)
+        sample = items if len(items) <= _SAMPLE else self._random.sample(items, _SAMPLE)
         if are_flat_dicts(sample):
             total = sum(map(sys.getsizeof, chain(sample, *map(dict.values, sample))))
         else:

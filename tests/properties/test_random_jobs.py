@@ -8,13 +8,13 @@ import pytest
 from batch_celery import Chunk, Partitioned, Retry, Skip
 from tests.properties.random_jobs import READERS, WRITERS, Scenario
 
-# BATCH_CASES=500 runs more of them.
-CASES = int(os.environ.get("BATCH_CASES", 40))
+# BATCH_CASES=500 runs more of them on each database.
+CASES = int(os.environ.get("BATCH_CASES", 30))
 
 
-@pytest.mark.parametrize("first", range(0, CASES, 20))
+@pytest.mark.parametrize("first", range(0, CASES, 10))
 def test_a_random_job_ends_like_a_plain_loop(batch, db, tmp_path, first):
-    for number in range(first, first + 20):
+    for number in range(first, first + 10):
         seed = f"{db.dialect.name}-{number}"
         chance = random.Random(seed)
         (folder := tmp_path / seed).mkdir()

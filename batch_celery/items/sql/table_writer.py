@@ -26,6 +26,7 @@ from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
 from batch_celery.model.items import Late, Writer, resolve
 from batch_celery.repository.storage_engines import require_rollback
+from batch_celery.runtime.context import note_update
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
@@ -114,7 +115,7 @@ class TableWriter(Writer[Any]):
         if is_batch(items) and self._copy_batch(items):
             return
         if self._upsert:
-            self._ctx._run.transaction.objects.unsaved.note_update(self._target.table, self._ctx.connection)
+            note_update(self._target.table, self._ctx.connection)
         done = 0
         for count, columns in self._same_keys(as_mappings(items, only_assigned=bool(self._upsert))):
             try:
