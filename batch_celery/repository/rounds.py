@@ -58,8 +58,8 @@ def instance_of(connection: sa.Connection, execution_id: int) -> tuple[int, int]
 
 
 def park(change: Change, step: Unit) -> Unit:
-    """Give up the worker. With one partition remaining, the first round that fails or is stopped ends the step too."""
-    queueing.update_fenced(change, step, phase=WAITING, remaining=1)
+    """Give up the worker. The first round that fails or is stopped ends the step too."""
+    queueing.update_fenced(change, step, phase=WAITING)
     return replace(step, phase=WAITING)
 
 
@@ -91,7 +91,7 @@ def end(execution: Locked, step: Unit, outcome: Outcome) -> None:
     # A job takes its exit code from its flow's endings, and not from its last step.
     execution.position["endings"][JOB][status] = outcome.exit_code
     execution.update(position=execution.position)
-    advance.end_unit(change, step, replace(outcome, exit_code=status.value), remaining=0)
+    advance.end_unit(change, step, replace(outcome, exit_code=status.value))
     if status is Status.COMPLETED:
         members.release(change.connection, execution.instance_id)
 

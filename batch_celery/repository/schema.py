@@ -122,7 +122,7 @@ units = _table(
     sa.Column("phase", _WORD),
     _required("stage", _WORD),
     sa.Column("verdict", OutcomeJson),
-    _counter("remaining"),
+    _counter("remaining"),  # Unused. Dropping it is not worth a migration of its own.
     sa.Column("child_id", ID),
     _required("handler", _WORD),
     sa.Column("queue", _NAME),
