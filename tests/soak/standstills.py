@@ -1,7 +1,7 @@
 """Checks that a job which does not move says why."""
 
-import contextlib
 import time
+import traceback
 
 import sqlalchemy as sa
 
@@ -28,8 +28,12 @@ class Standstills:
 
     def watch(self):
         while self.watching:
-            with contextlib.suppress(RepositoryUnavailable, sa.exc.OperationalError):
+            try:
                 self._look()
+            except (RepositoryUnavailable, sa.exc.OperationalError, sa.exc.InternalError):
+                pass  # The last is what psycopg makes of a pooler that has just lost its server.
+            except Exception:
+                self.problems.append(f"The look at standstills met an error: {traceback.format_exc()}")
             time.sleep(1)
 
     def _look(self):
