@@ -52,7 +52,15 @@ class Cursor(psycopg.Cursor[Any]):
         return self
 
     def executemany(self, query: Any, params_seq: Any, **options: Any) -> None:
-        self.connection.run(query, partial(super().executemany, params_seq=params_seq, **options))
+        pgconn = self.connection.pgconn
+        in_pipeline = pgconn.pipeline_status
+        try:
+            self.connection.run(query, partial(super().executemany, params_seq=params_seq, **options))
+        except psycopg.Error:
+            # A session that ends midway can leave psycopg in its pipeline, on a connection that still looks open.
+            if not self.connection.closed and pgconn.pipeline_status and not in_pipeline:
+                pgconn.finish()
+            raise
 
     @contextmanager
     def copy(self, statement: Any, params: Any = None, **options: Any) -> Iterator[psycopg.Copy]:
