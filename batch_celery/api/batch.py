@@ -12,16 +12,18 @@ from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
 from batch_celery.api.launcher import Launcher, Transaction
-from batch_celery.dispatch.engine import Engine
+from batch_celery.cluster import nodes
+from batch_celery.dispatch.dispatcher import Dispatcher
+from batch_celery.engine import definitions, purging
+from batch_celery.engine.launching import Launch
+from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
 from batch_celery.model.flows import FlowNode, JobStep
 from batch_celery.model.params import ParamsModel
 from batch_celery.model.settings import Duration, Settings, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
-from batch_celery.repository import definitions, nodes, purging, reports
-from batch_celery.repository.launching import Launch
-from batch_celery.repository.store import Repository
+from batch_celery.queries import execution_records
 
 _ATTRIBUTE = "_batch_celery"
 
@@ -34,8 +36,8 @@ class Batch:
             raise ConfigurationError(f"The Celery app {app.main!r} already has a Batch. Import and use that one.")
         setattr(app, _ATTRIBUTE, self)
         self.app = app
-        self.engine = Engine(app)
-        self.launcher = Launcher(self.engine)
+        self.dispatcher = Dispatcher(app)
+        self.launcher = Launcher(self.dispatcher)
         self._jobs: dict[str, Job] = {}
         self._handles: dict[str, type[Execution]] = {}
         launch_task.register(self)
@@ -53,7 +55,7 @@ class Batch:
 
     @property
     def repository(self) -> Repository:
-        return self.engine.repository
+        return self.dispatcher.repository
 
     @property
     def settings(self) -> Settings:
@@ -88,7 +90,7 @@ class Batch:
         """Take on a definition. `handle` is the class of its executions."""
         if (name := job.name) in self._jobs:
             raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
-        self._jobs[name] = self.engine.jobs[name] = job
+        self._jobs[name] = self.dispatcher.jobs[name] = job
         self._handles[name] = handle
 
     def launch(
@@ -119,7 +121,7 @@ class Batch:
 
     def execution(self, execution_id: int) -> Execution:
         """Look an execution up. Raises NotFound."""
-        return self._handle(reports.get(self.repository, execution_id))
+        return self._handle(execution_records.get(self.repository, execution_id))
 
     def executions(
         self,
@@ -131,10 +133,10 @@ class Batch:
     ) -> list[Execution]:
         """The newest executions, or those with ids below `before`."""
         statuses = [status] if isinstance(status, str) else status
-        records = reports.search(self.repository, job, statuses, before, limit)
+        records = execution_records.search(self.repository, job, statuses, before, limit)
         return [self._handle(record) for record in records]
 
-    def _handle(self, record: reports.ExecutionRecord) -> Execution:
+    def _handle(self, record: execution_records.ExecutionRecord) -> Execution:
         return self._handles.get(record.job_name, Execution)(self, record.id, record)
 
     def nodes(self) -> list[nodes.Node]:
@@ -152,4 +154,4 @@ class Batch:
 
     def close(self) -> None:
         """Close idle connections. They open again on the next use."""
-        self.engine.close()
+        self.dispatcher.close()

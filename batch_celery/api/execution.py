@@ -9,19 +9,20 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from batch_celery.db.drivers.silence import time_limit
+from batch_celery.db.faults import TablesLocked, WaitUnanswered
+from batch_celery.engine import definitions, stopping
+from batch_celery.engine.launching import Launch
 from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams, Params
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
-from batch_celery.repository import availability, definitions, history, reports, stopping
-from batch_celery.repository.drivers.silence import time_limit
-from batch_celery.repository.faults import TablesLocked, WaitUnanswered
-from batch_celery.repository.history import StepExecution
-from batch_celery.repository.launching import Launch
-from batch_celery.repository.obstacles import Obstacles
-from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.queries import availability, execution_records, step_executions
+from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.obstacles import Obstacles
+from batch_celery.queries.step_executions import StepExecution
 
 if TYPE_CHECKING:
     from batch_celery.api.batch import Batch
@@ -111,17 +112,19 @@ class Execution:
     @property
     def steps(self) -> Steps:
         """The steps that this execution ran. Those that a restart passed over are in `instance_steps`."""
-        return Steps(history.steps_of_execution(self.batch.repository, self.record.instance_id, self.id))
+        return Steps(step_executions.steps_of_execution(self.batch.repository, self.record.instance_id, self.id))
 
     @property
     def instance_steps(self) -> Mapping[str, StepExecution]:
         """The latest execution of every step that has run in this instance, by name."""
-        return history.LatestSteps(self.batch.repository, self.record.instance_id)
+        return step_executions.LatestSteps(self.batch.repository, self.record.instance_id)
 
     @property
     def listener_errors(self) -> list[Failure]:
         """What `before_job` and `after_job` listeners raised."""
-        calls = history.steps_of_execution(self.batch.repository, self.record.instance_id, self.id, ("listener",))
+        calls = step_executions.steps_of_execution(
+            self.batch.repository, self.record.instance_id, self.id, ("listener",)
+        )
         return [call.error for call in calls if call.error is not None]
 
     @property
@@ -131,12 +134,12 @@ class Execution:
 
     @property
     def job_state(self) -> Mapping[str, Any]:
-        return reports.job_state(self.batch.repository, self.id)
+        return execution_records.job_state(self.batch.repository, self.id)
 
     @property
     def graph(self) -> Graph:
         """The flow as it was when this execution was launched."""
-        return reports.graph(self.batch.repository, self.record)
+        return execution_records.graph(self.batch.repository, self.record)
 
     @property
     def waiting_for(self) -> list[str]:
@@ -145,7 +148,7 @@ class Execution:
 
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""
-        return history.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
+        return step_executions.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
@@ -169,7 +172,7 @@ class Execution:
             try:
                 is_late = time.monotonic() >= deadline
                 if (
-                    is_late or reports.has_ended(self.batch.repository, self.id)
+                    is_late or execution_records.has_ended(self.batch.repository, self.id)
                 ) and not self._read().status.is_running:
                     return True
                 if is_late:
@@ -237,5 +240,5 @@ class Execution:
         return self._record if self._record and not self._record.status.is_running else self._read()
 
     def _read(self) -> ExecutionRecord:
-        self._record = reports.get(self.batch.repository, self.id)
+        self._record = execution_records.get(self.batch.repository, self.id)
         return self._record

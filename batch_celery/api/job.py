@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.launcher import Transaction
+from batch_celery.engine.launching import Launch
 from batch_celery.model.flows import FlowNode
 from batch_celery.model.jobs import JobDefinition
-from batch_celery.repository.launching import Launch
 
 if TYPE_CHECKING:
     from celery import Signature

@@ -12,9 +12,9 @@ from celery.result import EagerResult
 
 from batch_celery.dispatch import config
 from batch_celery.dispatch.tasks import FixedTask
+from batch_celery.engine.launching import derived_key
 from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, RepositoryUnavailable
 from batch_celery.model import codec, limits
-from batch_celery.repository.launching import derived_key
 
 if TYPE_CHECKING:
     from batch_celery.api.batch import Batch

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from sqlalchemy import Connection
 
 from batch_celery.dispatch import local
-from batch_celery.dispatch.engine import Engine
+from batch_celery.dispatch.dispatcher import Dispatcher
+from batch_celery.engine import launching
+from batch_celery.engine.launching import Launch
 from batch_celery.errors import AlreadyRunning, ConfigurationError
-from batch_celery.repository import launching, reports
-from batch_celery.repository.launching import Launch
+from batch_celery.queries import execution_records
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -21,13 +22,13 @@ Transaction: TypeAlias = "Connection | Session"
 
 
 class Launcher:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
         self.starts_own_worker = False
         """Whether what is launched here runs on a worker that is yet to start, with this process's code."""
 
     def launch(self, request: Launch, connection: Transaction | None = None) -> int:
-        repository = self.engine.repository
+        repository = self.dispatcher.repository
         if self.starts_own_worker:
             request = replace(request, keeps_graph=True)
         if connection is not None:
@@ -37,14 +38,16 @@ class Launcher:
         try:
             return launch()
         except AlreadyRunning as refusal:
-            if refusal.execution_id is None or reports.get(repository, refusal.execution_id).runner is None:
+            if refusal.execution_id is None or execution_records.get(repository, refusal.execution_id).runner is None:
                 raise
         local.recover_runners(repository)
         return launch()
 
     def run(self, request: Launch) -> int:
         return local.run_here(
-            self.engine.repository, self.engine.jobs, lambda node_id: self.launch(replace(request, runner=node_id))
+            self.dispatcher.repository,
+            self.dispatcher.jobs,
+            lambda node_id: self.launch(replace(request, runner=node_id)),
         )
 
 

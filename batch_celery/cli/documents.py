@@ -8,8 +8,8 @@ from batch_celery.api.execution import Execution
 from batch_celery.cli.session import Session
 from batch_celery.model.results import Counts
 from batch_celery.pipelines import MemberExecution, PipelineExecution
-from batch_celery.repository.history import StepExecution
-from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.step_executions import StepExecution
 
 Document: TypeAlias = dict[str, Any]
 

@@ -9,8 +9,8 @@ import click
 from batch_celery.cli import documents, mermaid, views
 from batch_celery.cli.output import duration, moment, status, table
 from batch_celery.cli.session import Session, command, execution_argument
+from batch_celery.engine import definitions
 from batch_celery.model.status import Status
-from batch_celery.repository import definitions
 
 
 @command("show")

@@ -16,10 +16,11 @@ from batch_celery import errors
 from batch_celery.api.batch import Batch
 from batch_celery.cli import ARGUMENTS
 from batch_celery.cli.output import Output
+from batch_celery.engine import definitions
 from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import describe, message_of
-from batch_celery.repository import availability, definitions
+from batch_celery.queries import availability
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from batch_celery.model import limits
 from batch_celery.model.formulas import formula_in
 from batch_celery.model.results import SkippedItem
 from batch_celery.model.text import storable, suggest
-from batch_celery.repository import readings
+from batch_celery.queries import step_files
 
 _SHOWN_CHARACTERS = 300
 _SPAN_FIELDS = 7
@@ -110,7 +110,7 @@ def _spans(session: Session, execution_id: int, skips: Sequence[SkippedItem]) ->
     if not skips:
         return []
     with session.batch.repository.read() as connection:
-        stored = readings.file_spans(connection, execution_id, skips[0].step)
+        stored = step_files.file_spans(connection, execution_id, skips[0].step)
     return [Span(*span) for span in stored if span[0] == skips[0].source and len(span) >= _SPAN_FIELDS]
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from batch_celery.dispatch.duty import Duty
-from batch_celery.dispatch.vitals import Vitals
+from batch_celery.cluster import nodes
+from batch_celery.cluster.liveness import Session
+from batch_celery.cluster.nodes import NodeStatus
+from batch_celery.db import connections
+from batch_celery.dispatch.background_loop import BackgroundLoop
+from batch_celery.dispatch.shared_state import SharedState
+from batch_celery.engine.repository import Repository
 from batch_celery.model import limits
-from batch_celery.repository import engines, nodes
-from batch_celery.repository.lifelines import Session
-from batch_celery.repository.nodes import NodeStatus
-from batch_celery.repository.store import Repository
 
 log = logging.getLogger("batch_celery")
 
@@ -26,17 +27,22 @@ class Heartbeat:
         self,
         repository: Repository,
         name: str,
-        vitals: Vitals,
+        shared_state: SharedState,
         session: Session,
         facts: Callable[[], dict[str, Any]],
         *,
         is_worker: bool,
     ) -> None:
-        self.repository, self.name, self.vitals, self.session = repository, name[: limits.NAME_LENGTH], vitals, session
+        self.repository, self.name, self.shared_state, self.session = (
+            repository,
+            name[: limits.NAME_LENGTH],
+            shared_state,
+            session,
+        )
         self.facts, self.is_worker = facts, is_worker
         self.node_id: str | None = None
         interval = repository.settings.heartbeat_interval
-        self.duty = Duty("heartbeat", self.beat, rest_after_error=interval / 6)
+        self.loop = BackgroundLoop("heartbeat", self.beat, rest_after_error=interval / 6)
         self._lifeline = ExitStack()
         self._steady_since: float | None = None
         self._last_beat = 0.0
@@ -56,7 +62,7 @@ class Heartbeat:
         # The list of jobs and steps is long, and seldom changes.
         news = {name: value for name, value in facts.items() if name != "jobs" or value != self._stored_jobs}
         try:
-            engines.owner.set(self.node_id)
+            connections.owner.set(self.node_id)
             if self.node_id is None or not nodes.beat(self.repository, self.node_id, **news):
                 self._register(facts)
         except BaseException:
@@ -67,11 +73,11 @@ class Heartbeat:
         if self._steady_since is None or self._has_gap(ended):
             self._steady_since = ended
         self._last_beat, self._stored_jobs = ended, facts["jobs"]
-        self.vitals.beat(self.node_id, began)
+        self.shared_state.beat(self.node_id, began)
         return max(0.0, began + self.repository.settings.heartbeat_interval - ended)
 
     def leave(self) -> None:
-        self.duty.stop()
+        self.loop.stop()
         with self._lifeline:
             if self.node_id is not None:
                 nodes.leave(self.repository, self.node_id)
@@ -85,10 +91,10 @@ class Heartbeat:
         # Never the old id: what was claimed under that must stay disowned.
         node_id = uuid.uuid4().hex
         if self.node_id is not None:
-            process = engines.process_of(self.node_id)
+            process = connections.process_of(self.node_id)
             node_id = process + node_id[len(process) :]
         _ = self.repository.id
         self._lifeline.close()
-        self._lifeline.enter_context(self.repository.lifelines.hold(node_id))
+        self._lifeline.enter_context(self.repository.lock_files.hold(node_id))
         nodes.register(self.repository, node_id, name=self.name, pid=os.getpid(), is_worker=self.is_worker, **facts)
         self.node_id, self._steady_since = node_id, None

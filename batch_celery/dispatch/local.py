@@ -8,19 +8,20 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 
+from batch_celery.cluster.liveness import Session
+from batch_celery.db.drivers.remote import beating_on
 from batch_celery.dispatch.heartbeat import Heartbeat
-from batch_celery.dispatch.vitals import Vitals
+from batch_celery.dispatch.shared_state import SharedState
+from batch_celery.engine import offers, recovery, stopping
+from batch_celery.engine.claims import Owner
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.sweeping import Sweep
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
-from batch_celery.repository import offers, recovery, reports, stopping
-from batch_celery.repository.claims import Owner
-from batch_celery.repository.drivers.remote import beating_on
-from batch_celery.repository.lifelines import Session
-from batch_celery.repository.store import Repository
-from batch_celery.repository.sweeping import Sweep
-from batch_celery.runtime.host import Host
-from batch_celery.runtime.runner import run_unit
+from batch_celery.queries import execution_records
+from batch_celery.runtime.execute import run_unit
+from batch_celery.runtime.worker_context import WorkerContext
 
 _FACTS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
 
@@ -31,23 +32,23 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
     The node beats like any other, so that a job whose process is killed does not stay STARTED.
     """
     name = f"job.run@{socket.gethostname()}"
-    vitals = Vitals()
-    with closing(Session(repository.main)) as session, beating_on(repository.main.server, vitals.beaten_at):
-        heartbeat = Heartbeat(repository, name, vitals, session, _FACTS.copy, is_worker=False)
+    shared_state = SharedState()
+    with closing(Session(repository.main)) as session, beating_on(repository.main.server, shared_state.beaten_at):
+        heartbeat = Heartbeat(repository, name, shared_state, session, _FACTS.copy, is_worker=False)
         # In a context of its own, since beating tags the thread's connections.
-        heartbeat.duty.start(contextvars.copy_context().run(heartbeat.beat))
+        heartbeat.loop.start(contextvars.copy_context().run(heartbeat.beat))
         try:
             assert heartbeat.node_id is not None
-            host = Host(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None))
-            execution_id = launch(host.owner.node_id)
+            worker = WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None))
+            execution_id = launch(worker.owner.node_id)
             try:
-                _run_all(host)
+                _run_all(worker)
                 # A pipeline may be waiting for another run, an operator or a time.
-                while reports.get(repository, execution_id).status.is_running:
+                while execution_records.get(repository, execution_id).status.is_running:
                     time.sleep(repository.settings.poll_interval)
-                    _run_all(host)
+                    _run_all(worker)
             except KeyboardInterrupt:
-                _stop(host, execution_id)
+                _stop(worker, execution_id)
                 raise
         finally:
             with suppress(RepositoryUnavailable):
@@ -61,17 +62,17 @@ def recover_runners(repository: Repository) -> None:
     Sweep(repository, repository.main.uptime, runners_only=True).run()
 
 
-def _run_all(host: Host) -> None:
-    repository, node_id = host.repository, host.owner.node_id
+def _run_all(worker: WorkerContext) -> None:
+    repository, node_id = worker.repository, worker.owner.node_id
     offer = offers.next_local(repository, node_id)
     while offer is not None:
-        run_unit(host, offer.id, offer.attempt)
+        run_unit(worker, offer.id, offer.attempt)
         offer = offers.next_local_partition(repository, node_id, offer) or offers.next_local(repository, node_id)
 
 
-def _stop(host: Host, execution_id: int) -> None:
+def _stop(worker: WorkerContext, execution_id: int) -> None:
     with suppress(InvalidAction):
-        stopping.stop(host.repository, execution_id)
-    mine = recovery.Whose(host.owner.node_id, pid=os.getpid())
-    host.repository.transact(partial(recovery.settle, which=mine, reason="it was interrupted", outcome=STOPPED))
-    _run_all(host)
+        stopping.stop(worker.repository, execution_id)
+    mine = recovery.OwnerFilter(worker.owner.node_id, pid=os.getpid())
+    worker.repository.transact(partial(recovery.settle, which=mine, reason="it was interrupted", outcome=STOPPED))
+    _run_all(worker)

@@ -3,8 +3,8 @@
 import uuid
 from typing import Any, NamedTuple
 
+from batch_celery.engine.units import Offer
 from batch_celery.model.text import redact
-from batch_celery.repository.units import Offer
 
 SENT_TASK = "batch.run"
 """Comes through the broker, and is acknowledged early: a long step must not be delivered again."""

@@ -12,11 +12,12 @@ from typing import Any
 from celery import Celery
 from celery.app import routes
 
-from batch_celery.dispatch import broker, config, messages, routing
+from batch_celery.dispatch import config, messages, routing
+from batch_celery.dispatch.worker import broker
+from batch_celery.engine.units import Offer
 from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
-from batch_celery.repository.units import Offer
 
 log = logging.getLogger("batch_celery")
 

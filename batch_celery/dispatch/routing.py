@@ -8,7 +8,7 @@ from typing import Any
 from celery import Celery
 from kombu.transport.virtual.exchange import TopicExchange
 
-from batch_celery.dispatch import broker
+from batch_celery.dispatch.worker import broker
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 

@@ -10,18 +10,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from celery import Task
 from celery.exceptions import SoftTimeLimitExceeded
 
-from batch_celery.dispatch import chunk_limit, internals, messages, streak
-from batch_celery.dispatch.request import UnitRequest
+from batch_celery.db.drivers.remote import beating_on
+from batch_celery.dispatch import chunk_limit, internals, messages
+from batch_celery.dispatch.continuation import streak
+from batch_celery.dispatch.worker.request import UnitRequest
+from batch_celery.engine.claims import Owner
 from batch_celery.errors import ConfigurationError, StepFailed
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.step_keys import step_keys
-from batch_celery.repository.claims import Owner
-from batch_celery.repository.drivers.remote import beating_on
-from batch_celery.runtime.host import Host
-from batch_celery.runtime.runner import Report, run_claimed, run_unit
+from batch_celery.runtime.execute import Report, run_claimed, run_unit
+from batch_celery.runtime.worker_context import WorkerContext
 
 if TYPE_CHECKING:
-    from batch_celery.dispatch.engine import Engine
+    from batch_celery.dispatch.dispatcher import Dispatcher
 
 log = logging.getLogger("batch_celery")
 
@@ -39,7 +40,7 @@ class FixedTask(Task):  # type: ignore[misc]
 
 
 class UnitTask(FixedTask):
-    engine: Engine
+    dispatcher: Dispatcher
     fixed: ClassVar[dict[str, Any]] = FixedTask.fixed | {
         "Request": UnitRequest,
         "autoretry_for": (),
@@ -69,20 +70,20 @@ class TakenTask(UnitTask):
     def _streak(self, trace: Callable[..., Any], task_id: str, args: Any, kwargs: Any, request: dict[str, Any]) -> Any:
         if (permit := request.pop(streak.HEADER, None)) is None:
             return trace(task_id, args, kwargs, request)
-        return streak.Streak(self.engine, streak.Permit(*permit), request["hostname"]).run(
+        return streak.Streak(self.dispatcher, streak.Permit(*permit), request["hostname"]).run(
             trace, task_id, args, request
         )
 
 
 def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt: int) -> dict[str, Any] | str:
-    engine, ongoing = task.engine, streak.current.get()
-    repository, vitals = engine.repository, engine.pool_vitals()
-    node_id = vitals.node_id if ongoing is None else ongoing.reach.node_id
-    host = Host(
+    dispatcher, ongoing = task.dispatcher, streak.current.get()
+    repository, shared_state = dispatcher.repository, dispatcher.pool_shared_state()
+    node_id = shared_state.node_id if ongoing is None else ongoing.claim_filter.node_id
+    worker = WorkerContext(
         repository,
-        engine.jobs,
+        dispatcher.jobs,
         Owner(node_id, task.request.hostname, task.request.id),
-        reason_to_leave=partial(vitals.reason_to_leave, node_id, repository.settings.unreachable_after),
+        reason_to_leave=partial(shared_state.reason_to_leave, node_id, repository.settings.unreachable_after),
         is_shutdown=internals.is_shutdown,
         time_limit_errors=(SoftTimeLimitExceeded,),
         app_time_limits=task.request.get(messages.LIMITS_HEADER, (None, None)),
@@ -90,23 +91,23 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         wants=None if ongoing is None else ongoing.wants,
     )
     if ongoing is not None and ongoing.claimed is not None:
-        with beating_on(repository.main.server, vitals.beaten_at):
-            report = run_claimed(host, *ongoing.claimed)
-    elif reason := host.reason_to_leave():
+        with beating_on(repository.main.server, shared_state.beaten_at):
+            report = run_claimed(worker, *ongoing.claimed)
+    elif reason := worker.reason_to_leave():
         return f"left for another worker: {reason}"
     elif repository_id != repository.id:
         raise ConfigurationError(
             f"A step of job {job_name!r} was sent from another repository than this worker's, {repository.main}. "
             "Give every process on this broker the same batch_database_url, or separate them by queue."
         )
-    elif job_name not in engine.jobs:
+    elif job_name not in dispatcher.jobs:
         log.warning("This worker does not have the job %r, so it leaves the step to one that does.", job_name)
         return f"left for another worker: this one does not have the job {job_name!r}"
-    elif (key := task.request.get(messages.STEP_HEADER)) and key not in _keys_of(engine.jobs[job_name]):
+    elif (key := task.request.get(messages.STEP_HEADER)) and key not in _keys_of(dispatcher.jobs[job_name]):
         return f"left for another worker: this one has a version of job {job_name!r} without that step"
     else:
-        with beating_on(repository.main.server, vitals.beaten_at):
-            attempted = run_unit(host, unit_id, attempt)
+        with beating_on(repository.main.server, shared_state.beaten_at):
+            attempted = run_unit(worker, unit_id, attempt)
         if attempted is None:
             return "already claimed"
         report = attempted

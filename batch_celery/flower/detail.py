@@ -9,8 +9,8 @@ from batch_celery.api.batch import Batch
 from batch_celery.errors import NotFound
 from batch_celery.flower import flow, theme
 from batch_celery.model.status import Status
-from batch_celery.repository import timeline
-from batch_celery.repository.timeline import Span
+from batch_celery.queries import timeline
+from batch_celery.queries.timeline import Span
 
 _STEPS = 100
 _PARTITIONS = 20

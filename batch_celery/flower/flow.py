@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from batch_celery.flower.layout import Drawing, Edge, Shape, arrange, clip
 from batch_celery.model.graph import Graph, GraphNode, Transition
 from batch_celery.model.status import EXECUTING
-from batch_celery.repository.timeline import Latest
+from batch_celery.queries.timeline import Latest
 
 _PADDING = 14.0
 _HEADING = 26.0

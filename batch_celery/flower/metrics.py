@@ -12,10 +12,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from batch_celery.api.batch import Batch
+from batch_celery.cluster.nodes import NodeStatus
 from batch_celery.model.results import describe
 from batch_celery.model.status import Status
-from batch_celery.repository import statistics
-from batch_celery.repository.nodes import NodeStatus
+from batch_celery.queries import statistics
 
 log = logging.getLogger("batch_celery")
 

@@ -12,7 +12,7 @@ from batch_celery.dispatch import config
 from batch_celery.flower import detail, metrics, pipelines
 from batch_celery.flower.guards import Page
 from batch_celery.model.status import RUNNING, Status
-from batch_celery.repository import statistics, timeline
+from batch_celery.queries import statistics, timeline
 
 PAGE_SIZE = 50
 

@@ -9,8 +9,8 @@ from batch_celery.flower.layout import Drawing, Edge, arrange
 from batch_celery.model.status import Status
 from batch_celery.pipelines import MemberState, PipelineExecution
 from batch_celery.pipelines.views import MemberExecution
-from batch_celery.repository import statistics
-from batch_celery.repository.reports import ExecutionRecord
+from batch_celery.queries import statistics
+from batch_celery.queries.execution_records import ExecutionRecord
 
 _EXPLAINED_RUNS = 10
 _DRAWN_MEMBERS = 60

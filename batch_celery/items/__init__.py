@@ -12,7 +12,7 @@ from batch_celery.items.sql.orm_writer import OrmWriter
 from batch_celery.items.sql.partitioners import date_ranges, in_range, key_ranges
 from batch_celery.items.sql.sql_reader import SqlReader
 from batch_celery.items.sql.table_writer import TableWriter
-from batch_celery.model.items import BadRecord, BatchReader, Origin, Reader, Writer
+from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, Writer
 
 __all__ = [
     "BadRecord",

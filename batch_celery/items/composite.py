@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_rows
-from batch_celery.model.items import Writer, is_ours
-from batch_celery.runtime.adapters import FunctionWriter
+from batch_celery.model.item_protocols import Writer, is_ours
+from batch_celery.runtime.chunk.adapters import FunctionWriter
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -12,7 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from batch_celery.model.caching import cached_property
-from batch_celery.runtime.identity import digest, own_id
+from batch_celery.runtime.chunk.identity import digest, own_id
 
 _ID = ["id"]
 _LIKE_AN_ID = re.compile(r"(^|[._])(?i:id|uuid|guid|pk|key|sku|number|ref|reference)$|[a-z](Id|ID)$")

@@ -10,7 +10,7 @@ from batch_celery.errors import InputError
 from batch_celery.items import page_shifts
 from batch_celery.items.page_marks import PageMarks
 from batch_celery.items.reading import BulkReader, find_delivered
-from batch_celery.model.items import Origin
+from batch_celery.model.item_protocols import Origin
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from batch_celery.model.items import Reader
+from batch_celery.model.item_protocols import Reader
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -12,7 +12,7 @@ from typing import Any
 
 from batch_celery.model.flows import JobStep
 from batch_celery.model.graph import GraphFlow
-from batch_celery.model.items import Param
+from batch_celery.model.item_protocols import Param
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Step
 

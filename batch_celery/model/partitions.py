@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
-from batch_celery.model.items import is_ours
+from batch_celery.model.item_protocols import is_ours
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, hooks
 from batch_celery.model.policies import check_count
 from batch_celery.model.settings import BROKER
 from batch_celery.model.steps import Chunk, Step, Tasklet
 
 if TYPE_CHECKING:
-    from batch_celery.repository.history import StepExecution
-    from batch_celery.repository.nodes import Node
+    from batch_celery.cluster.nodes import Node
+    from batch_celery.queries.step_executions import StepExecution
     from batch_celery.runtime.context import StepContext
 
 Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str, Any] | Partition]]"

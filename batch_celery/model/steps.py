@@ -9,7 +9,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from batch_celery.errors import DefinitionError
-from batch_celery.model.items import Reader, Writer, is_ours
+from batch_celery.model.item_protocols import Reader, Writer, is_ours
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, check_methods
 from batch_celery.model.policies import Retry, Skip, check_count

@@ -8,7 +8,7 @@ from batch_celery.model.status import Status, combine
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, children_of
 from batch_celery.pipelines.profiles import DEFAULT_PROFILE, Profile, revive
-from batch_celery.repository.warnings import is_warning
+from batch_celery.queries.warnings import is_warning
 
 
 class States(NamedTuple):

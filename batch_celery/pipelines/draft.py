@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 
+from batch_celery.engine import launching
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.results import Outcome
@@ -16,9 +17,9 @@ from batch_celery.pipelines.ledger import MemberState, Node
 from batch_celery.pipelines.plan import ROOT, Plan
 from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.storage import StoredLedger
+from batch_celery.pipelines.store import evaluation_units, member_rows, watching
+from batch_celery.pipelines.store.watching import Notice
 from batch_celery.pipelines.surroundings import Surroundings
-from batch_celery.repository import launching, members, rounds, watching
-from batch_celery.repository.watching import Notice
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
@@ -45,7 +46,7 @@ class Draft:
         self.heard: list[int] = []
         # Until a restart has opened, the members follow the plan of the execution before it.
         is_current = self.ledger.is_new or self.ledger.root.execution_id == execution.id
-        earlier = None if is_current else members.definition_id(connection, self.id)
+        earlier = None if is_current else member_rows.definition_id(connection, self.id)
         self._follow(earlier or execution.definition_id)
         if self.ledger.is_new:
             self.rules.add(None, ROOT, "", self._params)
@@ -55,7 +56,7 @@ class Draft:
 
     @cached_property
     def instance(self) -> Any:
-        return rounds.instance(self.connection, self.id)
+        return evaluation_units.instance(self.connection, self.id)
 
     @cached_property
     def identified(self) -> bool:
@@ -85,7 +86,7 @@ class Draft:
         self.world.verifying = verify
         # Before the inbox is read, so that it has whatever a job that has ended submitted.
         missed = self._missed() if verify else []
-        inbox = members.inbox(self.connection, self.id, None)
+        inbox = member_rows.inbox(self.connection, self.id, None)
         self.heard += inbox
         for notice in [*inbox.values(), *missed]:
             self._hear(notice)
@@ -98,7 +99,7 @@ class Draft:
 
     @cached_property
     def _launch(self) -> Any:
-        return rounds.find_execution(self.connection, self._execution.id)
+        return evaluation_units.find_execution(self.connection, self._execution.id)
 
     @property
     def _params(self) -> dict[str, Any]:

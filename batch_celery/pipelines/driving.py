@@ -10,6 +10,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from batch_celery.cluster import nodes
+from batch_celery.engine import launching
+from batch_celery.engine.executions import lock
+from batch_celery.engine.launching import Launch
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.units import Unit, get_unit
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec
 from batch_celery.model.params import CheckedParams
@@ -19,14 +25,11 @@ from batch_celery.model.step_keys import member_keys
 from batch_celery.pipelines.answers import Answers, Unanswered
 from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.plan import Plan, external_names
+from batch_celery.pipelines.store import evaluation_units, member_rows, watching
 from batch_celery.pipelines.turn import HALTED, Turn
 from batch_celery.pipelines.world import Fault
-from batch_celery.repository import launching, members, nodes, reports, rounds, watching
-from batch_celery.repository.executions import lock
-from batch_celery.repository.launching import Launch
+from batch_celery.queries import execution_records
 from batch_celery.repository.schema import WAITING
-from batch_celery.repository.store import Change
-from batch_celery.repository.units import Unit, get_unit
 from batch_celery.runtime.conclusions import Apply
 from batch_celery.runtime.context import StepContext
 
@@ -41,21 +44,21 @@ _OVER = (Status.COMPLETED, Status.ABANDONED)
 def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
     """The function of a pipeline's step and of its rounds."""
     unit, repository = ctx._unit, pipeline.batch.repository
-    graph = reports.graph(repository, reports.get(repository, unit.execution_id))
+    graph = execution_records.graph(repository, execution_records.get(repository, unit.execution_id))
     # In a rolling deploy, this worker may lack a member that the run was launched with.
     if unit.handler != LOCAL and not (needed := member_keys(graph)) <= member_keys(pipeline.graph):
         able = [node for node in nodes.current(repository) if node.can_run(unit.job_name, unit.queue, *needed)]
         if able := [node for node in able if node.steps]:
-            return Apply(partial(rounds.pass_on, min(able, key=lambda node: node.load / node.slots).id))
+            return Apply(partial(evaluation_units.pass_on, min(able, key=lambda node: node.load / node.slots).id))
     if unit.stage == watching.VERIFY:
-        rounds.outwait(repository, unit.instance_id, sorted(external_names(cast(Plan, graph["pipeline"]))))
+        evaluation_units.outwait(repository, unit.instance_id, sorted(external_names(cast(Plan, graph["pipeline"]))))
     if unit.parent_id is None:
         _take_turn(pipeline, unit.instance_id, Draft.open, partial(_open, pipeline, unit))
     else:
         read = partial(Draft.read_inbox, verify=unit.stage == watching.VERIFY)
         _take_turn(pipeline, unit.instance_id, read, partial(_round, pipeline, unit))
     # The turn has ended the claim, behind its fence.
-    return Apply(lambda change, unit: None)
+    return Apply(lambda tx, unit: None)
 
 
 def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Draft], None], *, revives: bool) -> int:
@@ -70,7 +73,10 @@ def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Draft], None], *
 
 
 def _take_turn(
-    pipeline: Pipeline, pipeline_id: int, prepare: Callable[[Draft], None], work: Callable[[Answers, Change], T]
+    pipeline: Pipeline,
+    pipeline_id: int,
+    prepare: Callable[[Draft], None],
+    work: Callable[[Answers, RepositoryTransaction], T],
 ) -> T:
     """Run `work` in a transaction. `prepare` does to a draft what `work` does to its turn."""
     answers = Answers()
@@ -102,12 +108,12 @@ def _act(
     prepare: Callable[[Draft], None],
     revives: bool,
     answers: Answers,
-    change: Change,
+    tx: RepositoryTransaction,
 ) -> int:
-    execution, last = rounds.lock_latest(change, pipeline_id)
+    execution, last = evaluation_units.lock_latest(tx, pipeline_id)
     if last.status in _OVER:
         raise InvalidAction(f"The pipeline is {last.status}, as execution {last.id}, so its members cannot be changed.")
-    at = watching.anchor(change.connection, pipeline_id)
+    at = watching.anchor(tx.connection, pipeline_id)
     turn = Turn(pipeline, execution, at.step if at and at.step.phase == WAITING else None, answers)
     prepare(turn)
     if revives and _has_halted(last):
@@ -116,36 +122,36 @@ def _act(
     return max(execution.id, turn.ledger.root.execution_id or 0)
 
 
-def _open(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
-    execution = lock(change, unit.execution_id, unit.root_id)
-    turn = Turn(pipeline, execution, rounds.park(change, unit), answers)
+def _open(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTransaction) -> None:
+    execution = lock(tx, unit.execution_id, unit.root_id)
+    turn = Turn(pipeline, execution, evaluation_units.park(tx, unit), answers)
     turn.open()
     turn.finish()
 
 
-def _round(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
+def _round(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTransaction) -> None:
     assert unit.parent_id is not None
-    if get_unit(change.connection, unit.parent_id).phase is None:
-        return _late_round(pipeline, unit, answers, change)
-    execution = lock(change, unit.execution_id, unit.root_id)
-    rounds.retire(change, unit)
-    step = get_unit(change.connection, unit.parent_id)
+    if get_unit(tx.connection, unit.parent_id).phase is None:
+        return _late_round(pipeline, unit, answers, tx)
+    execution = lock(tx, unit.execution_id, unit.root_id)
+    evaluation_units.retire(tx, unit)
+    step = get_unit(tx.connection, unit.parent_id)
     if step.phase == WAITING:
         turn = Turn(pipeline, execution, step, answers)
         turn.read_inbox(verify=unit.stage == watching.VERIFY)
         turn.finish()
-    elif step.phase is None and members.inbox(change.connection, unit.instance_id, 1):
+    elif step.phase is None and member_rows.inbox(tx.connection, unit.instance_id, 1):
         # It ended while we waited for its lock, and the instance's lock may not be taken after that one.
-        watching.wake(change, unit.instance_id)
+        watching.wake(tx, unit.instance_id)
     return None
 
 
-def _late_round(pipeline: Pipeline, unit: Unit, answers: Answers, change: Change) -> None:
+def _late_round(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTransaction) -> None:
     """The round's execution has ended. Its news is for the next one, which a member that has moved on brings about."""
-    execution, last = rounds.lock_latest(change, unit.instance_id)
-    rounds.retire(change, unit)
+    execution, last = evaluation_units.lock_latest(tx, unit.instance_id)
+    evaluation_units.retire(tx, unit)
     if Status(last.status).is_running:
-        watching.wake(change, unit.instance_id)
+        watching.wake(tx, unit.instance_id)
     elif last.status in (Status.FAILED, Status.STOPPED):
         turn = Turn(pipeline, execution, None, answers)
         turn.read_inbox()
@@ -170,4 +176,4 @@ def _revive(turn: Turn, last: Any) -> None:
         params_checked=last.params_checked,
         keeps_graph=True,
     )
-    turn.ledger.root.execution_id = launching.launch(turn.change, request)
+    turn.ledger.root.execution_id = launching.launch(turn.tx, request)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
+from batch_celery.engine import launching
 from batch_celery.model import codec
 from batch_celery.model.status import Status
 from batch_celery.pipelines import inputs, matching
@@ -14,9 +15,9 @@ from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.ledger import MemberState, Node
 from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of, subtree
 from batch_celery.pipelines.storage import node_of
+from batch_celery.pipelines.store import outside_runs, watching
+from batch_celery.pipelines.store.member_rows import Row
 from batch_celery.pipelines.world import Candidate, Fault
-from batch_celery.repository import launching, outside, watching
-from batch_celery.repository.members import Row
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.surroundings import Surroundings
@@ -33,9 +34,9 @@ class Search:
 
     def __iter__(self) -> Iterator[Candidate]:
         # These are read first. A pipeline that opens meanwhile is then found twice, and not missed.
-        coming = [each for row in outside.coming(self.connection, self.name) for each in self._coming(row)]
+        coming = [each for row in outside_runs.coming(self.connection, self.name) for each in self._coming(row)]
         clues = {name: texts for name, value in self.same.items() if (texts := matching.clues(value))}
-        rows = outside.runs(self.connection, self.name, self.world.pipeline_id, self.since, clues)
+        rows = outside_runs.runs(self.connection, self.name, self.world.pipeline_id, self.since, clues)
         stored = filter(None, (self._member(row) if "details" in row else self._alone(row) for row in rows))
         return heapq.merge(coming, stored, key=lambda each: (each.node.created_at, each.pipeline_id or 0), reverse=True)
 

@@ -19,10 +19,11 @@ from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.ledger import Ledger, MemberState, Node
 from batch_celery.pipelines.rules import RUNNING
 from batch_celery.pipelines.storage import whole_run
+from batch_celery.pipelines.store import member_rows, watching
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.views import MemberExecution
 from batch_celery.pipelines.world import World
-from batch_celery.repository import members, warnings, watching
+from batch_celery.queries import warnings
 
 Which = str | Named
 """A member's path or, if only one member has it, its name. The empty path is the whole pipeline."""
@@ -117,7 +118,7 @@ class PipelineExecution(Execution):
     def _judge(self) -> Judge:
         repository = self.batch.repository
         with repository.read() as connection:
-            unread = members.inbox(connection, self.record.instance_id, None).values()
+            unread = member_rows.inbox(connection, self.record.instance_id, None).values()
             plan, ledger = whole_run(repository, connection, self.record.instance_id)
             for notice in (each for each in unread if each.kind == watching.STATUS):
                 completed, warned = notice.details["status"] == Status.COMPLETED, set[str]()

@@ -10,6 +10,7 @@ from typing import Any, cast
 from batch_celery.api.batch import Batch
 from batch_celery.api.job import Job
 from batch_celery.api.launcher import Transaction
+from batch_celery.engine.launching import Launch
 from batch_celery.errors import DefinitionError, InvalidParameters
 from batch_celery.model.steps import Tasklet
 from batch_celery.model.text import suggest
@@ -23,9 +24,8 @@ from batch_celery.pipelines.ledger import Ledger, Node
 from batch_celery.pipelines.members import Child, Submit
 from batch_celery.pipelines.plan import ROOT, Plan, external_names
 from batch_celery.pipelines.profiles import Profile
+from batch_celery.pipelines.store import watching
 from batch_celery.pipelines.world import Fault
-from batch_celery.repository import watching
-from batch_celery.repository.launching import Launch
 
 
 class Pipeline(Job):

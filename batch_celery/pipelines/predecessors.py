@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from batch_celery.pipelines.ledger import DependencyState, Need, Node
-from batch_celery.repository import rounds
+from batch_celery.pipelines.store import evaluation_units
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.turn import Turn
@@ -18,7 +18,7 @@ def late(turn: Turn, member: Node, moment: datetime) -> str | None:
     ledger = turn.ledger
 
     def ended_later(execution_id: int | None) -> bool:
-        found = None if execution_id is None else rounds.find_execution(turn.connection, execution_id)
+        found = None if execution_id is None else evaluation_units.find_execution(turn.connection, execution_id)
         return found is not None and found.ended_at is not None and found.ended_at > moment
 
     @cache

@@ -14,7 +14,7 @@ from batch_celery.pipelines.ledger import Ledger, MemberState, Node, count
 from batch_celery.pipelines.plan import MemberSpec, Plan, path_of
 from batch_celery.pipelines.profiles import revive
 from batch_celery.pipelines.rules import Rules
-from batch_celery.repository.replanning import survivors
+from batch_celery.pipelines.store.plan_changes import survivors
 
 # What a member keeps when it is renamed or moved.
 _HISTORY = (

@@ -10,6 +10,8 @@ from __future__ import annotations
 import uuid
 from typing import TYPE_CHECKING
 
+from batch_celery.engine import instance_keys, launching
+from batch_celery.engine.launching import NEW_PREFIX, Launch
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, LaunchRefused
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
@@ -18,9 +20,8 @@ from batch_celery.model.status import Status
 from batch_celery.model.text import redact
 from batch_celery.pipelines import predecessors
 from batch_celery.pipelines.ledger import MemberState, Node
+from batch_celery.pipelines.store import evaluation_units, member_rows
 from batch_celery.pipelines.world import Fault
-from batch_celery.repository import instance_keys, launching, members, rounds
-from batch_celery.repository.launching import NEW_PREFIX, Launch
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.turn import Turn
@@ -40,11 +41,11 @@ def start(turn: Turn, node: Node) -> None:
         execution_id, launched = _launch(turn, node)
     except (Fault, LaunchRefused) as error:
         return turn.rules.fail(node, f"Its job could not be launched. {error}")
-    instance_id, number = rounds.instance_of(turn.connection, execution_id)
+    instance_id, number = evaluation_units.instance_of(turn.connection, execution_id)
     # An instance that existed before the watch may be ending at this moment, or have ended long ago.
     turn.verifies |= not launched or (instance_id != node.instance_id and number > 1)
     if instance_id != node.instance_id:
-        members.watch(turn.connection, turn.id, instance_id, node.definition)
+        member_rows.watch(turn.connection, turn.id, instance_id, node.definition)
     node.note = None if launched else f"It took over execution {execution_id}, which had been launched already."
     node.runs += execution_id != node.execution_id
     node.instance_id, node.execution_id, node.afresh = instance_id, execution_id, False
@@ -59,7 +60,7 @@ def _launch(turn: Turn, node: Node) -> tuple[int, bool]:
     request = Launch(job.name, job.graph, params, key=_key(turn, node, job.graph, params), runner=turn.execution.runner)
     try:
         # These refusals come before anything is written that would have to be rolled back.
-        return launching.launch(turn.change, request), True
+        return launching.launch(turn.tx, request), True
     except (AlreadyRunning, AlreadyComplete) as refusal:
         if refusal.execution_id is None:
             raise Fault(f"Its instance is over, and how it ended has been purged. {_BY_HAND}") from None
@@ -69,7 +70,7 @@ def _launch(turn: Turn, node: Node) -> tuple[int, bool]:
 
 def _as_before(turn: Turn, node: Node, model: ParamsModel, params: CheckedParams) -> CheckedParams:
     """A rerun is for the day of the first run, whatever a default or a function would give by now."""
-    kept = codec.loads(rounds.instance(turn.connection, node.instance_id or 0).params)
+    kept = codec.loads(evaluation_units.instance(turn.connection, node.instance_id or 0).params)
     differing = [
         name for name in kept if codec.canonical({"": kept[name]}) != codec.canonical({"": params.values.get(name)})
     ]
@@ -86,7 +87,7 @@ def _as_before(turn: Turn, node: Node, model: ParamsModel, params: CheckedParams
 
 
 def _check_takeover(turn: Turn, node: Node, params: CheckedParams, execution_id: int) -> None:
-    found = rounds.find_execution(turn.connection, execution_id)
+    found = evaluation_units.find_execution(turn.connection, execution_id)
     if found is None or found.instance_id == node.instance_id:
         return
     # Another run may have launched it since `_key` looked.
@@ -110,14 +111,14 @@ def _is_alike_every_night(turn: Turn, node: Node, params: CheckedParams) -> bool
 def _key(turn: Turn, node: Node, graph: Graph, params: CheckedParams) -> str:
     spec, new = turn.plan[node.key], NEW_PREFIX + uuid.uuid4().hex
     if node.instance_id is not None:
-        return new if node.afresh else str(rounds.instance(turn.connection, node.instance_id).params_key)
+        return new if node.afresh else str(evaluation_units.instance(turn.connection, node.instance_id).params_key)
     if spec["shared"]:
-        return instance_keys.find(turn.change, node.definition, graph, params)
+        return instance_keys.find(turn.tx, node.definition, graph, params)
     # A job without identifying parameters would otherwise run on the first night only.
     if spec["new"] or turn.instance.params_key.startswith(NEW_PREFIX) or (not params.identifying and turn.identified):
         return new
-    key = instance_keys.find(turn.change, node.definition, graph, params)
-    if (instance_id := rounds.find_instance(turn.connection, node.definition, key)) is not None:
+    key = instance_keys.find(turn.tx, node.definition, graph, params)
+    if (instance_id := evaluation_units.find_instance(turn.connection, node.definition, key)) is not None:
         if turn.ledger.nodes.find("instance_id", instance_id):
             return new
         _check_holders(turn, node, instance_id)
@@ -127,7 +128,7 @@ def _key(turn: Turn, node: Node, graph: Graph, params: CheckedParams) -> str:
 def _check_holders(turn: Turn, node: Node, instance_id: int) -> None:
     if turn.plan[node.key]["shared"] or instance_id == node.instance_id:
         return
-    others = [name for held, name in members.holding(turn.connection, instance_id) if held != turn.id]
+    others = [name for held, name in member_rows.holding(turn.connection, instance_id) if held != turn.id]
     if turn.pipeline.name in others:
         raise Fault(
             f"Another run of this pipeline gave {node.definition!r} the same identifying parameters. {_TELL_APART}"

@@ -5,12 +5,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.engine import definitions
+from batch_celery.engine.repository import Repository
 from batch_celery.model import codec
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
 from batch_celery.pipelines.plan import Plan
-from batch_celery.repository import definitions, members, rounds, schema
-from batch_celery.repository.members import Row
-from batch_celery.repository.store import Repository
+from batch_celery.pipelines.store import evaluation_units, member_rows
+from batch_celery.pipelines.store.member_rows import Row
+from batch_celery.repository import schema
 
 _TABLES: dict[type, sa.Table] = {Node: schema.members, Need: schema.dependencies}
 _COLUMNS = {
@@ -45,7 +47,7 @@ class StoredLedger(Ledger):
             new = [row for row in rows if row["id"] not in stored]
             changed = [row for row in rows if row["id"] in stored and row != dict(stored[row["id"]])]
             gone = [row for row in stored.values() if row["id"] not in records.known]
-            members.save(self.connection, _TABLES[kind], new, changed, gone)
+            member_rows.save(self.connection, _TABLES[kind], new, changed, gone)
 
     def load_all(self) -> None:
         self.nodes.complete([node_of(row) for row in self._rows(Node)])
@@ -58,7 +60,7 @@ class StoredLedger(Ledger):
         return self._rows(kind, **{attribute: value})
 
     def _rows(self, kind: type, **equal: Any) -> list[Row]:
-        rows = members.find(self.connection, _TABLES[kind], self.pipeline_id, **equal)
+        rows = member_rows.find(self.connection, _TABLES[kind], self.pipeline_id, **equal)
         self._stored[kind] |= {row["id"]: row for row in rows}
         return list(rows)
 
@@ -84,14 +86,16 @@ def need_of(row: Row) -> Need:
 def whole_run(repository: Repository, connection: sa.Connection, pipeline_id: int) -> tuple[Plan, Ledger]:
     """Everything at once, for reading. The rows are of one moment only if the caller holds the pipeline's lock."""
     ledger = Ledger()
-    for row in members.find(connection, schema.members, pipeline_id):
+    for row in member_rows.find(connection, schema.members, pipeline_id):
         ledger.nodes.track(node_of(row))
     # The plan of the very rows that were read, since a restart may be changing them.
-    opened = rounds.find_execution(connection, ledger.root.execution_id or 0) if 0 in ledger.nodes.known else None
+    opened = (
+        evaluation_units.find_execution(connection, ledger.root.execution_id or 0) if 0 in ledger.nodes.known else None
+    )
     if opened is None:
         return {}, Ledger()
     plan: Plan = definitions.load(repository, connection, opened.definition_id)["pipeline"]
-    for need in map(need_of, members.find(connection, schema.dependencies, pipeline_id)):
+    for need in map(need_of, member_rows.find(connection, schema.dependencies, pipeline_id)):
         node = ledger.nodes.known.get(need.member_id)
         if node is not None and need.position < len(plan[node.key]["needs"]):
             ledger.needs.track(need)

@@ -10,6 +10,8 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from batch_celery.api.job import Job
+from batch_celery.db.step_connections import own_sql
+from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec, limits
 from batch_celery.pipelines import children
@@ -20,13 +22,11 @@ from batch_celery.pipelines.pipeline import Pipeline
 from batch_celery.pipelines.plan import Plan, subtree
 from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.storage import StoredLedger
+from batch_celery.pipelines.store import member_rows, watching
+from batch_celery.pipelines.store.watching import Notice
 from batch_celery.pipelines.surroundings import Surroundings
-from batch_celery.repository import members, watching
-from batch_celery.repository.lending import own_sql
-from batch_celery.repository.store import Change
-from batch_celery.repository.watching import Notice
+from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.context import current_step
-from batch_celery.runtime.run import Run
 
 _TAG_LENGTH = 100
 
@@ -44,15 +44,15 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     if contents_of(job) is None and not (isinstance(child, Member) and (child.children or child.submits)):
         job.params.check_names(values)
     label = _tag_of(values) if tag is None else limits.check_name(tag, "The tag of a submission", InvalidAction)
-    repository, transactional = run.host.repository, run.transaction.transactional
+    repository, transactional = run.worker.repository, run.transaction.transactional
     # No transaction covers two databases. Posted later it could be lost, and acted on now it would outrun the data.
     staged = transactional and run.transaction.database is not repository.main
     try_out = partial(_try_out, job, str(child.name), run.unit.instance_id, label, values, staged)
     if transactional and not staged:
-        change = Change(repository, run.ctx.connection, can_publish=False)
-        with own_sql(change.connection):
-            _post(*try_out(change.connection), change)
-            change.before_commit()
+        tx = RepositoryTransaction(repository, run.ctx.connection, can_publish=False)
+        with own_sql(tx.connection):
+            _post(*try_out(tx.connection), tx)
+            tx.before_commit()
     else:
         with repository.read() as connection:
             pipeline_id, notice = try_out(connection)
@@ -61,7 +61,7 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
         repository.transact(partial(_post, pipeline_id, notice))
 
 
-def _count(run: Run) -> list[Any]:
+def _count(run: ClaimedUnit) -> list[Any]:
     """Count a submission in the checkpoint, which commits with the step's data, and give its receipt."""
     counts, claim = run.checkpoint.submitted, f"{run.unit.id}.{run.unit.attempt}"
     number = counts.get(claim, 0) + 1
@@ -70,22 +70,22 @@ def _count(run: Run) -> list[Any]:
     return [run.unit.instance_id, claim, number]
 
 
-def _post(pipeline_id: int, notice: Notice, change: Change) -> None:
-    watching.post(change, pipeline_id, notice)
-    watching.wake(change, pipeline_id)
+def _post(pipeline_id: int, notice: Notice, tx: RepositoryTransaction) -> None:
+    watching.post(tx, pipeline_id, notice)
+    watching.wake(tx, pipeline_id)
 
 
 def _try_out(
     job: Job, name: str, instance_id: int, tag: str, params: dict[str, Any], staged: bool, connection: sa.Connection
 ) -> tuple[int, Notice]:
     """The pipeline that takes a submission, and the notice. It takes no lock, which the step might hold for long."""
-    for pipeline_id, pipeline_name in members.holding(connection, instance_id):
+    for pipeline_id, pipeline_name in member_rows.holding(connection, instance_id):
         pipeline, at = job.batch.jobs.get(pipeline_name), watching.anchor(connection, pipeline_id)
         if not isinstance(pipeline, Pipeline) or at is None or at.status in ("COMPLETED", "ABANDONED"):
             continue
         world = Surroundings(pipeline, connection, pipeline_id, Answers())
         plan = world.plan_of(pipeline_id)
-        earlier = members.submissions(connection, pipeline_id, _required_children(plan))
+        earlier = member_rows.submissions(connection, pipeline_id, _required_children(plan))
         ledger = StoredLedger(connection, pipeline_id)
         for parent in ledger.nodes.find("instance_id", instance_id):
             offered = plan[parent.key]["submits"]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
 
+from batch_celery.engine import definitions
 from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph
 from batch_celery.model.status import Status
@@ -18,9 +19,11 @@ from batch_celery.pipelines.elsewhere import Search
 from batch_celery.pipelines.ledger import Node, key_of
 from batch_celery.pipelines.plan import NeedSpec, Plan
 from batch_celery.pipelines.storage import node_of, whole_run
+from batch_celery.pipelines.store import evaluation_units, member_rows, outside_runs
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.world import Candidate
-from batch_celery.repository import definitions, members, outside, rounds, schema, warnings
+from batch_celery.queries import warnings
+from batch_celery.repository import schema
 from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ class Surroundings:
 
     @cached_property
     def now(self) -> datetime:
-        return rounds.clock(self.connection)
+        return evaluation_units.clock(self.connection)
 
     def warnings(self, execution_id: int, status: str) -> set[str]:
         completed = status == Status.COMPLETED
@@ -48,7 +51,7 @@ class Surroundings:
 
     def submitted(self, instance_id: int) -> dict[str, int]:
         counts: dict[str, int] = {}
-        for text in members.checkpoints_with_submissions(self.connection, instance_id):
+        for text in member_rows.checkpoints_with_submissions(self.connection, instance_id):
             for claim, number in Checkpoint.load(text).submitted.items():
                 counts[claim] = max(number, counts.get(claim, 0))
         return counts
@@ -59,12 +62,12 @@ class Surroundings:
     def graph_of(self, name: str) -> Graph | None:
         if (job := self.pipeline.batch.jobs.get(name)) is not None:
             return job.graph
-        definition_id = outside.latest_definition(self.connection, name)
+        definition_id = outside_runs.latest_definition(self.connection, name)
         return None if definition_id is None else self.graph(definition_id)
 
     def plan_of(self, pipeline_id: int) -> Plan:
         """The plan that a pipeline's stored members follow. It is empty if there are none."""
-        definition_id = members.definition_id(self.connection, pipeline_id)
+        definition_id = member_rows.definition_id(self.connection, pipeline_id)
         return {} if definition_id is None else cast(Plan, self.graph(definition_id)["pipeline"])
 
     def candidates(self, need: NeedSpec, since: datetime | None, same: Mapping[str, Any]) -> Iterable[Candidate]:
@@ -80,12 +83,12 @@ class Surroundings:
         return self._others[pipeline_id]
 
     def member_of(self, pipeline_id: int, path: str) -> Node | None:
-        rows = members.find(self.connection, schema.members, pipeline_id, path_key=key_of(path))
+        rows = member_rows.find(self.connection, schema.members, pipeline_id, path_key=key_of(path))
         return node_of(rows[0]) if rows else None
 
     @cached_property
     def step_pipelines(self) -> Mapping[int, list[int]]:
-        return members.launched_by_steps(self.connection)
+        return member_rows.launched_by_steps(self.connection)
 
     def keep(self, candidate: Candidate) -> None:
         self.kept.update(candidate.instance_ids)

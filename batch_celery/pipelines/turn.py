@@ -5,6 +5,9 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING
 
+from batch_celery.engine import launching
+from batch_celery.engine.executions import LockedExecution
+from batch_celery.engine.units import Unit
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.status import Status
 from batch_celery.pipelines import starting, views
@@ -12,10 +15,8 @@ from batch_celery.pipelines.answers import Answers
 from batch_celery.pipelines.draft import LAUNCHES, Draft
 from batch_celery.pipelines.ledger import MemberState
 from batch_celery.pipelines.rules import BUSY, RUNNING, STUCK
-from batch_celery.repository import launching, members, rounds, watching
-from batch_celery.repository.executions import Locked
-from batch_celery.repository.units import Unit
-from batch_celery.repository.watching import Anchor, Notice
+from batch_celery.pipelines.store import evaluation_units, member_rows, watching
+from batch_celery.pipelines.store.watching import Anchor, Notice
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
@@ -31,12 +32,12 @@ _KEEPALIVE = 3600.0
 class Turn(Draft):
     """`step` is the pipeline's waiting step. Without one the execution has ended or has yet to open."""
 
-    def __init__(self, pipeline: Pipeline, execution: Locked, step: Unit | None, answers: Answers) -> None:
-        self.execution, self.step, self.change = execution, step, execution.change
+    def __init__(self, pipeline: Pipeline, execution: LockedExecution, step: Unit | None, answers: Answers) -> None:
+        self.execution, self.step, self.tx = execution, step, execution.tx
         if step is not None:
-            rounds.absorb(self.change, step)
+            evaluation_units.absorb(self.tx, step)
         live = step is not None and not execution.stopping
-        super().__init__(pipeline, self.change.connection, execution, answers, live=live)
+        super().__init__(pipeline, self.tx.connection, execution, answers, live=live)
 
     def finish(self) -> None:
         left = LAUNCHES
@@ -50,30 +51,30 @@ class Turn(Draft):
         # Two runs may have begun to wait for each other at the same moment. That shows once both have committed.
         self.verifies |= self.rules.judge.may_deadlock and bool(self.watched)
         if self.step is not None and self.ledger.root.state is MemberState.CANCELLED:
-            rounds.give_up(self.execution, self.step)
+            evaluation_units.give_up(self.execution, self.step)
         elif self.step is not None and outcome is not None:
-            rounds.end(self.execution, self.step, outcome)
+            evaluation_units.end(self.execution, self.step, outcome)
         elif self.step is not None:
             self._call_again(self.step, at_once=not left)
 
     def _store(self) -> None:
         connection, changed = self.connection, self.rules.changed
-        members.discard(connection, self.heard)
+        member_rows.discard(connection, self.heard)
         self.ledger.save()
         if self.opened:
-            changed.update(members.arrived(connection, self.id))
+            changed.update(member_rows.arrived(connection, self.id))
             if self.watched:
                 # A run that is waiting for this one to be launched may now be waited for in turn.
                 changed.add(self.ledger.root.definition)
             for name in sorted(self.watched):
-                members.watch(connection, self.id, watching.ANY, name)
+                member_rows.watch(connection, self.id, watching.ANY, name)
         for instance_id in sorted(self.world.kept):
-            members.watch(connection, self.id, instance_id, watching.KEPT)
+            member_rows.watch(connection, self.id, instance_id, watching.KEPT)
         if changed:
-            watching.tell_changed(self.change, self.id, changed)
+            watching.tell_changed(self.tx, self.id, changed)
         for pipeline_id, name in sorted(self.world.alerts):
-            watching.post(self.change, pipeline_id, Notice(watching.CHANGED, name, self.id, {}))
-            watching.wake(self.change, pipeline_id)
+            watching.post(self.tx, pipeline_id, Notice(watching.CHANGED, name, self.id, {}))
+            watching.wake(self.tx, pipeline_id)
 
     def _outcome(self) -> Outcome | None:
         root = self.ledger.root
@@ -104,12 +105,12 @@ class Turn(Draft):
         at = Anchor(step, Status(self.execution.status), self.execution.runner, self.execution.definition_id)
         root = self.ledger.root
         if self.verifies or at_once:
-            watching.add_round(self.change, at, watching.VERIFY if self.verifies else watching.READ)
+            watching.add_round(self.tx, at, watching.VERIFY if self.verifies else watching.READ)
         elif times := [*root.reruns_due.values(), *root.resumes_due.values()]:
-            watching.add_round(self.change, at, delay=max(0.0, (min(times) - self.rules.world.now).total_seconds()))
+            watching.add_round(self.tx, at, delay=max(0.0, (min(times) - self.rules.world.now).total_seconds()))
         elif self.execution.runner is not None:
             # If the process of a waiting `run` dies, this is the unit by which a sweep finds that out.
-            watching.add_round(self.change, at, delay=_KEEPALIVE)
+            watching.add_round(self.tx, at, delay=_KEEPALIVE)
             if BUSY not in root.census:
                 # Whoever called `run` would otherwise see it hang.
                 log.warning("Pipeline %r is waiting. %s", root.name, views.why_waiting(self.rules.judge))

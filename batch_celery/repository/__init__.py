@@ -1,1 +1,1 @@
-"""All of the SQL. Every function here leaves the database in a state that any other process can go on from."""
+"""The library's own tables: their columns, their migrations and the databases that hold them."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from batch_celery.engine.repository import Repository
 from batch_celery.repository import schema
 from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timestamp, now
-from batch_celery.repository.store import Repository
 
 EVENT = "event"
 COMMAND = "command"

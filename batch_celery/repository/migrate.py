@@ -8,10 +8,10 @@ from pathlib import Path
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
+from batch_celery.db.database import Database
+from batch_celery.db.drivers.silence import no_time_limit
+from batch_celery.db.faults import is_contention, is_disconnect
 from batch_celery.errors import ConfigurationError, SchemaMismatch
-from batch_celery.repository.database import Database
-from batch_celery.repository.drivers.silence import no_time_limit
-from batch_celery.repository.faults import is_contention, is_disconnect
 
 REVISION = "0001"
 VERSION_TABLE = "batch_version"

@@ -6,16 +6,16 @@ The process that asks for a restart may not see the files, so the check runs on 
 import os
 from functools import partial
 
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.units import RUN, Unit
 from batch_celery.errors import InputError
 from batch_celery.model import fingerprints
 from batch_celery.model.graph import Graph
 from batch_celery.model.position import Position
 from batch_celery.model.status import Status
-from batch_celery.repository import readings, reports
-from batch_celery.repository.readings import Reading
-from batch_celery.repository.reports import ExecutionRecord
-from batch_celery.repository.store import Repository
-from batch_celery.repository.units import RUN, Unit
+from batch_celery.queries import execution_records, step_files
+from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.step_files import Reading
 from batch_celery.runtime import missing_outputs
 
 
@@ -23,17 +23,17 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
     """Raise InputError if a restart has passed over a step that read other bytes than its file now holds."""
     if record.number == 1 or unit.parent_id is not None or unit.stage != RUN or unit.kind == "listener":
         return
-    graph, root_id = reports.graph(repository, record), record.root_id or record.id
+    graph, root_id = execution_records.graph(repository, record), record.root_id or record.id
     with repository.read() as connection:
-        position = readings.position_of(connection, record.id)
+        position = step_files.position_of(connection, record.id)
         if (lane := position["lanes"].get(unit.lane)) is None or lane["handler"]:
             return
         if "pipeline" in graph:
-            found = readings.readings_of_members(connection, unit.instance_id)
+            found = step_files.readings_of_members(connection, unit.instance_id)
         else:
-            ran = readings.steps_run_in(connection, unit.instance_id, record.id)
-            found = readings.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
-        accepts = bool(found) and "accepts_changed_files" in readings.position_of(connection, root_id)
+            ran = step_files.steps_run_in(connection, unit.instance_id, record.id)
+            found = step_files.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
+        accepts = bool(found) and "accepts_changed_files" in step_files.position_of(connection, root_id)
     missing_outputs.mark(repository, unit, [each for each in found.values() if each.is_output], accepts=accepts)
     for reading in found.values():
         if (fingerprint := _fingerprint_if_changed(reading)) is None:
@@ -49,13 +49,13 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
                 f"batch restart {root_id} --accept-changed-files`, or restart(accept_changed_files=True). To read the "
                 "new file, undo what the job has written and launch with --new, which runs every step again."
             )
-        repository.transact(partial(readings.accept, reading=reading, fingerprint=fingerprint))
+        repository.transact(partial(step_files.accept, reading=reading, fingerprint=fingerprint))
 
 
 def _check_output(repository: Repository, output: Reading, root_id: int) -> None:
     """The job's later steps may change its output, and so may a user who mends it. Another run may not."""
     with repository.read() as connection:
-        other = readings.later_writer(connection, output)
+        other = step_files.later_writer(connection, output)
     if other is not None:
         raise InputError(
             f"{output.path} was written by step {output.step_name!r} in execution {output.execution_id}, and has since "
@@ -76,7 +76,7 @@ def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit
     on_this_queue = [name for name in ran & completed.keys() if graph["steps"][name].get("queue") == unit.queue]
     checked_up_to = max((completed[name] for name in on_this_queue), default=0)
     passed_over = [name for name in completed.keys() - ran if completed[name] > checked_up_to]
-    return {inner for name in passed_over for inner in readings.steps_within(graph, name)}
+    return {inner for name in passed_over for inner in step_files.steps_within(graph, name)}
 
 
 def _fingerprint_if_changed(reading: Reading) -> str | None:

@@ -9,23 +9,23 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from batch_celery.engine import advance, claims, composites, recovery
+from batch_celery.engine.claims import Commit
+from batch_celery.engine.executions import LockedExecution, lock, merge_job_state
+from batch_celery.engine.launching import Launch
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.units import Unit
 from batch_celery.model import codec
 from batch_celery.model.flows import JobStep
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
-from batch_celery.repository import advance, claims, composites, recovery
-from batch_celery.repository.claims import Commit
 from batch_celery.repository.columns import OutcomeJson
-from batch_celery.repository.executions import Locked, lock, merge_job_state
-from batch_celery.repository.launching import Launch
-from batch_celery.repository.store import Change
-from batch_celery.repository.units import Unit
 from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from batch_celery.runtime.run import Run
+    from batch_celery.runtime.claim import ClaimedUnit
 
 
 @dataclass(frozen=True)
@@ -33,44 +33,44 @@ class End:
     outcome: Outcome
     began: bool = True
 
-    def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
+    def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
         unit = run.unit
         if work is not None and saved.job_state and self.outcome.status is Status.COMPLETED:
-            merge_job_state(lock(change, unit.execution_id, unit.root_id), unit.step_name, saved.job_state)
+            merge_job_state(lock(tx, unit.execution_id, unit.root_id), unit.step_name, saved.job_state)
         values = {} if work is None else {"checkpoint": work.checkpoint}
-        advance.end_unit(change, unit, self.outcome, began=self.began, **values)
+        advance.end_unit(tx, unit, self.outcome, began=self.began, **values)
 
 
 @dataclass(frozen=True)
 class HandOver:
     reason: str
 
-    def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
-        recovery.hand_over(change, run.unit, self.reason)
+    def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
+        recovery.hand_over(tx, run.unit, self.reason)
 
 
 @dataclass(frozen=True)
 class Apply:
     """Work of the library's own that ends the claim itself, behind the fence: a round of a pipeline."""
 
-    work: Callable[[Change, Unit], None]
+    work: Callable[[RepositoryTransaction, Unit], None]
 
-    def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
-        self.work(change, run.unit)
+    def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
+        self.work(tx, run.unit)
 
 
 class _Opening:
-    def apply(self, change: Change, run: Run, work: Commit | None, saved: Checkpoint) -> None:
+    def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
         unit = run.unit
-        execution = lock(change, unit.execution_id, unit.root_id)
+        execution = lock(tx, unit.execution_id, unit.root_id)
         # Merged now, so that the partitions or inner steps see it.
         if saved.job_state:
             merge_job_state(execution, unit.step_name, saved.job_state)
             saved.job_state = {}
-        claims.commit(change, unit, Commit(saved.dump()))
+        claims.commit(tx, unit, Commit(saved.dump()))
         self.open(execution, run)
 
-    def open(self, execution: Locked, run: Run) -> None:
+    def open(self, execution: LockedExecution, run: ClaimedUnit) -> None:
         raise NotImplementedError
 
 
@@ -81,13 +81,13 @@ class OpenPartitions(_Opening):
     node_ids: list[str]
     ordered: bool = False
 
-    def open(self, execution: Locked, run: Run) -> None:
+    def open(self, execution: LockedExecution, run: ClaimedUnit) -> None:
         composites.open_partitions(execution, run.unit, self.kind, self.plan, self.node_ids, ordered=self.ordered)
 
 
 @dataclass(frozen=True)
 class OpenFlow(_Opening):
-    def open(self, execution: Locked, run: Run) -> None:
+    def open(self, execution: LockedExecution, run: ClaimedUnit) -> None:
         composites.open_flow(execution, run.unit)
 
 
@@ -95,7 +95,7 @@ class OpenFlow(_Opening):
 class OpenJob(_Opening):
     params: str
 
-    def open(self, execution: Locked, run: Run) -> None:
+    def open(self, execution: LockedExecution, run: ClaimedUnit) -> None:
         assert isinstance(run.step, JobStep)
         child, params = run.step.job, CheckedParams(**codec.loads(self.params))
         request = Launch(child.name, child.graph, params, runner=execution.runner, parent=run.unit)

@@ -11,20 +11,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from batch_celery.cluster import nodes
+from batch_celery.engine import claims, partitions
 from batch_celery.errors import BatchError, StepError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.params import Params
 from batch_celery.model.step_keys import step_keys
-from batch_celery.repository import claims, nodes, partitions, reports
-from batch_celery.repository.history import LatestSteps, StepExecution
+from batch_celery.queries import execution_records
+from batch_celery.queries.step_executions import LatestSteps, StepExecution
 from batch_celery.runtime.state import snapshot_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Table
     from sqlalchemy.orm import Session
 
-    from batch_celery.runtime.run import Run
+    from batch_celery.runtime.claim import ClaimedUnit
 
 running: ContextVar[StepContext] = ContextVar("batch_step")
 
@@ -43,7 +45,7 @@ def note_update(table: Table, connection: Connection) -> None:
 
 
 class StepContext:
-    def __init__(self, run: Run, params: Params) -> None:
+    def __init__(self, run: ClaimedUnit, params: Params) -> None:
         unit = run.unit
         self._run, self._unit, self._repository = run, unit, run.reads
         self._job_state: JobState | None = None
@@ -75,7 +77,7 @@ class StepContext:
     def job_state(self) -> MutableMapping[str, Any]:
         """Values shared by the job's steps. This step's changes merge when it completes; a partition only reads."""
         if self._job_state is None:
-            stored = reports.job_state(self._repository, self.execution_id)
+            stored = execution_records.job_state(self._repository, self.execution_id)
             self._job_state = JobState(stored, self._run.checkpoint.job_state, self.partition_name)
         job_state = self._job_state
         self._run.transaction.protect("job_state", job_state.snapshot)

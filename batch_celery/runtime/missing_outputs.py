@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.units import Unit
 from batch_celery.errors import InputError
-from batch_celery.repository import readings
-from batch_celery.repository.readings import MISSING, Reading
-from batch_celery.repository.store import Repository
-from batch_celery.repository.units import Unit
+from batch_celery.queries import step_files
+from batch_celery.queries.step_files import MISSING, Reading
 from batch_celery.runtime import context
 
 _CLOCK_TICK = timedelta(milliseconds=10)
@@ -25,14 +25,14 @@ def mark(repository: Repository, unit: Unit, outputs: Sequence[Reading], *, acce
     if not outputs:
         return
     with repository.read() as connection:
-        completed, ended = readings.last_ends(connection, unit.instance_id, unit.execution_id)
+        completed, ended = step_files.last_ends(connection, unit.instance_id, unit.execution_id)
     since = max((completed or ended) + _CLOCK_TICK, ended - _CLOCK_TICK) if ended else None
     for output in outputs:
         was_marked = output.fingerprint.endswith(MISSING)
         is_missing = not (accepts or os.path.exists(output.path))
         if was_marked != (is_missing and (was_marked or _folder_changed(output.path, since))):
             fingerprint = output.fingerprint.partition("/")[0] + ("/" if was_marked else MISSING)
-            repository.transact(partial(readings.accept, reading=output, fingerprint=fingerprint))
+            repository.transact(partial(step_files.accept, reading=output, fingerprint=fingerprint))
 
 
 def check_pattern(matches: Callable[[str], bool]) -> None:
@@ -40,7 +40,7 @@ def check_pattern(matches: Callable[[str], bool]) -> None:
     if (ctx := context.running.get(None)) is None:
         return
     with ctx._repository.read() as connection:
-        outputs = readings.missing_outputs(connection, ctx._unit.instance_id)
+        outputs = step_files.missing_outputs(connection, ctx._unit.instance_id)
     for output in outputs:
         if matches(output.path) and not os.path.exists(output.path):
             raise refusal(output.path, output.step_name, ctx._unit.root_id)

@@ -6,18 +6,19 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
+from batch_celery.engine import composites
 from batch_celery.errors import InputError
 from batch_celery.model import codec, fingerprints
-from batch_celery.model.items import Reader, StoredPartition
+from batch_celery.model.item_protocols import Reader, StoredPartition
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
-from batch_celery.repository import composites, readings
+from batch_celery.queries import step_files
 from batch_celery.runtime import ordering
-from batch_celery.runtime.adapters import make_reader
 from batch_celery.runtime.checkpoint import Checkpoint
+from batch_celery.runtime.chunk.adapters import make_reader
+from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.context import StepContext
-from batch_celery.runtime.run import Run
 
 
 class _Entry(NamedTuple):
@@ -26,11 +27,11 @@ class _Entry(NamedTuple):
     is_completed: bool
 
 
-def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
+def partitions_left(run: ClaimedUnit, step: Partitioned) -> list[PlannedPartition]:
     """The unfinished partitions of the stored plan, and the completed ones to which rows have been added."""
-    with run.host.repository.read() as connection:
+    with run.worker.repository.read() as connection:
         stored = composites.stored_partitions(connection, run.unit)
-        accepts_changes = "accepts_changed_files" in readings.position_of(connection, run.unit.root_id)
+        accepts_changes = "accepts_changed_files" in step_files.position_of(connection, run.unit.root_id)
     plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
     moved: dict[str, Any] = {}
     if isinstance(step.step, Chunk):
@@ -53,7 +54,7 @@ def partitions_left(run: Run, step: Partitioned) -> list[PlannedPartition]:
     return left
 
 
-def _replan(run: Run, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:
+def _replan(run: ClaimedUnit, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:
     ctx = _context_of(run, group[0].planned)
     reader = make_reader(step, ctx)
     if changed and type(reader).replan is Reader.replan:
@@ -63,7 +64,9 @@ def _replan(run: Run, step: Chunk, group: list[_Entry], changed: str | None = No
     return reader.replan(ctx, [_as_stored(entry) for entry in group])
 
 
-def _replan_completed(run: Run, step: Chunk, group: list[_Entry], changed: Collection[str]) -> Mapping[str, Any]:
+def _replan_completed(
+    run: ClaimedUnit, step: Chunk, group: list[_Entry], changed: Collection[str]
+) -> Mapping[str, Any]:
     """No partition needs these files any more, so the user may also accept a change to them."""
     if not (paths := sorted({path for entry in group for path in entry.saved.files if path in changed})):
         return _replan(run, step, group)
@@ -97,7 +100,7 @@ def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entr
     yield from by_file.values()
 
 
-def _check_order(run: Run, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
+def _check_order(run: ClaimedUnit, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
     """Where partitions run in order, as in an upsert, an added row must not come after rows that follow it."""
     reopened = None
     for partition, saved, is_completed in plan:
@@ -119,7 +122,7 @@ def _as_stored(entry: _Entry) -> StoredPartition:
     )
 
 
-def _context_of(run: Run, partition: PlannedPartition) -> StepContext:
+def _context_of(run: ClaimedUnit, partition: PlannedPartition) -> StepContext:
     """A reader may be made from its partition's values."""
     ctx = copy.copy(run.ctx)
     ctx.partition_name, ctx.partition = partition.name, Params(codec.loads(partition.values))

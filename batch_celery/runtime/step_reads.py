@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 
 import sqlalchemy as sa
 
-from batch_celery.repository.lending import own_sql, view_of
-from batch_celery.repository.store import Repository
+from batch_celery.db.step_connections import own_sql, view_of
+from batch_celery.engine.repository import Repository
 from batch_celery.runtime.transaction import StepTransaction
 
 

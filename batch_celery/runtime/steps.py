@@ -14,16 +14,16 @@ from batch_celery.model.results import COMPLETED, Counts, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
-from batch_celery.repository import reports
-from batch_celery.repository.history import LatestSteps
+from batch_celery.queries import execution_records
+from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
-from batch_celery.runtime.adapters import make_reader
+from batch_celery.runtime.chunk.adapters import make_reader
+from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Apply, Conclusion, End, OpenJob, OpenPartitions
 from batch_celery.runtime.replanning import partitions_left
-from batch_celery.runtime.run import Run
 
 
-def run_tasklet(run: Run, step: Tasklet) -> Conclusion:
+def run_tasklet(run: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         run.piece = str(run.checkpoint.calls)
         result: object = step.fn(run.ctx)
@@ -38,20 +38,20 @@ def run_tasklet(run: Run, step: Tasklet) -> Conclusion:
             return interruption
 
 
-def run_decider(run: Run, step: Decider) -> Conclusion:
+def run_decider(run: ClaimedUnit, step: Decider) -> Conclusion:
     answer = check_name(step.fn(run.ctx), f"The answer of decider {step.name!r}", StepError)
     return End(Outcome(Status.COMPLETED, str(answer)))
 
 
-def run_job_listeners(run: Run) -> Conclusion:
+def run_job_listeners(run: ClaimedUnit) -> Conclusion:
     name = run.unit.step_name
-    arguments = () if name == BEFORE_JOB else (reports.verdict(run.host.repository, run.unit.execution_id),)
+    arguments = () if name == BEFORE_JOB else (execution_records.verdict(run.worker.repository, run.unit.execution_id),)
     for hook in run.hooks(name):
         hook(run.ctx, *arguments)
     return End(COMPLETED)
 
 
-def plan_partitions(run: Run, step: Partitioned) -> Conclusion:
+def plan_partitions(run: ClaimedUnit, step: Partitioned) -> Conclusion:
     ctx = run.ctx
     needs_nodes = step.placement is not None or (step.grid_size is None and not run.checkpoint.planned)
     nodes = ctx.nodes if needs_nodes and run.unit.handler != LOCAL else []
@@ -77,15 +77,15 @@ def plan_partitions(run: Run, step: Partitioned) -> Conclusion:
     return OpenPartitions("chunk" if isinstance(step.step, Chunk) else "tasklet", plan, node_ids, ordered)
 
 
-def aggregate_partitions(run: Run, step: Partitioned, outcome: Outcome) -> Conclusion:
+def aggregate_partitions(run: ClaimedUnit, step: Partitioned, outcome: Outcome) -> Conclusion:
     if step.aggregate is None or outcome.status is not Status.COMPLETED:
         return End(outcome)
-    partitions = LatestSteps(run.host.repository, run.unit.instance_id)[step.name].partitions
+    partitions = LatestSteps(run.worker.repository, run.unit.instance_id)[step.name].partitions
     result = step.aggregate(run.ctx, partitions)
     return End(outcome if result is None else completed(step.name, result))
 
 
-def launch_child(run: Run, step: JobStep) -> Conclusion:
+def launch_child(run: ClaimedUnit, step: JobStep) -> Conclusion:
     # Saved, so that a restart meets the same child instance whatever the extractor would say by then.
     if run.checkpoint.child_params is None:
         given: Any = step.params(run.ctx) if callable(step.params) else step.params

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
+from batch_celery.db import step_connections, storage_engines
+from batch_celery.db.connections import PING_AFTER, driver_of, in_transaction
+from batch_celery.db.database import Database, as_statements
+from batch_celery.db.drivers.effects import Lasts
 from batch_celery.errors import TransactionEnded
-from batch_celery.repository import lending, storage_engines
-from batch_celery.repository.database import Database, as_statements
-from batch_celery.repository.drivers.effects import Lasts
-from batch_celery.repository.engines import PING_AFTER, driver_of, in_transaction
-from batch_celery.runtime.objects.loaded import LoadedObjects
+from batch_celery.runtime.orm.loaded import LoadedObjects
 
 if TYPE_CHECKING:
-    from batch_celery.runtime.session import StepSession
+    from batch_celery.runtime.orm.session import StepSession
 
 _START = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _ENDING = r"COMMIT|END|ABORT|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)|START\s+TRANSACTION|PREPARE\s+TRANSACTION"
@@ -72,7 +72,7 @@ class StepTransaction:
     def session(self) -> "StepSession":
         connection = self.connection
         if self._session is None:
-            from batch_celery.runtime.session import StepSession
+            from batch_celery.runtime.orm.session import StepSession
 
             mode: Any = "create_savepoint" if self.transactional else "rollback_only"
             self._session = StepSession(connection, self.objects, join_transaction_mode=mode, expire_on_commit=False)
@@ -94,7 +94,7 @@ class StepTransaction:
             with self.database.connect(lent=True) as connection:
                 yield connection
         else:
-            with lending.view_of(self.database, self.live(), self.step) as connection:
+            with step_connections.view_of(self.database, self.live(), self.step) as connection:
                 yield connection
 
     def can_lend(self, database: Database) -> bool:
@@ -178,7 +178,7 @@ class StepTransaction:
         if self._driver.asked_read_only and self._only_reads(connection):
             self.database.commit(connection)
             self._begin(connection)
-        self._shield.enter_context(lending.own_sql(connection))
+        self._shield.enter_context(step_connections.own_sql(connection))
         return connection
 
     def give_back(self) -> None:
@@ -270,7 +270,11 @@ class StepTransaction:
         ours, self._ours = self._ours, True
         try:
             # SQLite refuses to begin under PRAGMA query_only.
-            with lending.own_sql(connection) if self.database.is_sqlite and self._driver.altered else nullcontext():
+            with (
+                step_connections.own_sql(connection)
+                if self.database.is_sqlite and self._driver.altered
+                else nullcontext()
+            ):
                 self.database.begin(connection)
         finally:
             self._ours = ours

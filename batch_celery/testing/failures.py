@@ -13,9 +13,9 @@ from unittest import mock
 from batch_celery.errors import StepError
 from batch_celery.model.results import Counts
 from batch_celery.model.settings import LOCAL
-from batch_celery.runtime import runner
-from batch_celery.runtime.chunks import ChunkLoop
-from batch_celery.runtime.open_chunk import OpenChunk
+from batch_celery.runtime import execute
+from batch_celery.runtime.chunk.loop import ChunkLoop
+from batch_celery.runtime.chunk.open_chunk import OpenChunk
 
 
 class InjectedFailure(StepError):
@@ -58,7 +58,7 @@ class Failures:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        with mock.patch.object(runner, "ChunkLoop", type("Loop", (FailingLoop,), {"failures": self})):
+        with mock.patch.object(execute, "ChunkLoop", type("Loop", (FailingLoop,), {"failures": self})):
             yield
 
 

@@ -16,13 +16,13 @@ from celery import Celery
 from celery.app.utils import Settings as CelerySettings
 
 from batch_celery.api.batch import Batch
+from batch_celery.db import connections
+from batch_celery.db.database import Database
 from batch_celery.dispatch import config
 from batch_celery.dispatch.config import SCHEME
+from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, StepError
 from batch_celery.model.settings import BROKER, DATABASE, Settings
-from batch_celery.repository import engines
-from batch_celery.repository.database import Database
-from batch_celery.repository.store import Repository
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "redis": 6379, "amqp": 5672, "pyamqp": 5672}
 _BROKER_URLS = ("broker_url", "broker_read_url", "broker_write_url")
@@ -36,14 +36,14 @@ def real_databases(app: Celery) -> list[sa.URL]:
     found = []
     for value in values or [Settings.load(lambda _: None, has_broker=False).database_url]:
         with suppress(ConfigurationError):  # A placeholder, where the real one is set only in production.
-            found.append(engines.parse_url(value, "batch_database_url"))
+            found.append(connections.parse_url(value, "batch_database_url"))
     return found
 
 
 def check_database(database: sa.URL, real: Sequence[sa.URL]) -> None:
     if _place(database) in map(_place, real):
         raise ConfigurationError(
-            f"The tests were given {engines.describe(database)}, which is one of the app's own databases. "
+            f"The tests were given {connections.describe(database)}, which is one of the app's own databases. "
             "Give them an empty database that no setting names."
         )
 
@@ -99,7 +99,7 @@ def disconnected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
         urls["result_backend"] = variables["CELERY_RESULT_BACKEND"] or None
         stack.enter_context(mock.patch.multiple(CelerySettings, **urls))
         stack.enter_context(mock.patch.object(config, "load_settings", settings))
-        stack.enter_context(_forgotten(batch.engine, "repository"))
+        stack.enter_context(_forgotten(batch.dispatcher, "repository"))
         stack.enter_context(_forgotten(app, "control"))
         stack.enter_context(mock.patch.multiple(app, _pool=None, _backend_cache=None, _local=threading.local()))
         stack.enter_context(mock.patch.object(app.amqp, "_producer_pool", None))
@@ -147,10 +147,10 @@ class StandIns:
         other = Repository.other
 
         def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
-            url = engines.parse_url(value, setting)
+            url = connections.parse_url(value, setting)
             if not self._note(url).exists():
                 raise StepError(
-                    f"A test may not use {engines.describe(url)}, which is {setting}. "
+                    f"A test may not use {connections.describe(url)}, which is {setting}. "
                     "Call batch_sandbox.stand_in(that_url) first, to put a throwaway database in its place."
                 )
             return other(repository, self.default_for(url), setting, *rest)

@@ -11,11 +11,11 @@ import sqlalchemy as sa
 
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
+from batch_celery.db import connections
 from batch_celery.errors import DefinitionError
 from batch_celery.model.flows import Flow
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Step, Tasklet
-from batch_celery.repository import engines
 from batch_celery.testing import isolation, worker
 from batch_celery.testing.failures import Failures
 from batch_celery.testing.process import LocalProcess
@@ -28,7 +28,7 @@ class Sandbox:
         self.batch = worker.load(app)
         self.workers: list[LocalProcess] = []
         self._app_name, self._folder, self._broker_url = app, folder, broker_url
-        self._url = engines.parse_url(database_url, "batch_database_url")
+        self._url = connections.parse_url(database_url, "batch_database_url")
         self.db = sa.create_engine(self._url, poolclass=sa.NullPool)
         """The throwaway database, for making your tables and checking them."""
         self._stand_ins, self._failures = isolation.StandIns(folder), Failures(folder)
@@ -51,8 +51,8 @@ class Sandbox:
 
     def stand_in(self, url: str | sa.URL, test_url: str | sa.URL | None = None) -> sa.Engine:
         """Give steps whose `database=` is `url` another one: `test_url`, or a new SQLite file."""
-        real = engines.parse_url(url, "The url of stand_in")
-        stand_in = engines.parse_url(test_url or self._stand_ins.default_for(real), "The test_url of stand_in")
+        real = connections.parse_url(url, "The url of stand_in")
+        stand_in = connections.parse_url(test_url or self._stand_ins.default_for(real), "The test_url of stand_in")
         isolation.check_database(stand_in, [*self._real, real])
         self._stand_ins.add(real, stand_in)
         return sa.create_engine(stand_in, poolclass=sa.NullPool)
@@ -75,11 +75,11 @@ class Sandbox:
         given = Tasklet("given job_state", lambda ctx: ctx.job_state.update(job_state or {}))
         model = None if params is None or isinstance(params, Mapping) else type(params)
         job = Job(self.batch, f"step {step.name}", Flow(given, step) if job_state else step, params=model)
-        self.batch.engine.jobs[job.name] = job
+        self.batch.dispatcher.jobs[job.name] = job
         try:
             return job.run(params)
         finally:
-            del self.batch.engine.jobs[job.name]
+            del self.batch.dispatcher.jobs[job.name]
 
     def fail_at(
         self, step: Step | str, item: int, *, partition: str | None = None, kill: bool = False

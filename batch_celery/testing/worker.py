@@ -38,7 +38,7 @@ def main(text: str) -> None:
     plan = json.loads(text)
     batch = load(plan["app"])
     app = batch.app
-    steps = [step for job in batch.engine.jobs.values() for step in job.graph["steps"].values()]
+    steps = [step for job in batch.dispatcher.jobs.values() for step in job.graph["steps"].values()]
     queues = {step["queue"] for step in steps if "queue" in step}
     queues |= {*app.amqp.queues, routing.default_queue(app, messages.SENT_TASK)}
     # Celery replaces a killed pool process only every five seconds, which a test would sit out.

@@ -6,8 +6,8 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery.dispatch import local
+from batch_celery.engine.units import OFFER_COLUMNS, Offer
 from batch_celery.repository.schema import READY, units
-from batch_celery.repository.units import OFFER_COLUMNS, Offer
 from tests.conformance import flow_harness, recorded, reference
 from tests.conformance.chunk_harness import KINDS, ChunkCase
 from tests.conformance.random_flows import random_case

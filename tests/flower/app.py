@@ -5,7 +5,7 @@ from pathlib import Path
 from celery import Celery
 
 from batch_celery import Batch, Chunk, Flow, Partitioned, Skip, tasklet
-from batch_celery.model.items import Reader
+from batch_celery.model.item_protocols import Reader
 from batch_celery.pipelines import Member, Pipeline, Rerun
 
 app = Celery("watched", broker=os.environ.get("CELERY_BROKER_URL", "batch://"))

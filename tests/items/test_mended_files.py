@@ -15,7 +15,7 @@ from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
 from batch_celery.errors import InputError
 from batch_celery.items import BadRecord, CsvReader, CsvWriter, TableWriter, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
-from batch_celery.model.items import StoredPartition
+from batch_celery.model.item_protocols import StoredPartition
 from tests.conftest import open_batch
 from tests.items.file_support import context, opened, read_chunk, save
 from tests.items.owners import execute, query

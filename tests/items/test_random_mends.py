@@ -10,7 +10,7 @@ import pytest
 from batch_celery.errors import InputError
 from batch_celery.items import CsvReader, FixedWidthReader, JsonLinesReader
 from batch_celery.items.arrow import ArrowCsvReader
-from batch_celery.model.items import StoredPartition
+from batch_celery.model.item_protocols import StoredPartition
 from tests.items.file_support import context, opened, stored
 
 LINE_ENDS = ["\n", "\r\n", "\r"]

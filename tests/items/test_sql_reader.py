@@ -10,7 +10,7 @@ from batch_celery import Chunk, Partitioned
 from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.items import SqlReader, date_ranges, in_range, key_ranges
 from batch_celery.model import codec
-from batch_celery.model.items import Param
+from batch_celery.model.item_protocols import Param
 from tests.items.owners import Owner, execute, query
 
 

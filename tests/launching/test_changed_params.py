@@ -14,8 +14,8 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import AlreadyComplete, DefinitionChanged, Flow, InvalidParameters, JobStep, NotIdentifying, Tasklet
+from batch_celery.engine import definitions
 from batch_celery.pipelines import Pipeline
-from batch_celery.repository import definitions
 from tests.conftest import open_batch
 from tests.flows.scripted import ran, step
 

@@ -3,7 +3,7 @@
 import pytest
 
 from batch_celery import AlreadyComplete, AlreadyRunning, Flow, LaunchRefused
-from batch_celery.repository.definitions import registered
+from batch_celery.engine.definitions import registered
 from tests.flows.scripted import ran, step
 from tests.flows.sites import open_site
 from tests.support.waiting import wait_until

@@ -3,12 +3,12 @@
 import sqlalchemy as sa
 
 from batch_celery import Flow, Tasklet, end, fail
+from batch_celery.engine.claims import Owner
 from batch_celery.pipelines import Pipeline, Profile, State
-from batch_celery.repository.claims import Owner
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import executions, units
-from batch_celery.runtime.host import Host
-from batch_celery.runtime.runner import run_unit
+from batch_celery.runtime.execute import run_unit
+from batch_celery.runtime.worker_context import WorkerContext
 
 CODES = ("SUCCESS", "WARNING", "PENDING", "SPECIAL")
 UNFINISHED = (State("FAILURE", "restartable"), State("PENDING", "pending"))
@@ -19,7 +19,7 @@ USUAL = Profile(*UNFINISHED, "WARNING", "SUCCESS", State("SKIPPED", unreachable=
 class Night:
     def __init__(self, batch):
         self.batch = batch
-        self.host = Host(batch.repository, batch.jobs, Owner("by-hand", "by-hand", None))
+        self.worker = WorkerContext(batch.repository, batch.jobs, Owner("by-hand", "by-hand", None))
         self.ran = []
         self._script = (None, None)
 
@@ -54,7 +54,7 @@ class Night:
     def settle(self):
         """Run the pipelines' own units until none is due."""
         while due := self.ready(units.c.step_name == "pipeline"):
-            run_unit(self.host, *due[0])
+            run_unit(self.worker, *due[0])
 
     def ready(self, *conditions):
         query = sa.select(units.c.id, units.c.attempt).where(units.c.phase == "ready", units.c.offer_at <= now())
@@ -75,7 +75,7 @@ class Night:
 
     def perform(self, unit, code, action):
         self._script = (code, action)
-        run_unit(self.host, *unit)
+        run_unit(self.worker, *unit)
 
     def alone(self, job, params=None, code="COMPLETED"):
         """Launch a job on its own, and let it end unless `code` is None."""

@@ -12,7 +12,7 @@ import pytest
 from batch_celery import NotIdentifying
 from batch_celery.pipelines import AnyOf, External, Member
 from batch_celery.repository.schema import units
-from batch_celery.runtime.runner import run_unit
+from batch_celery.runtime.execute import run_unit
 from tests.conftest import open_batch
 from tests.pipelines.night import Night
 from tests.pipelines.test_lifecycle import MONDAY, TUESDAY, Day

@@ -10,7 +10,7 @@ import pytest
 from batch_celery import InvalidAction, LaunchRefused
 from batch_celery.pipelines import After, AnyOf, Member
 from batch_celery.repository.schema import units
-from batch_celery.runtime.runner import run_unit
+from batch_celery.runtime.execute import run_unit
 
 RANKS = ["WARNING", "SUCCESS", "SKIPPED"]
 SELECTIONS = [

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from batch_celery.dispatch.duty import Duty
+from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.model.caching import cached_property
 from tests.support.processes import ROOT
 
@@ -48,7 +48,7 @@ def test_a_child_does_not_inherit_a_lock_that_a_background_thread_holds():
             forking.wait()
         return 3600
 
-    duty = Duty("test", work, rest_after_error=3600)
+    duty = BackgroundLoop("test", work, rest_after_error=3600)
     duty.start()
     inside.wait()
     # Runs just before the library's own hook, and this thread keeps the GIL until that hook waits.

@@ -8,11 +8,11 @@ import sqlalchemy as sa
 from celery.exceptions import SoftTimeLimitExceeded
 
 from batch_celery import Chunk, Flow, Partitioned, Skip, Tasklet
-from batch_celery.dispatch.casualties import Casualties, Casualty
+from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
+from batch_celery.engine.recovery import OwnerFilter
+from batch_celery.engine.sweeping import Sweep
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.items import Writer
-from batch_celery.repository.recovery import Whose
-from batch_celery.repository.sweeping import Sweep
 
 
 @contextlib.contextmanager
@@ -164,11 +164,11 @@ def sweep(repository):
 
 
 def settle_casualties(repository):
-    casualties = Casualties(repository)
+    lost_tasks = LostTasks(repository)
     for pid in (1, 2):
-        casualties.report(Casualty("it died", Whose("gone", pid=pid)))
+        lost_tasks.report(LostTask("it died", OwnerFilter("gone", pid=pid)))
     with pytest.raises(KeyError):
-        casualties.settle()
+        lost_tasks.settle()
 
 
 @pytest.mark.parametrize("recover", [sweep, settle_casualties])

@@ -9,7 +9,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from batch_celery import ConfigurationError, RepositoryUnavailable, SchemaMismatch, Tasklet
-from batch_celery.repository import external, migrate, schema
+from batch_celery.engine import step_database
+from batch_celery.repository import migrate, schema
 from tests.conftest import open_batch
 from tests.support.servers import Port
 
@@ -47,7 +48,7 @@ def test_migrating_again_changes_nothing(batch):
 def test_the_tables_page_names_every_table():
     page = (Path(__file__).parents[2] / "docs" / "tables.md").read_text()
 
-    tables = {*schema.metadata.tables, external.checkpoints.name, migrate.VERSION_TABLE}
+    tables = {*schema.metadata.tables, step_database.checkpoints.name, migrate.VERSION_TABLE}
     assert tables - set(re.findall(r"`(batch_\w+)`", page)) == set()
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from batch_celery import Chunk, Retry, Skip
 from batch_celery.items import Writer
-from batch_celery.runtime import pacing, tolerance
+from batch_celery.runtime.chunk import fault_policy, pacing
 from tests.steps.ledger import numbers
 
 
@@ -22,7 +22,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(pacing, "time", clock)
-    monkeypatch.setattr(tolerance, "time", clock)
+    monkeypatch.setattr(fault_policy, "time", clock)
     return clock
 
 

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from batch_celery import Chunk, Skip
 from batch_celery.errors import InputError
 from batch_celery.items import TableWriter
-from batch_celery.runtime.adapters import IterableReader
+from batch_celery.runtime.chunk.adapters import IterableReader
 from tests.items.owners import Owner, execute, query
 from tests.steps.ledger import Entry
 

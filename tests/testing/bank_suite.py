@@ -187,4 +187,4 @@ def test_the_app_is_as_it_was_afterwards():
     assert os.environ | {"PYTEST_CURRENT_TEST": ""} == ENVIRONMENT | {"PYTEST_CURRENT_TEST": ""}
     assert bank.app.conf.broker_transport == "redis"
     assert bank.app.conf.batch_database_url == bank.REPOSITORY
-    assert list(bank.batch.engine.jobs) == ["nightly"]
+    assert list(bank.batch.dispatcher.jobs) == ["nightly"]

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from celery import Celery
 from kombu.exceptions import OperationalError
 
-from batch_celery.dispatch import relay
-from batch_celery.dispatch.transport import NoBroker
+from batch_celery.dispatch.transport import relay
+from batch_celery.dispatch.transport.channel import NoBroker
 from batch_celery.errors import ConfigurationError
 from batch_celery.repository import events as event_table
 from tests.conftest import open_batch

@@ -17,7 +17,7 @@ from batch_celery.items.files.csv_reader import CsvLayout, CsvReader
 from batch_celery.items.files.layouts import Faults, Layout
 from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths
-from batch_celery.model.items import BatchReader, Late
+from batch_celery.model.item_protocols import BatchReader, Late
 
 
 class ArrowCsvReader(CsvReader, BatchReader):

@@ -16,7 +16,7 @@ from batch_celery.items.files.spans import START_OVER
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import find_delivered, numbered, share_read
 from batch_celery.model import fingerprints
-from batch_celery.model.items import BatchReader, Late, Origin, StoredPartition
+from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

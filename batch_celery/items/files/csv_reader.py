@@ -21,7 +21,7 @@ from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile, find_files
 from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import Formats
-from batch_celery.model.items import Late
+from batch_celery.model.item_protocols import Late
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

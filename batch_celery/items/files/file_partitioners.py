@@ -11,7 +11,7 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.text_files import Paths, find_files, paths_digest
 from batch_celery.items.reading import Partitioner
-from batch_celery.model.items import Late, Param
+from batch_celery.model.item_protocols import Late, Param
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -30,7 +30,7 @@ from batch_celery.items.files.text_files import Paths, TextFile, follow_path, ow
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.caching import cached_property
-from batch_celery.model.items import BadRecord, Late, Origin, StoredPartition
+from batch_celery.model.item_protocols import BadRecord, Late, Origin, StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

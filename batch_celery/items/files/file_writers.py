@@ -21,7 +21,7 @@ from batch_celery.items.files.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.model import fingerprints
 from batch_celery.model.formulas import is_formula
-from batch_celery.model.items import Late, Writer, resolve
+from batch_celery.model.item_protocols import Late, Writer, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -16,7 +16,7 @@ from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import AmbiguousValue, Formats
-from batch_celery.model.items import Late
+from batch_celery.model.item_protocols import Late
 
 
 class FixedWidthReader(FileReader):

@@ -16,7 +16,7 @@ from batch_celery.items.files.rows import Field, RowType, Shape
 from batch_celery.items.files.text_columns import as_fault, build_all
 from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.items.values import Formats, parser
-from batch_celery.model.items import Late
+from batch_celery.model.item_protocols import Late
 
 
 class JsonLinesReader(FileReader):

@@ -23,8 +23,8 @@ from batch_celery.items.files.partition_files import as_pattern, hidden_file, pa
 from batch_celery.items.files.staged_file import replace_text
 from batch_celery.items.reading import share_names
 from batch_celery.model.status import Status
-from batch_celery.repository import plans, readings
-from batch_celery.repository.plans import Plan
+from batch_celery.queries import partition_plans, step_files
+from batch_celery.queries.partition_plans import Plan
 from batch_celery.runtime import missing_outputs
 
 if TYPE_CHECKING:
@@ -109,9 +109,9 @@ class OutputPath:
         if ctx._run.hooks("after_step"):
             return
         with ctx._repository.read() as connection:
-            if "accepts_changed_files" in readings.position_of(connection, ctx._unit.root_id):
+            if "accepts_changed_files" in step_files.position_of(connection, ctx._unit.root_id):
                 return
-            names = plans.names(connection, own.plan, Status.COMPLETED)
+            names = partition_plans.names(connection, own.plan, Status.COMPLETED)
         for name in sorted(names):
             if not (path := partition_path(self._path, name)).exists():
                 raise missing_outputs.refusal(str(path), own.step_name, ctx._unit.root_id)
@@ -127,7 +127,7 @@ class OutputPath:
         ctx.check_owner()
         with ctx._repository.read() as connection:
             if is_partition:
-                name, values = plans.first_partition(connection, own.plan)
+                name, values = partition_plans.first_partition(connection, own.plan)
                 if "first_of" in values:
                     own.count, own.prefix = values["first_of"], name.rstrip(string.digits)
             unfinished = [(other, status) for other in others if (status := _status(connection, other, own))]
@@ -161,9 +161,9 @@ class OutputPath:
         """The numbered files to remove. Even those that we will replace go, so that a failure leaves no mixture."""
         if not earlier:
             return earlier
-        has_begun = own.has_published or plans.names(connection, own.plan, Status.COMPLETED)
+        has_begun = own.has_published or partition_plans.names(connection, own.plan, Status.COMPLETED)
         if not own.count or has_begun or self._reads(earlier):
-            return earlier - plans.names(connection, own.plan)
+            return earlier - partition_plans.names(connection, own.plan)
         return earlier
 
     def _earlier_names(self, others: list[_Run]) -> set[str]:
@@ -221,13 +221,13 @@ def _status(connection: Connection, other: _Run, own: _Run) -> Status | None:
     if other.repository != own.repository:
         # There is nobody to ask. Taken for failed, it is marked, and fails if it goes on.
         return Status.FAILED
-    status = plans.latest_status(connection, other.plan)
+    status = partition_plans.latest_status(connection, other.plan)
     return None if status in (Status.COMPLETED, Status.ABANDONED) else status
 
 
 def _is_rival(connection: Connection, other: _Run, own: _Run) -> bool:
     """A running job's later steps may need its files. Only its own flow may replace them, once their step has ended."""
-    return not other.is_part_of(own) or plans.is_running(connection, other.plan)
+    return not other.is_part_of(own) or partition_plans.is_running(connection, other.plan)
 
 
 def _overlaps(connection: Connection, other: _Run, own: _Run, status: Status | None = None) -> bool:
@@ -236,5 +236,5 @@ def _overlaps(connection: Connection, other: _Run, own: _Run, status: Status | N
         return False
     if other.repository != own.repository:
         return True
-    theirs = plans.names(connection, other.plan, status)
-    return bool(theirs if other.count else theirs & plans.names(connection, own.plan))
+    theirs = partition_plans.names(connection, other.plan, status)
+    return bool(theirs if other.count else theirs & partition_plans.names(connection, own.plan))

@@ -23,7 +23,7 @@ from batch_celery.items.files.spans import (
 )
 from batch_celery.items.files.text_files import TextFile, follow_path
 from batch_celery.model import fingerprints
-from batch_celery.model.items import StoredPartition
+from batch_celery.model.item_protocols import StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.items.files.file_reader import FileReader

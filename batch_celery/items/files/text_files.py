@@ -19,7 +19,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
 from batch_celery.errors import InputError
 from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
 from batch_celery.model import fingerprints
-from batch_celery.model.items import Late, resolve
+from batch_celery.model.item_protocols import Late, resolve
 from batch_celery.runtime import missing_outputs
 
 if TYPE_CHECKING:

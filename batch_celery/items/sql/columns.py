@@ -19,13 +19,13 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql
 
+from batch_celery.db.rejections import CONVERSION_ERRORS
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.numbers import ambiguous, could_be_grouped
 from batch_celery.items.sql import capacity
 from batch_celery.items.sql.capacity import UnfitValue as UnfitValue
 from batch_celery.items.sql.kinds import as_text, kind_of, parse_json
 from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
-from batch_celery.repository.rejections import CONVERSION_ERRORS
 
 
 class Values(NamedTuple):

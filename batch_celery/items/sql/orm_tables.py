@@ -8,11 +8,11 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
+from batch_celery.db.packets import fit_inserts
+from batch_celery.db.storage_engines import require_rollback
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.sequences import Sequences
-from batch_celery.repository.packets import fit_inserts
-from batch_celery.repository.storage_engines import require_rollback
-from batch_celery.runtime.pacing import weigh
+from batch_celery.runtime.chunk.pacing import weigh
 
 
 class OrmTables:

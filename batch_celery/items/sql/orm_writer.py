@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 from batch_celery.errors import StepError
 from batch_celery.items.sql.generated_ids import GeneratedIds
 from batch_celery.items.sql.orm_tables import OrmTables
-from batch_celery.model.items import Writer
-from batch_celery.runtime.objects.graph import State, is_container, state_of, states_in
-from batch_celery.runtime.objects.history import has_changes
-from batch_celery.runtime.snapshots import IMMUTABLE
+from batch_celery.model.item_protocols import Writer
+from batch_celery.runtime.chunk.snapshots import IMMUTABLE
+from batch_celery.runtime.orm.graph import State, is_container, state_of, states_in
+from batch_celery.runtime.orm.history import has_changes
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext
-    from batch_celery.runtime.session import StepSession
+    from batch_celery.runtime.orm.session import StepSession
 
 
 class OrmWriter(Writer[Any]):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 from sqlalchemy.sql import operators
 
+from batch_celery.engine.partitions import other_values
 from batch_celery.errors import InputError
 from batch_celery.items.sql.changed_keys import assigns_to
 from batch_celery.items.sql.keyset import Keyset
 from batch_celery.model import codec
-from batch_celery.repository.partitions import other_values
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -13,9 +13,9 @@ from batch_celery.items.sql.keyset import Keyset, stored_key
 from batch_celery.items.sql.page_ends import PAGE_BYTES, page_ends
 from batch_celery.items.sql.repeated_hour import fixed_offsets
 from batch_celery.items.sql.selects import is_entity
-from batch_celery.runtime.objects.graph import links, states_in
-from batch_celery.runtime.objects.reading import ReadingSession
-from batch_celery.runtime.pacing import weigh
+from batch_celery.runtime.chunk.pacing import weigh
+from batch_celery.runtime.orm.graph import links, states_in
+from batch_celery.runtime.orm.reading import ReadingSession
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

@@ -14,7 +14,7 @@ from batch_celery.items.reading import Partitioner, numbered
 from batch_celery.items.sql import repeated_hour
 from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, stored_key
 from batch_celery.items.values import parser
-from batch_celery.model.items import Late, resolve
+from batch_celery.model.item_protocols import Late, resolve
 
 if TYPE_CHECKING:
     from batch_celery.runtime.context import StepContext

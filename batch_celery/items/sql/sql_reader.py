@@ -21,7 +21,7 @@ from batch_celery.items.sql.other_partitions import OtherPartitions
 from batch_celery.items.sql.pages import Pages
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
 from batch_celery.items.sql.selects import field_name, source_columns
-from batch_celery.model.items import Late, Origin, resolve
+from batch_celery.model.item_protocols import Late, Origin, resolve
 from batch_celery.model.params import Params
 
 if TYPE_CHECKING:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from batch_celery.db.storage_engines import require_rollback
 from batch_celery.errors import StepError
 from batch_celery.items.mappings import Record, as_mappings, is_batch
 from batch_celery.items.sql.catalog import null_by_default
@@ -24,8 +25,7 @@ from batch_celery.items.sql.unlogged import check_unlogged
 from batch_celery.items.sql.upsert import Upsert
 from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
-from batch_celery.model.items import Late, Writer, resolve
-from batch_celery.repository.storage_engines import require_rollback
+from batch_celery.model.item_protocols import Late, Writer, resolve
 from batch_celery.runtime.context import note_update
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Which nodes are alive. Nothing here knows about jobs."""

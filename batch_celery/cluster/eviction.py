@@ -1,0 +1,76 @@
+"""Freeing the locks that lost owners hold in a step's own database.
+
+A sweep cannot do that, since only a running step knows which database it uses. So the steps do it, both before they
+start and while they run: every slot in the cluster may be waiting for the same frozen process.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from batch_celery.cluster import nodes
+from batch_celery.db import connections
+from batch_celery.db.database import Database
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.units import Unit
+from batch_celery.model.results import describe
+from batch_celery.repository.schema import READY, RUNNING, attempts, units
+
+log = logging.getLogger("batch_celery")
+
+_LOST_OWNERS = (
+    sa.select(attempts.c.node_id, attempts.c.unit_id, attempts.c.attempt)
+    .join(units, units.c.id == attempts.c.unit_id)
+    .where(units.c.phase.in_([READY, RUNNING]), units.c.external, units.c.attempt > 0, attempts.c.outcome == "lost")
+)
+
+
+def evict_lost_owners(repository: Repository, database: Database) -> None:
+    with repository.read() as connection:
+        lost = connection.execute(_LOST_OWNERS).all()
+    if not lost:
+        return
+    overdue = repository.settings.overdue_after
+    alive = {
+        connections.process_of(node.id)
+        for node in nodes.survey(repository)
+        if not (node.session_closed and node.silent_for > overdue)
+    }
+    for node_id in {row.node_id for row in lost if connections.process_of(row.node_id) not in alive}:
+        database.evict(node_id)
+
+
+def evict_earlier_claims(repository: Repository, database: Database, unit: Unit) -> None:
+    """A live node may have lost the unit too, with a pool process whose session the server still believes in."""
+    with repository.read() as connection:
+        lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit.id)).all()
+    for row in lost:
+        database.evict(row.node_id, claim_tag(row.unit_id, row.attempt))
+
+
+def claim_tag(unit_id: int, attempt: int) -> str:
+    return f"{unit_id:x}.{attempt:x}"
+
+
+@contextmanager
+def watching(repository: Repository, database: Database, unit: Unit) -> Iterator[None]:
+    """Tag the unit's sessions, and keep evicting from a thread, since the step's own may be waiting for a lock."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(repository.settings.heartbeat_interval):
+            try:
+                evict_lost_owners(repository, database)
+            except Exception as error:
+                log.debug("Could not look for lost owners in %s. %s", database, describe(error))
+
+    threading.Thread(target=watch, name="batch-eviction", daemon=True).start()
+    token = database.claim.set(claim_tag(unit.id, unit.attempt))
+    try:
+        yield
+    finally:
+        database.claim.reset(token)
+        done.set()

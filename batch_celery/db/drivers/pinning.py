@@ -1,0 +1,119 @@
+"""Keeping one server connection behind a pooler, for a step that has changed its session.
+
+A pooler takes its connection back whenever no transaction is open. So a pinned connection always has one open, and
+begins the next in the message that ends the last. When it is closed, the pooler closes the server's connection too.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import psycopg
+from psycopg import errors
+
+if TYPE_CHECKING:
+    from batch_celery.db.drivers.postgresql import Connection
+
+_HOLD = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0"
+_BLANK = r"(?:\s|--[^\n]*|/\*.*?\*/)*+"
+_BEGINS = re.compile(rf"{_BLANK}(?:BEGIN|START)\b", re.I | re.S)
+_ENDS = re.compile(
+    rf"{_BLANK}(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?{_BLANK}(?:;{_BLANK})*$", re.I | re.S
+)
+_IS_BLANK = re.compile(rf"{_BLANK}$", re.S)
+# Up to a semicolon that is in no string, name, comment or function body.
+_STATEMENT = re.compile(
+    r"""(?:E'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
+    r"""|BEGIN\s+ATOMIC\b.*?;\s*END\b|\w[\w$]*|[^;])*;?""",
+    re.I | re.S,
+)
+
+
+class Pin:
+    def __init__(self, connection: Connection) -> None:
+        self._connection: Connection = weakref.proxy(connection)
+        self.is_taken = False
+        self.has_transaction = False
+        """Whether the open transaction is one that was asked for."""
+
+    def take(self) -> None:
+        if not self.is_taken:
+            self.has_transaction = bool(self._connection.pgconn.transaction_status)
+            if not self.has_transaction:
+                self._connection.send(self._connection.marked(_HOLD))
+            self.is_taken = True
+
+    def run(self, script: str, execute: Callable[[str], object]) -> None:
+        for text in _parts(script):
+            if ending := _ENDS.match(text):
+                (self.commit if ending[1] else self.rollback)()
+            elif self.has_transaction:
+                execute(text)
+            elif _BEGINS.match(text):
+                self._connection.send(f"ROLLBACK; {text}")
+                self.has_transaction = True
+            else:
+                try:
+                    with self.statement():
+                        execute(text)
+                except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
+                    self._run_outside_transaction(partial(execute, text))
+
+    @contextmanager
+    def statement(self) -> Iterator[None]:
+        """Outside a transaction that was asked for, a statement commits by itself."""
+        if not self.is_taken or self.has_transaction:
+            yield
+            return
+        self._end("ROLLBACK")  # A new transaction, so that now() is right.
+        try:
+            yield
+            self.commit()
+        except BaseException:
+            with suppress(psycopg.Error):
+                self.rollback()
+            raise
+
+    def commit(self) -> None:
+        # A COMMIT that failed would leave no transaction open, so deferred constraints are checked before it.
+        self._end("SET CONSTRAINTS ALL IMMEDIATE; COMMIT")
+
+    def rollback(self) -> None:
+        self._end("ROLLBACK")
+
+    def _end(self, statement: str) -> None:
+        self._connection.send(self._connection.marked(f"{statement}; {_HOLD}"))
+        self.has_transaction = False
+
+    def _run_outside_transaction(self, execute: Callable[[], object]) -> None:
+        """For VACUUM and the like. The pooler sees only the end of a pipeline, when a transaction is open again."""
+        connection = self._connection
+        with connection.pipeline():
+            try:
+                connection.send("ROLLBACK")
+                execute()
+                connection.send("BEGIN")
+                connection.send("SELECT 1").fetchall()
+            except BaseException:
+                # After an error the pipeline would end with no transaction, and the pooler would pass the session on.
+                connection.close()
+                raise
+        self.commit()
+
+
+def _parts(script: str) -> list[str]:
+    """Split a script around the statements that begin or end a transaction, which would let go of the connection."""
+    if ";" not in script:
+        return [script]
+    parts = [""]
+    for statement in _STATEMENT.finditer(script):
+        if _BEGINS.match(statement[0]) or _ENDS.match(statement[0]):
+            parts += [statement[0], ""]
+        else:
+            parts[-1] += statement[0]
+    return [script] if len(parts) == 1 else [part for part in parts if not _IS_BLANK.match(part)]

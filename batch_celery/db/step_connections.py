@@ -1,0 +1,91 @@
+"""A step's connection, used for something other than the step's own transaction."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.db.connections import driver_of
+from batch_celery.db.database import Database, as_statements
+from batch_celery.db.drivers.base import Driver
+from batch_celery.errors import StepError
+
+_USUAL_OPTIONS: dict[str, Any] = {"schema_translate_map": None, "stream_results": False, "yield_per": None}
+
+
+@contextmanager
+def own_sql(connection: sa.Connection) -> Iterator[None]:
+    """Keep what a step has done to its connection from the library's statements. Any other is left as it is."""
+    driver = driver_of(connection)
+    if not isinstance(driver, Driver):
+        yield
+        return
+    options = connection.get_execution_options()
+    changed = {name: options[name] for name in _USUAL_OPTIONS if options.get(name)}
+    if changed:
+        connection.execution_options(**{name: _USUAL_OPTIONS[name] for name in changed})
+    try:
+        with as_statements(connection), driver.shielded():
+            yield
+    finally:
+        if changed:
+            connection.execution_options(**changed)
+
+
+@contextmanager
+def view_of(database: Database, connection: sa.Connection, step: str) -> Iterator[sa.Connection]:
+    """Another `Connection` on the same session, which can neither begin nor end the step's transaction."""
+    with ExitStack() as stack:
+        shared: Any = _Shared(database, connection, stack, step)
+        view = sa.Connection(database.engine, shared)
+        sa.event.listen(view, "set_connection_execution_options", shared.before_options)
+        with database.managing(view):
+            yield view
+
+
+class _Shared:
+    """Stands for the pool's connection. A block that needs a transaction or a stream gets one of its own."""
+
+    def __init__(self, database: Database, owner: sa.Connection, stack: ExitStack, step: str) -> None:
+        self._database, self._stack, self._step = database, stack, step
+        self._owner, self._pooled = owner, owner.connection
+        self._is_shared = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pooled, name)
+
+    def before_options(self, _: sa.Connection, options: dict[str, Any]) -> None:
+        if "isolation_level" in options and self._is_shared:
+            if driver_of(self._owner).altered:
+                raise StepError(
+                    f"Step {self._step!r} has changed its session, and read_connection() with an isolation_level would "
+                    "be a new session without those changes. Leave the level out, or read through ctx.connection."
+                )
+            self._part()
+
+    def cursor(self, *kind: Any, **options: Any) -> Any:
+        # A stream would have to be set aside as soon as the step writes.
+        if kind and self._is_shared and self._database.is_mysql and not driver_of(self._owner).altered:
+            self._part()
+        return self._pooled.cursor(*kind, **options)
+
+    def commit(self) -> None:
+        if not self._is_shared:
+            self._pooled.commit()
+
+    def rollback(self) -> None:
+        if not self._is_shared:
+            self._pooled.rollback()
+
+    def close(self, **_: Any) -> None:
+        """Its owner does that."""
+
+    _close_special = close
+
+    def invalidate(self, error: BaseException | None = None) -> None:
+        self._owner.invalidate(error)
+
+    def _part(self) -> None:
+        self._owner = self._stack.enter_context(self._database.connect(lent=True))
+        self._pooled, self._is_shared = self._owner.connection, False

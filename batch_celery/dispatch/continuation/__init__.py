@@ -1,0 +1,1 @@
+"""Lets a pool process go on to the next unit by itself."""

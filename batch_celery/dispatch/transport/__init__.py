@@ -1,0 +1,1 @@
+"""`batch://`: a Kombu transport for apps that have no broker."""

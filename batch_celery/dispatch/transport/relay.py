@@ -1,0 +1,228 @@
+"""The thread that does a process's SQL for `batch://`, so that neither an event loop nor a task waits for it."""
+
+import math
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from kombu.utils import json
+
+from batch_celery.cluster.liveness import Session
+from batch_celery.db import forking
+from batch_celery.dispatch.background_loop import BackgroundLoop
+from batch_celery.engine.repository import Repository
+from batch_celery.repository import events
+from batch_celery.repository.events import COMMAND, EVENT, MONITOR, REPLY
+
+LEASE = 20.0
+"""Events are stored for this long after a monitor last announced itself, and dropped otherwise."""
+
+_GATHER = 0.1
+_GATHER_UNWATCHED = 1.0
+_POLL = 0.25
+_POLL_FOR_REPLIES = 0.025
+_POLL_WHILE_LISTENING = 60.0
+_BACKLOG = 20_000
+_ROW_SIZE = 500_000
+
+
+@dataclass(eq=False)
+class Subscription:
+    topic: str
+    deliver: Callable[[list[dict[str, Any]]], None]
+    """Called on the relay's thread."""
+    since: float = field(default_factory=time.monotonic)
+
+
+class Relay:
+    """Callers only append to queues and take no lock, so a signal may interrupt them anywhere."""
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self.subscriptions: set[Subscription] = set()
+        self._outbox: dict[str, deque[str]] = {topic: deque(maxlen=_BACKLOG) for topic in (REPLY, EVENT)}
+        self._waiting: deque[tuple[str | None, Future[None]]] = deque()
+        self._tail: events.Tail | None = None
+        self._session = Session(repository.live)
+        self._watched_until = self._announce_at = self._prune_at = self._read_at = self._wrote_at = -math.inf
+        self._send_at = math.inf
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        self._duty = BackgroundLoop("relay of events and remote control", self._work, rest_after_error=0.5)
+        self._duty.start()
+
+    def subscribe(self, subscription: Subscription) -> None:
+        self.subscriptions.add(subscription)
+        self._wake()
+
+    def post(self, topic: str, message: str) -> None:
+        """Send an event or a reply soon. In an outage the newest are kept for afterwards."""
+        self._outbox[topic].append(message)
+        if topic == REPLY or self._send_at == math.inf:
+            self._wake()
+
+    def send(self, command: str | None, timeout: float) -> None:
+        """Store all that was posted and then `command`, or raise the reason why not."""
+        stored: Future[None] = Future()
+        self._waiting.append((command, stored))
+        self._wake()
+        try:
+            stored.result(timeout)
+        finally:
+            stored.cancel()  # A command that was reported as failed must not take effect later.
+
+    def flush(self, timeout: float = 3.0) -> None:
+        if self._send_at != math.inf or any(self._outbox.values()):
+            with suppress(Exception):  # The thread has logged it.
+                self.send(None, timeout)
+
+    def close(self) -> None:
+        self.flush()
+        self._duty.stop(self._wake)
+        self._session.close()
+
+    def __del__(self) -> None:
+        for descriptor in (self._reader, self._writer):
+            with suppress(OSError):
+                os.close(descriptor)
+
+    def _wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._writer, b".")
+
+    def _work(self) -> float:
+        # Taken first: a caller subscribes before it sends, so the tail is open before any reply can be written.
+        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        try:
+            topics = self._follow()
+            next_write = self._write(topics, now=bool(waiting))
+            for command, stored in waiting:
+                if stored.set_running_or_notify_cancel():
+                    if command is not None:
+                        self._append(COMMAND, [command])
+                    stored.set_result(None)
+        except Exception as error:
+            for _, stored in waiting:
+                if stored.running() or (not stored.done() and stored.set_running_or_notify_cancel()):
+                    stored.set_exception(error)
+            raise
+        self._wait(min(next_write, self._prune(), self._read_at if topics else math.inf))
+        return 0.0
+
+    def _follow(self) -> set[str]:
+        """Hand new rows to the subscribers, and return the topics that they want."""
+        subscriptions = self.subscriptions.copy()
+        topics = {subscription.topic for subscription in subscriptions}
+        listening = self._listen(topics)
+        if not topics:
+            self._tail = None
+            return topics
+        if self._tail is None:
+            self._tail = events.Tail(self.repository, min(subscription.since for subscription in subscriptions))
+            self._read_at = self._watched_until = -math.inf
+            if COMMAND in topics:
+                self._look_for_monitor()
+        moment = time.monotonic()
+        rest = _POLL_WHILE_LISTENING if listening else min(_POLL, self.repository.settings.poll_interval)
+        if REPLY in topics:
+            rest = _POLL_FOR_REPLIES
+        if moment >= self._read_at:
+            for topic, text in self._tail.read({*topics, MONITOR}):
+                if topic == MONITOR:
+                    self._watched_until = moment + LEASE
+                for subscription in subscriptions:
+                    if subscription.topic == topic:
+                        subscription.deliver(json.loads(text))
+            self._read_at = moment if self._tail.behind else math.inf
+        self._read_at = min(self._read_at, moment + rest)
+        return topics
+
+    def _listen(self, topics: set[str]) -> bool:
+        channels = tuple(events.CHANNELS[topic] for topic in sorted(topics - {REPLY}))
+        if channels != self._session.channels:
+            self._session.close()
+            self._session = Session(self.repository.live, *channels)
+        was_listening = self._session.pid is not None
+        listening = bool(channels) and self._session.open()
+        if listening != was_listening:
+            self._read_at = -math.inf
+        return listening
+
+    def _write(self, topics: set[str], *, now: bool) -> float:
+        """Store what is due, and return when more will be."""
+        moment = time.monotonic()
+        if EVENT in topics and moment >= self._announce_at:
+            self._append(MONITOR, [])
+            self._announce_at, self._watched_until = moment + LEASE / 4, moment + LEASE
+        self._empty(REPLY)
+        if self._outbox[EVENT] and self._send_at == math.inf:
+            # Workers hear of a monitor along with their commands. Others have to ask, and so do it less often.
+            knows = COMMAND in topics or moment < self._watched_until
+            self._send_at = moment + (_GATHER if knows or self._watched_until == -math.inf else _GATHER_UNWATCHED)
+        if self._send_at != math.inf and (now or moment >= self._send_at):
+            posted = len(self._outbox[EVENT])
+            if moment >= self._watched_until and COMMAND not in topics:
+                self._look_for_monitor()
+            if moment < self._watched_until:
+                self._empty(EVENT)
+            else:
+                for _ in range(posted):
+                    self._outbox[EVENT].popleft()
+            self._send_at = math.inf
+            if self._outbox[EVENT]:
+                self._wake()
+        return min(self._send_at, self._announce_at if EVENT in topics else math.inf)
+
+    def _look_for_monitor(self) -> None:
+        age = events.monitor_age(self.repository)
+        self._watched_until = time.monotonic() + (-LEASE if age is None else LEASE - age)
+
+    def _empty(self, topic: str) -> None:
+        outbox = self._outbox[topic]
+        left = len(outbox)
+        while left > 0:
+            messages: list[str] = []
+            size = 0
+            while len(messages) < left and size < _ROW_SIZE:
+                messages.append(outbox.popleft())
+                size += len(messages[-1])
+            left -= len(messages)
+            try:
+                self._append(topic, messages)
+            except Exception:
+                room = _BACKLOG - len(outbox)
+                outbox.extendleft(messages[::-1][:room])
+                raise
+
+    def _append(self, topic: str, messages: list[str]) -> None:
+        events.append(self.repository, topic, f"[{','.join(messages)}]")
+        self._wrote_at = time.monotonic()
+
+    def _prune(self) -> float:
+        """Whoever writes also prunes, until its last row is gone. So the table's size depends on no reader."""
+        moment = time.monotonic()
+        if self._prune_at > self._wrote_at + 1.5 * events.KEEP or self._wrote_at == -math.inf:
+            return math.inf
+        if moment >= self._prune_at:
+            self._prune_at = moment + events.KEEP / 4
+            events.prune(self.repository)
+        return self._prune_at
+
+    def _wait(self, until: float) -> None:
+        poll = select.poll()
+        for source in (self._reader, self._session) if self._session.pid is not None else (self._reader,):
+            poll.register(source, select.POLLIN)
+        timeout = None if until == math.inf else max(0.0, until - time.monotonic()) * 1000
+        with forking.background_work.lifted():
+            ready = {descriptor for descriptor, _ in poll.poll(timeout)}
+        if self._reader in ready:
+            os.read(self._reader, 4096)
+        if ready - {self._reader}:
+            self._session.drain()
+            self._read_at = -math.inf

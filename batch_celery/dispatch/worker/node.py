@@ -1,0 +1,184 @@
+"""What a Celery worker's main process does for batch jobs."""
+
+import atexit
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from celery import signals
+
+from batch_celery.cluster.liveness import Session
+from batch_celery.cluster.nodes import NodeStatus
+from batch_celery.db import connections, forking
+from batch_celery.dispatch import internals, messages, routing
+from batch_celery.dispatch.background_loop import BackgroundLoop
+from batch_celery.dispatch.heartbeat import Heartbeat
+from batch_celery.dispatch.shared_state import SharedState
+from batch_celery.dispatch.worker.broker import BrokerWatch
+from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
+from batch_celery.dispatch.worker.poller import Poller
+from batch_celery.engine import definitions
+from batch_celery.engine.offers import ClaimFilter, list_steps
+from batch_celery.engine.repository import CHANNEL, Repository
+from batch_celery.engine.sweeping import Sweep
+from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.results import describe
+from batch_celery.model.step_keys import member_keys, step_keys
+
+log = logging.getLogger("batch_celery")
+
+SCOPE_VARIABLE = "_BATCH_CELERY_SCOPE"
+"""Set by `batch run --workers`, whose worker goes away with the command and so must start nobody else's work."""
+_WATCH_INTERVAL = 0.5
+_JOIN_WAIT = 10.0
+
+
+class WorkerNode:
+    """Three threads: one beats, one takes work, and one recovers work. None of them runs user code."""
+
+    def __init__(
+        self, worker: Any, repository: Repository, jobs: Mapping[str, JobDefinition], shared_state: SharedState
+    ) -> None:
+        self.worker, self.repository, self.jobs, self.shared_state = worker, repository, jobs, shared_state
+        session = Session(repository.main, CHANNEL)
+        self.heartbeat = Heartbeat(repository, worker.hostname, shared_state, session, self._facts, is_worker=True)
+        self.broker = BrokerWatch(worker, repository.settings)
+        last = routing.ranks_steps_last(worker.app, jobs.values())
+        self.poller = Poller(
+            worker, repository, shared_state, session, self.claim_filter, self.broker, steps_rank_last=last
+        )
+        self.lost_tasks = LostTasks(repository)
+        self.sweeper = BackgroundLoop(
+            "sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval)
+        )
+        self._default_queue = routing.default_queue(worker.app, messages.SENT_TASK)
+        self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
+        self._known_filter: ClaimFilter | None = None
+        self._steps: dict[str, list[str]] = {}
+        self._sweep_at = 0.0
+        self._registered = self._left = False
+        self._pid = os.getpid()
+
+    def start(self) -> None:
+        # A database that is down or silent must not keep the worker from its other tasks.
+        joining = threading.Thread(target=self._join, name="batch-join", daemon=True)
+        joining.start()
+        joining.join(_JOIN_WAIT)
+        signals.worker_ready.connect(self._on_ready)
+        signals.worker_shutting_down.connect(self._on_shutting_down)
+        # Not in the bootstep's stop(), which runs before the pool has drained.
+        signals.worker_shutdown.connect(self.leave)
+        atexit.register(self.leave)
+        internals.before_soft_shutdown(self.worker, self.drain)
+
+    def drain(self) -> None:
+        self.shared_state.drain()
+        self.heartbeat.loop.wake()
+
+    def report(self, lost_task: LostTask) -> None:
+        self.lost_tasks.report(lost_task)
+        self.sweeper.wake()
+
+    def leave(self, **_: Any) -> None:
+        """Whatever is still marked as ours is recovered at once, rather than after the removal time."""
+        if self._left or self._pid != os.getpid():
+            return
+        self._left = True
+        self.shared_state.drain()
+        self.poller.stop()
+        self.sweeper.stop()
+        for farewell in (self.lost_tasks.settle, self.heartbeat.leave, Sweep(self.repository, lambda: 0.0).run):
+            try:
+                farewell()
+            except Exception as error:
+                log.warning("Could not leave the cluster in order; other workers will notice. %s", describe(error))
+
+    def _join(self) -> None:
+        with forking.background_work.taken():
+            with suppress(Exception):  # The heartbeat logs what is wrong, and the taker tries again.
+                self.poller.session.open()
+            self.heartbeat.loop.start(self.heartbeat.loop.once())
+            self.sweeper.start(self.sweeper.once())
+
+    def _on_ready(self, sender: Any, **_: Any) -> None:
+        if sender.controller is self.worker:
+            internals.before_control_commands(self.worker, self._follow_streaks)
+            self.broker.on_ready()
+            self.poller.loop.start()
+            self.heartbeat.loop.wake()
+
+    def _follow_streaks(self) -> None:
+        for request in internals.requests():
+            if request.type == messages.TAKEN_TASK:
+                request.follow()
+
+    def _on_shutting_down(self, **_: Any) -> None:
+        # In a signal handler, so nothing that takes a lock.
+        self.shared_state.drain()
+        self.poller.wake()
+
+    def claim_filter(self) -> ClaimFilter:
+        queues = tuple(internals.consumed_queues(self.worker))
+        jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
+        known, node_id = self._known_filter, self.shared_state.node_id
+        # A Reach caches its statements.
+        if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
+            steps = {name: list(step_keys(self.jobs[name], *self.jobs[name].steps)) for name in jobs}
+            self._steps = {name: steps[name] + sorted(member_keys(self.jobs[name].graph)) for name in jobs}
+            takes_default, root_id = self._default_queue in queues, self._scope.get("execution")
+            known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
+        return known
+
+    def _facts(self) -> dict[str, Any]:
+        self.broker.ask()
+        claim_filter, slots = self.claim_filter(), internals.slots(self.worker)
+        where = {"jobs": self._steps, "queues": claim_filter.queues, "takes_default": claim_filter.takes_default}
+        return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), "status": self._status().value, **where}
+
+    def _status(self) -> NodeStatus:
+        if self.shared_state.draining:
+            return NodeStatus.DRAINING
+        if not self.broker.answers:
+            return NodeStatus.DISCONNECTED if self.repository.settings.has_broker else NodeStatus.STALLED
+        return NodeStatus.STALLED if self.poller.is_stuck else NodeStatus.ACTIVE
+
+    def _patrol(self) -> float:
+        node_id = self.shared_state.node_id
+        connections.owner.set(node_id or None)
+        ours = [
+            request for request in internals.requests() if request.type in (messages.SENT_TASK, messages.TAKEN_TASK)
+        ]
+        if internals.has_pool_processes(self.worker):
+            self.lost_tasks.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
+        self._release_messages(ours)
+        try:
+            self.lost_tasks.settle()
+            if not self._registered:
+                graphs = {name: job.graph for name, job in self.jobs.items()}
+                self.repository.transact(partial(definitions.register, graphs=graphs), wait=False)
+                self._registered = True
+        finally:
+            # Even if that met a lock, since it may take this sweep to evict the holder.
+            if time.monotonic() >= self._sweep_at:
+                self._sweep(node_id)
+        return min(_WATCH_INTERVAL, max(0.0, self._sweep_at - time.monotonic()))
+
+    def _release_messages(self, requests: list[Any]) -> None:
+        """Acknowledge messages that wait behind long steps, or RabbitMQ's consumer timeout would end the worker."""
+        since = time.monotonic() - self.repository.settings.remove_after
+        for request in requests:
+            if request.type == messages.SENT_TASK and not request.acknowledged and request.received_at < since:
+                request.received_at = time.monotonic()
+                internals.in_event_loop(self.worker, request.acknowledge)
+
+    def _sweep(self, node_id: str) -> None:
+        sweep = Sweep(self.repository, lambda: self.heartbeat.steady_for).run()
+        self.lost_tasks.watch("units", node_id, {pid for node, pid in sweep.running if node == node_id})
+        interval = self.repository.settings.heartbeat_interval
+        self._sweep_at = time.monotonic() + min(interval, sweep.again_in or interval)

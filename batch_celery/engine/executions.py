@@ -1,0 +1,96 @@
+"""Locking and changing an execution's row.
+
+The lock order is: instance, root execution, its descendants, units. Whoever starts, ends or requeues a unit holds the
+root's lock. A claim and a chunk's commit lock only their unit.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.engine import definitions
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.errors import NotFound, StateConflict
+from batch_celery.model import codec, limits
+from batch_celery.model.caching import cached_property
+from batch_celery.model.graph import Graph, in_parallel
+from batch_celery.model.position import Position
+from batch_celery.model.results import Outcome
+from batch_celery.model.status import Status
+from batch_celery.repository.schema import executions
+
+_BY_ID = executions.c.id == sa.bindparam("execution")
+_UPDATE = executions.update().where(_BY_ID)
+_LOCK_ONLY = sa.select(executions.c.id).where(_BY_ID).with_for_update(key_share=True)
+_NAMES = "id root_id instance_id job_name definition_id parent_unit_id runner status verdict position started_at"
+_LOCK = sa.select(*(executions.c[name] for name in _NAMES.split())).where(_BY_ID).with_for_update(key_share=True)
+
+
+@dataclass
+class LockedExecution:
+    """An execution whose tree this transaction has locked."""
+
+    tx: RepositoryTransaction
+    id: int
+    root_id: int
+    instance_id: int
+    job_name: str
+    definition_id: str
+    parent_unit_id: int | None
+    runner: str | None
+    status: str
+    verdict: Outcome | None
+    position: Position
+    started_at: object
+
+    def __post_init__(self) -> None:
+        self.root_id = self.root_id or self.id
+
+    @cached_property
+    def graph(self) -> Graph:
+        return definitions.load(self.tx.repository, self.tx.connection, self.definition_id)
+
+    @property
+    def stopping(self) -> bool:
+        return self.status == Status.STOPPING
+
+    def update(self, **values: Any) -> None:
+        self.tx.connection.execute(_UPDATE, {"execution": self.id, **values})
+
+
+def lock_tree(tx: RepositoryTransaction, root_id: int) -> None:
+    tx.connection.execute(_LOCK_ONLY, {"execution": root_id})
+
+
+def lock(tx: RepositoryTransaction, execution_id: int, root_id: int | None) -> LockedExecution:
+    if root_id not in (None, execution_id):
+        lock_tree(tx, root_id)
+    row = tx.connection.execute(_LOCK, {"execution": execution_id}).one_or_none()
+    if row is None:
+        raise no_such_execution(execution_id)
+    return LockedExecution(tx, *row)
+
+
+def no_such_execution(execution_id: object) -> NotFound:
+    return NotFound(f"There is no execution {execution_id}. `celery -A APP batch list` shows the recent ones.")
+
+
+def merge_job_state(execution: LockedExecution, step_name: str, changes: dict[str, list[Any]]) -> None:
+    """Apply a step's changes: `[value]` sets a key and `[]` removes it."""
+    query = sa.select(executions.c.job_state, executions.c.job_state_writers).where(executions.c.id == execution.id)
+    text, writers = execution.tx.connection.execute(query).one()
+    state, specs = codec.loads(text), execution.graph["steps"]
+    for key, value in changes.items():
+        differs = value != ([state[key]] if key in state else [])
+        # Every step that agreed with the present value counts, so that the order of branches makes no difference.
+        rivals = [name for name in writers.get(key, ()) if in_parallel(specs.get(name, {}), specs[step_name])]
+        if differs and rivals:
+            raise StateConflict(
+                f"Steps {rivals[0]!r} and {step_name!r} run in parallel and wrote different values to "
+                f"job_state[{key!r}]. Give each branch a key of its own."
+            )
+        writers[key] = [step_name] if differs else sorted({step_name, *writers.get(key, ())})
+        state.pop(key, None)
+        state.update({key: value[0]} if value else {})
+    execution.update(job_state=codec.dumps(state, "job_state", limits.STATE_BYTES), job_state_writers=writers)

@@ -1,0 +1,213 @@
+"""Starting an execution, or saying why not."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError, IntegrityError
+
+from batch_celery.db.faults import is_disconnect
+from batch_celery.db.step_connections import own_sql
+from batch_celery.engine import advance, definitions, instance_keys, versions
+from batch_celery.engine.executions import lock
+from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
+from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.units import Unit
+from batch_celery.errors import (
+    AlreadyComplete,
+    AlreadyRunning,
+    ConfigurationError,
+    DefinitionChanged,
+    LaunchRefused,
+    NotRestartable,
+)
+from batch_celery.model import codec
+from batch_celery.model.graph import Graph
+from batch_celery.model.params import CheckedParams
+from batch_celery.model.position import Position, next_position
+from batch_celery.model.results import Outcome
+from batch_celery.model.status import EXECUTING, Status
+from batch_celery.pipelines.store import plan_changes, watching
+from batch_celery.repository import migrate, schema
+from batch_celery.repository.columns import new_id, now, upsert
+from batch_celery.repository.schema import executions, instances
+
+_NEW = "A new instance, with --new (new=True in Python), would repeat all of the work that this one has done."
+
+
+@dataclass(frozen=True)
+class Launch:
+    job_name: str
+    graph: Graph
+    params: CheckedParams
+    new: bool = False
+    key: str | None = None
+    """The key of the instance, where it is not that of the parameters."""
+    params_checked: bool = True
+    """False if the job's own validators have yet to see the parameters."""
+    runner: str | None = None
+    parent: Unit | None = None
+    restarts: int | None = None
+    """The execution to go on from, which must be its instance's latest."""
+    accepts_changed_files: bool = False
+    keeps_graph: bool = False
+    """Whether a restart follows `graph` even if the workers have another version of the job."""
+
+
+def launch(tx: RepositoryTransaction, request: Launch) -> int:
+    """Add an execution and queue its first units. On a refusal, the caller must roll back."""
+    connection = tx.connection
+    definition_id = definitions.save(connection, request.graph)
+    identity = {"job_name": request.job_name, "params_key": _key(tx, request)}
+    upsert(connection, instances, identity, {"params": codec.dumps(request.params.identifying)})
+    instance = connection.execute(sa.select(instances).filter_by(**identity).with_for_update()).one()
+    last = latest_execution(connection, instance.id)
+    if request.runner is None and request.parent is None and not request.keeps_graph:
+        definition_id = versions.of_workers(tx, request.job_name, definition_id, last)
+        request = replace(request, graph=definitions.load(tx.repository, connection, definition_id))
+    _check(tx, request, instance.purged_as, last)
+    position = next_position(last.position if last else None)
+    if request.accepts_changed_files:
+        position["accepts_changed_files"] = True
+
+    values = {
+        "instance_id": instance.id,
+        "number": last.number + 1 if last else 1,
+        "job_name": request.job_name,
+        "definition_id": definition_id,
+        "root_id": request.parent and request.parent.root_id,
+        "parent_unit_id": request.parent and request.parent.id,
+        "runner": request.runner,
+        "status": Status.STARTING.value,
+        "exit_code": EXECUTING,
+        "params": codec.dumps(request.params.values),
+        "params_checked": request.params_checked,
+        "job_state": last.job_state if last else "{}",
+        "job_state_writers": last.job_state_writers if last else {},
+        "position": position,
+    }
+    try:
+        execution_id = new_id(connection.execute(executions.insert().values(created_at=now()), values))
+    except IntegrityError:
+        # Only a caller's own transaction, reading from an old snapshot, gets this far.
+        raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
+    if last is not None:
+        watching.tell_status(tx, request.job_name, instance.id, execution_id, Outcome(Status.STARTING, EXECUTING))
+    plan_changes.announce(tx, instance.id, request.graph)
+    advance.begin_job(lock(tx, execution_id, None))
+    return execution_id
+
+
+def derived_key(source: str) -> str:
+    """The key of a forced-new instance that whoever knows `source` arrives at again."""
+    return NEW_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:32]
+
+
+def latest_execution(connection: sa.Connection, instance_id: int) -> sa.Row[Any] | None:
+    query = sa.select(executions).where(executions.c.instance_id == instance_id)
+    return connection.execute(query.order_by(executions.c.number.desc()).limit(1)).first()
+
+
+@contextmanager
+def joining(repository: Repository, connection: sa.Connection) -> Iterator[RepositoryTransaction]:
+    """A change under a savepoint in the caller's transaction. It takes effect if and when that commits."""
+    raw: Any = connection.connection.dbapi_connection
+    ours = connection.engine is repository.main.engine
+    if not ours and not getattr(raw, "in_transaction", False):
+        if connection.dialect.detect_autocommit_setting(raw) and not _begins_by_itself(connection, raw):
+            raise ConfigurationError("connection= is in autocommit, so it has no transaction to join. Leave it out.")
+        if connection.dialect.name == "sqlite" and not raw.in_transaction:
+            # The driver puts off BEGIN until the first write, and a savepoint outside a transaction commits.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+    with own_sql(connection), connection.begin_nested():
+        if not ours and not _is_repository(repository, connection):
+            raise ConfigurationError(
+                f"connection= is not on the repository's database, {repository.main}, so one transaction cannot "
+                "cover both. Launch after your commit, or point batch_database_url at the same database."
+            )
+        tx = RepositoryTransaction(repository, connection, can_publish=False)
+        yield tx
+        tx.before_commit()
+
+
+def _begins_by_itself(connection: sa.Connection, raw: Any) -> bool:
+    """SQLAlchemy's recipe for SQLite switches the driver to autocommit and issues BEGIN from an event."""
+    if connection.dialect.name != "sqlite":
+        return False
+    connection.exec_driver_sql("SELECT 1").close()
+    return bool(raw.in_transaction)
+
+
+def _is_repository(repository: Repository, connection: sa.Connection) -> bool:
+    if connection.dialect.name == "sqlite":
+        if connection.exec_driver_sql("PRAGMA database_list").all()[0].file != repository.main.url.database:
+            return False
+        # The caller holds the only write lock, so a first use has to create the tables on this connection.
+        migrate.create_if_missing(connection, repository.main, {"main"})
+        return True
+    expected = repository.id
+    try:
+        return expected in connection.scalars(sa.select(schema.repository.c.id)).all()
+    except DBAPIError as error:
+        if is_disconnect(error):
+            raise
+        return False
+
+
+def _key(tx: RepositoryTransaction, request: Launch) -> str:
+    if request.new:
+        return NEW_PREFIX + uuid.uuid4().hex
+    return request.key or instance_keys.find(tx, request.job_name, request.graph, request.params)
+
+
+def _check(tx: RepositoryTransaction, request: Launch, purged_as: str | None, last: sa.Row[Any] | None) -> None:
+    what = _describe(request)
+    if purged_as is not None:
+        error = AlreadyComplete if purged_as in (Status.COMPLETED, Status.ABANDONED) else NotRestartable
+        raise error(f"{what} ended {purged_as} in an execution that has since been purged. {_NEW}")
+    if last is None:
+        return
+    if is_overtaken := request.restarts not in (None, last.id):
+        what = f"Execution {request.restarts} was already restarted. {what}"
+    if Status(last.status).is_running:
+        raise AlreadyRunning(f"{what} is already running, as execution {last.id}. Wait for it, or stop it.", last.id)
+    if last.status in (Status.COMPLETED, Status.ABANDONED):
+        ended = "has already completed" if last.status == Status.COMPLETED else "was abandoned"
+        raise AlreadyComplete(f"{what} {ended}, as execution {last.id}. {_NEW}", last.id)
+    if is_overtaken:
+        raise LaunchRefused(f"{what} has since ended {last.status}, as execution {last.id}. Restart that one.", last.id)
+    if not request.graph["restartable"]:
+        raise NotRestartable(
+            f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW}", last.id
+        )
+    earlier = definitions.load(tx.repository, tx.connection, last.definition_id)
+    if problem := plan_changes.misfit(tx, last.instance_id, earlier, request.graph):
+        raise DefinitionChanged(f"{what} cannot go on from execution {last.id}: {problem}", last.id)
+    if problem := _misfit(last.position, earlier, request.graph):
+        raise DefinitionChanged(
+            f"{what} cannot go on from execution {last.id}: {problem}. Put the step back as it was until this "
+            f"instance has completed. {_NEW}",
+            last.id,
+        )
+
+
+def _misfit(position: Position, earlier: Graph, graph: Graph) -> str | None:
+    """A renamed step would run again from nothing, and one of another kind would misread its checkpoint."""
+    for name, record in position["steps"].items():
+        was, spec = earlier["steps"].get(name), graph["steps"].get(name)
+        if was is None or was.get("handles_failure"):
+            continue
+        if spec is None:
+            return f"its step {name!r} ended {record['status']}, but the job no longer has a step of that name"
+        if record["status"] in (Status.FAILED, Status.STOPPED) and spec["kind"] != was["kind"]:
+            return f"its unfinished step {name!r} was a {was['kind']} step, but is now a {spec['kind']} step"
+    return None
+
+
+def _describe(request: Launch) -> str:
+    params = ", ".join(f"{name}={value!s:.200}" for name, value in list(request.params.identifying.items())[:20])
+    return f"Job {request.job_name!r}" + (f" with {params}" if params else "")

@@ -1,0 +1,166 @@
+"""Finding ready units for a node.
+
+Taking an offer only hides the unit from other nodes for a while. Ownership comes with the claim, in the process that
+runs it, so an offer that is dropped or taken twice costs nothing but time.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.units import OFFER_COLUMNS, Offer
+from batch_celery.model.caching import cached_property
+from batch_celery.model.settings import LOCAL
+from batch_celery.model.status import Status
+from batch_celery.model.step_keys import LISTENER
+from batch_celery.pipelines.store import member_rows
+from batch_celery.repository.columns import now
+from batch_celery.repository.schema import READY, executions, units
+
+
+def list_steps(keys_by_job: Mapping[str, Iterable[str]]) -> str:
+    """One text, since a parameter for each of an app's steps would slow every claim. Names have no tab or newline."""
+    return "".join(_line(job_name, key) for job_name, keys in keys_by_job.items() for key in keys)
+
+
+def _line(job_name: str, key: str) -> str:
+    return f"\n{job_name}\t{key}\n"
+
+
+# A literal, so that a prepared plan can use the partial index.
+_IS_READY = units.c.phase == sa.literal_column(f"'{READY}'")
+_FORM = sa.case((units.c.partition_name.is_(None), " step\n"), else_=" partition\n")
+_STEP_LINE = "\n" + units.c.job_name + "\t" + units.c.step_name + " " + units.c.kind + _FORM
+"""`_line` of a unit's `step_key`."""
+_IS_STOPPING = sa.select(executions.c.status).where(
+    executions.c.id == units.c.execution_id
+).scalar_subquery() == sa.literal(Status.STOPPING.value)
+
+
+class _Position(FunctionElement[int]):
+    """Where in its first argument the second starts, or 0."""
+
+    type = sa.Integer()
+    inherit_cache = True
+
+
+@compiles(_Position)
+def _position(element: _Position, compiler: Any, **options: Any) -> str:
+    name = "strpos" if compiler.dialect.name == "postgresql" else "instr"
+    return f"{name}({compiler.process(element.clauses, **options)})"
+
+
+@dataclass(frozen=True)
+class ClaimFilter:
+    """What a node can run."""
+
+    node_id: str
+    jobs: tuple[str, ...]
+    steps: str
+    """What `list_steps` makes of its jobs."""
+    queues: tuple[str, ...]
+    takes_default: bool
+    root_id: int | None = None
+    """Set for a worker that serves one execution and its children only."""
+
+    @cached_property
+    def due(self) -> sa.Select[Any]:
+        on_queue = [units.c.queue == queue for queue in self.queues] + [units.c.queue.is_(None)] * self.takes_default
+        return (
+            sa.select(units.c.id)
+            .where(
+                _IS_READY,
+                units.c.handler == sa.bindparam("by_handler"),
+                units.c.offer_at <= now(),
+                units.c.job_name.in_([sa.literal(job) for job in self.jobs]),
+                sa.or_(sa.false(), *on_queue),
+                # Any worker may end a stopping job's step, or one that no worker has could never be stopped.
+                sa.or_(_Position(sa.literal(self.steps), _STEP_LINE) > 0, units.c.kind == LISTENER, _IS_STOPPING),
+                sa.true() if self.root_id is None else units.c.root_id.in_(member_rows.roots_under(self.root_id)),
+                sa.or_(units.c.node_id.is_(None), units.c.node_id == self.node_id),
+            )
+            .order_by(units.c.priority.desc(), units.c.id)
+            .limit(sa.bindparam("count", type_=sa.Integer))
+        )
+
+    @cached_property
+    def due_after(self) -> sa.Select[Any]:
+        """The due units behind a given one. Seeking to it skips the index entries that ended units leave behind."""
+        return self.due.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
+
+    @cached_property
+    def following(self) -> sa.Select[Any]:
+        return self.due_after.where(units.c.time_limit.is_(None), units.c.soft_time_limit.is_(None))
+
+    def covers(self, offer: Offer) -> bool:
+        listens = self.takes_default if offer.queue is None else offer.queue in self.queues
+        has_step = offer.step_key is None or _line(offer.job_name, offer.step_key) in self.steps
+        return listens and offer.job_name in self.jobs and has_step
+
+
+_HIDE = units.update().values(offer_at=now(sa.bindparam("hide_for", type_=sa.Double)))
+
+
+@lru_cache(maxsize=8)
+def _take_at_once(due: sa.Select[Any]) -> sa.Update:
+    chosen = due.with_for_update(skip_locked=True, key_share=True).cte("chosen")
+    return _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS)
+
+
+def take(
+    repository: Repository, claim_filter: ClaimFilter, handler: str, count: int, after: Offer | None = None
+) -> list[Offer]:
+    """Take up to `count` offers, by priority and then by age. With `after`, only later ones of its priority."""
+    due, values = claim_filter.due, {"by_handler": handler, "count": count}
+    if after is not None:
+        due, values = claim_filter.due_after, values | {"of_priority": after.priority, "after": after.id}
+    hidden = {"hide_for": repository.settings.rescue_after}
+    with repository.read() as connection:
+        if repository.main.is_postgresql:
+            rows = connection.execute(_take_at_once(due), values | hidden)
+            return sorted((Offer(*row) for row in rows), key=lambda offer: (-offer.priority, offer.id))
+        # An idle poll only reads.
+        if connection.execute(due, values).first() is None:
+            return []
+    with repository.main.transaction(wait=not repository.main.is_sqlite) as connection:
+        query = due.with_only_columns(*OFFER_COLUMNS).with_for_update(skip_locked=True)
+        offers = [Offer(*row) for row in connection.execute(query, values)]
+        # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
+        for offer in offers:
+            connection.execute(_HIDE.where(units.c.id == offer.id), hidden)
+    return offers
+
+
+# In the order of the index, so that finding the first reads no other.
+_LOCAL = (
+    sa.select(*OFFER_COLUMNS)
+    .where(_IS_READY, units.c.handler == LOCAL, units.c.node_id == sa.bindparam("node"), units.c.offer_at <= now())
+    .order_by(units.c.priority.desc(), units.c.id)
+    .limit(1)
+)
+_LOCAL_AFTER = _LOCAL.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
+
+
+def next_local(repository: Repository, node_id: str) -> Offer | None:
+    """The next unit of the jobs that a `job.run` keeps for itself."""
+    with repository.read() as connection:
+        row = connection.execute(_LOCAL, {"node": node_id}).first()
+    return None if row is None else Offer(*row)
+
+
+def next_local_partition(repository: Repository, node_id: str, last: Offer) -> Offer | None:
+    """The partition after `last`. Seeking to it skips the index entries that ended units leave behind."""
+    if last.partition_name is None:
+        return None
+    with repository.read() as connection:
+        row = connection.execute(
+            _LOCAL_AFTER, {"node": node_id, "of_priority": last.priority, "after": last.id}
+        ).first()
+    same_step = row is not None and (row.execution_id, row.step_name) == (last.execution_id, last.step_name)
+    return Offer(*row) if row is not None and same_step else None

@@ -1,0 +1,157 @@
+"""Making units ready."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.engine.executions import LockedExecution
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.units import OFFER_COLUMNS, RUN, Offer, Unit, partitions_of, phase_of, steps_of
+from batch_celery.errors import Superseded
+from batch_celery.model.graph import StepSpec
+from batch_celery.model.interpreter import Start
+from batch_celery.model.partitions import PlannedPartition
+from batch_celery.model.settings import BROKER, DATABASE, LOCAL
+from batch_celery.model.status import EXECUTING, Status
+from batch_celery.repository.columns import new_id, now
+from batch_celery.repository.schema import READY, WAITING, units
+
+_INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+_FRESH = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": READY, "stage": RUN}
+_BATCH = 5_000
+
+UNCHANGED = sa.and_(
+    units.c.id == sa.bindparam("unit"),
+    units.c.attempt == sa.bindparam("as_attempt"),
+    phase_of(units) == sa.bindparam("in_phase"),
+)
+"""The fence: the unit is still as whoever changes it last saw it. `fence` gives its parameters."""
+
+_UPDATE = units.update().where(UNCHANGED)
+_REQUEUE = _UPDATE.values(phase=READY, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+
+
+def fence(unit: Unit) -> dict[str, Any]:
+    return {"unit": unit.id, "as_attempt": unit.attempt, "in_phase": unit.phase}
+
+
+def superseded(unit: Unit) -> Superseded:
+    return Superseded(f"{unit} has moved on since attempt {unit.attempt}, which therefore commits nothing more.")
+
+
+def update_fenced(tx: RepositoryTransaction, unit: Unit, statement: sa.Update = _UPDATE, /, **values: Any) -> None:
+    if tx.connection.execute(statement, fence(unit) | values).rowcount != 1:
+        raise superseded(unit)
+
+
+def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start) -> None:
+    """Queue a step, a decider or a job listener."""
+    spec = execution.graph["steps"][start.name]
+    values: dict[str, Any] = {
+        "execution_id": execution.id,
+        "root_id": execution.root_id,
+        "instance_id": execution.instance_id,
+        "job_name": execution.job_name,
+        "step_name": start.name,
+        "partition_name": None,
+        "kind": spec["kind"],
+        "lane": start.lane,
+        "start": start.start,
+        "visit": start.visit,
+        "previous_step": start.previous,
+        "attempt": 0,
+        **_options(spec),
+        **route(tx, execution.runner, spec),
+        **_FRESH,
+    }
+    if start.resumes:
+        earlier = sa.select(units.c.checkpoint, units.c.progress, units.c.child_id).where(
+            steps_of(execution.instance_id), units.c.step_name == start.name, units.c.start == start.start - 1
+        )
+        values |= tx.connection.execute(earlier).one()._asdict()
+    offer = Offer(0, *(values[name] for name in Offer._fields[1:]))
+    keep = values["handler"] == DATABASE and tx.kept is None and tx.wants is not None and tx.wants(offer)
+    if keep:
+        # Hidden like an offer that a node has taken, so it turns up again if this process dies.
+        values["delay"] = tx.repository.settings.rescue_after
+    offer = offer._replace(id=new_id(tx.connection.execute(_INSERT, values)))
+    if keep:
+        tx.kept = offer
+    else:
+        announce(tx, values["handler"], [offer])
+
+
+def add_partitions(
+    tx: RepositoryTransaction,
+    execution: LockedExecution,
+    step: Unit,
+    kind: str,
+    plan: Sequence[PlannedPartition],
+    node_ids: Sequence[str],
+    *,
+    ordered: bool,
+) -> None:
+    """Queue a plan. `node_ids` has a node for each partition, or is empty if any node may take them.
+
+    In an `ordered` plan only the first partition is ready. Each of the others waits for the one before it.
+    """
+    spec = execution.graph["steps"][step.step_name]
+    inherited = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
+    shared = {name: getattr(step, name) for name in (*inherited, "previous_step")}
+    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **route(tx, execution.runner, spec), **_FRESH}
+    for first in range(0, len(plan), _BATCH):
+        rows = [
+            shared
+            | {
+                "phase": WAITING if ordered and index else READY,
+                "partition_name": partition.name,
+                "partition_values": partition.values,
+                "transferable": partition.transferable,
+                "checkpoint": partition.checkpoint,
+                "progress": partition.progress,
+                "node_id": node_ids[index] if node_ids else shared["node_id"],
+            }
+            for index, partition in enumerate(plan[first : first + _BATCH], first)
+        ]
+        tx.connection.execute(_INSERT, rows)
+    offers = []
+    if shared["handler"] == BROKER:
+        query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == READY)
+        offers = [Offer(*row) for row in tx.connection.execute(query.order_by(units.c.id))]
+    announce(tx, shared["handler"], offers)
+
+
+def requeue(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: Any) -> None:
+    """Make a running or waiting unit ready again. From here on its last owner fails the fence."""
+    where = route(tx, execution.runner, execution.graph["steps"][unit.step_name])
+    update_fenced(tx, unit, _REQUEUE, **where | values)
+    announce(tx, where["handler"], [unit.offer])
+
+
+def _options(spec: StepSpec) -> dict[str, Any]:
+    return {
+        "queue": spec.get("queue"),
+        "priority": spec.get("priority", 0),
+        "time_limit": spec.get("time_limit"),
+        "soft_time_limit": spec.get("soft_time_limit"),
+        "transferable": spec.get("transferable", False),
+        "external": spec.get("external", False),
+    }
+
+
+def route(tx: RepositoryTransaction, runner: str | None, spec: StepSpec) -> dict[str, Any]:
+    settings = tx.repository.settings
+    if runner is not None:
+        return {"handler": LOCAL, "node_id": runner, "delay": 0.0}
+    if spec.get("handler", settings.mode) == BROKER and settings.has_broker and tx.can_publish:
+        # The message gets a head start. After that a node may take the row, in case the message was lost.
+        return {"handler": BROKER, "node_id": None, "delay": settings.rescue_after}
+    return {"handler": DATABASE, "node_id": None, "delay": 0.0}
+
+
+def announce(tx: RepositoryTransaction, handler: str, offers: list[Offer]) -> None:
+    if handler == BROKER:
+        tx.offers += offers
+    elif handler == DATABASE:
+        tx.wakes_nodes = True

@@ -1,0 +1,117 @@
+"""Figures about the whole repository, for metrics and overviews."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from batch_celery.engine import definitions
+from batch_celery.engine.repository import Repository
+from batch_celery.engine.units import CLOSE
+from batch_celery.repository.columns import now
+from batch_celery.repository.schema import READY, attempts, executions, jobs, units
+
+TAKEOVERS = "takeovers"
+ITEMS = {
+    "read": units.c.read_count,
+    "written": units.c.written_count,
+    "filtered": units.c.filtered_count,
+    "skipped": units.c.read_skip_count + units.c.process_skip_count + units.c.write_skip_count,
+}
+
+_OVERLAP = timedelta(minutes=1)
+"""An execution's end is stamped before it is committed."""
+_PAGE = 500
+
+
+def job_names(repository: Repository) -> list[str]:
+    """Of the jobs that have any history."""
+    with repository.read() as connection:
+        return list(connection.scalars(sa.select(executions.c.job_name).distinct()))
+
+
+def pipeline_runs(repository: Repository, names: Collection[str], before: int | None, limit: int) -> list[int]:
+    """The newest executions of the named pipelines, and of those that workers have registered."""
+    with repository.read() as connection:
+        registered = connection.execute(sa.select(jobs.c.name, jobs.c.definition_id)).all()
+        known = [name for name, graph in registered if "pipeline" in definitions.load(repository, connection, graph)]
+        query = sa.select(executions.c.id).where(executions.c.job_name.in_([*names, *known]))
+        query = query if before is None else query.where(executions.c.id < before)
+        return list(connection.scalars(query.order_by(executions.c.id.desc()).limit(limit)))
+
+
+def executions_by_status(repository: Repository, job_name: str | None) -> dict[str, int]:
+    query = sa.select(executions.c.status, sa.func.count()).group_by(executions.c.status)
+    with repository.read() as connection:
+        rows = connection.execute(query if job_name is None else query.where(executions.c.job_name == job_name))
+        return {row[0]: row[1] for row in rows}
+
+
+def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str], int]:
+    """Slower than the above, since no index has both."""
+    keys = (executions.c.job_name, executions.c.status)
+    with repository.read() as connection:
+        rows = connection.execute(sa.select(*keys, sa.func.count()).group_by(*keys))
+        return {(job, status): count for job, status, count in rows}
+
+
+def waiting(repository: Repository) -> tuple[int, float]:
+    """How many units are ready for a worker, and for how many seconds the oldest has been."""
+    given_up = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
+    # A pipeline's round may be a timer, which is not waiting for a worker until its time has come.
+    is_round = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
+    since = sa.case(
+        (is_round, units.c.offer_at),
+        (units.c.attempt == 0, units.c.created_at),
+        (units.c.stage == CLOSE, units.c.offer_at),
+        else_=sa.func.coalesce(given_up, units.c.offer_at),
+    )
+    query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == READY)
+    query = query.where(sa.or_(~is_round, units.c.offer_at <= now()))
+    with repository.read() as connection:
+        count, oldest, moment = connection.execute(query).one()
+    return count, 0.0 if oldest is None else max(0.0, (moment - oldest).total_seconds())
+
+
+class Odometer:
+    """Adds up items and takeovers, by job, from its first reading on.
+
+    It sums only the units of executions that may have changed since the last reading. So old units cost nothing, and
+    purging them never makes a total fall.
+    """
+
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
+        self._read_at: datetime | None = None
+        self._seen: dict[int, Counter[str]] = {}
+        self._totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def read(self) -> dict[str, Counter[str]]:
+        with self.repository.read() as connection:
+            moment = connection.execute(sa.select(now())).scalar_one()
+            recent = sa.or_(
+                executions.c.ended_at.is_(None), executions.c.ended_at > (self._read_at or moment) - _OVERLAP
+            )
+            query = sa.select(executions.c.id, executions.c.instance_id, executions.c.job_name).where(recent)
+            rows = connection.execute(query).all()
+            found = _sums(connection, sorted({row.instance_id for row in rows}))
+        if self._read_at is not None:
+            for row in rows:
+                self._totals[row.job_name] += found[row.id] - self._seen.get(row.id, Counter())
+        self._read_at, self._seen = moment, {row.id: found[row.id] for row in rows}
+        return {job: counts.copy() for job, counts in self._totals.items()}
+
+
+def _sums(connection: sa.Connection, instance_ids: list[int]) -> defaultdict[int, Counter[str]]:
+    """By execution. Units are indexed by their instance."""
+    items = sa.select(units.c.execution_id, *(sa.func.sum(column).label(name) for name, column in ITEMS.items()))
+    lost = sa.select(units.c.execution_id, sa.func.count().label(TAKEOVERS))
+    lost = lost.join(attempts, attempts.c.unit_id == units.c.id).where(attempts.c.outcome == "lost")
+    found: defaultdict[int, Counter[str]] = defaultdict(Counter)
+    for first in range(0, len(instance_ids), _PAGE):
+        page = units.c.instance_id.in_(instance_ids[first : first + _PAGE])
+        for query in (items, lost):
+            for row in connection.execute(query.where(page).group_by(units.c.execution_id)):
+                found[row[0]].update(dict(zip(row._fields[1:], map(int, row[1:]), strict=True)))
+    return found

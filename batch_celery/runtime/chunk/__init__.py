@@ -1,0 +1,1 @@
+"""Runs a chunk step: read, process, write and commit, with skips and retries."""

@@ -1,0 +1,225 @@
+"""A chunk of single items, with its retries and skips."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from batch_celery.errors import StepError
+from batch_celery.model.item_protocols import Reader
+from batch_celery.runtime import ordering
+from batch_celery.runtime.chunk import identity
+from batch_celery.runtime.chunk.adapters import IterableReader
+from batch_celery.runtime.chunk.idempotency import OneItemACall
+from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, item_by_item
+from batch_celery.runtime.chunk.snapshots import Snapshot, are_flat_dicts, is_flat
+from batch_celery.runtime.orm.conflicts import Conflict
+from batch_celery.runtime.orm.graph import states_in
+
+
+class ItemChunk(OpenChunk):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._read_items: list[Any] = []
+        self._items: list[Any] = []
+        """What is to be written."""
+        self._dropped: set[int] = set()
+        """The indexes of the items that were filtered out or skipped."""
+        self._names = identity.Names(by_all_fields=self.keys.resume == "start")
+        """Empty if no user code runs, or if positions name the items."""
+        self._snapshot = Snapshot(tables=self.tables["read"])
+        self._objects, self._attached = self.transaction.objects, self.transaction.attached
+        self._processor = self.step.processor
+        if self._processor is not None and (keys := self.run.checkpoint.disjoint_keys):
+            self._processor = ordering.keeping_keys(self._processor, keys, self.step.name)
+        kind = type(self.reader)
+        # A reader that delivers one item at a time and keeps no origins can be asked at any time where it is.
+        self._watched = (
+            self.step.retry is not None and kind.read_into is Reader.read_into and kind.locate is Reader.locate
+        )
+
+    def take(self, limit: int) -> int:
+        first = self.counts.read
+        items = self._read(limit)
+        if self._processor is None:
+            self._items += items
+            return self.scales.weigh(items)
+        writes = self.transaction.writes
+        results = self._process(self._processor, items, first)
+        self.is_entangled |= self.transaction.writes > writes
+        kept = [result for result in results if result is not None]
+        self._items += kept
+        if len(kept) < len(results):
+            self._dropped.update(index for index, result in enumerate(results, first) if result is None)
+            self.counts.filtered = len(self._dropped) - self.counts.process_skips
+        return self.scales.weigh(items) + (self.scales.weigh(kept) if kept and kept[-1] is not items[-1] else 0)
+
+    def write(self) -> None:
+        if not self._items:
+            return
+        if self._objects.share_sql(self._items):
+            raise Conflict("several of its items set one column to SQL expressions", singly=True)
+        indexes: Sequence[int] = range(self.counts.read)
+        if self._dropped:
+            indexes = [index for index in indexes if index not in self._dropped]
+        with self._attempts(needed=self.keys.may_split and not self.step.writes_built_in):
+            is_written = False
+            if "write" not in self.keys.one_item_a_call or self.run.checkpoint.open_calls:
+                with suppress(OneItemACall):
+                    self._write_together(indexes)
+                    is_written = True
+            if not is_written:
+                self.is_entangled = self.is_entangled or self._objects.share_changes(self._items)
+                self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
+        self.counts.written = len(self._items) - self.counts.write_skips
+
+    def item_at(self, index: int) -> Any:
+        return self._read_items[index]
+
+    def as_read(self, index: int) -> Any:
+        return (self._names or self._read_items)[index]
+
+    def written_as_read(self) -> Iterator[Any]:
+        skipped = {each.position - self._first for each in self.rejected}
+        yield from map(self.as_read, sorted(set(range(self.counts.read)) - self._dropped - skipped))
+
+    def drop(self) -> None:
+        self._objects.put_back(self._read_items, self._items)
+        self._snapshot.restore(strict=False)
+
+    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
+        return [*items, *map(self.item_at, indexes)] if states_in(self._read_items[0]) else ()
+
+    def _write_together(self, indexes: Sequence[int]) -> None:
+        if (error := self._try_write(self._items, indexes, str(self.taken))) is None:
+            return
+        if not self.policy.is_skippable(error):
+            self._blame(error, self._items, indexes)
+            raise error
+        if self.is_entangled or self._objects.share_changes(self._items):
+            raise item_by_item()
+        self._write_apart(indexes, self._halves(0, len(indexes)), retry=None)
+
+    def _write_apart(self, indexes: Sequence[int], parts: list[tuple[int, int]], retry: int | None) -> None:
+        """Write these ranges of the items, narrowing a failure down to the items that cause it."""
+        pending = parts[::-1]
+        postponed: dict[int, Exception] = {}
+        has_advanced = False
+        while pending:
+            low, high = pending.pop()
+            piece = f"{indexes[low]}-{indexes[high - 1]}"
+            error = self._try_write(self._items[low:high], indexes[low:high], piece, retry)
+            if error is None:
+                has_advanced = bool(postponed) or has_advanced
+            elif self.is_entangled and self.policy.is_skippable(error):
+                raise item_by_item()
+            elif high - low > 1:
+                if not self.policy.may_be_about_an_item(error):
+                    raise error
+                pending += self._halves(low, high)[::-1]
+            elif error is self._deferred_error:
+                # Its row may refer to a later one of the chunk, which a deferred constraint allows.
+                postponed[low] = error
+            else:
+                self._reject("write", indexes[low], self._items[low], error)
+            if not pending and has_advanced:
+                pending, postponed, has_advanced = [(place, place + 1) for place in reversed(postponed)], {}, False
+        for place, error in postponed.items():
+            self._reject("write", indexes[place], self._items[place], error)
+
+    def _halves(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """How to narrow a failed write down. Writers with effects outside SQL see each item only once more."""
+        if self.writer.sql_only and stop - start > 1:
+            return [(start, (start + stop) // 2), ((start + stop) // 2, stop)]
+        return [(place, place + 1) for place in range(start, stop)]
+
+    def _try_write(
+        self, items: list[Any], indexes: Sequence[int], piece: str, retry: int | None = 1
+    ) -> Exception | None:
+        attached = self.transaction.attached
+
+        def write() -> None:
+            if self.transaction.attached > attached:
+                raise StepError(
+                    f"The write of step {self.step.name!r} cannot be retried: its writer added changed objects of "
+                    "another session to ctx.session, and the rollback wiped their changes. Save them with "
+                    "ctx.session.merge(item) or OrmWriter(), then restart."
+                )
+            self._write(items, indexes, piece)
+
+        try:
+            changes = () if self.step.writes_built_in else items
+            error = self._try(write, changes=changes, tables=self.tables["write"], retry=retry)
+        except OneItemACall:
+            if self.transaction.attached > attached:
+                raise item_by_item() from None
+            raise
+        self.is_entangled |= error is not None and self.transaction.attached > attached
+        return error
+
+    def _read(self, limit: int) -> list[Any]:
+        items: list[Any] = []
+        until, retry = self.taken + limit, 1
+        while (wanted := 1 if self._watched else until - self.taken) and self.taken < until:
+            before, place = len(items), repr(self.reader.checkpoint()) if self._watched else None
+            try:
+                self.reader.read_into(items, wanted)
+            except Exception as error:
+                self.counts.read += len(items) - before
+                retry = 1 if len(items) > before else retry
+                moved = self._watched and repr(self.reader.checkpoint()) != place
+                retry = retry + 1 if self._read_failed(error, retry, moved=moved) else 1
+            else:
+                self.counts.read, retry = self.counts.read + len(items) - before, 1
+                if len(items) - before < wanted:
+                    self.at_end = True
+                    break
+        self._read_items += items
+        if self.keys.resume != "count" and not self.step.is_built_in:
+            self._names.add(items)
+        # A list in memory gives the very same objects when the chunk is read again.
+        if self._has_policy and isinstance(self.reader, IterableReader):
+            self._snapshot.add_items(items)
+        return items
+
+    def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
+        results: list[Any] = []
+        append, transaction, pending = results.append, self.transaction, iter(items)
+        retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
+        snapshot = nothing = Snapshot()
+        if self._objects.are_saved or not self.step.writes_built_in:
+            processor = self._objects.watching(processor, items)
+        with self._attempts(), self._calling("process", lambda: (first + len(results),)):
+            while len(results) < len(items):
+                try:
+                    for item in pending:
+                        # A skipped item is not used again, so its changes matter only if other items can see them.
+                        restores = retries or (skips and not is_flat(item))
+                        snapshot = Snapshot((item,), self.tables["process"]) if restores else nothing
+                        result = processor(item)
+                        if transaction.touched:
+                            transaction.keep()
+                        append(result)
+                except Exception as error:
+                    index = len(results)
+                    append(self._process_again(processor, items[index], first + index, error, snapshot))
+        return results
+
+    def _process_again(
+        self, processor: Callable[[Any], Any], item: Any, index: int, error: Exception, snapshot: Snapshot
+    ) -> Any:
+        results: list[Any] = [None]
+        remaining: Exception | None = error
+        if self._has_policy:
+            self.transaction.undo()
+            # The processor added changed objects to the session, so the rollback may have wiped other items' changes.
+            if self.transaction.attached > self._attached and not self.run.checkpoint.singly:
+                raise item_by_item()
+        if self.policy.retries_after(error, 1):
+            snapshot.restore()
+            remaining = self._try(lambda: results.append(processor(item)), changes=(item,), retry=2)
+        else:
+            snapshot.restore(strict=False, checks_tables=self.policy.is_skippable(error))
+        if remaining is None:
+            return results[-1]
+        self._reject("process", index, item, remaining)
+        return None

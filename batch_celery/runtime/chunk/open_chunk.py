@@ -1,0 +1,269 @@
+"""One chunk on its way from the reader to the writer: what chunks of items and of batches share.
+
+An item's *index* counts what the reader has delivered in this chunk. Its *position* counts from the start of the input,
+and includes records that could not be read.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+from batch_celery.db import deferred_constraints
+from batch_celery.db.rejections import cause_of_rollback
+from batch_celery.errors import TransactionEnded
+from batch_celery.model.item_protocols import BadRecord, Origin, Reader, Writer
+from batch_celery.model.results import Counts
+from batch_celery.model.steps import Chunk
+from batch_celery.runtime.chunk.adapters import IterableReader
+from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of
+from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
+from batch_celery.runtime.chunk.pacing import Scales
+from batch_celery.runtime.chunk.shared_tables import SharedTables
+from batch_celery.runtime.chunk.snapshots import Snapshot
+from batch_celery.runtime.chunk.written_again import WrittenAgain
+from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.orm.repeats import Repeats
+
+
+@dataclass(frozen=True)
+class Parts:
+    run: ClaimedUnit
+    step: Chunk
+    reader: Reader[Any]
+    writer: Writer[Any]
+    policy: FaultPolicy
+    keys: Keys
+    repeats: Repeats
+    tables: dict[Phase, SharedTables]
+    """By phase, because a processor may pass its item's own large list on to another object."""
+    scales: Scales
+    written_again: WrittenAgain
+
+
+class OpenChunk:
+    def __init__(self, parts: Parts) -> None:
+        self.run, self.step, self.policy, self.keys = parts.run, parts.step, parts.policy, parts.keys
+        self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
+        self.repeats, self.written_again = parts.repeats, parts.written_again
+        self.tables, self.scales = parts.tables, parts.scales
+        self.counts = Counts()
+        self.rejected: list[Rejected] = []
+        self.at_end = False
+        self.is_entangled = False
+        """The processor has written, or a failed write has wiped the items' changes; see `runtime.single_items`."""
+        self._first = self.run.checkpoint.consumed + 1
+        self._unread: list[int] = []
+        """For each skipped read, how many items had been delivered before it."""
+        self._has_policy = bool(self.step.skip or self.step.retry)
+        self._deferred_error: Exception | None = None
+        self._known_violations: list[Any] = []
+        self.run.piece = str(self._first)
+        if self.run.checkpoint.checks_deferred:
+            with self.run.ctx.read_connection() as connection:
+                self._known_violations = deferred_constraints.known_violations(connection)
+
+    @property
+    def taken(self) -> int:
+        return self.counts.read + self.counts.read_skips
+
+    def new_counts(self) -> Counts:
+        """The counts without the skips that an earlier claim has counted."""
+        counts = replace(self.counts)
+        for rejected in self.rejected:
+            if rejected.is_repeat:
+                counts.read -= 1
+                counts.process_skips -= rejected.phase == "process"
+                counts.write_skips -= rejected.phase == "write"
+        return counts
+
+    def take(self, limit: int) -> int:
+        """Read and process up to `limit` more items. Returns about how many bytes they take."""
+        raise NotImplementedError
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def item_at(self, index: int) -> Any:
+        """The item that the reader gave."""
+        raise NotImplementedError
+
+    def as_read(self, index: int) -> Any:
+        """What names that item, as it was before user code could change it."""
+        return None
+
+    def written_as_read(self) -> Iterator[Any]:
+        """The same for each item that was written."""
+        return iter(())
+
+    def drop(self) -> None:
+        """The chunk was rolled back, and may be read again."""
+
+    def reject_only_item(self, error: Exception) -> None:
+        self._reject("write", 0, self.item_at(0), error)
+
+    def _read_failed(self, error: Exception, retry: int, *, moved: bool = False) -> bool:
+        """Deal with a read's error, and return whether the same read is to be tried again."""
+        # A generator that raised is finished, so going on would take its end for the end of the input.
+        if isinstance(self.reader, IterableReader):
+            raise error
+        # Retrying a reader that has moved on would drop a record without a trace.
+        if not (moved or isinstance(error, BadRecord)) and self.policy.retries_after(error, retry):
+            return True
+        if not self.policy.is_skippable(error):
+            raise error
+        self.policy.count_skip(error, "")
+        self.rejected.append(Rejected("read", self._first + self.taken, None, error, origin_of(error)))
+        self._unread.append(self.counts.read)
+        self.counts.read_skips += 1
+        return False
+
+    def _reject(self, phase: Phase, index: int, item: Any, error: Exception) -> None:
+        """Skip an item, or fail the step with an error that says where the item came from."""
+        position, origin = self._position(index), self.reader.locate(index)
+        where = _place(origin, position)
+        if not self.policy.is_skippable(error):
+            error.add_note(f"While handling the item{where}.")
+            raise error
+        is_repeat = self.keys.resume == "start" and self.policy.was_skipped(self.as_read(index))
+        if not is_repeat:
+            self.policy.count_skip(error, where)
+        self.rejected.append(Rejected(phase, position, item, error, origin, is_repeat))
+        self.counts.process_skips += phase == "process"
+        self.counts.write_skips += phase == "write"
+
+    def _blame(self, error: Exception, items: Any, indexes: Sequence[int]) -> None:
+        """Note which item causes a write's fatal error. The chunk is lost anyway, so it can be tried in halves."""
+        if not (self.writer.sql_only and self.policy.may_be_about_an_item(error)):
+            return
+
+        def probe(low: int, high: int) -> Exception | None:
+            try:
+                self._write(items[low:high], indexes[low:high], "probe")
+            except Exception as raised:
+                found = cause_of_rollback(raised) or raised
+                if not self.policy.may_be_about_an_item(found):
+                    raise
+                try:
+                    self.transaction.undo()
+                except TransactionEnded:  # The rejection has rolled everything back.
+                    self.transaction.rollback()
+                return found
+            return None
+
+        try:
+            self.transaction.rollback()
+            self.transaction.attempt()
+            low, high = 0, len(items)
+            while (middle := (low + high) // 2) > low:
+                low, high = (low, middle) if probe(low, middle) else (middle, high)
+            if type(probe(low, high)) is type(error):
+                index = indexes[low]
+                error.add_note(f"While writing the item{_place(self.reader.locate(index), self._position(index))}.")
+        except Exception as trouble:
+            # The error at hand is the news, unless the task has just run out of time.
+            if isinstance(trouble, self.run.worker.time_limit_errors):
+                raise
+
+    def _position(self, index: int) -> int:
+        return self._first + index + bisect_right(self._unread, index)
+
+    @contextmanager
+    def _attempts(self, *, needed: bool = False) -> Iterator[None]:
+        if self._has_policy or needed:
+            self.transaction.attempt()
+        try:
+            yield
+        finally:
+            self.transaction.no_attempts()
+
+    @contextmanager
+    def _calling(self, phase: Phase, indexes: Callable[[], Sequence[int]]) -> Iterator[None]:
+        """Around user code: `ctx.idempotency_key` names the items at these indexes."""
+        self.run.ctx._name_call = lambda: self.keys.name(phase, indexes())
+        is_built_in = phase == "write" and self.step.writes_built_in
+        try:
+            with nullcontext() if is_built_in else self.repeats.calling(phase):
+                yield
+        except BaseException as error:
+            raise self.keys.call_failed() or error  # noqa: B904
+        else:
+            self.keys.call_returned()
+        finally:
+            self.run.ctx._name_call = None
+
+    def _try(
+        self,
+        action: Callable[[], object],
+        *,
+        changes: Sequence[Any] = (),
+        tables: SharedTables | None = None,
+        retry: int | None = 1,
+    ) -> Exception | None:
+        """Run `action` so that nothing of a failed attempt is kept. Returns the error that outlasts the retries.
+
+        `changes` are the items that it may change in place.
+        """
+        # Code that asks for the key nearly always does so at once, so later chunks are spared the snapshot.
+        restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
+        snapshot = Snapshot(changes if restores else (), tables)
+        while True:
+            try:
+                action()
+                self.transaction.keep()
+                return None
+            except OneItemACall:
+                if not restores:
+                    raise ReadAgain("it has begun to use ctx.idempotency_key, and so gets one item a call") from None
+                self.transaction.undo()
+                snapshot.restore()
+                raise
+            except Exception as error:
+                if not self._has_policy:
+                    return error
+                self.transaction.undo()
+                again = retry is not None and self.policy.retries_after(error, retry)
+                if again or self.policy.is_skippable(error):
+                    snapshot.restore()
+                if retry is None or not again:
+                    return error
+                retry += 1
+
+    def _write(self, items: Any, indexes: Sequence[int], piece: str) -> None:
+        self.run.piece = f"{self._first}-{piece}"
+        _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
+        mark = self.writer.checkpoint()
+        try:
+            with self.written_again.writing(), self.transaction.objects.write(self._with_sources(items, indexes)):
+                with self._calling("write", lambda: indexes):
+                    self.writer.write(items)
+                self.transaction.objects.release()
+                self._check_deferred()
+                self.transaction.keep()
+        except (Exception, OneItemACall):
+            self.writer.rewind(mark)
+            raise
+
+    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
+        """The items and those that they were made from, if the reader gives mapped objects."""
+        return ()
+
+    def _check_deferred(self) -> None:
+        if self.run.checkpoint.checks_deferred and self.transaction.is_used:
+            self.transaction.flush()
+            try:
+                deferred_constraints.check(self.transaction.connection, self._known_violations)
+            except Exception as error:
+                self._deferred_error = error
+                raise
+
+
+def item_by_item() -> ReadAgain:
+    return ReadAgain("a write failed, so the chunk is read again and written item by item", singly=True)
+
+
+def _place(origin: Origin | None, position: int) -> str:
+    if origin is None or origin.source is None:
+        return f" at position {position}"
+    return f" in {origin.source}" + ("" if origin.line is None else f", line {origin.line}")

@@ -1,0 +1,80 @@
+"""Chunks for a step whose failed writes cannot simply be tried again in parts.
+
+If the processor has written through `ctx`, a skipped item must take those rows with it: an order must not stay marked
+as paid when its payment was skipped. If the writer has added changed objects to the session, the rollback has wiped
+their changes. Either way the chunk is read afresh, and from then on each item is written as soon as it is processed.
+"""
+
+from typing import Any
+
+from batch_celery.runtime.chunk.batch_chunk import BatchChunk, rows_of, split
+from batch_celery.runtime.chunk.fault_policy import Phase
+from batch_celery.runtime.chunk.idempotency import OneItemACall
+from batch_celery.runtime.chunk.item_chunk import ItemChunk
+from batch_celery.runtime.chunk.snapshots import Snapshot
+
+
+class SingleItemChunk(ItemChunk):
+    def take(self, limit: int) -> int:
+        first = self.counts.read
+        items = self._read(limit)
+        for index, item in enumerate(items, first):
+            with self.transaction.item() as take_back:
+                as_read, since = Snapshot((item,), self.tables["process"]), len(self._objects.mementos)
+                if not self._take_one(index, item):
+                    take_back()
+                    self._objects.put_back([item], self._items[-1:], since)
+                    as_read.restore(strict=False, checks_tables=True)
+        return self.scales.weigh(items)
+
+    def write(self) -> None:
+        """Each item has been written already."""
+
+    def _take_one(self, index: int, item: Any) -> bool:
+        if self._processor is not None:
+            skips = self.counts.process_skips
+            (result,) = self._process(self._processor, [item], index)
+            if result is None:
+                with self._attempts():
+                    if error := self._try(self._check_deferred, retry=None):
+                        self._reject("process", index, item, error)
+                self._dropped.add(index)
+                self.counts.filtered += skips == self.counts.process_skips
+                return error is None
+            item = result
+        self._items.append(item)
+        with self._attempts():
+            error = self._try_write([item], (index,), f"{index}-{index}")
+        if error is not None:
+            self._reject("write", index, item, error)
+        self.counts.written += error is None
+        return error is None
+
+
+class SingleBatchChunk(BatchChunk):
+    """Processing a batch and writing it are one attempt."""
+
+    def _take_batch(self, first: int, batch: Any, retry: int | None = 1) -> None:
+        phase: Phase = "process"
+        rows = 0
+
+        def process_and_write() -> None:
+            nonlocal phase, rows
+            phase = "process"
+            result = self._call_processor(first, batch)
+            phase, rows = "write", 0 if result is None else len(result)
+            if rows:
+                self._write(result, rows_of(first, batch), f"{first}-{len(batch)}")
+
+        try:
+            error = self._try(process_and_write, changes=(batch,), retry=retry)
+        except OneItemACall:
+            for index in range(len(batch)):
+                self._take_batch(first + index, batch[index : index + 1])
+            return
+        if error is None:
+            self.counts.written += rows
+            self.counts.filtered += len(batch) - rows
+        elif not self._gives_up(phase, first, batch, error):
+            for index, half in split(first, batch):
+                self._take_batch(index, half, None)

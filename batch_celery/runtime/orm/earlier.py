@@ -1,0 +1,39 @@
+"""Notices changes to detached objects without visiting each of them."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from batch_celery.runtime.orm.graph import State
+
+
+def call_noting_changes(function: Callable[[Any], Any], item: Any, member: State) -> tuple[Any, set[State]]:
+    """The function's result, and the objects that it was the first to change among those loaded with `member`."""
+    if (identities := member._instance_dict()) is None:
+        return function(item), set()
+    before, identities._modified = identities._modified, set()
+    try:
+        return function(item), identities._modified
+    finally:
+        before.update(identities._modified)
+        identities._modified = before
+
+
+class Earlier:
+    """Stands in for the identity map to which SQLAlchemy reports an object's first change. Keeps no object alive."""
+
+    def __init__(self) -> None:
+        self._modified: set[State] = set()
+
+    def add(self, states: Iterable[State]) -> None:
+        reference = weakref.ref(self)
+        for state in states:
+            if state.detached and not state.modified:
+                state._instance_dict = reference
+
+    def take_changed(self) -> set[State]:
+        changed, self._modified = self._modified, set()
+        return changed
+
+    def _fast_discard(self, state: State) -> None:
+        """Called when an object is garbage collected."""

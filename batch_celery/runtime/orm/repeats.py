@@ -1,0 +1,93 @@
+"""Reads a chunk again after a `Conflict`.
+
+A step that is not transferable has not allowed its work to be rerun. Its code runs again only for as long as the
+rollback undoes all that it does. No row is locked meanwhile, since a processor that calls the application could then
+wait for itself. The chunk shrinks instead, until it fits between the others' changes.
+"""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import sqlalchemy as sa
+
+from batch_celery.errors import StepError
+from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.conclusions import HandOver
+from batch_celery.runtime.orm.conflicts import Conflict
+from batch_celery.runtime.orm.effects import OutsideEffect, no_outside_effects
+
+_MOST_IN_A_ROW = 30
+_AT_FULL_SIZE = 3
+_LONGEST_PAUSE = 0.25
+
+
+class Repeats:
+    """`checkpoint.repeat` says which `calls` a dropped chunk made, `until` which position, and the `reason`."""
+
+    def __init__(self, run: ClaimedUnit, save: Callable[[dict[str, Any]], None]) -> None:
+        self._run, self._save = run, save
+        self._calls: set[str] = set()
+        self.end = 0
+        """The position that the dropped chunk had reached."""
+
+    def start_chunk(self) -> None:
+        checkpoint = self._run.checkpoint
+        self._calls.clear()
+        if checkpoint.repeat and checkpoint.consumed >= checkpoint.repeat["until"]:
+            checkpoint.repeat = {}
+
+    def size(self, usual: int) -> int:
+        checkpoint = self._run.checkpoint
+        size = max(1, usual >> 2 * max(0, checkpoint.conflicts - _AT_FULL_SIZE))
+        return min(size, checkpoint.repeat["until"] - checkpoint.consumed) if checkpoint.repeat else size
+
+    def calling(self, name: str) -> AbstractContextManager[None]:
+        """Around the processor, the writer or a listener."""
+        self._calls.add(name)
+        if self._run.unit.transferable or name not in self._run.checkpoint.repeat.get("calls", ()):
+            return nullcontext()
+        return no_outside_effects(self._is_own)
+
+    def after_conflict(self, conflict: Conflict) -> HandOver:
+        checkpoint = self._run.checkpoint
+        if checkpoint.conflicts + 1 >= _MOST_IN_A_ROW:
+            raise self._failure(
+                f"would overwrite a change that it has not seen: {conflict}. The chunk was read {_MOST_IN_A_ROW} "
+                "times, and none of it was saved. If the row is that busy, set the column to a SQL expression, such as "
+                "Account.balance + 1. If the step itself changes it in two ways, keep to one. If the object comes "
+                "from a cache, load it with ctx.session. If it comes from another database, call "
+                "sqlalchemy.orm.make_transient() on it before merging it."
+            ) from None
+        repeat = {
+            "calls": sorted(self._calls.union(checkpoint.repeat.get("calls", ()))),
+            "until": max(self.end, checkpoint.repeat.get("until", 0), checkpoint.consumed + 1),
+            "reason": str(conflict),
+        }
+        singly = checkpoint.singly or conflict.singly
+        self._save({"conflicts": checkpoint.conflicts + 1, "repeat": repeat, "singly": singly})
+        time.sleep(random.uniform(0, min(_LONGEST_PAUSE, 0.005 * 2**checkpoint.conflicts)))
+        return HandOver(f"the chunk is read again, because {conflict}")
+
+    def refusal(self, effect: OutsideEffect) -> StepError:
+        return self._failure(
+            f"must process a chunk again, because {self._run.checkpoint.repeat['reason']}. It was stopped before "
+            f"repeating a call to {effect}, which a rollback cannot undo. A restart processes the unsaved items "
+            "again, with their calls. If those are safe to repeat, as with ctx.idempotency_key, give the step "
+            "transferable=True. Partitions avoid such conflicts if they are cut by the shared row's key, as in "
+            "key_ranges(Order.customer_id)."
+        )
+
+    def _failure(self, text: str) -> StepError:
+        """A restart allows a rerun, and so starts afresh."""
+        self._save({"conflicts": 0, "repeat": {}})
+        return StepError(f"Step {self._run.unit.step_name!r} {text}")
+
+    def _is_own(self, connection: sa.Connection) -> bool:
+        """Whether it is `ctx.connection`, or a `ctx.read_connection()` on the same session."""
+        own = self._run.transaction._connection
+        if own is None or connection is own:
+            return connection is own
+        return getattr(vars(connection).get("_dbapi_connection"), "_owner", None) is own
