@@ -30,7 +30,7 @@ class RepositoryUnavailable(BatchError):
 
 
 class SchemaMismatch(BatchError):
-    """The tables belong to another version of the library."""
+    """The tables, or something stored in them, belong to another version of the library."""
 
 
 class InvalidAction(BatchError):

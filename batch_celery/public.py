@@ -1,10 +1,9 @@
 """The names that `batch_celery` exports."""
 
-from batch_celery.api.batch import Batch
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
 from batch_celery.api.task_step import task_step
-from batch_celery.cluster.nodes import Node, NodeStatus
+from batch_celery.batch import Batch
 from batch_celery.errors import (
     AlreadyComplete,
     AlreadyRunning,
@@ -28,17 +27,19 @@ from batch_celery.errors import (
     TransactionEnded,
     WaitTimeout,
 )
+from batch_celery.model.context import StepContext
 from batch_celery.model.flows import Flow, FlowStep, JobStep, Split, end, fail, stop
 from batch_celery.model.item_protocols import BadRecord, Param
 from batch_celery.model.listeners import Listener
+from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.params import NotIdentifying, Params
 from batch_celery.model.partitions import Partition, Partitioned, fixed_nodes, least_loaded, round_robin
 from batch_celery.model.policies import Retry, Skip
 from batch_celery.model.results import Counts, Failure, Outcome, SkippedItem
 from batch_celery.model.status import Status
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Step, Tasklet, decider, tasklet
-from batch_celery.queries.step_executions import StepExecution
-from batch_celery.runtime.context import StepContext, current_step
+from batch_celery.runtime.context import current_step
 
 __all__ = [
     "REPEAT",

@@ -1,13 +1,12 @@
-"""`Batch`: batch jobs for one Celery app."""
+"""All that a `Batch` does, apart from choosing its extensions."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from celery import Celery
 
-from batch_celery import flower
 from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
@@ -15,10 +14,12 @@ from batch_celery.api.launcher import Launcher, Transaction
 from batch_celery.cluster import nodes
 from batch_celery.dispatch.dispatcher import Dispatcher
 from batch_celery.engine import definitions, purging
+from batch_celery.engine.extensions import Extension
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
 from batch_celery.model.flows import FlowNode, JobStep
+from batch_celery.model.nodes import Node
 from batch_celery.model.params import ParamsModel
 from batch_celery.model.settings import Duration, Settings, seconds
 from batch_celery.model.status import Status
@@ -28,23 +29,20 @@ from batch_celery.queries import execution_records
 _ATTRIBUTE = "_batch_celery"
 
 
-class Batch:
-    """Adds batch jobs to `app`. Its settings are read on first use, so they may be set afterwards."""
-
-    def __init__(self, app: Celery) -> None:
+class BaseBatch:
+    def __init__(self, app: Celery, extensions: Sequence[Extension]) -> None:
         if hasattr(app, _ATTRIBUTE):
             raise ConfigurationError(f"The Celery app {app.main!r} already has a Batch. Import and use that one.")
         setattr(app, _ATTRIBUTE, self)
         self.app = app
-        self.dispatcher = Dispatcher(app)
+        self.dispatcher = Dispatcher(app, extensions)
         self.launcher = Launcher(self.dispatcher)
         self._jobs: dict[str, Job] = {}
         self._handles: dict[str, type[Execution]] = {}
         launch_task.register(self)
-        flower.install(app)
 
     @classmethod
-    def of(cls, app: Celery) -> Batch:
+    def of(cls, app: Celery) -> Self:
         """The Batch that was made for `app`."""
         batch = getattr(app, _ATTRIBUTE, None)
         if not isinstance(batch, cls):
@@ -139,7 +137,7 @@ class Batch:
     def _handle(self, record: execution_records.ExecutionRecord) -> Execution:
         return self._handles.get(record.job_name, Execution)(self, record.id, record)
 
-    def nodes(self) -> list[nodes.Node]:
+    def nodes(self) -> list[Node]:
         """The workers, and the processes that are inside `job.run`."""
         return nodes.current(self.repository)
 

@@ -19,13 +19,13 @@ from batch_celery.model.params import CheckedParams, Params
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.queries import availability, execution_records, step_executions
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.obstacles import Obstacles
-from batch_celery.queries.step_executions import StepExecution
 
 if TYPE_CHECKING:
-    from batch_celery.api.batch import Batch
+    from batch_celery.api.batch import BaseBatch
 
 _FIRST_POLL = 0.005
 _LAST_LOOK = 0.2
@@ -52,7 +52,7 @@ class Steps(list[StepExecution]):
 class Execution:
     """A handle on an execution. While it runs, every attribute that can change is read afresh from the database."""
 
-    def __init__(self, batch: Batch, execution_id: int, record: ExecutionRecord | None = None) -> None:
+    def __init__(self, batch: BaseBatch, execution_id: int, record: ExecutionRecord | None = None) -> None:
         self.batch, self.id = batch, execution_id
         self._record = record
 
@@ -122,9 +122,7 @@ class Execution:
     @property
     def listener_errors(self) -> list[Failure]:
         """What `before_job` and `after_job` listeners raised."""
-        calls = step_executions.steps_of_execution(
-            self.batch.repository, self.record.instance_id, self.id, ("listener",)
-        )
+        calls = step_executions.listener_calls(self.batch.repository, self.record.instance_id, self.id)
         return [call.error for call in calls if call.error is not None]
 
     @property

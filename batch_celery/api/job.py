@@ -15,13 +15,13 @@ from batch_celery.model.jobs import JobDefinition
 if TYPE_CHECKING:
     from celery import Signature
 
-    from batch_celery.api.batch import Batch
+    from batch_celery.api.batch import BaseBatch
 
 
 class Job(JobDefinition):
     """Made by `batch.job`. A launch with the parameters of a failed or stopped instance restarts it."""
 
-    def __init__(self, batch: Batch, name: str, flow: FlowNode, **options: Any) -> None:
+    def __init__(self, batch: BaseBatch, name: str, flow: FlowNode, **options: Any) -> None:
         super().__init__(name, flow, **options)
         self.batch = batch
         self.computed: list[Callable[[], Any]] = []

@@ -17,14 +17,14 @@ from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, Repo
 from batch_celery.model import codec, limits
 
 if TYPE_CHECKING:
-    from batch_celery.api.batch import Batch
+    from batch_celery.api.batch import BaseBatch
     from batch_celery.api.job import Job
 
 NAME = "batch.launch"
 
 
 class LaunchTask(FixedTask):
-    batch: Batch
+    batch: BaseBatch
     # A launch that is delivered twice is refused the second time, so it can be acknowledged late.
     acks_late = reject_on_worker_lost = retry_backoff = True
     autoretry_for = (RepositoryUnavailable,)
@@ -45,7 +45,7 @@ class LaunchTask(FixedTask):
         return EagerResult(task_id, _launch(self.batch, task_id, **kwargs), states.SUCCESS, name=NAME)
 
 
-def register(batch: Batch) -> None:
+def register(batch: BaseBatch) -> None:
     def launch(task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None) -> int:
         if computed is not None:
             params = _encode(_job(batch, job), _computed(_job(batch, job), computed)())
@@ -71,7 +71,7 @@ def _message_id(request: Any) -> str:
     return own if request.parent_id in (None, own) else f"{request.parent_id} {own}"
 
 
-def _launch(batch: Batch, message_id: str, job: str, params: Any = None, new: bool = False) -> int:
+def _launch(batch: BaseBatch, message_id: str, job: str, params: Any = None, new: bool = False) -> int:
     # A signature carries its own JSON, so that dates keep their type. A schedule that was typed in has a plain dict.
     params = codec.loads(params) if isinstance(params, str) else params
     request = batch.request(job, params, new=False)
@@ -94,7 +94,7 @@ def _encode(job: Job, params: Any) -> str:
     return codec.dumps(params or {}, "params", limits.PARAMS_BYTES)
 
 
-def _job(batch: Batch, name: str) -> Job:
+def _job(batch: BaseBatch, name: str) -> Job:
     if name not in batch.jobs:
         raise batch.no_such_job(name)
     return batch.jobs[name]

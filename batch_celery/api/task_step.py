@@ -15,10 +15,11 @@ from celery.utils.time import maybe_make_aware
 from batch_celery.dispatch import internals, routing
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import resolve
 from batch_celery.model.steps import StepOptions, Tasklet
 from batch_celery.runtime.chunk.fault_policy import Interrupted
-from batch_celery.runtime.context import StepContext, running
+from batch_celery.runtime.context import running
 
 _NAP = 0.1
 _INHERITED = ("queue", "priority", "time_limit", "soft_time_limit")

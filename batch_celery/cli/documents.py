@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from batch_celery.api.execution import Execution
 from batch_celery.cli.session import Session
 from batch_celery.model.results import Counts
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.pipelines import MemberExecution, PipelineExecution
 from batch_celery.queries.execution_records import ExecutionRecord
-from batch_celery.queries.step_executions import StepExecution
 
 Document: TypeAlias = dict[str, Any]
 

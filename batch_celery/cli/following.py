@@ -10,8 +10,8 @@ from batch_celery.api.execution import Execution
 from batch_celery.cli import documents, progress
 from batch_celery.cli.own_worker import OwnWorker, serves_another
 from batch_celery.cli.session import Session
-from batch_celery.cluster.nodes import NodeStatus
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
+from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import message_of
 from batch_celery.pipelines import PipelineExecution
 from batch_celery.queries.obstacles import Obstacles

@@ -7,15 +7,15 @@ from datetime import timedelta
 
 from batch_celery.model.graph import Graph, GraphNode, Transition
 from batch_celery.pipelines.checks import edges
-from batch_celery.pipelines.plan import ROOT, Plan
+from batch_celery.pipelines.plan import ROOT, Plan, plan_of
 from batch_celery.pipelines.views import wanted
 
 _SHAPES = {"decider": '{{"{}"}}', "partitioned": '[["{}"]]', "job": '[/"{}"/]'}
 
 
 def draw(graph: Graph) -> str:
-    if "pipeline" in graph:
-        return "\n".join(["flowchart TD", *_pipeline(graph["pipeline"])])
+    if plan := plan_of(graph):
+        return "\n".join(["flowchart TD", *_pipeline(plan)])
     drawing = _Drawing(graph)
     drawing.lines.append(f'    start(("start")) --> {drawing.flow(0, 1)}')
     return "\n".join(["flowchart TD", *drawing.lines])

@@ -19,6 +19,7 @@ from batch_celery.dispatch import config, messages, routing
 from batch_celery.errors import BatchError, ConfigurationError
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.text import redact
+from batch_celery.pipelines.plan import plan_of
 
 _TAIL_BYTES = 4_000
 _NAME = "batch-run"
@@ -40,7 +41,7 @@ def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
                 "with -A, or leave the job to its own workers."
             )
         children = {step["job"] for step in session.graph(name)["steps"].values() if "job" in step}
-        plan = session.graph(name).get("pipeline", {})
+        plan = plan_of(session.graph(name))
         children |= {member["definition"] for member in plan.values() if member["kind"] == "job"}
         found += children.difference(found)
     return found

@@ -13,7 +13,7 @@ from celery import Celery
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery import errors
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
 from batch_celery.cli import ARGUMENTS
 from batch_celery.cli.output import Output
 from batch_celery.engine import definitions
@@ -50,14 +50,14 @@ class Session:
         self.worker_option = ["--workers", str(slots)] if (slots := ctx.params.get("workers")) else []
 
     @cached_property
-    def batch(self) -> Batch:
+    def batch(self) -> BaseBatch:
         try:
             self.app.loader.import_default_modules()
         except ImportError as error:
             raise errors.ConfigurationError(
                 f"A module of the app cannot be imported: {error}. Check its include and imports settings."
             ) from error
-        return self._ctx.with_resource(closing(Batch.of(self.app)))
+        return self._ctx.with_resource(closing(BaseBatch.of(self.app)))
 
     @property
     def preload_options(self) -> list[str]:

@@ -14,39 +14,43 @@ import sqlalchemy as sa
 from batch_celery.cluster import nodes
 from batch_celery.db import connections
 from batch_celery.db.database import Database
-from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import Unit
 from batch_celery.model.results import describe
-from batch_celery.repository.schema import READY, RUNNING, attempts, units
+from batch_celery.repository.schema import Phase, attempts, units
+from batch_celery.repository.storage import Storage
 
 log = logging.getLogger("batch_celery")
 
 _LOST_OWNERS = (
     sa.select(attempts.c.node_id, attempts.c.unit_id, attempts.c.attempt)
     .join(units, units.c.id == attempts.c.unit_id)
-    .where(units.c.phase.in_([READY, RUNNING]), units.c.external, units.c.attempt > 0, attempts.c.outcome == "lost")
+    .where(
+        units.c.phase.in_([Phase.READY, Phase.RUNNING]),
+        units.c.external,
+        units.c.attempt > 0,
+        attempts.c.outcome == "lost",
+    )
 )
 
 
-def evict_lost_owners(repository: Repository, database: Database) -> None:
-    with repository.read() as connection:
+def evict_lost_owners(storage: Storage, database: Database) -> None:
+    with storage.read() as connection:
         lost = connection.execute(_LOST_OWNERS).all()
     if not lost:
         return
-    overdue = repository.settings.overdue_after
+    overdue = storage.settings.overdue_after
     alive = {
         connections.process_of(node.id)
-        for node in nodes.survey(repository)
+        for node in nodes.survey(storage)
         if not (node.session_closed and node.silent_for > overdue)
     }
     for node_id in {row.node_id for row in lost if connections.process_of(row.node_id) not in alive}:
         database.evict(node_id)
 
 
-def evict_earlier_claims(repository: Repository, database: Database, unit: Unit) -> None:
+def evict_earlier_claims(storage: Storage, database: Database, unit_id: int) -> None:
     """A live node may have lost the unit too, with a pool process whose session the server still believes in."""
-    with repository.read() as connection:
-        lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit.id)).all()
+    with storage.read() as connection:
+        lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit_id)).all()
     for row in lost:
         database.evict(row.node_id, claim_tag(row.unit_id, row.attempt))
 
@@ -56,19 +60,19 @@ def claim_tag(unit_id: int, attempt: int) -> str:
 
 
 @contextmanager
-def watching(repository: Repository, database: Database, unit: Unit) -> Iterator[None]:
+def watching(storage: Storage, database: Database, unit_id: int, attempt: int) -> Iterator[None]:
     """Tag the unit's sessions, and keep evicting from a thread, since the step's own may be waiting for a lock."""
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(repository.settings.heartbeat_interval):
+        while not done.wait(storage.settings.heartbeat_interval):
             try:
-                evict_lost_owners(repository, database)
+                evict_lost_owners(storage, database)
             except Exception as error:
                 log.debug("Could not look for lost owners in %s. %s", database, describe(error))
 
     threading.Thread(target=watch, name="batch-eviction", daemon=True).start()
-    token = database.claim.set(claim_tag(unit.id, unit.attempt))
+    token = database.claim.set(claim_tag(unit_id, attempt))
     try:
         yield
     finally:

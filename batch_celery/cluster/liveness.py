@@ -52,12 +52,12 @@ class LockFiles:
 class DyingProcesses:
     """Pool processes of this host that may be dying. The server may not hear of a death, and keep their locks."""
 
-    def __init__(self, database: Database, patience: float) -> None:
-        self.database, self.patience = database, patience
+    def __init__(self, database: Database, wait: float) -> None:
+        self.database, self.wait = database, wait
         self._expected: dict[tuple[str, int], float] = {}
 
     def expect(self, node_id: str, pid: int) -> None:
-        self._expected[node_id, pid] = time.monotonic() + self.patience
+        self._expected[node_id, pid] = time.monotonic() + self.wait
 
     def evict_dead(self) -> None:
         for (node_id, pid), until in self._expected.copy().items():

@@ -13,13 +13,13 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.db import connections, forking
+from batch_celery.db.dialects import MYSQL
 from batch_celery.db.drivers.effects import Lasts
 from batch_celery.db.drivers.silence import Bounds, time_left
 from batch_celery.db.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
 from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
 from batch_celery.model.settings import Settings
 from batch_celery.model.text import redact
-from batch_celery.repository.columns import MYSQL
 
 log = logging.getLogger("batch_celery")
 

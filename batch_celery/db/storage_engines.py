@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from batch_celery.db.dialects import MYSQL
 from batch_celery.errors import StepError
-from batch_celery.repository.columns import MYSQL
 
 _ENGINE = sa.text(
     "SELECT t.table_schema, t.table_type, t.engine, e.transactions FROM information_schema.tables t "

@@ -13,6 +13,7 @@ from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.transport.link import Link
 from batch_celery.dispatch.worker.node import WorkerNode
+from batch_celery.engine.extensions import Extension
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Offer
 from batch_celery.errors import BatchError
@@ -26,8 +27,8 @@ connections.interruptions.add(SoftTimeLimitExceeded)
 class Dispatcher:
     """Nothing is read from the app's configuration until it is first needed."""
 
-    def __init__(self, app: Celery) -> None:
-        self.app = app
+    def __init__(self, app: Celery, extensions: Sequence[Extension]) -> None:
+        self.app, self.extensions = app, extensions
         self.jobs: dict[str, JobDefinition] = {}
         self.node: WorkerNode | None = None
         """Set in a worker's main process."""
@@ -40,7 +41,7 @@ class Dispatcher:
 
     @cached_property
     def repository(self) -> Repository:
-        return Repository(config.load_settings(self.app), self._publish)
+        return Repository(config.load_settings(self.app), self._publish, self.extensions)
 
     def pool_shared_state(self) -> SharedState:
         self.shared_state = self.shared_state or SharedState.of_parent()

@@ -10,12 +10,12 @@ from typing import Any
 
 from batch_celery.cluster import nodes
 from batch_celery.cluster.liveness import Session
-from batch_celery.cluster.nodes import NodeStatus
 from batch_celery.db import connections
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.engine.repository import Repository
 from batch_celery.model import limits
+from batch_celery.model.nodes import NodeStatus
 
 log = logging.getLogger("batch_celery")
 

@@ -43,7 +43,7 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
             execution_id = launch(worker.owner.node_id)
             try:
                 _run_all(worker)
-                # A pipeline may be waiting for another run, an operator or a time.
+                # A step may be waiting for another run, an operator or a time.
                 while execution_records.get(repository, execution_id).status.is_running:
                     time.sleep(repository.settings.poll_interval)
                     _run_all(worker)

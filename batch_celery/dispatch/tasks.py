@@ -17,7 +17,6 @@ from batch_celery.dispatch.worker.request import UnitRequest
 from batch_celery.engine.claims import Owner
 from batch_celery.errors import ConfigurationError, StepFailed
 from batch_celery.model.jobs import JobDefinition
-from batch_celery.model.step_keys import step_keys
 from batch_celery.runtime.execute import Report, run_claimed, run_unit
 from batch_celery.runtime.worker_context import WorkerContext
 
@@ -88,7 +87,7 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
         time_limit_errors=(SoftTimeLimitExceeded,),
         app_time_limits=task.request.get(messages.LIMITS_HEADER, (None, None)),
         chunk_limit=partial(chunk_limit.limited_to, task.request.get(messages.CHUNK_LIMIT_HEADER)),
-        wants=None if ongoing is None else ongoing.wants,
+        reserver=ongoing,
     )
     if ongoing is not None and ongoing.claimed is not None:
         with beating_on(repository.main.server, shared_state.beaten_at):
@@ -112,13 +111,13 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
             return "already claimed"
         report = attempted
     if ongoing is not None:
-        ongoing.last, ongoing.kept = report.unit, report.kept
+        ongoing.last = report.unit
     return _result(report)
 
 
 @lru_cache(maxsize=256)
 def _keys_of(job: JobDefinition) -> frozenset[str]:
-    return frozenset(step_keys(job, *job.steps))
+    return frozenset(job.unit_keys())
 
 
 def _result(report: Report) -> dict[str, Any]:

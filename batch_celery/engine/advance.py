@@ -1,7 +1,5 @@
 """Ending a unit, and moving its job on in the same transaction."""
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from batch_celery.engine import partitions, queueing
@@ -12,9 +10,9 @@ from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
 from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
 from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
-from batch_celery.pipelines.store import watching
+from batch_celery.model.step_keys import LISTENER
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import WAITING, executions, units
+from batch_celery.repository.schema import Phase, executions, units
 
 _END = units.update().where(queueing.UNCHANGED).values(phase=None, ended_at=now())
 
@@ -34,20 +32,32 @@ def begin_flow(execution: LockedExecution, step: Unit) -> None:
     _apply(execution, walk)
 
 
-def end_unit(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, *, began: bool = True, **values: Any) -> None:
-    """Store a unit's outcome and start whatever follows. Raises Superseded if the unit has moved on."""
+def end_unit(
+    tx: RepositoryTransaction,
+    unit: Unit,
+    outcome: Outcome,
+    *,
+    began: bool = True,
+    job_exit_code: str | None = None,
+    **values: object,
+) -> None:
+    """Store a unit's outcome and start whatever follows. Raises Superseded if the unit has moved on.
+
+    `job_exit_code` is for a step that decides its job's exit code, as an ending of the flow otherwise does.
+    """
     error = outcome.error
     lost = error is not None and error.lost
     values |= {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": error, "lost": lost}
     if unit.parent_id is not None:
         lock_tree(tx, unit.root_id)
         queueing.update_fenced(tx, unit, _END, **values)
-        return _partition_ended(tx, unit, outcome)
-
+        return _partition_ended(tx, unit, outcome) if unit.is_partition else _auxiliary_ended(tx, unit, outcome)
     execution = lock(tx, unit.execution_id, unit.root_id)
     queueing.update_fenced(tx, unit, _END, **values)
     walk = _walk(execution)
-    if unit.kind != "listener":
+    if job_exit_code is not None:
+        walk.note_exit_code(unit.lane, outcome.status, job_exit_code)
+    if unit.kind != LISTENER:
         walk.ended(unit.lane, outcome.status, outcome.exit_code, lost=lost, began=began)
     elif execution.verdict is not None:
         return _end_job(execution, execution.verdict)
@@ -64,6 +74,12 @@ def stop_partitions(tx: RepositoryTransaction, step: Unit) -> None:
         close_step(tx, step, partitions.outcome(tx.connection, step))
 
 
+def _auxiliary_ended(tx: RepositoryTransaction, unit: Unit, outcome: Outcome) -> None:
+    for extension in tx.repository.extensions:
+        if unit.kind in extension.auxiliary_kinds:
+            extension.auxiliary_ended(tx, unit, outcome)
+
+
 def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcome) -> None:
     """Start the next partition of an ordered plan, or end the step after its last."""
     assert partition.parent_id is not None
@@ -71,16 +87,15 @@ def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcom
     if partitions.has_ready_successor(connection, partition):
         return
     step = get_unit(connection, partition.parent_id)
-    if step.phase != WAITING:
+    if step.phase != Phase.WAITING:
         return
-    # The first round of a pipeline that fails or is stopped ends its step.
-    following = partitions.first_open(connection, step, after=partition) if step.kind == "partitioned" else None
+    following = partitions.first_open(connection, step, after=partition)
     if following is None:
         close_step(tx, step, partitions.outcome(connection, step))
-    elif following.phase == WAITING and outcome.status is Status.COMPLETED:
+    elif following.phase == Phase.WAITING and outcome.status is Status.COMPLETED:
         execution = lock(tx, step.execution_id, step.root_id)
         queueing.requeue(tx, execution, following, node_id=following.node_id)
-    elif following.phase == WAITING:
+    elif following.phase == Phase.WAITING:
         # A restart must not apply this partition's rows after those of a later one.
         stop_partitions(tx, step)
 
@@ -132,7 +147,8 @@ def _end_job(execution: LockedExecution, outcome: Outcome) -> None:
     tx.connection.execute(
         ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
     )
-    watching.tell_status(tx, execution.job_name, execution.instance_id, execution.id, outcome)
+    for extension in tx.repository.extensions:
+        extension.ended(execution, outcome)
     if execution.parent_unit_id is not None:
         close_step(tx, get_unit(tx.connection, execution.parent_unit_id), outcome)
 

@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from batch_celery.db.encodings import encodable
 from batch_celery.db.faults import is_contention
 from batch_celery.engine import queueing, stopping
-from batch_celery.engine.offers import ClaimFilter
+from batch_celery.engine.offers import ClaimFilter, due_units
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import UNIT_COLUMNS, Unit
 from batch_celery.errors import RepositoryUnavailable, SkipLimitExceeded
@@ -21,7 +21,7 @@ from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import COUNT_COLUMNS, READY, RUNNING, executions, skips, stop_requests, units
+from batch_celery.repository.schema import COUNT_COLUMNS, Phase, executions, skips, stop_requests, units
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,9 @@ _STOP_ASKED = sa.literal_column(
     sa.Boolean,
 )
 _BY_ID = units.c.id == sa.bindparam("unit")
+_HAS_NO_TIME_LIMIT = sa.and_(units.c.time_limit.is_(None), units.c.soft_time_limit.is_(None))
 _TAKE = units.update().values(
-    phase=RUNNING,
+    phase=Phase.RUNNING,
     status=Status.STARTED.value,
     attempt=units.c.attempt + 1,
     claimed_at=now(),
@@ -59,7 +60,7 @@ _TAKE = units.update().values(
 )
 _CLAIM = _TAKE.where(queueing.UNCHANGED)
 _CLAIM_RETURNING = _CLAIM.returning(*UNIT_COLUMNS, _STOP_ASKED)
-_CLAIMED = sa.select(*UNIT_COLUMNS).where(units.c.claim == sa.bindparam("token"), units.c.phase == RUNNING)
+_CLAIMED = sa.select(*UNIT_COLUMNS).where(units.c.claim == sa.bindparam("token"), units.c.phase == Phase.RUNNING)
 _CLAIMED_BY_ID = _CLAIMED.where(_BY_ID)
 _COMMIT = (
     units.update()
@@ -77,7 +78,7 @@ _OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
 
 def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> tuple[Unit, bool] | None:
     """Become the unit's one owner, if it is still ready at `attempt`. Also says whether its job is stopping."""
-    values = {"unit": unit_id, "as_attempt": attempt, "in_phase": READY} | _signature(owner)
+    values = {"unit": unit_id, "as_attempt": attempt, "in_phase": Phase.READY} | _signature(owner)
     try:
         if repository.main.is_postgresql:
             return _claim_at_once(repository, _CLAIM_RETURNING, values)
@@ -93,28 +94,29 @@ def claim_after(
     repository: Repository, claim_filter: ClaimFilter, last: Unit, owner: Owner
 ) -> tuple[Unit, bool] | None:
     """Claim the next database-mode unit of the same priority as `last`, of those that have no time limit."""
+    due = due_units(claim_filter, repository.extensions, after=True)
     place = {"by_handler": DATABASE, "count": 1, "of_priority": last.priority, "after": last.id}
     if not repository.main.is_postgresql:
         with repository.read() as connection:
-            found = connection.execute(_offers_after(claim_filter), place).first()
+            found = connection.execute(_offers_after(due), place).first()
         return found and claim(repository, found.id, found.attempt, owner)
     values = place | _signature(owner)
     try:
-        return _claim_at_once(repository, _claim_after(claim_filter), values)
+        return _claim_at_once(repository, _claim_after(due), values)
     except RepositoryUnavailable:
         with repository.read() as connection:
             return _read_claim(repository, connection, _CLAIMED, {"token": values["claim"]})
 
 
 @lru_cache(maxsize=4)
-def _offers_after(claim_filter: ClaimFilter) -> sa.Select[Any]:
-    return claim_filter.following.add_columns(units.c.attempt)
+def _offers_after(due: sa.Select[int]) -> sa.Select[int, int]:
+    return due.where(_HAS_NO_TIME_LIMIT).with_only_columns(units.c.id, units.c.attempt)
 
 
 @lru_cache(maxsize=4)
-def _claim_after(claim_filter: ClaimFilter) -> sa.Executable:
-    chosen = claim_filter.following.with_for_update(skip_locked=True, key_share=True).correlate(None).scalar_subquery()
-    return _TAKE.where(units.c.id == chosen).returning(*UNIT_COLUMNS, _STOP_ASKED)
+def _claim_after(due: sa.Select[int]) -> sa.Executable:
+    chosen = due.where(_HAS_NO_TIME_LIMIT).with_for_update(skip_locked=True, key_share=True)
+    return _TAKE.where(units.c.id == chosen.correlate(None).scalar_subquery()).returning(*UNIT_COLUMNS, _STOP_ASKED)
 
 
 def _signature(owner: Owner) -> dict[str, Any]:

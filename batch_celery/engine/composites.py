@@ -12,7 +12,7 @@ from batch_celery.engine.units import Unit, lineage, partitions_of
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
-from batch_celery.repository.schema import WAITING, executions, instances, units
+from batch_celery.repository.schema import executions, instances, units
 
 
 def stored_partitions(connection: sa.Connection, step: Unit) -> list[tuple[PlannedPartition, bool]]:
@@ -35,7 +35,7 @@ def open_partitions(
     ordered: bool,
 ) -> None:
     tx = execution.tx
-    step = _wait(execution, step)
+    step = queueing.make_wait(execution.tx, step)
     queueing.add_partitions(tx, execution, step, kind, plan, node_ids, ordered=ordered)
     if not plan:
         advance.close_step(tx, step, partitions.outcome(tx.connection, step))
@@ -44,23 +44,23 @@ def open_partitions(
 
 
 def open_flow(execution: LockedExecution, step: Unit) -> None:
-    _wait(execution, step)
+    queueing.make_wait(execution.tx, step)
     advance.begin_flow(execution, step)
 
 
 def open_job(execution: LockedExecution, step: Unit, request: Launch) -> None:
     tx = execution.tx
     if execution.stopping:
-        return advance.close_step(tx, _wait(execution, step), STOPPED)
+        return advance.close_step(tx, queueing.make_wait(execution.tx, step), STOPPED)
     if step.child_id is not None:
         # Someone may have restarted the child by hand since this step last ended.
         instance_id = tx.connection.scalar(sa.select(executions.c.instance_id).filter_by(id=step.child_id))
         child = None if instance_id is None else launching.latest_execution(tx.connection, instance_id)
         if child is not None and child.status == Status.COMPLETED:
-            adopted = _wait(execution, step, child_id=child.id)
+            adopted = queueing.make_wait(execution.tx, step, child_id=child.id)
             return advance.close_step(tx, adopted, Outcome(Status.COMPLETED, child.exit_code))
     # Waiting first: a child with nothing left to do ends inside its own launch.
-    _wait(execution, step)
+    queueing.make_wait(execution.tx, step)
     child_id = launching.launch(tx, _as_child_of(execution, request))
     tx.connection.execute(units.update().where(units.c.id == step.id).values(child_id=child_id))
     return None
@@ -73,8 +73,3 @@ def _as_child_of(parent: LockedExecution, request: Launch) -> Launch:
     if not parent_key.startswith(NEW_PREFIX):
         return request
     return replace(request, key=launching.derived_key(f"{parent_key} {request.params.key}"))
-
-
-def _wait(execution: LockedExecution, step: Unit, **values: int) -> Unit:
-    queueing.update_fenced(execution.tx, step, phase=WAITING, stalls=0, **values)
-    return replace(step, phase=WAITING)

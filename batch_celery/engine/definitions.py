@@ -10,15 +10,18 @@ import sqlalchemy as sa
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
+from batch_celery.model.stored import Format
 from batch_celery.repository.columns import now, upsert
 from batch_celery.repository.schema import definitions, jobs
 
+_FORMAT = Format("job definition")
 _BATCH = 500
 
 
 def save(connection: sa.Connection, graph: Graph) -> str:
     """Store a graph under the hash of its content."""
-    text = json.dumps({**graph, "params": codec.dumps(graph["params"], "The defaults of the parameters")})
+    params = codec.dumps(graph["params"], "The defaults of the parameters")
+    text = json.dumps(_FORMAT.stamp({**graph, "params": params}))
     definition_id = hashlib.sha256(text.encode()).hexdigest()
     # Reading first keeps launches of one job from queueing for this row's lock.
     if connection.scalar(sa.select(definitions.c.id).where(definitions.c.id == definition_id)) is None:
@@ -56,11 +59,17 @@ def registered(repository: Repository, name: str) -> Graph | None:
         return None if definition_id is None else load(repository, connection, definition_id)
 
 
+def all_registered(repository: Repository) -> dict[str, Graph]:
+    with repository.read() as connection:
+        rows = connection.execute(sa.select(jobs.c.name, jobs.c.definition_id)).all()
+        return {name: load(repository, connection, definition_id) for name, definition_id in rows}
+
+
 def registered_names(repository: Repository) -> list[str]:
     with repository.read() as connection:
         return list(connection.scalars(sa.select(jobs.c.name).order_by(jobs.c.name)))
 
 
 def _decode(text: str) -> Graph:
-    graph = json.loads(text)
+    graph = _FORMAT.open(json.loads(text))
     return cast(Graph, graph | {"params": codec.loads(graph["params"])})

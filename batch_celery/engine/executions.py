@@ -5,6 +5,7 @@ root's lock. A claim and a chunk's commit lock only their unit.
 """
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -23,7 +24,7 @@ from batch_celery.repository.schema import executions
 _BY_ID = executions.c.id == sa.bindparam("execution")
 _UPDATE = executions.update().where(_BY_ID)
 _LOCK_ONLY = sa.select(executions.c.id).where(_BY_ID).with_for_update(key_share=True)
-_NAMES = "id root_id instance_id job_name definition_id parent_unit_id runner status verdict position started_at"
+_NAMES = "id root_id instance_id number job_name definition_id parent_unit_id runner status verdict position started_at"
 _LOCK = sa.select(*(executions.c[name] for name in _NAMES.split())).where(_BY_ID).with_for_update(key_share=True)
 
 
@@ -35,6 +36,7 @@ class LockedExecution:
     id: int
     root_id: int
     instance_id: int
+    number: int
     job_name: str
     definition_id: str
     parent_unit_id: int | None
@@ -42,7 +44,7 @@ class LockedExecution:
     status: str
     verdict: Outcome | None
     position: Position
-    started_at: object
+    started_at: datetime | None
 
     def __post_init__(self) -> None:
         self.root_id = self.root_id or self.id

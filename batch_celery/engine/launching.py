@@ -29,9 +29,7 @@ from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
-from batch_celery.model.results import Outcome
 from batch_celery.model.status import EXECUTING, Status
-from batch_celery.pipelines.store import plan_changes, watching
 from batch_celery.repository import migrate, schema
 from batch_celery.repository.columns import new_id, now, upsert
 from batch_celery.repository.schema import executions, instances
@@ -95,10 +93,10 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
     except IntegrityError:
         # Only a caller's own transaction, reading from an old snapshot, gets this far.
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
-    if last is not None:
-        watching.tell_status(tx, request.job_name, instance.id, execution_id, Outcome(Status.STARTING, EXECUTING))
-    plan_changes.announce(tx, instance.id, request.graph)
-    advance.begin_job(lock(tx, execution_id, None))
+    execution = lock(tx, execution_id, None)
+    for extension in tx.repository.extensions:
+        extension.launched(execution)
+    advance.begin_job(execution)
     return execution_id
 
 
@@ -185,8 +183,9 @@ def _check(tx: RepositoryTransaction, request: Launch, purged_as: str | None, la
             f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW}", last.id
         )
     earlier = definitions.load(tx.repository, tx.connection, last.definition_id)
-    if problem := plan_changes.misfit(tx, last.instance_id, earlier, request.graph):
-        raise DefinitionChanged(f"{what} cannot go on from execution {last.id}: {problem}", last.id)
+    for extension in tx.repository.extensions:
+        if problem := extension.restart_problem(tx, last.instance_id, earlier, request.graph):
+            raise DefinitionChanged(f"{what} cannot go on from execution {last.id}: {problem}", last.id)
     if problem := _misfit(last.position, earlier, request.graph):
         raise DefinitionChanged(
             f"{what} cannot go on from execution {last.id}: {problem}. Put the step back as it was until this "

@@ -4,7 +4,7 @@ Taking an offer only hides the unit from other nodes for a while. Ownership come
 runs it, so an offer that is dropped or taken twice costs nothing but time.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,15 +13,14 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from batch_celery.engine.extensions import Extension, awaited_executions
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import OFFER_COLUMNS, Offer
-from batch_celery.model.caching import cached_property
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER
-from batch_celery.pipelines.store import member_rows
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, executions, units
+from batch_celery.repository.schema import Phase, executions, units
 
 
 def list_steps(keys_by_job: Mapping[str, Iterable[str]]) -> str:
@@ -34,7 +33,7 @@ def _line(job_name: str, key: str) -> str:
 
 
 # A literal, so that a prepared plan can use the partial index.
-_IS_READY = units.c.phase == sa.literal_column(f"'{READY}'")
+_IS_READY = units.c.phase == sa.literal_column(f"'{Phase.READY}'")
 _FORM = sa.case((units.c.partition_name.is_(None), " step\n"), else_=" partition\n")
 _STEP_LINE = "\n" + units.c.job_name + "\t" + units.c.step_name + " " + units.c.kind + _FORM
 """`_line` of a unit's `step_key`."""
@@ -69,39 +68,49 @@ class ClaimFilter:
     root_id: int | None = None
     """Set for a worker that serves one execution and its children only."""
 
-    @cached_property
-    def due(self) -> sa.Select[Any]:
-        on_queue = [units.c.queue == queue for queue in self.queues] + [units.c.queue.is_(None)] * self.takes_default
-        return (
-            sa.select(units.c.id)
-            .where(
-                _IS_READY,
-                units.c.handler == sa.bindparam("by_handler"),
-                units.c.offer_at <= now(),
-                units.c.job_name.in_([sa.literal(job) for job in self.jobs]),
-                sa.or_(sa.false(), *on_queue),
-                # Any worker may end a stopping job's step, or one that no worker has could never be stopped.
-                sa.or_(_Position(sa.literal(self.steps), _STEP_LINE) > 0, units.c.kind == LISTENER, _IS_STOPPING),
-                sa.true() if self.root_id is None else units.c.root_id.in_(member_rows.roots_under(self.root_id)),
-                sa.or_(units.c.node_id.is_(None), units.c.node_id == self.node_id),
-            )
-            .order_by(units.c.priority.desc(), units.c.id)
-            .limit(sa.bindparam("count", type_=sa.Integer))
-        )
-
-    @cached_property
-    def due_after(self) -> sa.Select[Any]:
-        """The due units behind a given one. Seeking to it skips the index entries that ended units leave behind."""
-        return self.due.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
-
-    @cached_property
-    def following(self) -> sa.Select[Any]:
-        return self.due_after.where(units.c.time_limit.is_(None), units.c.soft_time_limit.is_(None))
-
     def covers(self, offer: Offer) -> bool:
         listens = self.takes_default if offer.queue is None else offer.queue in self.queues
         has_step = offer.step_key is None or _line(offer.job_name, offer.step_key) in self.steps
         return listens and offer.job_name in self.jobs and has_step
+
+
+@lru_cache(maxsize=8)
+def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, after: bool) -> sa.Select[int]:
+    """The ids of the ready units that a node can run, by priority and then by age.
+
+    With `after`, only those behind a given unit. Seeking to it skips the index entries that ended units leave behind.
+    """
+    on_queue = [units.c.queue == queue for queue in claim_filter.queues]
+    on_queue += [units.c.queue.is_(None)] * claim_filter.takes_default
+    query = sa.select(units.c.id).where(
+        _IS_READY,
+        units.c.handler == sa.bindparam("by_handler"),
+        units.c.offer_at <= now(),
+        units.c.job_name.in_([sa.literal(job) for job in claim_filter.jobs]),
+        sa.or_(sa.false(), *on_queue),
+        # Any worker may end a stopping job's step, or one that no worker has could never be stopped.
+        sa.or_(_Position(sa.literal(claim_filter.steps), _STEP_LINE) > 0, units.c.kind == LISTENER, _IS_STOPPING),
+        sa.or_(units.c.node_id.is_(None), units.c.node_id == claim_filter.node_id),
+    )
+    if claim_filter.root_id is not None:
+        query = query.where(units.c.root_id.in_(_roots_under(claim_filter.root_id, extensions)))
+    if after:
+        query = query.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
+    return query.order_by(units.c.priority.desc(), units.c.id).limit(sa.bindparam("count", type_=sa.Integer))
+
+
+def _roots_under(root_id: int, extensions: Sequence[Extension]) -> sa.Select[int]:
+    """A root execution, and the executions that the steps in its tree wait for, however deep."""
+    start = sa.select(executions.c.id).where(executions.c.id == root_id).correlate(None)
+    if (awaited := awaited_executions(extensions)) is None:
+        return start
+    roots, steps = start.cte("roots", recursive=True, nesting=True), units.alias("waiting_step")
+    below = (
+        sa.select(awaited.c.execution_id)
+        .join_from(roots, steps, sa.and_(steps.c.phase == Phase.WAITING, steps.c.root_id == roots.c.id))
+        .join(awaited, awaited.c.instance_id == steps.c.instance_id)
+    )
+    return sa.select(roots.union(below.correlate(None)).c.id)
 
 
 _HIDE = units.update().values(offer_at=now(sa.bindparam("hide_for", type_=sa.Double)))
@@ -117,9 +126,10 @@ def take(
     repository: Repository, claim_filter: ClaimFilter, handler: str, count: int, after: Offer | None = None
 ) -> list[Offer]:
     """Take up to `count` offers, by priority and then by age. With `after`, only later ones of its priority."""
-    due, values = claim_filter.due, {"by_handler": handler, "count": count}
+    due = due_units(claim_filter, repository.extensions, after=after is not None)
+    values = {"by_handler": handler, "count": count}
     if after is not None:
-        due, values = claim_filter.due_after, values | {"of_priority": after.priority, "after": after.id}
+        values |= {"of_priority": after.priority, "after": after.id}
     hidden = {"hide_for": repository.settings.rescue_after}
     with repository.read() as connection:
         if repository.main.is_postgresql:

@@ -11,7 +11,7 @@ from batch_celery.engine.units import STOPPABLE, UNIT_COLUMNS, Unit, lineage, pa
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status, combine, worst
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, WAITING, units
+from batch_celery.repository.schema import Phase, units
 
 
 def successors(table: Any, phase: str) -> sa.Select[Any]:
@@ -40,8 +40,8 @@ def place(partition: Unit) -> dict[str, Any]:
     }
 
 
-_NEXT_READY = successors(units, READY).limit(1)
-_NEXT_WAITING = successors(units, WAITING).with_only_columns(*UNIT_COLUMNS).limit(1)
+_NEXT_READY = successors(units, Phase.READY).limit(1)
+_NEXT_WAITING = successors(units, Phase.WAITING).with_only_columns(*UNIT_COLUMNS).limit(1)
 
 
 def has_ready_successor(connection: sa.Connection, partition: Unit) -> bool:
@@ -74,7 +74,9 @@ def other_values(connection: sa.Connection, partition: Unit, limit: int | None) 
 
 
 def stop_queued(connection: sa.Connection, step: Unit) -> int:
-    queued = units.update().where(partitions_of(step.instance_id, step.id), STOPPABLE | (units.c.phase == WAITING))
+    queued = units.update().where(
+        partitions_of(step.instance_id, step.id), STOPPABLE | (units.c.phase == Phase.WAITING)
+    )
     stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())
     return connection.execute(stopped).rowcount
 

@@ -9,7 +9,6 @@ from batch_celery.engine import definitions
 from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
-from batch_celery.pipelines.store import member_rows, watching
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import attempts, executions, instances, skips, units
 
@@ -46,7 +45,7 @@ def _condemn(instance_id: int, age: float, dry_run: bool, tx: RepositoryTransact
     status = _final_status(tx, instance_id)
     if status is None or not all(old for _, old in rows) or any(_is_needed(tx, parent) for parent, _ in rows):
         return 0
-    if watching.is_watched(connection, instance_id):
+    if any(extension.needs(tx, instance_id) for extension in tx.repository.extensions):
         return 0
     if not dry_run:
         connection.execute(instances.update().where(instances.c.id == instance_id).values(purged_as=status))
@@ -84,7 +83,8 @@ def _delete_some(instance_id: int, tx: RepositoryTransaction) -> bool:
                 connection.execute(attempts.delete().where(attempts.c.unit_id.in_(ids)))
             if len(ids) == _BATCH:
                 return True
-    member_rows.delete(connection, instance_id)
+    for extension in tx.repository.extensions:
+        extension.purged(tx, instance_id)
     connection.execute(executions.delete().where(executions.c.instance_id == instance_id))
     # The instance's row keeps it refused, unless no launch could ever name it.
     connection.execute(

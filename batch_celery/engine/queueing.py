@@ -1,6 +1,7 @@
 """Making units ready."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,10 +16,12 @@ from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.settings import BROKER, DATABASE, LOCAL
 from batch_celery.model.status import EXECUTING, Status
 from batch_celery.repository.columns import new_id, now
-from batch_celery.repository.schema import READY, WAITING, units
+from batch_celery.repository.schema import Phase, attempts, units
 
 _INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
-_FRESH = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": READY, "stage": RUN}
+_FRESH = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": Phase.READY, "stage": RUN}
+_INHERITED = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
+"""What a partition or an auxiliary unit shares with its step."""
 _BATCH = 5_000
 
 UNCHANGED = sa.and_(
@@ -29,7 +32,7 @@ UNCHANGED = sa.and_(
 """The fence: the unit is still as whoever changes it last saw it. `fence` gives its parameters."""
 
 _UPDATE = units.update().where(UNCHANGED)
-_REQUEUE = _UPDATE.values(phase=READY, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+_REQUEUE = _UPDATE.values(phase=Phase.READY, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
 
 
 def fence(unit: Unit) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
         "previous_step": start.previous,
         "attempt": 0,
         **_options(spec),
-        **route(tx, execution.runner, spec),
+        **_route(tx, execution.runner, spec),
         **_FRESH,
     }
     if start.resumes:
@@ -71,15 +74,37 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
         )
         values |= tx.connection.execute(earlier).one()._asdict()
     offer = Offer(0, *(values[name] for name in Offer._fields[1:]))
-    keep = values["handler"] == DATABASE and tx.kept is None and tx.wants is not None and tx.wants(offer)
-    if keep:
+    may_reserve = values["handler"] == DATABASE and tx.reserved is None
+    is_reserved = may_reserve and tx.reserver is not None and tx.reserver.wants(offer)
+    if is_reserved:
         # Hidden like an offer that a node has taken, so it turns up again if this process dies.
         values["delay"] = tx.repository.settings.rescue_after
     offer = offer._replace(id=new_id(tx.connection.execute(_INSERT, values)))
-    if keep:
-        tx.kept = offer
+    if is_reserved:
+        tx.reserved = offer
     else:
-        announce(tx, values["handler"], [offer])
+        _announce(tx, values["handler"], [offer])
+
+
+def add_auxiliary(
+    tx: RepositoryTransaction,
+    step: Unit,
+    spec: StepSpec,
+    runner: str | None,
+    kind: str,
+    stage: str,
+    delay: float | None,
+) -> None:
+    """Queue a unit for an extension's step, to be ready now or after `delay` seconds. It needs no lock.
+
+    `spec` and `runner` are those of the step and its execution. The extension gives `kind` and `stage` their meaning.
+    """
+    # No message can be trusted to wait, so a unit for later is left to be found in the database.
+    where = _route(tx, runner, spec if delay is None else {**spec, "handler": DATABASE})
+    values = {name: getattr(step, name) for name in (*_INHERITED, "queue")} | _FRESH | where
+    values |= {"parent_id": step.id, "kind": kind, "stage": stage, "transferable": True, "external": False}
+    unit_id = new_id(tx.connection.execute(_INSERT, values if delay is None else values | {"delay": delay}))
+    _announce(tx, where["handler"], [step.offer._replace(id=unit_id, attempt=0, kind=kind)])
 
 
 def add_partitions(
@@ -97,14 +122,13 @@ def add_partitions(
     In an `ordered` plan only the first partition is ready. Each of the others waits for the one before it.
     """
     spec = execution.graph["steps"][step.step_name]
-    inherited = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
-    shared = {name: getattr(step, name) for name in (*inherited, "previous_step")}
-    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **route(tx, execution.runner, spec), **_FRESH}
+    shared = {name: getattr(step, name) for name in (*_INHERITED, "previous_step")}
+    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **_route(tx, execution.runner, spec), **_FRESH}
     for first in range(0, len(plan), _BATCH):
         rows = [
             shared
             | {
-                "phase": WAITING if ordered and index else READY,
+                "phase": Phase.WAITING if ordered and index else Phase.READY,
                 "partition_name": partition.name,
                 "partition_values": partition.values,
                 "transferable": partition.transferable,
@@ -117,16 +141,36 @@ def add_partitions(
         tx.connection.execute(_INSERT, rows)
     offers = []
     if shared["handler"] == BROKER:
-        query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == READY)
+        query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == Phase.READY)
         offers = [Offer(*row) for row in tx.connection.execute(query.order_by(units.c.id))]
-    announce(tx, shared["handler"], offers)
+    _announce(tx, shared["handler"], offers)
 
 
 def requeue(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: Any) -> None:
     """Make a running or waiting unit ready again. From here on its last owner fails the fence."""
-    where = route(tx, execution.runner, execution.graph["steps"][unit.step_name])
+    where = _route(tx, execution.runner, execution.graph["steps"][unit.step_name])
     update_fenced(tx, unit, _REQUEUE, **where | values)
-    announce(tx, where["handler"], [unit.offer])
+    _announce(tx, where["handler"], [unit.offer])
+
+
+def place_on(tx: RepositoryTransaction, unit: Unit, node_id: str) -> None:
+    """Give up a claim before any work was done, and make the unit ready for one node."""
+    update_fenced(tx, unit, phase=Phase.READY, handler=DATABASE, node_id=node_id)
+    tx.wakes_nodes = True
+
+
+def make_wait(tx: RepositoryTransaction, step: Unit, **values: int) -> Unit:
+    """End a step's claim. The step stays open, and holds no slot, until what it waits for has ended."""
+    update_fenced(tx, step, phase=Phase.WAITING, stalls=0, **values)
+    return replace(step, phase=Phase.WAITING)
+
+
+def delete_auxiliary(tx: RepositoryTransaction, unit: Unit) -> None:
+    """End an auxiliary unit's claim by deleting it behind its fence, for a unit whose history is of no use."""
+    if tx.connection.execute(units.delete().where(UNCHANGED), fence(unit)).rowcount != 1:
+        raise superseded(unit)
+    if unit.attempt > 1:
+        tx.connection.execute(attempts.delete().where(attempts.c.unit_id == unit.id))
 
 
 def _options(spec: StepSpec) -> dict[str, Any]:
@@ -140,7 +184,7 @@ def _options(spec: StepSpec) -> dict[str, Any]:
     }
 
 
-def route(tx: RepositoryTransaction, runner: str | None, spec: StepSpec) -> dict[str, Any]:
+def _route(tx: RepositoryTransaction, runner: str | None, spec: StepSpec) -> dict[str, Any]:
     settings = tx.repository.settings
     if runner is not None:
         return {"handler": LOCAL, "node_id": runner, "delay": 0.0}
@@ -150,7 +194,7 @@ def route(tx: RepositoryTransaction, runner: str | None, spec: StepSpec) -> dict
     return {"handler": DATABASE, "node_id": None, "delay": 0.0}
 
 
-def announce(tx: RepositoryTransaction, handler: str, offers: list[Offer]) -> None:
+def _announce(tx: RepositoryTransaction, handler: str, offers: list[Offer]) -> None:
     if handler == BROKER:
         tx.offers += offers
     elif handler == DATABASE:

@@ -13,7 +13,7 @@ from batch_celery.engine.units import RUN, SETTLE, Unit, find_units, get_unit
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, RUNNING, attempts, units
+from batch_celery.repository.schema import Phase, attempts, units
 
 OWNER_LOST = "OwnerLost"
 
@@ -34,14 +34,14 @@ def settle(
 ) -> list[Unit]:
     """End the units that a task left behind as `outcome` or, with None, as lost. Tasks in `spare` keep theirs."""
     owner = units.c.task_id == which.task_id if which.task_id else units.c.pid == which.pid
-    left = sa.and_(units.c.phase == RUNNING, units.c.node_id == which.node_id, owner)
+    left = sa.and_(units.c.phase == Phase.RUNNING, units.c.node_id == which.node_id, owner)
     if which.offer is not None:
-        left |= sa.and_(units.c.id == which.offer[0], units.c.attempt == which.offer[1], units.c.phase == READY)
+        left |= sa.and_(units.c.id == which.offer[0], units.c.attempt == which.offer[1], units.c.phase == Phase.READY)
     settled = []
     for found in find_units(tx.connection, left):
         if found.task_id in spare:
             continue
-        if found.phase == RUNNING and found.pid is not None:
+        if found.phase == Phase.RUNNING and found.pid is not None:
             tx.repository.dying_processes.expect(which.node_id, found.pid)
         lock(tx, found.execution_id, found.root_id)
         tx.connection.execute(sa.select(units.c.id).where(units.c.id == found.id).with_for_update())
@@ -119,7 +119,7 @@ def _move(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **v
 
 
 def _record_attempt(tx: RepositoryTransaction, unit: Unit, outcome: Literal["yielded", "lost"], reason: str) -> None:
-    if unit.phase == RUNNING:
+    if unit.phase == Phase.RUNNING:
         who = {name: getattr(unit, name) for name in ("attempt", "node_id", "node_name", "task_id")}
         what = {"outcome": outcome, "reason": reason, "started_at": unit.claimed_at, "ended_at": now()}
         tx.connection.execute(attempts.insert().values(unit_id=unit.id, **who, **what))

@@ -7,16 +7,16 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit, phase_of
 from batch_celery.model.results import Outcome
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, units
+from batch_celery.repository.schema import Phase, units
 
 # Far enough ahead that nobody is about to claim it.
 _AHEAD = 32
-_LATER = partitions.successors(units.alias("later"), READY).limit(_AHEAD).subquery()
+_LATER = partitions.successors(units.alias("later"), Phase.READY).limit(_AHEAD).subquery()
 _OTHER = units.alias("other")
 # The lock keeps that partition from ending before this one has, so whichever ends last finds no other open.
 _STILL_READY = (
     sa.select(_OTHER.c.id)
-    .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), phase_of(_OTHER) == READY)
+    .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), phase_of(_OTHER) == Phase.READY)
     .where(sa.exists(sa.select(units.c.id).where(queueing.UNCHANGED).with_for_update(key_share=True).cte().select()))
     .with_for_update(read=True, skip_locked=True)
     .cte("still_ready")

@@ -9,6 +9,7 @@ from batch_celery.db.database import SelfDeadlock
 from batch_celery.db.faults import Busy
 from batch_celery.engine import advance
 from batch_celery.engine.executions import lock, no_such_execution
+from batch_celery.engine.extensions import awaited_executions
 from batch_celery.engine.launching import latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import STOPPABLE, find_units, steps_of
@@ -16,9 +17,8 @@ from batch_celery.errors import InvalidAction, Superseded
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
-from batch_celery.pipelines.store import evaluation_units, member_rows, watching
 from batch_celery.repository.columns import upsert
-from batch_celery.repository.schema import WAITING, executions, instances, stop_requests, units
+from batch_celery.repository.schema import Phase, executions, instances, stop_requests, units
 
 _REQUESTS = sa.select(stop_requests.c.execution_id)
 
@@ -31,10 +31,10 @@ def stop(repository: Repository, execution_id: int) -> None:
             raise no_such_execution(execution_id)
         if not Status(status).is_running:
             raise InvalidAction(f"Execution {execution_id} has already ended as {status}, so there is nothing to stop.")
-        family = _family(connection, execution_id)
+        family = _family(repository, connection, execution_id)
     with repository.read_live() as connection:
-        for member in family:
-            upsert(connection, stop_requests, {"execution_id": member}, {})
+        for relative in family:
+            upsert(connection, stop_requests, {"execution_id": relative}, {})
     apply_requests(repository, [execution_id])
 
 
@@ -60,21 +60,21 @@ def _apply(execution_id: int, tx: RepositoryTransaction) -> list[int]:
     if root_id is None and connection.scalar(sa.select(executions.c.id).filter_by(id=execution_id)) is None:
         return [execution_id]
     lock(tx, execution_id, root_id)
-    family = _family(connection, execution_id)
-    marked = [lock(tx, member, None) for member in family]
-    marked = [member for member in marked if member.status in (Status.STARTING, Status.STARTED)]
-    for member in marked:
-        member.update(status=Status.STOPPING.value)
-    for member in marked:
-        own = (steps_of(member.instance_id), units.c.execution_id == member.id)
-        for step in find_units(connection, *own, units.c.kind == "partitioned", units.c.phase == WAITING):
+    family = _family(tx.repository, connection, execution_id)
+    marked = [lock(tx, relative, None) for relative in family]
+    marked = [relative for relative in marked if relative.status in (Status.STARTING, Status.STARTED)]
+    for relative in marked:
+        relative.update(status=Status.STOPPING.value)
+    for relative in marked:
+        own = (steps_of(relative.instance_id), units.c.execution_id == relative.id)
+        for step in find_units(connection, *own, units.c.kind == "partitioned", units.c.phase == Phase.WAITING):
             advance.stop_partitions(tx, step)
         for step in find_units(connection, *own, STOPPABLE, units.c.step_name != AFTER_JOB):
             with suppress(Superseded):  # It was claimed just now, and its owner will see the status.
                 advance.end_unit(tx, step, STOPPED, began=step.attempt > 0)
-    for member in reversed(marked):
-        if "pipeline" in member.graph:
-            evaluation_units.stop_if_idle(member)
+    for relative in reversed(marked):
+        for extension in tx.repository.extensions:
+            extension.stopping(relative)
     return family
 
 
@@ -93,20 +93,23 @@ def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
         raise InvalidAction(f"Execution {execution_id} is {last.status}. Stop it and let it end before abandoning it.")
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")
-    connection.execute(executions.update().filter_by(id=execution_id).values(status=Status.ABANDONED.value))
-    watching.tell_status(tx, last.job_name, last.instance_id, execution_id, Outcome(Status.ABANDONED, last.exit_code))
-    member_rows.abandon(tx, last.instance_id)
+    execution = lock(tx, execution_id, None)
+    execution.update(status=Status.ABANDONED.value)
+    for extension in tx.repository.extensions:
+        extension.ended(execution, Outcome(Status.ABANDONED, last.exit_code))
 
 
-def _family(connection: sa.Connection, execution_id: int) -> list[int]:
-    """An execution and its running descendants and members, parents first."""
-    family = [execution_id]
-    for member in family:
-        instance_id = sa.select(executions.c.instance_id).where(executions.c.id == member).scalar_subquery()
-        waiting = (units.c.parent_id.is_(None), units.c.execution_id == member, units.c.phase == WAITING)
+def _family(repository: Repository, connection: sa.Connection, execution_id: int) -> list[int]:
+    """An execution and the running executions that it waits for, however deep. Parents come first."""
+    family, awaited = [execution_id], awaited_executions(repository.extensions)
+    for relative in family:
+        instance_id = sa.select(executions.c.instance_id).where(executions.c.id == relative).scalar_subquery()
+        waiting = (units.c.parent_id.is_(None), units.c.execution_id == relative, units.c.phase == Phase.WAITING)
         children = sa.select(units.c.child_id).where(
             units.c.instance_id == instance_id, *waiting, units.c.kind == "job"
         )
         family += connection.scalars(children)
-        family += [each for each in member_rows.running_jobs(connection, instance_id) if each not in family]
+        if awaited is not None:
+            found = connection.scalars(sa.select(awaited.c.execution_id).where(awaited.c.instance_id == instance_id))
+            family += sorted(set(found).difference(family))
     return family

@@ -9,22 +9,22 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
-from batch_celery.cluster.nodes import Node, NodeStatus
 from batch_celery.db import connections
 from batch_celery.db.faults import Busy
 from batch_celery.engine import recovery, stopping
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit, find_units
 from batch_celery.errors import RepositoryUnavailable, Superseded
+from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.results import describe
 from batch_celery.model.settings import DATABASE, LOCAL
-from batch_celery.repository.schema import READY, RUNNING, stop_requests, units
+from batch_celery.repository.schema import Phase, stop_requests, units
 
 log = logging.getLogger("batch_celery")
 
 _HOLDINGS = (
     sa.select(units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
-    .where(units.c.phase.in_([READY, RUNNING]), units.c.node_id.is_not(None))
+    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None))
     .distinct()
 )
 _HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
@@ -55,7 +55,7 @@ class Sweep:
             holdings = [row for row in rows if row.node_id is not None]
             asked = repository.main.is_sqlite or len(holdings) < len(rows)
             stops = stopping.requests(repository, connection) if asked else []
-        self.running = {(row.node_id, row.pid) for row in holdings if row.phase == RUNNING}
+        self.running = {(row.node_id, row.pid) for row in holdings if row.phase == Phase.RUNNING}
         everyone = nodes.survey(repository)
         if any(not (self.runners_only and node.is_worker) for node in everyone):
             # Asked only now, since the reads above may have spanned an outage.
@@ -72,7 +72,7 @@ class Sweep:
             elif self._has_died(node):
                 self._recover(node_id, "lost its database session and stopped its heartbeat", only_transferable=True)
         for row in holdings:
-            if row.phase == READY and row.handler == DATABASE:
+            if row.phase == Phase.READY and row.handler == DATABASE:
                 node = present.get(row.node_id)
                 if node is None or not node.can_run(row.job_name, row.queue) or self._has_died(node):
                     with suppress(Busy):
@@ -116,7 +116,7 @@ class Sweep:
                 return
 
     def _stranded(self, node_id: str, only_transferable: bool) -> list[Unit]:
-        owned = sa.or_(units.c.phase == RUNNING, sa.and_(units.c.phase == READY, units.c.handler == LOCAL))
+        owned = sa.or_(units.c.phase == Phase.RUNNING, sa.and_(units.c.phase == Phase.READY, units.c.handler == LOCAL))
         with self.repository.read() as connection:
             found = find_units(connection, owned, units.c.node_id == node_id)
         return [unit for unit in found if unit.transferable or not only_transferable]

@@ -1,16 +1,16 @@
 """A unit of work as the engine sees it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from batch_celery.model.graph import StepKind
 from batch_celery.model.results import Outcome
 from batch_celery.model.step_keys import LISTENER, step_key
 from batch_celery.model.text import redact
-from batch_celery.repository.schema import READY, units
+from batch_celery.repository.schema import Phase, units
 
 # A unit's stage: what its next claim does.
 RUN = "run"
@@ -33,7 +33,7 @@ class Offer(NamedTuple):
     priority: int
     time_limit: float | None
     soft_time_limit: float | None
-    kind: StepKind
+    kind: str
 
     @property
     def step_key(self) -> str | None:
@@ -57,7 +57,7 @@ class Unit:
     instance_id: int
     parent_id: int | None
     partition_values: str | None
-    kind: StepKind
+    kind: str
     lane: str
     start: int
     visit: int
@@ -78,6 +78,15 @@ class Unit:
     claimed_at: datetime | None
 
     @property
+    def is_partition(self) -> bool:
+        return self.partition_name is not None
+
+    @property
+    def is_auxiliary(self) -> bool:
+        """Whether an extension queued it for one of its steps. The job's flow does not wait for such a unit."""
+        return self.parent_id is not None and self.partition_name is None
+
+    @property
     def offer(self) -> Offer:
         return Offer(*(getattr(self, name) for name in Offer._fields))
 
@@ -89,7 +98,9 @@ OFFER_COLUMNS = [units.c[name] for name in Offer._fields]
 UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
 
 # A unit with a database of its own may have committed more there than we know, so only a worker can end it.
-STOPPABLE = sa.and_(units.c.phase == READY, units.c.stage == RUN, sa.or_(~units.c.external, units.c.attempt == 0))
+STOPPABLE = sa.and_(units.c.phase == Phase.READY, units.c.stage == RUN, sa.or_(~units.c.external, units.c.attempt == 0))
+
+IS_AUXILIARY = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
 
 _BY_ID = sa.select(*UNIT_COLUMNS).where(units.c.id == sa.bindparam("unit"))
 
@@ -108,12 +119,23 @@ def find_units(connection: sa.Connection, *conditions: Any) -> list[Unit]:
 
 
 def steps_of(instance_id: int) -> sa.ColumnElement[bool]:
-    """An instance's units other than partitions, by way of the index."""
+    """An instance's units other than partitions and auxiliary units, by way of the index."""
     return sa.and_(units.c.instance_id == instance_id, units.c.parent_id.is_(None))
 
 
 def partitions_of(instance_id: int, *parent_ids: int) -> sa.ColumnElement[bool]:
     return sa.and_(units.c.instance_id == instance_id, units.c.parent_id.in_(parent_ids))
+
+
+def auxiliaries_of(step: Unit) -> sa.ColumnElement[bool]:
+    return sa.and_(units.c.instance_id == step.instance_id, units.c.parent_id == step.id)
+
+
+def edit_checkpoint(connection: sa.Connection, unit_id: int, edit: Callable[[str], str]) -> None:
+    """Replace the checkpoint of a unit that has ended by what `edit` makes of it."""
+    query = sa.select(units.c.checkpoint).where(units.c.id == unit_id).with_for_update()
+    checkpoint = edit(connection.execute(query).scalar_one())
+    connection.execute(units.update().filter_by(id=unit_id).values(checkpoint=checkpoint))
 
 
 def lineage(connection: sa.Connection, instance_id: int, step_name: str, visit: int, up_to: int) -> list[int]:

@@ -7,10 +7,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
-from batch_celery.cluster.nodes import Node, NodeStatus
 from batch_celery.engine import definitions
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.model.graph import Graph
+from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER, step_key
 from batch_celery.repository.columns import now

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import NotFound
 from batch_celery.flower import flow, theme
 from batch_celery.model.status import Status
+from batch_celery.pipelines.plan import plan_of
 from batch_celery.queries import timeline
 from batch_celery.queries.timeline import Span
 
@@ -89,7 +90,7 @@ class Row:
             yield self.axis.bar(span.claimed_at, span.ended_at or self.axis.end, style, title)
 
 
-def execution(batch: Batch, execution_id: int) -> dict[str, Any]:
+def execution(batch: BaseBatch, execution_id: int) -> dict[str, Any]:
     handle = batch.execution(execution_id)
     record, graph, every_step = handle.record, handle.graph, handle.steps
     steps = {step.id: step for step in every_step[-_STEPS:]}
@@ -121,7 +122,7 @@ def execution(batch: Batch, execution_id: int) -> dict[str, Any]:
     spans = [each.span for row in rows for each in (row, *row.partitions)]
     return {
         "record": record,
-        "is_pipeline": "pipeline" in graph,
+        "is_pipeline": bool(plan_of(graph)),
         "now": now,
         "axis": axis,
         "rows": rows,
@@ -139,7 +140,7 @@ def execution(batch: Batch, execution_id: int) -> dict[str, Any]:
     }
 
 
-def partitions(batch: Batch, execution_id: int, step_id: int, offset: int, limit: int) -> dict[str, Any]:
+def partitions(batch: BaseBatch, execution_id: int, step_id: int, offset: int, limit: int) -> dict[str, Any]:
     record = batch.execution(execution_id).record
     with batch.repository.read() as connection:
         step = next(

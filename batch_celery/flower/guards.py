@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 from flower.views import BaseHandler
 from tornado import web
 
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import BatchError, ConfigurationError, NotFound, RepositoryUnavailable, SchemaMismatch
 from batch_celery.flower import theme
 
@@ -24,7 +24,7 @@ _PATIENCE = 30.0
 class Page(BaseHandler):  # type: ignore[misc]
     tab = "Executions"
 
-    def initialize(self, batch: Batch, home: str) -> None:
+    def initialize(self, batch: BaseBatch, home: str) -> None:
         self.batch, self.home = batch, home
 
     @web.authenticated

@@ -11,8 +11,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from batch_celery.api.batch import Batch
-from batch_celery.cluster.nodes import NodeStatus
+from batch_celery.api.batch import BaseBatch
+from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
 from batch_celery.model.status import Status
 from batch_celery.queries import statistics
@@ -27,7 +27,7 @@ _UP = "# HELP batch_up Whether the batch database could be read\n# TYPE batch_up
 
 
 class Exporter(Collector):
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: BaseBatch) -> None:
         self.batch = batch
         self._odometer = statistics.Odometer(batch.repository)
         self._registry = CollectorRegistry()

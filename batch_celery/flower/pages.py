@@ -7,19 +7,21 @@ from typing import Any
 
 from tornado import web
 
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
 from batch_celery.dispatch import config
 from batch_celery.flower import detail, metrics, pipelines
 from batch_celery.flower.guards import Page
-from batch_celery.model.status import RUNNING, Status
+from batch_celery.model.status import RUNNING_STATUSES, Status
 from batch_celery.queries import statistics, timeline
 
 PAGE_SIZE = 50
 
-_FILTERS = {"": (), "RUNNING": RUNNING} | {status.value: (status,) for status in Status if not status.is_running}
+_FILTERS = {"": (), "RUNNING": RUNNING_STATUSES} | {
+    status.value: (status,) for status in Status if not status.is_running
+}
 
 
-def routes(batch: Batch, root: str) -> list[Any]:
+def routes(batch: BaseBatch, root: str) -> list[Any]:
     """`root` is Flower's own address, with any url_prefix and a final slash."""
     home, shared = re.escape(f"{root}batch"), {"batch": batch, "home": f"{root}batch"}
     execution = f"{home}/executions/([0-9]{{1,18}})"

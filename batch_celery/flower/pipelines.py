@@ -3,11 +3,13 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
+from batch_celery.engine import definitions
 from batch_celery.flower import flow
 from batch_celery.flower.layout import Drawing, Edge, arrange
 from batch_celery.model.status import Status
 from batch_celery.pipelines import MemberState, PipelineExecution
+from batch_celery.pipelines.plan import plan_of
 from batch_celery.pipelines.views import MemberExecution
 from batch_celery.queries import statistics
 from batch_celery.queries.execution_records import ExecutionRecord
@@ -16,16 +18,20 @@ _EXPLAINED_RUNS = 10
 _DRAWN_MEMBERS = 60
 
 
-def runs(batch: Batch, before: int | None, limit: int) -> list[tuple[ExecutionRecord, list[str]]]:
+def runs(batch: BaseBatch, before: int | None, limit: int) -> list[tuple[ExecutionRecord, list[str]]]:
     """The newest runs, and what the first few that are still going wait for: finding out reads all their members."""
-    names = [name for name, job in batch.jobs.items() if "pipeline" in job.graph]
-    found = [batch.execution(each) for each in statistics.pipeline_runs(batch.repository, names, before, limit)]
+    graphs = [
+        *((name, job.graph) for name, job in batch.jobs.items()),
+        *definitions.all_registered(batch.repository).items(),
+    ]
+    names = {name for name, graph in graphs if plan_of(graph)}
+    found = [batch.execution(each) for each in statistics.newest_executions(batch.repository, names, before, limit)]
     running = [PipelineExecution.of(each) for each in found if each.record.status.is_running][:_EXPLAINED_RUNS]
     waits = {run.id: run.waiting_for for run in running if run is not None}
     return [(each.record, waits.get(each.id, [])) for each in found]
 
 
-def members(batch: Batch, execution_id: int, obstacles: list[str], offset: int, limit: int) -> dict[str, Any]:
+def members(batch: BaseBatch, execution_id: int, obstacles: list[str], offset: int, limit: int) -> dict[str, Any]:
     run = PipelineExecution.of(batch.execution(execution_id))
     found = [] if run is None else [member for member in run.members if member.path]
     drawing = _draw(found, "") if 0 < len(found) <= _DRAWN_MEMBERS else None

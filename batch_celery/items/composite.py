@@ -5,15 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_rows
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Writer, is_ours
 from batch_celery.runtime.chunk.adapters import FunctionWriter
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 AnyWriter: TypeAlias = "Writer[Any] | Callable[[Any, StepContext], object]"
 

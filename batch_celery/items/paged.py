@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from batch_celery.errors import InputError
 from batch_celery.items import page_shifts
 from batch_celery.items.page_marks import PageMarks
 from batch_celery.items.reading import BulkReader, find_delivered
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Origin
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 T = TypeVar("T")
 

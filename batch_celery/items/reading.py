@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 T = TypeVar("T")
 Plan: TypeAlias = dict[str, dict[str, Any]]

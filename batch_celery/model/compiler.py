@@ -14,7 +14,6 @@ from batch_celery.model.graph import (
     BEFORE_JOB,
     GraphFlow,
     GraphNode,
-    StepKind,
     StepSpec,
     Transition,
     in_parallel,
@@ -25,16 +24,8 @@ from batch_celery.model.partitions import Partitioned, is_transferable
 from batch_celery.model.patterns import matches, specificity
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.status import combine
-from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
+from batch_celery.model.steps import Chunk, Decider, Step
 
-_KINDS: dict[type[Step], StepKind] = {
-    Tasklet: "tasklet",
-    Chunk: "chunk",
-    Decider: "decider",
-    Partitioned: "partitioned",
-    FlowStep: "flow",
-    JobStep: "job",
-}
 _STORED_OPTIONS = (
     "start_limit",
     "allow_start_if_complete",
@@ -87,9 +78,8 @@ class Compiler:
                 # Only to check its inner steps at this place too. The first copy is the one that runs.
                 del self.flows[self.add_flow(as_flow(step.flow), place) :]
             return
-        kind = next(kind for cls, kind in _KINDS.items() if isinstance(step, cls))
         options: dict[str, Any] = {option: value for option in _STORED_OPTIONS if (value := getattr(step, option))}
-        spec = self.specs[step.name] = cast(StepSpec, {"kind": kind, **place, **options})
+        spec = self.specs[step.name] = cast(StepSpec, {"kind": step.kind, **place, **options})
         if is_transferable(step, self.listeners):
             spec["transferable"] = True
         if step.database is not None:

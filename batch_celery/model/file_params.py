@@ -4,11 +4,7 @@ A launch makes them absolute. Otherwise `x.csv` and `./x.csv` would be two insta
 worker would look for the file in a folder of its own.
 """
 
-import glob
-import os
 from collections.abc import Mapping
-from pathlib import Path, PurePath
-from typing import Any
 
 from batch_celery.model.flows import JobStep
 from batch_celery.model.graph import GraphFlow
@@ -28,22 +24,6 @@ def file_params(steps: Mapping[str, Step], flow: GraphFlow) -> dict[str, bool]:
         for param, needed in _read_by(step).items():
             found[param] = found.get(param, False) or (needed and step.name in certain)
     return found
-
-
-def is_paths(value: object) -> bool:
-    paths = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(path, str | PurePath) and path != "" and "\0" not in str(path) for path in paths)
-
-
-def absolute(value: Any) -> Any:
-    """A path, a pattern or a list of those, as seen from this process's folder."""
-    if isinstance(value, list | tuple):
-        return [absolute(each) for each in value]
-    if isinstance(value, PurePath):
-        return Path(absolute(str(value)))
-    path = os.path.expanduser(value)
-    is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
-    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)
 
 
 def _read_by(step: Step) -> Mapping[str, bool]:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from batch_celery.errors import DefinitionError
+from batch_celery.model.context import StepContext
 from batch_celery.model.limits import check_name
 from batch_celery.model.steps import Step
 
 if TYPE_CHECKING:
     from batch_celery.model.jobs import JobDefinition
-    from batch_celery.runtime.context import StepContext
 
 FlowNode: TypeAlias = "Step | Flow | Split"
 
@@ -97,6 +97,8 @@ class Split:
 class FlowStep(Step):
     """A flow that runs as one step, with a status, an exit code and restart rules of its own."""
 
+    kind = "flow"
+
     name: str
     flow: FlowNode
 
@@ -108,6 +110,8 @@ class FlowStep(Step):
 @dataclass(frozen=True, repr=False)
 class JobStep(Step):
     """A child job that runs as one step. `params(ctx)` gives its parameters, which are otherwise the parent's."""
+
+    kind = "job"
 
     name: str
     job: JobDefinition

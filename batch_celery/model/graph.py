@@ -2,8 +2,6 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-StepKind = Literal["tasklet", "chunk", "decider", "partitioned", "flow", "job", "listener"]
-
 BEFORE_JOB = "before_job"
 AFTER_JOB = "after_job"
 
@@ -34,7 +32,8 @@ class GraphFlow(TypedDict):
 
 
 class StepSpec(TypedDict, total=False):
-    kind: StepKind
+    kind: str
+    """tasklet, chunk, decider, partitioned, flow, job, listener, or the kind of an `ExtensionStep`."""
     flow: int
     job: str
     closes: bool
@@ -53,6 +52,8 @@ class StepSpec(TypedDict, total=False):
     priority: int
     time_limit: float
     soft_time_limit: float
+    details: dict[str, Any]
+    """What an extension stores about its own step. The engine does not look inside."""
 
 
 class Graph(TypedDict):
@@ -63,8 +64,6 @@ class Graph(TypedDict):
     params: dict[str, Any] | None
     files: NotRequired[dict[str, bool]]
     """The parameters that name input files, each with whether every run needs it."""
-    pipeline: NotRequired[dict[str, Any]]
-    """The members and dependencies, if the job is a pipeline."""
 
 
 def in_parallel(one: StepSpec, other: StepSpec) -> bool:

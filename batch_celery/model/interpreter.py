@@ -80,6 +80,11 @@ class Walk:
             self._moving.append(lane_id)
         self._move()
 
+    def note_exit_code(self, lane_id: str, status: Status, exit_code: str) -> None:
+        """Have the lane's scope take this exit code, if it finishes with this status."""
+        noted = self.position["endings"][self.lanes[lane_id]["scope"]]
+        noted[status] = combine(noted[status], exit_code) if status in noted else exit_code
+
     def ask(self, name: str, lane_id: str = "", previous: str | None = None) -> None:
         """Call a decider or a job listener. They have no history, so every call is a visit of its own."""
         self.position["questions"] += 1
@@ -225,8 +230,7 @@ class Walk:
         lane = self.lanes[lane_id]
         status = {"end": Status.COMPLETED, "fail": Status.FAILED, "stop": Status.STOPPED}[ending["then"]]
         if "exit_code" in ending and not self._under_handler(lane):
-            noted = self.position["endings"][lane["scope"]]
-            noted[status] = combine(noted.get(status, status), ending["exit_code"])
+            self.note_exit_code(lane_id, status, combine(status, ending["exit_code"]))
         result: Result = {**source, "status": status} if status is Status.FAILED else {"status": status}
         if "after" in ending:
             lane["failing"] = result

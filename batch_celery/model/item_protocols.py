@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar, cast
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.model.context import StepContext
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from batch_celery.runtime.context import StepContext
 
 T = TypeVar("T")
 

@@ -39,6 +39,14 @@ class JobDefinition:
         """The graph for checks at import. It may lack the options that steps take from the app's settings."""
         return self.graph if "graph" in vars(self) else self._graph_with(self._compiled.specs)
 
+    def unit_keys(self) -> list[str]:
+        """The keys of all the units that this version of the job can run."""
+        return [key for step in self.steps.values() for key in step.unit_keys()]
+
+    def version_keys(self) -> list[str]:
+        """Further keys that a worker lists, by which an extension tells the versions of its job apart."""
+        return []
+
     def _graph_with(self, steps: dict[str, StepSpec]) -> Graph:
         graph = Graph(flows=self.flows, steps=steps, restartable=self._restartable, params=self._described)
         if self.params.files:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_celery.errors import DefinitionError
+from batch_celery.model.context import StepContext
 from batch_celery.model.results import Outcome, SkippedItem
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 
 class Listener:

@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
 from batch_celery.model.caching import cached_property
-from batch_celery.model.file_params import absolute, is_paths
+from batch_celery.model.paths import absolute, is_paths
 from batch_celery.model.text import redact, suggest
 
 # The types that a process without the job's code can still convert to.

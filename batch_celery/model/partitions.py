@@ -6,20 +6,19 @@ import heapq
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import is_ours
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, hooks
+from batch_celery.model.nodes import Node
 from batch_celery.model.policies import check_count
 from batch_celery.model.settings import BROKER
+from batch_celery.model.step_executions import StepExecution
+from batch_celery.model.step_keys import step_key
 from batch_celery.model.steps import Chunk, Step, Tasklet
-
-if TYPE_CHECKING:
-    from batch_celery.cluster.nodes import Node
-    from batch_celery.queries.step_executions import StepExecution
-    from batch_celery.runtime.context import StepContext
 
 Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str, Any] | Partition]]"
 Placement: TypeAlias = "Callable[[Sequence[Node]], Iterator[Node]]"
@@ -41,6 +40,8 @@ class Partitioned(Step):
     With no `partitioner` the step's reader splits its own input. `aggregate(ctx, partitions)` runs once all have
     completed; it may write `ctx.state` and `ctx.job_state`, and return the step's exit code.
     """
+
+    kind = "partitioned"
 
     step: Tasklet | Chunk
     partitioner: Partitioner | None = None
@@ -76,6 +77,9 @@ class Partitioned(Step):
                 f"Step {self.name!r} has a placement, but a broker decides for itself where messages go. "
                 "Leave out handler='broker'."
             )
+
+    def unit_keys(self) -> list[str]:
+        return [*super().unit_keys(), step_key(self.name, self.step.kind, "")]
 
     def _late_options(self) -> dict[str, Any]:
         return self.step._late_options()

@@ -17,10 +17,10 @@ class Status(StrEnum):
 
     @property
     def is_running(self) -> bool:
-        return self in RUNNING
+        return self in RUNNING_STATUSES
 
 
-RUNNING = (Status.STARTING, Status.STARTED, Status.STOPPING)
+RUNNING_STATUSES = (Status.STARTING, Status.STARTED, Status.STOPPING)
 EXECUTING = "EXECUTING"
 NOOP = "NOOP"
 

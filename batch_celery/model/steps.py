@@ -6,19 +6,19 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from batch_celery.errors import DefinitionError
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, Writer, is_ours
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, check_methods
 from batch_celery.model.policies import Retry, Skip, check_count
 from batch_celery.model.settings import BROKER, DATABASE, Duration, Handler, seconds
+from batch_celery.model.step_keys import step_key
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
-
-    from batch_celery.runtime.context import StepContext
 
 
 class Repeat(Enum):
@@ -49,6 +49,9 @@ class StepOptions(TypedDict, total=False):
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Step:
     """The options that every step has. Steps are values, free of any app, and can be used in many jobs."""
+
+    kind: ClassVar[str]
+    """What its units are stored as."""
 
     if TYPE_CHECKING:
 
@@ -83,6 +86,10 @@ class Step:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+    def unit_keys(self) -> list[str]:
+        """The `step_key` of each kind of unit that this step has."""
+        return [step_key(self.name, self.kind, None)]
 
     def _late_options(self) -> dict[str, Any]:
         """Defaults for stored options that are known only once the app is configured, which may be after import."""
@@ -119,6 +126,8 @@ class Tasklet(Step):
     With `transactional=False` each statement on `ctx.connection` commits by itself, as DDL on MySQL must.
     """
 
+    kind = "tasklet"
+
     name: str
     fn: TaskletFunction
     transactional: bool = True
@@ -131,6 +140,8 @@ class Tasklet(Step):
 @dataclass(frozen=True, repr=False)
 class Decider(Step):
     """A function of `ctx` whose answer picks a transition. It is asked on every visit and leaves no step execution."""
+
+    kind = "decider"
 
     name: str
     fn: DeciderFunction
@@ -149,6 +160,8 @@ class Decider(Step):
 @dataclass(frozen=True, repr=False)
 class Chunk(Step):
     """A step that reads, processes and writes items, committing each chunk together with its checkpoint."""
+
+    kind = "chunk"
 
     name: str
     reader: Reader[Any] | Callable[[StepContext], Reader[Any] | Iterable[Any]]

@@ -1,12 +1,12 @@
 """The exit states that definitions declare. A dependency on any other state could never be met."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from batch_celery.model.graph import Graph
 from batch_celery.model.status import Status, combine
 from batch_celery.model.text import suggest
-from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, children_of
+from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, children_of, plan_of
 from batch_celery.pipelines.profiles import DEFAULT_PROFILE, Profile, revive
 from batch_celery.queries.warnings import is_warning
 
@@ -57,8 +57,8 @@ class Declared:
 
     def _codes(self, graph: Graph) -> tuple[set[str], set[str]]:
         """The exit codes that a job can complete with, and its warnings."""
-        if "pipeline" in graph:
-            return self.of_member(cast(Plan, graph["pipeline"]), ROOT).names, set()
+        if plan := plan_of(graph):
+            return self.of_member(plan, ROOT).names, set()
         warnings = set()
         for name, spec in graph["steps"].items():
             codes = {combine(Status.COMPLETED, spec["skip_exit_code"])} if "skip_exit_code" in spec else set()

@@ -14,7 +14,7 @@ from batch_celery.model.status import Status
 from batch_celery.pipelines import children, inputs, revising
 from batch_celery.pipelines.answers import Answers
 from batch_celery.pipelines.ledger import MemberState, Node
-from batch_celery.pipelines.plan import ROOT, Plan
+from batch_celery.pipelines.plan import ROOT, plan_of
 from batch_celery.pipelines.rules import Rules
 from batch_celery.pipelines.storage import StoredLedger
 from batch_celery.pipelines.store import evaluation_units, member_rows, watching
@@ -109,7 +109,7 @@ class Draft:
         return self.world.calls.answers.get(("root", text), lambda: model.check(codec.loads(text)).values)
 
     def _follow(self, definition_id: str) -> None:
-        self.plan = cast(Plan, self.world.graph(definition_id)["pipeline"])
+        self.plan = plan_of(self.world.graph(definition_id))
         self.watched = self.pipeline.watched(definition_id, self.plan)
         self.rules = Rules(self.plan, self.ledger, self.world, live=self._live)
 

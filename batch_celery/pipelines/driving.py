@@ -7,31 +7,33 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
-from batch_celery.engine import launching
+from batch_celery.engine import launching, queueing
 from batch_celery.engine.executions import lock
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit, get_unit
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec
+from batch_celery.model.nodes import Node
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
-from batch_celery.model.step_keys import member_keys
 from batch_celery.pipelines.answers import Answers, Unanswered
 from batch_celery.pipelines.draft import Draft
-from batch_celery.pipelines.plan import Plan, external_names
+from batch_celery.pipelines.plan import EVALUATION, STEP, Plan, external_names, member_keys, plan_of
 from batch_celery.pipelines.store import evaluation_units, member_rows, watching
 from batch_celery.pipelines.turn import HALTED, Turn
 from batch_celery.pipelines.world import Fault
 from batch_celery.queries import execution_records
-from batch_celery.repository.schema import WAITING
-from batch_celery.runtime.conclusions import Apply
-from batch_celery.runtime.context import StepContext
+from batch_celery.repository.schema import Phase
+from batch_celery.runtime.extension_steps import ExtensionStep
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.pipeline import Pipeline
@@ -41,24 +43,38 @@ T = TypeVar("T")
 _OVER = (Status.COMPLETED, Status.ABANDONED)
 
 
-def drive(pipeline: Pipeline, ctx: StepContext) -> Any:
-    """The function of a pipeline's step and of its rounds."""
-    unit, repository = ctx._unit, pipeline.batch.repository
-    graph = execution_records.graph(repository, execution_records.get(repository, unit.execution_id))
-    # In a rolling deploy, this worker may lack a member that the run was launched with.
-    if unit.handler != LOCAL and not (needed := member_keys(graph)) <= member_keys(pipeline.graph):
-        able = [node for node in nodes.current(repository) if node.can_run(unit.job_name, unit.queue, *needed)]
-        if able := [node for node in able if node.steps]:
-            return Apply(partial(evaluation_units.pass_on, min(able, key=lambda node: node.load / node.slots).id))
-    if unit.stage == watching.VERIFY:
-        evaluation_units.outwait(repository, unit.instance_id, sorted(external_names(cast(Plan, graph["pipeline"]))))
-    if unit.parent_id is None:
-        _take_turn(pipeline, unit.instance_id, Draft.open, partial(_open, pipeline, unit))
-    else:
+@dataclass(frozen=True, repr=False)
+class PipelineStep(ExtensionStep):
+    """A pipeline's one step. It opens the execution, and then waits while its evaluations launch the members."""
+
+    kind = STEP
+    auxiliary_kinds = (EVALUATION,)
+    name = STEP
+
+    pipeline: Pipeline
+
+    def run(self, unit: Unit) -> None:
+        pipeline, repository = self.pipeline, self.pipeline.batch.repository
+        plan = plan_of(execution_records.graph(repository, execution_records.get(repository, unit.execution_id)))
+        if (node := self._better_node(unit, plan)) is not None:
+            return repository.transact(partial(queueing.place_on, unit=unit, node_id=node.id))
+        if unit.stage == watching.VERIFY:
+            evaluation_units.outwait(repository, unit.instance_id, sorted(external_names(plan)))
+        if unit.kind == STEP:
+            return _take_turn(pipeline, unit.instance_id, Draft.open, partial(_open, pipeline, unit))
         read = partial(Draft.read_inbox, verify=unit.stage == watching.VERIFY)
-        _take_turn(pipeline, unit.instance_id, read, partial(_round, pipeline, unit))
-    # The turn has ended the claim, behind its fence.
-    return Apply(lambda tx, unit: None)
+        return _take_turn(pipeline, unit.instance_id, read, partial(_round, pipeline, unit))
+
+    def completed_instances(self, instance_id: int) -> sa.Select[int]:
+        return member_rows.completed_instances(instance_id)
+
+    def _better_node(self, unit: Unit, plan: Plan) -> Node | None:
+        """In a rolling deploy, this worker may lack a member that the run was launched with. Another may have it."""
+        if unit.handler == LOCAL or (needed := member_keys(plan)) <= member_keys(self.pipeline.plan):
+            return None
+        cluster = nodes.current(self.pipeline.batch.repository)
+        able = [node for node in cluster if node.can_run(unit.job_name, unit.queue, *needed)]
+        return min(able, key=lambda node: node.load / node.slots, default=None)
 
 
 def act(pipeline: Pipeline, pipeline_id: int, action: Callable[[Draft], None], *, revives: bool) -> int:
@@ -114,7 +130,7 @@ def _act(
     if last.status in _OVER:
         raise InvalidAction(f"The pipeline is {last.status}, as execution {last.id}, so its members cannot be changed.")
     at = watching.anchor(tx.connection, pipeline_id)
-    turn = Turn(pipeline, execution, at.step if at and at.step.phase == WAITING else None, answers)
+    turn = Turn(pipeline, execution, at.step if at and at.step.phase == Phase.WAITING else None, answers)
     prepare(turn)
     if revives and _has_halted(last):
         _revive(turn, last)
@@ -124,7 +140,7 @@ def _act(
 
 def _open(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTransaction) -> None:
     execution = lock(tx, unit.execution_id, unit.root_id)
-    turn = Turn(pipeline, execution, evaluation_units.park(tx, unit), answers)
+    turn = Turn(pipeline, execution, queueing.make_wait(tx, unit), answers)
     turn.open()
     turn.finish()
 
@@ -134,9 +150,9 @@ def _round(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTrans
     if get_unit(tx.connection, unit.parent_id).phase is None:
         return _late_round(pipeline, unit, answers, tx)
     execution = lock(tx, unit.execution_id, unit.root_id)
-    evaluation_units.retire(tx, unit)
+    queueing.delete_auxiliary(tx, unit)
     step = get_unit(tx.connection, unit.parent_id)
-    if step.phase == WAITING:
+    if step.phase == Phase.WAITING:
         turn = Turn(pipeline, execution, step, answers)
         turn.read_inbox(verify=unit.stage == watching.VERIFY)
         turn.finish()
@@ -149,7 +165,7 @@ def _round(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTrans
 def _late_round(pipeline: Pipeline, unit: Unit, answers: Answers, tx: RepositoryTransaction) -> None:
     """The round's execution has ended. Its news is for the next one, which a member that has moved on brings about."""
     execution, last = evaluation_units.lock_latest(tx, unit.instance_id)
-    evaluation_units.retire(tx, unit)
+    queueing.delete_auxiliary(tx, unit)
     if Status(last.status).is_running:
         watching.wake(tx, unit.instance_id)
     elif last.status in (Status.FAILED, Status.STOPPED):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from batch_celery.engine import launching
 from batch_celery.model import codec
@@ -13,7 +13,7 @@ from batch_celery.model.status import Status
 from batch_celery.pipelines import inputs, matching
 from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.ledger import MemberState, Node
-from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of, subtree
+from batch_celery.pipelines.plan import ROOT, NeedSpec, Plan, parent_of, plan_of, subtree
 from batch_celery.pipelines.storage import node_of
 from batch_celery.pipelines.store import outside_runs, watching
 from batch_celery.pipelines.store.member_rows import Row
@@ -57,7 +57,7 @@ class Search:
             return None
         self._follow(node, row)
         found = Candidate(node, f"{name} (execution {row['id']})", [row["instance_id"]])
-        if "pipeline" not in self.world.graph(row["definition_id"]):
+        if not plan_of(self.world.graph(row["definition_id"])):
             return found
         return found._replace(pipeline_id=row["instance_id"], pipeline_name=name, member_id=0)
 
@@ -73,7 +73,7 @@ class Search:
     def _coming(self, launch: Row) -> Iterator[Candidate]:
         """The members of a pipeline that has been launched, but that no worker has opened yet."""
         pipeline_id = launch["instance_id"]
-        plan = cast(Plan, self.world.graph(launch["definition_id"]).get("pipeline"))
+        plan = plan_of(self.world.graph(launch["definition_id"]))
         if pipeline_id == self.world.pipeline_id or not plan:
             return
         for key in (each for each in subtree(plan, ROOT)[1:] if plan[each]["definition"] == self.name):

@@ -17,6 +17,7 @@ from batch_celery.pipelines.compiler import contents_of
 from batch_celery.pipelines.dependencies import Named
 from batch_celery.pipelines.draft import Draft
 from batch_celery.pipelines.ledger import Ledger, MemberState, Node
+from batch_celery.pipelines.plan import plan_of
 from batch_celery.pipelines.rules import RUNNING
 from batch_celery.pipelines.storage import whole_run
 from batch_celery.pipelines.store import member_rows, watching
@@ -40,7 +41,7 @@ class PipelineExecution(Execution):
     @classmethod
     def of(cls, execution: Execution) -> PipelineExecution | None:
         """The same execution, if it is a pipeline's. Reading one needs none of its code."""
-        return cls(execution.batch, execution.id, execution.record) if "pipeline" in execution.graph else None
+        return cls(execution.batch, execution.id, execution.record) if plan_of(execution.graph) else None
 
     @property
     def members(self) -> list[MemberExecution]:

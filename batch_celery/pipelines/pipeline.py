@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any, cast
 
-from batch_celery.api.batch import Batch
+from batch_celery.api.batch import BaseBatch
 from batch_celery.api.job import Job
 from batch_celery.api.launcher import Transaction
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import DefinitionError, InvalidParameters
-from batch_celery.model.steps import Tasklet
 from batch_celery.model.text import suggest
 from batch_celery.pipelines import checks, driving, growth, state_checks
 from batch_celery.pipelines.answers import Answers
@@ -22,9 +20,8 @@ from batch_celery.pipelines.dependencies import Requirements, as_list
 from batch_celery.pipelines.execution import PipelineExecution
 from batch_celery.pipelines.ledger import Ledger, Node
 from batch_celery.pipelines.members import Child, Submit
-from batch_celery.pipelines.plan import ROOT, Plan, external_names
+from batch_celery.pipelines.plan import ROOT, STEP, Plan, external_names, member_keys
 from batch_celery.pipelines.profiles import Profile
-from batch_celery.pipelines.store import watching
 from batch_celery.pipelines.world import Fault
 
 
@@ -36,7 +33,7 @@ class Pipeline(Job):
 
     def __init__(
         self,
-        batch: Batch,
+        batch: BaseBatch,
         name: str,
         members: Sequence[Child],
         *,
@@ -46,7 +43,7 @@ class Pipeline(Job):
         profile: Profile | None = None,
         queue: str | None = None,
     ) -> None:
-        step = Tasklet(watching.STEP, partial(driving.drive, self), transferable=True, queue=queue)
+        step = driving.PipelineStep(self, transferable=True, queue=queue)
         super().__init__(batch, name, step, params=params)
         self.contents = Contents(as_list(members), after, as_list(triggers), profile)
         compiled = Compiler(self)
@@ -59,7 +56,7 @@ class Pipeline(Job):
         checks.check(compiled)
         checks.let_first_run_go(compiled)
         state_checks.check(compiled, batch.jobs, self.known_plans())
-        self.graph["pipeline"] = cast(dict[str, Any], self.plan)
+        self.graph["steps"][STEP]["details"] = cast(dict[str, Any], self.plan)
         if files := files_of(self.contents.members):
             self.params.files = self.graph["files"] = files
         self._watched: dict[str, set[str]] = {}
@@ -89,6 +86,9 @@ class Pipeline(Job):
         if self.params.model is None:
             self._check_spelling(grown.nodes)
         return request
+
+    def version_keys(self) -> list[str]:
+        return sorted(member_keys(self.plan))
 
     def known_plans(self) -> list[Plan]:
         """The plans of all pipelines of its batch."""

@@ -1,7 +1,13 @@
 """A pipeline's definition as JSON, which is all that the rules need apart from the conditions' code."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
+from batch_celery.model.graph import Graph
+
+STEP = "pipeline"
+"""The name and the kind of a pipeline's one step. It waits for as long as the pipeline runs."""
+EVALUATION = "evaluation"
+"""The kind of the auxiliary units that read a pipeline's inbox and apply its rules."""
 ROOT = ""
 """The key of the pipeline itself. Any other key is the member's path, without tags."""
 
@@ -51,6 +57,17 @@ class MemberSpec(TypedDict):
 
 
 Plan = dict[str, MemberSpec]
+
+
+def plan_of(graph: Graph) -> Plan:
+    """The plan in a job's graph. It is empty if the job is not a pipeline."""
+    spec = graph["steps"].get(STEP, {})
+    return cast(Plan, spec["details"]) if spec.get("kind") == STEP else {}
+
+
+def member_keys(plan: Plan) -> set[str]:
+    """What a worker lists to show that its version of the pipeline has these members."""
+    return {f"{key} member {spec['definition']}" for key, spec in plan.items()}
 
 
 def path_of(parent: str, name: str) -> str:

@@ -9,12 +9,11 @@ from batch_celery.engine import definitions
 from batch_celery.engine.repository import Repository
 from batch_celery.model import codec
 from batch_celery.pipelines.ledger import DependencyState, Ledger, MemberState, Need, Node
-from batch_celery.pipelines.plan import Plan
-from batch_celery.pipelines.store import evaluation_units, member_rows
+from batch_celery.pipelines.plan import Plan, plan_of
+from batch_celery.pipelines.store import evaluation_units, member_rows, tables
 from batch_celery.pipelines.store.member_rows import Row
-from batch_celery.repository import schema
 
-_TABLES: dict[type, sa.Table] = {Node: schema.members, Need: schema.dependencies}
+_TABLES: dict[type, sa.Table] = {Node: tables.members, Need: tables.dependencies}
 _COLUMNS = {
     kind: [c.name for c in table.c if c.name not in ("pipeline_id", "details")] for kind, table in _TABLES.items()
 }
@@ -86,7 +85,7 @@ def need_of(row: Row) -> Need:
 def whole_run(repository: Repository, connection: sa.Connection, pipeline_id: int) -> tuple[Plan, Ledger]:
     """Everything at once, for reading. The rows are of one moment only if the caller holds the pipeline's lock."""
     ledger = Ledger()
-    for row in member_rows.find(connection, schema.members, pipeline_id):
+    for row in member_rows.find(connection, tables.members, pipeline_id):
         ledger.nodes.track(node_of(row))
     # The plan of the very rows that were read, since a restart may be changing them.
     opened = (
@@ -94,8 +93,8 @@ def whole_run(repository: Repository, connection: sa.Connection, pipeline_id: in
     )
     if opened is None:
         return {}, Ledger()
-    plan: Plan = definitions.load(repository, connection, opened.definition_id)["pipeline"]
-    for need in map(need_of, member_rows.find(connection, schema.dependencies, pipeline_id)):
+    plan = plan_of(definitions.load(repository, connection, opened.definition_id))
+    for need in map(need_of, member_rows.find(connection, tables.dependencies, pipeline_id)):
         node = ledger.nodes.known.get(need.member_id)
         if node is not None and need.position < len(plan[node.key]["needs"]):
             ledger.needs.track(need)

@@ -26,7 +26,7 @@ from batch_celery.pipelines.store import member_rows, watching
 from batch_celery.pipelines.store.watching import Notice
 from batch_celery.pipelines.surroundings import Surroundings
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.context import current_step
+from batch_celery.runtime.context import claim_of, current_step
 
 _TAG_LENGTH = 100
 
@@ -37,7 +37,7 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     From a step with `database=`, it takes effect when the job has ended in a final state, if the step committed it.
     Repeating a submission does nothing. `tag` tells children apart, and is made from `params` by default.
     """
-    run, job = current_step()._run, cast(Job, child.job if isinstance(child, Member) else child)
+    run, job = claim_of(current_step()), cast(Job, child.job if isinstance(child, Member) else child)
     if not isinstance(job, Job) or not isinstance(params, Mapping | None):
         raise InvalidAction(f"submit takes a job or a member, and a dict, but got {child!r:.80} and {params!r:.80}.")
     values = codec.loads(codec.dumps(dict(params or {}), "params", limits.PARAMS_BYTES))
@@ -63,7 +63,7 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
 
 def _count(run: ClaimedUnit) -> list[Any]:
     """Count a submission in the checkpoint, which commits with the step's data, and give its receipt."""
-    counts, claim = run.checkpoint.submitted, f"{run.unit.id}.{run.unit.attempt}"
+    counts, claim = run.checkpoint.extensions.setdefault(member_rows.SUBMITTED, {}), f"{run.unit.id}.{run.unit.attempt}"
     number = counts.get(claim, 0) + 1
     run.transaction.protect(_count, lambda: partial(counts.update, {claim: number - 1}))
     counts[claim] = number

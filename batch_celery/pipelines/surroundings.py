@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
@@ -17,13 +17,12 @@ from batch_celery.pipelines.calls import Calls
 from batch_celery.pipelines.declared import Declared
 from batch_celery.pipelines.elsewhere import Search
 from batch_celery.pipelines.ledger import Node, key_of
-from batch_celery.pipelines.plan import NeedSpec, Plan
+from batch_celery.pipelines.plan import NeedSpec, Plan, plan_of
 from batch_celery.pipelines.storage import node_of, whole_run
-from batch_celery.pipelines.store import evaluation_units, member_rows, outside_runs
+from batch_celery.pipelines.store import evaluation_units, member_rows, outside_runs, tables
 from batch_celery.pipelines.verdicts import Judge
 from batch_celery.pipelines.world import Candidate
 from batch_celery.queries import warnings
-from batch_celery.repository import schema
 from batch_celery.runtime.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ class Surroundings:
     def submitted(self, instance_id: int) -> dict[str, int]:
         counts: dict[str, int] = {}
         for text in member_rows.checkpoints_with_submissions(self.connection, instance_id):
-            for claim, number in Checkpoint.load(text).submitted.items():
+            for claim, number in Checkpoint.load(text).extensions.get(member_rows.SUBMITTED, {}).items():
                 counts[claim] = max(number, counts.get(claim, 0))
         return counts
 
@@ -68,7 +67,7 @@ class Surroundings:
     def plan_of(self, pipeline_id: int) -> Plan:
         """The plan that a pipeline's stored members follow. It is empty if there are none."""
         definition_id = member_rows.definition_id(self.connection, pipeline_id)
-        return {} if definition_id is None else cast(Plan, self.graph(definition_id)["pipeline"])
+        return {} if definition_id is None else plan_of(self.graph(definition_id))
 
     def candidates(self, need: NeedSpec, since: datetime | None, same: Mapping[str, Any]) -> Iterable[Candidate]:
         return Search(self, need, since, same)
@@ -83,7 +82,7 @@ class Surroundings:
         return self._others[pipeline_id]
 
     def member_of(self, pipeline_id: int, path: str) -> Node | None:
-        rows = member_rows.find(self.connection, schema.members, pipeline_id, path_key=key_of(path))
+        rows = member_rows.find(self.connection, tables.members, pipeline_id, path_key=key_of(path))
         return node_of(rows[0]) if rows else None
 
     @cached_property

@@ -15,7 +15,6 @@ from batch_celery.repository import migrate, schema
 T = TypeVar("T")
 
 _FIRST_WAIT = 2.0
-_TABLES = [*schema.metadata.tables, migrate.VERSION_TABLE]
 # A lock that is only asked for holds up those who come after it too.
 _POSTGRESQL_HOLDERS = """
     SELECT DISTINCT pid, usename, application_name FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
@@ -73,16 +72,17 @@ def read_only(database: Database) -> tuple[bool, bool]:
 
 def _table_lock(database: Database, *, writing: bool) -> str | None:
     assert database.server is not None
+    tables = [*schema.metadata.tables, migrate.VERSION_TABLE]
     locked = f"The batch_ tables in {database} are locked"
     goes_on = "as for a backup or a migration. Jobs go on once the lock is released."
     with database.server.errand() as connection:
         if database.is_postgresql:
-            holders = _rows(connection, _POSTGRESQL_HOLDERS, _TABLES, _AGAINST_WRITES if writing else _AGAINST_READS)
+            holders = _rows(connection, _POSTGRESQL_HOLDERS, tables, _AGAINST_WRITES if writing else _AGAINST_READS)
             return f"{locked} by {locks.name_holders(holders)}, {goes_on}" if holders else None
         # MariaDB lists table locks only with a plugin, so this asks for one itself.
         _rows(connection, "SET lock_wait_timeout = 0")
         try:
-            _rows(connection, f"SELECT 1 FROM {', '.join(_TABLES)} WHERE FALSE{' FOR UPDATE' if writing else ''}")
+            _rows(connection, f"SELECT 1 FROM {', '.join(tables)} WHERE FALSE{' FOR UPDATE' if writing else ''}")
         except database.server.driver.failure as error:
             return f"{locked} by another session, {goes_on}" if is_contention(error) else None
     return None

@@ -7,16 +7,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
-from batch_celery.cluster.nodes import Node, NodeStatus
 from batch_celery.engine.repository import Repository
 from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.step_keys import LISTENER, step_key
 from batch_celery.queries import availability, locks
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, RUNNING, WAITING, attempts, units
+from batch_celery.repository.schema import Phase, attempts, units
 
 _LONGEST_SILENCE = 30.0
 _MOST_NAMES = 5
@@ -36,7 +36,7 @@ _OPEN = (
         sa.func.max(units.c.stalls).label("stalls"),
         now().label("now"),
     )
-    .where(units.c.phase.in_([READY, RUNNING]))
+    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]))
     .group_by(*_GROUP)
 )
 
@@ -79,7 +79,7 @@ class Obstacles:
     def _explain(self, row: Any) -> Iterable[str]:
         if unattended := self._unattended(row):
             return [unattended]
-        reasons = list(self._not_committing(row) if row.phase == RUNNING else self._not_taken(row))
+        reasons = list(self._not_committing(row) if row.phase == Phase.RUNNING else self._not_taken(row))
         return [*reasons, *self._lost(row)] if row.stalls else reasons
 
     def _lost(self, row: Any) -> Iterator[str]:
@@ -90,10 +90,10 @@ class Obstacles:
         with self.repository.read() as connection:
             loss = connection.execute(losses.order_by(attempts.c.ended_at.desc()).limit(1)).first()
             # By then, a step that has not committed is reported as that.
-            if loss is None or (row.phase == RUNNING and row.now - loss.claimed_at >= self._long):
+            if loss is None or (row.phase == Phase.RUNNING and row.now - loss.claimed_at >= self._long):
                 return
             since = max(loss.ended_at, row.now - self._long)
-            committed = sa.and_(units.c.phase == RUNNING, units.c.offer_at > units.c.claimed_at)
+            committed = sa.and_(units.c.phase == Phase.RUNNING, units.c.offer_at > units.c.claimed_at)
             moved = sa.or_(committed & (units.c.offer_at > since), units.c.ended_at > since)
             siblings = sa.select(units.c.id).filter_by(instance_id=row.instance_id, parent_id=row.parent_id)
             siblings = siblings.where(units.c.step_name == row.step_name, units.c.stalls == 0, moved)
@@ -102,11 +102,11 @@ class Obstacles:
         times = "once" if loss.stalls == 1 else f"{loss.stalls} times"
         yield (
             f"Step {row.step_name!r} has lost its owner {times} since its last commit, and "
-            f"{'has started' if row.phase == RUNNING else 'starts'} again. The latest reason: {loss.reason}."
+            f"{'has started' if row.phase == Phase.RUNNING else 'starts'} again. The latest reason: {loss.reason}."
         )
 
     def _unattended(self, row: Any) -> str | None:
-        if row.phase == RUNNING or row.handler == LOCAL:
+        if row.phase == Phase.RUNNING or row.handler == LOCAL:
             return _without_owner(self.repository, row, self.cluster.get(row.node_id))
         return None if self._able(row) else _without_worker(row, list(self.cluster.values()))
 
@@ -146,7 +146,7 @@ class Obstacles:
         return locks.awaited_in_own_database(self.repository, step.database, longest_quiet)
 
     def _running(self, row: Any) -> list[Any]:
-        step = (RUNNING, row.execution_id, row.step_name)
+        step = (Phase.RUNNING, row.execution_id, row.step_name)
         return [other for other in self.rows if (other.phase, other.execution_id, other.step_name) == step]
 
     def _not_taken(self, row: Any) -> Iterator[str]:
@@ -174,7 +174,7 @@ class Obstacles:
     def _ready_since(self, row: Any) -> datetime:
         """When anything last happened to the step or one of its partitions."""
         if row.parent_id is not None and row.partition_name is None:
-            return row.offer_at  # type: ignore[no-any-return]  # A pipeline's round, which may be a timer.
+            return row.offer_at  # type: ignore[no-any-return]  # An auxiliary unit, which may be a timer.
         same_step = sa.and_(*(units.c[name] == getattr(row, name) for name in ("instance_id", "execution_id")))
         moments = (units.c.created_at, units.c.claimed_at, units.c.ended_at, attempts.c.ended_at)
         query = sa.select(*map(sa.func.max, moments)).outerjoin_from(units, attempts, attempts.c.unit_id == units.c.id)
@@ -198,7 +198,7 @@ def _in_family(connection: sa.Connection, record: ExecutionRecord) -> sa.ColumnE
     family, children = [], [record.id]
     while children:
         family += children
-        waits = (units.c.phase == WAITING, units.c.execution_id.in_(children), units.c.child_id.is_not(None))
+        waits = (units.c.phase == Phase.WAITING, units.c.execution_id.in_(children), units.c.child_id.is_not(None))
         children = list(connection.scalars(sa.select(units.c.child_id).where(*waits)))
     return units.c.execution_id.in_(family)
 

@@ -6,11 +6,10 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from batch_celery.engine import definitions
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import CLOSE
+from batch_celery.engine.units import CLOSE, IS_AUXILIARY
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, attempts, executions, jobs, units
+from batch_celery.repository.schema import Phase, attempts, executions, units
 
 TAKEOVERS = "takeovers"
 ITEMS = {
@@ -31,12 +30,10 @@ def job_names(repository: Repository) -> list[str]:
         return list(connection.scalars(sa.select(executions.c.job_name).distinct()))
 
 
-def pipeline_runs(repository: Repository, names: Collection[str], before: int | None, limit: int) -> list[int]:
-    """The newest executions of the named pipelines, and of those that workers have registered."""
+def newest_executions(repository: Repository, names: Collection[str], before: int | None, limit: int) -> list[int]:
+    """The ids of the newest executions of the named jobs."""
     with repository.read() as connection:
-        registered = connection.execute(sa.select(jobs.c.name, jobs.c.definition_id)).all()
-        known = [name for name, graph in registered if "pipeline" in definitions.load(repository, connection, graph)]
-        query = sa.select(executions.c.id).where(executions.c.job_name.in_([*names, *known]))
+        query = sa.select(executions.c.id).where(executions.c.job_name.in_(names))
         query = query if before is None else query.where(executions.c.id < before)
         return list(connection.scalars(query.order_by(executions.c.id.desc()).limit(limit)))
 
@@ -59,16 +56,15 @@ def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str]
 def waiting(repository: Repository) -> tuple[int, float]:
     """How many units are ready for a worker, and for how many seconds the oldest has been."""
     given_up = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
-    # A pipeline's round may be a timer, which is not waiting for a worker until its time has come.
-    is_round = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
+    # An auxiliary unit may be a timer, which is not waiting for a worker until its time has come.
     since = sa.case(
-        (is_round, units.c.offer_at),
+        (IS_AUXILIARY, units.c.offer_at),
         (units.c.attempt == 0, units.c.created_at),
         (units.c.stage == CLOSE, units.c.offer_at),
         else_=sa.func.coalesce(given_up, units.c.offer_at),
     )
-    query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == READY)
-    query = query.where(sa.or_(~is_round, units.c.offer_at <= now()))
+    query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == Phase.READY)
+    query = query.where(sa.or_(~IS_AUXILIARY, units.c.offer_at <= now()))
     with repository.read() as connection:
         count, oldest, moment = connection.execute(query).one()
     return count, 0.0 if oldest is None else max(0.0, (moment - oldest).total_seconds())

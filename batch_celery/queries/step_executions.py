@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,65 +12,33 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import lineage, partitions_of, steps_of
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
-from batch_celery.model.results import Counts, Failure, SkippedItem
+from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.status import Status
+from batch_celery.model.step_executions import Attempt, StepExecution
+from batch_celery.model.step_keys import LISTENER
 from batch_celery.repository.schema import COUNT_COLUMNS, attempts, skips, units
 
 _COUNTS = [units.c[column] for column in COUNT_COLUMNS.values()]
 _SUMS = [sa.func.coalesce(sa.func.sum(column), 0) for column in _COUNTS]
-_STEP_KINDS = ("tasklet", "chunk", "partitioned", "flow", "job")
+_IS_STEP = units.c.kind.not_in(("decider", LISTENER))
 _PAGE = 1_000
 
 
 @dataclass(frozen=True)
-class Attempt:
-    """A spell of ownership that ended before its step did."""
+class StoredStepExecution(StepExecution):
+    """Reads what is not in the unit's own row when it is first asked for."""
 
-    attempt: int
-    node_name: str | None
-    task_id: str | None
-    outcome: str
-    """yielded or lost."""
-    reason: str
-    started_at: datetime
-    ended_at: datetime
-
-
-@dataclass(frozen=True)
-class StepExecution:
-    """One execution of a step or of a partition, as it stood when it was read."""
-
-    id: int
-    execution_id: int
-    name: str
-    partition: str | None
-    kind: str
-    status: Status
-    exit_code: str
-    error: Failure | None
-    attempt: int
-    node_name: str | None
-    pid: int | None
-    task_id: str | None
-    child_id: int | None
-    """The execution of a JobStep's child."""
-    started_at: datetime | None
-    claimed_at: datetime | None
-    """When the latest attempt began."""
-    ended_at: datetime | None
     _row: Any = field(repr=False, compare=False)
     _repository: Repository = field(repr=False, compare=False)
 
     @cached_property
     def counts(self) -> Counts:
-        """What this execution has committed, over all of the partitions that it ran."""
         if self.kind == "partitioned":
             return self._sum(partitions_of(self._row.instance_id, self.id))
         return Counts(*(getattr(self._row, column) for column in COUNT_COLUMNS.values()))
 
     @cached_property
     def totals(self) -> Counts:
-        """The same, together with the executions whose work this one continued."""
         if self.kind == "partitioned":
             return self._sum(partitions_of(self._row.instance_id, *self._lineage))
         if self.partition is not None:
@@ -81,17 +48,14 @@ class StepExecution:
 
     @cached_property
     def state(self) -> Mapping[str, Any]:
-        """`ctx.state` as of the last commit."""
         return self._decode(units.c.checkpoint).get("state", {})  # type: ignore[no-any-return]
 
     @cached_property
     def values(self) -> Mapping[str, Any]:
-        """What the partitioner gave this partition."""
         return self._decode(units.c.partition_values)
 
     @cached_property
     def partitions(self) -> list[StepExecution]:
-        """The whole plan: each partition's latest execution, so those that completed before a restart too."""
         if self.kind != "partitioned":
             return []
         found = _find(self._repository, partitions_of(self._row.instance_id, *self._lineage))
@@ -99,12 +63,10 @@ class StepExecution:
 
     @property
     def partition_statuses(self) -> dict[Status, int]:
-        """How many partitions of the plan have each status. Cheap even for a large plan."""
         return {status: count for status, (count, _) in self._plan.items()}
 
     @property
     def progress(self) -> float | None:
-        """The share that is done, from 0 to 1, where that is known."""
         if self.status is Status.COMPLETED:
             return 1.0
         if not self._plan:
@@ -114,7 +76,6 @@ class StepExecution:
 
     @cached_property
     def attempts(self) -> list[Attempt]:
-        """The earlier owners of this execution."""
         query = sa.select(*(attempts.c[each.name] for each in fields(Attempt))).where(attempts.c.unit_id == self.id)
         with self._repository.read() as connection:
             return [Attempt(*row) for row in connection.execute(query.order_by(attempts.c.attempt))]
@@ -146,10 +107,12 @@ class StepExecution:
         return {} if text is None else dict(codec.loads(text))
 
 
-def steps_of_execution(
-    repository: Repository, instance_id: int, execution_id: int, kinds: tuple[str, ...] = _STEP_KINDS
-) -> list[StepExecution]:
-    return _find(repository, steps_of(instance_id), units.c.execution_id == execution_id, units.c.kind.in_(kinds))
+def steps_of_execution(repository: Repository, instance_id: int, execution_id: int) -> list[StepExecution]:
+    return _find(repository, steps_of(instance_id), units.c.execution_id == execution_id, _IS_STEP)
+
+
+def listener_calls(repository: Repository, instance_id: int, execution_id: int) -> list[StepExecution]:
+    return _find(repository, steps_of(instance_id), units.c.execution_id == execution_id, units.c.kind == LISTENER)
 
 
 class LatestSteps(Mapping[str, StepExecution]):
@@ -157,7 +120,7 @@ class LatestSteps(Mapping[str, StepExecution]):
 
     def __init__(self, repository: Repository, instance_id: int, other_than: int | None = None) -> None:
         self._repository = repository
-        self._conditions = [steps_of(instance_id), units.c.kind.in_(_STEP_KINDS)]
+        self._conditions = [steps_of(instance_id), _IS_STEP]
         self._conditions += [] if other_than is None else [units.c.id != other_than]
 
     def __getitem__(self, name: str) -> StepExecution:
@@ -196,7 +159,7 @@ def _find(repository: Repository, *conditions: Any) -> list[StepExecution]:
         rows = connection.execute(sa.select(units).where(*conditions).order_by(units.c.id)).all()
     same = ("id", "execution_id", "kind", "exit_code", "error", "attempt", "node_name", "pid", "task_id", "child_id")
     return [
-        StepExecution(
+        StoredStepExecution(
             **{name: getattr(row, name) for name in (*same, "started_at", "claimed_at", "ended_at")},
             name=row.step_name,
             partition=row.partition_name,

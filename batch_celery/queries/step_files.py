@@ -7,13 +7,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import steps_of
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.position import Position
 from batch_celery.model.status import Status
-from batch_celery.repository.schema import executions, members, units
+from batch_celery.repository.schema import executions, units
 
 _COMPLETED = units.c.status == Status.COMPLETED.value
 _BATCH = 500
@@ -60,11 +59,9 @@ def readings(connection: sa.Connection, instance_id: int, step_names: Collection
     return _newest(connection, [sa.and_(units.c.instance_id == instance_id, units.c.step_name.in_(step_names))])
 
 
-def readings_of_members(connection: sa.Connection, pipeline_id: int) -> dict[str, Reading]:
-    """The same for the members of a pipeline whose jobs have completed."""
-    done = sa.select(members.c.instance_id).join(executions, executions.c.id == members.c.execution_id)
-    done = done.where(members.c.pipeline_id == pipeline_id, executions.c.status == Status.COMPLETED.value)
-    return _newest(connection, [units.c.instance_id.in_(done)])
+def readings_of_instances(connection: sa.Connection, instance_ids: sa.Select[int]) -> dict[str, Reading]:
+    """The same for all steps of the instances that a query gives."""
+    return _newest(connection, [units.c.instance_id.in_(instance_ids)])
 
 
 def later_writer(connection: sa.Connection, output: Reading) -> str | None:
@@ -105,14 +102,6 @@ def missing_outputs(connection: sa.Connection, instance_id: int) -> list[Reading
     is_marked = units.c.checkpoint.contains(f'{MISSING}"')
     found = _newest(connection, [sa.and_(units.c.instance_id == instance_id, is_marked)])
     return [each for each in found.values() if each.fingerprint.endswith(MISSING)]
-
-
-def accept(tx: RepositoryTransaction, reading: Reading, fingerprint: str) -> None:
-    """Let a file's new content stand for what was read, so that only a further change is refused."""
-    query = sa.select(units.c.checkpoint).where(units.c.id == reading.unit_id).with_for_update()
-    checkpoint = codec.loads(tx.connection.execute(query).scalar_one())
-    checkpoint["outputs" if reading.is_output else "files"][reading.path] = fingerprint
-    tx.connection.execute(units.update().filter_by(id=reading.unit_id).values(checkpoint=codec.dumps(checkpoint)))
 
 
 def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, Reading]:

@@ -12,8 +12,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from batch_celery.engine.units import partitions_of, steps_of
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.status import Status
+from batch_celery.model.step_executions import Attempt
 from batch_celery.queries.execution_records import ExecutionRecord
-from batch_celery.queries.step_executions import Attempt
 from batch_celery.repository.columns import MYSQL, now
 from batch_celery.repository.schema import COUNT_COLUMNS, attempts, executions, skips, units
 

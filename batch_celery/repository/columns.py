@@ -10,10 +10,9 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from batch_celery.db.dialects import MYSQL as MYSQL
 from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
-
-MYSQL = ("mysql", "mariadb")
 
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from batch_celery.engine.repository import Repository
 from batch_celery.repository import schema
 from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timestamp, now
+from batch_celery.repository.storage import Storage
 
 EVENT = "event"
 COMMAND = "command"
@@ -38,23 +38,23 @@ table = sa.Table(
 )
 
 
-def append(repository: Repository, topic: str, messages: str) -> None:
+def append(storage: Storage, topic: str, messages: str) -> None:
     statement = table.insert().values(topic=topic, created_at=now(), messages=messages)
-    if repository.live.is_postgresql and topic in CHANNELS:
+    if storage.live.is_postgresql and topic in CHANNELS:
         statement = statement.returning(sa.func.pg_notify(CHANNELS[topic], ""))
-    with repository.read_live() as connection:
+    with storage.read_live() as connection:
         connection.execute(statement)
 
 
-def prune(repository: Repository) -> None:
-    with repository.read_live() as connection:
+def prune(storage: Storage) -> None:
+    with storage.read_live() as connection:
         connection.execute(table.delete().where(table.c.created_at < now(-KEEP)))
 
 
-def monitor_age(repository: Repository) -> float | None:
+def monitor_age(storage: Storage) -> float | None:
     """How many seconds ago a monitor last announced itself."""
     query = sa.select(sa.func.max(table.c.created_at), now()).where(table.c.topic == MONITOR)
-    with repository.read_live() as connection:
+    with storage.read_live() as connection:
         announced, moment = connection.execute(query).one()
     return None if announced is None else float((moment - announced).total_seconds())
 
@@ -72,12 +72,12 @@ class Tail:
     again, until a row that had one of them would be pruned anyway.
     """
 
-    def __init__(self, repository: Repository, since: float) -> None:
-        self.repository = repository
+    def __init__(self, storage: Storage, since: float) -> None:
+        self.storage = storage
         self.behind = False
         """Whether the last read left rows for the next."""
         self._gaps: list[_Gap] = []
-        with repository.read_live() as connection:
+        with storage.read_live() as connection:
             older = table.c.created_at < now(since - time.monotonic())
             self._last: int = connection.scalar(sa.select(sa.func.max(table.c.id)).where(older)) or 0
 
@@ -88,7 +88,7 @@ class Tail:
         # Other topics' ids are read too, or they would look like gaps.
         wanted = sa.case((table.c.topic.in_(sorted(topics)), table.c.messages))
         query = sa.select(table.c.id, table.c.topic, wanted).where(unseen).order_by(table.c.id).limit(_PAGE)
-        with self.repository.read_live() as connection:
+        with self.storage.read_live() as connection:
             rows = connection.execute(query).all()
         for row in rows:
             self._saw(row.id, moment)

@@ -4,7 +4,6 @@ The process that asks for a restart may not see the files, so the check runs on 
 """
 
 import os
-from functools import partial
 
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import RUN, Unit
@@ -13,13 +12,15 @@ from batch_celery.model import fingerprints
 from batch_celery.model.graph import Graph
 from batch_celery.model.position import Position
 from batch_celery.model.status import Status
+from batch_celery.model.steps import Step
 from batch_celery.queries import execution_records, step_files
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.step_files import Reading
 from batch_celery.runtime import missing_outputs
+from batch_celery.runtime.extension_steps import ExtensionStep
 
 
-def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
+def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Step | None) -> None:
     """Raise InputError if a restart has passed over a step that read other bytes than its file now holds."""
     if record.number == 1 or unit.parent_id is not None or unit.stage != RUN or unit.kind == "listener":
         return
@@ -28,8 +29,8 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
         position = step_files.position_of(connection, record.id)
         if (lane := position["lanes"].get(unit.lane)) is None or lane["handler"]:
             return
-        if "pipeline" in graph:
-            found = step_files.readings_of_members(connection, unit.instance_id)
+        if isinstance(step, ExtensionStep) and (others := step.completed_instances(unit.instance_id)) is not None:
+            found = step_files.readings_of_instances(connection, others)
         else:
             ran = step_files.steps_run_in(connection, unit.instance_id, record.id)
             found = step_files.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
@@ -49,7 +50,7 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit) -> None:
                 f"batch restart {root_id} --accept-changed-files`, or restart(accept_changed_files=True). To read the "
                 "new file, undo what the job has written and launch with --new, which runs every step again."
             )
-        repository.transact(partial(step_files.accept, reading=reading, fingerprint=fingerprint))
+        missing_outputs.store_fingerprint(repository, reading, fingerprint)
 
 
 def _check_output(repository: Repository, output: Reading, root_id: int) -> None:

@@ -56,9 +56,8 @@ class Checkpoint:
     """The fingerprints of the files that the step has read to their end, by path."""
     outputs: dict[str, str] = field(default_factory=dict)
     """The same for the files that it has published."""
-    submitted: dict[str, int] = field(default_factory=dict)
-    """How many children each claim has submitted from a step with `database=`; see `pipelines.submitting`."""
-
+    extensions: dict[str, Any] = field(default_factory=dict)
+    """What extensions commit with the step's data, each under a key of its own."""
     planned: bool = False
     child_params: dict[str, Any] | None = None
 

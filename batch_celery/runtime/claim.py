@@ -14,7 +14,7 @@ from batch_celery.db.faults import NoConnection
 from batch_celery.engine import claims, shortcuts, step_database
 from batch_celery.engine.claims import Commit
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import Offer, Unit
+from batch_celery.engine.units import Unit
 from batch_celery.errors import StepError
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.listeners import hooks
@@ -27,7 +27,7 @@ from batch_celery.model.steps import Step, Tasklet
 from batch_celery.runtime import conclusions
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
-from batch_celery.runtime.context import StepContext
+from batch_celery.runtime.context import ClaimContext
 from batch_celery.runtime.step_reads import StepReads
 from batch_celery.runtime.transaction import StepTransaction
 from batch_celery.runtime.worker_context import WorkerContext
@@ -53,9 +53,8 @@ class ClaimedUnit:
         """The part of `idempotency_key` that names the open chunk or call."""
         self.transaction = StepTransaction(worker.repository.main, unit.step_name)
         self.reads = StepReads(worker.repository, lambda: self.transaction)
-        self.ctx = StepContext(self, params)
+        self.ctx = ClaimContext(self, params)
         self.step: Step | None = None
-        self.kept: Offer | None = None
         self.is_misplaced = False
         """The step has a database of its own, but `transaction` is still on the repository's."""
         self.in_doubt = False
@@ -70,7 +69,7 @@ class ClaimedUnit:
     def bind(self, step: Step) -> Conclusion | None:
         """Take up the step's code and database. Returns a conclusion if the last owner had already reached one."""
         self.step = step
-        if self.unit.parent_id is not None and isinstance(step, Partitioned):
+        if self.unit.is_partition and isinstance(step, Partitioned):
             self._outer, self.step = step, step.step
         transactional = self.step.transactional if isinstance(self.step, Tasklet) else True
         repository = self.worker.repository
@@ -86,10 +85,10 @@ class ClaimedUnit:
             return None
         self._fence = step_database.Fence(database, self.ctx.step_key, self.ctx.fence)
         if not database.is_sqlite:
-            self._watch.enter_context(eviction.watching(repository, database, self.unit))
+            self._watch.enter_context(eviction.watching(repository, database, self.unit.id, self.unit.attempt))
             if self.unit.attempt > 1:
                 eviction.evict_lost_owners(repository, database)
-                eviction.evict_earlier_claims(repository, database, self.unit)
+                eviction.evict_earlier_claims(repository, database, self.unit.id)
         return self._catch_up(self._fence)
 
     def hooks(self, name: str) -> list[Callable[..., Any]]:
@@ -173,7 +172,7 @@ class ClaimedUnit:
 
     def _end_at_once(self, conclusion: Conclusion, work: Commit) -> bool:
         """A partition that has nothing else to commit may need no transaction at all."""
-        if not isinstance(conclusion, End) or self.unit.parent_id is None or self._fence is not None:
+        if not isinstance(conclusion, End) or not self.unit.is_partition or self._fence is not None:
             return False
         if self.transaction.is_used or not self.worker.repository.main.is_postgresql:
             return False
@@ -195,9 +194,9 @@ class ClaimedUnit:
         self, store: Callable[[RepositoryTransaction], T], work: Commit | None, conclusion: Conclusion | None = None
     ) -> T:
         repository = self.worker.repository
-        wants = None if conclusion is None else self.worker.wants
+        reserver = None if conclusion is None else self.worker.reserver
         if self._fence is None:
-            tx = RepositoryTransaction(repository, self.transaction.take(), wants=wants)
+            tx = RepositoryTransaction(repository, self.transaction.take(), reserver=reserver)
             result = store(tx)
             tx.before_commit()
             self.transaction.commit()
@@ -206,13 +205,12 @@ class ClaimedUnit:
             self._fence.record(self.transaction.take(), work and {"work": asdict(work), "then": then})
             # The step's database commits inside the repository's fence. If only it commits, `_catch_up` mends that.
             with repository.main.transaction() as connection:
-                tx = RepositoryTransaction(repository, connection, wants=wants)
+                tx = RepositoryTransaction(repository, connection, reserver=reserver)
                 result = store(tx)
                 tx.before_commit()
                 self.in_doubt = work is not None
                 self.transaction.commit()
             self.in_doubt = False
-        self.kept = tx.kept
         tx.after_commit()
         return result
 

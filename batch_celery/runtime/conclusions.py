@@ -5,7 +5,6 @@ They are plain data, so that one which was committed in a step's own database ca
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,6 @@ from batch_celery.engine.claims import Commit
 from batch_celery.engine.executions import LockedExecution, lock, merge_job_state
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import Unit
 from batch_celery.model import codec
 from batch_celery.model.flows import JobStep
 from batch_celery.model.params import CheckedParams
@@ -47,16 +45,6 @@ class HandOver:
 
     def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
         recovery.hand_over(tx, run.unit, self.reason)
-
-
-@dataclass(frozen=True)
-class Apply:
-    """Work of the library's own that ends the claim itself, behind the fence: a round of a pipeline."""
-
-    work: Callable[[RepositoryTransaction, Unit], None]
-
-    def apply(self, tx: RepositoryTransaction, run: ClaimedUnit, work: Commit | None, saved: Checkpoint) -> None:
-        self.work(tx, run.unit)
 
 
 class _Opening:
@@ -102,7 +90,7 @@ class OpenJob(_Opening):
         composites.open_job(execution, run.unit, request)
 
 
-Conclusion = End | HandOver | Apply | OpenPartitions | OpenFlow | OpenJob
+Conclusion = End | HandOver | OpenPartitions | OpenFlow | OpenJob
 
 
 def to_plain(conclusion: Conclusion) -> list[Any]:

@@ -9,17 +9,19 @@ from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.cluster import nodes
 from batch_celery.engine import claims, partitions
 from batch_celery.errors import BatchError, StepError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
+from batch_celery.model.context import StepContext
+from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
-from batch_celery.model.step_keys import step_keys
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.queries import execution_records
-from batch_celery.queries.step_executions import LatestSteps, StepExecution
+from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime.state import snapshot_of
 
 if TYPE_CHECKING:
@@ -38,13 +40,20 @@ def current_step() -> StepContext:
     return ctx
 
 
+def claim_of(ctx: StepContext) -> ClaimedUnit:
+    """The claim behind a `ctx`, for the library's own readers, writers and extensions."""
+    return cast(ClaimContext, ctx)._run
+
+
 def note_update(table: Table, connection: Connection) -> None:
     """Tell the running step, if any, that a writer is updating rows of this table; see `runtime.objects.unsaved`."""
     if (ctx := running.get(None)) is not None:
-        ctx._run.transaction.objects.unsaved.note_update(table, connection)
+        claim_of(ctx).transaction.objects.unsaved.note_update(table, connection)
 
 
-class StepContext:
+class ClaimContext(StepContext):
+    """The `ctx` of a claimed unit."""
+
     def __init__(self, run: ClaimedUnit, params: Params) -> None:
         unit = run.unit
         self._run, self._unit, self._repository = run, unit, run.reads
@@ -59,23 +68,19 @@ class StepContext:
         """Set while a processor or a writer runs, whose `idempotency_key` names its items."""
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         self.fence = unit.id << 20 | unit.attempt
-        """A number that is higher for every later owner of this `step_key`."""
 
     @cached_property
     def params(self) -> Params:
-        """The job's parameters. Each step has its own copy, so a change to a list among them reaches no other."""
         return Params(copy.deepcopy(dict(self._params)))
 
     @property
     def state(self) -> dict[str, Any]:
-        """The step's own values. They are saved with each commit, and a restart or takeover starts from them."""
         checkpoint = self._run.checkpoint
         self._run.transaction.protect("state", lambda: snapshot_of(vars(checkpoint), "state"))
         return checkpoint.state
 
     @property
     def job_state(self) -> MutableMapping[str, Any]:
-        """Values shared by the job's steps. This step's changes merge when it completes; a partition only reads."""
         if self._job_state is None:
             stored = execution_records.job_state(self._repository, self.execution_id)
             self._job_state = JobState(stored, self._run.checkpoint.job_state, self.partition_name)
@@ -85,49 +90,41 @@ class StepContext:
 
     @cached_property
     def steps(self) -> Mapping[str, StepExecution]:
-        """The latest execution of each step that has run in this instance, by name."""
         return LatestSteps(self._repository, self._unit.instance_id, self._unit.parent_id or self._unit.id)
 
     @property
     def previous(self) -> StepExecution | None:
-        """The step that led here. None at the start of the job and right after a split."""
         name = self._unit.previous_step
         return None if name is None else self.steps[name]
 
     @property
-    def nodes(self) -> list[nodes.Node]:
-        """The live workers that can run this step."""
+    def nodes(self) -> list[Node]:
         job = self._run.job
-        keys = list(step_keys(job, self.step_name)) if self.step_name in job.steps else []
+        keys = job.steps[self.step_name].unit_keys() if self.step_name in job.steps else []
         cluster = nodes.current(self._repository)
         return [node for node in cluster if node.can_run(self.job_name, self._unit.queue, *keys)]
 
     @property
     def connection(self) -> Connection:
-        """A connection in the transaction that commits the step's checkpoint. Never commit it yourself."""
         return self._run.transaction.connection
 
     @property
     def session(self) -> Session:
-        """An ORM session in that same transaction, flushed before each commit."""
         return self._run.transaction.session
 
     @contextmanager
     def read_connection(self) -> Iterator[Connection]:
-        """A connection for reading that, unlike `connection`, never opens a transaction or takes SQLite's lock."""
         with self._run.transaction.reading() as connection:
             yield connection
 
     @cached_property
     def step_key(self) -> str:
-        """Names this step or partition of this instance. Retries, takeovers and restarts leave it the same."""
         unit = self._unit
         identity = [self._repository.id, unit.instance_id, unit.step_name, unit.visit, unit.partition_name]
         return hashlib.sha256(codec.dumps(identity).encode()).hexdigest()[:32]
 
     @property
     def idempotency_key(self) -> str:
-        """Names the items or the call at hand, and is the same if that is repeated. Give it to services outside SQL."""
         if self._name_call is not None:
             return f"{self.step_key}-{self._name_call()}"
         self._run.checkpoint.pinned = True
@@ -135,16 +132,11 @@ class StepContext:
 
     @property
     def stopping(self) -> bool:
-        """Whether to return at the next safe point, because the job is stopping or the worker is leaving.
-
-        Once this has been True, returning None or ending the input means "not finished": the step goes on later.
-        """
         run = self._run
         run.told_to_stop = run.told_to_stop or run.stop_seen() or run.reason_to_leave() is not None
         return run.told_to_stop
 
     def partition_writer_checkpoints(self, containing: str) -> list[Any]:
-        """What the writers of this step's other partitions have committed, where that contains the given text."""
         if self.partition_name is None:
             return []
         with self._repository.read() as connection:
@@ -152,13 +144,11 @@ class StepContext:
         return [codec.loads(text).get("writer") for text in found]
 
     def check_owner(self) -> None:
-        """Raise `Superseded` if the step has been given to another owner."""
         with self._repository.read() as connection:
             claims.check_owner(connection, self._unit)
 
     @cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
-        """A logger that names the job, step and partition."""
         return _StepLog(logging.getLogger("batch_celery.step"), {"batch_step": str(self._unit)})
 
 

@@ -15,9 +15,8 @@ from batch_celery.db.faults import is_contention, is_disconnect
 from batch_celery.engine import advance, claims, recovery
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.launching import NEW_PREFIX
-from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import CLOSE, RUN, SETTLE, Offer, Unit
+from batch_celery.engine.units import CLOSE, RUN, SETTLE, Unit
 from batch_celery.errors import (
     DefinitionError,
     InputError,
@@ -27,7 +26,7 @@ from batch_celery.errors import (
     StepError,
     Superseded,
 )
-from batch_celery.model.flows import FlowStep, JobStep
+from batch_celery.model.flows import JobStep
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.limits import check_name
@@ -41,11 +40,10 @@ from batch_celery.runtime import changed_files, context, steps
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow
+from batch_celery.runtime.extension_steps import ExtensionStep
 from batch_celery.runtime.worker_context import WorkerContext
 
 log = logging.getLogger("batch_celery")
-
-_KINDS = {"tasklet": Tasklet, "chunk": Chunk, "decider": Decider, "partitioned": Partitioned, "flow": FlowStep}
 
 
 @dataclass(frozen=True)
@@ -56,8 +54,6 @@ class Report:
     result: str
     counts: Counts
     outcome: Outcome | None = None
-    kept: Offer | None = None
-    """A step that was queued for this process alone."""
 
 
 def run_unit(worker: WorkerContext, unit_id: int, attempt: int) -> Report | None:
@@ -65,23 +61,13 @@ def run_unit(worker: WorkerContext, unit_id: int, attempt: int) -> Report | None
 
     An exception from here means that the unit may still be marked as running, so the caller must have it recovered.
     """
-    with _working_for(worker.repository, worker.owner):
+    with working_for(worker.repository, worker.owner):
         claimed = claims.claim(worker.repository, unit_id, attempt, worker.owner)
     return claimed and run_claimed(worker, *claimed)
 
 
-def claim_next(
-    repository: Repository, owner: Owner, claim_filter: ClaimFilter, kept: Offer | None, last: Unit | None
-) -> tuple[Unit, bool] | None:
-    """Claim the step that was kept for this process or, failing that, the ready unit that comes after `last`."""
-    with _working_for(repository, owner):
-        if kept is not None:
-            return claims.claim(repository, kept.id, kept.attempt, owner)
-        return None if last is None else claims.claim_after(repository, claim_filter, last, owner)
-
-
 def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
-    with _working_for(worker.repository, worker.owner):
+    with working_for(worker.repository, worker.owner):
         try:
             return _run(worker, unit, stop_asked)
         except Superseded as error:
@@ -93,7 +79,8 @@ def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
 
 
 @contextmanager
-def _working_for(repository: Repository, owner: Owner) -> Iterator[None]:
+def working_for(repository: Repository, owner: Owner) -> Iterator[None]:
+    """Tag this thread's connections with the owner's node, and have them wait out a short outage."""
     tag, waiting = connections.owner.set(owner.node_id), reconnect_timeout.set(repository.settings.remove_after)
     try:
         yield
@@ -107,7 +94,9 @@ def _run(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
     try:
         params = _params(worker.repository, job, unit.execution_id)
         if not stop_asked:
-            changed_files.check(worker.repository, _execution(worker.repository, unit.execution_id), unit)
+            changed_files.check(
+                worker.repository, _execution(worker.repository, unit.execution_id), unit, job.steps.get(unit.step_name)
+            )
     except (InvalidParameters, InputError, ValueError) as error:
         # As a loss, so that no transition routes around it.
         outcome = Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=True))
@@ -150,8 +139,8 @@ def _run(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
         context.running.reset(token)
         run.close()
     if isinstance(conclusion, End):
-        return Report(unit, "ended", run.counts, conclusion.outcome, run.kept)
-    return Report(unit, "handed over" if isinstance(conclusion, HandOver) else "opened", run.counts, kept=run.kept)
+        return Report(unit, "ended", run.counts, conclusion.outcome)
+    return Report(unit, "handed over" if isinstance(conclusion, HandOver) else "opened", run.counts)
 
 
 @lru_cache(maxsize=64)
@@ -176,13 +165,16 @@ def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Pa
     return job.params.restore(checked.values)
 
 
-def _work(run: ClaimedUnit) -> Conclusion:
+def _work(run: ClaimedUnit) -> Conclusion | None:
+    """Do the unit's work and end its claim. None if an extension has done both."""
     unit = run.unit
     conclusion = None if unit.kind == "listener" else run.bind(_find_step(run))
     if conclusion is not None:
         run.conclude(conclusion)
     elif run.stop_asked and unit.stage == RUN and unit.step_name != AFTER_JOB:
         run.conclude(conclusion := End(STOPPED, began=unit.attempt > 1), save=False)
+    elif isinstance(run.step, ExtensionStep):
+        run.step.run(unit)
     else:
         conclusion = _dispatch(run)
         if isinstance(conclusion, End):
@@ -194,8 +186,7 @@ def _work(run: ClaimedUnit) -> Conclusion:
 def _find_step(run: ClaimedUnit) -> Step:
     unit = run.unit
     step = run.job.steps.get(unit.step_name)
-    actual = step.step if isinstance(step, Partitioned) and unit.parent_id is not None else step
-    if step is None or not isinstance(actual, _KINDS.get(unit.kind, JobStep)):
+    if step is None or unit.offer.step_key not in step.unit_keys():
         raise DefinitionError(
             f"Job {unit.job_name!r} on {unit.node_name} has no {unit.kind} step named {unit.step_name!r}, which it had "
             "when this execution was launched. Deploy the same code to every worker, then restart the job."

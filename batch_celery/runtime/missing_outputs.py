@@ -7,14 +7,15 @@ step has yet to complete, or when a later step looks for it by a pattern.
 import os
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from functools import partial
 
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import Unit
+from batch_celery.engine.units import Unit, edit_checkpoint
 from batch_celery.errors import InputError
 from batch_celery.queries import step_files
 from batch_celery.queries.step_files import MISSING, Reading
 from batch_celery.runtime import context
+from batch_celery.runtime.checkpoint import Checkpoint
+from batch_celery.runtime.context import claim_of
 
 _CLOCK_TICK = timedelta(milliseconds=10)
 """How far the times of files and of the database may differ through rounding."""
@@ -32,18 +33,29 @@ def mark(repository: Repository, unit: Unit, outputs: Sequence[Reading], *, acce
         is_missing = not (accepts or os.path.exists(output.path))
         if was_marked != (is_missing and (was_marked or _folder_changed(output.path, since))):
             fingerprint = output.fingerprint.partition("/")[0] + ("/" if was_marked else MISSING)
-            repository.transact(partial(step_files.accept, reading=output, fingerprint=fingerprint))
+            store_fingerprint(repository, output, fingerprint)
 
 
 def check_pattern(matches: Callable[[str], bool]) -> None:
     """Fail if the running step's pattern would have found an output that is marked as missing."""
     if (ctx := context.running.get(None)) is None:
         return
-    with ctx._repository.read() as connection:
-        outputs = step_files.missing_outputs(connection, ctx._unit.instance_id)
+    with claim_of(ctx).reads.read() as connection:
+        outputs = step_files.missing_outputs(connection, claim_of(ctx).unit.instance_id)
     for output in outputs:
         if matches(output.path) and not os.path.exists(output.path):
-            raise refusal(output.path, output.step_name, ctx._unit.root_id)
+            raise refusal(output.path, output.step_name, claim_of(ctx).unit.root_id)
+
+
+def store_fingerprint(repository: Repository, reading: Reading, fingerprint: str) -> None:
+    """Let a file's new content stand for what was read or written, so that only a further change is refused."""
+
+    def edit(text: str) -> str:
+        checkpoint = Checkpoint.load(text)
+        (checkpoint.outputs if reading.is_output else checkpoint.files)[reading.path] = fingerprint
+        return checkpoint.dump()
+
+    repository.transact(lambda tx: edit_checkpoint(tx.connection, reading.unit_id, edit))
 
 
 def refusal(path: str, step_name: str, root_id: int) -> InputError:

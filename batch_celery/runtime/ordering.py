@@ -6,11 +6,11 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model import codec
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Reader, Writer
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.checkpoint import Checkpoint
-from batch_celery.runtime.context import StepContext
 
 
 def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) -> tuple[bool, list[PlannedPartition]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from batch_celery.engine import composites
 from batch_celery.errors import InputError
 from batch_celery.model import codec, fingerprints
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, StoredPartition
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned, PlannedPartition
@@ -18,7 +19,6 @@ from batch_celery.runtime import ordering
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.context import StepContext
 
 
 class _Entry(NamedTuple):

@@ -19,7 +19,7 @@ from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.conclusions import Apply, Conclusion, End, OpenJob, OpenPartitions
+from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions
 from batch_celery.runtime.replanning import partitions_left
 
 
@@ -27,8 +27,6 @@ def run_tasklet(run: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         run.piece = str(run.checkpoint.calls)
         result: object = step.fn(run.ctx)
-        if isinstance(result, Apply):
-            return result
         if result is not REPEAT and (result is not None or not run.told_to_stop):
             return End(completed(step.name, result))
         # A call that was told to stop may not have finished, so the next one keeps its idempotency key.
@@ -74,7 +72,7 @@ def plan_partitions(run: ClaimedUnit, step: Partitioned) -> Conclusion:
             f"The placement of step {step.name!r} gave {len(node_ids)} nodes for {len(plan)} partitions."
         )
     ordered, plan = ordering.decide(step, plan, ctx)
-    return OpenPartitions("chunk" if isinstance(step.step, Chunk) else "tasklet", plan, node_ids, ordered)
+    return OpenPartitions(step.step.kind, plan, node_ids, ordered)
 
 
 def aggregate_partitions(run: ClaimedUnit, step: Partitioned, outcome: Outcome) -> Conclusion:

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from batch_celery.engine.claims import Owner
-from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import Offer
+from batch_celery.engine.repository import Repository, Reserver
 from batch_celery.model.jobs import JobDefinition
 
 
@@ -20,8 +19,8 @@ class WorkerContext:
     is_shutdown: Callable[[BaseException], bool] = lambda error: isinstance(error, KeyboardInterrupt)
     """Whether an exception means that the process is being ended, rather than that the step has failed."""
     time_limit_errors: tuple[type[BaseException], ...] = ()
-    wants: Callable[[Offer], bool] | None = None
-    """Whether this process would run a step itself, straight after the unit that leads to it."""
+    reserver: Reserver | None = None
+    """Set if this process may run a step itself, straight after the unit that leads to it."""
     app_time_limits: tuple[float | None, float | None] = (None, None)
     """The hard and the soft limit that a task has where its step sets none."""
     chunk_limit: Callable[[], AbstractContextManager[object]] = nullcontext

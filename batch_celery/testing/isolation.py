@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from celery import Celery
 from celery.app.utils import Settings as CelerySettings
 
-from batch_celery.api.batch import Batch
+from batch_celery.batch import Batch
 from batch_celery.db import connections
 from batch_celery.db.database import Database
 from batch_celery.dispatch import config

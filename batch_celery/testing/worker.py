@@ -10,7 +10,7 @@ from celery import signals
 from celery.app.utils import find_app
 from celery.concurrency.asynpool import AsynPool
 
-from batch_celery.api.batch import Batch
+from batch_celery.batch import Batch
 from batch_celery.dispatch import messages, routing
 from batch_celery.testing import isolation
 from batch_celery.testing.failures import Failures

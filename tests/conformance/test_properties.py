@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from batch_celery.dispatch import local
 from batch_celery.engine.units import OFFER_COLUMNS, Offer
-from batch_celery.repository.schema import READY, units
+from batch_celery.repository.schema import Phase, units
 from tests.conformance import flow_harness, recorded, reference
 from tests.conformance.chunk_harness import KINDS, ChunkCase
 from tests.conformance.random_flows import random_case
@@ -46,7 +46,9 @@ def test_the_order_in_which_branches_finish_changes_nothing(sqlite, seed, tmp_pa
 
     def next_unit(repository, node_id):
         with repository.read() as connection:
-            ready = connection.execute(sa.select(*OFFER_COLUMNS).where(units.c.phase == READY).order_by("id")).all()
+            ready = connection.execute(
+                sa.select(*OFFER_COLUMNS).where(units.c.phase == Phase.READY).order_by("id")
+            ).all()
         choices.append(len(ready))
         return Offer(*choose(ready)) if ready else None
 

@@ -11,10 +11,10 @@ import logging
 import time
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batch_celery.dispatch import internals, messages
+from batch_celery.engine import claims
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.units import Offer, Unit
@@ -45,7 +45,7 @@ class Streak:
     def __init__(self, dispatcher: Dispatcher, permit: Permit, hostname: str) -> None:
         self.dispatcher, self.permit, self.hostname = dispatcher, permit, hostname
         self.shared_state = dispatcher.pool_shared_state()
-        self.claim_filter = _claim_filter(*permit.claim_filter)
+        self.claim_filter = ClaimFilter(*permit.claim_filter)
         self.claimed: tuple[Unit, bool] | None = None
         """The unit that the next task runs."""
         self.last: Unit | None = None
@@ -57,6 +57,9 @@ class Streak:
         """Whether this process will run a step that it is about to queue, so that no other needs to hear of it."""
         # The pool has no timer for a task that it did not start.
         return self._may_go_on() and not (offer.time_limit or offer.soft_time_limit) and self.claim_filter.covers(offer)
+
+    def reserve(self, offer: Offer) -> None:
+        self.kept = offer
 
     def run(self, trace: Callable[..., Any], task_id: str, args: Any, request: dict[str, Any]) -> Any:
         """Trace the first task and those that follow. The main process reports the end of the last one."""
@@ -90,7 +93,12 @@ class Streak:
         task_id = messages.new_task_id()
         owner = Owner(self.claim_filter.node_id, self.hostname, task_id)
         try:
-            self.claimed = execute.claim_next(self.dispatcher.repository, owner, self.claim_filter, kept, last)
+            repository = self.dispatcher.repository
+            with execute.working_for(repository, owner):
+                if kept is not None:
+                    self.claimed = claims.claim(repository, kept.id, kept.attempt, owner)
+                elif last is not None:
+                    self.claimed = claims.claim_after(repository, self.claim_filter, last, owner)
             if self.claimed is None:
                 return None
             # Inside the try: until the baton is passed, the main process would blame an error on the finished task.
@@ -104,6 +112,3 @@ class Streak:
             self._pass_baton(doubtful=task_id)
             return None
         return headers | {"args": args}
-
-
-_claim_filter = lru_cache(maxsize=4)(ClaimFilter)  # A Reach caches its statements.

@@ -14,7 +14,6 @@ from typing import Any
 from celery import signals
 
 from batch_celery.cluster.liveness import Session
-from batch_celery.cluster.nodes import NodeStatus
 from batch_celery.db import connections, forking
 from batch_celery.dispatch import internals, messages, routing
 from batch_celery.dispatch.background_loop import BackgroundLoop
@@ -28,8 +27,8 @@ from batch_celery.engine.offers import ClaimFilter, list_steps
 from batch_celery.engine.repository import CHANNEL, Repository
 from batch_celery.engine.sweeping import Sweep
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
-from batch_celery.model.step_keys import member_keys, step_keys
 
 log = logging.getLogger("batch_celery")
 
@@ -127,10 +126,9 @@ class WorkerNode:
         queues = tuple(internals.consumed_queues(self.worker))
         jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
         known, node_id = self._known_filter, self.shared_state.node_id
-        # A Reach caches its statements.
         if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
-            steps = {name: list(step_keys(self.jobs[name], *self.jobs[name].steps)) for name in jobs}
-            self._steps = {name: steps[name] + sorted(member_keys(self.jobs[name].graph)) for name in jobs}
+            steps = {name: self.jobs[name].unit_keys() for name in jobs}
+            self._steps = {name: steps[name] + self.jobs[name].version_keys() for name in jobs}
             takes_default, root_id = self._default_queue in queues, self._scope.get("execution")
             known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
         return known

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import parquet
@@ -16,10 +16,8 @@ from batch_celery.items.files.spans import START_OVER
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import find_delivered, numbered, share_read
 from batch_celery.model import fingerprints
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 _BATCH_ROWS = 50_000
 _BATCH_BYTES = 16 << 20

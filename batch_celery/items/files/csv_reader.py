@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.files.csv_fields import NULL, Record
@@ -21,10 +21,8 @@ from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile, find_files
 from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import Formats
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 _ESCAPES = set(string.punctuation) - set(DELIMITERS)
 

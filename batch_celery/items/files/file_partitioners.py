@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.text_files import Paths, find_files, paths_digest
 from batch_celery.items.reading import Partitioner
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Param
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
+from batch_celery.runtime.context import claim_of
 
 
 def byte_ranges(reader: FileReader, *, size: int) -> Partitioner:
@@ -52,5 +51,5 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
 
 def _reader_of(ctx: StepContext) -> FileReader | None:
     """The file reader that all partitions share. A function that makes one may give each file its own options."""
-    reader = getattr(getattr(ctx._run.step, "step", None), "reader", None)
+    reader = getattr(getattr(claim_of(ctx).step, "step", None), "reader", None)
     return reader if isinstance(reader, FileReader) else None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.digests import MOST_MARKS, Digest
@@ -30,10 +30,8 @@ from batch_celery.items.files.text_files import Paths, TextFile, follow_path, ow
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.caching import cached_property
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, Late, Origin, StoredPartition
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 MAX_RECORD_SIZE = 8 << 20
 

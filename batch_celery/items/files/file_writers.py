@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
@@ -20,11 +20,9 @@ from batch_celery.items.files.partition_files import partition_path
 from batch_celery.items.files.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.model import fingerprints
+from batch_celery.model.context import StepContext
 from batch_celery.model.formulas import is_formula
 from batch_celery.model.item_protocols import Late, Writer, resolve
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 
 class _FileWriter(Writer[Any]):

@@ -22,15 +22,16 @@ from batch_celery.errors import StepError
 from batch_celery.items.files.partition_files import as_pattern, hidden_file, partition_path
 from batch_celery.items.files.staged_file import replace_text
 from batch_celery.items.reading import share_names
+from batch_celery.model.context import StepContext
 from batch_celery.model.status import Status
 from batch_celery.queries import partition_plans, step_files
 from batch_celery.queries.partition_plans import Plan
 from batch_celery.runtime import missing_outputs
+from batch_celery.runtime.context import claim_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-    from batch_celery.runtime.context import StepContext
 
 _LOCK_SECONDS = 30
 
@@ -106,26 +107,26 @@ class OutputPath:
     def _check_published(self, own: _Run) -> None:
         """The step must not complete with files gone, unless each partition's `after_step` may move its own."""
         ctx = self._ctx
-        if ctx._run.hooks("after_step"):
+        if claim_of(ctx).hooks("after_step"):
             return
-        with ctx._repository.read() as connection:
-            if "accepts_changed_files" in step_files.position_of(connection, ctx._unit.root_id):
+        with claim_of(ctx).reads.read() as connection:
+            if "accepts_changed_files" in step_files.position_of(connection, claim_of(ctx).unit.root_id):
                 return
             names = partition_plans.names(connection, own.plan, Status.COMPLETED)
         for name in sorted(names):
             if not (path := partition_path(self._path, name)).exists():
-                raise missing_outputs.refusal(str(path), own.step_name, ctx._unit.root_id)
+                raise missing_outputs.refusal(str(path), own.step_name, claim_of(ctx).unit.root_id)
 
     def _enter(self) -> None:
         ctx, (own, others) = self._ctx, self._load()
-        own.execution_id, own.root_id = ctx.execution_id, ctx._unit.root_id
+        own.execution_id, own.root_id = ctx.execution_id, claim_of(ctx).unit.root_id
         is_partition = ctx.partition_name is not None
         earlier = self._earlier_names(others)
         # A lone file that merges the partitions' files leaves them in place.
         if not is_partition and (self._reads(earlier) or any(other.is_part_of(own) for other in others)):
             return
         ctx.check_owner()
-        with ctx._repository.read() as connection:
+        with claim_of(ctx).reads.read() as connection:
             if is_partition:
                 name, values = partition_plans.first_partition(connection, own.plan)
                 if "first_of" in values:
@@ -154,7 +155,7 @@ class OutputPath:
     def _reads(self, names: set[str]) -> bool:
         """Whether the file of one of these partitions is this step's own input."""
         return any(
-            os.path.abspath(partition_path(self._path, name)) in self._ctx._run.checkpoint.files for name in names
+            os.path.abspath(partition_path(self._path, name)) in claim_of(self._ctx).checkpoint.files for name in names
         )
 
     def _stale_names(self, connection: Connection, own: _Run, earlier: set[str]) -> set[str]:
@@ -180,8 +181,8 @@ class OutputPath:
 
     def _load(self) -> tuple[_Run, list[_Run]]:
         """This step's entry, and the others."""
-        unit, runs = self._ctx._unit, []
-        own = _Run(self._ctx._repository.id, unit.instance_id, unit.step_name, unit.visit, unit.job_name, 0, 0)
+        unit, runs = claim_of(self._ctx).unit, []
+        own = _Run(claim_of(self._ctx).reads.id, unit.instance_id, unit.step_name, unit.visit, unit.job_name, 0, 0)
         with suppress(FileNotFoundError):
             runs = [_Run(**each) for each in json.loads(self._list.read_text())]
         own = next((run for run in runs if (run.repository, run.plan) == (own.repository, own.plan)), own)

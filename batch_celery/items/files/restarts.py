@@ -23,11 +23,11 @@ from batch_celery.items.files.spans import (
 )
 from batch_celery.items.files.text_files import TextFile, follow_path
 from batch_celery.model import fingerprints
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import StoredPartition
 
 if TYPE_CHECKING:
     from batch_celery.items.files.file_reader import FileReader
-    from batch_celery.runtime.context import StepContext
 
 
 def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:

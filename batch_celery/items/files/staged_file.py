@@ -18,12 +18,10 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from batch_celery.errors import StepError
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
+from batch_celery.model.context import StepContext
 
 _BLOCK = 1 << 20
 _FIRST_OWNER = "first"

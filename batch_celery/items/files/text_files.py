@@ -14,16 +14,14 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, TypeAlias, cast
+from typing import IO, Any, TypeAlias, cast
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
 from batch_celery.model import fingerprints
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
 from batch_celery.runtime import missing_outputs
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """A file, a pattern with `*` or `?`, or a list of those."""

@@ -12,8 +12,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
+from batch_celery.db.dialects import MYSQL
 from batch_celery.db.rejections import DataError
-from batch_celery.repository.columns import MYSQL
 
 HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
 

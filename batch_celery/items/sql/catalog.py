@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.types import TypeEngine
 
-from batch_celery.repository.columns import MYSQL
+from batch_celery.db.dialects import MYSQL
 
 # For each column of a domain, or of an array of one: the type at the bottom, as in "numeric(12,2)", and whether an
 # array lies on the way.

@@ -5,12 +5,11 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
+from batch_celery.model.context import StepContext
 
 CHECKPOINT_KEY = "generated_ids"
 _MOST_RANGES = 200  # They are saved with every commit.

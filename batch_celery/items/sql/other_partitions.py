@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.sql import operators
@@ -13,9 +13,8 @@ from batch_celery.errors import InputError
 from batch_celery.items.sql.changed_keys import assigns_to
 from batch_celery.items.sql.keyset import Keyset
 from batch_celery.model import codec
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
+from batch_celery.model.context import StepContext
+from batch_celery.runtime.context import claim_of
 
 _ROWS_PER_QUERY = 500
 _COMPARED_PARTITIONS = 3
@@ -61,8 +60,8 @@ class OtherPartitions:
         return assigns_to(own, in_any_table=not self._keyset.identity)
 
     def _others(self, limit: int | None) -> list[tuple[str, Keyset]]:
-        with self._ctx._repository.read() as connection:
-            plan = other_values(connection, self._ctx._unit, limit)
+        with claim_of(self._ctx).reads.read() as connection:
+            plan = other_values(connection, claim_of(self._ctx).unit, limit)
         return [(name, self._keyset_of(codec.loads(values), name)) for name, values in plan.items()]
 
     def _selected(self, keyset: Keyset, places: list[int], rows: list[tuple[Any, ...]]) -> set[tuple[Any, ...]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,12 +13,10 @@ from batch_celery.items.sql.keyset import Keyset, stored_key
 from batch_celery.items.sql.page_ends import PAGE_BYTES, page_ends
 from batch_celery.items.sql.repeated_hour import fixed_offsets
 from batch_celery.items.sql.selects import is_entity
+from batch_celery.model.context import StepContext
 from batch_celery.runtime.chunk.pacing import weigh
 from batch_celery.runtime.orm.graph import links, states_in
 from batch_celery.runtime.orm.reading import ReadingSession
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 _FIRST_OBJECTS = 50
 _WEIGHED_OBJECTS = 5

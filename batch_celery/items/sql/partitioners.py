@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from datetime import date, datetime, timedelta
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -14,10 +14,8 @@ from batch_celery.items.reading import Partitioner, numbered
 from batch_celery.items.sql import repeated_hour
 from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, stored_key
 from batch_celery.items.values import parser
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 
 def key_ranges(column: Any, *, where: Any = None) -> Partitioner:

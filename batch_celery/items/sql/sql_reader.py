@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -21,11 +21,9 @@ from batch_celery.items.sql.other_partitions import OtherPartitions
 from batch_celery.items.sql.pages import Pages
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
 from batch_celery.items.sql.selects import field_name, source_columns
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
 from batch_celery.model.params import Params
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 
 class SqlReader(BulkReader[Any]):

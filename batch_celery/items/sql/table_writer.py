@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 from operator import itemgetter
 from types import NoneType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -25,11 +25,9 @@ from batch_celery.items.sql.unlogged import check_unlogged
 from batch_celery.items.sql.upsert import Upsert
 from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Writer, resolve
 from batch_celery.runtime.context import note_update
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
 
 Columns = dict[TargetColumn, Sequence[Any]]
 Converted = dict[TargetColumn, Values]

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import StepError
 from batch_celery.items.sql.catalog import qualified_name
 from batch_celery.items.sql.generated_ids import entries
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.context import StepContext
+from batch_celery.model.context import StepContext
 
 _CHECKPOINT_KEY = "unlogged_since"
 # Crash recovery resets the server's statistics, and a replica has its own. A clean restart keeps them.

@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
+from batch_celery.db.dialects import MYSQL
 from batch_celery.errors import DefinitionError
 from batch_celery.items.sql.catalog import has_prefix_key
-from batch_celery.repository.columns import MYSQL
 
 
 class Upsert:

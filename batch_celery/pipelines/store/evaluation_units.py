@@ -10,18 +10,17 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.engine import advance, launching, queueing
+from batch_celery.engine import advance, launching
 from batch_celery.engine.executions import LockedExecution, lock
 from batch_celery.engine.repository import Repository, RepositoryTransaction
-from batch_celery.engine.units import Unit, partitions_of
-from batch_celery.model.interpreter import JOB
+from batch_celery.engine.units import Unit, auxiliaries_of
 from batch_celery.model.results import STOPPED, Outcome
-from batch_celery.model.settings import DATABASE
-from batch_celery.model.status import RUNNING, Status
+from batch_celery.model.status import RUNNING_STATUSES, Status
+from batch_celery.pipelines.plan import EVALUATION, STEP
 from batch_celery.pipelines.store import member_rows, watching
+from batch_celery.pipelines.store.tables import members
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import READY, WAITING, attempts, executions, instances, units
-from batch_celery.repository.schema import members as member_table
+from batch_celery.repository.schema import Phase, executions, instances, units
 
 _CLOSED = (Status.COMPLETED.value, Status.ABANDONED.value)
 
@@ -58,41 +57,18 @@ def instance_of(connection: sa.Connection, execution_id: int) -> tuple[int, int]
     return row.instance_id, row.number
 
 
-def park(tx: RepositoryTransaction, step: Unit) -> Unit:
-    """Give up the worker. The first round that fails or is stopped ends the step too."""
-    queueing.update_fenced(tx, step, phase=WAITING)
-    return replace(step, phase=WAITING)
-
-
-def pass_on(node_id: str, tx: RepositoryTransaction, unit: Unit) -> None:
-    """Place a pipeline's step or round on another node."""
-    queueing.update_fenced(tx, unit, phase=READY, handler=DATABASE, node_id=node_id)
-    tx.wakes_nodes = True
-
-
-def retire(tx: RepositoryTransaction, round_: Unit) -> None:
-    """Delete a round behind its fence. It has no history worth keeping."""
-    if tx.connection.execute(units.delete().where(queueing.UNCHANGED), queueing.fence(round_)).rowcount != 1:
-        raise queueing.superseded(round_)
-    if round_.attempt > 1:
-        tx.connection.execute(attempts.delete().where(attempts.c.unit_id == round_.id))
-
-
 def absorb(tx: RepositoryTransaction, step: Unit, stages: Collection[str] = (watching.READ,)) -> None:
     """Delete queued rounds. Do it before reading the inbox, which then has the notice of each of them."""
-    queued = (units.c.phase == READY, units.c.stage.in_(list(stages)), units.c.attempt == 0)
-    query = sa.select(units.c.id, units.c.phase, units.c.stage).where(partitions_of(step.instance_id, step.id))
-    found = [row.id for row in tx.connection.execute(query) if row.phase == READY and row.stage in stages]
+    queued = (units.c.phase == Phase.READY, units.c.stage.in_(list(stages)), units.c.attempt == 0)
+    query = sa.select(units.c.id, units.c.phase, units.c.stage).where(auxiliaries_of(step))
+    found = [row.id for row in tx.connection.execute(query) if row.phase == Phase.READY and row.stage in stages]
     for unit_id in found:
         tx.connection.execute(units.delete().where(units.c.id == unit_id, *queued))
 
 
 def end(execution: LockedExecution, step: Unit, outcome: Outcome) -> None:
     tx, status = execution.tx, outcome.status
-    # A job takes its exit code from its flow's endings, and not from its last step.
-    execution.position["endings"][JOB][status] = outcome.exit_code
-    execution.update(position=execution.position)
-    advance.end_unit(tx, step, replace(outcome, exit_code=status.value))
+    advance.end_unit(tx, step, replace(outcome, exit_code=status.value), job_exit_code=outcome.exit_code)
     if status is Status.COMPLETED:
         member_rows.release(tx.connection, execution.instance_id)
 
@@ -101,7 +77,7 @@ def give_up(execution: LockedExecution, step: Unit) -> None:
     """End a pipeline that was cancelled as a whole. No restart could make anything of it."""
     connection = execution.tx.connection
     end(execution, step, STOPPED)
-    connection.execute(executions.update().filter_by(id=execution.id).values(status=Status.ABANDONED.value))
+    execution.update(status=Status.ABANDONED.value)
     member_rows.release(connection, execution.instance_id)
 
 
@@ -109,7 +85,7 @@ def stop_if_idle(execution: LockedExecution) -> None:
     """End a stopping pipeline that has no job running, without a worker. Otherwise a round will, after the last job."""
     tx = execution.tx
     at = watching.anchor(tx.connection, execution.instance_id)
-    if at and at.step.phase == WAITING and not member_rows.running_jobs(tx.connection, execution.instance_id):
+    if at and at.step.phase == Phase.WAITING and not member_rows.running_jobs(tx.connection, execution.instance_id):
         absorb(tx, at.step, (watching.READ, watching.VERIFY))
         end(execution, at.step, STOPPED)
         watching.wake(tx, execution.instance_id)
@@ -122,13 +98,13 @@ def outwait(repository: Repository, pipeline_id: int, names: Collection[str]) ->
     """
     if repository.main.is_sqlite:
         return
-    undone, later = member_table.c.closed_at.is_(None), executions.alias()
-    own = sa.select(member_table.c.instance_id).where(member_table.c.pipeline_id == pipeline_id, undone)
+    undone, later = members.c.closed_at.is_(None), executions.alias()
+    own = sa.select(members.c.instance_id).where(members.c.pipeline_id == pipeline_id, undone)
     sources = [executions.c.instance_id.in_(own)]
     if names:
-        theirs = sa.select(member_table.c.pipeline_id).where(member_table.c.definition.in_(names), undone)
+        theirs = sa.select(members.c.pipeline_id).where(members.c.definition.in_(names), undone)
         # A running pipeline may be adding a member and closing it in one round.
-        steps = sa.select(units.c.instance_id).where(units.c.phase.is_not(None), units.c.step_name == watching.STEP)
+        steps = sa.select(units.c.instance_id).where(units.c.phase.is_not(None), units.c.kind.in_([STEP, EVALUATION]))
         sources += [executions.c.job_name.in_(names), *(executions.c.instance_id.in_(each) for each in (theirs, steps))]
     latest = sa.select(executions.c.id, executions.c.instance_id, executions.c.status).where(
         executions.c.status.not_in(_CLOSED),
@@ -137,5 +113,5 @@ def outwait(repository: Repository, pipeline_id: int, names: Collection[str]) ->
     )
     with repository.read() as connection:
         for row in {row for source in sources for row in connection.execute(latest.where(source)).all()}:
-            table, row_id = (executions, row.id) if row.status in RUNNING else (instances, row.instance_id)
+            table, row_id = (executions, row.id) if row.status in RUNNING_STATUSES else (instances, row.instance_id)
             connection.execute(sa.select(table.c.id).where(table.c.id == row_id).with_for_update(key_share=True))

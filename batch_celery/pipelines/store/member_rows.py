@@ -7,15 +7,27 @@ import sqlalchemy as sa
 
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.model import codec
-from batch_celery.model.status import RUNNING
+from batch_celery.model.status import RUNNING_STATUSES, Status
+from batch_celery.pipelines.plan import STEP
 from batch_celery.pipelines.store import watching
+from batch_celery.pipelines.store.tables import dependencies, members, notices, watches
 from batch_celery.pipelines.store.watching import Notice
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import WAITING, dependencies, executions, members, notices, units, watches
+from batch_celery.repository.schema import Phase, executions, units
 
 Row = Mapping[str, Any]
 
 CANCELLED = "CANCELLED"
+SUBMITTED = "pipeline_submissions"
+"""The key under which a step with `database=` counts its submissions, in its checkpoint's `extensions`."""
+
+RUNNING_JOBS = (
+    sa.select(members.c.pipeline_id.label("instance_id"), executions.c.id.label("execution_id"))
+    .join_from(members, executions, members.c.instance_id == executions.c.instance_id)
+    .where(members.c.id != 0, members.c.closed_at.is_(None))
+    .where(executions.c.status.in_([sa.literal(status.value) for status in RUNNING_STATUSES]))
+)
+"""The live executions of each pipeline's members, whoever launched them."""
 
 
 def find(connection: sa.Connection, table: sa.Table, pipeline_id: int, **equal: Any) -> Sequence[Row]:
@@ -91,7 +103,7 @@ def submissions(connection: sa.Connection, pipeline_id: int, names: Collection[s
 
 
 def checkpoints_with_submissions(connection: sa.Connection, instance_id: int) -> list[str]:
-    counted = units.c.checkpoint.contains('"submitted":')
+    counted = units.c.checkpoint.contains(f'"{SUBMITTED}":')
     return list(connection.scalars(sa.select(units.c.checkpoint).where(units.c.instance_id == instance_id, counted)))
 
 
@@ -126,32 +138,21 @@ def delete(connection: sa.Connection, pipeline_id: int) -> None:
         connection.execute(table.delete().where(table.c.pipeline_id == pipeline_id))
 
 
-def running_jobs(connection: sa.Connection, pipeline_id: int | sa.ScalarSelect[int]) -> list[int]:
-    """The live executions of a pipeline's members, whoever launched them."""
-    query = sa.select(executions.c.id).join(members, members.c.instance_id == executions.c.instance_id)
-    own = (members.c.pipeline_id == pipeline_id, members.c.id != 0, members.c.closed_at.is_(None))
-    live = executions.c.status.in_([status.value for status in RUNNING])
-    return list(connection.scalars(query.where(*own, live).distinct().order_by(executions.c.id)))
+def running_jobs(connection: sa.Connection, pipeline_id: int) -> list[int]:
+    query = RUNNING_JOBS.with_only_columns(executions.c.id).where(members.c.pipeline_id == pipeline_id)
+    return list(connection.scalars(query))
+
+
+def completed_instances(pipeline_id: int) -> sa.Select[int]:
+    """The instances of the members whose jobs have completed."""
+    query = sa.select(members.c.instance_id).join(executions, executions.c.id == members.c.execution_id)
+    return query.where(members.c.pipeline_id == pipeline_id, executions.c.status == Status.COMPLETED.value)
 
 
 def launched_by_steps(connection: sa.Connection) -> dict[int, list[int]]:
     """The waiting pipelines that a JobStep launched, by the id of their root execution."""
-    waiting = (units.c.phase == WAITING, units.c.step_name == watching.STEP, units.c.root_id != units.c.execution_id)
+    waiting = (units.c.phase == Phase.WAITING, units.c.kind == STEP, units.c.root_id != units.c.execution_id)
     found: dict[int, list[int]] = {}
     for row in connection.execute(sa.select(units.c.root_id, units.c.instance_id).where(*waiting)):
         found.setdefault(row.root_id, []).append(row.instance_id)
     return found
-
-
-def roots_under(root_id: int) -> sa.Select[Any]:
-    """A root execution, and those of the members of any pipelines in its tree, however deep they are nested."""
-    start = sa.select(executions.c.id).where(executions.c.id == root_id)
-    roots = start.correlate(None).cte("roots", recursive=True, nesting=True)
-    steps = units.alias("pipeline_step")
-    below = (
-        sa.select(members.c.execution_id)
-        .join_from(roots, steps, sa.and_(steps.c.phase == WAITING, steps.c.root_id == roots.c.id))
-        .join(members, members.c.pipeline_id == steps.c.instance_id)
-        .where(members.c.state == "RUNNING")
-    )
-    return sa.select(roots.union(below.correlate(None)).c.id)

@@ -11,7 +11,8 @@ import sqlalchemy as sa
 from batch_celery.model.status import Status
 from batch_celery.pipelines.store import watching
 from batch_celery.pipelines.store.member_rows import CANCELLED, Row
-from batch_celery.repository.schema import executions, jobs, members, watches
+from batch_celery.pipelines.store.tables import members, watches
+from batch_celery.repository.schema import executions, jobs
 
 _PAGE = 100
 

@@ -1,24 +1,22 @@
 """What the launch of a pipeline does with its plan, before a worker has opened the execution."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from batch_celery.engine import definitions
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
-from batch_celery.pipelines.store import member_rows, watching
+from batch_celery.pipelines.plan import Plan, plan_of
+from batch_celery.pipelines.store import member_rows, tables, watching
 from batch_celery.pipelines.store.member_rows import Row
-from batch_celery.repository import schema
-from batch_celery.repository.schema import watches
+from batch_celery.pipelines.store.tables import watches
 
-_Plan = Mapping[str, Any]
 _WITHOUT_PROFILE = {"COMPLETED": "final", "SKIPPED": "final"}
 
 
-def announce(tx: RepositoryTransaction, pipeline_id: int, graph: Graph) -> None:
+def announce(tx: RepositoryTransaction, pipeline_id: int, plan: Plan) -> None:
     """Let other pipelines know which members are coming, so that they do not take an older run for the latest."""
-    names = {spec["definition"] for key, spec in graph.get("pipeline", {}).items() if key}
+    names = {spec["definition"] for key, spec in plan.items() if key}
     if names and (new := sorted(names.difference(member_rows.announced(tx.connection, pipeline_id)))):
         mark = {"instance_id": watching.COMING, "pipeline_id": pipeline_id}
         tx.connection.execute(watches.insert(), [mark | {"name": name} for name in new])
@@ -26,18 +24,19 @@ def announce(tx: RepositoryTransaction, pipeline_id: int, graph: Graph) -> None:
 
 def misfit(tx: RepositoryTransaction, pipeline_id: int, earlier: Graph, graph: Graph) -> str | None:
     """Why a restart cannot go on with the members of `graph`, and what to do about it."""
-    if ("pipeline" in earlier) != ("pipeline" in graph):
-        was = "was a pipeline, and is now a job" if "pipeline" in earlier else "was a job, and is now a pipeline"
+    new = plan_of(graph)
+    if bool(plan_of(earlier)) != bool(new):
+        was = "was a job, and is now a pipeline" if new else "was a pipeline, and is now a job"
         return f"it {was}, so its finished work would be repeated. Put it back until this instance has completed."
-    definition_id = member_rows.definition_id(tx.connection, pipeline_id) if "pipeline" in graph else None
+    definition_id = member_rows.definition_id(tx.connection, pipeline_id) if new else None
     if definition_id is None:
         return None
-    old, new = definitions.load(tx.repository, tx.connection, definition_id)["pipeline"], graph["pipeline"]
+    old = plan_of(definitions.load(tx.repository, tx.connection, definition_id))
     if old == new:
         return None
     kept = survivors(old, new)
     added = [key for key, spec in new.items() if key not in kept and spec["kind"] == "job"]
-    for row in member_rows.find(tx.connection, schema.members, pipeline_id):
+    for row in member_rows.find(tx.connection, tables.members, pipeline_id):
         member = {**codec.loads(row["details"]), **row}
         key = member.get("key", "")
         if row["state"] == member_rows.CANCELLED:
@@ -53,7 +52,7 @@ def misfit(tx: RepositoryTransaction, pipeline_id: int, earlier: Graph, graph: G
     return None
 
 
-def survivors(old: _Plan, new: _Plan) -> set[str]:
+def survivors(old: Plan, new: Plan) -> set[str]:
     """The keys that stand for the same member in both plans. A plan has parents before children."""
     kept = {""}
     for key in (each for each in old if each and each in new):
@@ -64,12 +63,12 @@ def survivors(old: _Plan, new: _Plan) -> set[str]:
     return kept
 
 
-def _is_static(plan: _Plan, key: str) -> bool:
+def _is_static(plan: Plan, key: str) -> bool:
     parent = key.rpartition("/")[0]
     return not key or (key in plan[parent]["children"] and _is_static(plan, parent))
 
 
-def _can_move(old: _Plan, key: str, new: _Plan, place: str) -> bool:
+def _can_move(old: Plan, key: str, new: Plan, place: str) -> bool:
     """Whether a new member can carry on a removed one's work. The children that a step submitted cannot follow."""
     is_static = _is_static(old, key) and _is_static(new, place)
     return old[key]["definition"] == new[place]["definition"] and is_static and not old[key]["submits"]

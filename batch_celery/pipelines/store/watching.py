@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from batch_celery.engine import definitions, queueing
+from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import UNIT_COLUMNS, Unit, steps_of
 from batch_celery.model import codec
 from batch_celery.model.results import Outcome
-from batch_celery.model.status import EXECUTING, Status
-from batch_celery.repository.columns import new_id, now
-from batch_celery.repository.schema import READY, executions, notices, units, watches
-
-STEP = "pipeline"
-"""The one step of a pipeline's execution. It waits as a partitioned step does, and its rounds are its partitions."""
+from batch_celery.model.status import Status
+from batch_celery.pipelines.plan import EVALUATION, STEP
+from batch_celery.pipelines.store.tables import notices, watches
+from batch_celery.repository.schema import executions, units
 
 ANY = 0
 """In a watch: every instance of the name."""
@@ -44,19 +43,6 @@ _WATCHERS = (
     .where(watches.c.instance_id.in_([ANY, sa.bindparam("instance")]), watches.c.name == sa.bindparam("job"))
     .distinct()
 )
-_INHERITED = (
-    "execution_id",
-    "root_id",
-    "instance_id",
-    "job_name",
-    "step_name",
-    "kind",
-    "lane",
-    "start",
-    "visit",
-    "queue",
-)
-_INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
 
 
 class Notice(NamedTuple):
@@ -80,9 +66,9 @@ def status_notice(name: str, instance_id: int, execution_id: int, outcome: Outco
     return Notice(STATUS, name, instance_id, details | {"lost": outcome.error is not None and outcome.error.lost})
 
 
-def tell_status(tx: RepositoryTransaction, name: str, instance_id: int, execution_id: int, outcome: Outcome) -> None:
-    """A job has ended, been restarted or been abandoned. The caller holds its execution's or its instance's lock."""
-    tell(tx, status_notice(name, instance_id, execution_id, outcome))
+def tell_status(execution: LockedExecution, outcome: Outcome) -> None:
+    """A job has ended, been restarted or been abandoned."""
+    tell(execution.tx, status_notice(execution.job_name, execution.instance_id, execution.id, outcome))
 
 
 def tell(tx: RepositoryTransaction, notice: Notice, but: int | None = None) -> None:
@@ -115,7 +101,7 @@ def anchor(connection: sa.Connection, pipeline_id: int) -> Anchor | None:
     query = (
         sa.select(*UNIT_COLUMNS, executions.c.status, executions.c.runner, executions.c.definition_id)
         .join(executions, executions.c.id == units.c.execution_id)
-        .where(steps_of(pipeline_id), units.c.step_name == STEP)
+        .where(steps_of(pipeline_id), units.c.step_name == STEP, units.c.kind == STEP)
     )
     row = connection.execute(query.order_by(units.c.id.desc()).limit(1)).first()
     return None if row is None else Anchor(Unit(*row[:-3]), Status(row[-3]), row[-2], row[-1])
@@ -123,13 +109,7 @@ def anchor(connection: sa.Connection, pipeline_id: int) -> Anchor | None:
 
 def add_round(tx: RepositoryTransaction, at: Anchor, stage: str = READ, delay: float | None = None) -> None:
     spec = definitions.load(tx.repository, tx.connection, at.definition_id)["steps"][STEP]
-    # No message can be trusted to wait, so a round for later is left to be found in the database.
-    route = queueing.route(tx, at.runner, spec if delay is None else {**spec, "handler": "database"})
-    values = {name: getattr(at.step, name) for name in _INHERITED} | route | ({} if delay is None else {"delay": delay})
-    values |= {"parent_id": at.step.id, "transferable": True, "external": False, "phase": READY, "stage": stage}
-    values |= {"status": Status.STARTING.value, "exit_code": EXECUTING}
-    unit_id = new_id(tx.connection.execute(_INSERT, values))
-    queueing.announce(tx, route["handler"], [at.step.offer._replace(id=unit_id, attempt=0)])
+    queueing.add_auxiliary(tx, at.step, spec, at.runner, EVALUATION, stage, delay)
 
 
 def is_watched(connection: sa.Connection, instance_id: int) -> bool:

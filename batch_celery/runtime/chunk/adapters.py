@@ -7,11 +7,11 @@ from itertools import islice
 from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError, StepError
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, Writer
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.identity import mark
 from batch_celery.runtime.chunk.passed_items import FieldSums
-from batch_celery.runtime.context import StepContext
 
 
 def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:

@@ -1,0 +1,3 @@
+"""The differences between databases."""
+
+MYSQL = ("mysql", "mariadb")

@@ -1,0 +1,60 @@
+"""The hooks through which a feature that is built on the engine hears what the engine does."""
+
+from collections.abc import Collection, Sequence
+
+import sqlalchemy as sa
+
+from batch_celery.engine.executions import LockedExecution
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.units import Unit
+from batch_celery.model.graph import Graph
+from batch_celery.model.results import Outcome
+
+
+class Extension:
+    """Override the hooks that you need. Each runs in the engine's transaction, and so commits or fails with the change.
+
+    Any process may advance any job, so a hook runs without the job's code, and runs again after a deadlock. It must
+    call no user code, have no effect outside the transaction, and keep to the lock order in `engine.executions`.
+    """
+
+    auxiliary_kinds: Collection[str] = ()
+    """The kinds of the auxiliary units that it queues; see `queueing.add_auxiliary`."""
+
+    def restart_problem(self, tx: RepositoryTransaction, instance_id: int, earlier: Graph, graph: Graph) -> str | None:
+        """Why an instance that last ran with `earlier` cannot go on with `graph`. An answer refuses the launch."""
+        return None
+
+    def launched(self, execution: LockedExecution) -> None:
+        """An execution was added, and has no unit yet. It is a restart if its `number` is above 1."""
+
+    def stopping(self, execution: LockedExecution) -> None:
+        """An execution was asked to stop, and its queued steps have ended. Children are told before their parents."""
+
+    def ended(self, execution: LockedExecution, outcome: Outcome) -> None:
+        """An execution has ended. It is told again, with the status ABANDONED, if an operator abandons it."""
+
+    def auxiliary_ended(self, tx: RepositoryTransaction, unit: Unit, outcome: Outcome) -> None:
+        """One of its auxiliary units has ended, as when it failed or its task was revoked. The root is locked."""
+
+    def needs(self, tx: RepositoryTransaction, instance_id: int) -> bool:
+        """Whether a purge must leave this instance alone."""
+        return False
+
+    def purged(self, tx: RepositoryTransaction, instance_id: int) -> None:
+        """The executions of an instance are being deleted."""
+
+    def awaited_executions(self) -> sa.Select[int, int] | None:
+        """A query for the live executions that its steps wait for, as `instance_id` of the step and `execution_id`.
+
+        They are stopped with the step's own execution, and a worker that serves only that execution runs them too.
+        """
+        return None
+
+
+def awaited_executions(extensions: Sequence[Extension]) -> sa.Subquery | None:
+    """The `awaited_executions` of all extensions together."""
+    queries = [query for extension in extensions if (query := extension.awaited_executions()) is not None]
+    if not queries:
+        return None
+    return (queries[0] if len(queries) == 1 else sa.union_all(*queries)).subquery("awaited")

@@ -1,0 +1,22 @@
+"""Paths as the values of parameters."""
+
+import glob
+import os
+from pathlib import Path, PurePath
+from typing import Any
+
+
+def is_paths(value: object) -> bool:
+    paths = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(path, str | PurePath) and path != "" and "\0" not in str(path) for path in paths)
+
+
+def absolute(value: Any) -> Any:
+    """A path, a pattern or a list of those, as seen from this process's folder."""
+    if isinstance(value, list | tuple):
+        return [absolute(each) for each in value]
+    if isinstance(value, PurePath):
+        return Path(absolute(str(value)))
+    path = os.path.expanduser(value)
+    is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
+    return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)

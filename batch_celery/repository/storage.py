@@ -1,0 +1,81 @@
+"""The databases that hold the repository's tables."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import sqlalchemy as sa
+
+from batch_celery.db import connections
+from batch_celery.db.database import Database
+from batch_celery.model.settings import Settings
+from batch_celery.repository import migrate, schema
+
+_SETTING = "batch_database_url"
+
+
+class Storage:
+    """`main` has the jobs. `live` has the nodes, stop requests and events. They are one database, except on SQLite."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        url = connections.parse_url(settings.database_url, _SETTING)
+        self.main = self.live = Database(url, _SETTING, settings)
+        if self.main.is_sqlite:
+            self.live = Database(url.set(database=f"{url.database}-live"), _SETTING, settings)
+        self._others: dict[sa.URL, Database] = {}
+        self._id: str | None = None
+
+    @property
+    def id(self) -> str:
+        """What tells this repository from any other. The first call creates or checks the tables."""
+        if self._id is None:
+            for database, parts in self._parts():
+                migrate.ensure(database, parts)
+            with self.main.connect() as connection:
+                self._id = connection.execute(sa.select(schema.repository.c.id)).scalar_one()
+        return self._id
+
+    def is_known_as(self, repository_id: str) -> bool:
+        """Compare ids without touching the database."""
+        return repository_id == self._id
+
+    def upgrade(self) -> str | None:
+        """Migrate the tables, and return the revision that they had."""
+        found = [migrate.upgrade(database, parts) for database, parts in self._parts()]
+        return found[0]
+
+    def read(self) -> AbstractContextManager[sa.Connection]:
+        """A connection outside any transaction."""
+        return self._ready(self.main).connect()
+
+    def read_live(self) -> AbstractContextManager[sa.Connection]:
+        """The same for the tables of nodes, stop requests and events."""
+        return self._ready(self.live).connect()
+
+    def live_beside(self, main: sa.Connection) -> AbstractContextManager[sa.Connection]:
+        """`read_live` for a caller who already has a connection, which serves unless this is SQLite."""
+        return nullcontext(main) if self.live is self.main else self.read_live()
+
+    def other(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
+        """The database of a step's `database=`, which `prepare` sets up once. It may be the repository's own."""
+        url = connections.parse_url(value, setting)
+        if url == self.main.url:
+            return self.main
+        if url not in self._others:
+            database = Database(url, setting, self.settings)
+            prepare(database)
+            self._others.setdefault(url, database)
+        return self._others[url]
+
+    def close(self) -> None:
+        for database in {self.main, self.live, *self._others.values()}:
+            database.close()
+
+    def _ready(self, database: Database) -> Database:
+        _ = self.id
+        return database
+
+    def _parts(self) -> list[tuple[Database, set[str]]]:
+        if self.live is self.main:
+            return [(self.main, {"main", "live"})]
+        return [(self.main, {"main"}), (self.live, {"live"})]
