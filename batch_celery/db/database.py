@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.db import connections, forking
-from batch_celery.db.dialects import MYSQL
+from batch_celery.db.dialects import MYSQL, dialect_of
 from batch_celery.db.drivers.effects import Lasts
 from batch_celery.db.drivers.silence import Bounds, time_left
 from batch_celery.db.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
@@ -41,6 +41,7 @@ class Database:
     def __init__(self, url: sa.URL, setting: str, settings: Settings) -> None:
         self.url, self.setting = url, setting
         self.engine = connections.create_engine(url)
+        self.dialect = dialect_of(self.engine)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
         self.is_postgresql = self.engine.dialect.name == "postgresql"
         self.is_mysql = self.engine.dialect.name in MYSQL

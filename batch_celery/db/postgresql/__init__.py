@@ -1,0 +1,1 @@
+"""The long parts of the dialect of PostgreSQL, and its drivers."""

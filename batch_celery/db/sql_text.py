@@ -1,0 +1,25 @@
+"""Pieces of regular expressions for looking into SQL without parsing it. Compile them with `FLAGS`."""
+
+import re
+
+FLAGS = re.IGNORECASE | re.DOTALL
+
+COMMENT = r"--[^\n]*|/\*.*?\*/"
+BLANK = rf"(?:\s|{COMMENT})*+"
+"""Any amount of white space and comments."""
+
+STRING = r"'[^']*'"
+"""A standard string. One with a doubled quote in it matches as two strings in a row."""
+ESCAPED_STRING = r"'(?:[^'\\]|\\.|'')*+'"
+"""A string in which a backslash escapes the next character."""
+QUOTED_NAME = r'"[^"]*"'
+
+ENDS_TRANSACTION = (
+    r"COMMIT|END|ABORT|ROLLBACK(?!\s+(?:(?:WORK|TRANSACTION)\s+)?TO\b)|START\s+TRANSACTION|PREPARE\s+TRANSACTION"
+)
+"""The first words of the statements that end a transaction on any database."""
+
+
+def starting_with(words: str) -> re.Pattern[str]:
+    """A pattern that matches a statement if its first words, after any comments, match `words`."""
+    return re.compile(rf"{BLANK}(?:{words})\b", FLAGS)

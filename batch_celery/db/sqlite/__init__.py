@@ -1,0 +1,1 @@
+"""The long parts of the dialect of SQLite, and its driver."""
