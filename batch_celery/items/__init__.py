@@ -1,6 +1,7 @@
 """Readers and writers."""
 
 from batch_celery.items.composite import MultiWriter, RoutingWriter
+from batch_celery.items.files.csv_params import CsvOptions, ExistingFile
 from batch_celery.items.files.csv_reader import CsvReader
 from batch_celery.items.files.file_partitioners import byte_ranges, one_per_file
 from batch_celery.items.files.file_writers import CsvWriter, JsonLinesWriter
@@ -12,13 +13,17 @@ from batch_celery.items.sql.orm_writer import OrmWriter
 from batch_celery.items.sql.partitioners import date_ranges, in_range, key_ranges
 from batch_celery.items.sql.sql_reader import SqlReader
 from batch_celery.items.sql.table_writer import TableWriter
+from batch_celery.items.table_import import TableName, prepare_table
+from batch_celery.items.table_types import find_table, row_type_of
 from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, Writer
 
 __all__ = [
     "BadRecord",
     "BatchReader",
+    "CsvOptions",
     "CsvReader",
     "CsvWriter",
+    "ExistingFile",
     "FixedWidthReader",
     "JsonLinesReader",
     "JsonLinesWriter",
@@ -29,12 +34,16 @@ __all__ = [
     "Reader",
     "RoutingWriter",
     "SqlReader",
+    "TableName",
     "TableWriter",
     "UnfitValue",
     "Writer",
     "byte_ranges",
     "date_ranges",
+    "find_table",
     "in_range",
     "key_ranges",
     "one_per_file",
+    "prepare_table",
+    "row_type_of",
 ]
