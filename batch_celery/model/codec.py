@@ -11,12 +11,13 @@ from typing import Any
 from uuid import UUID
 
 from batch_celery.errors import NotStorable
+from batch_celery.model.stored import Format
 
 _TAG = "$type"
 _MICROSECOND = timedelta(microseconds=1)
 _MOST_ZEROS = 100
 
-# datetime stands before date, its base class.
+# By stored tag: the type, its encoder and its decoder. datetime must come before date, which is its base class.
 _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
     "date": (date, date.isoformat, date.fromisoformat),
@@ -27,9 +28,12 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "path": (PurePath, str, Path),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
 }
+# The tag "dict" is for a user's dict that has the key "$type" itself.
+_DECODERS: dict[str, Callable[[Any], object]] = {tag: decode for tag, (_, _, decode) in _TYPES.items()} | {"dict": dict}
+_FORMAT = Format("value")
 
 
-def dumps(value: Any, what: str = "value", limit: int | None = None) -> str:
+def dumps(value: object, what: str = "value", limit: int | None = None) -> str:
     """Encode `value`, which errors call `what`. The text is ASCII, so any database stores it."""
     try:
         plain = to_plain(value, what)
@@ -45,6 +49,7 @@ def dumps(value: Any, what: str = "value", limit: int | None = None) -> str:
 
 
 def loads(text: str) -> Any:
+    """Raises SchemaMismatch for a type that only a later release knows."""
     return _decode(text)
 
 
@@ -56,7 +61,7 @@ def canonical(values: Mapping[str, Any]) -> str:
     return json.dumps(to_plain(_normal(values), "params"), sort_keys=True)
 
 
-def to_plain(value: Any, what: str) -> Any:
+def to_plain(value: object, what: str) -> Any:
     """Return `value` in JSON's own types, with the others tagged."""
     if isinstance(value, Enum):
         return to_plain(value.value, what)
@@ -82,14 +87,14 @@ def to_plain(value: Any, what: str) -> Any:
 def _revive(plain: dict[str, Any]) -> Any:
     if _TAG not in plain:
         return plain
-    return dict(plain["value"]) if plain[_TAG] == "dict" else _TYPES[plain[_TAG]][2](plain["value"])
+    return _FORMAT.choose(plain[_TAG], _DECODERS)(plain["value"])
 
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 _decode = json.JSONDecoder(object_hook=_revive).decode
 
 
-def _normal(value: Any) -> Any:
+def _normal(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _normal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -117,7 +122,7 @@ def _shortest(number: Decimal) -> str:
     return f"{number:f}" if abs(number.adjusted()) < _MOST_ZEROS else str(number)
 
 
-def _largest_key(plain: Any) -> str:
+def _largest_key(plain: object) -> str:
     if not isinstance(plain, dict):
         return ""
     return f"; its largest key is {max(plain, key=lambda key: len(_encode(plain[key])))!r:.80}"

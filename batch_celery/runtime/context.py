@@ -1,34 +1,31 @@
-"""`ctx`: what user code sees of the running step."""
+"""The implementation of `ctx`. `model.context` documents what it offers."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
 import logging
-from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.cluster import nodes
 from batch_celery.engine import claims, partitions
-from batch_celery.errors import BatchError, StepError
+from batch_celery.errors import BatchError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
 from batch_celery.model.step_executions import StepExecution
-from batch_celery.queries import execution_records
 from batch_celery.queries.step_executions import LatestSteps
-from batch_celery.runtime.state import snapshot_of
+from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.undo.state import snapshot_of
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection, Table
     from sqlalchemy.orm import Session
-
-    from batch_celery.runtime.claim import ClaimedUnit
 
 running: ContextVar[StepContext] = ContextVar("batch_step")
 
@@ -42,30 +39,27 @@ def current_step() -> StepContext:
 
 def claim_of(ctx: StepContext) -> ClaimedUnit:
     """The claim behind a `ctx`, for the library's own readers, writers and extensions."""
-    return cast(ClaimContext, ctx)._run
+    return cast(ClaimContext, ctx)._claim
 
 
 def note_update(table: Table, connection: Connection) -> None:
-    """Tell the running step, if any, that a writer is updating rows of this table; see `runtime.objects.unsaved`."""
+    """Tell the running step, if any, that a writer is updating rows of this table; see `orm.unsaved`."""
     if (ctx := running.get(None)) is not None:
-        claim_of(ctx).transaction.objects.unsaved.note_update(table, connection)
+        claim_of(ctx).objects.unsaved.note_update(table, connection)
 
 
 class ClaimContext(StepContext):
     """The `ctx` of a claimed unit."""
 
-    def __init__(self, run: ClaimedUnit, params: Params) -> None:
-        unit = run.unit
-        self._run, self._unit, self._repository = run, unit, run.reads
-        self._job_state: JobState | None = None
+    def __init__(self, claim: ClaimedUnit, params: Params) -> None:
+        unit = claim.unit
+        self._claim, self._unit, self._repository = claim, unit, claim.reads
         self.job_name = unit.job_name
         self.step_name = unit.step_name
         self.partition_name = unit.partition_name
         self.execution_id = unit.execution_id
         self.attempt = unit.attempt
         self._params = params
-        self._name_call: Callable[[], str] | None = None
-        """Set while a processor or a writer runs, whose `idempotency_key` names its items."""
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         self.fence = unit.id << 20 | unit.attempt
 
@@ -75,17 +69,14 @@ class ClaimContext(StepContext):
 
     @property
     def state(self) -> dict[str, Any]:
-        checkpoint = self._run.checkpoint
-        self._run.transaction.protect("state", lambda: snapshot_of(vars(checkpoint), "state"))
+        checkpoint = self._claim.checkpoint
+        self._claim.transaction.protect("state", lambda: snapshot_of(vars(checkpoint), "state"))
         return checkpoint.state
 
     @property
     def job_state(self) -> MutableMapping[str, Any]:
-        if self._job_state is None:
-            stored = execution_records.job_state(self._repository, self.execution_id)
-            self._job_state = JobState(stored, self._run.checkpoint.job_state, self.partition_name)
-        job_state = self._job_state
-        self._run.transaction.protect("job_state", job_state.snapshot)
+        job_state = self._claim.job_state()
+        self._claim.transaction.protect("job_state", job_state.snapshot)
         return job_state
 
     @cached_property
@@ -99,22 +90,22 @@ class ClaimContext(StepContext):
 
     @property
     def nodes(self) -> list[Node]:
-        job = self._run.job
+        job = self._claim.job
         keys = job.steps[self.step_name].unit_keys() if self.step_name in job.steps else []
         cluster = nodes.current(self._repository)
         return [node for node in cluster if node.can_run(self.job_name, self._unit.queue, *keys)]
 
     @property
     def connection(self) -> Connection:
-        return self._run.transaction.connection
+        return self._claim.transaction.connection
 
     @property
     def session(self) -> Session:
-        return self._run.transaction.session
+        return self._claim.orm.session
 
     @contextmanager
     def read_connection(self) -> Iterator[Connection]:
-        with self._run.transaction.reading() as connection:
+        with self._claim.transaction.reading() as connection:
             yield connection
 
     @cached_property
@@ -125,16 +116,14 @@ class ClaimContext(StepContext):
 
     @property
     def idempotency_key(self) -> str:
-        if self._name_call is not None:
-            return f"{self.step_key}-{self._name_call()}"
-        self._run.checkpoint.pinned = True
-        return f"{self.step_key}-{self._run.piece}"
+        if self._claim.name_items is not None:
+            return f"{self.step_key}-{self._claim.name_items()}"
+        self._claim.checkpoint.pinned = True
+        return f"{self.step_key}-{self._claim.key_suffix}"
 
     @property
     def stopping(self) -> bool:
-        run = self._run
-        run.told_to_stop = run.told_to_stop or run.stop_seen() or run.reason_to_leave() is not None
-        return run.told_to_stop
+        return self._claim.interruptions.tell_user_code()
 
     def partition_writer_checkpoints(self, containing: str) -> list[Any]:
         if self.partition_name is None:
@@ -150,50 +139,6 @@ class ClaimContext(StepContext):
     @cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
         return _StepLog(logging.getLogger("batch_celery.step"), {"batch_step": str(self._unit)})
-
-
-class JobState(UserDict[str, Any]):
-    def __init__(self, stored: dict[str, Any], pending: dict[str, list[Any]], partition: str | None) -> None:
-        self._stored, self._partition = stored, partition
-        self._assigned = dict.fromkeys(pending)
-        self.data = {key: copy.deepcopy(value) for key, value in stored.items() if key not in pending}
-        self.data |= {key: value[0] for key, value in pending.items() if value}
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self._check_writable(key)
-        self._assigned[key] = None
-        self.data[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        self._check_writable(key)
-        del self.data[key]
-        self._assigned[key] = None
-
-    def copy(self) -> Any:
-        return dict(self.data)
-
-    def changes(self) -> dict[str, list[Any]]:
-        """What was assigned, removed or changed in place."""
-        changed = [key for key, value in self.data.items() if key not in self._stored or value != self._stored[key]]
-        for key in changed:
-            self._check_writable(key)
-        return {key: [self.data[key]] if key in self.data else [] for key in (*self._assigned, *changed)}
-
-    def snapshot(self) -> Callable[[], None]:
-        restore_data, restore_assigned = snapshot_of(vars(self), "data"), snapshot_of(vars(self), "_assigned")
-
-        def restore() -> None:
-            restore_data()
-            restore_assigned()
-
-        return restore
-
-    def _check_writable(self, key: str) -> None:
-        if self._partition is not None:
-            raise StepError(
-                f"Partition {self._partition!r} changed job_state[{key!r}], but partitions only read it. Write to "
-                "ctx.state; later steps find that in ctx.steps[name].partitions."
-            )
 
 
 class _StepLog(logging.LoggerAdapter[logging.Logger]):

@@ -27,23 +27,23 @@ class _Entry(NamedTuple):
     is_completed: bool
 
 
-def partitions_left(run: ClaimedUnit, step: Partitioned) -> list[PlannedPartition]:
+def partitions_left(claim: ClaimedUnit, step: Partitioned) -> list[PlannedPartition]:
     """The unfinished partitions of the stored plan, and the completed ones to which rows have been added."""
-    with run.worker.repository.read() as connection:
-        stored = composites.stored_partitions(connection, run.unit)
-        accepts_changes = "accepts_changed_files" in step_files.position_of(connection, run.unit.root_id)
+    with claim.worker.repository.read() as connection:
+        stored = composites.stored_partitions(connection, claim.unit)
+        accepts_changes = "accepts_changed_files" in step_files.position_of(connection, claim.unit.root_id)
     plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
     moved: dict[str, Any] = {}
     if isinstance(step.step, Chunk):
         changed = _changed_files(plan)
         for group in _groups(plan, changed):
             if not all(entry.is_completed for entry in group):
-                moved |= _replan(run, step.step, group)
+                moved |= _replan(claim, step.step, group)
             elif not accepts_changes:
-                moved |= _replan_completed(run, step.step, group, changed)
-        _check_order(run, step, plan, moved)
+                moved |= _replan_completed(claim, step.step, group, changed)
+        _check_order(claim, step, plan, moved)
         # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
-        run.checkpoint.files |= changed
+        claim.checkpoint.files |= changed
     left = []
     for partition, saved, is_completed in plan:
         if partition.name in moved:
@@ -54,8 +54,8 @@ def partitions_left(run: ClaimedUnit, step: Partitioned) -> list[PlannedPartitio
     return left
 
 
-def _replan(run: ClaimedUnit, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:
-    ctx = _context_of(run, group[0].planned)
+def _replan(claim: ClaimedUnit, step: Chunk, group: list[_Entry], changed: str | None = None) -> Mapping[str, Any]:
+    ctx = _context_of(claim, group[0].planned)
     reader = make_reader(step, ctx)
     if changed and type(reader).replan is Reader.replan:
         raise InputError(
@@ -65,20 +65,20 @@ def _replan(run: ClaimedUnit, step: Chunk, group: list[_Entry], changed: str | N
 
 
 def _replan_completed(
-    run: ClaimedUnit, step: Chunk, group: list[_Entry], changed: Collection[str]
+    claim: ClaimedUnit, step: Chunk, group: list[_Entry], changed: Collection[str]
 ) -> Mapping[str, Any]:
     """No partition needs these files any more, so the user may also accept a change to them."""
     if not (paths := sorted({path for entry in group for path in entry.saved.files if path in changed})):
-        return _replan(run, step, group)
-    settled = run.checkpoint.files
+        return _replan(claim, step, group)
+    settled = claim.checkpoint.files
     if all(path in settled and fingerprints.holds(path, [settled[path]]) for path in paths):
         return {}
     try:
-        return _replan(run, step, group, paths[0])
+        return _replan(claim, step, group, paths[0])
     except InputError as error:
         raise InputError(
             f"{error} To keep what was loaded and leave the new content unread, run `celery -A APP batch restart "
-            f"{run.unit.root_id} --accept-changed-files`, or restart(accept_changed_files=True)."
+            f"{claim.unit.root_id} --accept-changed-files`, or restart(accept_changed_files=True)."
         ) from None
 
 
@@ -100,12 +100,12 @@ def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entr
     yield from by_file.values()
 
 
-def _check_order(run: ClaimedUnit, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
+def _check_order(claim: ClaimedUnit, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
     """Where partitions run in order, as in an upsert, an added row must not come after rows that follow it."""
     reopened = None
     for partition, saved, is_completed in plan:
         if reopened and saved.consumed:
-            if ordering.decide(step, [reopened], run.ctx)[0]:
+            if ordering.decide(step, [reopened], claim.ctx)[0]:
                 raise InputError(
                     f"Rows were added to the input of partition {reopened.name!r} of step {step.name!r}, and the later "
                     f"partition {partition.name!r} has already committed rows. This step writes its rows "
@@ -122,8 +122,8 @@ def _as_stored(entry: _Entry) -> StoredPartition:
     )
 
 
-def _context_of(run: ClaimedUnit, partition: PlannedPartition) -> StepContext:
+def _context_of(claim: ClaimedUnit, partition: PlannedPartition) -> StepContext:
     """A reader may be made from its partition's values."""
-    ctx = copy.copy(run.ctx)
+    ctx = copy.copy(claim.ctx)
     ctx.partition_name, ctx.partition = partition.name, Params(codec.loads(partition.values))
     return ctx

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from batch_celery.db.step_connections import own_sql, view_of
 from batch_celery.engine.repository import Repository
-from batch_celery.runtime.transaction import StepTransaction
+from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 
 class StepReads(Repository):

@@ -1,9 +1,11 @@
-"""What each kind of unit does with its claim. Chunk steps have a module of their own."""
+"""What each kind of unit does with its claim. Chunk steps have the package `chunk`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from batch_celery.db.drivers.recording import recording_settings, with_values
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.model import codec
 from batch_celery.model.flows import JobStep
@@ -17,55 +19,84 @@ from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
 from batch_celery.queries import execution_records
 from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
+from batch_celery.runtime.checkpoint import dump_child_params
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions
 from batch_celery.runtime.replanning import partitions_left
 
+AFTER_STEP_SUFFIX = "end"
+"""The claim's `key_suffix` from the moment that `after_step` is called."""
 
-def run_tasklet(run: ClaimedUnit, step: Tasklet) -> Conclusion:
+
+def call_before_step(claim: ClaimedUnit) -> None:
+    """Call the `before_step` listeners, unless an earlier claim of this unit has called them and committed."""
+    checkpoint = claim.checkpoint
+    if checkpoint.before_step_unit != claim.unit.id and (hooks := claim.hooks("before_step")):
+        checkpoint.before_step_unit = claim.unit.id
+        with recording_settings() as made:
+            for hook in hooks:
+                hook(claim.ctx)
+        checkpoint.settings = with_values(claim.transaction.live(), made) if made else []
+
+
+def call_after_step(claim: ClaimedUnit, outcome: Outcome) -> Outcome:
+    """Call the `after_step` listeners, and return the outcome with any exit code that they gave."""
+    if claim.step is None:
+        return outcome
+    claim.key_suffix = AFTER_STEP_SUFFIX
+    for hook in claim.hooks("after_step"):
+        if (exit_code := hook(claim.ctx, outcome)) is not None:
+            what = f"The exit code from after_step of step {claim.unit.step_name!r}"
+            outcome = replace(outcome, exit_code=str(check_name(exit_code, what, StepError)))
+    return outcome
+
+
+def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
-        run.piece = str(run.checkpoint.calls)
-        result: object = step.fn(run.ctx)
-        if result is not REPEAT and (result is not None or not run.told_to_stop):
+        claim.key_suffix = str(claim.checkpoint.calls)
+        result: object = step.fn(claim.ctx)
+        if result is not REPEAT and (result is not None or not claim.interruptions.told_to_stop):
             return End(completed(step.name, result))
         # A call that was told to stop may not have finished, so the next one keeps its idempotency key.
-        run.checkpoint.calls += result is REPEAT
-        run.commit(Counts(commits=1))
-        if interruption := run.interruption():
+        claim.checkpoint.calls += result is REPEAT
+        claim.commit(Counts(commits=1))
+        if interruption := claim.interruptions.conclusion():
             return interruption
 
 
-def run_decider(run: ClaimedUnit, step: Decider) -> Conclusion:
-    answer = check_name(step.fn(run.ctx), f"The answer of decider {step.name!r}", StepError)
+def run_decider(claim: ClaimedUnit, step: Decider) -> Conclusion:
+    answer = check_name(step.fn(claim.ctx), f"The answer of decider {step.name!r}", StepError)
     return End(Outcome(Status.COMPLETED, str(answer)))
 
 
-def run_job_listeners(run: ClaimedUnit) -> Conclusion:
-    name = run.unit.step_name
-    arguments = () if name == BEFORE_JOB else (execution_records.verdict(run.worker.repository, run.unit.execution_id),)
-    for hook in run.hooks(name):
-        hook(run.ctx, *arguments)
+def run_job_listeners(claim: ClaimedUnit) -> Conclusion:
+    name = claim.unit.step_name
+    arguments = (
+        () if name == BEFORE_JOB else (execution_records.verdict(claim.worker.repository, claim.unit.execution_id),)
+    )
+    for hook in claim.hooks(name):
+        hook(claim.ctx, *arguments)
     return End(COMPLETED)
 
 
-def plan_partitions(run: ClaimedUnit, step: Partitioned) -> Conclusion:
-    ctx = run.ctx
-    needs_nodes = step.placement is not None or (step.grid_size is None and not run.checkpoint.planned)
-    nodes = ctx.nodes if needs_nodes and run.unit.handler != LOCAL else []
-    transferable = is_transferable(step, run.job.listeners, partition=True)
-    if run.checkpoint.planned:
-        plan = partitions_left(run, step)
+def plan_partitions(claim: ClaimedUnit, step: Partitioned) -> Conclusion:
+    ctx = claim.ctx
+    needs_nodes = step.placement is not None or (step.grid_size is None and not claim.checkpoint.planned)
+    nodes = ctx.nodes if needs_nodes and claim.unit.handler != LOCAL else []
+    transferable = is_transferable(step, claim.job.listeners, partition=True)
+    if claim.checkpoint.planned:
+        plan = partitions_left(claim, step)
     else:
         grid_size = step.grid_size or sum(node.slots for node in nodes) or 1
         if step.partitioner is not None:
             plan = check_plan(step, step.partitioner(ctx, grid_size), transferable=transferable)
         else:
             assert isinstance(step.step, Chunk)
-            # Equal parts take unequal times. With two for each slot, whoever is done early takes more of the rest.
+            # Parts of equal size take unequal times. With two parts for each slot, a fast slot can take over more.
             parts = 2 * grid_size if step.grid_size is None and grid_size > 1 else grid_size
             plan = check_plan(step, make_reader(step.step, ctx).partitions(ctx, parts), transferable=transferable)
-        run.checkpoint.planned = True
+        claim.checkpoint.planned = True
     node_ids = [node.id for node in islice(step.placement(nodes), len(plan))] if step.placement and nodes else []
     if 0 < len(node_ids) < len(plan):
         raise DefinitionError(
@@ -75,22 +106,22 @@ def plan_partitions(run: ClaimedUnit, step: Partitioned) -> Conclusion:
     return OpenPartitions(step.step.kind, plan, node_ids, ordered)
 
 
-def aggregate_partitions(run: ClaimedUnit, step: Partitioned, outcome: Outcome) -> Conclusion:
+def aggregate_partitions(claim: ClaimedUnit, step: Partitioned, outcome: Outcome) -> Conclusion:
     if step.aggregate is None or outcome.status is not Status.COMPLETED:
         return End(outcome)
-    partitions = LatestSteps(run.worker.repository, run.unit.instance_id)[step.name].partitions
-    result = step.aggregate(run.ctx, partitions)
+    partitions = LatestSteps(claim.worker.repository, claim.unit.instance_id)[step.name].partitions
+    result = step.aggregate(claim.ctx, partitions)
     return End(outcome if result is None else completed(step.name, result))
 
 
-def launch_child(run: ClaimedUnit, step: JobStep) -> Conclusion:
-    # Saved, so that a restart meets the same child instance whatever the extractor would say by then.
-    if run.checkpoint.child_params is None:
-        given: Any = step.params(run.ctx) if callable(step.params) else step.params
+def launch_child(claim: ClaimedUnit, step: JobStep) -> Conclusion:
+    # They are saved, so that a restart goes on with the same child instance even if `params` would now give others.
+    if claim.checkpoint.child_params is None:
+        given: object = step.params(claim.ctx) if callable(step.params) else step.params
         if given is None:
-            given = _passed_down(run.ctx.params, step)
-        run.checkpoint.child_params = vars(step.job.params.check(given))
-    return OpenJob(codec.dumps(run.checkpoint.child_params))
+            given = _passed_down(claim.ctx.params, step)
+        claim.checkpoint.child_params = dump_child_params(step.job.params.check(given))
+    return OpenJob(codec.dumps(claim.checkpoint.child_params))
 
 
 def completed(step_name: str, exit_code: object) -> Outcome:

@@ -66,7 +66,7 @@ class FailingLoop(ChunkLoop):
     failures: Failures
 
     def _fill(self, chunk: OpenChunk, size: int) -> None:
-        unit, consumed = self.unit_run.unit, self.unit_run.checkpoint.consumed
+        unit, consumed = self.claim.unit, self.claim.checkpoint.consumed
         self._ahead = self.failures.ahead_of(unit.step_name, unit.partition_name, consumed)
         # A test's whole input may fit in one chunk. Nothing would commit, and the restart would prove nothing.
         if self._ahead and self.step.size is None:
@@ -75,7 +75,7 @@ class FailingLoop(ChunkLoop):
 
     def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
         for path, plan in self._ahead:
-            if plan["item"] <= self.unit_run.checkpoint.consumed:
+            if plan["item"] <= self.claim.checkpoint.consumed:
                 try:
                     path.unlink()
                 except FileNotFoundError:
@@ -88,6 +88,6 @@ class FailingLoop(ChunkLoop):
         self.writer.flush()
         if not plan["kill"]:
             raise InjectedFailure(f"The test made step {plan['step']!r} fail at item {plan['item']:,}.")
-        if self.unit_run.unit.handler == LOCAL:
+        if self.claim.unit.handler == LOCAL:
             raise StepError("kill=True would kill the test itself. Start a worker, and launch() the job.")
         os.kill(os.getpid(), signal.SIGKILL)

@@ -7,7 +7,7 @@ from batch_celery.errors import StepError
 from batch_celery.model.item_protocols import BatchReader
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
-from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, item_by_item
+from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
 
 
 class BatchChunk(OpenChunk):
@@ -33,7 +33,7 @@ class BatchChunk(OpenChunk):
             self.at_end = True
         elif len(batch):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
-            with self._attempts(needed=self.keys.may_split and self.step.processor is not None):
+            with self._in_scopes(needed=self.keys.may_split and self.step.processor is not None):
                 self._take_batch(first, batch)
         return getattr(batch, "nbytes", None) or self.scales.weigh([batch])
 
@@ -43,10 +43,10 @@ class BatchChunk(OpenChunk):
     def _take_batch(self, first: int, batch: Any) -> None:
         writes = self.transaction.writes
         self._batches += self._process(first, batch, retry=1)
-        self.is_entangled |= self.transaction.writes > writes
+        self.cannot_split_write |= self.transaction.writes > writes
 
     def write(self) -> None:
-        with self._attempts(needed=self.keys.may_split and not self.step.writes_built_in):
+        with self._in_scopes(needed=self.keys.may_split and not self.step.writes_built_in):
             for first, batch, result in self._batches:
                 self._write_batch(first, batch, result, retry=1)
 
@@ -83,8 +83,8 @@ class BatchChunk(OpenChunk):
         try:
             error = self._try(write, changes=(result,), retry=retry) if rows else None
         except OneItemACall:
-            if self.is_entangled:
-                raise item_by_item() from None
+            if self.cannot_split_write:
+                raise replay_item_by_item() from None
             for done in self._process_rows(first, batch):
                 self._write_batch(*done, retry=1)
             return
@@ -94,8 +94,8 @@ class BatchChunk(OpenChunk):
         elif rows == len(batch) > 1 and not self.policy.is_skippable(error):
             self._blame(error, result, rows_of(first, batch))
             raise error
-        elif self.is_entangled and self.policy.is_skippable(error):
-            raise item_by_item()
+        elif self.cannot_split_write and self.policy.is_skippable(error):
+            raise replay_item_by_item()
         elif not self._gives_up("write", first, batch, error):
             for index, half in split(first, batch):
                 for done in self._process(index, half, retry=None):

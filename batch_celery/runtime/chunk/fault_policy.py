@@ -45,11 +45,11 @@ class Rejected:
 
 
 class FaultPolicy:
-    def __init__(self, run: ClaimedUnit, step: Chunk, skipped_before: int) -> None:
-        self.run, self.step, self.skipped = run, step, skipped_before
+    def __init__(self, claim: ClaimedUnit, step: Chunk, skipped_before: int) -> None:
+        self.claim, self.step, self.skipped = claim, step, skipped_before
         self.retries = 0
-        checkpoint = run.checkpoint
-        self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == run.unit.id else ())
+        checkpoint = claim.checkpoint
+        self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == claim.unit.id else ())
 
     def retries_after(self, error: Exception, retry: int) -> bool:
         """Wait and return True if `error` earns a `retry`th repeat."""
@@ -57,13 +57,13 @@ class FaultPolicy:
         if policy is None or retry > policy.limit or not isinstance(error, policy.errors) or self._is_fatal(error):
             return False
         self.retries += 1
-        for hook in self.run.hooks("on_retry"):
-            hook(self.run.ctx, error, retry)
-        self.run.transaction.keep()
+        for hook in self.claim.hooks("on_retry"):
+            hook(self.claim.ctx, error, retry)
+        self.claim.transaction.scopes.keep()
         until = time.monotonic() + policy.delay(retry)
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, _NAP))
-            if self.run.stop_seen():
+            if self.claim.interruptions.poll_stop():
                 raise Interrupted
         return True
 
@@ -77,12 +77,12 @@ class FaultPolicy:
 
     def was_skipped(self, item: Any) -> bool:
         """Whether an earlier claim of this unit skipped the item. If not, the next commit remembers it."""
-        checkpoint, name = self.run.checkpoint, digest(item)[:12]
+        checkpoint, name = self.claim.checkpoint, digest(item)[:12]
         if self._skipped_earlier[name]:
             self._skipped_earlier[name] -= 1
             return True
-        if checkpoint.skipped_in != self.run.unit.id:
-            checkpoint.skipped_in, checkpoint.skipped_items = self.run.unit.id, []
+        if checkpoint.skipped_in != self.claim.unit.id:
+            checkpoint.skipped_in, checkpoint.skipped_items = self.claim.unit.id, []
         if len(checkpoint.skipped_items) < _MOST_REMEMBERED:
             checkpoint.skipped_items.append(name)
         return False
@@ -97,7 +97,7 @@ class FaultPolicy:
                 f"{describe(error).rstrip('.')}. Mend the cause or raise the limit, then restart."
             ) from error
         # The error is kept until the commit. Thousands of tracebacks would keep all of their frames alive too.
-        if not self.run.hooks("on_skip"):
+        if not self.claim.hooks("on_skip"):
             for link in causes(error):
                 link.__traceback__ = None
 
@@ -110,7 +110,7 @@ class FaultPolicy:
         # SQLAlchemy's own message would add the whole statement, and the item again.
         return SkippedItem(
             step=self.step.name,
-            partition=self.run.unit.partition_name,
+            partition=self.claim.unit.partition_name,
             phase=rejected.phase,
             position=rejected.position,
             error_type=type(error).__name__[: limits.NAME_LENGTH],
@@ -123,8 +123,8 @@ class FaultPolicy:
         )
 
     def _is_fatal(self, error: Exception) -> bool:
-        fatal: tuple[type[BaseException], ...] = (StepError, *self.run.worker.time_limit_errors)
-        return self.run.transaction.broken or any(isinstance(link, fatal) for link in causes(error))
+        fatal: tuple[type[BaseException], ...] = (StepError, *self.claim.worker.time_limit_errors)
+        return self.claim.transaction.is_broken or any(isinstance(link, fatal) for link in causes(error))
 
 
 def origin_of(error: Exception) -> Origin | None:

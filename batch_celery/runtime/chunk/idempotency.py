@@ -20,8 +20,8 @@ class OneItemACall(BaseException):
 class Keys:
     """The keys of one claim. An index counts the items that the reader has delivered in the open chunk."""
 
-    def __init__(self, run: ClaimedUnit, step: Chunk, reader: Reader[Any]) -> None:
-        self.run, self.step, self.reader = run, step, reader
+    def __init__(self, claim: ClaimedUnit, step: Chunk, reader: Reader[Any]) -> None:
+        self.claim, self.step, self.reader = claim, step, reader
         self.resume = step.resume if isinstance(reader, IterableReader) else None
         self.may_split = not step.all_or_nothing and (step.skip is not None or self.resume != "count")
         """A call with several items could be repeated with only some of them, and so under another key."""
@@ -34,19 +34,19 @@ class Keys:
 
     def start_chunk(self, item_at: Callable[[int], Any], *, may_end_early: bool) -> None:
         self._item_at, self._may_end_early = item_at, may_end_early
-        self._first = self.run.checkpoint.consumed + 1
+        self._first = self.claim.checkpoint.consumed + 1
         self._names: dict[tuple[Phase, int], str] = {}
         self._repeats: Counter[tuple[Phase, str]] = Counter()
-        self._owed = list(self.run.checkpoint.open_calls)
+        self._owed = list(self.claim.checkpoint.open_calls)
         self._last: str | None = None
         self.open_calls, self.was_asked = list(self._owed), False
 
     def name(self, phase: Phase, indexes: Sequence[int]) -> str:
         """The part of the key that follows the step's, for a call with these items."""
-        checkpoint, self.was_asked = self.run.checkpoint, True
-        if checkpoint.keyed:
+        checkpoint, self.was_asked = self.claim.checkpoint, True
+        if checkpoint.has_position_keys:
             checkpoint.pinned = True
-            return self.run.piece
+            return self.claim.key_suffix
         if len(indexes) == 1:
             key = f"{phase[0]}{self._name_one(phase, indexes[0])}"
         else:
@@ -128,7 +128,7 @@ class Keys:
         if self._may_end_early:
             reason = "it uses ctx.idempotency_key, so its chunks must end where a repeat would end them"
             self._raise(ReadAgain(reason, pinned=True, size=1))
-        self.run.checkpoint.pinned = True
+        self.claim.checkpoint.pinned = True
 
     def _raise(self, signal: BaseException) -> NoReturn:
         self._raised = signal

@@ -10,10 +10,10 @@ from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk import identity
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.idempotency import OneItemACall
-from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, item_by_item
-from batch_celery.runtime.chunk.snapshots import Snapshot, are_flat_dicts, is_flat
+from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.orm.graph import states_in
+from batch_celery.runtime.undo.snapshots import Snapshot, are_flat_dicts, is_flat
 
 
 class ItemChunk(OpenChunk):
@@ -27,9 +27,9 @@ class ItemChunk(OpenChunk):
         self._names = identity.Names(by_all_fields=self.keys.resume == "start")
         """Empty if no user code runs, or if positions name the items."""
         self._snapshot = Snapshot(tables=self.tables["read"])
-        self._objects, self._attached = self.transaction.objects, self.transaction.attached
+        self._objects, self._added_before = self.orm.objects, self.orm.added_with_changes
         self._processor = self.step.processor
-        if self._processor is not None and (keys := self.run.checkpoint.disjoint_keys):
+        if self._processor is not None and (keys := self.claim.checkpoint.disjoint_keys):
             self._processor = ordering.keeping_keys(self._processor, keys, self.step.name)
         kind = type(self.reader)
         # A reader that delivers one item at a time and keeps no origins can be asked at any time where it is.
@@ -45,7 +45,7 @@ class ItemChunk(OpenChunk):
             return self.scales.weigh(items)
         writes = self.transaction.writes
         results = self._process(self._processor, items, first)
-        self.is_entangled |= self.transaction.writes > writes
+        self.cannot_split_write |= self.transaction.writes > writes
         kept = [result for result in results if result is not None]
         self._items += kept
         if len(kept) < len(results):
@@ -57,18 +57,18 @@ class ItemChunk(OpenChunk):
         if not self._items:
             return
         if self._objects.share_sql(self._items):
-            raise Conflict("several of its items set one column to SQL expressions", singly=True)
+            raise Conflict("several of its items set one column to SQL expressions", item_by_item=True)
         indexes: Sequence[int] = range(self.counts.read)
         if self._dropped:
             indexes = [index for index in indexes if index not in self._dropped]
-        with self._attempts(needed=self.keys.may_split and not self.step.writes_built_in):
+        with self._in_scopes(needed=self.keys.may_split and not self.step.writes_built_in):
             is_written = False
-            if "write" not in self.keys.one_item_a_call or self.run.checkpoint.open_calls:
+            if "write" not in self.keys.one_item_a_call or self.claim.checkpoint.open_calls:
                 with suppress(OneItemACall):
                     self._write_together(indexes)
                     is_written = True
             if not is_written:
-                self.is_entangled = self.is_entangled or self._objects.share_changes(self._items)
+                self.cannot_split_write = self.cannot_split_write or self._objects.share_changes(self._items)
                 self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
         self.counts.written = len(self._items) - self.counts.write_skips
 
@@ -95,8 +95,8 @@ class ItemChunk(OpenChunk):
         if not self.policy.is_skippable(error):
             self._blame(error, self._items, indexes)
             raise error
-        if self.is_entangled or self._objects.share_changes(self._items):
-            raise item_by_item()
+        if self.cannot_split_write or self._objects.share_changes(self._items):
+            raise replay_item_by_item()
         self._write_apart(indexes, self._halves(0, len(indexes)), retry=None)
 
     def _write_apart(self, indexes: Sequence[int], parts: list[tuple[int, int]], retry: int | None) -> None:
@@ -106,12 +106,12 @@ class ItemChunk(OpenChunk):
         has_advanced = False
         while pending:
             low, high = pending.pop()
-            piece = f"{indexes[low]}-{indexes[high - 1]}"
-            error = self._try_write(self._items[low:high], indexes[low:high], piece, retry)
+            suffix = f"{indexes[low]}-{indexes[high - 1]}"
+            error = self._try_write(self._items[low:high], indexes[low:high], suffix, retry)
             if error is None:
                 has_advanced = bool(postponed) or has_advanced
-            elif self.is_entangled and self.policy.is_skippable(error):
-                raise item_by_item()
+            elif self.cannot_split_write and self.policy.is_skippable(error):
+                raise replay_item_by_item()
             elif high - low > 1:
                 if not self.policy.may_be_about_an_item(error):
                     raise error
@@ -133,27 +133,27 @@ class ItemChunk(OpenChunk):
         return [(place, place + 1) for place in range(start, stop)]
 
     def _try_write(
-        self, items: list[Any], indexes: Sequence[int], piece: str, retry: int | None = 1
+        self, items: list[Any], indexes: Sequence[int], suffix: str, retry: int | None = 1
     ) -> Exception | None:
-        attached = self.transaction.attached
+        added_before = self.orm.added_with_changes
 
         def write() -> None:
-            if self.transaction.attached > attached:
+            if self.orm.added_with_changes > added_before:
                 raise StepError(
                     f"The write of step {self.step.name!r} cannot be retried: its writer added changed objects of "
                     "another session to ctx.session, and the rollback wiped their changes. Save them with "
                     "ctx.session.merge(item) or OrmWriter(), then restart."
                 )
-            self._write(items, indexes, piece)
+            self._write(items, indexes, suffix)
 
         try:
             changes = () if self.step.writes_built_in else items
             error = self._try(write, changes=changes, tables=self.tables["write"], retry=retry)
         except OneItemACall:
-            if self.transaction.attached > attached:
-                raise item_by_item() from None
+            if self.orm.added_with_changes > added_before:
+                raise replay_item_by_item() from None
             raise
-        self.is_entangled |= error is not None and self.transaction.attached > attached
+        self.cannot_split_write |= error is not None and self.orm.added_with_changes > added_before
         return error
 
     def _read(self, limit: int) -> list[Any]:
@@ -183,12 +183,12 @@ class ItemChunk(OpenChunk):
 
     def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
         results: list[Any] = []
-        append, transaction, pending = results.append, self.transaction, iter(items)
+        append, scopes, pending = results.append, self.scopes, iter(items)
         retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
         snapshot = nothing = Snapshot()
         if self._objects.are_saved or not self.step.writes_built_in:
             processor = self._objects.watching(processor, items)
-        with self._attempts(), self._calling("process", lambda: (first + len(results),)):
+        with self._in_scopes(), self._calling("process", lambda: (first + len(results),)):
             while len(results) < len(items):
                 try:
                     for item in pending:
@@ -196,8 +196,8 @@ class ItemChunk(OpenChunk):
                         restores = retries or (skips and not is_flat(item))
                         snapshot = Snapshot((item,), self.tables["process"]) if restores else nothing
                         result = processor(item)
-                        if transaction.touched:
-                            transaction.keep()
+                        if scopes.is_touched:
+                            scopes.keep()
                         append(result)
                 except Exception as error:
                     index = len(results)
@@ -210,10 +210,10 @@ class ItemChunk(OpenChunk):
         results: list[Any] = [None]
         remaining: Exception | None = error
         if self._has_policy:
-            self.transaction.undo()
+            self.scopes.undo()
             # The processor added changed objects to the session, so the rollback may have wiped other items' changes.
-            if self.transaction.attached > self._attached and not self.run.checkpoint.singly:
-                raise item_by_item()
+            if self.orm.added_with_changes > self._added_before and not self.claim.checkpoint.item_by_item:
+                raise replay_item_by_item()
         if self.policy.retries_after(error, 1):
             snapshot.restore()
             remaining = self._try(lambda: results.append(processor(item)), changes=(item,), retry=2)

@@ -17,53 +17,53 @@ from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk import pacing
 from batch_celery.runtime.chunk.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.chunk.batch_chunk import BatchChunk
+from batch_celery.runtime.chunk.effects import OutsideEffect
 from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Interrupted, Phase, ReadAgain
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
 from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts
-from batch_celery.runtime.chunk.shared_tables import SharedTables
+from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.chunk.single_items import SingleBatchChunk, SingleItemChunk
-from batch_celery.runtime.chunk.snapshots import contents_of, members_of
 from batch_celery.runtime.chunk.statements import watching
 from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
 from batch_celery.runtime.orm.conflicts import Conflict
-from batch_celery.runtime.orm.effects import OutsideEffect
-from batch_celery.runtime.orm.repeats import Repeats
+from batch_celery.runtime.undo.shared_tables import SharedTables
+from batch_celery.runtime.undo.snapshots import contents_of, members_of
 
 
 class ChunkLoop:
-    def __init__(self, run: ClaimedUnit, step: Chunk) -> None:
-        self.unit_run, self.step = run, step
-        self._limited = run.worker.chunk_limit if run.unit.soft_time_limit == NO_TIME_LIMIT else nullcontext
+    def __init__(self, claim: ClaimedUnit, step: Chunk) -> None:
+        self.claim, self.step = claim, step
+        self._limited = claim.worker.chunk_limit if claim.unit.soft_time_limit == NO_TIME_LIMIT else nullcontext
         with self._limited():
-            self.reader = make_reader(step, run.ctx)
+            self.reader = make_reader(step, claim.ctx)
         self.writer = copy.copy(step.writer) if isinstance(step.writer, Writer) else FunctionWriter(step.writer)
-        skipped = claims.skip_count(run.worker.repository, run.unit) if step.skip and run.unit.attempt > 1 else 0
-        self.policy = FaultPolicy(run, step, skipped)
-        self.keys = Keys(run, step, self.reader)
+        skipped = claims.skip_count(claim.worker.repository, claim.unit) if step.skip and claim.unit.attempt > 1 else 0
+        self.policy = FaultPolicy(claim, step, skipped)
+        self.keys = Keys(claim, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
         # Between two reads or writes, the processor changes other items in turn.
         self.tables["process"] = SharedTables(contents_of, members_of)
         self.scales = pacing.Scales()
         self.slices = pacing.Slices()
-        self.repeats = Repeats(run, self._save)
-        self.written_again = WrittenAgain(run, step, self.reader, self.writer)
+        self.repeats = Repeats(claim, self._save)
+        self.written_again = WrittenAgain(claim, step, self.reader, self.writer)
         self._progress: float | None = None
 
     def run(self) -> Conclusion:
-        run = self.unit_run
+        claim = self.claim
         with closing(self.reader), closing(self.writer):
-            self.reader.open(run.ctx, run.checkpoint.reader)
-            self.writer.open(run.ctx, run.checkpoint.writer)
+            self.reader.open(claim.ctx, claim.checkpoint.reader)
+            self.writer.open(claim.ctx, claim.checkpoint.writer)
             try:
-                while self._next_chunk() or run.told_to_stop:
-                    if interruption := run.interruption():
+                while self._next_chunk() or claim.interruptions.told_to_stop:
+                    if interruption := claim.interruptions.conclusion():
                         return interruption
             except Interrupted:
-                interruption = run.interruption()
+                interruption = claim.interruptions.conclusion()
                 assert interruption is not None
                 return interruption
             except ReadAgain as again:
@@ -73,33 +73,33 @@ class ChunkLoop:
                 return self.repeats.after_conflict(conflict)
             except OutsideEffect as effect:
                 raise self.repeats.refusal(effect) from effect
-            run.checkpoint.files = dict(self.reader.files_read())
+            claim.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
-                self._commit(Counts(), [], fenced=self.writer.finish)
-            run.checkpoint.outputs = dict(self.writer.files_written())
-        exit_code = self.step.skip.exit_code if self.step.skip and run.checkpoint.has_skipped else None
+                self._commit(Counts(), [], while_fenced=self.writer.finish)
+            claim.checkpoint.outputs = dict(self.writer.files_written())
+        exit_code = self.step.skip.exit_code if self.step.skip and claim.checkpoint.has_skipped else None
         return End(Outcome(Status.COMPLETED, combine(Status.COMPLETED, exit_code or Status.COMPLETED)))
 
     def _next_chunk(self) -> bool:
         """Commit one chunk, and return whether there may be another."""
-        run, checkpoint = self.unit_run, self.unit_run.checkpoint
+        claim, checkpoint = self.claim, self.claim.checkpoint
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
         self.repeats.start_chunk()
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
-        elif not checkpoint.keyed:
+        elif not checkpoint.has_position_keys:
             size = self.repeats.size(size)
         if checkpoint.consumed < checkpoint.alone_until:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
-        kind: type[OpenChunk] = kinds[checkpoint.singly]
+        kind: type[OpenChunk] = kinds[checkpoint.item_by_item]
         helpers = (self.policy, self.keys, self.repeats, self.tables, self.scales, self.written_again)
-        chunk = kind(Parts(run, self.step, self.reader, self.writer, *helpers))
+        chunk = kind(Parts(claim, self.step, self.reader, self.writer, *helpers))
         self.keys.start_chunk(chunk.as_read, may_end_early=self._may_end_early())
         self.slices.start_chunk()
         start = checkpoint.consumed
         try:
-            with self._limited(), run.transaction.objects.chunk():
+            with self._limited(), claim.objects.chunk():
                 self._run_chunk(chunk, size)
         except (Exception, Interrupted, ReadAgain, Conflict, OutsideEffect):
             self.repeats.end = start + chunk.taken
@@ -117,25 +117,25 @@ class ChunkLoop:
                 chunk.write()
         except TransactionEnded as error:
             self._skip_after_rollback(chunk, error)
-        self.written_again.check(chunk.written_as_read(), processor_wrote=chunk.is_entangled)
+        self.written_again.check(chunk.written_as_read(), processor_wrote=chunk.cannot_split_write)
 
-        run, checkpoint = self.unit_run, self.unit_run.checkpoint
-        skipped, piece = [], run.piece
+        claim, checkpoint = self.claim, self.claim.checkpoint
+        skipped, suffix = [], claim.key_suffix
         for rejected in sorted(chunk.rejected, key=lambda each: each.position):
             if rejected.is_repeat:
                 continue
             skipped.append(self.policy.record(rejected))
-            run.piece = f"skip-{rejected.position}"
+            claim.key_suffix = f"skip-{rejected.position}"
             self._call("on_skip", skipped[-1], rejected.item, rejected.error)
-        run.piece = piece
+        claim.key_suffix = suffix
         self._call("after_chunk")
-        if not (chunk.taken or run.told_to_stop):
+        if not (chunk.taken or claim.interruptions.told_to_stop):
             return
         checkpoint.consumed += chunk.taken
         self.keys.has_committed_many |= chunk.counts.written > 1
         checkpoint.has_skipped |= bool(skipped)
         checkpoint.has_written |= bool(chunk.counts.written)
-        checkpoint.keyed, checkpoint.open_calls, checkpoint.conflicts = False, [], 0
+        checkpoint.has_position_keys, checkpoint.open_calls, checkpoint.conflicts = False, [], 0
         if self.step.size is None:
             checkpoint.size = pacing.next_size(self.most, size, chunk.taken, self.slices.elapsed(), self.slices.weight)
         elif checkpoint.pinned:
@@ -146,34 +146,38 @@ class ChunkLoop:
         except DBAPIError as error:
             if self._is_deferred(error):
                 reason = "a row broke a deferred constraint, so the chunk is read again to find it"
-                raise ReadAgain(reason, checks_deferred=True, singly=checkpoint.singly or chunk.is_entangled) from None
+                raise ReadAgain(
+                    reason, checks_deferred=True, item_by_item=checkpoint.item_by_item or chunk.cannot_split_write
+                ) from None
             raise
 
     def _telling_reader(self) -> AbstractContextManager[None]:
         if type(self.reader).before_statement is Reader.before_statement:
             return nullcontext()
-        return watching(self.unit_run.transaction, self.reader.before_statement)
+        return watching(self.claim.transaction, self.reader.before_statement)
 
     def _skip_after_rollback(self, chunk: OpenChunk, error: TransactionEnded) -> None:
         """A rejection that undoes the other items' writes too can be skipped only in a chunk of one item."""
         if (rejection := cause_of_rollback(error)) is None:
             raise error
-        run = self.unit_run
-        is_stuck = not chunk.counts.read or (chunk.taken > 1 and run.checkpoint.consumed < run.checkpoint.alone_until)
+        claim = self.claim
+        is_stuck = not chunk.counts.read or (
+            chunk.taken > 1 and claim.checkpoint.consumed < claim.checkpoint.alone_until
+        )
         if is_stuck or not (self.policy.is_skippable(rejection) or self.writer.sql_only):
             raise rejection from None
         if chunk.taken > 1:
             reason = "a row rolled the transaction back, so the chunk is read again and committed item by item"
             # A reader of what is left begins with the items that were skipped.
             again = self.policy.skipped if self.keys.resume == "start" else 0
-            raise ReadAgain(reason, alone_until=run.checkpoint.consumed + again + chunk.taken)
-        run.roll_back()
+            raise ReadAgain(reason, alone_until=claim.checkpoint.consumed + again + chunk.taken)
+        claim.roll_back()
         self._call("before_chunk")  # Its writes were rolled back too.
         chunk.reject_only_item(rejection)
 
     def _is_deferred(self, error: DBAPIError) -> bool:
         """Whether the commit itself rejected a row, and it is worth writing the chunk again to find out which."""
-        if error.statement is not None or self.unit_run.checkpoint.checks_deferred:
+        if error.statement is not None or self.claim.checkpoint.checks_deferred:
             return False
         return self.policy.is_skippable(error) or (
             self.writer.sql_only and self.step.processor is None and self.policy.may_be_about_an_item(error)
@@ -191,35 +195,35 @@ class ChunkLoop:
 
     def _may_end_early(self) -> bool:
         """The clock ends a repeated chunk elsewhere, which is safe only if no `idempotency_key` depends on that."""
-        checkpoint = self.unit_run.checkpoint
-        is_pinned = checkpoint.pinned or checkpoint.keyed
+        checkpoint = self.claim.checkpoint
+        is_pinned = checkpoint.pinned or checkpoint.has_position_keys
         return self.step.size is None and not is_pinned and (self.writer.sql_only or checkpoint.has_written)
 
     def _drop(self, chunk: OpenChunk, size: int) -> None:
         """Roll back, and note what it takes to repeat the chunk under the same idempotency keys."""
-        run, is_pinned = self.unit_run, self.unit_run.checkpoint.pinned
-        run.roll_back()
+        claim, is_pinned = self.claim, self.claim.checkpoint.pinned
+        claim.roll_back()
         chunk.drop()
-        if self.keys.was_asked and is_pinned and not (run.transaction.broken or run.in_doubt):
+        if self.keys.was_asked and is_pinned and not (claim.transaction.is_broken or claim.in_doubt):
             # The error that dropped the chunk is the news.
             with suppress(DBAPIError):
                 self._save({"pinned": True, "size": size, "open_calls": self.keys.open_calls})
 
     def _save(self, changes: dict[str, Any]) -> None:
-        run = self.unit_run
-        run.roll_back()
-        vars(run.checkpoint).update(changes)
-        run.commit(Counts(), progress=self._progress)
+        claim = self.claim
+        claim.roll_back()
+        vars(claim.checkpoint).update(changes)
+        claim.commit(Counts(), progress=self._progress)
 
     def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
-        run = self.unit_run
+        claim = self.claim
         self.writer.flush()
-        run.checkpoint.reader, run.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
+        claim.checkpoint.reader, claim.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
         total_limit, progress = self.step.skip.total_limit if self.step.skip else None, self.reader.progress()
-        run.commit(counts, skipped, progress, total_limit, **options)
+        claim.commit(counts, skipped, progress, total_limit, **options)
         self._progress = progress
 
     def _call(self, name: str, *arguments: Any) -> None:
-        for hook in self.unit_run.hooks(name):
+        for hook in self.claim.hooks(name):
             with self.repeats.calling(name):
-                hook(self.unit_run.ctx, *arguments)
+                hook(self.claim.ctx, *arguments)

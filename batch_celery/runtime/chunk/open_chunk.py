@@ -20,16 +20,16 @@ from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of
 from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
 from batch_celery.runtime.chunk.pacing import Scales
-from batch_celery.runtime.chunk.shared_tables import SharedTables
-from batch_celery.runtime.chunk.snapshots import Snapshot
+from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.orm.repeats import Repeats
+from batch_celery.runtime.undo.shared_tables import SharedTables
+from batch_celery.runtime.undo.snapshots import Snapshot
 
 
 @dataclass(frozen=True)
 class Parts:
-    run: ClaimedUnit
+    claim: ClaimedUnit
     step: Chunk
     reader: Reader[Any]
     writer: Writer[Any]
@@ -44,24 +44,25 @@ class Parts:
 
 class OpenChunk:
     def __init__(self, parts: Parts) -> None:
-        self.run, self.step, self.policy, self.keys = parts.run, parts.step, parts.policy, parts.keys
-        self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.run.transaction
+        self.claim, self.step, self.policy, self.keys = parts.claim, parts.step, parts.policy, parts.keys
+        self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.claim.transaction
+        self.scopes, self.orm = self.transaction.scopes, parts.claim.orm
         self.repeats, self.written_again = parts.repeats, parts.written_again
         self.tables, self.scales = parts.tables, parts.scales
         self.counts = Counts()
         self.rejected: list[Rejected] = []
         self.at_end = False
-        self.is_entangled = False
+        self.cannot_split_write = False
         """The processor has written, or a failed write has wiped the items' changes; see `runtime.single_items`."""
-        self._first = self.run.checkpoint.consumed + 1
+        self._first = self.claim.checkpoint.consumed + 1
         self._unread: list[int] = []
         """For each skipped read, how many items had been delivered before it."""
         self._has_policy = bool(self.step.skip or self.step.retry)
         self._deferred_error: Exception | None = None
         self._known_violations: list[Any] = []
-        self.run.piece = str(self._first)
-        if self.run.checkpoint.checks_deferred:
-            with self.run.ctx.read_connection() as connection:
+        self.claim.key_suffix = str(self._first)
+        if self.claim.checkpoint.checks_deferred:
+            with self.claim.ctx.read_connection() as connection:
                 self._known_violations = deferred_constraints.known_violations(connection)
 
     @property
@@ -146,7 +147,7 @@ class OpenChunk:
                 if not self.policy.may_be_about_an_item(found):
                     raise
                 try:
-                    self.transaction.undo()
+                    self.scopes.undo()
                 except TransactionEnded:  # The rejection has rolled everything back.
                     self.transaction.rollback()
                 return found
@@ -154,7 +155,7 @@ class OpenChunk:
 
         try:
             self.transaction.rollback()
-            self.transaction.attempt()
+            self.scopes.start()
             low, high = 0, len(items)
             while (middle := (low + high) // 2) > low:
                 low, high = (low, middle) if probe(low, middle) else (middle, high)
@@ -163,25 +164,25 @@ class OpenChunk:
                 error.add_note(f"While writing the item{_place(self.reader.locate(index), self._position(index))}.")
         except Exception as trouble:
             # The error at hand is the news, unless the task has just run out of time.
-            if isinstance(trouble, self.run.worker.time_limit_errors):
+            if isinstance(trouble, self.claim.worker.time_limit_errors):
                 raise
 
     def _position(self, index: int) -> int:
         return self._first + index + bisect_right(self._unread, index)
 
     @contextmanager
-    def _attempts(self, *, needed: bool = False) -> Iterator[None]:
+    def _in_scopes(self, *, needed: bool = False) -> Iterator[None]:
         if self._has_policy or needed:
-            self.transaction.attempt()
+            self.scopes.start()
         try:
             yield
         finally:
-            self.transaction.no_attempts()
+            self.scopes.stop()
 
     @contextmanager
     def _calling(self, phase: Phase, indexes: Callable[[], Sequence[int]]) -> Iterator[None]:
         """Around user code: `ctx.idempotency_key` names the items at these indexes."""
-        self.run.ctx._name_call = lambda: self.keys.name(phase, indexes())
+        self.claim.name_items = lambda: self.keys.name(phase, indexes())
         is_built_in = phase == "write" and self.step.writes_built_in
         try:
             with nullcontext() if is_built_in else self.repeats.calling(phase):
@@ -191,7 +192,7 @@ class OpenChunk:
         else:
             self.keys.call_returned()
         finally:
-            self.run.ctx._name_call = None
+            self.claim.name_items = None
 
     def _try(
         self,
@@ -211,18 +212,18 @@ class OpenChunk:
         while True:
             try:
                 action()
-                self.transaction.keep()
+                self.scopes.keep()
                 return None
             except OneItemACall:
                 if not restores:
                     raise ReadAgain("it has begun to use ctx.idempotency_key, and so gets one item a call") from None
-                self.transaction.undo()
+                self.scopes.undo()
                 snapshot.restore()
                 raise
             except Exception as error:
                 if not self._has_policy:
                     return error
-                self.transaction.undo()
+                self.scopes.undo()
                 again = retry is not None and self.policy.retries_after(error, retry)
                 if again or self.policy.is_skippable(error):
                     snapshot.restore()
@@ -230,17 +231,17 @@ class OpenChunk:
                     return error
                 retry += 1
 
-    def _write(self, items: Any, indexes: Sequence[int], piece: str) -> None:
-        self.run.piece = f"{self._first}-{piece}"
-        _ = self.run.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
+    def _write(self, items: Any, indexes: Sequence[int], suffix: str) -> None:
+        self.claim.key_suffix = f"{self._first}-{suffix}"
+        _ = self.claim.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
         mark = self.writer.checkpoint()
         try:
-            with self.written_again.writing(), self.transaction.objects.write(self._with_sources(items, indexes)):
+            with self.written_again.writing(), self.orm.objects.write(self._with_sources(items, indexes)):
                 with self._calling("write", lambda: indexes):
                     self.writer.write(items)
-                self.transaction.objects.release()
+                self.orm.objects.release()
                 self._check_deferred()
-                self.transaction.keep()
+                self.scopes.keep()
         except (Exception, OneItemACall):
             self.writer.rewind(mark)
             raise
@@ -250,8 +251,8 @@ class OpenChunk:
         return ()
 
     def _check_deferred(self) -> None:
-        if self.run.checkpoint.checks_deferred and self.transaction.is_used:
-            self.transaction.flush()
+        if self.claim.checkpoint.checks_deferred and self.transaction.is_used:
+            self.scopes.flush()
             try:
                 deferred_constraints.check(self.transaction.connection, self._known_violations)
             except Exception as error:
@@ -259,8 +260,8 @@ class OpenChunk:
                 raise
 
 
-def item_by_item() -> ReadAgain:
-    return ReadAgain("a write failed, so the chunk is read again and written item by item", singly=True)
+def replay_item_by_item() -> ReadAgain:
+    return ReadAgain("a write failed, so the chunk is read again and written item by item", item_by_item=True)
 
 
 def _place(origin: Origin | None, position: int) -> str:

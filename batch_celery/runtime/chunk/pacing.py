@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from itertools import chain, islice
 from typing import Any
 
-from batch_celery.runtime.chunk.snapshots import IMMUTABLE, are_flat_dicts
+from batch_celery.runtime.undo.snapshots import IMMUTABLE, are_flat_dicts
 
 MOST_ITEMS = 10_000
 MOST_BATCH_ROWS = 50_000

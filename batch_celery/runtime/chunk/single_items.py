@@ -11,7 +11,7 @@ from batch_celery.runtime.chunk.batch_chunk import BatchChunk, rows_of, split
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
-from batch_celery.runtime.chunk.snapshots import Snapshot
+from batch_celery.runtime.undo.snapshots import Snapshot
 
 
 class SingleItemChunk(ItemChunk):
@@ -19,10 +19,10 @@ class SingleItemChunk(ItemChunk):
         first = self.counts.read
         items = self._read(limit)
         for index, item in enumerate(items, first):
-            with self.transaction.item() as take_back:
+            with self.scopes.around_item() as undo_item:
                 as_read, since = Snapshot((item,), self.tables["process"]), len(self._objects.mementos)
                 if not self._take_one(index, item):
-                    take_back()
+                    undo_item()
                     self._objects.put_back([item], self._items[-1:], since)
                     as_read.restore(strict=False, checks_tables=True)
         return self.scales.weigh(items)
@@ -35,7 +35,7 @@ class SingleItemChunk(ItemChunk):
             skips = self.counts.process_skips
             (result,) = self._process(self._processor, [item], index)
             if result is None:
-                with self._attempts():
+                with self._in_scopes():
                     if error := self._try(self._check_deferred, retry=None):
                         self._reject("process", index, item, error)
                 self._dropped.add(index)
@@ -43,7 +43,7 @@ class SingleItemChunk(ItemChunk):
                 return error is None
             item = result
         self._items.append(item)
-        with self._attempts():
+        with self._in_scopes():
             error = self._try_write([item], (index,), f"{index}-{index}")
         if error is not None:
             self._reject("write", index, item, error)

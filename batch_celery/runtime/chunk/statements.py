@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.runtime.transaction import StepTransaction
+from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 
 @contextmanager

@@ -23,12 +23,12 @@ _PLAIN_INSERT = re.compile(r"\s*INSERT\s+INTO\b(?!.*\b(CONFLICT|DUPLICATE|SELECT
 class WrittenAgain:
     """Compares the first items that a claim writes with the first that the step ever wrote."""
 
-    def __init__(self, run: ClaimedUnit, step: Chunk, reader: Reader[Any], writer: Writer[Any]) -> None:
-        self._run, self._step, self._writer = run, step, writer
+    def __init__(self, claim: ClaimedUnit, step: Chunk, reader: Reader[Any], writer: Writer[Any]) -> None:
+        self._claim, self._step, self._writer = claim, step, writer
         items = reader.items if isinstance(reader, IterableReader) else None
         self._is_on = items is not None and step.resume == "start"
         self._length = len(items) if isinstance(items, Sized) else None
-        self._expected = list(run.checkpoint.first_written) if self._is_on else []
+        self._expected = list(claim.checkpoint.first_written) if self._is_on else []
         """Emptied once the reader has given something else."""
         self._matched = 0
         self._inserts: set[bool] = set()
@@ -39,12 +39,12 @@ class WrittenAgain:
         if not self._expected:
             yield
             return
-        with watching(self._run.transaction, self._note):
+        with watching(self._claim.transaction, self._note):
             yield
 
     def check(self, written: Iterable[Any], *, processor_wrote: bool) -> None:
         """Call it before each commit, with the written items as they were read."""
-        checkpoint = self._run.checkpoint
+        checkpoint = self._claim.checkpoint
         if not self._is_on or (not self._expected and len(checkpoint.first_written) >= _REMEMBERED):
             return
         items = list(islice(written, _REMEMBERED))
@@ -67,12 +67,12 @@ class WrittenAgain:
 
     def _is_beyond_chance(self, item: Any) -> bool:
         """What is left may well begin with a value that equals a written one."""
-        is_as_long = self._length is not None and self._length == self._run.checkpoint.first_length
+        is_as_long = self._length is not None and self._length == self._claim.checkpoint.first_length
         return own_id(item) is not None or is_as_long or len(set(self._expected[: self._matched])) > 1
 
     def _only_adds(self) -> bool:
-        if self._step.writes_built_in and not self._run.transaction.objects.are_saved:
-            return not self._writer.upsert_keys(self._run.ctx)
+        if self._step.writes_built_in and not self._claim.objects.are_saved:
+            return not self._writer.upsert_keys(self._claim.ctx)
         return self._inserts == {True}
 
     def _note(self, connection: Any, statement: str) -> None:

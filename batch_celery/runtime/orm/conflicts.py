@@ -4,7 +4,7 @@
 class Conflict(BaseException):
     """Saving the chunk would lose a change. It is no Exception, because a retry or a skip would keep a stale value."""
 
-    def __init__(self, reason: str, *, singly: bool = False) -> None:
+    def __init__(self, reason: str, *, item_by_item: bool = False) -> None:
         super().__init__(reason)
-        self.singly = singly
+        self.item_by_item = item_by_item
         """Each item must be written before the next is processed."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import ClauseElement
 
-from batch_celery.runtime.chunk.snapshots import IMMUTABLE
 from batch_celery.runtime.orm.graph import State
+from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 UNKNOWN: Any = object()
 FROM_READER = "batch_celery.from_reader"

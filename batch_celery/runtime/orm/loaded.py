@@ -13,14 +13,14 @@ from batch_celery.runtime.orm.mementos import Memento, revert
 from batch_celery.runtime.orm.unsaved import Unsaved
 
 if TYPE_CHECKING:
-    from batch_celery.runtime.orm.session import StepSession
+    from batch_celery.runtime.orm.saving import SavingSession
 
 
 class LoadedObjects:
     """What the chunk loop and `ctx.session` know of the objects that were loaded elsewhere."""
 
     def __init__(self) -> None:
-        self.session: StepSession | None = None
+        self.session: SavingSession | None = None
         self.in_chunk = self.in_write = False
         self.are_saved = False
         """The step saves such objects. For a function, that shows only when it first merges one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import date
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 import sqlalchemy as sa
@@ -113,6 +113,17 @@ class Attached:
     def _detach(self, states: list[State]) -> None:
         # Unlike expunge(), this does not cascade to the session's own objects.
         self.session._expunge_states([state for state in states if state in self])
+
+
+class SavingSession(Protocol):
+    """What `loaded` and `unsaved` need of `StepSession`."""
+
+    attached: Attached
+
+    def connection(self) -> sa.Connection: ...
+    def has_pending(self) -> bool: ...
+    def release(self) -> None: ...
+    def undo_attached(self) -> None: ...
 
 
 def _flag_changes(state: State) -> None:

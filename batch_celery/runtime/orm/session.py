@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import event, inspect
+from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Mapper, Session, SessionTransaction, class_mapper
 from sqlalchemy.orm.attributes import flag_modified
 
@@ -14,18 +14,19 @@ from batch_celery.runtime.orm.graph import State, state_of
 from batch_celery.runtime.orm.history import has_changes, is_from_reader, note_as_read
 from batch_celery.runtime.orm.loaded import LoadedObjects
 from batch_celery.runtime.orm.saving import Attached
+from batch_celery.runtime.undo.snapshots import RestoringSession
 
 T = TypeVar("T")
 
 
-class StepSession(Session):
+class StepSession(Session, RestoringSession):
     """Closing it keeps its work for the step's commit.
 
     An ordinary session would roll back to its savepoint, and so silently drop what `ctx.connection` wrote as well.
     Within a chunk it also overwrites no concurrent change, and merges only changes; see `runtime.objects`.
     """
 
-    def __init__(self, bind: Any, objects: LoadedObjects, **options: Any) -> None:
+    def __init__(self, bind: Connection, objects: LoadedObjects, **options: Any) -> None:
         super().__init__(bind, **options)
         self.objects, objects.session = objects, self
         self.checks, self.attached = Checks(self), Attached(self)

@@ -15,7 +15,7 @@ from batch_celery.runtime.orm.graph import State, reachable, states_in
 from batch_celery.runtime.orm.history import UNKNOWN, as_read, changed_in_place, is_sql, same
 
 if TYPE_CHECKING:
-    from batch_celery.runtime.orm.session import StepSession
+    from batch_celery.runtime.orm.saving import SavingSession
 
 
 class Unsaved:
@@ -34,7 +34,7 @@ class Unsaved:
         if table.fullname in own:
             self._updated_on = connection
 
-    def check(self, session: "StepSession | None") -> None:
+    def check(self, session: "SavingSession | None") -> None:
         if not self._roots or not (self._updated_on or self.has_saved):
             return
         wanted: dict[State, set[str]] = {}

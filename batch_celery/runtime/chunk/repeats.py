@@ -11,13 +11,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import sqlalchemy as sa
-
 from batch_celery.errors import StepError
+from batch_celery.runtime.chunk.effects import OutsideEffect, no_outside_effects
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import HandOver
 from batch_celery.runtime.orm.conflicts import Conflict
-from batch_celery.runtime.orm.effects import OutsideEffect, no_outside_effects
 
 _MOST_IN_A_ROW = 30
 _AT_FULL_SIZE = 3
@@ -27,32 +25,32 @@ _LONGEST_PAUSE = 0.25
 class Repeats:
     """`checkpoint.repeat` says which `calls` a dropped chunk made, `until` which position, and the `reason`."""
 
-    def __init__(self, run: ClaimedUnit, save: Callable[[dict[str, Any]], None]) -> None:
-        self._run, self._save = run, save
+    def __init__(self, claim: ClaimedUnit, save: Callable[[dict[str, Any]], None]) -> None:
+        self._claim, self._save = claim, save
         self._calls: set[str] = set()
         self.end = 0
         """The position that the dropped chunk had reached."""
 
     def start_chunk(self) -> None:
-        checkpoint = self._run.checkpoint
+        checkpoint = self._claim.checkpoint
         self._calls.clear()
         if checkpoint.repeat and checkpoint.consumed >= checkpoint.repeat["until"]:
             checkpoint.repeat = {}
 
     def size(self, usual: int) -> int:
-        checkpoint = self._run.checkpoint
+        checkpoint = self._claim.checkpoint
         size = max(1, usual >> 2 * max(0, checkpoint.conflicts - _AT_FULL_SIZE))
         return min(size, checkpoint.repeat["until"] - checkpoint.consumed) if checkpoint.repeat else size
 
     def calling(self, name: str) -> AbstractContextManager[None]:
         """Around the processor, the writer or a listener."""
         self._calls.add(name)
-        if self._run.unit.transferable or name not in self._run.checkpoint.repeat.get("calls", ()):
+        if self._claim.unit.transferable or name not in self._claim.checkpoint.repeat.get("calls", ()):
             return nullcontext()
-        return no_outside_effects(self._is_own)
+        return no_outside_effects(self._claim.transaction.owns)
 
     def after_conflict(self, conflict: Conflict) -> HandOver:
-        checkpoint = self._run.checkpoint
+        checkpoint = self._claim.checkpoint
         if checkpoint.conflicts + 1 >= _MOST_IN_A_ROW:
             raise self._failure(
                 f"would overwrite a change that it has not seen: {conflict}. The chunk was read {_MOST_IN_A_ROW} "
@@ -66,14 +64,14 @@ class Repeats:
             "until": max(self.end, checkpoint.repeat.get("until", 0), checkpoint.consumed + 1),
             "reason": str(conflict),
         }
-        singly = checkpoint.singly or conflict.singly
-        self._save({"conflicts": checkpoint.conflicts + 1, "repeat": repeat, "singly": singly})
+        item_by_item = checkpoint.item_by_item or conflict.item_by_item
+        self._save({"conflicts": checkpoint.conflicts + 1, "repeat": repeat, "item_by_item": item_by_item})
         time.sleep(random.uniform(0, min(_LONGEST_PAUSE, 0.005 * 2**checkpoint.conflicts)))
         return HandOver(f"the chunk is read again, because {conflict}")
 
     def refusal(self, effect: OutsideEffect) -> StepError:
         return self._failure(
-            f"must process a chunk again, because {self._run.checkpoint.repeat['reason']}. It was stopped before "
+            f"must process a chunk again, because {self._claim.checkpoint.repeat['reason']}. It was stopped before "
             f"repeating a call to {effect}, which a rollback cannot undo. A restart processes the unsaved items "
             "again, with their calls. If those are safe to repeat, as with ctx.idempotency_key, give the step "
             "transferable=True. Partitions avoid such conflicts if they are cut by the shared row's key, as in "
@@ -83,11 +81,4 @@ class Repeats:
     def _failure(self, text: str) -> StepError:
         """A restart allows a rerun, and so starts afresh."""
         self._save({"conflicts": 0, "repeat": {}})
-        return StepError(f"Step {self._run.unit.step_name!r} {text}")
-
-    def _is_own(self, connection: sa.Connection) -> bool:
-        """Whether it is `ctx.connection`, or a `ctx.read_connection()` on the same session."""
-        own = self._run.transaction._connection
-        if own is None or connection is own:
-            return connection is own
-        return getattr(vars(connection).get("_dbapi_connection"), "_owner", None) is own
+        return StepError(f"Step {self._claim.unit.step_name!r} {text}")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from batch_celery.runtime.chunk.snapshots import Journaled, Snapshot
+from batch_celery.runtime.undo.snapshots import Journaled, Snapshot
 
 _LARGE = 32
 

@@ -1,0 +1,189 @@
+"""The step's transaction, as user code and the committers use it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import SQLAlchemyError
+
+from batch_celery.db.database import Database
+from batch_celery.db.sql_text import starting_with
+from batch_celery.db.step_connections import own_sql, view_of
+from batch_celery.runtime.transaction.connection import StepConnection
+from batch_celery.runtime.transaction.guard import Guard
+from batch_celery.runtime.transaction.participant import Participant
+from batch_celery.runtime.transaction.savepoints import SavepointScopes
+
+_READS = starting_with(r"\(*(?:SELECT|SAVEPOINT|RELEASE|ROLLBACK)")
+
+
+class StepTransaction:
+    """One transaction after another, on one connection. Each begins on first use, and only the library ends it."""
+
+    objects: Any
+    """`items.sql.orm_writer` still looks for `ClaimedUnit.objects` here."""
+
+    def __init__(self, database: Database, step: str, *, transactional: bool = True) -> None:
+        self.database, self.step, self.transactional = database, step, transactional
+        self.writes = 0
+        """How many statements of user code may have changed something."""
+        self._participants: list[Participant] = []
+        self._guard = Guard(database.dialect, step)
+        self._connection = StepConnection(database, self._guard)
+        self.scopes = SavepointScopes(self._connection, self._participants, self.rollback)
+        self._own_settings = ExitStack()
+        self._thread = threading.get_ident()
+
+    # For user code and participants.
+
+    def join(self, participant: Participant) -> None:
+        self._participants.append(participant)
+
+    @property
+    def connection(self) -> sa.Connection:
+        """The connection for user code. In a transactional step, asking for it begins the transaction."""
+        connection = self._connection.get()
+        if self.transactional:
+            self._guard.watch(connection, self.before_statement)
+            self.scopes.before_sql()
+        return connection
+
+    def before_statement(self, statement: str) -> None:
+        """User code is about to run this statement on `connection`. Raises if it would end the transaction."""
+        if self.transactional:
+            self._guard.check_statement(statement)
+            self.scopes.before_sql()
+            self.writes += not _READS.match(statement)
+
+    def protect(self, key: object, snapshot: Callable[[], Callable[[], None]]) -> None:
+        """Have something in memory put back if the open savepoint scope is undone.
+
+        `snapshot` is called once for each scope and key. It returns the function that puts the thing back.
+        """
+        self.scopes.protect(key, snapshot)
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """A connection for user code that begins no transaction. In the step's thread it shares the step's session."""
+        if self._connection.has_begun:
+            yield self.connection
+        elif threading.get_ident() != self._thread:
+            with self.database.connect(lent=True) as connection:
+                yield connection
+        else:
+            with view_of(self.database, self.live(), self.step) as connection:
+                yield connection
+
+    # For the runtime.
+
+    @property
+    def is_used(self) -> bool:
+        """Whether user code may have left something to commit, or has done something that must fail the step."""
+        if self._connection.has_begun or self._guard.violation is not None:
+            return True
+        return any(participant.is_used for participant in self._participants)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether the connection or a transaction was lost, through no fault of the step."""
+        return self._connection.is_broken
+
+    def live(self) -> sa.Connection:
+        """The connection, replaced if it has died while it was idle. This begins no transaction."""
+        return self._connection.live()
+
+    def can_lend(self, database: Database) -> bool:
+        return self._connection.can_lend(database)
+
+    def owns(self, connection: sa.Connection) -> bool:
+        """Whether it is the step's connection, or one from `reading` that shares its session."""
+        own = self._connection.current
+        if own is None or connection is own:
+            return connection is own
+        return getattr(vars(connection).get("_dbapi_connection"), "_owner", None) is own
+
+    def repeat_settings(self, statements: list[list[Any]]) -> None:
+        """Run the statements with which an earlier owner changed the settings of its database session."""
+        self._connection.repeat_settings(statements)
+
+    def prepare_commit(self) -> sa.Connection:
+        """Flush, and give the connection for the library's own statements. `commit` or `rollback` must follow.
+
+        The session's settings are the library's until `restore_step_settings`.
+        """
+        self.scopes.stop()
+        self.scopes.flush()
+        self._connection.check()
+        self._guard.is_paused = True
+        connection = self._connection.begin_writable()
+        self._own_settings.enter_context(own_sql(connection))
+        return connection
+
+    def restore_step_settings(self) -> None:
+        """Put the step's own session settings in force again, for its code or its deferred triggers."""
+        self._own_settings.close()
+
+    def commit(self) -> None:
+        """`after_commit` must follow, once the checkpoint has committed too."""
+        connection = self._connection.current
+        assert connection is not None
+        self.restore_step_settings()
+        self.database.commit(connection)
+        self._note_ended()
+        self._prepare_next(connection)
+
+    def after_commit(self) -> None:
+        for participant in self._participants:
+            participant.after_commit()
+
+    def rollback(self) -> None:
+        if (connection := self._connection.current) is None:
+            return
+        self._guard.is_paused = True
+        with suppress(SQLAlchemyError):
+            self.restore_step_settings()
+        self._connection.is_broken |= connection.invalidated
+        for participant in self._participants:
+            with suppress(SQLAlchemyError):
+                participant.undo()
+        self.database.rollback(connection)
+        self._guard.violation = None
+        self._note_ended()
+        for participant in self._participants:
+            participant.after_rollback()
+        self._prepare_next(connection)
+
+    def disconnect(self) -> None:
+        """Give the connection back to the pool, and drop what has not committed. A later use connects again."""
+        self._guard.is_paused = True
+        try:
+            with suppress(SQLAlchemyError):
+                self.restore_step_settings()
+            for participant in self._participants:
+                with suppress(SQLAlchemyError):
+                    participant.before_disconnect()
+        finally:
+            self._connection.close()
+        self._guard.is_paused = False
+
+    def close(self) -> None:
+        try:
+            self.disconnect()
+        finally:
+            while self._participants:
+                self._participants.pop().close()
+
+    def _note_ended(self) -> None:
+        self._guard.is_paused = False
+        self._connection.note_transaction_ended()
+        self.scopes.reset()
+
+    def _prepare_next(self, connection: sa.Connection) -> None:
+        if connection.closed or connection.invalidated:
+            self.disconnect()
+        else:
+            # This sends nothing. Without it, an ORM session that user code has kept would begin the next transaction
+            # itself, and would then commit it too.
+            connection.begin()

@@ -1,0 +1,283 @@
+"""Putting objects back as they were, so that code which changes them in place does not do so twice.
+
+The objects themselves are restored. Copies would part an item from whatever else refers to it.
+"""
+
+import copy
+import gc
+import io
+import logging
+import pickle
+import socket
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta, tzinfo
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import PurePath
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType, SimpleNamespace
+from typing import Any, Generic, NoReturn
+from uuid import UUID
+
+from batch_celery.errors import StepError
+from batch_celery.runtime.undo.shared_tables import LARGE, Members, SharedTables
+
+IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
+_LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
+_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
+_SIZED = (*_CONTAINERS, tuple, frozenset)
+_LIVE_MODULES = ("queue", "threading", "asyncio", "concurrent", "multiprocessing", "urllib3")
+_WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_ORM_STATE = "_sa_instance_state"
+_ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
+
+
+class Snapshot:
+    """The present state of some objects, and of all that they hold."""
+
+    __slots__ = ("__weakref__", "_checks", "_seen", "_tables", "steps")
+
+    def __init__(self, values: Sequence[Any] = (), tables: SharedTables | None = None) -> None:
+        self._tables = tables
+        self._checks: tuple[Callable[[], None], ...] = ()
+        self.steps: list[Callable[[], object]] = []
+        """What `restore` calls, last first."""
+        self._seen: dict[int, Any] = {}
+        self.add_items(values)
+
+    def add_items(self, items: Sequence[Any]) -> None:
+        if len(items) > 1 and are_flat_dicts(items):
+            self.steps.append(partial(_refill_dicts, list(items), list(map(dict.copy, items))))
+            return
+        for item in items:
+            self.add(item, is_item=True)
+
+    def add(self, value: Any, *, is_item: bool = False) -> None:
+        if type(value) is dict and IMMUTABLE.issuperset(map(type, value.values())):
+            self.steps.append(partial(_refill, dict, value, value.copy()))
+            return
+        shared = self._walk([value], value, is_item)
+        if self._tables and self._tables.watches_members:
+            self._tables.note_reached(self._seen)
+        while shared:
+            shared = self._walk([each for table in shared for each in self._note(table, False)], value, is_item)
+
+    def _walk(self, pending: list[Any], item: Any, is_item: bool) -> list[Any]:
+        """Note these objects and what they hold. Returns the large containers that are still to be noted."""
+        large = []
+        while pending:
+            each = pending.pop()
+            if type(each) in IMMUTABLE or id(each) in self._seen:
+                continue
+            self._seen[id(each)] = each
+            if isinstance(each, Journaled):
+                each.snapshot = weakref.ref(self)
+            elif self._tables and each is not item and isinstance(each, _SIZED) and len(each) > LARGE:
+                if check := self._tables.check_for(each, item):
+                    self.steps.append(check)
+                    self._checks += (check,)
+                else:
+                    large.append(each)
+            elif not isinstance(each, _LEFT_ALONE) and not type(each).__module__.startswith("pyarrow."):
+                pending += self._note(each, is_item and each is item)
+        return large
+
+    def restore(self, *, strict: bool = True, checks_tables: bool = False) -> None:
+        """With `strict`, an object that cannot be put back fails the step. With `checks_tables`, only a shared one."""
+        for step in reversed(self.steps.copy()):
+            try:
+                step()
+            except StepError:
+                if strict or (checks_tables and step in self._checks):
+                    raise
+
+    def _note(self, value: Any, is_item: bool) -> list[Any]:
+        """Add the steps that restore one object, and return the objects that it holds."""
+        kind: type = type(value)
+        container, slots, is_opaque, is_resource = _layout(kind)
+        if isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
+            with suppress(OSError, ValueError):
+                self.steps.append(partial(_seek, value, value.tell()))
+            return []
+        if not is_item and (is_resource or _holds_socket(value)):
+            return []
+        held: list[Any] = []
+        if container is not None:
+            saved: Any = dict(container.items(value)) if issubclass(container, dict) else list(value)
+            self.steps.append(partial(_refill, container, value, saved))
+            held += saved.values() if isinstance(saved, dict) else saved
+        elif isinstance(value, tuple | frozenset):
+            held += value
+        elif is_opaque:
+            self.steps.append(_note_opaque(value))
+        if slots:
+            present = {}
+            for slot in slots:
+                with suppress(AttributeError):
+                    present[slot] = slot.__get__(value)
+            self.steps.append(partial(_set_slots, value, slots, present))
+            held += present.values()
+        if (fields := getattr(value, "__dict__", None) if kind.__dictoffset__ else None) is not None:
+            if _ORM_STATE not in fields:
+                held.append(fields)
+            elif not _is_in_step_session(fields[_ORM_STATE]):
+                self.steps.append(_note_mapped(fields[_ORM_STATE], fields))
+                held += [each for name, each in fields.items() if name != _ORM_STATE]
+        return held
+
+
+class Journaled:
+    """A container that is too large to copy. It adds a step to the latest snapshot for each change instead."""
+
+    snapshot: Callable[[], Snapshot | None] = staticmethod(lambda: None)
+
+
+class RestoringSession:
+    """Marks an ORM session whose rollback puts its objects back. Snapshots leave those objects alone."""
+
+
+def are_flat_dicts(items: Sequence[Any]) -> bool:
+    """`is_flat` for the commonest kind of item, with no Python call for each."""
+    if set(map(type, items)) != {dict}:
+        return False
+    return IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
+
+
+def is_flat(item: Any) -> bool:
+    """Whether an item holds only values that cannot change, and so shares nothing with other items."""
+    fields = item if type(item) is dict else getattr(item, "__dict__", None)
+    return type(item) in IMMUTABLE or (fields is not None and IMMUTABLE.issuperset(map(type, fields.values())))
+
+
+def contents_of(table: Any, item_type: type) -> list[Any]:
+    """All that a container holds, but not what is inside mapped objects and other items, which change in turn."""
+    found: list[Any] = []
+    level, seen = [table], {id(table)}
+    passed_over = IMMUTABLE if issubclass(item_type, _SIZED) else IMMUTABLE | {item_type}
+    while level:
+        found += (held := gc.get_referents(*level))
+        level = []
+        for each in held:
+            kind: type = type(each)
+            if kind not in passed_over and id(each) not in seen and _is_data(kind):
+                seen.add(id(each))
+                level.append(each)
+    return found
+
+
+def members_of(contents: list[Any], item_type: type) -> Members:
+    """The objects that `contents_of` did not look into, with their plain fields. A rollback restores the session's."""
+    return {
+        id(each): (each, {name: value for name, value in fields.items() if type(value) in IMMUTABLE})
+        for each in contents
+        if (type(each) is item_type or hasattr(type(each), "_sa_class_manager"))
+        and (fields := getattr(each, "__dict__", None)) is not None
+        and not (_ORM_STATE in fields and _is_in_step_session(fields[_ORM_STATE]))
+    }
+
+
+@lru_cache(1024)
+def _is_data(kind: Any) -> bool:
+    *_, is_resource = _layout(kind)
+    return not (is_resource or issubclass(kind, _LEFT_ALONE) or hasattr(kind, "_sa_class_manager"))
+
+
+def _holds_socket(value: Any) -> bool:
+    fields = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    return bool(fields) and any(issubclass(kind, socket.socket) for kind in set(map(type, vars(value).values())))
+
+
+@lru_cache(1024)
+def _layout(kind: type) -> tuple[Any, list[Any], bool, bool]:
+    """A class's built-in container, its slots, whether C code holds more of it, and whether it is a resource."""
+    container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+    python = [base for base in kind.__mro__[:-1] if not base.__flags__ & _WRITTEN_IN_C]
+    slots = [each for base in python for each in vars(base).values() if isinstance(each, MemberDescriptorType)]
+    is_opaque = any(base not in (*python, Generic, SimpleNamespace, object) for base in kind.__mro__)
+    # Rewinding a connection or a client would break it. The ORM's own bookkeeping is restored with its object.
+    is_resource = (
+        (hasattr(kind, "__exit__") and not issubclass(kind, io.IOBase))
+        or (container is None and kind.__module__.startswith(("sqlalchemy.", "batch_celery.runtime.")))
+        or (container is None and kind.__module__.partition(".")[0] in _LIVE_MODULES)
+    )
+    return container, slots, is_opaque, is_resource
+
+
+def _refill(container: Any, value: Any, saved: Any) -> None:
+    # The built-in methods, since those of an ORM collection would record this as a change.
+    container.clear(value)
+    if container is OrderedDict:
+        for key, each in saved.items():
+            container.__setitem__(value, key, each)
+    else:
+        (container.update if container in (dict, set) else container.extend)(value, saved)
+
+
+def _refill_dicts(values: list[Any], saved: list[Any]) -> None:
+    for value, fields in zip(values, saved, strict=True):
+        _refill(dict, value, fields)
+
+
+def _seek(file: io.IOBase, position: int) -> None:
+    if not file.closed:
+        file.seek(position)
+
+
+def _set_slots(value: Any, slots: list[Any], saved: dict[Any, Any]) -> None:
+    for slot in slots:
+        if slot in saved:
+            slot.__set__(value, saved[slot])
+        else:
+            with suppress(AttributeError):
+                slot.__delete__(value)
+
+
+def _note_opaque(value: Any) -> Callable[[], object]:
+    """Only pickling shows what C code holds. What cannot be set again that way must be found unchanged."""
+    try:
+        # An iterator that has ended stays so, whatever its state is set to.
+        can_end = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+        if hasattr(value, "__setstate__") and not can_end and len(parts := value.__reduce_ex__(2)) > 2:
+            state = copy.deepcopy(parts[2])
+            return lambda: value.__setstate__(copy.deepcopy(state))
+        before = pickle.dumps(value)
+    except Exception:
+        return partial(_refuse, value) if isinstance(value, Iterator) else bool
+    return lambda: pickle.dumps(value) == before or _refuse(value)
+
+
+def _refuse(value: Any) -> NoReturn:
+    raise StepError(
+        f"An item holds a {type(value).__name__} that a failed attempt may have used up or changed, and that cannot be "
+        "put back, so another attempt could give a wrong result. Give the item a list instead, or work on a copy."
+    )
+
+
+def _is_in_step_session(state: Any) -> bool:
+    return isinstance(state.session, RestoringSession)
+
+
+def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
+    """A mapped object's history says what to save, so it goes back together with the values."""
+    saved, committed, expired = fields.copy(), state.committed_state.copy(), state.expired_attributes.copy()
+    history = {name: copy.copy(vars(state)[name]) for name in _ORM_HISTORY if name in vars(state)}
+    # Changes to a collection that is not loaded, as a backref makes them.
+    queued = Snapshot()
+    for changes in history.get("_pending_mutations", {}).values():
+        for name in ("added_items", "deleted_items"):
+            queued.steps.append(partial(setattr, changes, name, getattr(changes, name).copy()))
+
+    def restore() -> None:
+        if not _is_in_step_session(state):
+            _refill(dict, fields, saved)
+            for name in _ORM_HISTORY:
+                vars(state).pop(name, None)
+            state.committed_state, state.expired_attributes = committed.copy(), expired.copy()
+            vars(state).update({name: copy.copy(each) for name, each in history.items()})
+            queued.restore()
+
+    return restore
