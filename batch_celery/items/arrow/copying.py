@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import compute, csv, types
 
-from batch_celery.items.sql.columns import TargetColumn
+from batch_celery.items.sql.writing.target_column import TargetColumn
 from batch_celery.items.values import TYPES
 
 _BLOCK_ROWS = 4096  # The server takes one block while the next is being formatted.
 
 # For each kind of column, the Arrow types whose text PostgreSQL reads as the very same value.
-_EXACT: dict[type | None, tuple[Callable[[Any], bool], ...]] = {
+_EXACT: dict[type | None, tuple[Callable[[pa.DataType], bool], ...]] = {
     str: (types.is_string, types.is_large_string, types.is_integer),
     int: (types.is_integer,),
     float: (types.is_float64,),
@@ -28,29 +27,31 @@ _EXACT: dict[type | None, tuple[Callable[[Any], bool], ...]] = {
 
 
 def csv_blocks(
-    batch: Any, columns: Sequence[TargetColumn], defaults: Mapping[TargetColumn, Sequence[Any]]
+    batch: pa.RecordBatch, columns: Sequence[TargetColumn], defaults: Mapping[TargetColumn, Sequence[object]]
 ) -> Iterator[memoryview] | None:
     """Return None if a column needs SQLAlchemy's own handling, as JSON, enums and custom types do."""
     if any(each.custom or each.kind not in TYPES for each in (*columns, *defaults)):
         return None
-    arrays = [*map(_fit, batch.columns, columns), *map(_spell, defaults.values())]
-    return _format(pa.table(arrays, names=[str(place) for place in range(len(arrays))]))
+    arrays = [*map(_loadable, batch.columns, columns), *map(_as_texts, defaults.values())]
+    return _as_csv(pa.table(arrays, names=[str(place) for place in range(len(arrays))]))
 
 
-def has_gaps(array: Any) -> bool:
+def has_empty_values(array: pa.Array) -> bool:
+    """Whether a value is null, or is text with nothing but whitespace."""
     if array.null_count or types.is_integer(array.type):
         return bool(array.null_count)
     return not all(str(each).strip() for each in array.to_pylist())
 
 
-def extremes(array: Any, column: TargetColumn) -> Sequence[Any]:
-    """Values of a column of ids, among which are its lowest and its highest."""
+def extremes(array: pa.Array, column: TargetColumn) -> Sequence[object]:
+    """Some of a column's ids, including the lowest and the highest."""
     if types.is_integer(array.type):
         return list(compute.min_max(array).as_py().values())
     return column.convert(array.to_pylist()).values
 
 
-def _fit(array: Any, column: TargetColumn) -> Any:
+def _loadable(array: pa.Array, column: TargetColumn) -> pa.Array:
+    """The array itself if its CSV stores the right values. Otherwise its values are converted in Python."""
     if types.is_dictionary(array.type):
         array = array.cast(array.type.value_type)
     loses_fraction = types.is_decimal(array.type) and column.scale == 0 and array.type.scale > 0
@@ -59,14 +60,14 @@ def _fit(array: Any, column: TargetColumn) -> Any:
     if column.kind is datetime and types.is_timestamp(array.type) and column.fraction_digits == 6:
         with suppress(pa.ArrowInvalid):  # Nanoseconds would be lost.
             return array.cast(pa.timestamp("us", "UTC" if array.type.tz and column.keeps_zone else None))
-    return _spell(column.convert(array.to_pylist()).values)
+    return _as_texts(column.convert(array.to_pylist()).values)
 
 
-def _spell(values: Sequence[Any]) -> Any:
+def _as_texts(values: Sequence[object]) -> pa.Array:
     return pa.array([None if value is None else str(value) for value in values], pa.string())
 
 
-def _format(table: Any) -> Iterator[memoryview]:
+def _as_csv(table: pa.Table) -> Iterator[memoryview]:
     # Arrow quotes all text and leaves a null empty, which is how COPY tells the two apart.
     options = csv.WriteOptions(include_header=False, batch_size=_BLOCK_ROWS)
     for start in range(0, len(table), _BLOCK_ROWS):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import StepError
-from batch_celery.items.sql.generated_ids import GeneratedIds
-from batch_celery.items.sql.orm_tables import OrmTables
+from batch_celery.items.sql.writing.generated_ids import GeneratedIds
+from batch_celery.items.sql.writing.orm_tables import OrmTables
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Writer
 from batch_celery.runtime.chunk.snapshots import IMMUTABLE
@@ -34,16 +34,16 @@ class OrmWriter(Writer[Any]):
     def upsert_keys(self, ctx: StepContext) -> list[tuple[str, ...]]:
         return [()] if self.merge else []
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: object) -> None:
         self._ctx = ctx
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
         self._tables = OrmTables(self._generated if self.merge else None)
         claim_of(ctx).transaction.objects.are_saved = True
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> dict[str, object] | None:
         return self._generated.checkpoint()
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: object) -> None:
         self._generated.rewind(checkpoint)
 
     def write(self, items: Sequence[Any]) -> None:
@@ -51,10 +51,8 @@ class OrmWriter(Writer[Any]):
         self._tables.watch(session)
         roots = [state for item in items for state in _states(item)]
         if self.merge:
-            new, roots = (
-                [state for state in roots if state.transient],
-                [state for state in roots if not state.transient],
-            )
+            new = [state for state in roots if state.transient]
+            roots = [state for state in roots if not state.transient]
             for state in new:
                 self._tables.check_merge(state.obj())
                 session.merge(state.obj())
@@ -70,7 +68,10 @@ class OrmWriter(Writer[Any]):
 
 
 def _states(item: Any) -> list[State]:
-    """An item's objects. Plain values may stand beside them, as in a row, but nothing else that would go unsaved."""
+    """The states of the ORM objects in an item. Raises `StepError` if the item holds data that would go unsaved.
+
+    Plain values beside the objects are allowed, as in a row that `SqlReader` gives.
+    """
     if (state := state_of(item)) is not None:
         return [state]
     if is_container(item):

@@ -11,8 +11,11 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.reading import Partitioner, numbered
-from batch_celery.items.sql import repeated_hour
-from batch_celery.items.sql.keyset import Keyset, bind_stored, check_comparable, raw, stored_key
+from batch_celery.items.sql.aliases import Condition, Expression, Select
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.dialects.mysql import repeated_hour
+from batch_celery.items.sql.reading.keyset import Keyset, bind_stored, check_comparable, raw
+from batch_celery.items.sql.reading.stored import ColumnRange, StoredKey, stored_key
 from batch_celery.items.values import parser
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
@@ -25,24 +28,23 @@ def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
     """
     column = _column(column)
 
-    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, object]]:
         rows = sa.select(raw(column).label("value")).where(column.is_not(None))
         if where is not None:
             rows = rows.where(resolve(where, ctx))
         with ctx.read_connection() as connection:
             check_comparable(connection, column, rows)
-            if in_seconds := bool(repeated_hour.mysql_timestamps(connection, rows, [column])):
+            if in_seconds := bool(table_dialect(connection).local_time_columns(connection, rows, [column])):
                 rows = rows.add_columns(raw(repeated_hour.seconds(column)).label("seconds"))
             least = connection.execute(rows.order_by(column).limit(1)).first()
             found = quantiles(connection, rows, [column], grid_size, offset=1)
         cuts = [stored_key(row) for row in dict.fromkeys(found) if row != least]
-        return numbered(
-            [
-                {"column": str(column), "start": start[0], "end": end[0]}
-                | ({"seconds": [start[1], end[1]]} if in_seconds else {})
-                for start, end in pairwise([[None, None], *cuts, [None, None]])
-            ]
-        )
+        open_side: StoredKey = [None, None]
+        ranges = [
+            ColumnRange(str(column), start[0], end[0], [start[1], end[1]] if in_seconds else None)
+            for start, end in pairwise([open_side, *cuts, open_side])
+        ]
+        return numbered([each.dump() for each in ranges])
 
     return partitioner
 
@@ -56,14 +58,14 @@ def date_ranges(
 ) -> Partitioner:
     """Cut the days from `start` up to but not including `end` into calendar periods, or else into `grid_size` parts.
 
-    A partition is named after its first day, and has the dates `start` and `end`. A `SqlReader` keeps to the
-    partition's range of `column`.
+    A partition is named after its first day, and has the dates `start` and `end`. If `column` is given, a
+    `SqlReader` reads only the rows in which it is within those dates.
     """
     if every not in (None, *_BEGINS):
         raise DefinitionError(f"date_ranges' every must be one of {', '.join(_BEGINS)}, not {every!r}.")
-    named = {} if column is None else {"column": str(_column(column))}
+    column_name = None if column is None else str(_column(column))
 
-    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
+    def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, object]]:
         first, stop = _day(resolve(start, ctx)), _day(resolve(end, ctx))
         if (count := (stop - first).days) <= 0:
             raise StepError(f"date_ranges' end, {stop}, must be after its start, {first}. The end is not included.")
@@ -71,23 +73,23 @@ def date_ranges(
             starts = sorted({first + timedelta(count * part // grid_size) for part in range(grid_size)})
         else:
             starts = [first, *filter(_BEGINS[every], (first + timedelta(n) for n in range(1, count)))]
-        return {str(a): {**named, "start": a, "end": b} for a, b in pairwise([*starts, stop])}
+        return {str(a): ColumnRange(column_name, a, b).dump() for a, b in pairwise([*starts, stop])}
 
     return partitioner
 
 
-def in_range(column: Any, ctx: StepContext) -> sa.ColumnElement[bool]:
+def in_range(column: Any, ctx: StepContext) -> Condition:
     """The condition that `column` lies in the running partition's range. NULL belongs to an open first range."""
-    if not {"start", "end"} <= ctx.partition.keys():
+    if (bounds := ColumnRange.find(ctx.partition)) is None:
         raise StepError(f"Step {ctx.step_name!r} has no range. Partition it with key_ranges or date_ranges.")
-    column, partition = _column(column), ctx.partition
-    in_seconds = "seconds" in partition and partition["column"] == str(column)
-    start, end = partition["seconds"] if in_seconds else (partition["start"], partition["end"])
+    column = _column(column)
+    in_seconds = bounds.seconds is not None and bounds.column_name == str(column)
+    start, end = bounds.seconds if bounds.seconds and in_seconds else (bounds.start, bounds.end)
 
-    def beyond(bound: Any, *, later: bool) -> sa.ColumnElement[bool]:
+    def beyond(bound: Any, *, later: bool) -> Condition:
         value = raw(repeated_hour.seconds(column) if in_seconds else column)
         condition = value >= bind_stored(bound) if later else value < bind_stored(bound)
-        return condition & repeated_hour.roughly(column, bound, later=later) if in_seconds else condition
+        return condition & repeated_hour.index_bound(column, bound, later=later) if in_seconds else condition
 
     below = sa.true() if end is None else beyond(end, later=False)
     within = sa.or_(below, column.is_(None)) if start is None else sa.and_(beyond(start, later=True), below)
@@ -99,18 +101,21 @@ class _Range(sa.Grouping[bool]):
 
     inherit_cache = True
 
-    def __init__(self, column: Any, condition: sa.ColumnElement[bool]) -> None:
+    def __init__(self, column: Expression, condition: Condition) -> None:
         super().__init__(condition)
         self.ranged = column
 
 
-def ranged_columns(statement: Any) -> list[Any]:
-    """The columns that the select's WHERE keeps to the partition's range."""
+def ranged_columns(statement: Select) -> list[Expression]:
+    """The columns that the select's WHERE limits with `in_range`."""
     return [each.ranged for each in statement._where_criteria if isinstance(each, _Range)]
 
 
-def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[list[Any]]:
-    """The key at which each of `parts` shares but the last ends. Rows with equal named keys stay in one share."""
+def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[StoredKey]:
+    """Cut the rows into `parts` shares, and return the last key of each but the final one.
+
+    Rows that are equal in the keys that the user named stay in one share.
+    """
     size = keyset.named or len(keyset.keys)
     rows, order = keyset.select(*keyset.labels()[:size]), keyset.order()
     if size == len(keyset.keys):
@@ -119,18 +124,24 @@ def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[li
     numbered_rows = rows.add_columns(sa.func.dense_rank().over(order_by=order[:size]).label("batch_group"))
     groups = {row[-1]: row[:-1] for row in quantiles(connection, numbered_rows, order[:size], parts)}
     ends = [stored_key(row) for row in groups.values()]
+    # If the last end is that of all the rows, the final share would be empty.
     if (
         ends
         and not connection.execute(
-            rows.where(keyset.compare(connection.dialect, ends[-1], after=True)).limit(1)
+            rows.where(keyset.compare(table_dialect(connection), ends[-1], after=True)).limit(1)
         ).first()
     ):
         ends.pop()
     return ends
 
 
-def quantiles(connection: sa.Connection, rows: Any, order: Sequence[Any], parts: int, offset: int = 0) -> list[Any]:
-    """The last row of each of `parts` equal shares but the final one or, with `offset` 1, the row after it."""
+def quantiles(
+    connection: sa.Connection, rows: Select, order: Sequence[Expression], parts: int, offset: int = 0
+) -> list[Sequence[object]]:
+    """Cut the rows into `parts` equal shares, and return the last row of each but the final one.
+
+    With `offset` 1, return the row after each of those instead.
+    """
     total = connection.scalar(sa.select(sa.func.count()).select_from(rows.subquery())) or 0
     parts = min(parts, total)
     if parts < 2:
@@ -151,14 +162,14 @@ _BEGINS: dict[str, Callable[[date], bool]] = {
 }
 
 
-def _column(given: Any) -> Any:
+def _column(given: object) -> Expression:
     column = given.__clause_element__() if hasattr(given, "__clause_element__") else given
     if not isinstance(column, sa.ColumnElement):
         raise DefinitionError(f"A range needs a column, such as payments.c.id or Payment.id, not {given!r}.")
     return column
 
 
-def _day(value: Any) -> date:
+def _day(value: object) -> date:
     try:
         day = parser(date)(value) if isinstance(value, str) else value
     except ValueError:

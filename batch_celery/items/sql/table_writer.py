@@ -2,34 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 from types import NoneType
 from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.db.storage_engines import require_rollback
+from batch_celery.db.dialects import dialect_of
 from batch_celery.errors import StepError
 from batch_celery.items.mappings import Record, as_mappings, is_batch
-from batch_celery.items.sql.catalog import null_by_default
-from batch_celery.items.sql.collations import loose_collations
-from batch_celery.items.sql.columns import TargetColumn, UnfitValue, Values
-from batch_celery.items.sql.generated_ids import GeneratedIds
-from batch_celery.items.sql.postgres_copy import Copier
-from batch_celery.items.sql.sequences import Sequences
+from batch_celery.items.sql.columns import UnfitValue, Values
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.dialects.protocols import BulkLoader, DirectInsert
 from batch_celery.items.sql.target import Target
-from batch_celery.items.sql.unlogged import check_unlogged
-from batch_celery.items.sql.upsert import Upsert
+from batch_celery.items.sql.writing.generated_ids import GeneratedIds
+from batch_celery.items.sql.writing.sequences import Sequences
+from batch_celery.items.sql.writing.target_column import TargetColumn
+from batch_celery.items.sql.writing.unlogged import check_unlogged
+from batch_celery.items.sql.writing.upsert import Upsert
 from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Writer, resolve
 from batch_celery.runtime.context import note_update
 
-Columns = dict[TargetColumn, Sequence[Any]]
+Columns = dict[TargetColumn, Sequence[object]]
 Converted = dict[TargetColumn, Values]
 
 
@@ -67,36 +67,37 @@ class TableWriter(Writer[Any]):
         return [[column.name for column in upsert.key]]
 
     def key_collations(self, ctx: StepContext) -> list[tuple[str, str]]:
-        keys = {name for key in self.upsert_keys(ctx) for name in key}
-        if not keys:
+        if not self.upsert:
             return []
         with ctx.read_connection() as connection:
-            found = loose_collations(connection, self._find_target(connection, ctx).table)
+            target = self._find_target(connection, ctx)
+            keys = {column.name for column in self._find_upsert(connection, target).key}
+            found = table_dialect(connection).loose_collations(connection, target.table)
         return [(name, collation) for name, collation in found.items() if name in keys]
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: object) -> None:
         self._ctx = ctx
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._plans: dict[tuple[TargetColumn, ...], _Plan] = {}
         self._upsert: Upsert | None = None
-        self._copier: Copier | None = None
+        self._loader: BulkLoader | None = None
         self._has_written = checkpoint is not None
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.upsert else GeneratedIds(None)
         with ctx.read_connection() as connection:
             self._target = target = self._find_target(connection, ctx)
-            require_rollback(connection, target.table)
+            dialect_of(connection).require_rollback(connection, target.table)
             self._unlogged = check_unlogged(connection, target.table, ctx, checkpoint)
             self._sequences = Sequences(connection, target.table)
             if self.upsert:
                 self._upsert = self._find_upsert(connection, target)
                 for column in self._upsert.key:
                     target.columns[column.key].is_key = True
-            elif self.copy and connection.dialect.driver == "psycopg":
-                self._copier = Copier(connection, target.table)
+            elif self.copy:
+                self._loader = table_dialect(connection).bulk_loader(connection, target.table)
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> dict[str, object] | None:
         return (self._generated.checkpoint() or {}) | (self._unlogged if self._has_written else {}) or None
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: object) -> None:
         self._generated.rewind(checkpoint)
 
     def _find_target(self, connection: sa.Connection, ctx: StepContext) -> Target:
@@ -118,35 +119,35 @@ class TableWriter(Writer[Any]):
         for count, columns in self._same_keys(as_mappings(items, only_assigned=bool(self._upsert))):
             try:
                 converted = {column: column.convert(values) for column, values in columns.items()}
-                for length, run in _split_at_empty_ids(count, converted):
-                    self._target.check_key(run)
-                    ids = {each.column: values.values for each, values in run.items()}
+                for length, group in _split_at_empty_ids(count, converted):
+                    self._target.check_key(group)
+                    ids = {each.column: values.values for each, values in group.items()}
                     with self._sequences.passing(self._ctx.connection, ids):
-                        self._store(length, run)
+                        self._store(length, group)
                     done += length
             except UnfitValue as error:
                 error.index += done
                 raise
 
     def _same_keys(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
-        """Cut the records, in order, into runs that have the same keys, and turn each into columns."""
+        """Group consecutive records that have the same keys. Returns each group's length and its columns."""
         try:
             if len(set(map(len, records))) == 1:
                 return iter([self._transpose(records)])
-        except KeyError:
+        except KeyError:  # The records have equally many keys, but not the same ones.
             pass
         if self._target.reflected and not self._upsert:
-            # Where leaving a column out means NULL, say so, to keep ragged items in one statement.
+            # Where leaving a column out means NULL, fill in None. Items with different keys can then share a statement.
             keys = {key for record in records for key in record}
             matched = {key: self._target.match([key])[key].column for key in keys}
             if len(set(matched.values())) == len(keys):
                 nulls = dict.fromkeys(key for key, c in matched.items() if c.name in self._null_by_default)
                 records = [{**nulls, **record} for record in records]
-        return (self._transpose(list(run)) for _, run in groupby(records, lambda record: record.keys()))
+        return (self._transpose(list(group)) for _, group in groupby(records, lambda record: record.keys()))
 
     @cached_property
     def _null_by_default(self) -> set[str]:
-        return null_by_default(self._ctx.connection, self._target.table)
+        return self._target.null_by_default(self._ctx.connection)
 
     def _transpose(self, records: Sequence[Record]) -> tuple[int, Columns]:
         matched = self._target.match(records[0])
@@ -156,14 +157,13 @@ class TableWriter(Writer[Any]):
         connection, table = self._ctx.connection, self._target.table
         plan = self._plan(connection, tuple(given))
         try:
-            if plan.direct and (self._copier or plan.positional):
+            if plan.direct and (self._loader or plan.insert):
                 given = given | {column: _default_values(column, count) for column in plan.defaults}
                 bound = {column: column.bind(values) for column, values in given.items()}
-                if self._copier and self._copier.copy(connection, list(bound), list(bound.values())):
+                if self._bulk_load(connection, bound):
                     return
-                if plan.positional:
-                    ordered = [bound[self._target.columns[key]].values for key in plan.order]
-                    _insert_positional(connection, plan.positional, ordered)
+                if plan.insert:
+                    plan.insert.execute(connection, [bound[self._target.columns[k]].values for k in plan.insert.keys])
                     return
             keys = [each.column.key for each in given]
             tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
@@ -175,7 +175,15 @@ class TableWriter(Writer[Any]):
         except OverflowError as error:
             raise UnfitValue(f"A number is too large for table {table.name!r}: {error}") from None
 
-    def _merge(self, connection: sa.Connection, upsert: Upsert, rows: list[dict[str, Any]]) -> None:
+    def _bulk_load(self, connection: sa.Connection, bound: Converted) -> bool:
+        """Load the values in bulk if that stores what INSERT would. Returns whether it did."""
+        loader, names = self._loader, _names(bound)
+        if not loader or not loader.covers(names) or not all(c.needs_no_cast(v) for c, v in bound.items()):
+            return False
+        loader.load_values(connection, names, list(bound.values()))
+        return True
+
+    def _merge(self, connection: sa.Connection, upsert: Upsert, rows: list[dict[str, object]]) -> None:
         for serial in (each for each in upsert.key if each is each.table.autoincrement_column):
             if serial.key not in rows[0]:
                 self._generated.insert(connection, serial, rows)
@@ -194,38 +202,37 @@ class TableWriter(Writer[Any]):
         direct = (
             bool(given)
             and not self._upsert
-            and all(_is_plain(each.column.default) for each in defaults)
+            and all(_is_simple_default(each.column.default) for each in defaults)
             and not any(each.column.type._has_bind_expression for each in (*given, *defaults))
         )
         plan = self._plans[given] = _Plan(direct, defaults)
-        if direct and connection.dialect.name == "sqlite" and connection.schema_for_object(table) == table.schema:
-            compiled = table.insert().inline().compile(connection, column_keys=[each.column.key for each in given])
-            plan.positional, plan.order = compiled.string, compiled.positiontup or []
+        if direct:
+            plan.insert = table_dialect(connection).direct_insert(connection, table, [c.column.key for c in given])
         return plan
 
     def _copy_batch(self, batch: Any) -> bool:
-        """Copy an Arrow batch without making Python rows of it, where that stores the same values."""
-        from batch_celery.items.arrow.copying import csv_blocks, extremes, has_gaps
+        """Load an Arrow batch without making Python rows of it, if that stores the same. Returns whether it did."""
+        from batch_celery.items.arrow.copying import csv_blocks, extremes, has_empty_values
 
         columns = list(self._target.match(batch.schema.names).values())
         if len(columns) < batch.num_columns:
             raise StepError(f"A batch names a column twice: {batch.schema.names}. Rename one in the processor.")
-        if not self._copier or not self._copier.covers(columns) or any(each.most_bytes for each in columns):
+        if not self._loader or not self._loader.covers(_names(columns)) or any(each.text_check for each in columns):
             return False
         serial = self._target.table.autoincrement_column
-        if any(each.column is serial and has_gaps(array) for each, array in zip(columns, batch.columns, strict=True)):
+        arrays = list(zip(columns, batch.columns, strict=True))
+        if any(each.column is serial and has_empty_values(array) for each, array in arrays):
             return False
         connection = self._ctx.connection
         plan = self._plan(connection, tuple(columns))
-        if not plan.direct or not self._copier.covers(plan.defaults):
+        if not plan.direct or not self._loader.covers(_names(plan.defaults)):
             return False
         defaults = {column: _default_values(column, len(batch)).values for column in plan.defaults}
         if (blocks := csv_blocks(batch, columns, defaults)) is None:
             return False
-        arrays = zip(columns, batch.columns, strict=True)
         ids = {each.column: extremes(array, each) for each, array in arrays if each.column in self._sequences.columns}
         with self._sequences.passing(connection, ids):
-            self._copier.send(connection, [*columns, *defaults], blocks, "csv")
+            self._loader.load_csv(connection, _names([*columns, *defaults]), blocks)
         return True
 
 
@@ -236,38 +243,36 @@ class _Plan:
     direct: bool
     """Whether values can go straight to the driver, without SQLAlchemy's work on each row."""
     defaults: list[TargetColumn]
-    positional: str | None = None
-    order: Sequence[str] = ()
+    """The columns that the items leave out, and for which the `Table` has a default."""
+    insert: DirectInsert | None = None
 
 
 def _split_at_empty_ids(count: int, columns: Converted) -> Iterator[tuple[int, Converted]]:
-    """An empty id asks for a generated one, which PostgreSQL gives only if the column is left out."""
+    """Group consecutive rows by whether they have an id, and leave the id's column out where they have none.
+
+    An empty id asks for a generated one, and PostgreSQL generates it only if the column is left out.
+    """
     serial = next((each for each in columns if each.column is each.column.table.autoincrement_column), None)
     if serial is None or NoneType not in columns[serial].types:
         yield count, columns
         return
     start = 0
-    for empty, run in groupby(value is None for value in columns[serial].values):
-        end = start + len(list(run))
+    for empty, group in groupby(value is None for value in columns[serial].values):
+        end = start + len(list(group))
         kept = [each for each in columns if not (empty and each is serial)]
         yield end - start, {each: Values.of(columns[each].values[start:end]) for each in kept}
         start = end
 
 
-def _insert_positional(connection: sa.Connection, statement: str, columns: list[Sequence[Any]]) -> None:
-    """SQLite is nearly twice as fast with many rows to a statement. Every version takes 999 values."""
-    rows = max(1, min(100, 999 // len(columns)))
-    whole = len(columns[0]) // rows * rows
-    if whole:
-        values = chain.from_iterable(zip(*columns, strict=True))
-        more = f", ({', '.join('?' * len(columns))})" * (rows - 1)
-        connection.exec_driver_sql(statement + more, list(zip(*[values] * (rows * len(columns)), strict=False)))
-    if rest := list(zip(*(column[whole:] for column in columns), strict=True)):
-        connection.exec_driver_sql(statement, rest)
+def _names(columns: Iterable[TargetColumn]) -> list[str]:
+    return [each.column.name for each in columns]
 
 
-def _is_plain(default: Any) -> bool:
-    """A constant or a function of no arguments, which SQLAlchemy wraps. The others need it to run the statement."""
+def _is_simple_default(default: Any) -> bool:
+    """Whether a column's default is a constant or a function of no arguments. Any other needs SQLAlchemy to run it.
+
+    SQLAlchemy wraps a function of no arguments, so that its `arg` is not the user's function.
+    """
     return bool(default.is_scalar or (default.is_callable and default.arg is not default._fn))
 
 

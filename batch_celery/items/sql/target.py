@@ -12,12 +12,15 @@ from sqlalchemy.orm import Mapper
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import loosely
-from batch_celery.items.sql import catalog
-from batch_celery.items.sql.columns import TargetColumn, Values
+from batch_celery.items.sql.columns import Values
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.writing.target_column import TargetColumn
 from batch_celery.items.values import Formats
 
 
 class Target:
+    """`given` is a table's name, a `Table` or an ORM class."""
+
     def __init__(self, connection: sa.Connection, given: Any, schema: str | None, formats: Formats) -> None:
         self.reflected = isinstance(given, str)
         found = reflect_table(connection, given, schema) if self.reflected else sa.inspect(given, raiseerr=False)
@@ -32,19 +35,21 @@ class Target:
         if not isinstance(found, sa.Table):
             raise DefinitionError(f"TableWriter needs a table's name, a Table or an ORM class, not {given!r}.")
         self.table = found
-        stored = (
-            {} if self.reflected or connection.dialect.name == "sqlite" else catalog.stored_types(connection, found)
-        )
+        dialect = table_dialect(connection)
+        stored = {} if self.reflected else dialect.stored_types(connection, found)
         self.columns = {c.key: TargetColumn(c, stored.get(c.name), connection, formats) for c in found.columns}
-        self._note_text_limits(connection, stored)
-        unguarded = catalog.nullable_key_columns(connection, found)
-        self._unguarded_key = [each for each in self.columns.values() if each.column.name in unguarded]
+        texts = {each.column.name: each for each in self.columns.values() if each.kind is str}
+        text_types = {name: stored.get(name, each.type) for name, each in texts.items()}
+        for name, check in dialect.text_checks(connection, found, text_types).items():
+            texts[name].text_check = check
+        nullable = dialect.nullable_key_columns(connection, found)
+        self._nullable_key = [each for each in self.columns.values() if each.column.name in nullable]
         self._exact = {each.column.name: each for each in self.columns.values()} | self.columns
         self._exact |= {name: self.columns[c.key] for name, c in attributes.items() if found.c.contains_column(c)}
 
-    def match(self, keys: Iterable[Any]) -> dict[Any, TargetColumn]:
+    def match(self, keys: Iterable[str]) -> dict[str, TargetColumn]:
         """Find each key's column. Case, spaces and hyphens matter only where they tell two columns apart."""
-        matched: dict[TargetColumn, Any] = {}
+        matched: dict[TargetColumn, str] = {}
         for key in keys:
             column = self._exact.get(key) or self._loose_match(key)
             if matched.setdefault(column, key) != key:
@@ -55,8 +60,8 @@ class Target:
         return {key: column for column, key in matched.items()}
 
     def check_key(self, given: Mapping[TargetColumn, Values]) -> None:
-        """Refuse NULL as a row's whole key or in an upsert's key, which SQLite alone would store."""
-        for each in self._unguarded_key:
+        """Refuse NULL as a row's whole primary key, or in an upsert's key, where the database would store it."""
+        for each in self._nullable_key:
             if not each.is_key and len(self.table.primary_key) > 1:
                 continue
             has_default = each.column.default is not None or each.column.server_default is not None
@@ -67,19 +72,15 @@ class Target:
                 )
                 raise sa.exc.IntegrityError(None, None, ValueError(problem))
 
-    def _note_text_limits(self, connection: sa.Connection, stored: Mapping[str, Any]) -> None:
-        texts = {each.column.name: each for each in self.columns.values() if each.kind is str}
-        for name, declared in catalog.sqlite_types(connection, self.table).items():
-            if name in texts:
-                texts[name].has_numeric_affinity = catalog.has_numeric_affinity(declared)
-        # SQLAlchemy reflects only `name` and `"char"` as a plain String.
-        real_types = (type(stored.get(name, each.type)) for name, each in texts.items())
-        if connection.dialect.name == "postgresql" and sa.String in real_types:
-            for name, size in catalog.byte_limits(connection, self.table).items():
-                if name in texts:
-                    texts[name].most_bytes = size
+    def null_by_default(self, connection: sa.Connection) -> set[str]:
+        """The names of a reflected table's columns for which leaving them out is the same as giving NULL."""
+        table = self.table
+        if table.name in sa.inspect(connection).get_view_names(connection.schema_for_object(table)):
+            return set()  # A view's columns do not show the defaults of its table.
+        defaulted = table_dialect(connection).unreflected_defaults(connection, table)
+        return {c.name for c in table.columns if c.nullable and c.server_default is None and c.name not in defaulted}
 
-    def _loose_match(self, key: Any) -> TargetColumn:
+    def _loose_match(self, key: object) -> TargetColumn:
         candidates = {column for name, column in self._exact.items() if loosely(name) == loosely(str(key))}
         if len(candidates) == 1:
             return candidates.pop()
@@ -91,16 +92,14 @@ class Target:
 
 
 def reflect_table(connection: sa.Connection, name: str, schema: str | None) -> sa.Table:
-    """Read a table's definition from the database, with each domain replaced by its base type."""
+    """Read a table's definition from the database, with the types corrected that SQLAlchemy gets wrong."""
     try:
         table = sa.Table(name, sa.MetaData(), schema=schema, autoload_with=connection, resolve_fks=False)
     except sa.exc.NoSuchTableError:
         hint = "Name a schema with schema=." if "." in name else "Create it first, for example in an earlier step."
         where = f" in schema {schema!r}" if schema else ""
         raise StepError(f"There is no table {name!r}{where} in {connection.engine.url}. {hint}") from None
-    types = catalog.without_domains(connection, table, {column.name: column.type for column in table.columns})
-    # SQLAlchemy takes a type that it does not know for NUMERIC.
-    types |= {name: sa.String() for name, each in catalog.sqlite_types(connection, table).items() if "STRING" in each}
+    types = table_dialect(connection).correct_types(connection, table, {c.name: c.type for c in table.columns})
     for column in table.columns:
         column.type = types[column.name]
         if isinstance(column.type, sa.JSON):

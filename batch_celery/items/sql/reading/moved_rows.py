@@ -1,4 +1,4 @@
-"""Notices that a job changed the column by which it reads, which would bring a row round a second time."""
+"""Notices that a job changed the column by which it reads, so that a row would be read a second time."""
 
 from __future__ import annotations
 
@@ -8,18 +8,22 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.errors import InputError
-from batch_celery.items.sql import repeated_hour
-from batch_celery.items.sql.keyset import Keyset, raw
+from batch_celery.items.sql.aliases import Condition, Expression
+from batch_celery.items.sql.dialects.mysql import repeated_hour
+from batch_celery.items.sql.reading.keyset import Keyset, raw
 
 _ROWS_PER_QUERY = 500
 
 
 class MovedRows:
-    """Watches the columns that decide when, or by which partition, a row is read. A primary key is trusted to stay."""
+    """Watches the columns that decide when, or by which partition, a row is read.
 
-    def __init__(self, keyset: Keyset, range_column: Any) -> None:
-        placing = [key.column for key in keyset.keys] + ([] if range_column is None else [range_column])
-        self._watched = list(dict.fromkeys(c for c in placing if keyset.identity and c not in set(keyset.identity)))
+    It finds rows by their primary key. `ChangedKeys` watches that.
+    """
+
+    def __init__(self, keyset: Keyset, range_column: Expression | None) -> None:
+        deciding = [key.column for key in keyset.keys] + ([] if range_column is None else [range_column])
+        self._watched = list(dict.fromkeys(c for c in deciding if keyset.identity and c not in set(keyset.identity)))
         self._identity = keyset.identity if self._watched else []
         self.labels = [
             keyset.exact(c).label(f"batch_seen_{n}") for n, c in enumerate([*self._identity, *self._watched])
@@ -28,8 +32,11 @@ class MovedRows:
         self._keyset, self._range_column = keyset, range_column
         self._select = keyset.select(*self.labels)
 
-    def check(self, connection: sa.Connection, seen: Sequence[tuple[Any, ...]], unread: Any) -> None:
-        """Fail if one of the rows, which were read with these `labels`, has moved to `unread` or to another range."""
+    def check(self, connection: sa.Connection, seen: Sequence[tuple[Any, ...]], unread: Condition) -> None:
+        """Raise `InputError` if a changed row now matches `unread`, or if its range column has changed.
+
+        `seen` has the values that the `labels` had when each row was read.
+        """
         size = len(self._identity)
         select = self._select.add_columns(sa.case((unread, 1), else_=0))
         for start in range(0, len(seen), _ROWS_PER_QUERY):
@@ -43,15 +50,15 @@ class MovedRows:
                             "alone, or give the select a WHERE that leaves out the rows that are done."
                         )
 
-    def _among(self, identities: list[tuple[Any, ...]]) -> Iterator[sa.ColumnElement[bool]]:
+    def _among(self, identities: list[tuple[Any, ...]]) -> Iterator[Condition]:
         keyset = self._keyset
         yield sa.tuple_(*map(keyset.exact, self._identity)).in_(identities)
         if keyset.timestamps.isdisjoint(self._identity):
             return
-        # No index serves a TIMESTAMP's seconds.
+        # No index serves a comparison of seconds, so add conditions that one can serve.
         for column, values in zip(self._identity, zip(*identities, strict=True), strict=True):
             if column not in keyset.timestamps:
                 yield raw(column).in_(list(set(values)))
             elif None not in values:
-                yield repeated_hour.roughly(column, min(values), later=True)
-                yield repeated_hour.roughly(column, max(values), later=False)
+                yield repeated_hour.index_bound(column, min(values), later=True)
+                yield repeated_hour.index_bound(column, max(values), later=False)

@@ -9,16 +9,16 @@ from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from numbers import Real
-from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.types import TypeEngine
+from sqlalchemy.dialects import mysql
 
-from batch_celery.items.sql.capacity import HALF_UP
+from batch_celery.items.sql.aliases import SqlType
+from batch_celery.items.sql.columns import HALF_UP
 
 # The first match counts: an Enum is also a String.
-_KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
+_KINDS: list[tuple[type[SqlType], type]] = [
     (sa.Enum, enum.Enum),
     (sa.String, str),
     (sa.Boolean, bool),
@@ -34,15 +34,16 @@ _KINDS: list[tuple[type[TypeEngine[Any]], type]] = [
 ]
 
 
-def kind_of(sql_type: Any) -> type | None:
-    if type(sql_type).__name__ == "TINYINT" and sql_type.display_width == 1:
+def kind_of(sql_type: SqlType | None) -> type | None:
+    """The Python type that a SQL type stores, or None if it is not one that the writer converts to."""
+    if isinstance(sql_type, mysql.TINYINT) and sql_type.display_width == 1:  # How MySQL stores a BOOLEAN.
         return bool
-    if type(sql_type).__name__ == "SET":
+    if isinstance(sql_type, mysql.SET):  # It is a String, but SQLAlchemy takes Python sets for it.
         return None
     return next((kind for base, kind in _KINDS if isinstance(sql_type, base)), None)
 
 
-def as_text(value: Any, length: int | None) -> str:
+def as_text(value: object, length: int | None) -> str:
     if isinstance(value, UUID) and length == 32:
         return value.hex  # How SQLAlchemy stores a Uuid where the database has no such type.
     if isinstance(value, bool | dict | list):
@@ -62,7 +63,7 @@ def _float(text: str) -> float:
     return float(text)
 
 
-def parse_json(text: str) -> Any:
+def parse_json(text: str) -> object:
     try:
         return json.loads(text, parse_float=_float)
     except json.JSONDecodeError as error:

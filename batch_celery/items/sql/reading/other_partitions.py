@@ -1,17 +1,17 @@
-"""Notices that a job moved a row into another partition, where the user's own function picks each partition's rows."""
+"""Notices that a job moved a row into another partition, when the user's own WHERE picks each partition's rows."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import sqlalchemy as sa
 from sqlalchemy.sql import operators
 
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import InputError
-from batch_celery.items.sql.changed_keys import assigns_to
-from batch_celery.items.sql.keyset import Keyset
+from batch_celery.items.sql.aliases import Expression
+from batch_celery.items.sql.reading.changed_keys import assigns_to
+from batch_celery.items.sql.reading.keyset import Keyset
 from batch_celery.model import codec
 from batch_celery.model.context import StepContext
 from batch_celery.runtime.context import claim_of
@@ -23,23 +23,25 @@ _COMPARED_PARTITIONS = 3
 class OtherPartitions:
     """`keyset_of` makes the select of a partition from its values and its name."""
 
-    def __init__(self, ctx: StepContext, keyset: Keyset, keyset_of: Callable[[Any, str], Keyset]) -> None:
+    def __init__(
+        self, ctx: StepContext, keyset: Keyset, keyset_of: Callable[[Mapping[str, object], str], Keyset]
+    ) -> None:
         self._ctx, self._keyset, self._keyset_of = ctx, keyset, keyset_of
         self._sets_filter = assigns_to(_terms(keyset), in_any_table=not keyset.identity)
         self._updates: set[str] = set()
-        self._picks_rows: Callable[[str], bool] | None = None
+        self._may_move_rows: Callable[[str], bool] | None = None
 
     def before_statement(self, statement: str) -> None:
         if self._sets_filter(statement):
             self._updates.add(statement)
 
-    def check(self, keys: Sequence[Sequence[Any]]) -> None:
-        """Fail if another partition now selects one of the rows that were read with these keys, and this one not."""
+    def check(self, keys: Sequence[Sequence[object]]) -> None:
+        """Raise `InputError` if a row that was read with one of these keys has left this partition for another."""
         updates, self._updates = self._updates, set()
         if not updates:
             return
-        self._picks_rows = self._picks_rows or self._find_picking_columns()
-        if not any(map(self._picks_rows, updates)):
+        self._may_move_rows = self._may_move_rows or self._test_for_moving_updates()
+        if not any(map(self._may_move_rows, updates)):
             return
         columns = [key.column for key in self._keyset.keys]
         places = [place for place, column in enumerate(columns) if column in set(self._keyset.identity or columns)]
@@ -53,8 +55,11 @@ class OtherPartitions:
                     "that the job leaves alone, or give the select a WHERE that leaves out the rows that are done."
                 )
 
-    def _find_picking_columns(self) -> Callable[[str], bool]:
-        """A condition that all partitions share, such as one on a status, moves no row between them."""
+    def _test_for_moving_updates(self) -> Callable[[str], bool]:
+        """A test of whether a statement sets a column in a condition that differs between partitions.
+
+        A condition that they all share, such as one on a status, cannot move a row from one to another.
+        """
         others = [_terms(other) for _, other in self._others(_COMPARED_PARTITIONS)]
         own = [term for term in _terms(self._keyset) if not all(any(map(term.compare, each)) for each in others)]
         return assigns_to(own, in_any_table=not self._keyset.identity)
@@ -64,10 +69,10 @@ class OtherPartitions:
             plan = other_values(connection, claim_of(self._ctx).unit, limit)
         return [(name, self._keyset_of(codec.loads(values), name)) for name, values in plan.items()]
 
-    def _selected(self, keyset: Keyset, places: list[int], rows: list[tuple[Any, ...]]) -> set[tuple[Any, ...]]:
+    def _selected(self, keyset: Keyset, places: list[int], rows: list[tuple[object, ...]]) -> set[tuple[object, ...]]:
         keyset.timestamps = self._keyset.timestamps
         columns = [keyset.exact(keyset.keys[place].column) for place in places]
-        found: set[tuple[Any, ...]] = set()
+        found: set[tuple[object, ...]] = set()
         with self._ctx.read_connection() as connection:
             for start in range(0, len(rows), _ROWS_PER_QUERY):
                 among = sa.tuple_(*columns).in_(rows[start : start + _ROWS_PER_QUERY])
@@ -75,7 +80,8 @@ class OtherPartitions:
         return found
 
 
-def _terms(keyset: Keyset) -> list[Any]:
+def _terms(keyset: Keyset) -> list[Expression]:
+    """The conditions that the select's WHERE joins with AND."""
     if (where := keyset.statement.whereclause) is None:
         return []
     return list(where.clauses) if getattr(where, "operator", None) is operators.and_ else [where]

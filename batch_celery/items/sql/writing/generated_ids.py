@@ -1,56 +1,60 @@
-"""Keeps an upsert from replacing a new row of the same load, whose generated id a later item happens to have."""
+"""Keeps an upsert from overwriting a row that the same step has inserted.
+
+An item without an id gets a generated one. If a later item happens to have that id, it would replace the row.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.items.sql.aliases import Column
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.writing.stored import GENERATED_IDS, entries
 from batch_celery.model.context import StepContext
 
-CHECKPOINT_KEY = "generated_ids"
 _MOST_RANGES = 200  # They are saved with every commit.
 
 Ranges = list[list[int]]
 
 
 class GeneratedIds:
-    """The ids that the step has had generated, as sorted ranges for each table."""
+    """The ids that the database has generated for the step, as sorted ranges for each table."""
 
-    def __init__(self, checkpoint: Any, of_other_partitions: Iterable[Any] = ()) -> None:
+    def __init__(self, checkpoint: object, of_other_partitions: Iterable[object] = ()) -> None:
         self._own, self._others = _load([checkpoint]), _load(of_other_partitions)
 
     @classmethod
-    def of_step(cls, ctx: StepContext, checkpoint: Any) -> GeneratedIds:
-        """Partitions that may share an id run in order, so the earlier ones have committed all of theirs."""
-        return cls(checkpoint, ctx.partition_writer_checkpoints(CHECKPOINT_KEY) if ctx.partition_name else ())
+    def of_step(cls, ctx: StepContext, checkpoint: object) -> GeneratedIds:
+        """Includes the ids of the other partitions. Those that may share an id run in order, so none is missed."""
+        return cls(checkpoint, ctx.partition_writer_checkpoints(GENERATED_IDS) if ctx.partition_name else ())
 
-    def checkpoint(self) -> dict[str, Any] | None:
-        return {CHECKPOINT_KEY: dict(self._own)} if self._own else None
+    def checkpoint(self) -> dict[str, object] | None:
+        return {GENERATED_IDS: dict(self._own)} if self._own else None
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: object) -> None:
         self._own = _load([checkpoint])
 
-    def add(self, column: sa.Column[Any], ranges: Ranges) -> None:
+    def add(self, column: Column, ranges: Ranges) -> None:
         if ranges:
             self._own[column.table.fullname] = _merged([*self._own.get(column.table.fullname, ()), *ranges])
 
-    def insert(self, connection: sa.Connection, column: sa.Column[Any], rows: list[dict[str, Any]]) -> None:
-        """Insert rows that have no id. If the sequence is behind the table, that fails and replaces nothing."""
+    def insert(self, connection: sa.Connection, column: Column, rows: list[dict[str, object]]) -> None:
+        """Insert rows that have no id. This is no upsert, so a generated id that is taken is an error."""
         insert = column.table.insert()
-        if connection.dialect.name == "postgresql" or column.default is not None:
+        if column.default is not None or not table_dialect(connection).generates_ids_above_highest:
             self.add(column, [[each, each] for each in connection.scalars(insert.returning(column), rows)])
             return
-        # AUTO_INCREMENT and SQLite go on from the highest id.
         before = connection.scalar(sa.select(sa.func.coalesce(sa.func.max(column), 0)))
         connection.execute(insert, rows)
         new = sa.select(sa.func.min(column), sa.func.max(column)).where(column > before)
         self.add(column, [list(row) for row in connection.execute(new) if row[0] is not None])
 
-    def check(self, column: sa.Column[Any], ids: Sequence[Any]) -> None:
+    def check(self, column: Column, ids: Sequence[Any]) -> None:
         """Raise what a plain insert would if one of these explicit ids was generated."""
         name = column.table.fullname
         ranges = _joined(sorted([*self._own.get(name, ()), *self._others.get(name, ())]), 1)
@@ -65,19 +69,11 @@ class GeneratedIds:
                 raise sa.exc.IntegrityError(None, None, ValueError(problem))
 
 
-def _load(checkpoints: Iterable[Any]) -> dict[str, Ranges]:
+def _load(checkpoints: Iterable[object]) -> dict[str, Ranges]:
     found: dict[str, Ranges] = {}
-    for table, ranges in entries(checkpoints, CHECKPOINT_KEY):
+    for table, ranges in entries(checkpoints, GENERATED_IDS):
         found.setdefault(table, []).extend(ranges)
     return found
-
-
-def entries(checkpoints: Iterable[Any], key: str) -> Iterator[tuple[str, Any]]:
-    """What writers have saved for each table under `key`. A `MultiWriter` nests the checkpoints of its writers."""
-    for checkpoint in checkpoints:
-        if isinstance(checkpoint, dict):
-            yield from checkpoint.get(key, {}).items()
-            yield from entries(checkpoint.values(), key)
 
 
 def _merged(ranges: Ranges) -> Ranges:

@@ -7,16 +7,18 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
+from sqlalchemy.orm.attributes import instance_state
 
-from batch_celery.db.packets import fit_inserts
-from batch_celery.db.storage_engines import require_rollback
-from batch_celery.items.sql.generated_ids import GeneratedIds
-from batch_celery.items.sql.sequences import Sequences
+from batch_celery.db.dialects import dialect_of
+from batch_celery.items.sql.aliases import Column
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.writing.generated_ids import GeneratedIds
+from batch_celery.items.sql.writing.sequences import Sequences
 from batch_celery.runtime.chunk.pacing import weigh
 
 
 class OrmTables:
-    """Refuses a table that cannot roll back, and moves sequences past explicit ids. Cascades are covered too.
+    """Refuses a table that cannot roll back, and moves sequences past explicit ids. It sees cascaded objects too.
 
     With `generated`, the ids that new objects are given are added to it.
     """
@@ -25,7 +27,7 @@ class OrmTables:
         self._generated = generated
         self._session: Session | None = None
         self._sequences: dict[sa.Table, Sequences] = {}
-        self._without_id: list[Any] = []
+        self._without_id: list[object] = []
 
     def watch(self, session: Session) -> None:
         if session is not self._session:
@@ -33,31 +35,31 @@ class OrmTables:
             sa.event.listen(session, "before_flush", self._before_flush)
             sa.event.listen(session, "after_flush", self._after_flush)
 
-    def check_merge(self, item: Any) -> None:
+    def check_merge(self, item: object) -> None:
         """Raise `IntegrityError` if merging this new object would replace a row whose id the step has generated."""
         assert self._session is not None and self._generated is not None
         if (serial := _serial(item)) is not None and (given := _value(item, serial)) is not None:
             self._session.flush()
             self._generated.check(serial, [given])
 
-    def _before_flush(self, session: Session, *_: Any) -> None:
+    def _before_flush(self, session: Session, *_: object) -> None:
         connection, new = session.connection(), list(session.new)
         for kind in set(map(type, (*new, *session.dirty, *session.deleted))):
             mapper: Any = sa.inspect(kind)
             links = [each.secondary for each in mapper.relationships if not each.viewonly]
             for table in (*mapper.tables, *links):
                 if isinstance(table, sa.Table) and table not in self._sequences:
-                    require_rollback(connection, table)
+                    dialect_of(connection).require_rollback(connection, table)
                     self._sequences[table] = Sequences(connection, table)
-        if new and connection.dialect.driver == "pymysql":
-            fit_inserts(connection, max(map(weigh, new)))
+        if new:
+            table_dialect(connection).limit_insert_size(connection, map(weigh, new))
         # One flush may insert objects with ids and then objects without, so the sequences are moved first.
         for table, ids in self._explicit_ids(new).items():
             self._sequences[table].advance(connection, ids)
         if self._generated is not None:
             self._without_id = [item for item in new if (c := _serial(item)) is not None and _value(item, c) is None]
 
-    def _after_flush(self, *_: Any) -> None:
+    def _after_flush(self, *_: object) -> None:
         ranges = defaultdict(list)
         for item in self._without_id:
             if (serial := _serial(item)) is not None and (given := _value(item, serial)) is not None:
@@ -66,22 +68,23 @@ class OrmTables:
             assert self._generated is not None
             self._generated.add(serial, new)
 
-    def _explicit_ids(self, items: list[Any]) -> dict[sa.Table, dict[sa.Column[Any], list[Any]]]:
-        ids: dict[sa.Table, dict[sa.Column[Any], list[Any]]] = defaultdict(lambda: defaultdict(list))
+    def _explicit_ids(self, items: list[object]) -> dict[sa.Table, dict[Column, list[object]]]:
+        ids: dict[sa.Table, dict[Column, list[object]]] = defaultdict(lambda: defaultdict(list))
         for item in items:
-            mapper = sa.inspect(item).mapper
+            mapper: Any = instance_state(item).mapper
             for table in filter(self._sequences.__contains__, mapper.tables):
                 for column in filter(mapper.columns.contains_column, self._sequences[table].columns):
                     ids[table][column].append(_value(item, column))
         return ids
 
 
-def _serial(item: Any) -> sa.Column[Any] | None:
-    return getattr(sa.inspect(item).mapper.base_mapper.local_table, "autoincrement_column", None)
+def _serial(item: object) -> Column | None:
+    """The column in which the database generates the object's id, if it does."""
+    return getattr(instance_state(item).mapper.base_mapper.local_table, "autoincrement_column", None)
 
 
-def _value(item: Any, column: sa.Column[Any]) -> Any:
-    """None unless the object has a value. It may have a SQL expression instead."""
-    state = sa.inspect(item)
+def _value(item: object, column: Column) -> Any:
+    """The object's value for a column. None if it has none, or if it has a SQL expression instead."""
+    state = instance_state(item)
     value = state.dict.get(state.mapper.get_property_by_column(column).key)
     return None if isinstance(value, sa.ClauseElement) else value

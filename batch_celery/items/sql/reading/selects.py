@@ -9,16 +9,20 @@ import sqlalchemy as sa
 from sqlalchemy.sql import operators
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.sql.aliases import Expression, Select
 
 _AGGREGATES = {"count", "sum", "min", "max", "avg", "aggregate_strings", "group_concat", "total"}
 
 
 class Key(NamedTuple):
-    column: Any
+    """One column of a sort order."""
+
+    column: Expression
     descending: bool = False
 
 
-def to_key(given: Any, statement: Any) -> Key:
+def to_key(given: Any, statement: sa.SelectBase) -> Key:
+    """Make a key of a name, a column, an ORM attribute or a term of an ORDER BY."""
     descending = False
     while True:
         given = given.__clause_element__() if not isinstance(given, sa.ClauseElement | str) else given
@@ -39,7 +43,7 @@ def to_key(given: Any, statement: Any) -> Key:
             raise DefinitionError(f"SqlReader cannot page by {str(given)!r}. Order by columns, not by SQL text.")
 
 
-def _walk(element: Any) -> Iterator[Any]:
+def _walk(element: sa.ClauseElement) -> Iterator[sa.ClauseElement]:
     """The parts of an expression, without those of its subqueries."""
     yield element
     if not isinstance(element, sa.ScalarSelect | sa.ColumnClause | sa.SelectBase):
@@ -47,7 +51,7 @@ def _walk(element: Any) -> Iterator[Any]:
             yield from _walk(child)
 
 
-def combines_rows(statement: Any) -> bool:
+def combines_rows(statement: Select) -> bool:
     """Whether a row of the result depends on other rows, so that one more WHERE would change its values."""
     parts = (part for column in statement.selected_columns for part in _walk(column))
     return bool(statement._distinct or statement._group_by_clauses) or any(
@@ -56,7 +60,8 @@ def combines_rows(statement: Any) -> bool:
     )
 
 
-def as_subquery(statement: Any, keys: list[Key]) -> tuple[Any, list[Key]]:
+def as_subquery(statement: sa.SelectBase, keys: list[Key]) -> tuple[Select, list[Key]]:
+    """Wrap the statement, so that a page's WHERE filters its results. Returns the outer select and its keys."""
     if any(is_entity(each) for each in getattr(statement, "column_descriptions", ())):
         raise DefinitionError(
             "SqlReader cannot page ORM objects from a select with DISTINCT, GROUP BY or a window function. "
@@ -72,10 +77,11 @@ def as_subquery(statement: Any, keys: list[Key]) -> tuple[Any, list[Key]]:
 
 
 def is_entity(description: dict[str, Any]) -> bool:
+    """Whether one of a select's `column_descriptions` is a whole ORM class."""
     return description.get("entity") is not None and isinstance(description["type"], type)
 
 
-def field_name(statement: Any, column: Any) -> str:
+def field_name(statement: Select, column: Expression) -> str:
     """What an item calls a column's value, or "" if it has no such field."""
     described = statement.column_descriptions
     if len(described) == 1 and is_entity(described[0]):
@@ -86,23 +92,22 @@ def field_name(statement: Any, column: Any) -> str:
     return next((name for name, field in fields.items() if name and _bare(field).compare(_bare(column))), "")
 
 
-def _bare(column: Any) -> Any:
+def _bare(column: Any) -> Expression:
     """An expression without its labels and the ORM's annotations."""
     column = column.__clause_element__() if hasattr(column, "__clause_element__") else column
     return _bare(column.element) if isinstance(column, sa.Label) else column._deannotate()
 
 
-def sources(statement: Any) -> Sequence[Any]:
+def sources(statement: Select) -> Sequence[sa.FromClause]:
     """The tables and joins, without those that the ORM adds for eager loading."""
-    froms: Sequence[Any] = statement.with_only_columns(sa.null(), maintain_column_froms=True).get_final_froms()
-    return froms
+    return statement.with_only_columns(sa.null(), maintain_column_froms=True).get_final_froms()
 
 
-def source_columns(statement: Any) -> list[Any]:
+def source_columns(statement: Select) -> list[Expression]:
     return [column for each in sources(statement) for column in each.columns]
 
 
-def identifying_columns(source: Any) -> list[Any]:
+def identifying_columns(source: sa.FromClause) -> list[Expression]:
     """The columns that tell the rows of a table or join apart, or none if that is not known."""
     if isinstance(source, sa.FromGrouping):
         return identifying_columns(source.element)
@@ -112,7 +117,8 @@ def identifying_columns(source: Any) -> list[Any]:
     if source.full:
         return []
     left, right = identifying_columns(source.left), identifying_columns(source.right)
-    # A side that is looked up by its whole key adds no rows, and leaving it out lets the other's index do the sort.
+    # A side that is joined on its whole primary key cannot multiply the other side's rows, so its key is not needed.
+    # Without it, the other side's index can do the sort.
     if right and set(right) <= _looked_up(source, source.left):
         return left
     if left and not source.isouter and set(left) <= _looked_up(source, source.right):
@@ -120,8 +126,9 @@ def identifying_columns(source: Any) -> list[Any]:
     return left + right if left and right else []
 
 
-def _looked_up(join: Any, by: Any) -> set[Any]:
-    on = join.onclause
+def _looked_up(join: sa.Join, by: sa.FromClause) -> set[Expression]:
+    """The columns that the ON clause requires to equal a column of `by`."""
+    on: Any = join.onclause
     terms = on.clauses if getattr(on, "operator", None) is operators.and_ else [on]
     pairs = [(t.left, t.right) for t in terms if isinstance(t, sa.BinaryExpression) and t.operator is operators.eq]
     known = set(by.columns)

@@ -1,0 +1,96 @@
+"""Loads rows with PostgreSQL's COPY."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import date, datetime, time
+from decimal import Decimal
+from functools import lru_cache
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from batch_celery.items.sql.columns import Values
+from batch_celery.items.sql.dialects.names import qualified_name
+from batch_celery.items.sql.dialects.postgresql import driver
+
+_BLOCK_ROWS = 1000  # The server takes one block while the next is being formatted.
+_ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"), ("\r", "\\r"))
+# For these types, str() gives a text that COPY reads and that needs no escaping.
+_SPELT_BY_STR = {bool, int, float, Decimal, date, datetime, time, UUID}
+
+# COPY refuses views and row security, ignores rules, and overrides GENERATED ALWAYS where INSERT would refuse.
+_COPYABLE_COLUMNS = sa.text(
+    "SELECT attname FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid "
+    "WHERE attrelid = to_regclass(:name) AND relkind IN ('r', 'p') AND NOT relhasrules "
+    "AND NOT row_security_active(attrelid) AND attnum > 0 AND attidentity <> 'a' AND attgenerated = ''"
+)
+
+
+class Copier:
+    """The `BulkLoader` of one table."""
+
+    def __init__(self, connection: sa.Connection, table: sa.Table) -> None:
+        self._quote = connection.dialect.identifier_preparer.quote
+        self._table = qualified_name(connection, table)
+        self._copyable = set(connection.scalars(_COPYABLE_COLUMNS, {"name": self._table}))
+        driver.enable_copy(connection.engine)
+
+    def covers(self, names: Iterable[str]) -> bool:
+        return self._copyable.issuperset(names)
+
+    def load_values(self, connection: sa.Connection, names: Sequence[str], columns: Sequence[Values]) -> None:
+        blocks = _blocks(columns, driver.text_dumper(connection))
+        driver.copy(connection, self._statement(names, "FORMAT text"), blocks)
+
+    def load_csv(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
+        # The driver encodes text as the connection says, but it sends bytes as they are.
+        driver.copy(connection, self._statement(names, "FORMAT csv, ENCODING 'UTF8'"), blocks)
+
+    def _statement(self, names: Sequence[str], options: str) -> str:
+        # SQLAlchemy doubles a percent sign for the driver. COPY has no parameters, so the driver would not undo that.
+        columns = ", ".join(map(self._quote, names)).replace("%%", "%")
+        return f"COPY {self._table} ({columns}) FROM STDIN ({options})"
+
+
+def _blocks(columns: Sequence[Values], driver_text: Callable[[object], str | None]) -> Iterator[str]:
+    """The rows in COPY's text format. Each column is formatted in the fastest way that its types allow."""
+
+    def dump(value: object) -> str:
+        text = driver_text(value)
+        return r"\N" if text is None else _escape(text)
+
+    for start in range(0, len(columns[0].values), _BLOCK_ROWS):
+        fields = []
+        for values, types in columns:
+            block = values[start : start + _BLOCK_ROWS]
+            if types <= {str, NoneType}:
+                fields.append(_texts(block, NoneType in types))
+            elif types <= {date, NoneType}:
+                fields.append(map(_day, block))
+            elif types <= _SPELT_BY_STR:
+                fields.append(map(str, block))
+            else:
+                spell = str if types - {NoneType} <= _SPELT_BY_STR else dump
+                fields.append([r"\N" if value is None else spell(value) for value in block])
+        yield "\n".join(map("\t".join, zip(*fields, strict=True))) + "\n"
+
+
+@lru_cache(1 << 14)
+def _day(day: date | None) -> str:
+    return r"\N" if day is None else str(day)
+
+
+def _texts(texts: Sequence[Any], has_nulls: bool) -> Iterable[str]:
+    joined = "".join(filter(None, texts) if has_nulls else texts)
+    if any(special in joined for special, _ in _ESCAPES):
+        return [r"\N" if text is None else _escape(text) for text in texts]
+    return [r"\N" if text is None else text for text in texts] if has_nulls else texts
+
+
+def _escape(text: str) -> str:
+    for special, escaped in _ESCAPES:
+        text = text.replace(special, escaped)
+    return text

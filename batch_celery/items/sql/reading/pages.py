@@ -1,0 +1,116 @@
+"""Fetches the pages of a `SqlReader`, and hands their rows out as items."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import sqlalchemy as sa
+
+from batch_celery.items.sql.aliases import Expression, Select
+from batch_celery.items.sql.dialects import table_dialect
+from batch_celery.items.sql.reading.keyset import Keyset
+from batch_celery.items.sql.reading.page_ends import PAGE_BYTES, page_ends
+from batch_celery.items.sql.reading.selects import is_entity
+from batch_celery.items.sql.reading.stored import StoredKey, stored_key
+from batch_celery.model.context import StepContext
+from batch_celery.runtime.chunk.pacing import weigh
+from batch_celery.runtime.orm.graph import links, states_in
+from batch_celery.runtime.orm.reading import ReadingSession
+
+_FIRST_OBJECTS = 50
+_WEIGHED_OBJECTS = 5
+
+
+class Pages:
+    """With each item come its tracking values: those of the `extra` columns, followed by the row's key."""
+
+    def __init__(
+        self, ctx: StepContext, keyset: Keyset, extra: Sequence[Expression], through: StoredKey | None, page_size: int
+    ) -> None:
+        self._ctx, self._keyset, self._through, self._page_size = ctx, keyset, through, page_size
+        self._statement = keyset.statement.add_columns(*extra, *keyset.labels()).order_by(*keyset.order())
+        self._tracked_count = len(extra) + len(keyset.keys)
+        self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
+        self._session = ReadingSession() if any(self._entities) else None
+        self._items: list[object] = []
+        self._tracked: list[Sequence[object]] = []
+        self._ends: list[StoredKey] = []
+        """The keys at which the coming pages must end, the nearest last."""
+        self._is_at_end = False
+        """The current page reaches the nearest of those keys."""
+        self._are_independent = False
+        """No two of the page's items have an object in common."""
+        self._is_finished = through is None
+        self._fitting = page_size if self._session is None else _FIRST_OBJECTS
+        """How many rows are expected to fit into `PAGE_BYTES`."""
+        self._wanted = page_size
+        """How many rows to fetch at once. It falls to a chunk's size if rows that were fetched ahead get dropped."""
+
+    def take(self, items: list[object], after: StoredKey | None, limit: int) -> list[Sequence[object]]:
+        """Append up to `limit` items that follow the key `after`, and return their tracking values.
+
+        An empty list means that no rows are left.
+        """
+        while not (self._items or self._is_finished):
+            if self._is_at_end:
+                self._is_at_end, self._is_finished = False, self._ends.pop() is self._through
+            else:
+                self._fetch(after, min(self._page_size, max(limit, min(self._wanted, self._fitting))))
+        items += self._items[:limit]
+        tracked = self._tracked[:limit]
+        del self._items[:limit], self._tracked[:limit]
+        return tracked
+
+    def end_chunk(self, taken: int) -> None:
+        """Drop the objects that were fetched ahead if they may share a changed object with those just saved."""
+        if self._session is None or not taken:
+            return
+        if self._items and not self._are_independent and self._session.was_changed():
+            self._items, self._tracked, self._is_at_end, self._wanted = [], [], False, taken
+        if self._are_independent or not self._items:
+            self._session = ReadingSession()
+
+    def _fetch(self, after: StoredKey | None, size: int) -> None:
+        """Fetch the next page. It is safe to call this again after a failure."""
+        keyset = self._keyset
+        assert self._through is not None
+        with self._ctx.read_connection() as connection:
+            self._ends = self._ends or page_ends(connection, keyset, after, self._through, self._page_size)
+            unread = keyset.between(table_dialect(connection), after, self._ends[-1])
+            # One more row shows whether the next page would begin with the same key that this one ends with.
+            names, rows = self._execute(connection, self._statement.where(unread).limit(size + 1))
+        tracked = [row[-self._tracked_count :] for row in rows]
+        keys = tracked if self._tracked_count == len(keyset.keys) else list(map(self._key_of, tracked))
+        # The database may not enforce a declared primary key. If a page or chunk ended between equal keys, the
+        # second row would be lost.
+        for one, following in pairwise(keys):
+            if one == following:
+                raise keyset.not_unique(one)
+        # The ORM merges the rows of one object, so a short page of objects does not prove that no rows are left.
+        is_short = len(rows) <= size
+        self._is_at_end = is_short and (self._session is None or not rows or stored_key(keys[-1]) == self._ends[-1])
+        self._tracked, names = tracked[:size], names[: -self._tracked_count]
+        if self._entities == [True]:
+            self._items = [row[0] for row in rows[:size]]
+        else:
+            self._items = [dict(zip(names, row, strict=False)) for row in rows[:size]]
+        if self._session is not None and self._items:
+            states = [state for item in self._items for state in states_in(item)]
+            self._are_independent = len(set(states)) == len(states) and not any(map(links, states))
+            # `page_ends` does not count eagerly loaded objects, so estimate their size from a sample.
+            sample = self._items[:: -max(1, len(self._items) // _WEIGHED_OBJECTS)]
+            self._fitting = PAGE_BYTES * len(sample) // sum(map(weigh, sample))
+
+    def _execute(self, connection: sa.Connection, page: Select) -> tuple[list[str], Sequence[Sequence[object]]]:
+        if self._session is None:
+            result = connection.execute(page)
+            return list(result.keys()), result.all()
+        distinct_keys = table_dialect(connection).distinct_primary_keys(connection, self._keyset.identity)
+        with self._session.on(connection), distinct_keys:
+            objects = self._session.execute(page)
+            # A joined eager load of a collection repeats its parent's row.
+            return list(objects.keys()), objects.unique(self._key_of).all()
+
+    def _key_of(self, row: Sequence[object]) -> Sequence[object]:
+        return row[-len(self._keyset.keys) :]

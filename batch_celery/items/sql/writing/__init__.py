@@ -1,0 +1,1 @@
+"""The parts of `TableWriter` and `OrmWriter`: converting values, upserts, and generated ids."""
