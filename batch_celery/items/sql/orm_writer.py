@@ -10,10 +10,10 @@ from batch_celery.items.sql.writing.generated_ids import GeneratedIds
 from batch_celery.items.sql.writing.orm_tables import OrmTables
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Writer
-from batch_celery.runtime.chunk.snapshots import IMMUTABLE
 from batch_celery.runtime.context import claim_of
 from batch_celery.runtime.orm.graph import State, is_container, state_of, states_in
 from batch_celery.runtime.orm.history import has_changes
+from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 if TYPE_CHECKING:
     from batch_celery.runtime.orm.session import StepSession
@@ -38,7 +38,7 @@ class OrmWriter(Writer[Any]):
         self._ctx = ctx
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
         self._tables = OrmTables(self._generated if self.merge else None)
-        claim_of(ctx).transaction.objects.are_saved = True
+        claim_of(ctx).objects.are_saved = True
 
     def checkpoint(self) -> dict[str, object] | None:
         return self._generated.checkpoint()
