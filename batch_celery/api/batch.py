@@ -73,7 +73,7 @@ class BaseBatch:
         restartable: bool = True,
         listeners: Sequence[object] = (),
     ) -> Job:
-        """Define a job. `params` is a dataclass or a pydantic model; `listeners` hear the job and all of its steps."""
+        """Define a job. `params` is a dataclass or a pydantic model; `listeners` apply to the job and all its steps."""
         job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners)
         for step in job.steps.values():
             if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:
@@ -85,7 +85,7 @@ class BaseBatch:
         return job
 
     def add(self, job: Job, handle: type[Execution] = Execution) -> None:
-        """Take on a definition. `handle` is the class of its executions."""
+        """Register a job or a pipeline. `handle` is the class of its executions."""
         if (name := job.name) in self._jobs:
             raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
         self._jobs[name] = self.dispatcher.jobs[name] = job

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 from batch_celery.db.drivers.silence import time_limit
 from batch_celery.db.faults import TablesLocked, WaitUnanswered
@@ -28,16 +28,22 @@ if TYPE_CHECKING:
     from batch_celery.api.batch import BaseBatch
 
 _FIRST_POLL = 0.005
-_LAST_LOOK = 0.2
+_GRACE_PERIOD = 0.2
 """For how many seconds past its time-out `wait` still waits for the status, and then for the reason."""
-_SHORTEST_LOOK = 1.0
+_SHORTEST_TIME_LIMIT = 1.0
 """Even `wait(0)` must have the time to connect and read the status."""
 
 
 class Steps(list[StepExecution]):
     """Step executions in starting order. A name gives the latest one of that step: `execution.steps["load"]`."""
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: str | SupportsIndex) -> StepExecution: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> list[StepExecution]: ...
+
+    def __getitem__(self, key: str | SupportsIndex | slice) -> StepExecution | list[StepExecution]:
         if not isinstance(key, str):
             return super().__getitem__(key)
         for step in reversed(self):
@@ -68,7 +74,7 @@ class Execution:
 
     @property
     def record(self) -> ExecutionRecord:
-        """All of the execution's own fields, as last read. They belong to one moment, and reading them is free."""
+        """The execution's own fields, all from the latest read. This makes no query once they have been read."""
         return self._record or self._read()
 
     def refresh(self) -> Self:
@@ -141,7 +147,7 @@ class Execution:
 
     @property
     def waiting_for(self) -> list[str]:
-        """What keeps it from getting on, in sentences: a worker, a free slot, a lock, or a step that is slow."""
+        """Why it is not moving, in sentences. It may wait for a worker, a free slot, a lock or a slow step."""
         return self._explained(lambda: Obstacles(self.batch.repository, self.record, self.batch.jobs).all())
 
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
@@ -149,18 +155,18 @@ class Execution:
         return step_executions.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
 
     def wait(self, timeout: Duration | None = None) -> Self:
-        """Return once the execution has ended, however that was. Raises `WaitTimeout`; outlasts database outages."""
+        """Wait until the execution has ended with any status, even through a database outage. Raises `WaitTimeout`."""
         limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
         try:
-            with time_limit(max(limit + _LAST_LOOK, _SHORTEST_LOOK)):
+            with time_limit(max(limit + _GRACE_PERIOD, _SHORTEST_TIME_LIMIT)):
                 if self._ends_within(limit):
                     return self
         except RepositoryUnavailable as error:
-            with time_limit(_LAST_LOOK):
-                trouble = availability.table_lock(self.batch.repository.main, writing=False) or error
-            raise WaitUnanswered(f"Execution {self.id} was not seen to end within {limit:g} s. {trouble}") from error
+            with time_limit(_GRACE_PERIOD):
+                cause = availability.table_lock(self.batch.repository.main, writing=False) or error
+            raise WaitUnanswered(f"Execution {self.id} was not seen to end within {limit:g} s. {cause}") from error
         sentences = [f"Execution {self.id} of job {self.job_name!r} is still {self.record.status} after {limit:g} s."]
-        with suppress(RepositoryUnavailable), time_limit(2 * _LAST_LOOK):
+        with suppress(RepositoryUnavailable), time_limit(2 * _GRACE_PERIOD):
             sentences += self.waiting_for
         raise WaitTimeout(" ".join(sentences))
 
@@ -179,7 +185,7 @@ class Execution:
                 if time.monotonic() >= deadline:
                     raise
             time.sleep(max(0.0, min(pause, deadline - time.monotonic())))
-            # The end is noticed within a fortieth of the time waited.
+            # The pause grows slowly, so that noticing the end adds at most 2.5% to the time waited.
             pause = min(pause * 1.025, self.batch.settings.poll_interval)
 
     def stop(self) -> Self:

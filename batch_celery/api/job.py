@@ -25,7 +25,7 @@ class Job(JobDefinition):
         super().__init__(name, flow, **options)
         self.batch = batch
         self.computed: list[Callable[[], Any]] = []
-        """The functions that signatures get their parameters from."""
+        """The functions that were passed to `s`, which compute a signature's parameters."""
 
     def launch(self, params: Any = None, *, connection: Transaction | None = None, new: bool = False) -> Execution:
         """Queue the job for the workers and return at once. A refusal raises a subclass of `LaunchRefused`.

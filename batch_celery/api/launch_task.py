@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from celery import Signature, states
-from celery.result import EagerResult
+from celery.result import AsyncResult, EagerResult
 
 from batch_celery.dispatch import config
-from batch_celery.dispatch.tasks import FixedTask
+from batch_celery.dispatch.internals.celery_task import FixedTask
 from batch_celery.engine.launching import derived_key
 from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, RepositoryUnavailable
 from batch_celery.model import codec, limits
@@ -31,10 +31,16 @@ class LaunchTask(FixedTask):
     retry_backoff_max = 30
     max_retries = None
 
-    def apply_async(self, args: Any = None, kwargs: Any = None, task_id: str | None = None, **options: Any) -> Any:
+    def apply_async(
+        self,
+        args: Sequence[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        task_id: str | None = None,
+        **options: Any,
+    ) -> AsyncResult:
         kwargs = dict(kwargs or {})
         if (key := kwargs.pop("computed", None)) is not None:
-            # When it is sent, and not when it runs: a queue may hold it past midnight.
+            # Compute the parameters now. They often hold today's date, and the message may wait past midnight.
             job = _job(self.batch, kwargs["job"])
             kwargs["params"] = _encode(job, _computed(job, key)())
         if config.has_broker(self.app):
@@ -49,7 +55,7 @@ def register(batch: BaseBatch) -> None:
     def launch(task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None) -> int:
         if computed is not None:
             params = _encode(_job(batch, job), _computed(_job(batch, job), computed)())
-        return _launch(batch, _message_id(task.request), job, params, new)
+        return _launch(batch, _message_id(task), job, params, new)
 
     batch.app.task(name=NAME, base=LaunchTask, bind=True, shared=False, batch=batch)(launch)
 
@@ -64,10 +70,14 @@ def signature(job: Job, params: Any, *, new: bool) -> Signature:
     return Signature(NAME, kwargs={"job": job.name, "new": new, **given}, immutable=True, app=job.batch.app)
 
 
-def _message_id(request: Any) -> str:
-    """A chain that is sent again gives its last task the same id, so the task before it has to tell them apart."""
+def _message_id(task: LaunchTask) -> str:
+    """An id that is the same for each delivery of one message, and different for any other message.
+
+    A chain that is sent twice gives its last task the same id both times. So the parent task's id is included.
+    """
+    request = task.request
     own = request.id or str(uuid.uuid4())
-    # A retry is its own parent, if it had none.
+    # When a task that has no parent is retried, Celery makes it its own parent.
     return own if request.parent_id in (None, own) else f"{request.parent_id} {own}"
 
 
@@ -78,7 +88,7 @@ def _launch(batch: BaseBatch, message_id: str, job: str, params: Any = None, new
     if not new:
         return batch.launcher.launch(request)
     try:
-        # The message names its instance, so a second delivery meets the first.
+        # The instance's key comes from the message's id, so a second delivery is refused as the same instance.
         return batch.launcher.launch(replace(request, key=derived_key(message_id)))
     except LaunchRefused as refusal:
         if refusal.execution_id is None:
@@ -87,7 +97,7 @@ def _launch(batch: BaseBatch, message_id: str, job: str, params: Any = None, new
 
 
 def _encode(job: Job, params: Any) -> str:
-    """Values are checked where the job is launched: a file may not be there yet when a schedule is defined."""
+    """Checks only the names. The values are checked at the launch, since a file may not exist until then."""
     if params is not None and not isinstance(params, Mapping):
         params = job.params.check(params).values
     job.params.check_names(params or {})
@@ -100,16 +110,16 @@ def _job(batch: BaseBatch, name: str) -> Job:
     return batch.jobs[name]
 
 
-def _key(job: Job, function: Any) -> str:
+def _key(job: Job, function: Callable[[], Any]) -> str:
     """Beat stores its schedule, so a signature names the function instead of holding it."""
 
-    def name(each: Any) -> str:
+    def name(each: object) -> str:
         return f"{getattr(each, '__module__', '')}.{getattr(each, '__qualname__', type(each).__name__)}"
 
     return f"{name(function)}#{[each for each in job.computed if name(each) == name(function)].index(function)}"
 
 
-def _computed(job: Job, key: str) -> Any:
+def _computed(job: Job, key: str) -> Callable[[], Any]:
     for function in job.computed:
         if _key(job, function) == key:
             return function

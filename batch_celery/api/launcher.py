@@ -25,21 +25,22 @@ class Launcher:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
         self.starts_own_worker = False
-        """Whether what is launched here runs on a worker that is yet to start, with this process's code."""
+        """True if this process will start a worker, with its own code, to run what it launches."""
 
     def launch(self, request: Launch, connection: Transaction | None = None) -> int:
         repository = self.dispatcher.repository
         if self.starts_own_worker:
             request = replace(request, keeps_graph=True)
         if connection is not None:
-            with launching.joining(repository, _connection_of(connection)) as change:
-                return launching.launch(change, request)
+            with launching.joining(repository, _connection_of(connection)) as tx:
+                return launching.launch(tx, request)
         launch = partial(repository.transact, partial(launching.launch, request=request))
         try:
             return launch()
         except AlreadyRunning as refusal:
             if refusal.execution_id is None or execution_records.get(repository, refusal.execution_id).runner is None:
                 raise
+        # The running execution belongs to a `job.run`, whose process may have died.
         local.recover_runners(repository)
         return launch()
 

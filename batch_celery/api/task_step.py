@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Unpack
 
-from celery import Signature, signals, states
-from celery.app import routes
-from celery.exceptions import NotRegistered
-from celery.utils.time import maybe_make_aware
+from celery import Signature, Task, signals, states
+from celery.exceptions import NotRegistered, Retry
 
-from batch_celery.dispatch import internals, routing
+from batch_celery.dispatch import routing
+from batch_celery.dispatch.internals import celery_routes, celery_task
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
 from batch_celery.model.context import StepContext
@@ -21,7 +20,7 @@ from batch_celery.model.steps import StepOptions, Tasklet
 from batch_celery.runtime.chunk.fault_policy import Interrupted
 from batch_celery.runtime.context import running
 
-_NAP = 0.1
+_STOP_CHECK_INTERVAL = 0.1
 _INHERITED = ("queue", "priority", "time_limit", "soft_time_limit")
 
 
@@ -35,20 +34,21 @@ class TaskStep(Tasklet):
         return {option: getattr(checked, option) for option in inherited}
 
 
-class _Named:
-    """A task that is looked at only when it is needed.
+class _LazyTask:
+    """A task or a signature, whose name is known at once and whose task is read only when it is needed.
 
-    A look binds it to the app's settings as they are then, and a look at a shared task binds all of the app's tasks.
+    Reading any attribute of a task binds it to the app's settings, which may not be complete yet. Reading one of a
+    shared task binds all of the app's tasks.
     """
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Task | Signature) -> None:
         self._given = given
-        # isinstance would be such a look.
+        # isinstance would read `__class__`, and so bind the task.
         self.signature = given if issubclass(type(given), Signature) else None
         if self.signature is None:
-            name = internals.name_of_unbound(given) or (hasattr(given, "apply") and given.name)
-        elif given.subtask_type:
-            raise DefinitionError(f"task_step takes one task, but got a {given.subtask_type}. Use Flow and Split.")
+            name = celery_task.name_of_unbound(given) or (hasattr(given, "apply") and given.name)
+        elif kind := celery_task.canvas_kind(given):
+            raise DefinitionError(f"task_step takes one task, but got a {kind}. Use Flow and Split.")
         else:
             name = given.task
         if not name:
@@ -56,9 +56,9 @@ class _Named:
         self.name: str = name
 
     @property
-    def task(self) -> Any:
+    def task(self) -> Task:
         try:
-            return self._given if self.signature is None else self.signature.type
+            return self._given if self.signature is None else celery_task.task_of(self.signature)
         except NotRegistered:
             raise DefinitionError(
                 f"task_step got a signature of {self.name!r}, but there is no such task. Import its module."
@@ -66,7 +66,7 @@ class _Named:
 
 
 def task_step(
-    task: Any,
+    task: Task | Signature,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
@@ -77,7 +77,7 @@ def task_step(
 
     Its result is kept as `ctx.state["result"]` if it is JSON. The step has the task's own queue and time limits.
     """
-    found = _Named(task)
+    found = _LazyTask(task)
     if found.signature is not None:
         args, kwargs = (*args, *found.signature.args), {**found.signature.kwargs, **(kwargs or {})}
 
@@ -101,12 +101,11 @@ def task_step(
     return TaskStep(name or found.name.rpartition(".")[2], call, inherit=inherit, **options)
 
 
-def _options_of(found: _Named, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _options_of(found: _LazyTask, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The queue, priority and time limits that the task would have had."""
     task, chosen = found.task, found.signature.options if found.signature else {}
-    route = routes.Router(routes.prepare(task.app.conf.task_routes)).lookup_route(task.name, args, kwargs, {}, task)
-    route = {"queue": route} if isinstance(route, str) else route or {}
-    sources = (chosen, {key: _own(task, key) for key in _INHERITED}, route)
+    route = celery_routes.configured_route(task, args, kwargs)
+    sources = (chosen, {key: _own_option(task, key) for key in _INHERITED}, route)
     options = {key: value for each in reversed(sources) for key in _INHERITED if (value := each.get(key)) is not None}
     options["queue"] = routing.queue_of(task.app, options if "queue" in options else {**route, **chosen})
     if "priority" in options:
@@ -114,20 +113,20 @@ def _options_of(found: _Named, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     return {key: value for key, value in options.items() if value}
 
 
-def _own(task: Any, option: str) -> Any:
+def _own_option(task: Task, option: str) -> Any:
     """An option of the task itself. An app-wide default applies to the step anyway."""
     value = getattr(task, option, None)
     return None if value == task.app.conf.get(f"task_{option}", task.app.conf.get(f"task_default_{option}")) else value
 
 
-def _wait_for_retry(request: Any, reason: Any, **_: Any) -> None:
-    """`apply` would repeat the task at once, and so use up its retries without the pauses that it asked for."""
+def _wait_for_retry(request: Any, reason: Retry, **_: object) -> None:
+    """Wait as long as the task's retry asks. `apply` would repeat the task at once, and so use up its retries."""
     if (ctx := running.get(None)) is None or not request.is_eager:
         return
     when = reason.when or 0
-    due = maybe_make_aware(when).timestamp() if isinstance(when, datetime) else time.time() + when
+    due = celery_task.eta_timestamp(when) if isinstance(when, datetime) else time.time() + when
     while not ctx.stopping:
         if (left := due - time.time()) <= 0:
             return
-        time.sleep(min(left, _NAP))
+        time.sleep(min(left, _STOP_CHECK_INTERVAL))
     raise Interrupted

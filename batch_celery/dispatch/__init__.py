@@ -1,1 +1,1 @@
-"""Everything that touches Celery and Kombu: how a unit reaches a process, and how that process stays known."""
+"""The link between Celery and the engine: how a unit reaches a process, and how that process joins the cluster."""

@@ -1,4 +1,4 @@
-"""A background thread that outlives any error."""
+"""A background thread that keeps running after any error."""
 
 import logging
 import threading
@@ -16,14 +16,14 @@ _JOIN_TIMEOUT = 10.0
 
 
 class BackgroundLoop:
-    """Calls `work` again and again. It returns how many seconds to rest, unless `wake` cuts that short."""
+    """Calls `work` repeatedly. `work` returns how many seconds to wait before the next call. `wake` ends the wait."""
 
     def __init__(self, name: str, work: Callable[[], float], rest_after_error: float) -> None:
         self.name, self.work, self.rest_after_error = name, work, rest_after_error
         self._woken = threading.Event()
         self._stopped = False
         self.worked_at = time.monotonic()
-        """When `work` last came to its end, or gave way to another's lock."""
+        """When `work` last returned, or gave up because another process held a lock."""
         self._last_error: str | None = None
         self._thread = threading.Thread(target=self._loop, name=f"batch-{name}", daemon=True)
 
@@ -35,7 +35,7 @@ class BackgroundLoop:
         self._woken.set()
 
     def stop(self, interrupt: Callable[[], None] = lambda: None) -> None:
-        """`interrupt` cuts short a `work` that does its own waiting."""
+        """End the thread. If `work` does its own waiting, pass an `interrupt` that ends that wait."""
         self._stopped = True
         self.wake()
         interrupt()
@@ -43,6 +43,7 @@ class BackgroundLoop:
             self._thread.join(_JOIN_TIMEOUT)
 
     def once(self) -> float:
+        """Call `work` in this thread, and return how long to wait before the next call."""
         try:
             rest = self.work()
         except Busy:

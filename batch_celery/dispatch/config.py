@@ -1,7 +1,6 @@
 """Reading the settings from the Celery app and the environment."""
 
 import os
-from typing import Any
 
 from celery import Celery
 
@@ -15,7 +14,7 @@ def has_broker(app: Celery) -> bool:
 
 
 def load_settings(app: Celery) -> Settings:
-    def lookup(name: str) -> Any:
+    def lookup(name: str) -> object:
         return os.environ.get(name.upper()) or app.conf.get(name)
 
     return Settings.load(lookup, has_broker=has_broker(app))

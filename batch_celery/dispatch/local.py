@@ -23,19 +23,19 @@ from batch_celery.queries import execution_records
 from batch_celery.runtime.execute import run_unit
 from batch_celery.runtime.worker_context import WorkerContext
 
-_FACTS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
+_NODE_FIELDS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
 
 
 def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: Callable[[str], int]) -> int:
-    """Call `launch` with the id of a node that stands for this call, and run the execution that it returns.
+    """Register this call as a node, call `launch` with the node's id, and run the execution that it returns.
 
-    The node beats like any other, so that a job whose process is killed does not stay STARTED.
+    The node sends heartbeats like any other, so that a job whose process is killed does not stay STARTED.
     """
     name = f"job.run@{socket.gethostname()}"
-    shared_state = SharedState()
+    shared_state = SharedState.create()
     with closing(Session(repository.main)) as session, beating_on(repository.main.server, shared_state.beaten_at):
-        heartbeat = Heartbeat(repository, name, shared_state, session, _FACTS.copy, is_worker=False)
-        # In a context of its own, since beating tags the thread's connections.
+        heartbeat = Heartbeat(repository, name, shared_state, session, _NODE_FIELDS.copy, is_worker=False)
+        # A heartbeat tags this thread's connections with the node's id. The copied context keeps that from the caller.
         heartbeat.loop.start(contextvars.copy_context().run(heartbeat.beat))
         try:
             assert heartbeat.node_id is not None
@@ -58,7 +58,7 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
 
 
 def recover_runners(repository: Repository) -> None:
-    """Fail what a dead `job.run` left behind. There may be no worker to do that."""
+    """Fail the executions of `job.run` processes that have died. There may be no worker whose sweep would do it."""
     Sweep(repository, repository.main.uptime, runners_only=True).run()
 
 

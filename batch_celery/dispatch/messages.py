@@ -1,4 +1,4 @@
-"""The Celery task that stands for one attempt at a unit. It only points at the row."""
+"""The names, arguments and headers of the Celery task that runs a unit. The task only points at the unit's row."""
 
 import uuid
 from typing import Any, NamedTuple
@@ -7,16 +7,16 @@ from batch_celery.engine.units import Offer
 from batch_celery.model.text import redact
 
 SENT_TASK = "batch.run"
-"""Comes through the broker, and is acknowledged early: a long step must not be delivered again."""
+"""Comes through the broker. It is acknowledged early, so that the broker does not deliver a long step again."""
 TAKEN_TASK = "batch.run_taken"
-"""Taken from the database by the worker itself. Its late acknowledgement tells us that the slot is free."""
+"""Made by the poller for a unit from the database. It is acknowledged late, which tells the poller of the free slot."""
 
 STEP_HEADER = "batch_step"
 """The key of the step, so that a worker whose code lacks it can leave it unclaimed."""
 LIMITS_HEADER = "batch_time_limits"
 """The hard and the soft limit that the pool enforces. Only the main process knows the worker's own."""
 CHUNK_LIMIT_HEADER = "batch_chunk_limit"
-"""The shortest of the limits that a task has where its step sets none."""
+"""The shorter of the app's hard and soft limits, whatever limits the step has itself."""
 
 
 class Pointer(NamedTuple):
@@ -43,7 +43,7 @@ def labels(offer: Offer) -> dict[str, str]:
 
 
 def new_task_id() -> str:
-    """Every attempt gets a new one, since workers remember the ids that were revoked."""
+    """Every claim gets a new id, since workers remember the ids that were revoked."""
     return str(uuid.uuid4())
 
 

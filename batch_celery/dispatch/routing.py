@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from celery import Celery
-from kombu.transport.virtual.exchange import TopicExchange
 
-from batch_celery.dispatch.worker import broker
+from batch_celery.dispatch.internals import celery_routes
+from batch_celery.dispatch.internals.kombu_connection import REDIS, Connection, driver
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import describe
 
@@ -20,7 +20,7 @@ _REDIS_LAST = 9
 def route_of(app: Celery, task_name: str, args: Sequence[Any] = ()) -> dict[str, Any]:
     """The options that `task_routes` give a task."""
     try:
-        return dict(app.amqp.router.route({}, task_name, args))
+        return celery_routes.full_route(app, task_name, args)
     except Exception as error:
         # A router of the app's may expect arguments that only its own tasks have.
         log.debug("task_routes cannot route %r, so it takes the default queue. %s", task_name, describe(error))
@@ -50,18 +50,22 @@ def queue_of(app: Celery, route: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _delivers(binding: Any, key: str) -> bool:
+def _delivers(binding: celery_routes.Binding, key: str) -> bool:
+    """Whether a queue, or one of its bindings, receives the messages that have this routing key."""
     if binding.exchange.type == "topic":
-        return re.match(TopicExchange(None).key_to_pattern(binding.routing_key), key) is not None
+        return re.match(celery_routes.topic_pattern(binding.routing_key), key) is not None
     return bool(binding.exchange.type == "fanout" or binding.routing_key == key)
 
 
 def ranks_steps_last(app: Celery, jobs: Iterable[JobDefinition]) -> bool:
-    """Whether steps of a low priority queue behind the app's own tasks. On Redis, nothing ranks above those."""
+    """Whether steps of a low priority wait behind the app's own tasks.
+
+    That is so on Redis once any step has a priority, since a task without one has Redis's highest rank.
+    """
     has_priorities = any("priority" in step for job in jobs for step in job.graph["steps"].values())
-    return has_priorities and broker.driver(app.connection_for_write()) == broker.REDIS
+    return has_priorities and driver(app.connection_for_write()) == REDIS
 
 
-def convert_priority(connection: Any, priority: int) -> int:
-    """A step's priority as a message's, or the other way round. Redis alone delivers the lowest number first."""
-    return _REDIS_LAST - min(priority, _REDIS_LAST) if broker.driver(connection) == broker.REDIS else priority
+def convert_priority(connection: Connection, priority: int) -> int:
+    """Convert a step's priority to a message's, or back. Only Redis delivers the lowest number first."""
+    return _REDIS_LAST - min(priority, _REDIS_LAST) if driver(connection) == REDIS else priority

@@ -1,51 +1,41 @@
-"""What a worker's main process tells its pool, through shared memory. No signal reaches a busy child."""
+"""What a worker's main process tells its pool. It uses shared memory, since a busy pool process reads no messages."""
 
 import mmap
-import os
 import struct
-import tempfile
 import time
-import weakref
 import zlib
+from typing import Self
 
-from batch_celery.dispatch.continuation import task_slots
+from batch_celery.dispatch.shared_memory import SharedMemory
 
+# The memory holds two copies of the last heartbeat, each with a checksum, and then one byte for `draining`.
 _BEAT = struct.Struct("d32s")
 _CHECKSUM = struct.Struct("I")
 _COPY = _BEAT.size + _CHECKSUM.size
 _DRAINING = 2 * _COPY
-_SIZE = _DRAINING + 1 + task_slots.SIZE
-_PATH_VARIABLE = "_BATCH_CELERY_VITALS"
+_MEMORY = SharedMemory("_BATCH_CELERY_SHARED_STATE", _DRAINING + 1)
 
 
 class SharedState:
-    def __init__(self, memory: mmap.mmap | None = None) -> None:
-        self._memory = memory or mmap.mmap(-1, _SIZE)
-        if memory is None:
-            self.beat("", 0.0)
-        self.batons = task_slots.Batons(self._memory, _DRAINING + 1)
+    """The node's id, its last heartbeat, and whether it is shutting down."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
 
     @classmethod
-    def for_spawned_pool(cls) -> "SharedState":
-        """Spawned children inherit no memory, so it goes in a file that they find through the environment."""
-        descriptor, path = tempfile.mkstemp(prefix="batch-celery-")
-        with open(descriptor, "r+b") as file:
-            file.truncate(_SIZE)
-            shared_state = cls(mmap.mmap(descriptor, _SIZE))
+    def create(cls, *, for_spawned_pool: bool = False) -> Self:
+        shared_state = cls(_MEMORY.create(for_spawned_pool=for_spawned_pool))
         shared_state.beat("", 0.0)
-        os.environ[_PATH_VARIABLE] = path
-        weakref.finalize(shared_state, os.unlink, path)
         return shared_state
 
     @classmethod
-    def of_parent(cls) -> "SharedState | None":
-        if (path := os.environ.get(_PATH_VARIABLE)) is None:
-            return None
-        with open(path, "r+b") as file:
-            return cls(mmap.mmap(file.fileno(), _SIZE))
+    def of_parent(cls) -> Self | None:
+        """The state of the worker that spawned this process, or None if no worker did."""
+        memory = _MEMORY.of_parent()
+        return None if memory is None else cls(memory)
 
     def beat(self, node_id: str, moment: float) -> None:
-        """Write two copies in turn, so that one is whole even if this process is frozen halfway."""
+        """Write the two copies one after the other, so that one is whole even if this process is frozen halfway."""
         data = _BEAT.pack(moment, node_id.encode())
         for start in (0, _COPY):
             self._memory[start : start + _COPY] = data + _CHECKSUM.pack(zlib.crc32(data))
@@ -65,7 +55,7 @@ class SharedState:
         return self._last_beat()[0]
 
     def reason_to_leave(self, node_id: str, silence_limit: float) -> str | None:
-        """Why work that was claimed for `node_id` should not stay here, if it should not."""
+        """Why work that was claimed under `node_id` must move to another worker. None if it may stay."""
         if self.draining:
             return "the worker was shutting down"
         moment = time.monotonic()

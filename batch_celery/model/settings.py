@@ -16,6 +16,9 @@ DATABASE: Handler = "database"
 LOCAL = "local"
 """The handler of units that `job.run` keeps for its own process."""
 
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
 
 def seconds(value: Any, what: str, error: type[BatchError] = DefinitionError, *, zero: bool = False) -> float:
     try:
@@ -25,6 +28,14 @@ def seconds(value: Any, what: str, error: type[BatchError] = DefinitionError, *,
     if not (math.isfinite(number) and (number > 0 or (zero and number == 0))):
         raise error(f"{what} must be a positive number of seconds or a timedelta, but is {value!r}.")
     return number
+
+
+def _boolean(value: object, setting: str) -> bool:
+    """A value from the environment is text."""
+    text = str(value).lower()
+    if text not in _TRUE + _FALSE:
+        raise ConfigurationError(f"{setting} must be true or false, but is {value!r}.")
+    return text in _TRUE
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Settings:
     poll_interval: float = 0.25
     rescue_after: float = 5.0
     max_takeovers: int = 5
+    continuation: bool = True
 
     @property
     def overdue_after(self) -> float:
@@ -65,6 +77,8 @@ class Settings:
         for item in fields(cls):
             if item.type is float and item.name in given:
                 given[item.name] = seconds(given[item.name], f"batch_{item.name}", ConfigurationError)
+            elif item.type is bool and item.name in given:
+                given[item.name] = _boolean(given[item.name], f"batch_{item.name}")
         takeovers = given.get("max_takeovers", cls.max_takeovers)
         if not str(takeovers).isdecimal():
             raise ConfigurationError(f"batch_max_takeovers must be a whole number from 0, but is {takeovers!r}.")

@@ -1,9 +1,8 @@
-"""Turning an app away from its real database, broker and result backend, and back again."""
+"""Points an app at a test's database, broker and result backend, and restores the real ones afterwards."""
 
 import dataclasses
 import hashlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,13 +12,14 @@ from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 from celery import Celery
-from celery.app.utils import Settings as CelerySettings
 
 from batch_celery.batch import Batch
 from batch_celery.db import connections
 from batch_celery.db.database import Database
+from batch_celery.db.dialects import dialect_named
 from batch_celery.dispatch import config
 from batch_celery.dispatch.config import SCHEME
+from batch_celery.dispatch.internals import celery_app
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, StepError
 from batch_celery.model.settings import BROKER, DATABASE, Settings
@@ -41,7 +41,7 @@ def real_databases(app: Celery) -> list[sa.URL]:
 
 
 def check_database(database: sa.URL, real: Sequence[sa.URL]) -> None:
-    if _place(database) in map(_place, real):
+    if _identity(database) in map(_identity, real):
         raise ConfigurationError(
             f"The tests were given {connections.describe(database)}, which is one of the app's own databases. "
             "Give them an empty database that no setting names."
@@ -52,7 +52,7 @@ def check_broker(app: Celery, broker_url: str) -> None:
     if broker_url.startswith((f"{SCHEME}://", "memory://")):
         return
     real = [app.conf.get("broker_url"), *(getattr(app.conf, name) for name in _BROKER_URLS)]
-    if any(_brokers(broker_url) & _brokers(each) for each in real if each):
+    if any(_broker_identities(broker_url) & _broker_identities(each) for each in real if each):
         raise ConfigurationError(
             "The tests were given the app's own broker, where their worker would take real tasks. "
             "Have the fixture batch_broker_url give one that no setting names."
@@ -60,7 +60,7 @@ def check_broker(app: Celery, broker_url: str) -> None:
 
 
 def environment(app: Celery, database: sa.URL, broker_url: str) -> dict[str, str]:
-    """The environment wins over every setting, and reaches the processes that a test starts."""
+    """The variables that name the test's servers. They override every setting, and child processes inherit them."""
     mode = os.environ.get("BATCH_MODE") or app.conf.get("batch_mode") or BROKER
     backend = "cache+memory://" if app.conf.result_backend else ""
     return {
@@ -75,37 +75,31 @@ def environment(app: Celery, database: sa.URL, broker_url: str) -> dict[str, str
 
 
 @contextmanager
-def disconnected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
-    """Hold the app to the servers in `variables`, from `environment`, and set aside what it has cached of its own."""
+def redirected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
+    """Inside the block the app uses only the servers in `variables`, which come from `environment`."""
     app, database_url, broker_url = batch.app, variables["BATCH_DATABASE_URL"], variables["CELERY_BROKER_URL"]
     load_settings = config.load_settings
 
     def settings(app: Celery) -> Settings:
         return dataclasses.replace(load_settings(app), database_url=database_url)
 
-    changes: dict[str, Any] = {f"broker_{part}": None for part in _BROKER_PARTS}
+    changes: dict[str, object] = {f"broker_{part}": None for part in _BROKER_PARTS}
     changes |= {"broker_transport_options": {}, "result_backend_transport_options": {}}
     # For the user's code, which may open connections of its own from these settings.
     changes |= {"batch_database_url": database_url, "broker_url": broker_url}
     # A spawned pool process would import the app afresh, and so without any of this.
-    changes["worker_pool_start_method"] = "fork"
+    changes |= celery_app.FORKED_POOL
     batch.close()
     with ExitStack() as stack:
         for name, value in variables.items():
             stack.callback(_set_variable, name, os.environ.get(name))
             os.environ[name] = value
         # The variables are not enough: any module may write over them with a .env file, whenever it is imported.
-        urls: dict[str, Any] = dict.fromkeys(_BROKER_URLS, broker_url)
+        urls: dict[str, str | None] = dict.fromkeys(_BROKER_URLS, broker_url)
         urls["result_backend"] = variables["CELERY_RESULT_BACKEND"] or None
-        stack.enter_context(mock.patch.multiple(CelerySettings, **urls))
+        stack.enter_context(celery_app.reconfigured(app, urls, changes))
         stack.enter_context(mock.patch.object(config, "load_settings", settings))
-        stack.enter_context(_forgotten(batch.dispatcher, "repository"))
-        stack.enter_context(_forgotten(app, "control"))
-        stack.enter_context(mock.patch.multiple(app, _pool=None, _backend_cache=None, _local=threading.local()))
-        stack.enter_context(mock.patch.object(app.amqp, "_producer_pool", None))
-        # Under the name that is looked up first, which a namespace changes.
-        first_names = {app.conf._to_keys(name)[0]: value for name, value in changes.items()}
-        stack.enter_context(mock.patch.dict(app.conf.changes, first_names))
+        stack.enter_context(celery_app.uncached(batch.dispatcher, "repository"))
         stack.callback(batch.close)
         yield
 
@@ -117,30 +111,18 @@ def _set_variable(name: str, value: str | None) -> None:
         os.environ[name] = value
 
 
-@contextmanager
-def _forgotten(owner: object, cached_property: str) -> Iterator[None]:
-    cache = vars(owner)
-    before = cache.pop(cached_property, None)
-    try:
-        yield
-    finally:
-        cache.pop(cached_property, None)
-        if before is not None:
-            cache[cached_property] = before
-
-
 class StandIns:
-    """The databases that take the place of steps' `database=`. They are noted in files, for workers to find."""
+    """The databases that take the place of steps' `database=`. Their URLs are in files, for workers to read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def add(self, real: sa.URL, stand_in: sa.URL) -> None:
-        self._note(real).write_text(stand_in.render_as_string(hide_password=False), encoding="utf-8")
+        self._url_file(real).write_text(stand_in.render_as_string(hide_password=False), encoding="utf-8")
 
     def default_for(self, real: sa.URL) -> str:
-        note = self._note(real)
-        return note.read_text(encoding="utf-8") if note.exists() else f"sqlite:///{note.with_suffix('.sqlite3')}"
+        file = self._url_file(real)
+        return file.read_text(encoding="utf-8") if file.exists() else f"sqlite:///{file.with_suffix('.sqlite3')}"
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -148,7 +130,7 @@ class StandIns:
 
         def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
             url = connections.parse_url(value, setting)
-            if not self._note(url).exists():
+            if not self._url_file(url).exists():
                 raise StepError(
                     f"A test may not use {connections.describe(url)}, which is {setting}. "
                     "Call batch_sandbox.stand_in(that_url) first, to put a throwaway database in its place."
@@ -158,18 +140,18 @@ class StandIns:
         with mock.patch.object(Repository, "other", stand_in):
             yield
 
-    def _note(self, url: sa.URL) -> Path:
-        return self.folder / f"{hashlib.sha256(repr(_place(url)).encode()).hexdigest()[:16]}.url"
+    def _url_file(self, url: sa.URL) -> Path:
+        return self.folder / f"{hashlib.sha256(repr(_identity(url)).encode()).hexdigest()[:16]}.url"
 
 
-def _place(url: sa.URL) -> tuple[object, ...]:
-    """A database is the same one whoever signs in to it."""
-    backend = url.get_backend_name().replace("mariadb", "mysql")
+def _identity(url: sa.URL) -> tuple[object, ...]:
+    """What identifies a database. The user, the password and the driver do not."""
+    backend = dialect_named(url.get_backend_name()).names[0]
     return backend, url.query.get("host", _host(url.host)), url.port or _DEFAULT_PORTS.get(backend), url.database
 
 
-def _brokers(urls: str | Sequence[str]) -> set[tuple[object, ...]]:
-    """The same for a broker's URL and its alternates. Redis's database 0 and RabbitMQ's host / go without saying."""
+def _broker_identities(urls: str | Sequence[str]) -> set[tuple[object, ...]]:
+    """What identifies each broker in `urls`. A URL with no path means Redis's database 0, or RabbitMQ's host /."""
     found: set[tuple[object, ...]] = set()
     for text in urls.split(";") if isinstance(urls, str) else urls:
         with suppress(ValueError):  # A placeholder.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-# Its input ends when this process does, even by kill -9.
+# A shell script that kills a process group when its input ends. That happens when this process ends, even by kill -9.
 _WATCHER = 'read _; kill -s KILL -- "-$0"'
 
 

@@ -61,6 +61,8 @@ def make(broker, database_url):
 if "TEST_BROKER" in os.environ:
     app = make(os.environ["TEST_BROKER"], os.environ["TEST_DATABASE"]).app
 
+    app.conf.worker_pool_start_method = os.environ.get("TEST_START_METHOD", "fork")
+
     @signals.task_prerun.connect
     def before(task_id, task, **_):
         note(".", "prerun", task_id, task.request.shadow)

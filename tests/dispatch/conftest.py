@@ -13,7 +13,11 @@ def start(workers, redis_url, postgres_url):
     """Starts a worker in database mode beside Redis, and returns it with the launching side's batch."""
     with contextlib.closing(make(redis_url, postgres_url)) as batch, batch.app:
         environment = {"TEST_BROKER": redis_url, "TEST_DATABASE": postgres_url}
-        yield lambda **options: (batch, workers.start("tests.dispatch.app", env=environment, **options))
+
+        def start(env=None, **options):
+            return batch, workers.start("tests.dispatch.app", env=environment | (env or {}), **options)
+
+        yield start
 
 
 @pytest.fixture

@@ -1,34 +1,77 @@
-"""The undocumented parts of Celery that dispatch/internals.py uses. A new version that moves one fails here first."""
+"""The undocumented parts of Celery that dispatch/internals uses. A new version that moves one fails here first."""
 
-import inspect
 import signal
 import subprocess
 import sys
+import time
+import uuid
+from types import SimpleNamespace
 
 import kombu.transport
 import pytest
+from billiard.einfo import ExceptionInfo
 from celery import Celery
 from celery.app.trace import build_tracer
+from celery.exceptions import Terminated
+from celery.result import allow_join_result
 from celery.worker import state
-from celery.worker.request import Request
 
 from batch_celery import Batch
-from batch_celery.dispatch import internals, messages, routing
+from batch_celery.dispatch import messages, routing
+from batch_celery.dispatch.internals import celery_request, celery_task, celery_worker
 
 
 @pytest.fixture
 def worker(tmp_path):
     """A worker that is put together but not started."""
-    with Celery("contract", broker="memory://", set_as_current=False) as app:
+    # Making a worker forbids result.get() in the whole process. allow_join_result undoes that on exit.
+    with allow_join_result(), Celery("contract", broker="memory://", set_as_current=False) as app:
         app.conf.update(batch_database_url=f"sqlite:///{tmp_path}/db", task_routes={"*": {"queue": "routed"}})
         Batch(app)
         yield app.WorkController(pool_cls="threads", concurrency=3, queues=["a", "b"], hostname="w@localhost")
 
 
+@pytest.fixture
+def recorded(worker):
+    """A request that the worker has received, and the list of the hooks that Celery has since caused to be called."""
+    calls, received = [], []
+
+    class Recording(celery_request.HookedRequest):
+        def when_started(self):
+            calls.append("started")
+
+        def when_failed(self, error):
+            calls.append(type(error).__name__)
+
+        def when_timed_out(self, limit):
+            calls.append(f"timed out after {limit}")
+
+        def when_revoked(self):
+            calls.append("revoked")
+
+    @worker.app.task(name="recorded", Request=Recording, shared=False)
+    def task():
+        pass
+
+    worker.consumer.on_task_request = received.append
+    worker.consumer.update_strategies()
+    celery_worker.deliver(worker, {"id": str(uuid.uuid4()), "task": "recorded"}, [], "json", lambda *_: None)
+    yield received[0], calls
+    state.task_ready(received[0])
+    state.revoked.discard(received[0].id)
+
+
+def failure(error):
+    try:
+        raise error
+    except type(error):
+        return ExceptionInfo()
+
+
 def test_a_worker_tells_its_queues_and_slots(worker):
-    assert internals.consumed_queues(worker) == ["a", "b"]
+    assert celery_worker.consumed_queues(worker) == ["a", "b"]
     assert routing.default_queue(worker.app, messages.SENT_TASK) == "routed"
-    assert internals.slots(worker) == 3
+    assert celery_worker.slots(worker) == 3
 
 
 def test_a_message_given_to_the_strategy_becomes_a_request_that_can_be_renamed(worker):
@@ -37,14 +80,16 @@ def test_a_message_given_to_the_strategy_becomes_a_request_that_can_be_renamed(w
     worker.consumer.update_strategies()
     headers = {"id": "one", "task": messages.TAKEN_TASK, "shadow": "job.step", "timelimit": [7, 5]}
 
-    internals.deliver(worker, headers, ["repository", "job", 1, 0], "json", lambda *_: handled.append("acknowledged"))
+    celery_worker.deliver(
+        worker, headers, ["repository", "job", 1, 0], "json", lambda *_: handled.append("acknowledged")
+    )
 
     (request,) = handled
     try:
         assert (request.name, request.args, request.time_limits) == ("job.step", ["repository", "job", 1, 0], [7, 5])
-        assert internals.requests() == [request]
-        assert internals.tasks_in_hand() == 1
-        internals.rename_request(request, "two", "job.next", "()", [2])
+        assert celery_request.current() == [request]
+        assert celery_worker.reserved_count() == 1
+        request.rename("two", "job.next", "()", [2])
         assert state.requests == {"two": request}
         assert (request.info()["name"], request.info()["args"]) == ("job.next", [2])
         request.acknowledge()
@@ -55,8 +100,8 @@ def test_a_message_given_to_the_strategy_becomes_a_request_that_can_be_renamed(w
 
 def test_callbacks_run_before_control_commands_and_before_a_soft_shutdown(worker):
     calls = []
-    internals.before_control_commands(worker, lambda: calls.append("command"))
-    internals.before_soft_shutdown(worker, lambda: calls.append("shutdown"))
+    celery_worker.before_control_commands(worker, lambda: calls.append("command"))
+    celery_worker.before_soft_shutdown(worker, lambda: calls.append("shutdown"))
     (control,) = [step for step in worker.consumer.steps if hasattr(step, "box")]
 
     control.box.node.handle_message({"method": "ping", "arguments": {}})
@@ -65,7 +110,7 @@ def test_callbacks_run_before_control_commands_and_before_a_soft_shutdown(worker
     assert calls == ["command", "shutdown"]
 
 
-def test_a_tracer_returns_what_the_success_event_needs():
+def test_a_tracer_returns_what_the_success_event_needs(recorded):
     with Celery("contract", set_as_current=False) as app:
 
         @app.task(shared=False, lazy=False)
@@ -74,22 +119,46 @@ def test_a_tracer_returns_what_the_success_event_needs():
 
         trace = build_tracer(task.name, task, app=app)
 
-        assert internals.success_of(trace("id", [2], {}))["result"] == "3"
+        assert celery_task.success_of(trace("id", [2], {}))["result"] == "3"
         failed = trace("id", [0], {})
-        assert internals.success_of(failed) is None
-        assert isinstance(internals.exception_of(failed[0]), ZeroDivisionError)
+        assert celery_task.success_of(failed) is None
+
+    request, calls = recorded
+    request.on_failure(failed[0], return_ok=True)
+    assert calls == ["ZeroDivisionError"]
 
 
-def test_a_request_announces_revocations_and_time_limits_through_these_methods():
-    assert "self._announce_revoked(" in inspect.getsource(Request.terminate)
-    assert "self._announce_revoked(" in inspect.getsource(Request.revoked)
-    assert list(inspect.signature(Request.on_timeout).parameters) == ["self", "soft", "timeout"]
+def test_a_request_that_is_revoked_before_it_starts_hears_of_it(recorded):
+    request, calls = recorded
+    state.revoked.add(request.id)
+
+    assert request.revoked()
+    assert calls == ["revoked"]
+
+
+def test_a_request_that_is_terminated_hears_of_it_once_and_before_the_failure(recorded):
+    request, calls = recorded
+    request.on_accepted(1234, time.monotonic())
+
+    request.terminate(SimpleNamespace(terminate_job=lambda pid, signum: calls.append(f"kill {pid}")))
+    request.on_failure(failure(Terminated(15)))
+
+    assert calls == ["started", "kill 1234", "revoked", "Terminated"]
+
+
+def test_a_request_hears_of_its_hard_time_limit_only(recorded):
+    request, calls = recorded
+
+    request.on_timeout(soft=True, timeout=5)
+    request.on_timeout(soft=False, timeout=7)
+
+    assert calls == ["timed out after 7"]
 
 
 def test_a_signal_can_be_told_from_sys_exit():
     script = f"""
 import billiard.common, signal
-from batch_celery.dispatch.internals import is_shutdown
+from batch_celery.dispatch.internals.billiard_process import is_shutdown
 billiard.common.reset_signals()
 print(is_shutdown(SystemExit()))
 try:
@@ -103,7 +172,7 @@ except SystemExit as error:
 def test_a_task_that_is_yet_to_be_made_tells_its_name_and_stays_unbound():
     script = """
 from celery import Celery, shared_task
-from batch_celery.dispatch.internals import name_of_unbound
+from batch_celery.dispatch.internals.celery_task import name_of_unbound
 app = Celery("contract")
 def one(): pass
 tasks = [app.task(one), app.task(name="two")(one), shared_task(one), shared_task(name="three")(one)]

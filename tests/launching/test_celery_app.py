@@ -71,12 +71,25 @@ def test_the_environment_overrides_the_app(sqlite_url, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("configured", "variable", "expected"),
+    [(None, "", True), (False, "", False), (True, "False", False), (True, "0", False), (False, "on", True)],
+)
+def test_continuation_is_on_unless_the_app_or_the_environment_turns_it_off(configured, variable, expected, monkeypatch):
+    app = new_app(broker="batch://")
+    app.conf.batch_continuation = configured
+    monkeypatch.setenv("BATCH_CONTINUATION", variable)
+
+    assert Batch(app).settings.continuation is expected
+
+
+@pytest.mark.parametrize(
     ("broker", "settings", "problem"),
     [
         ("memory://", {}, "batch_database_url is not set"),
         ("batch://", {"batch_mode": "broker"}, "batch:// is not a broker"),
         ("batch://", {"batch_mode": "sql"}, "batch_mode must be 'broker' or 'database', but is 'sql'"),
         ("batch://", {"batch_remove_after": "soon"}, "batch_remove_after must be a positive number"),
+        ("batch://", {"batch_continuation": "maybe"}, "batch_continuation must be true or false, but is 'maybe'"),
         ("batch://", {"batch_database_url": "shop"}, "batch_database_url"),
     ],
 )

@@ -1,16 +1,21 @@
 from pathlib import Path
 
-from celery import Celery
-from celery.concurrency.asynpool import AsynPool
+from celery import Celery, signals
 
 from batch_celery import Batch, tasklet
+from batch_celery.dispatch.internals import celery_app
 from tests.support.waiting import wait_until
 
-# Or a pool process that has exited may not be replaced for five seconds.
-AsynPool.timers = property(lambda pool: {pool.maintain_pool: 0.5})
+celery_app.replace_dead_processes_every(0.5)
 
 app = Celery("transport", broker="batch://")
 batch = Batch(app)
+
+
+@signals.heartbeat_sent.connect
+def count_heartbeat(**_):
+    with open("heartbeats", "a") as file:
+        file.write(".")
 
 
 @tasklet

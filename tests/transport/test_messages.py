@@ -9,7 +9,7 @@ from celery import Celery
 from kombu.exceptions import OperationalError
 
 from batch_celery.dispatch.transport import relay
-from batch_celery.dispatch.transport.channel import NoBroker
+from batch_celery.dispatch.transport.database_transport import NoBroker
 from batch_celery.errors import ConfigurationError
 from batch_celery.repository import events as event_table
 from tests.conftest import open_batch

@@ -58,7 +58,7 @@ def test_remote_control_works_through_a_transaction_pooler(postgres_url, pgbounc
         assert answers(batch, worker)
 
 
-def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, start):
+def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, start, tmp_path):
     """Any statement on the table would queue behind the lock."""
     worker = start(postgres_url, "-E", "--heartbeat-interval=1")
     with open_batch(postgres_url) as batch:
@@ -67,7 +67,10 @@ def test_an_unwatched_worker_leaves_the_table_alone(postgres_url, start):
     with engine.connect() as locker, engine.connect().execution_options(isolation_level="AUTOCOMMIT") as watcher:
         locker.exec_driver_sql("LOCK TABLE batch_event")
         waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'batch_event'::regclass"
-        time.sleep(2.5)  # Nothing is to happen, over two of Celery's heartbeats.
+        # Each heartbeat is an event. By the third, the relay has had the time to store the first two.
+        heartbeats = tmp_path / "heartbeats"
+        before = len(heartbeats.read_text())
+        wait_until(lambda: len(heartbeats.read_text()) >= before + 3, what="three of Celery's heartbeats")
         assert watcher.exec_driver_sql(waiting).scalar() == 0
     engine.dispose()
 

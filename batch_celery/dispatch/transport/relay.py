@@ -1,21 +1,18 @@
 """The thread that does a process's SQL for `batch://`, so that neither an event loop nor a task waits for it."""
 
 import math
-import os
-import select
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
-
-from kombu.utils import json
 
 from batch_celery.cluster.liveness import Session
-from batch_celery.db import forking
 from batch_celery.dispatch.background_loop import BackgroundLoop
+from batch_celery.dispatch.internals import kombu_transport
+from batch_celery.dispatch.internals.kombu_transport import Message
+from batch_celery.dispatch.wakeup import WakeupPipe
 from batch_celery.engine.repository import Repository
 from batch_celery.repository import events
 from batch_celery.repository.events import COMMAND, EVENT, MONITOR, REPLY
@@ -24,7 +21,9 @@ LEASE = 20.0
 """Events are stored for this long after a monitor last announced itself, and dropped otherwise."""
 
 _GATHER = 0.1
+"""For how many seconds events are collected, so that many go into one row."""
 _GATHER_UNWATCHED = 1.0
+"""The same, in a process that has to ask the database each time whether there is a monitor."""
 _POLL = 0.25
 _POLL_FOR_REPLIES = 0.025
 _POLL_WHILE_LISTENING = 60.0
@@ -35,7 +34,7 @@ _ROW_SIZE = 500_000
 @dataclass(eq=False)
 class Subscription:
     topic: str
-    deliver: Callable[[list[dict[str, Any]]], None]
+    deliver: Callable[[list[Message]], None]
     """Called on the relay's thread."""
     since: float = field(default_factory=time.monotonic)
 
@@ -47,31 +46,30 @@ class Relay:
         self.repository = repository
         self.subscriptions: set[Subscription] = set()
         self._outbox: dict[str, deque[str]] = {topic: deque(maxlen=_BACKLOG) for topic in (REPLY, EVENT)}
-        self._waiting: deque[tuple[str | None, Future[None]]] = deque()
+        self._commands: deque[tuple[str | None, Future[None]]] = deque()
         self._tail: events.Tail | None = None
         self._session = Session(repository.live)
         self._watched_until = self._announce_at = self._prune_at = self._read_at = self._wrote_at = -math.inf
         self._send_at = math.inf
-        self._reader, self._writer = os.pipe()
-        os.set_blocking(self._writer, False)
-        self._duty = BackgroundLoop("relay of events and remote control", self._work, rest_after_error=0.5)
-        self._duty.start()
+        self._wakeup = WakeupPipe()
+        self._loop = BackgroundLoop("relay of events and remote control", self._work, rest_after_error=0.5)
+        self._loop.start()
 
     def subscribe(self, subscription: Subscription) -> None:
         self.subscriptions.add(subscription)
-        self._wake()
+        self._wakeup.wake()
 
     def post(self, topic: str, message: str) -> None:
-        """Send an event or a reply soon. In an outage the newest are kept for afterwards."""
+        """Queue an event or a reply, without waiting. During an outage the newest are kept, and stored afterwards."""
         self._outbox[topic].append(message)
         if topic == REPLY or self._send_at == math.inf:
-            self._wake()
+            self._wakeup.wake()
 
     def send(self, command: str | None, timeout: float) -> None:
-        """Store all that was posted and then `command`, or raise the reason why not."""
+        """Wait until the posted messages and then `command` are stored. Raises if that fails or takes too long."""
         stored: Future[None] = Future()
-        self._waiting.append((command, stored))
-        self._wake()
+        self._commands.append((command, stored))
+        self._wakeup.wake()
         try:
             stored.result(timeout)
         finally:
@@ -84,23 +82,15 @@ class Relay:
 
     def close(self) -> None:
         self.flush()
-        self._duty.stop(self._wake)
+        self._loop.stop(self._wakeup.wake)
         self._session.close()
 
-    def __del__(self) -> None:
-        for descriptor in (self._reader, self._writer):
-            with suppress(OSError):
-                os.close(descriptor)
-
-    def _wake(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._writer, b".")
-
     def _work(self) -> float:
-        # Taken first: a caller subscribes before it sends, so the tail is open before any reply can be written.
-        waiting = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        # Take the commands before reading the subscriptions. A caller subscribes to the replies before it sends, so
+        # this order opens the tail before any reply can be written.
+        waiting = [self._commands.popleft() for _ in range(len(self._commands))]
         try:
-            topics = self._follow()
+            topics = self._read()
             next_write = self._write(topics, now=bool(waiting))
             for command, stored in waiting:
                 if stored.set_running_or_notify_cancel():
@@ -115,7 +105,7 @@ class Relay:
         self._wait(min(next_write, self._prune(), self._read_at if topics else math.inf))
         return 0.0
 
-    def _follow(self) -> set[str]:
+    def _read(self) -> set[str]:
         """Hand new rows to the subscribers, and return the topics that they want."""
         subscriptions = self.subscriptions.copy()
         topics = {subscription.topic for subscription in subscriptions}
@@ -138,12 +128,13 @@ class Relay:
                     self._watched_until = moment + LEASE
                 for subscription in subscriptions:
                     if subscription.topic == topic:
-                        subscription.deliver(json.loads(text))
+                        subscription.deliver(kombu_transport.decode(text))
             self._read_at = moment if self._tail.behind else math.inf
         self._read_at = min(self._read_at, moment + rest)
         return topics
 
     def _listen(self, topics: set[str]) -> bool:
+        """Ask the database to notify this process of new rows, and return whether it will."""
         channels = tuple(events.CHANNELS[topic] for topic in sorted(topics - {REPLY}))
         if channels != self._session.channels:
             self._session.close()
@@ -160,30 +151,32 @@ class Relay:
         if EVENT in topics and moment >= self._announce_at:
             self._append(MONITOR, [])
             self._announce_at, self._watched_until = moment + LEASE / 4, moment + LEASE
-        self._empty(REPLY)
+        self._store_outbox(REPLY)
         if self._outbox[EVENT] and self._send_at == math.inf:
-            # Workers hear of a monitor along with their commands. Others have to ask, and so do it less often.
-            knows = COMMAND in topics or moment < self._watched_until
-            self._send_at = moment + (_GATHER if knows or self._watched_until == -math.inf else _GATHER_UNWATCHED)
+            # A worker learns of a monitor while it reads commands. Other processes must ask, so they wait longer.
+            need_not_ask = COMMAND in topics or moment < self._watched_until
+            self._send_at = moment + (
+                _GATHER if need_not_ask or self._watched_until == -math.inf else _GATHER_UNWATCHED
+            )
         if self._send_at != math.inf and (now or moment >= self._send_at):
             posted = len(self._outbox[EVENT])
             if moment >= self._watched_until and COMMAND not in topics:
                 self._look_for_monitor()
             if moment < self._watched_until:
-                self._empty(EVENT)
+                self._store_outbox(EVENT)
             else:
                 for _ in range(posted):
                     self._outbox[EVENT].popleft()
             self._send_at = math.inf
             if self._outbox[EVENT]:
-                self._wake()
+                self._wakeup.wake()
         return min(self._send_at, self._announce_at if EVENT in topics else math.inf)
 
     def _look_for_monitor(self) -> None:
         age = events.monitor_age(self.repository)
         self._watched_until = time.monotonic() + (-LEASE if age is None else LEASE - age)
 
-    def _empty(self, topic: str) -> None:
+    def _store_outbox(self, topic: str) -> None:
         outbox = self._outbox[topic]
         left = len(outbox)
         while left > 0:
@@ -205,7 +198,10 @@ class Relay:
         self._wrote_at = time.monotonic()
 
     def _prune(self) -> float:
-        """Whoever writes also prunes, until its last row is gone. So the table's size depends on no reader."""
+        """Delete old rows if that is due, and return when it is due next.
+
+        A process that has written goes on pruning until its last row is gone. So the table stays small with no reader.
+        """
         moment = time.monotonic()
         if self._prune_at > self._wrote_at + 1.5 * events.KEEP or self._wrote_at == -math.inf:
             return math.inf
@@ -215,14 +211,6 @@ class Relay:
         return self._prune_at
 
     def _wait(self, until: float) -> None:
-        poll = select.poll()
-        for source in (self._reader, self._session) if self._session.pid is not None else (self._reader,):
-            poll.register(source, select.POLLIN)
-        timeout = None if until == math.inf else max(0.0, until - time.monotonic()) * 1000
-        with forking.background_work.lifted():
-            ready = {descriptor for descriptor, _ in poll.poll(timeout)}
-        if self._reader in ready:
-            os.read(self._reader, 4096)
-        if ready - {self._reader}:
-            self._session.drain()
+        seconds = None if until == math.inf else max(0.0, until - time.monotonic())
+        if self._wakeup.wait(seconds, None if self._session.pid is None else self._session).notified:
             self._read_at = -math.inf

@@ -23,41 +23,44 @@ class LostTask:
 
 
 class LostTasks:
-    """Reports come from the event loop, which must not wait for SQL. They are kept until the database has them."""
+    """Queues reports until the sweep's thread stores them. They come from the event loop, which must not run SQL."""
 
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self._queue: list[LostTask] = []
-        self._suspects: dict[str, set[int]] = {}
+        self._seen_dead: dict[str, set[int]] = {}
 
     def report(self, lost_task: LostTask) -> None:
         if lost_task not in self._queue:
             self._queue.append(lost_task)
 
     def watch(self, source: str, node_id: str, pids: set[int]) -> None:
-        """Notice dead pool processes without Celery, which takes seconds, and never does while its broker is down."""
+        """Report those of `pids` that have died. `source` names the list, so that each is compared with its last one.
+
+        Celery takes seconds to notice a dead pool process, and does not notice at all while its broker is down.
+        """
         dead = {pid for pid in pids if is_dead(pid)}
-        # Only the second time: a process that Celery has just killed on purpose is about to be reported.
-        for pid in dead & self._suspects.get(source, set()):
+        # Wait until a process is seen dead twice. If Celery killed it on purpose, its request reports the reason first.
+        for pid in dead & self._seen_dead.get(source, set()):
             self.report(LostTask(f"its process, {pid}, died", recovery.OwnerFilter(node_id, pid=pid)))
-        self._suspects[source] = dead
+        self._seen_dead[source] = dead
 
     def settle(self) -> None:
-        """In order, so that a termination or a time limit is not taken for the death that follows it."""
-        trouble = None
-        put_off: set[str] = set()
+        """Store the reports in order, so that a terminate or a time limit counts, and not the death that follows it."""
+        last_error = None
+        postponed: set[str] = set()
         for lost_task in self._queue.copy():
             settle = partial(recovery.settle, which=lost_task.which, reason=lost_task.reason, outcome=lost_task.outcome)
             try:
-                settled = self.repository.transact(partial(settle, spare=put_off), wait=False)
+                settled = self.repository.transact(partial(settle, spare=postponed), wait=False)
             except Exception as error:
                 if isinstance(error, RepositoryUnavailable) and not isinstance(error, Busy):
                     raise
-                put_off.update(filter(None, [lost_task.which.task_id]))
-                trouble = error  # It may never go away, so the units of other jobs do not wait for it.
+                postponed.update(filter(None, [lost_task.which.task_id]))
+                last_error = error  # This error may be permanent, so go on with the other reports.
                 continue
             for unit in settled:
                 log.warning("%s was cut off: %s.", unit, lost_task.reason)
             self._queue.remove(lost_task)
-        if trouble is not None:
-            raise trouble
+        if last_error is not None:
+            raise last_error

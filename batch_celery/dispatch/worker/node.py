@@ -1,4 +1,4 @@
-"""What a Celery worker's main process does for batch jobs."""
+"""A Celery worker as a node of the cluster."""
 
 import atexit
 import json
@@ -15,11 +15,14 @@ from celery import signals
 
 from batch_celery.cluster.liveness import Session
 from batch_celery.db import connections, forking
-from batch_celery.dispatch import internals, messages, routing
+from batch_celery.dispatch import messages, routing
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.heartbeat import Heartbeat
+from batch_celery.dispatch.internals import celery_request, celery_worker
+from batch_celery.dispatch.internals.celery_request import HookedRequest
+from batch_celery.dispatch.internals.celery_worker import Worker
 from batch_celery.dispatch.shared_state import SharedState
-from batch_celery.dispatch.worker.broker import BrokerWatch
+from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
 from batch_celery.dispatch.worker.poller import Poller
 from batch_celery.engine import definitions
@@ -33,28 +36,30 @@ from batch_celery.model.results import describe
 log = logging.getLogger("batch_celery")
 
 SCOPE_VARIABLE = "_BATCH_CELERY_SCOPE"
-"""Set by `batch run --workers`, whose worker goes away with the command and so must start nobody else's work."""
+"""Limits a worker to some jobs or one execution. `batch run --workers` sets it, as its worker ends with the command."""
 _WATCH_INTERVAL = 0.5
 _JOIN_WAIT = 10.0
 
 
 class WorkerNode:
-    """Three threads: one beats, one takes work, and one recovers work. None of them runs user code."""
+    """Runs three threads: the heartbeat, the poller and the sweep. None of them runs user code."""
 
     def __init__(
-        self, worker: Any, repository: Repository, jobs: Mapping[str, JobDefinition], shared_state: SharedState
+        self, worker: Worker, repository: Repository, jobs: Mapping[str, JobDefinition], shared_state: SharedState
     ) -> None:
         self.worker, self.repository, self.jobs, self.shared_state = worker, repository, jobs, shared_state
         session = Session(repository.main, CHANNEL)
-        self.heartbeat = Heartbeat(repository, worker.hostname, shared_state, session, self._facts, is_worker=True)
+        self.heartbeat = Heartbeat(
+            repository, worker.hostname, shared_state, session, self._node_fields, is_worker=True
+        )
         self.broker = BrokerWatch(worker, repository.settings)
-        last = routing.ranks_steps_last(worker.app, jobs.values())
+        steps_rank_last = routing.ranks_steps_last(worker.app, jobs.values())
         self.poller = Poller(
-            worker, repository, shared_state, session, self.claim_filter, self.broker, steps_rank_last=last
+            worker, repository, shared_state, session, self.claim_filter, self.broker, steps_rank_last=steps_rank_last
         )
         self.lost_tasks = LostTasks(repository)
         self.sweeper = BackgroundLoop(
-            "sweep", self._patrol, rest_after_error=min(1.0, repository.settings.heartbeat_interval)
+            "sweep", self._recover, rest_after_error=min(1.0, repository.settings.heartbeat_interval)
         )
         self._default_queue = routing.default_queue(worker.app, messages.SENT_TASK)
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
@@ -71,12 +76,13 @@ class WorkerNode:
         joining.join(_JOIN_WAIT)
         signals.worker_ready.connect(self._on_ready)
         signals.worker_shutting_down.connect(self._on_shutting_down)
-        # Not in the bootstep's stop(), which runs before the pool has drained.
+        # The bootstep's stop() would be too early for this, since the pool's tasks are still running then.
         signals.worker_shutdown.connect(self.leave)
         atexit.register(self.leave)
-        internals.before_soft_shutdown(self.worker, self.drain)
+        celery_worker.before_soft_shutdown(self.worker, self.drain)
 
     def drain(self) -> None:
+        """Take no more work, and have running steps hand over at their next commit."""
         self.shared_state.drain()
         self.heartbeat.loop.wake()
 
@@ -84,46 +90,40 @@ class WorkerNode:
         self.lost_tasks.report(lost_task)
         self.sweeper.wake()
 
-    def leave(self, **_: Any) -> None:
-        """Whatever is still marked as ours is recovered at once, rather than after the removal time."""
+    def leave(self, **_: object) -> None:
+        """Leave the cluster, and recover this node's units at once. Other nodes would wait for `remove_after`."""
         if self._left or self._pid != os.getpid():
             return
         self._left = True
         self.shared_state.drain()
         self.poller.stop()
         self.sweeper.stop()
-        for farewell in (self.lost_tasks.settle, self.heartbeat.leave, Sweep(self.repository, lambda: 0.0).run):
+        for action in (self.lost_tasks.settle, self.heartbeat.leave, Sweep(self.repository, lambda: 0.0).run):
             try:
-                farewell()
+                action()
             except Exception as error:
                 log.warning("Could not leave the cluster in order; other workers will notice. %s", describe(error))
 
     def _join(self) -> None:
         with forking.background_work.taken():
-            with suppress(Exception):  # The heartbeat logs what is wrong, and the taker tries again.
+            with suppress(Exception):  # The heartbeat logs what is wrong, and the poller tries again.
                 self.poller.session.open()
             self.heartbeat.loop.start(self.heartbeat.loop.once())
             self.sweeper.start(self.sweeper.once())
 
-    def _on_ready(self, sender: Any, **_: Any) -> None:
+    def _on_ready(self, sender: Any, **_: object) -> None:
         if sender.controller is self.worker:
-            internals.before_control_commands(self.worker, self._follow_streaks)
             self.broker.on_ready()
             self.poller.loop.start()
             self.heartbeat.loop.wake()
 
-    def _follow_streaks(self) -> None:
-        for request in internals.requests():
-            if request.type == messages.TAKEN_TASK:
-                request.follow()
-
-    def _on_shutting_down(self, **_: Any) -> None:
-        # In a signal handler, so nothing that takes a lock.
+    def _on_shutting_down(self, **_: object) -> None:
+        # This runs in a signal handler, so it must not take a lock.
         self.shared_state.drain()
         self.poller.wake()
 
     def claim_filter(self) -> ClaimFilter:
-        queues = tuple(internals.consumed_queues(self.worker))
+        queues = tuple(celery_worker.consumed_queues(self.worker))
         jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
         known, node_id = self._known_filter, self.shared_state.node_id
         if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
@@ -133,11 +133,16 @@ class WorkerNode:
             known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
         return known
 
-    def _facts(self) -> dict[str, Any]:
-        self.broker.ask()
-        claim_filter, slots = self.claim_filter(), internals.slots(self.worker)
+    def _node_fields(self) -> dict[str, Any]:
+        self.broker.request_ping()
+        claim_filter, slots = self.claim_filter(), celery_worker.slots(self.worker)
         where = {"jobs": self._steps, "queues": claim_filter.queues, "takes_default": claim_filter.takes_default}
-        return {"slots": slots, "busy": min(slots, internals.tasks_in_hand()), "status": self._status().value, **where}
+        return {
+            "slots": slots,
+            "busy": min(slots, celery_worker.reserved_count()),
+            "status": self._status().value,
+            **where,
+        }
 
     def _status(self) -> NodeStatus:
         if self.shared_state.draining:
@@ -146,15 +151,15 @@ class WorkerNode:
             return NodeStatus.DISCONNECTED if self.repository.settings.has_broker else NodeStatus.STALLED
         return NodeStatus.STALLED if self.poller.is_stuck else NodeStatus.ACTIVE
 
-    def _patrol(self) -> float:
+    def _recover(self) -> float:
+        """Recover the units of lost tasks, and sweep if that is due. Returns how long to wait."""
         node_id = self.shared_state.node_id
         connections.owner.set(node_id or None)
-        ours = [
-            request for request in internals.requests() if request.type in (messages.SENT_TASK, messages.TAKEN_TASK)
-        ]
-        if internals.has_pool_processes(self.worker):
-            self.lost_tasks.watch("tasks", node_id, {request.worker_pid for request in ours if request.worker_pid})
-        self._release_messages(ours)
+        requests = celery_request.current()
+        # In other pools, a request's `worker_pid` may be the id of a thread or a greenlet.
+        if celery_worker.has_pool_processes(self.worker):
+            self.lost_tasks.watch("tasks", node_id, {request.worker_pid for request in requests if request.worker_pid})
+        self._acknowledge_waiting(requests)
         try:
             self.lost_tasks.settle()
             if not self._registered:
@@ -162,18 +167,18 @@ class WorkerNode:
                 self.repository.transact(partial(definitions.register, graphs=graphs), wait=False)
                 self._registered = True
         finally:
-            # Even if that met a lock, since it may take this sweep to evict the holder.
+            # Sweep even if a lock made the above fail. The sweep may be what evicts the lock's holder.
             if time.monotonic() >= self._sweep_at:
                 self._sweep(node_id)
         return min(_WATCH_INTERVAL, max(0.0, self._sweep_at - time.monotonic()))
 
-    def _release_messages(self, requests: list[Any]) -> None:
+    def _acknowledge_waiting(self, requests: list[HookedRequest]) -> None:
         """Acknowledge messages that wait behind long steps, or RabbitMQ's consumer timeout would end the worker."""
         since = time.monotonic() - self.repository.settings.remove_after
         for request in requests:
             if request.type == messages.SENT_TASK and not request.acknowledged and request.received_at < since:
                 request.received_at = time.monotonic()
-                internals.in_event_loop(self.worker, request.acknowledge)
+                celery_worker.in_event_loop(self.worker, request.acknowledge)
 
     def _sweep(self, node_id: str) -> None:
         sweep = Sweep(self.repository, lambda: self.heartbeat.steady_for).run()

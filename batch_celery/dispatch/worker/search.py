@@ -12,8 +12,8 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Offer
 from batch_celery.model.settings import DATABASE
 
-_MOST_SHARE = 0.01
-"""Of a node's time, for searches from the head."""
+_MAX_TIME_SHARE = 0.01
+"""The largest share of a node's time that searches from the head may take."""
 
 
 class Search:
@@ -23,7 +23,7 @@ class Search:
         self._head_due = 0.0
 
     def start_over(self) -> None:
-        """New work was announced, which may come before the last unit."""
+        """Search from the head next time. Call this for new work, which may rank before the last unit taken."""
         self._last = None
 
     def take(self, claim_filter: ClaimFilter, count: int, *, listening: bool) -> list[Offer]:
@@ -39,6 +39,8 @@ class Search:
         settings, began = self._repository.settings, time.monotonic()
         found = offers.take(self._repository, claim_filter, DATABASE, count)
         usual = settings.heartbeat_interval if listening else settings.poll_interval
-        # A search that waited for a lock says nothing about the next, so its cost counts only up to a point.
-        self._head_due = began + max(usual, min((time.monotonic() - began) / _MOST_SHARE, settings.unreachable_after))
+        # A slow search delays the next one. The delay has a limit, since the search may only have waited for a lock.
+        self._head_due = began + max(
+            usual, min((time.monotonic() - began) / _MAX_TIME_SHARE, settings.unreachable_after)
+        )
         return found

@@ -34,6 +34,30 @@ def test_every_step_has_its_own_id_signals_and_events(start, monitor, tmp_path, 
     assert worker.log().count("] received") < 30, "no step was run without the main process"
 
 
+def test_with_continuation_off_the_main_process_receives_every_unit_as_a_task(start):
+    batch, worker = start(env={"BATCH_CONTINUATION": "false"})
+
+    steps = batch.launch("sequence").wait(60).steps
+    partitions = batch.launch("fan", {"n": 20}).wait(60).steps["part"].partitions
+
+    units = [*steps, *partitions]
+    assert [unit.status for unit in units] == [Status.COMPLETED] * 50
+    assert len({unit.task_id for unit in units}) == 50
+    assert [worker.log().count(f"[{unit.task_id}] received") for unit in units] == [1] * 50
+
+
+def test_a_spawned_process_continues_and_tells_the_main_process(start, tmp_path):
+    batch, worker = start(env={"TEST_START_METHOD": "spawn"})
+
+    assert batch.launch("sequence").wait(60).status is Status.COMPLETED
+    assert worker.log().count("] received") < 30
+    execution = batch.launch("held")
+    holding(tmp_path)
+
+    (active,) = batch.app.control.inspect([worker.name], timeout=60).active()[worker.name]
+    assert active["id"] == execution.steps["hold"].task_id
+
+
 def test_partitions_run_once_each_when_two_processes_take_them(start, tmp_path):
     batch, worker = start(concurrency=2)
 

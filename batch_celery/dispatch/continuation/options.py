@@ -1,0 +1,17 @@
+"""What the main process and the pool process agree on."""
+
+from typing import Any, NamedTuple
+
+HEADER = "batch_streak"
+"""Holds the `Options`. A task without this header does not continue."""
+
+MAX_SECONDS = 0.25
+"""A continuation starts no unit after this long, so that the user's own tasks get the slot too."""
+
+
+class Options(NamedTuple):
+    entry: int
+    """Where in `CurrentTasks` the pool process records its progress."""
+    claim_filter: tuple[Any, ...]
+    """The fields of the node's `ClaimFilter`."""
+    sends_events: bool
