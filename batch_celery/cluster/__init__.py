@@ -1,1 +1,1 @@
-"""Which nodes are alive. Nothing here knows about jobs."""
+"""Membership: which nodes are alive, and ending the database sessions of those that are not."""

@@ -1,7 +1,8 @@
-"""Freeing the locks that lost owners hold in a step's own database.
+"""Freeing the locks that lost owners hold in a step database.
 
-A sweep cannot do that, since only a running step knows which database it uses. So the steps do it, both before they
-start and while they run: every slot in the cluster may be waiting for the same frozen process.
+A sweep cannot do that, since only a running step knows which database it uses. So each step does it, before it starts
+and also while it runs. The latter is needed because every slot in the cluster may already be waiting for a lock of the
+same frozen process.
 """
 
 import logging
@@ -48,7 +49,10 @@ def evict_lost_owners(storage: Storage, database: Database) -> None:
 
 
 def evict_earlier_claims(storage: Storage, database: Database, unit_id: int) -> None:
-    """A live node may have lost the unit too, with a pool process whose session the server still believes in."""
+    """End the sessions of the unit's earlier claims.
+
+    Their node may be alive. If only a pool process died, the server may not have noticed, and keeps its session.
+    """
     with storage.read() as connection:
         lost = connection.execute(_LOST_OWNERS.where(attempts.c.unit_id == unit_id)).all()
     for row in lost:
@@ -61,7 +65,10 @@ def claim_tag(unit_id: int, attempt: int) -> str:
 
 @contextmanager
 def watching(storage: Storage, database: Database, unit_id: int, attempt: int) -> Iterator[None]:
-    """Tag the unit's sessions, and keep evicting from a thread, since the step's own may be waiting for a lock."""
+    """Tag the claim's sessions, and keep evicting lost owners.
+
+    That runs in another thread, since the step's own thread may be waiting for one of their locks.
+    """
     done = threading.Event()
 
     def watch() -> None:

@@ -1,33 +1,32 @@
 """The registry of live processes. All times are the database's."""
 
 from dataclasses import replace
-from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.cluster.liveness import LockFiles
 from batch_celery.model.nodes import Node, NodeStatus
+from batch_celery.model.stored import Format
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, nodes, units
 from batch_celery.repository.storage import Storage
 
-_SESSION_CLOSED: sa.ColumnElement[bool] = sa.literal_column(
-    "session_pid IS NOT NULL AND NOT EXISTS (SELECT 1 FROM pg_stat_get_activity(session_pid))"
-)
+_STATUS = Format("node status")
+_STATUSES = {status.value: status for status in NodeStatus}
 
 
-def register(storage: Storage, node_id: str, **facts: Any) -> None:
+def register(storage: Storage, node_id: str, **columns: object) -> None:
     with storage.read_live() as connection:
-        connection.execute(nodes.insert().values(id=node_id, started_at=now(), heartbeat_at=now(), **facts))
+        connection.execute(nodes.insert().values(id=node_id, started_at=now(), heartbeat_at=now(), **columns))
 
 
 _BEAT = nodes.update().where(nodes.c.id == sa.bindparam("node")).values(heartbeat_at=now())
 
 
-def beat(storage: Storage, node_id: str, **facts: Any) -> bool:
+def beat(storage: Storage, node_id: str, **columns: object) -> bool:
     """Record a heartbeat. False if the node has been removed."""
     with storage.read_live() as connection:
-        return connection.execute(_BEAT, {"node": node_id, **facts}).rowcount == 1
+        return connection.execute(_BEAT, {"node": node_id, **columns}).rowcount == 1
 
 
 def mark_unreachable(storage: Storage, node: Node) -> None:
@@ -36,7 +35,7 @@ def mark_unreachable(storage: Storage, node: Node) -> None:
 
 
 def remove(storage: Storage, node: Node) -> bool:
-    """Remove a node, unless it has beaten since it was read."""
+    """Remove a node, unless it has had a heartbeat since it was read."""
     with storage.read_live() as connection:
         return connection.execute(nodes.delete().where(_still_silent(node))).rowcount == 1
 
@@ -48,7 +47,8 @@ def leave(storage: Storage, node_id: str) -> None:
 
 def survey(storage: Storage) -> list[Node]:
     """Every node as it is stored."""
-    closed = _SESSION_CLOSED if storage.main.is_postgresql else sa.false()
+    is_gone = storage.live.dialect.session_is_gone_sql
+    closed = sa.false() if is_gone is None else sa.literal_column(is_gone.format(nodes.c.session_pid.name))
     query = sa.select(nodes, now().label("now"), closed.label("closed")).order_by(nodes.c.name, nodes.c.started_at)
     with storage.read_live() as connection:
         rows = connection.execute(query).all()
@@ -56,10 +56,10 @@ def survey(storage: Storage) -> list[Node]:
     return [
         Node(
             **{name: getattr(row, name) for name in same},
-            status=NodeStatus(row.status),
+            status=_STATUS.choose(row.status, _STATUSES),
             load=row.busy,
             jobs=list(row.jobs),
-            steps=row.jobs if isinstance(row.jobs, dict) else dict.fromkeys(row.jobs, ()),
+            steps=row.jobs,
             silent_for=max(0.0, (row.now - row.heartbeat_at).total_seconds()),
             session_closed=bool(row.closed),
         )

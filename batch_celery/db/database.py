@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 from batch_celery.db import connections, forking
 from batch_celery.db.dialects import MYSQL, dialect_of
 from batch_celery.db.drivers.effects import Lasts
+from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.silence import Bounds, time_left
 from batch_celery.db.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
 from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
@@ -25,42 +26,46 @@ log = logging.getLogger("batch_celery")
 
 T = TypeVar("T")
 
-reconnect_timeout: ContextVar[float] = ContextVar("batch_patience", default=0.0)
+reconnect_timeout: ContextVar[float] = ContextVar("batch_reconnect_timeout", default=0.0)
 """For how many seconds this thread keeps trying to reach a database that is down."""
 
-_MYSQL_USUAL = {"innodb_lock_wait_timeout": 3600, "idle_transaction_timeout": "DEFAULT"}
 _PAUSE = 0.25
-_sqlite_writers: dict[tuple[int, sa.URL], sa.Connection] = {}
+_write_lock_holders: dict[tuple[int, sa.URL], sa.Connection] = {}
+"""For databases with one writer: the connection that holds the write lock, by thread and URL."""
 
 
 class SelfDeadlock(BatchError):
-    """This thread asked for SQLite's write lock while holding it."""
+    """This thread asked for the database's only write lock while it was already holding it."""
 
 
 class Database:
     def __init__(self, url: sa.URL, setting: str, settings: Settings) -> None:
         self.url, self.setting = url, setting
-        self.engine = connections.create_engine(url)
+        driver = connections.load_driver(url)
+        self.engine = connections.create_engine(url, driver)
         self.dialect = dialect_of(self.engine)
         self.is_sqlite = self.engine.dialect.name == "sqlite"
         self.is_postgresql = self.engine.dialect.name == "postgresql"
         self.is_mysql = self.engine.dialect.name in MYSQL
         self.claim: ContextVar[str | None] = ContextVar("batch_claim", default=None)
-        """In a step's own database: the claim that this thread works on, so that a later one can end its sessions."""
-        self.server = (
-            None if self.is_sqlite else connections.attach_server(self.engine, Bounds.of(settings), self.claim)
-        )
+        """In a step database: the tag of the claim that this thread works on. A later owner evicts by that tag."""
+        self.server: Server | None = None
+        if issubclass(driver, RemoteDriver):
+            self.server = connections.attach_server(self.engine, driver, Bounds.of(settings), self.claim)
 
     def __str__(self) -> str:
         return connections.describe(self.url)
 
     @contextmanager
     def connect(self, *, lent: bool = False) -> Iterator[sa.Connection]:
-        """A connection on which each statement commits by itself, until `begin`. It is `lent` if it is for a step."""
+        """A connection on which each statement commits by itself, until `begin`.
+
+        Pass `lent=True` if a step's code will use it; see `Driver`.
+        """
         with ExitStack() as stack:
-            if self.is_sqlite:
-                stack.enter_context(forking.sqlite_use.taken())
-            connection = self._reach(self.engine.connect)
+            if not self.dialect.has_server:
+                stack.enter_context(forking.embedded_database_use.taken())
+            connection = self._connect_with_retries(self.engine.connect)
             stack.enter_context(self.managing(connection))
             stack.callback(self.rollback, connection)
             if lent:
@@ -69,7 +74,7 @@ class Database:
 
     @contextmanager
     def managing(self, connection: sa.Connection) -> Iterator[None]:
-        """Close a connection on leaving, and report its loss as ours."""
+        """Close a connection on leaving. If it was lost, raise RepositoryUnavailable in place of the driver's error."""
         try:
             yield
         except DBAPIError as error:
@@ -84,9 +89,9 @@ class Database:
             connections.driver_of(connection).lend()
 
     def reconnect(self, connection: sa.Connection) -> None:
-        """Put a new session behind a connection that has been lost."""
+        """Make a lost connection usable again, on a new session."""
         self.rollback(connection)
-        self._reach(lambda: connection.connection)
+        self._connect_with_retries(lambda: connection.connection)
 
     @contextmanager
     def transaction(self, *, wait: bool = True, idle_limit: float | None = None) -> Iterator[sa.Connection]:
@@ -95,14 +100,11 @@ class Database:
         The server ends a transaction that is idle for `idle_limit` seconds, if it is PostgreSQL or MariaDB.
         """
         with self.connect() as connection:
-            limits = self._limits(wait, idle_limit)
+            limits = self.dialect.limits(connection, None if wait else 1, math.ceil(idle_limit) if idle_limit else None)
             try:
                 self.begin(connection, wait=wait)
-                if self.is_mysql and limits:
-                    _set_session(connection, limits)
-                elif self.is_postgresql:
-                    for name, seconds in limits.items():
-                        connection.exec_driver_sql(f"SET LOCAL {name} = '{seconds}s'")
+                for statement in limits.after_begin:
+                    connection.exec_driver_sql(statement)
                 yield connection
                 self.commit(connection)
             except DBAPIError as error:
@@ -110,15 +112,16 @@ class Database:
                     raise Busy(f"Another process holds a lock in {self}.") from error
                 raise
             finally:
-                if self.is_mysql and limits and not connection.invalidated:
+                if limits.after_end and not connection.invalidated:
                     self.rollback(connection)
-                    _set_session(connection, {name: _MYSQL_USUAL[name] for name in limits})
+                    for statement in limits.after_end:
+                        connection.exec_driver_sql(statement)
 
     def begin(self, connection: sa.Connection, *, wait: bool = True) -> None:
         writer = (threading.get_ident(), self.url)
-        if self.is_sqlite and writer in _sqlite_writers:
+        if self.dialect.has_one_writer and writer in _write_lock_holders:
             raise SelfDeadlock(
-                f"This step already holds the write lock of {self}, and SQLite has only one. "
+                f"This step already holds the write lock of {self}, and {self.dialect.title} has only one. "
                 "Pass connection=ctx.connection, or do this before using ctx.connection."
             )
         deadline = time.monotonic() + reconnect_timeout.get()
@@ -134,26 +137,27 @@ class Database:
                     if tries == 15:
                         log.warning("Still waiting for the write lock of %s, which another process holds.", self)
                     continue
-                # Nothing has happened on a connection that was found dead here, so a new one serves as well.
+                # A connection that is found dead at BEGIN has lost no work, so it can be replaced. The exception is one
+                # whose session a step has changed.
                 if not connection.invalidated or driver.altered is Lasts.SESSION:
                     raise
                 if tries > 1:
-                    self._pause(error, deadline)
+                    self._pause_or_give_up(error, deadline)
                 self.reconnect(connection)
                 if driver.lent:
                     self.lend(connection)
-        if self.is_sqlite:
-            _sqlite_writers[writer] = connection
+        if self.dialect.has_one_writer:
+            _write_lock_holders[writer] = connection
 
     def commit(self, connection: sa.Connection) -> None:
         connection.commit()
-        self._unlocked(connection)
+        self._forget_write_lock(connection)
 
     def rollback(self, connection: sa.Connection) -> None:
         """Never raises: a connection that cannot roll back is closed, which has the same effect."""
         try:
             connection.rollback()
-            # After a commit that failed, SQLAlchemy takes the transaction for over, but SQLite may not.
+            # After a failed commit, SQLAlchemy believes that the transaction is over. On SQLite it may still be open.
             if not connection.invalidated and not connection.closed and connections.in_transaction(connection):
                 connection.connection.rollback()
         except (SQLAlchemyError, self.engine.dialect.loaded_dbapi.Error):
@@ -161,14 +165,14 @@ class Database:
                 connection.invalidate()
                 connection.rollback()
         finally:
-            self._unlocked(connection)
+            self._forget_write_lock(connection)
 
     def evict(self, node_id: str, holder: int | str | None = None) -> None:
-        """End the sessions of a node, or of one of its processes or claims, which would keep their locks for ever.
+        """End the sessions of a node, or of one of its processes or claims, to free their locks.
 
-        Not being allowed to is no error, since a takeover may need none of those locks.
+        Lacking the permission is only logged, since a takeover may need none of those locks.
         """
-        if self.is_sqlite:
+        if not self.dialect.has_server:
             return
         try:
             with self.connect() as connection, as_statements(connection):
@@ -184,11 +188,8 @@ class Database:
 
     def uptime(self) -> float:
         """Seconds since the server started."""
-        if self.is_sqlite:
+        if (query := self.dialect.uptime_query) is None:
             return math.inf
-        query = "SHOW GLOBAL STATUS LIKE 'Uptime'"
-        if self.is_postgresql:
-            query = "SELECT extract(epoch FROM now() - pg_postmaster_start_time())"
         with self.connect() as connection:
             return float(connection.exec_driver_sql(query).one()[-1])
 
@@ -196,7 +197,7 @@ class Database:
         reason = redact(str(error.orig)).strip().partition("\n")[0]
         if is_read_only(error):
             return ReadOnly(f"Cannot write to the database {self}: {reason}. Point {self.setting} at the primary.")
-        remedy = "its folder exists and is writable" if self.is_sqlite else "the server is running"
+        remedy = "the server is running" if self.dialect.has_server else "its folder exists and is writable"
         return RepositoryUnavailable(
             f"Cannot use the database {self}: {reason}. Check {self.setting}, and that {remedy}."
         )
@@ -217,23 +218,12 @@ class Database:
         if self.server is not None:
             self.server.forget_orphans()
 
-    def _limits(self, wait: bool, idle_limit: float | None) -> dict[str, int]:
-        """The server's names for these limits, and whole seconds."""
-        limits = {}
-        if not wait:
-            limits["lock_timeout" if self.is_postgresql else "innodb_lock_wait_timeout"] = 1
-        if idle_limit and self.is_postgresql:
-            limits["idle_in_transaction_session_timeout"] = math.ceil(idle_limit)
-        elif idle_limit and getattr(self.engine.dialect, "is_mariadb", False):
-            limits["idle_transaction_timeout"] = math.ceil(idle_limit)
-        return limits
-
-    def _unlocked(self, connection: sa.Connection) -> None:
+    def _forget_write_lock(self, connection: sa.Connection) -> None:
         writer = (threading.get_ident(), self.url)
-        if self.is_sqlite and _sqlite_writers.get(writer) is connection:
-            del _sqlite_writers[writer]
+        if self.dialect.has_one_writer and _write_lock_holders.get(writer) is connection:
+            del _write_lock_holders[writer]
 
-    def _reach(self, connect: Callable[[], T]) -> T:
+    def _connect_with_retries(self, connect: Callable[[], T]) -> T:
         deadline = math.inf
         while True:
             try:
@@ -244,11 +234,11 @@ class Database:
                 failure = DBAPIError(None, None, error)
             except TypeError as error:
                 raise ConfigurationError(f"{self.setting} has an option that its driver lacks: {error}.") from None
-            # From the first failure, or one silent connection could use up the time for all further tries.
+            # The time counts from the first failure. Otherwise one silent try could use it all up.
             deadline = min(deadline, time.monotonic() + reconnect_timeout.get())
-            self._pause(failure, deadline)
+            self._pause_or_give_up(failure, deadline)
 
-    def _pause(self, error: DBAPIError, deadline: float) -> None:
+    def _pause_or_give_up(self, error: DBAPIError, deadline: float) -> None:
         if time.monotonic() >= deadline or time_left() <= 0:
             raise NoConnection(*self.unavailable(error).args) from None
         time.sleep(_PAUSE)
@@ -256,12 +246,11 @@ class Database:
 
 @contextmanager
 def as_statements(connection: sa.Connection) -> Iterator[None]:
-    """Have SQLAlchemy deal with the errors of what the driver sends by itself, and so notice a lost connection."""
+    """Treat errors of direct calls to the driver as SQLAlchemy treats those of statements.
+
+    It then wraps them, and notices a lost connection.
+    """
     try:
         yield
     except connection.dialect.loaded_dbapi.Error as error:
         connection._handle_dbapi_exception(error, None, None, None, None)
-
-
-def _set_session(connection: sa.Connection, values: Mapping[str, object]) -> None:
-    connection.exec_driver_sql("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in values.items()))

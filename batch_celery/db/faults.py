@@ -2,13 +2,8 @@
 
 from sqlalchemy.exc import DBAPIError
 
+from batch_celery.db.dialects import DIALECTS
 from batch_celery.errors import RepositoryUnavailable, WaitTimeout
-
-# Deadlock, serialization failure and lock time-out.
-_POSTGRESQL_CONTENTION = ("40001", "40P01", "55P03")
-_MYSQL_CONTENTION = (1205, 1213, 3572)
-# A read-only transaction, a read-only server, and an option that forbids the statement, which may be --read-only.
-_MYSQL_READ_ONLY = (1792, 1836, 1290)
 
 
 class Busy(RepositoryUnavailable):
@@ -28,7 +23,7 @@ class TablesLocked(RepositoryUnavailable):
 
 
 class WaitUnanswered(WaitTimeout, RepositoryUnavailable):
-    """The time was up, and the database could not say whether the execution had ended."""
+    """A wait timed out, and the database could not be asked whether the execution had ended."""
 
 
 def is_contention(error: BaseException) -> bool:
@@ -36,11 +31,7 @@ def is_contention(error: BaseException) -> bool:
     if isinstance(error, Busy):
         return True
     cause = error.orig if isinstance(error, DBAPIError) else error
-    return (
-        getattr(cause, "sqlstate", None) in _POSTGRESQL_CONTENTION
-        or mysql_code(cause) in _MYSQL_CONTENTION
-        or getattr(cause, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
-    )
+    return any(dialect.errors.is_contention(cause) for dialect in DIALECTS)
 
 
 def is_disconnect(error: BaseException) -> bool:
@@ -49,10 +40,4 @@ def is_disconnect(error: BaseException) -> bool:
 
 def is_read_only(error: BaseException) -> bool:
     cause = error.orig if isinstance(error, DBAPIError) else error
-    if mysql_code(cause) in _MYSQL_READ_ONLY:
-        return "read-only" in str(cause).lower().replace(" ", "-")
-    return getattr(cause, "sqlstate", None) == "25006"
-
-
-def mysql_code(error: BaseException | None) -> object:
-    return error.args[0] if error and error.args and type(error).__module__.startswith("pymysql") else None
+    return any(dialect.errors.is_read_only(cause) for dialect in DIALECTS)

@@ -14,16 +14,17 @@ from contextlib import contextmanager
 
 from sqlalchemy import Engine
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_engines: weakref.WeakKeyDictionary[Engine, bool] = weakref.WeakKeyDictionary()
+"""Each SQLAlchemy engine, with whether its database runs inside this process, as SQLite does."""
 _changed = threading.Condition()
 _forking = False
 
 
-class Hold:
-    """A reason for another thread's fork to wait, for up to `patience` seconds."""
+class ForkGuard:
+    """While a thread has taken it, a fork in any other thread waits, for up to `longest_wait` seconds."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, longest_wait: float) -> None:
+        self.longest_wait = longest_wait
         self.threads: Counter[int] = Counter()
 
     @contextmanager
@@ -36,7 +37,7 @@ class Hold:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """Inside `taken`: a wait during which the thread holds nothing."""
+        """Inside `taken`: allow forks for a while, as when the thread sleeps and holds no lock."""
         self._release()
         try:
             yield
@@ -46,7 +47,7 @@ class Hold:
     def _take(self) -> None:
         thread = threading.get_ident()
         with _changed:
-            _changed.wait_for(lambda: not _forking or any(thread in hold.threads for hold in _HOLDS))
+            _changed.wait_for(lambda: not _forking or any(thread in guard.threads for guard in _GUARDS))
             self.threads[thread] += 1
 
     def _release(self) -> None:
@@ -55,28 +56,29 @@ class Hold:
             _changed.notify_all()
 
     def wait_for_others(self) -> None:
-        _changed.wait_for(lambda: self.threads.keys() <= {threading.get_ident()}, self.patience)
+        _changed.wait_for(lambda: self.threads.keys() <= {threading.get_ident()}, self.longest_wait)
 
 
-# Work that takes longer than this is waiting on the network, and the heartbeat must not wait with it.
-background_work = Hold(patience=3.0)
-sqlite_use = Hold(patience=15.0)
-_HOLDS = (background_work, sqlite_use)
+# Background work that takes longer than this is waiting for the network. A fork that waited with it would hold up the
+# heartbeat.
+background_work = ForkGuard(longest_wait=3.0)
+embedded_database_use = ForkGuard(longest_wait=15.0)
+_GUARDS = (background_work, embedded_database_use)
 
 
-def watch(engine: Engine) -> None:
+def watch(engine: Engine, *, is_embedded: bool) -> None:
     with _changed:
-        _engines.add(engine)
+        _engines[engine] = is_embedded
 
 
 def _before() -> None:
     global _forking
     _changed.acquire()
     _forking = True
-    for hold in _HOLDS:
-        hold.wait_for_others()
-    for engine in _engines:
-        if engine.dialect.name == "sqlite":
+    for guard in _GUARDS:
+        guard.wait_for_others()
+    for engine, is_embedded in _engines.items():
+        if is_embedded:
             engine.dispose()
 
 
@@ -90,8 +92,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _changed, _forking
     _changed, _forking = threading.Condition(), False
-    for hold in _HOLDS:
-        hold.threads.clear()
+    for guard in _GUARDS:
+        guard.threads.clear()
     for engine in _engines:
         engine.dispose(close=False)
 

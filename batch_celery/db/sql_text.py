@@ -1,6 +1,7 @@
 """Pieces of regular expressions for looking into SQL without parsing it. Compile them with `FLAGS`."""
 
 import re
+from dataclasses import dataclass
 
 FLAGS = re.IGNORECASE | re.DOTALL
 
@@ -23,3 +24,21 @@ ENDS_TRANSACTION = (
 def starting_with(words: str) -> re.Pattern[str]:
     """A pattern that matches a statement if its first words, after any comments, match `words`."""
     return re.compile(rf"{BLANK}(?:{words})\b", FLAGS)
+
+
+@dataclass(frozen=True, eq=False)
+class Syntax:
+    """What the scanners of statements need to know about one database's SQL."""
+
+    literals: re.Pattern[str]
+    """Matches strings and comments. Group 1 matches a quoted name, so that a quote in a name starts no string."""
+    ends_transaction: re.Pattern[str]
+    has_local_settings: bool
+    """SET LOCAL, SET TRANSACTION and LOCK last only until the transaction ends."""
+
+
+STANDARD = Syntax(
+    literals=re.compile(rf"({QUOTED_NAME})|\bE{ESCAPED_STRING}|{STRING}|{COMMENT}", FLAGS),
+    ends_transaction=starting_with(ENDS_TRANSACTION),
+    has_local_settings=True,
+)

@@ -16,7 +16,10 @@ _USUAL_OPTIONS: dict[str, Any] = {"schema_translate_map": None, "stream_results"
 
 @contextmanager
 def own_sql(connection: sa.Connection) -> Iterator[None]:
-    """Keep what a step has done to its connection from the library's statements. Any other is left as it is."""
+    """Run the library's statements on a step's connection, with the step's options and session settings suspended.
+
+    A connection that the library did not make is left as it is.
+    """
     driver = driver_of(connection)
     if not isinstance(driver, Driver):
         yield
@@ -26,7 +29,7 @@ def own_sql(connection: sa.Connection) -> Iterator[None]:
     if changed:
         connection.execution_options(**{name: _USUAL_OPTIONS[name] for name in changed})
     try:
-        with as_statements(connection), driver.shielded():
+        with as_statements(connection), driver.own_statements():
             yield
     finally:
         if changed:
@@ -37,15 +40,19 @@ def own_sql(connection: sa.Connection) -> Iterator[None]:
 def view_of(database: Database, connection: sa.Connection, step: str) -> Iterator[sa.Connection]:
     """Another `Connection` on the same session, which can neither begin nor end the step's transaction."""
     with ExitStack() as stack:
-        shared: Any = _Shared(database, connection, stack, step)
+        shared: Any = _SharedConnection(database, connection, stack, step)
         view = sa.Connection(database.engine, shared)
         sa.event.listen(view, "set_connection_execution_options", shared.before_options)
         with database.managing(view):
             yield view
 
 
-class _Shared:
-    """Stands for the pool's connection. A block that needs a transaction or a stream gets one of its own."""
+class _SharedConnection:
+    """Wraps the step's pooled connection for `view_of`, and ignores commit, rollback and close.
+
+    If the view asks for an isolation level, or for a stream that would block the step, it switches to a connection of
+    its own.
+    """
 
     def __init__(self, database: Database, owner: sa.Connection, stack: ExitStack, step: str) -> None:
         self._database, self._stack, self._step = database, stack, step
@@ -62,12 +69,13 @@ class _Shared:
                     f"Step {self._step!r} has changed its session, and read_connection() with an isolation_level would "
                     "be a new session without those changes. Leave the level out, or read through ctx.connection."
                 )
-            self._part()
+            self._use_own_connection()
 
     def cursor(self, *kind: Any, **options: Any) -> Any:
-        # A stream would have to be set aside as soon as the step writes.
-        if kind and self._is_shared and self._database.is_mysql and not driver_of(self._owner).altered:
-            self._part()
+        # On the shared connection, the rest of a stream would have to be copied to a file as soon as the step writes.
+        would_block = kind and self._database.dialect.streaming_blocks_connection
+        if would_block and self._is_shared and not driver_of(self._owner).altered:
+            self._use_own_connection()
         return self._pooled.cursor(*kind, **options)
 
     def commit(self) -> None:
@@ -79,13 +87,13 @@ class _Shared:
             self._pooled.rollback()
 
     def close(self, **_: Any) -> None:
-        """Its owner does that."""
+        """The connection is closed by whoever opened it."""
 
     _close_special = close
 
     def invalidate(self, error: BaseException | None = None) -> None:
         self._owner.invalidate(error)
 
-    def _part(self) -> None:
+    def _use_own_connection(self) -> None:
         self._owner = self._stack.enter_context(self._database.connect(lent=True))
         self._pooled, self._is_shared = self._owner.connection, False

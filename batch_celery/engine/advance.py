@@ -11,9 +11,11 @@ from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
 from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER
+from batch_celery.model.stored import Format
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, executions, units
 
+_AUXILIARY_KIND = Format("auxiliary unit's kind")
 _END = units.update().where(queueing.UNCHANGED).values(phase=None, ended_at=now())
 
 
@@ -41,9 +43,9 @@ def end_unit(
     job_exit_code: str | None = None,
     **values: object,
 ) -> None:
-    """Store a unit's outcome and start whatever follows. Raises Superseded if the unit has moved on.
+    """Store a unit's outcome and start whatever follows. Raises Superseded if the unit fails the fence.
 
-    `job_exit_code` is for a step that decides its job's exit code, as an ending of the flow otherwise does.
+    `job_exit_code` is for a step that decides its job's exit code. Usually only an ending of the flow does that.
     """
     error = outcome.error
     lost = error is not None and error.lost
@@ -75,9 +77,8 @@ def stop_partitions(tx: RepositoryTransaction, step: Unit) -> None:
 
 
 def _auxiliary_ended(tx: RepositoryTransaction, unit: Unit, outcome: Outcome) -> None:
-    for extension in tx.repository.extensions:
-        if unit.kind in extension.auxiliary_kinds:
-            extension.auxiliary_ended(tx, unit, outcome)
+    by_kind = {kind: extension for extension in tx.repository.extensions for kind in extension.auxiliary_kinds}
+    _AUXILIARY_KIND.choose(unit.kind, by_kind).auxiliary_ended(tx, unit, outcome)
 
 
 def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcome) -> None:
@@ -101,7 +102,10 @@ def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcom
 
 
 def close_step(tx: RepositoryTransaction, step: Unit, outcome: Outcome) -> None:
-    """What a step was waiting for has ended. End the step too, by way of a worker if user code has a say."""
+    """End a step whose partitions, flow or child job have ended.
+
+    If user code is to run at that point, the step is queued again instead, in the stage CLOSE.
+    """
     execution = lock(tx, step.execution_id, step.root_id)
     if execution.graph["steps"][step.step_name].get("closes"):
         queueing.requeue(tx, execution, step, stage=CLOSE, verdict=outcome)

@@ -16,7 +16,7 @@ from batch_celery.repository.schema import executions, instances, units
 
 
 def stored_partitions(connection: sa.Connection, step: Unit) -> list[tuple[PlannedPartition, bool]]:
-    """The plan that an earlier execution of the step stored: each partition as it was left, and if it completed."""
+    """The plan from earlier executions of the step: each partition as it was left, and whether it completed."""
     earlier = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
     columns = (units.c.partition_name, units.c.partition_values, units.c.transferable, units.c.checkpoint)
     query = sa.select(*columns, units.c.progress, units.c.status).where(partitions_of(step.instance_id, *earlier))
@@ -59,7 +59,7 @@ def open_job(execution: LockedExecution, step: Unit, request: Launch) -> None:
         if child is not None and child.status == Status.COMPLETED:
             adopted = queueing.make_wait(execution.tx, step, child_id=child.id)
             return advance.close_step(tx, adopted, Outcome(Status.COMPLETED, child.exit_code))
-    # Waiting first: a child with nothing left to do ends inside its own launch.
+    # The step must wait before the launch, because a child with nothing left to do ends during its launch.
     queueing.make_wait(execution.tx, step)
     child_id = launching.launch(tx, _as_child_of(execution, request))
     tx.connection.execute(units.update().where(units.c.id == step.id).values(child_id=child_id))
@@ -67,7 +67,10 @@ def open_job(execution: LockedExecution, step: Unit, request: Launch) -> None:
 
 
 def _as_child_of(parent: LockedExecution, request: Launch) -> Launch:
-    """An instance that was forced to be new gets new children, under keys that its restarts arrive at too."""
+    """Give a child a new instance if its parent's was forced to be new.
+
+    The child's key is derived from the parent's, so a restart of the parent finds the same child.
+    """
     query = sa.select(instances.c.params_key).where(instances.c.id == parent.instance_id)
     parent_key = parent.tx.connection.execute(query).scalar_one()
     if not parent_key.startswith(NEW_PREFIX):

@@ -4,7 +4,7 @@ The lock order is: instance, root execution, its descendants, units. Whoever sta
 root's lock. A claim and a chunk's commit lock only their unit.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
@@ -19,13 +19,12 @@ from batch_celery.model.graph import Graph, in_parallel
 from batch_celery.model.position import Position
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions
 
 _BY_ID = executions.c.id == sa.bindparam("execution")
 _UPDATE = executions.update().where(_BY_ID)
 _LOCK_ONLY = sa.select(executions.c.id).where(_BY_ID).with_for_update(key_share=True)
-_NAMES = "id root_id instance_id number job_name definition_id parent_unit_id runner status verdict position started_at"
-_LOCK = sa.select(*(executions.c[name] for name in _NAMES.split())).where(_BY_ID).with_for_update(key_share=True)
 
 
 @dataclass
@@ -48,6 +47,7 @@ class LockedExecution:
 
     def __post_init__(self) -> None:
         self.root_id = self.root_id or self.id
+        load_status(self.status)
 
     @cached_property
     def graph(self) -> Graph:
@@ -57,8 +57,12 @@ class LockedExecution:
     def stopping(self) -> bool:
         return self.status == Status.STOPPING
 
-    def update(self, **values: Any) -> None:
+    def update(self, **values: object) -> None:
         self.tx.connection.execute(_UPDATE, {"execution": self.id, **values})
+
+
+_COLUMNS = [executions.c[field.name] for field in fields(LockedExecution) if field.name != "tx"]
+_LOCK = sa.select(*_COLUMNS).where(_BY_ID).with_for_update(key_share=True)
 
 
 def lock_tree(tx: RepositoryTransaction, root_id: int) -> None:
@@ -85,7 +89,7 @@ def merge_job_state(execution: LockedExecution, step_name: str, changes: dict[st
     state, specs = codec.loads(text), execution.graph["steps"]
     for key, value in changes.items():
         differs = value != ([state[key]] if key in state else [])
-        # Every step that agreed with the present value counts, so that the order of branches makes no difference.
+        # Check every step that wrote the present value, so that the order of the branches makes no difference.
         rivals = [name for name in writers.get(key, ()) if in_parallel(specs.get(name, {}), specs[step_name])]
         if differs and rivals:
             raise StateConflict(

@@ -2,25 +2,20 @@
 
 import hashlib
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import IntegrityError
 
-from batch_celery.db.faults import is_disconnect
-from batch_celery.db.step_connections import own_sql
 from batch_celery.engine import advance, definitions, instance_keys, versions
+from batch_celery.engine.callers_transaction import joining as joining
 from batch_celery.engine.executions import lock
 from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
-from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit
 from batch_celery.errors import (
     AlreadyComplete,
     AlreadyRunning,
-    ConfigurationError,
     DefinitionChanged,
     LaunchRefused,
     NotRestartable,
@@ -30,11 +25,13 @@ from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
 from batch_celery.model.status import EXECUTING, Status
-from batch_celery.repository import migrate, schema
-from batch_celery.repository.columns import new_id, now, upsert
+from batch_celery.repository.columns import AnyRow, new_id, now, upsert
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions, instances
 
-_NEW = "A new instance, with --new (new=True in Python), would repeat all of the work that this one has done."
+_NEW_INSTANCE_HINT = (
+    "A new instance, with --new (new=True in Python), would repeat all of the work that this one has done."
+)
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
     try:
         execution_id = new_id(connection.execute(executions.insert().values(created_at=now()), values))
     except IntegrityError:
-        # Only a caller's own transaction, reading from an old snapshot, gets this far.
+        # This happens only in a caller's own transaction, whose old snapshot hid the other launch.
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
     execution = lock(tx, execution_id, None)
     for extension in tx.repository.extensions:
@@ -101,59 +98,13 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
 
 
 def derived_key(source: str) -> str:
-    """The key of a forced-new instance that whoever knows `source` arrives at again."""
+    """A key for an instance that is forced to be new. The same `source` always gives the same key."""
     return NEW_PREFIX + hashlib.sha256(source.encode()).hexdigest()[:32]
 
 
-def latest_execution(connection: sa.Connection, instance_id: int) -> sa.Row[Any] | None:
+def latest_execution(connection: sa.Connection, instance_id: int) -> AnyRow | None:
     query = sa.select(executions).where(executions.c.instance_id == instance_id)
     return connection.execute(query.order_by(executions.c.number.desc()).limit(1)).first()
-
-
-@contextmanager
-def joining(repository: Repository, connection: sa.Connection) -> Iterator[RepositoryTransaction]:
-    """A change under a savepoint in the caller's transaction. It takes effect if and when that commits."""
-    raw: Any = connection.connection.dbapi_connection
-    ours = connection.engine is repository.main.engine
-    if not ours and not getattr(raw, "in_transaction", False):
-        if connection.dialect.detect_autocommit_setting(raw) and not _begins_by_itself(connection, raw):
-            raise ConfigurationError("connection= is in autocommit, so it has no transaction to join. Leave it out.")
-        if connection.dialect.name == "sqlite" and not raw.in_transaction:
-            # The driver puts off BEGIN until the first write, and a savepoint outside a transaction commits.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-    with own_sql(connection), connection.begin_nested():
-        if not ours and not _is_repository(repository, connection):
-            raise ConfigurationError(
-                f"connection= is not on the repository's database, {repository.main}, so one transaction cannot "
-                "cover both. Launch after your commit, or point batch_database_url at the same database."
-            )
-        tx = RepositoryTransaction(repository, connection, can_publish=False)
-        yield tx
-        tx.before_commit()
-
-
-def _begins_by_itself(connection: sa.Connection, raw: Any) -> bool:
-    """SQLAlchemy's recipe for SQLite switches the driver to autocommit and issues BEGIN from an event."""
-    if connection.dialect.name != "sqlite":
-        return False
-    connection.exec_driver_sql("SELECT 1").close()
-    return bool(raw.in_transaction)
-
-
-def _is_repository(repository: Repository, connection: sa.Connection) -> bool:
-    if connection.dialect.name == "sqlite":
-        if connection.exec_driver_sql("PRAGMA database_list").all()[0].file != repository.main.url.database:
-            return False
-        # The caller holds the only write lock, so a first use has to create the tables on this connection.
-        migrate.create_if_missing(connection, repository.main, {"main"})
-        return True
-    expected = repository.id
-    try:
-        return expected in connection.scalars(sa.select(schema.repository.c.id)).all()
-    except DBAPIError as error:
-        if is_disconnect(error):
-            raise
-        return False
 
 
 def _key(tx: RepositoryTransaction, request: Launch) -> str:
@@ -162,40 +113,43 @@ def _key(tx: RepositoryTransaction, request: Launch) -> str:
     return request.key or instance_keys.find(tx, request.job_name, request.graph, request.params)
 
 
-def _check(tx: RepositoryTransaction, request: Launch, purged_as: str | None, last: sa.Row[Any] | None) -> None:
+def _check(tx: RepositoryTransaction, request: Launch, purged_as: str | None, last: AnyRow | None) -> None:
     what = _describe(request)
     if purged_as is not None:
         error = AlreadyComplete if purged_as in (Status.COMPLETED, Status.ABANDONED) else NotRestartable
-        raise error(f"{what} ended {purged_as} in an execution that has since been purged. {_NEW}")
+        raise error(f"{what} ended {purged_as} in an execution that has since been purged. {_NEW_INSTANCE_HINT}")
     if last is None:
         return
-    if is_overtaken := request.restarts not in (None, last.id):
+    if was_restarted := request.restarts not in (None, last.id):
         what = f"Execution {request.restarts} was already restarted. {what}"
-    if Status(last.status).is_running:
+    if load_status(last.status).is_running:
         raise AlreadyRunning(f"{what} is already running, as execution {last.id}. Wait for it, or stop it.", last.id)
     if last.status in (Status.COMPLETED, Status.ABANDONED):
         ended = "has already completed" if last.status == Status.COMPLETED else "was abandoned"
-        raise AlreadyComplete(f"{what} {ended}, as execution {last.id}. {_NEW}", last.id)
-    if is_overtaken:
+        raise AlreadyComplete(f"{what} {ended}, as execution {last.id}. {_NEW_INSTANCE_HINT}", last.id)
+    if was_restarted:
         raise LaunchRefused(f"{what} has since ended {last.status}, as execution {last.id}. Restart that one.", last.id)
     if not request.graph["restartable"]:
         raise NotRestartable(
-            f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW}", last.id
+            f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW_INSTANCE_HINT}", last.id
         )
     earlier = definitions.load(tx.repository, tx.connection, last.definition_id)
     for extension in tx.repository.extensions:
         if problem := extension.restart_problem(tx, last.instance_id, earlier, request.graph):
             raise DefinitionChanged(f"{what} cannot go on from execution {last.id}: {problem}", last.id)
-    if problem := _misfit(last.position, earlier, request.graph):
+    if problem := _restart_problem(last.position, earlier, request.graph):
         raise DefinitionChanged(
             f"{what} cannot go on from execution {last.id}: {problem}. Put the step back as it was until this "
-            f"instance has completed. {_NEW}",
+            f"instance has completed. {_NEW_INSTANCE_HINT}",
             last.id,
         )
 
 
-def _misfit(position: Position, earlier: Graph, graph: Graph) -> str | None:
-    """A renamed step would run again from nothing, and one of another kind would misread its checkpoint."""
+def _restart_problem(position: Position, earlier: Graph, graph: Graph) -> str | None:
+    """Why a restart cannot go on with `graph`, if so.
+
+    A renamed step would run again from the start. A step of another kind would misread its checkpoint.
+    """
     for name, record in position["steps"].items():
         was, spec = earlier["steps"].get(name), graph["steps"].get(name)
         if was is None or was.get("handles_failure"):

@@ -10,8 +10,6 @@ from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.functions import FunctionElement
 
 from batch_celery.engine.extensions import Extension, awaited_executions
 from batch_celery.engine.repository import Repository
@@ -19,12 +17,15 @@ from batch_celery.engine.units import OFFER_COLUMNS, Offer
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER
-from batch_celery.repository.columns import now
+from batch_celery.repository.columns import now, position_in
 from batch_celery.repository.schema import Phase, executions, units
 
 
 def list_steps(keys_by_job: Mapping[str, Iterable[str]]) -> str:
-    """One text, since a parameter for each of an app's steps would slow every claim. Names have no tab or newline."""
+    """The steps that a node has, as one text.
+
+    One SQL parameter for each step would slow every claim. The separators are safe, since names have no tab or newline.
+    """
     return "".join(_line(job_name, key) for job_name, keys in keys_by_job.items() for key in keys)
 
 
@@ -36,23 +37,10 @@ def _line(job_name: str, key: str) -> str:
 _IS_READY = units.c.phase == sa.literal_column(f"'{Phase.READY}'")
 _FORM = sa.case((units.c.partition_name.is_(None), " step\n"), else_=" partition\n")
 _STEP_LINE = "\n" + units.c.job_name + "\t" + units.c.step_name + " " + units.c.kind + _FORM
-"""`_line` of a unit's `step_key`."""
+"""In SQL: what `_line` makes of a unit's job and `step_key`."""
 _IS_STOPPING = sa.select(executions.c.status).where(
     executions.c.id == units.c.execution_id
 ).scalar_subquery() == sa.literal(Status.STOPPING.value)
-
-
-class _Position(FunctionElement[int]):
-    """Where in its first argument the second starts, or 0."""
-
-    type = sa.Integer()
-    inherit_cache = True
-
-
-@compiles(_Position)
-def _position(element: _Position, compiler: Any, **options: Any) -> str:
-    name = "strpos" if compiler.dialect.name == "postgresql" else "instr"
-    return f"{name}({compiler.process(element.clauses, **options)})"
 
 
 @dataclass(frozen=True)
@@ -76,9 +64,10 @@ class ClaimFilter:
 
 @lru_cache(maxsize=8)
 def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, after: bool) -> sa.Select[int]:
-    """The ids of the ready units that a node can run, by priority and then by age.
+    """A query for the ids of the ready units that a node can run, by priority and then by age.
 
-    With `after`, only those behind a given unit. Seeking to it skips the index entries that ended units leave behind.
+    With `after`, it gives only units later than a given one. That is faster, since it starts past the dead index
+    entries that ended units leave behind.
     """
     on_queue = [units.c.queue == queue for queue in claim_filter.queues]
     on_queue += [units.c.queue.is_(None)] * claim_filter.takes_default
@@ -88,8 +77,8 @@ def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, a
         units.c.offer_at <= now(),
         units.c.job_name.in_([sa.literal(job) for job in claim_filter.jobs]),
         sa.or_(sa.false(), *on_queue),
-        # Any worker may end a stopping job's step, or one that no worker has could never be stopped.
-        sa.or_(_Position(sa.literal(claim_filter.steps), _STEP_LINE) > 0, units.c.kind == LISTENER, _IS_STOPPING),
+        # Any worker may take a stopping job's step. Otherwise a step that no worker has could never be stopped.
+        sa.or_(position_in(sa.literal(claim_filter.steps), _STEP_LINE) > 0, units.c.kind == LISTENER, _IS_STOPPING),
         sa.or_(units.c.node_id.is_(None), units.c.node_id == claim_filter.node_id),
     )
     if claim_filter.root_id is not None:
@@ -132,13 +121,13 @@ def take(
         values |= {"of_priority": after.priority, "after": after.id}
     hidden = {"hide_for": repository.settings.rescue_after}
     with repository.read() as connection:
-        if repository.main.is_postgresql:
+        if repository.main.dialect.can_select_and_update_at_once:
             rows = connection.execute(_take_at_once(due), values | hidden)
             return sorted((Offer(*row) for row in rows), key=lambda offer: (-offer.priority, offer.id))
-        # An idle poll only reads.
+        # Look first, so that a poll which finds nothing begins no transaction.
         if connection.execute(due, values).first() is None:
             return []
-    with repository.main.transaction(wait=not repository.main.is_sqlite) as connection:
+    with repository.main.transaction(wait=not repository.main.dialect.has_one_writer) as connection:
         query = due.with_only_columns(*OFFER_COLUMNS).with_for_update(skip_locked=True)
         offers = [Offer(*row) for row in connection.execute(query, values)]
         # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
@@ -165,7 +154,7 @@ def next_local(repository: Repository, node_id: str) -> Offer | None:
 
 
 def next_local_partition(repository: Repository, node_id: str, last: Offer) -> Offer | None:
-    """The partition after `last`. Seeking to it skips the index entries that ended units leave behind."""
+    """The partition after `last`. Starting there skips the dead index entries that ended units leave behind."""
     if last.partition_name is None:
         return None
     with repository.read() as connection:

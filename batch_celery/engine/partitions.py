@@ -1,6 +1,7 @@
 """Finding out whether a step's partitions have all ended, at a cost that does not grow with the plan.
 
-There is no counter. While an old snapshot is open, as under pg_dump, each update of one row costs more than the last.
+A counter in the step's row would be slow. While an old snapshot is open, as under pg_dump, each update of one row costs
+more than the last.
 """
 
 from typing import Any
@@ -11,11 +12,12 @@ from batch_celery.engine.units import STOPPABLE, UNIT_COLUMNS, Unit, lineage, pa
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status, combine, worst
 from batch_celery.repository.columns import now
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import Phase, units
 
 
-def successors(table: Any, phase: str) -> sa.Select[Any]:
-    """The later partitions of the same plan that are in `phase`, by way of the index. `place` gives its parameters."""
+def successors(table: sa.FromClause, phase: str) -> sa.Select[int]:
+    """An indexed query for the later partitions of the same plan that are in `phase`. `place` gives its parameters."""
     return (
         sa.select(table.c.id)
         .where(
@@ -49,7 +51,10 @@ def has_ready_successor(connection: sa.Connection, partition: Unit) -> bool:
 
 
 def first_open(connection: sa.Connection, step: Unit, after: Unit | None = None) -> Unit | None:
-    """The first partition that has not ended. `after`, which just has, spares an ordered plan the search."""
+    """The first partition that has not ended.
+
+    Passing the one that just ended as `after` is faster in an ordered plan.
+    """
     row = None if after is None else connection.execute(_NEXT_WAITING, place(after)).first()
     if row is None:
         query = sa.select(*UNIT_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase.is_not(None))
@@ -82,15 +87,18 @@ def stop_queued(connection: sa.Connection, step: Unit) -> int:
 
 
 def outcome(connection: sa.Connection, step: Unit) -> Outcome:
-    """Partitions that completed in earlier executions count too, so that their exit codes still show."""
+    """The step's outcome, from those of its partitions.
+
+    Partitions that completed in earlier executions count too, so that their exit codes still show.
+    """
     steps = lineage(connection, step.instance_id, step.step_name, step.visit, step.id)
     relevant = sa.or_(units.c.parent_id == step.id, units.c.status == Status.COMPLETED.value)
     query = sa.select(units.c.status, units.c.exit_code).where(partitions_of(step.instance_id, *steps), relevant)
     results = connection.execute(query.distinct()).all()
-    status = worst(result.status for result in results)
+    status = worst(load_status(result.status) for result in results)
     if status is Status.COMPLETED:
         return Outcome(status, combine(status, *(result.exit_code for result in results)))
-    # Another partition's custom exit code must not steer a failure down the path of a success.
+    # Ignore the exit codes of partitions that did better. One of them could route the failed step as a success.
     exit_code = combine(*(result.exit_code for result in results if result.status == status))
     failed = sa.select(units.c.error).where(partitions_of(step.instance_id, step.id), units.c.error.is_not(None))
     return Outcome(status, exit_code, connection.scalar(failed.order_by(units.c.lost.desc(), units.c.id).limit(1)))

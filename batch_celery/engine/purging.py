@@ -1,7 +1,6 @@
 """Deleting old history, in small transactions."""
 
 from functools import partial
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,6 +9,7 @@ from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import now
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import attempts, executions, instances, skips, units
 
 _BATCH = 500
@@ -28,15 +28,18 @@ def purge(repository: Repository, age: float, job_name: str | None, *, dry_run: 
         if not candidates:
             return deleted
         for instance_id in candidates:
-            count = repository.transact(partial(_condemn, instance_id, age, dry_run))
+            count = repository.transact(partial(_close_instance, instance_id, age, dry_run))
             while count and not dry_run and repository.transact(partial(_delete_some, instance_id)):
                 pass
             deleted += count
         after = candidates[-1]
 
 
-def _condemn(instance_id: int, age: float, dry_run: bool, tx: RepositoryTransaction) -> int:
-    """Close the instance before anything is deleted, so that a purge that is cut short leaves nothing to restart."""
+def _close_instance(instance_id: int, age: float, dry_run: bool, tx: RepositoryTransaction) -> int:
+    """Mark an instance as purged if it may be, and return the number of its executions, or else 0.
+
+    This comes before any deletion, so that a purge which is cut short leaves nothing that could be restarted.
+    """
     connection = tx.connection
     connection.execute(sa.select(instances.c.id).where(instances.c.id == instance_id).with_for_update())
     rows = connection.execute(
@@ -54,7 +57,7 @@ def _condemn(instance_id: int, age: float, dry_run: bool, tx: RepositoryTransact
 
 def _final_status(tx: RepositoryTransaction, instance_id: int) -> str | None:
     last = latest_execution(tx.connection, instance_id)
-    if last is None or Status(last.status).is_running:
+    if last is None or load_status(last.status).is_running:
         return None
     closed = sa.select(instances.c.purged_as).where(instances.c.id == instance_id)
     if last.status in _CLOSED or tx.connection.scalar(closed) is not None:
@@ -70,10 +73,13 @@ def _is_needed(tx: RepositoryTransaction, parent_unit_id: int | None) -> bool:
 
 
 def _delete_some(instance_id: int, tx: RepositoryTransaction) -> bool:
-    """Delete one batch, and say whether there may be more. The executions go last: they lead the next purge here."""
+    """Delete one batch of rows, and say whether there may be more.
+
+    The executions go last. If this purge is cut short, the next one finds the instance through them.
+    """
     connection = tx.connection
 
-    def some(table: sa.Table) -> list[Any]:
+    def some(table: sa.Table) -> list[int]:
         return list(connection.scalars(sa.select(table.c.id).where(table.c.instance_id == instance_id).limit(_BATCH)))
 
     for table in (skips, units):
@@ -86,7 +92,7 @@ def _delete_some(instance_id: int, tx: RepositoryTransaction) -> bool:
     for extension in tx.repository.extensions:
         extension.purged(tx, instance_id)
     connection.execute(executions.delete().where(executions.c.instance_id == instance_id))
-    # The instance's row keeps it refused, unless no launch could ever name it.
+    # The instance's row stays, so that launching it again is still refused. One that was forced to be new can go.
     connection.execute(
         instances.delete().filter_by(id=instance_id).where(instances.c.params_key.startswith(NEW_PREFIX))
     )

@@ -19,7 +19,7 @@ from batch_celery.repository.columns import new_id, now
 from batch_celery.repository.schema import Phase, attempts, units
 
 _INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
-_FRESH = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": Phase.READY, "stage": RUN}
+_NEW_UNIT = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": Phase.READY, "stage": RUN}
 _INHERITED = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
 """What a partition or an auxiliary unit shares with its step."""
 _BATCH = 5_000
@@ -29,7 +29,7 @@ UNCHANGED = sa.and_(
     units.c.attempt == sa.bindparam("as_attempt"),
     phase_of(units) == sa.bindparam("in_phase"),
 )
-"""The fence: the unit is still as whoever changes it last saw it. `fence` gives its parameters."""
+"""The fence: the unit has the attempt number and phase that the caller last saw. `fence` gives the parameters."""
 
 _UPDATE = units.update().where(UNCHANGED)
 _REQUEUE = _UPDATE.values(phase=Phase.READY, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
@@ -43,7 +43,7 @@ def superseded(unit: Unit) -> Superseded:
     return Superseded(f"{unit} has moved on since attempt {unit.attempt}, which therefore commits nothing more.")
 
 
-def update_fenced(tx: RepositoryTransaction, unit: Unit, statement: sa.Update = _UPDATE, /, **values: Any) -> None:
+def update_fenced(tx: RepositoryTransaction, unit: Unit, statement: sa.Update = _UPDATE, /, **values: object) -> None:
     if tx.connection.execute(statement, fence(unit) | values).rowcount != 1:
         raise superseded(unit)
 
@@ -66,18 +66,18 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
         "attempt": 0,
         **_options(spec),
         **_route(tx, execution.runner, spec),
-        **_FRESH,
+        **_NEW_UNIT,
     }
     if start.resumes:
         earlier = sa.select(units.c.checkpoint, units.c.progress, units.c.child_id).where(
             steps_of(execution.instance_id), units.c.step_name == start.name, units.c.start == start.start - 1
         )
         values |= tx.connection.execute(earlier).one()._asdict()
-    offer = Offer(0, *(values[name] for name in Offer._fields[1:]))
+    offer = Offer(id=0, **{name: values[name] for name in Offer._fields if name != "id"})
     may_reserve = values["handler"] == DATABASE and tx.reserved is None
     is_reserved = may_reserve and tx.reserver is not None and tx.reserver.wants(offer)
     if is_reserved:
-        # Hidden like an offer that a node has taken, so it turns up again if this process dies.
+        # Hide it for a while, like an offer that a node has taken. It turns up again if this process dies.
         values["delay"] = tx.repository.settings.rescue_after
     offer = offer._replace(id=new_id(tx.connection.execute(_INSERT, values)))
     if is_reserved:
@@ -99,9 +99,9 @@ def add_auxiliary(
 
     `spec` and `runner` are those of the step and its execution. The extension gives `kind` and `stage` their meaning.
     """
-    # No message can be trusted to wait, so a unit for later is left to be found in the database.
+    # Brokers do not delay messages reliably, so a delayed unit always uses the database handler.
     where = _route(tx, runner, spec if delay is None else {**spec, "handler": DATABASE})
-    values = {name: getattr(step, name) for name in (*_INHERITED, "queue")} | _FRESH | where
+    values = {name: getattr(step, name) for name in (*_INHERITED, "queue")} | _NEW_UNIT | where
     values |= {"parent_id": step.id, "kind": kind, "stage": stage, "transferable": True, "external": False}
     unit_id = new_id(tx.connection.execute(_INSERT, values if delay is None else values | {"delay": delay}))
     _announce(tx, where["handler"], [step.offer._replace(id=unit_id, attempt=0, kind=kind)])
@@ -123,7 +123,7 @@ def add_partitions(
     """
     spec = execution.graph["steps"][step.step_name]
     shared = {name: getattr(step, name) for name in (*_INHERITED, "previous_step")}
-    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **_route(tx, execution.runner, spec), **_FRESH}
+    shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **_route(tx, execution.runner, spec), **_NEW_UNIT}
     for first in range(0, len(plan), _BATCH):
         rows = [
             shared
@@ -146,7 +146,7 @@ def add_partitions(
     _announce(tx, shared["handler"], offers)
 
 
-def requeue(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: Any) -> None:
+def requeue(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: object) -> None:
     """Make a running or waiting unit ready again. From here on its last owner fails the fence."""
     where = _route(tx, execution.runner, execution.graph["steps"][unit.step_name])
     update_fenced(tx, unit, _REQUEUE, **where | values)
@@ -189,7 +189,7 @@ def _route(tx: RepositoryTransaction, runner: str | None, spec: StepSpec) -> dic
     if runner is not None:
         return {"handler": LOCAL, "node_id": runner, "delay": 0.0}
     if spec.get("handler", settings.mode) == BROKER and settings.has_broker and tx.can_publish:
-        # The message gets a head start. After that a node may take the row, in case the message was lost.
+        # Hide the row from pollers for a while. After that any node may take it, in case the message was lost.
         return {"handler": BROKER, "node_id": None, "delay": settings.rescue_after}
     return {"handler": DATABASE, "node_id": None, "delay": 0.0}
 

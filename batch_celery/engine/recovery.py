@@ -26,13 +26,19 @@ class OwnerFilter:
     task_id: str | None = None
     pid: int | None = None
     offer: tuple[int, int] | None = None
-    """Also the unit with this id and attempt number, if the task had yet to claim it."""
+    """A unit's id and attempt number.
+
+    That unit is included too, if it is still ready because the task never claimed it.
+    """
 
 
 def settle(
     tx: RepositoryTransaction, which: OwnerFilter, reason: str, outcome: Outcome | None, spare: Collection[str] = ()
 ) -> list[Unit]:
-    """End the units that a task left behind as `outcome` or, with None, as lost. Tasks in `spare` keep theirs."""
+    """Deal with the units that a task left unfinished, and return them.
+
+    They end as `outcome`, or count as lost if that is None. Units of the task ids in `spare` are left alone.
+    """
     owner = units.c.task_id == which.task_id if which.task_id else units.c.pid == which.pid
     left = sa.and_(units.c.phase == Phase.RUNNING, units.c.node_id == which.node_id, owner)
     if which.offer is not None:
@@ -56,10 +62,10 @@ def settle(
 
 
 def hand_over(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
-    """The owner yields at a commit boundary. Nothing can repeat, so any step moves."""
+    """The owner gives the unit up right after a commit. No work is repeated, so the step need not be transferable."""
     execution = _lock_unchanged(tx, unit)
     _record_attempt(tx, unit, "yielded", reason)
-    _move(tx, execution, unit)
+    _requeue_or_stop(tx, execution, unit)
 
 
 def repeat(tx: RepositoryTransaction, unit: Unit, reason: str, outcome: Outcome) -> None:
@@ -69,7 +75,7 @@ def repeat(tx: RepositoryTransaction, unit: Unit, reason: str, outcome: Outcome)
     if stalls > tx.repository.settings.max_takeovers:
         return cut_off(tx, unit, outcome, reason)
     _record_attempt(tx, unit, "yielded", reason)
-    return _move(tx, execution, unit, stalls=stalls)
+    return _requeue_or_stop(tx, execution, unit, stalls=stalls)
 
 
 def lose(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:
@@ -87,16 +93,16 @@ def lose(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: boo
         )
     else:
         _record_attempt(tx, unit, "lost", reason)
-        return _move(tx, execution, unit, stalls=stalls)
+        return _requeue_or_stop(tx, execution, unit, stalls=stalls)
     message = f"{unit} lost its owner: {reason}. {remedy}."
     failure = Failure(OWNER_LOST, message, step=unit.step_name, partition=unit.partition_name, lost=True)
     return cut_off(tx, unit, Outcome.failed(failure), reason)
 
 
 def cut_off(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, reason: str) -> None:
-    """End a unit from outside."""
+    """End a unit on behalf of an owner that cannot do so itself."""
     execution = _lock_unchanged(tx, unit)
-    # The owner may have committed more in the step's own database than it told us. A worker must look first.
+    # The step database may hold a commit that the repository lacks. A worker must look there before the unit ends.
     if unit.external and unit.attempt > 0 and unit.stage != SETTLE and unit.handler != LOCAL:
         _record_attempt(tx, unit, "lost", reason)
         queueing.requeue(tx, execution, unit, stage=SETTLE, verdict=outcome, stalls=0)
@@ -111,7 +117,7 @@ def _lock_unchanged(tx: RepositoryTransaction, unit: Unit) -> LockedExecution:
     return execution
 
 
-def _move(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: int) -> None:
+def _requeue_or_stop(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: int) -> None:
     if execution.stopping and unit.stage == RUN and not unit.external and execution.verdict is None:
         advance.end_unit(tx, unit, STOPPED)
     else:

@@ -26,7 +26,11 @@ _TRIES = 10
 
 
 class Repository(Storage):
-    """`publish` sends offers to the broker. It may lose them, since idle nodes also look for units in the database."""
+    """The repository's databases, with what the engine needs beside them.
+
+    `publish` sends offers to the broker. It is allowed to lose some, since idle nodes also look for units in the
+    database.
+    """
 
     def __init__(
         self, settings: Settings, publish: Callable[[Sequence[Offer]], None], extensions: Sequence[Extension]
@@ -43,7 +47,8 @@ class Repository(Storage):
         return self.main.once_writable(lambda: self._transact(work, wait))
 
     def _transact(self, work: Callable[[RepositoryTransaction], T], wait: bool) -> T:
-        # No sweep can evict a process that is not a node, such as a launcher whose host has vanished.
+        # A sweep evicts only nodes. For any other process, such as a launcher whose host may vanish, the server must
+        # end an idle transaction itself.
         idle_limit = None if connections.owner.get() else self.settings.remove_after
         for tries in range(1, _TRIES + 1):
             try:
@@ -60,7 +65,7 @@ class Repository(Storage):
 
 
 class Reserver(Protocol):
-    """A process that may run a new step itself, so that no other process needs to hear of it."""
+    """A process that may run a new step itself, as a continuation. The step is then announced to nobody else."""
 
     def wants(self, offer: Offer) -> bool:
         """Asked before the step's row is inserted, so the offer has no id yet."""
@@ -82,14 +87,14 @@ class RepositoryTransaction:
     ) -> None:
         self.repository, self.connection, self.reserver = repository, connection, reserver
         self.can_publish = can_publish
-        """False in a caller's transaction, whose commit we never see. Its units are claimed from the database."""
+        """False in a caller's transaction, since we never see it commit. Its units use the database handler."""
         self.reserved: Offer | None = None
         self.offers: list[Offer] = []
         self.wakes_nodes = False
 
     def before_commit(self) -> None:
-        if self.wakes_nodes and self.repository.main.is_postgresql:
-            self.connection.exec_driver_sql(f"NOTIFY {CHANNEL}")
+        if self.wakes_nodes:
+            self.repository.main.dialect.notify(self.connection, CHANNEL)
 
     def after_commit(self) -> None:
         if self.reserver is not None and self.reserved is not None:

@@ -1,4 +1,7 @@
-"""Common changes as one statement, on PostgreSQL. Each does nothing unless the case is the simple one."""
+"""Common changes as one statement, for a dialect that `can_select_and_update_at_once`.
+
+Each does nothing unless the case is the simple one. The caller then uses the general way.
+"""
 
 import sqlalchemy as sa
 
@@ -9,11 +12,11 @@ from batch_celery.model.results import Outcome
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, units
 
-# Far enough ahead that nobody is about to claim it.
+# The ready partition to lock is up to this many places ahead, so that nobody is about to claim it.
 _AHEAD = 32
 _LATER = partitions.successors(units.alias("later"), Phase.READY).limit(_AHEAD).subquery()
 _OTHER = units.alias("other")
-# The lock keeps that partition from ending before this one has, so whichever ends last finds no other open.
+# Lock a later partition that is still ready. It cannot end before this one has, so this one is not the step's last.
 _STILL_READY = (
     sa.select(_OTHER.c.id)
     .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), phase_of(_OTHER) == Phase.READY)
@@ -35,7 +38,10 @@ _END_PARTITION = (
 
 
 def end_partition(repository: Repository, unit: Unit, outcome: Outcome, checkpoint: str) -> bool:
-    """End a completed partition while a later one is ready. That moves no job on, so it needs no execution's lock."""
+    """End a completed partition if a later one is ready, and say whether it did.
+
+    That does not advance the job, so it needs no lock on the execution.
+    """
     values = {"end_status": outcome.status.value, "end_code": outcome.exit_code, "end_checkpoint": checkpoint}
     with repository.read() as connection:
         return connection.execute(_END_PARTITION, queueing.fence(unit) | partitions.place(unit) | values).rowcount == 1

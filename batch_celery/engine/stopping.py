@@ -18,9 +18,19 @@ from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import upsert
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import Phase, executions, instances, stop_requests, units
 
 _REQUESTS = sa.select(stop_requests.c.execution_id)
+_STATUS = sa.select(executions.c.status).where(executions.c.id == sa.bindparam("execution"))
+
+# This is written as text, because SQLAlchemy drops the tables' names from a subquery in RETURNING.
+IS_ASKED = sa.literal_column(
+    f"(EXISTS (SELECT 1 FROM {executions.name} e WHERE e.id = {units.name}.execution_id AND e.status = 'STOPPING')"
+    f" OR EXISTS (SELECT 1 FROM {stop_requests.name} r WHERE r.execution_id = {units.name}.execution_id))",
+    sa.Boolean,
+)
+"""In a statement on batch_unit: `stop_asked` of the unit's execution."""
 
 
 def stop(repository: Repository, execution_id: int) -> None:
@@ -29,7 +39,7 @@ def stop(repository: Repository, execution_id: int) -> None:
         status = connection.scalar(sa.select(executions.c.status).where(executions.c.id == execution_id))
         if status is None:
             raise no_such_execution(execution_id)
-        if not Status(status).is_running:
+        if not load_status(status).is_running:
             raise InvalidAction(f"Execution {execution_id} has already ended as {status}, so there is nothing to stop.")
         family = _family(repository, connection, execution_id)
     with repository.read_live() as connection:
@@ -44,8 +54,19 @@ def requests(repository: Repository, main: sa.Connection) -> list[int]:
         return list(connection.scalars(_REQUESTS))
 
 
+def stop_asked(repository: Repository, connection: sa.Connection, execution_id: int) -> bool:
+    """Whether an execution is stopping, or has been asked to."""
+    # Read the request first. It is deleted only after the status has changed, so one of the two reads sees the stop.
+    if execution_id in requests(repository, connection):
+        return True
+    return bool(connection.scalar(_STATUS, {"execution": execution_id}) == Status.STOPPING)
+
+
 def apply_requests(repository: Repository, execution_ids: list[int]) -> None:
-    """Move requests into the executions' rows. One that meets a lock stays, for the next sweep or unit to apply."""
+    """Apply stop requests to their executions.
+
+    A request that meets a lock stays, for the next sweep or unit to apply.
+    """
     for execution_id in execution_ids:
         with suppress(Busy, SelfDeadlock):
             family = repository.transact(partial(_apply, execution_id), wait=False)
@@ -89,7 +110,7 @@ def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
         raise no_such_execution(execution_id)
     if last.id != execution_id:
         raise InvalidAction(f"Execution {execution_id} was restarted as execution {last.id}. Act on that one.")
-    if Status(last.status).is_running:
+    if load_status(last.status).is_running:
         raise InvalidAction(f"Execution {execution_id} is {last.status}. Stop it and let it end before abandoning it.")
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")

@@ -1,21 +1,21 @@
-"""Judging silent nodes, and recovering the work of those that are gone. Every node does this; none is in charge."""
+"""The sweep, which recovers the units of nodes that are gone. Every node sweeps; none is in charge."""
 
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from batch_celery.cluster import nodes
+from batch_celery.cluster.failure_detector import FailureDetector
 from batch_celery.db import connections
 from batch_celery.db.faults import Busy
 from batch_celery.engine import recovery, stopping
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit, find_units
 from batch_celery.errors import RepositoryUnavailable, Superseded
-from batch_celery.model.nodes import Node, NodeStatus
+from batch_celery.model.nodes import Node
 from batch_celery.model.results import describe
 from batch_celery.model.settings import DATABASE, LOCAL
 from batch_celery.repository.schema import Phase, stop_requests, units
@@ -27,95 +27,86 @@ _HOLDINGS = (
     .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None))
     .distinct()
 )
+# A row of NULLs is added if there is any stop request. That saves a statement when there is none.
 _HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
     _HOLDINGS, sa.select(*(sa.null() for _ in _HOLDINGS.selected_columns)).where(sa.exists(stop_requests.select()))
 )
 
 
-class Sweep:
-    """One pass. `steadiness` says for how long the sweeper's own heartbeat has been unbroken.
+class _Holding(NamedTuple):
+    """Stands for all the units that one node runs, or has placed on it, and that agree in these columns."""
 
-    A node is blamed only for a silence that the sweeper lived through, so a database outage evicts nobody.
-    """
+    node_id: str
+    phase: str
+    handler: str
+    pid: int
+    job_name: str
+    queue: str | None
+
+
+class Sweep:
+    """One pass. `steadiness` and `runners_only` are those of its `FailureDetector`."""
 
     def __init__(self, repository: Repository, steadiness: Callable[[], float], *, runners_only: bool = False) -> None:
-        self.repository, self.steadiness, self.runners_only = repository, steadiness, runners_only
-        self.steady_for = 0.0
-        self.again_in: float | None = None
-        """Set if a verdict is due before the next regular pass."""
+        self.repository, self.runners_only = repository, runners_only
+        self._detector = FailureDetector(repository, steadiness, runners_only=runners_only)
         self.running: set[tuple[str, int]] = set()
         """The node and process of every running unit."""
 
-    def run(self) -> "Sweep":
-        repository = self.repository
-        repository.dying_processes.evict_dead()
-        # Units before nodes: a node registers before it claims, so an owner that is missing has really gone.
-        with repository.read() as connection:
-            rows = connection.execute(_HOLDINGS if repository.main.is_sqlite else _HOLDINGS_AND_STOPS).all()
-            holdings = [row for row in rows if row.node_id is not None]
-            asked = repository.main.is_sqlite or len(holdings) < len(rows)
-            stops = stopping.requests(repository, connection) if asked else []
-        self.running = {(row.node_id, row.pid) for row in holdings if row.phase == Phase.RUNNING}
-        everyone = nodes.survey(repository)
-        if any(not (self.runners_only and node.is_worker) for node in everyone):
-            # Asked only now, since the reads above may have spanned an outage.
-            self.steady_for = self.steadiness()
-        present = {node.id: node for node in everyone if not self._removes(node)}
-        processes = {connections.process_of(node_id) for node_id in present}
+    @property
+    def again_in(self) -> float | None:
+        """In how many seconds to sweep again, if a node will count as dead before the next regular pass."""
+        return self._detector.again_in
 
-        holdings = [row for row in holdings if row.handler == LOCAL or not self.runners_only]
-        for node_id in {row.node_id for row in holdings}:
-            if (node := present.get(node_id)) is None:
-                if connections.process_of(node_id) not in processes:
-                    repository.main.evict(node_id)
-                self._recover(node_id, "is gone")
-            elif self._has_died(node):
-                self._recover(node_id, "lost its database session and stopped its heartbeat", only_transferable=True)
-        for row in holdings:
-            if row.phase == Phase.READY and row.handler == DATABASE:
-                node = present.get(row.node_id)
-                if node is None or not node.can_run(row.job_name, row.queue) or self._has_died(node):
-                    with suppress(Busy):
-                        repository.transact(partial(_lift_placements, row), wait=False)
-        stopping.apply_requests(repository, stops)
+    def run(self) -> "Sweep":
+        self.repository.dying_processes.evict_dead()
+        # Units are read before nodes. A node registers before it claims, so an owner that is missing has really gone.
+        holdings, stops = self._read_holdings_and_stops()
+        self.running = {(each.node_id, each.pid) for each in holdings if each.phase == Phase.RUNNING}
+        present = self._detector.remove_dead()
+        holdings = [each for each in holdings if each.handler == LOCAL or not self.runners_only]
+        self._recover_from_lost_owners({each.node_id for each in holdings}, present)
+        self._lift_useless_placements(holdings, present)
+        stopping.apply_requests(self.repository, stops)
         return self
 
-    def _silent_past(self, node: Node, limit: float) -> bool:
-        return min(node.silent_for, self.steady_for) > limit
+    def _read_holdings_and_stops(self) -> tuple[list[_Holding], list[int]]:
+        repository = self.repository
+        is_one_database = repository.live is repository.main
+        with repository.read() as connection:
+            rows = connection.execute(_HOLDINGS_AND_STOPS if is_one_database else _HOLDINGS).all()
+            holdings = [_Holding(*row) for row in rows if row.node_id is not None]
+            may_have_stops = not is_one_database or len(holdings) < len(rows)
+            return holdings, stopping.requests(repository, connection) if may_have_stops else []
 
-    def _has_died(self, node: Node) -> bool:
-        if not node.session_closed:
-            return False
-        # A live node whose session was merely dropped still beats on time.
-        wait = self.repository.settings.overdue_after - min(node.silent_for, self.steady_for)
-        if wait >= 0:
-            self.again_in = min(wait + 0.01, self.again_in or float("inf"))
-        return wait < 0
+    def _recover_from_lost_owners(self, node_ids: set[str], present: dict[str, Node]) -> None:
+        processes = {connections.process_of(node_id) for node_id in present}
+        for node_id in node_ids:
+            if (node := present.get(node_id)) is None:
+                # A process that has joined again under a new id keeps its connections.
+                if connections.process_of(node_id) not in processes:
+                    self.repository.main.evict(node_id)
+                self._recover(node_id, "is gone")
+            elif self._detector.has_died(node):
+                self._recover(node_id, "lost its database session and stopped its heartbeat", only_transferable=True)
 
-    def _removes(self, node: Node) -> bool:
-        repository, settings = self.repository, self.repository.settings
-        if self.runners_only and node.is_worker:
-            return False
-        dead = repository.lock_files.is_released(node.id) or (not node.is_worker and self._has_died(node))
-        if dead or self._silent_past(node, settings.remove_after):
-            # Its connections first: nothing would point to the node afterwards, and it may hold an execution's lock.
-            repository.main.evict(node.id)
-            if nodes.remove(repository, node):
-                log.warning("Removed node %s (%s), silent for %.0f s.", node.name, node.id, node.silent_for)
-                repository.lock_files.forget(node.id)
-                return True
-        elif node.status is not NodeStatus.UNREACHABLE and self._silent_past(node, settings.unreachable_after):
-            nodes.mark_unreachable(repository, node)
-        return False
+    def _lift_useless_placements(self, holdings: list[_Holding], present: dict[str, Node]) -> None:
+        """Let any node take the ready units that are placed on a node which cannot run them."""
+        for holding in holdings:
+            if holding.phase == Phase.READY and holding.handler == DATABASE:
+                node = present.get(holding.node_id)
+                if node is None or not node.can_run(holding.job_name, holding.queue) or self._detector.has_died(node):
+                    with suppress(Busy):
+                        self.repository.transact(partial(_lift_placements, holding), wait=False)
 
-    def _recover(self, node_id: str, fate: str, *, only_transferable: bool = False) -> None:
+    def _recover(self, node_id: str, what_happened: str, *, only_transferable: bool = False) -> None:
         # Ending one unit of a dead job.run can queue another for it.
-        while stranded := self._stranded(node_id, only_transferable):
-            recovered = [self._lose(unit, f"node {unit.node_name or node_id} {fate}") for unit in stranded]
+        while owned_units := self._owned_by(node_id, only_transferable):
+            recovered = [self._lose(unit, f"node {unit.node_name or node_id} {what_happened}") for unit in owned_units]
             if not all(recovered):
                 return
 
-    def _stranded(self, node_id: str, only_transferable: bool) -> list[Unit]:
+    def _owned_by(self, node_id: str, only_transferable: bool) -> list[Unit]:
         owned = sa.or_(units.c.phase == Phase.RUNNING, sa.and_(units.c.phase == Phase.READY, units.c.handler == LOCAL))
         with self.repository.read() as connection:
             found = find_units(connection, owned, units.c.node_id == node_id)
@@ -130,13 +121,14 @@ class Sweep:
         except RepositoryUnavailable:
             raise
         except Exception as error:
-            # Every node meets this unit in every sweep, so raising would end recovery for the whole cluster.
+            # Every sweep on every node would meet this error again, so raising it would end recovery for the whole
+            # cluster.
             log.error("%s lost its owner, and cannot be recovered: %s", unit, describe(error))
             return False
         log.warning("%s lost its owner: %s.", unit, reason)
         return True
 
 
-def _lift_placements(holding: Any, tx: RepositoryTransaction) -> None:
+def _lift_placements(holding: _Holding, tx: RepositoryTransaction) -> None:
     same = {name: getattr(holding, name) for name in ("phase", "handler", "node_id", "job_name", "queue")}
     tx.wakes_nodes = bool(tx.connection.execute(units.update().filter_by(**same).values(node_id=None)).rowcount)

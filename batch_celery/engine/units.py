@@ -3,25 +3,32 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from batch_celery.model.results import Outcome
 from batch_celery.model.step_keys import LISTENER, step_key
+from batch_celery.model.stored import Format
 from batch_celery.model.text import redact
 from batch_celery.repository.schema import Phase, units
 
-# A unit's stage: what its next claim does.
+# A unit's stage says what its next claim does. An auxiliary unit has the stages that its extension gives it.
 RUN = "run"
 CLOSE = "close"
-"""Its partitions, flow or child job have ended as `verdict`, and user code has the last word."""
+"""Its partitions, flow or child job have ended as `verdict`. User code runs once more, and may change the outcome."""
 SETTLE = "settle"
-"""It is to end as `verdict`, once its last owner is fenced out of the step's own database."""
+"""It is to end as `verdict`. First a worker must fence its last owner out of the step database."""
+
+_STAGE = Format("unit's stage")
+_STAGES = {stage: stage for stage in (RUN, CLOSE, SETTLE)}
 
 
 class Offer(NamedTuple):
-    """All that it takes to send a ready unit to a worker. It is void once the unit's attempt number has moved on."""
+    """The part of a `Unit` that is needed to send it to a worker. It is void once the unit has been claimed again.
+
+    Each field is the column of the same name, so `Offer(*row)` fits a row that was selected with `OFFER_COLUMNS`.
+    """
 
     id: int
     attempt: int
@@ -43,6 +50,8 @@ class Offer(NamedTuple):
 
 @dataclass(slots=True)
 class Unit:
+    """A row of batch_unit as it was read. `Unit(*row)` fits a row that was selected with `UNIT_COLUMNS`."""
+
     id: int
     attempt: int
     execution_id: int
@@ -69,7 +78,9 @@ class Unit:
     handler: str
     transferable: bool
     external: bool
+    """Whether its step has a step database."""
     stalls: int
+    """How often it has lost its owner since its last commit."""
     node_id: str | None
     node_name: str | None
     pid: int | None
@@ -88,7 +99,12 @@ class Unit:
 
     @property
     def offer(self) -> Offer:
-        return Offer(*(getattr(self, name) for name in Offer._fields))
+        return Offer(**{name: getattr(self, name) for name in Offer._fields})
+
+    def check_stage(self) -> None:
+        """Raise SchemaMismatch if a later release has given it a stage that this one cannot run."""
+        if not self.is_auxiliary:
+            _STAGE.choose(self.stage, _STAGES)
 
     def __str__(self) -> str:
         return f"{self.job_name}.{self.step_name}" + (f"[{redact(self.partition_name)}]" if self.partition_name else "")
@@ -97,7 +113,8 @@ class Unit:
 OFFER_COLUMNS = [units.c[name] for name in Offer._fields]
 UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
 
-# A unit with a database of its own may have committed more there than we know, so only a worker can end it.
+# The units that a stop can end without a worker. One that has run on a step database is not among them, since it may
+# have committed more there than the repository knows.
 STOPPABLE = sa.and_(units.c.phase == Phase.READY, units.c.stage == RUN, sa.or_(~units.c.external, units.c.attempt == 0))
 
 IS_AUXILIARY = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
@@ -106,7 +123,10 @@ _BY_ID = sa.select(*UNIT_COLUMNS).where(units.c.id == sa.bindparam("unit"))
 
 
 def phase_of(table: sa.FromClause) -> sa.ColumnElement[str]:
-    """For a unit that is sought by its id. Given the plain column, PostgreSQL may search all units in that phase."""
+    """The phase, in a form that no index matches.
+
+    Use it when a unit is looked up by id. Given the plain column, PostgreSQL may scan all units in that phase.
+    """
     return sa.func.coalesce(table.c.phase, sa.literal_column("''"))
 
 
@@ -114,12 +134,12 @@ def get_unit(connection: sa.Connection, unit_id: int) -> Unit:
     return Unit(*connection.execute(_BY_ID, {"unit": unit_id}).one())
 
 
-def find_units(connection: sa.Connection, *conditions: Any) -> list[Unit]:
+def find_units(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Unit]:
     return [Unit(*row) for row in connection.execute(sa.select(*UNIT_COLUMNS).where(*conditions).order_by(units.c.id))]
 
 
 def steps_of(instance_id: int) -> sa.ColumnElement[bool]:
-    """An instance's units other than partitions and auxiliary units, by way of the index."""
+    """An indexed condition for an instance's units, other than partitions and auxiliary units."""
     return sa.and_(units.c.instance_id == instance_id, units.c.parent_id.is_(None))
 
 

@@ -2,7 +2,6 @@
 
 import time
 from datetime import datetime
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,14 +12,14 @@ from batch_celery.model.graph import Graph
 from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER, step_key
-from batch_celery.repository.columns import now
+from batch_celery.repository.columns import AnyRow, now
 from batch_celery.repository.schema import executions, jobs
 
 _STARTED = time.monotonic()
 _LEAVING = (NodeStatus.DRAINING, NodeStatus.UNREACHABLE)
 
 
-def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: sa.Row[Any] | None) -> str:
+def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: AnyRow | None) -> str:
     """The id of the definition to follow. `own_id` is this process's, and `last` is the execution to restart."""
     repository, connection = tx.repository, tx.connection
     query = sa.select(jobs.c.definition_id, jobs.c.registered_at, now()).where(jobs.c.name == job_name)
@@ -29,7 +28,8 @@ def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: sa.R
     registered_id, registered_at, moment = row
     workers = [node for node in nodes.current(repository) if job_name in node.jobs and node.status not in _LEAVING]
     if last is None:
-        # A new instance keeps its flow unless the workers have left it behind. It may be the first of a new release.
+        # A new instance follows the launcher's version, which may be newer than the workers'. The exception is a
+        # version that earlier workers ran and that no present worker has.
         if any(_has(node, job_name, definitions.load(repository, connection, own_id)) for node in workers):
             return own_id
         if (last := _run_by_earlier_workers(connection, job_name, own_id, registered_at)) is None:
@@ -41,7 +41,7 @@ def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: sa.R
         }
         held = (each for each, graph in graphs.items() if any(_has(node, job_name, graph) for node in workers))
         return str(next(held, registered_id))
-    # The next worker will have the newer code, as far as the order of events tells which that is.
+    # No worker is running. Guess from the order of events which version is newer, since the next worker will have that.
     deployed_since_our_start = (moment - registered_at).total_seconds() < time.monotonic() - _STARTED
     deployed_since_our_version_ran = own_id == last.definition_id and registered_at > last.created_at
     return str(registered_id) if deployed_since_our_start or deployed_since_our_version_ran else own_id
@@ -49,7 +49,7 @@ def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: sa.R
 
 def _run_by_earlier_workers(
     connection: sa.Connection, job_name: str, definition_id: str, before: datetime
-) -> sa.Row[Any] | None:
+) -> AnyRow | None:
     query = sa.select(executions).where(executions.c.ended_at < before)
     query = query.filter_by(job_name=job_name, definition_id=definition_id, runner=None, status=Status.COMPLETED.value)
     return connection.execute(query.order_by(executions.c.id.desc()).limit(1)).first()

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 from batch_celery.db.database import Database
+from batch_celery.db.diagnostics import Writability
+from batch_celery.db.drivers.remote import Server
 from batch_celery.db.drivers.silence import time_left, time_limit
-from batch_celery.db.faults import TablesLocked, is_contention
+from batch_celery.db.faults import TablesLocked
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.queries import locks
 from batch_celery.repository import migrate, schema
@@ -15,22 +17,15 @@ from batch_celery.repository import migrate, schema
 T = TypeVar("T")
 
 _FIRST_WAIT = 2.0
-# A lock that is only asked for holds up those who come after it too.
-_POSTGRESQL_HOLDERS = """
-    SELECT DISTINCT pid, usename, application_name FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
-    WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
-    AND relation IN (SELECT to_regclass(name) FROM unnest(%s::text[]) name) AND mode = ANY(%s) ORDER BY 1"""
-_AGAINST_READS = ["AccessExclusiveLock"]
-_AGAINST_WRITES = [*_AGAINST_READS, "ExclusiveLock", "ShareRowExclusiveLock", "ShareLock"]
-_POSTGRESQL_READ_ONLY = """
-    SELECT pg_is_in_recovery() OR setting = 'on', source IN ('user', 'database user', 'client')
-    FROM pg_settings WHERE name = 'default_transaction_read_only'"""
-_MYSQL_READ_ONLY = "SHOW GLOBAL VARIABLES WHERE variable_name IN ('read_only', 'tx_read_only', 'transaction_read_only')"
 
 
 def unless_locked(database: Database, read: Callable[[], T]) -> T:
-    """Call `read`, perhaps several times. Raises `TablesLocked` where it would wait for a lock on whole tables."""
-    if database.is_sqlite:
+    """Call `read`, but raise `TablesLocked` if it is waiting for a lock on whole tables.
+
+    A slow `read` is cut off, so that the server can be asked about locks. If there is none, `read` is called again with
+    twice the time.
+    """
+    if database.server is None:
         return read()
     for doublings in itertools.count():
         with time_limit(_FIRST_WAIT * 2**doublings):
@@ -42,9 +37,8 @@ def unless_locked(database: Database, read: Callable[[], T]) -> T:
                 unanswered = error
         if time_left() <= 0:
             break
-        assert database.server is not None
         try:
-            if locked := _table_lock(database, writing=False):
+            if locked := _table_lock(database, database.server, writing=False):
                 raise TablesLocked(locked) from None
         except database.server.driver.failure:
             break
@@ -52,43 +46,31 @@ def unless_locked(database: Database, read: Callable[[], T]) -> T:
 
 
 def table_lock(database: Database, *, writing: bool) -> str | None:
-    """A sentence, if the tables are locked against reads or, with `writing`, writes. None if the server won't say."""
+    """A sentence that says who has locked the tables against reads or, with `writing`, against writes.
+
+    None if they are not locked, or if the server gives no answer.
+    """
     if database.server is not None:
         with suppress(database.server.driver.failure):
-            return _table_lock(database, writing=writing)
+            return _table_lock(database, database.server, writing=writing)
     return None
 
 
-def read_only(database: Database) -> tuple[bool, bool]:
-    """Whether a new connection cannot write, and whether that may be so for this login alone."""
+def writability(database: Database) -> Writability:
+    """Whether a new connection can write. It is taken to be able to if the server gives no answer."""
     if database.server is not None:
-        with suppress(database.server.driver.failure), database.server.errand() as connection:
-            if database.is_mysql:
-                return any(value != "OFF" for _, value in _rows(connection, _MYSQL_READ_ONLY)), False
-            ((is_read_only, is_own),) = _rows(connection, _POSTGRESQL_READ_ONLY)
-            return is_read_only, is_own
-    return False, False
+        with suppress(database.server.driver.failure), database.server.probe() as driver:
+            return database.dialect.diagnostics.writability(driver)
+    return Writability()
 
 
-def _table_lock(database: Database, *, writing: bool) -> str | None:
-    assert database.server is not None
+def _table_lock(database: Database, server: Server, *, writing: bool) -> str | None:
     tables = [*schema.metadata.tables, migrate.VERSION_TABLE]
-    locked = f"The batch_ tables in {database} are locked"
-    goes_on = "as for a backup or a migration. Jobs go on once the lock is released."
-    with database.server.errand() as connection:
-        if database.is_postgresql:
-            holders = _rows(connection, _POSTGRESQL_HOLDERS, tables, _AGAINST_WRITES if writing else _AGAINST_READS)
-            return f"{locked} by {locks.name_holders(holders)}, {goes_on}" if holders else None
-        # MariaDB lists table locks only with a plugin, so this asks for one itself.
-        _rows(connection, "SET lock_wait_timeout = 0")
-        try:
-            _rows(connection, f"SELECT 1 FROM {', '.join(tables)} WHERE FALSE{' FOR UPDATE' if writing else ''}")
-        except database.server.driver.failure as error:
-            return f"{locked} by another session, {goes_on}" if is_contention(error) else None
-    return None
-
-
-def _rows(connection: Any, query: str, *values: Any) -> list[Any]:
-    with closing(connection.cursor()) as cursor:
-        cursor.execute(query, values or None)
-        return list(cursor.fetchall())
+    with server.probe() as driver:
+        holders = database.dialect.diagnostics.table_lock(driver, tables, writing=writing)
+    if holders is None:
+        return None
+    return (
+        f"The batch_ tables in {database} are locked by {locks.name_holders(holders) or 'another session'}, "
+        "as for a backup or a migration. Jobs go on once the lock is released."
+    )

@@ -14,6 +14,8 @@ from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
+from batch_celery.repository.columns import AnyRow
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions, instances
 
 _MAX_ID = 2**63 - 1
@@ -100,13 +102,14 @@ def graph(repository: Repository, record: ExecutionRecord) -> Graph:
         return definitions.load(repository, connection, record.definition_id)
 
 
-def _records(repository: Repository, connection: sa.Connection, rows: Collection[Any]) -> list[ExecutionRecord]:
-    live = any(Status(row.status).is_running for row in rows)
+def _records(repository: Repository, connection: sa.Connection, rows: Collection[AnyRow]) -> list[ExecutionRecord]:
+    live = any(load_status(row.status).is_running for row in rows)
     asked = stopping.requests(repository, connection) if live else []
 
-    def record(row: Any) -> ExecutionRecord:
-        status = Status.STOPPING if row.id in asked and Status(row.status).is_running else Status(row.status)
-        decoded = {"params": codec.loads(row.params), "identifying": codec.loads(row.identifying)}
-        return ExecutionRecord(**row._asdict() | decoded | {"status": status})
+    def record(row: AnyRow) -> ExecutionRecord:
+        status = Status.STOPPING if row.id in asked and load_status(row.status).is_running else load_status(row.status)
+        values = row._asdict()
+        values.update(status=status, params=codec.loads(row.params), identifying=codec.loads(row.identifying))
+        return ExecutionRecord(**values)
 
     return [record(row) for row in rows]

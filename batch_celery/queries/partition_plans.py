@@ -8,6 +8,7 @@ from batch_celery.engine.launching import latest_execution
 from batch_celery.engine.units import partitions_of, steps_of
 from batch_celery.model import codec
 from batch_celery.model.status import Status
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import units
 
 
@@ -25,7 +26,7 @@ def names(connection: sa.Connection, plan: Plan, status: Status | None = None) -
 
 
 def first_partition(connection: sa.Connection, plan: Plan) -> tuple[str, dict[str, Any]]:
-    """Its name and its values."""
+    """The name and the values of the plan's first partition."""
     query = sa.select(units.c.partition_name, units.c.partition_values).where(_partitions(connection, plan))
     name, values = connection.execute(query.order_by(units.c.id).limit(1)).one()
     return name, codec.loads(values or "{}")
@@ -39,7 +40,7 @@ def is_running(connection: sa.Connection, plan: Plan) -> bool:
 def latest_status(connection: sa.Connection, plan: Plan) -> Status | None:
     """The status of the latest execution of the plan's instance. None once that has been purged."""
     last = latest_execution(connection, plan.instance_id)
-    return None if last is None else Status(last.status)
+    return None if last is None else load_status(last.status)
 
 
 def _partitions(connection: sa.Connection, plan: Plan) -> sa.ColumnElement[bool]:

@@ -20,12 +20,12 @@ ITEMS = {
 }
 
 _OVERLAP = timedelta(minutes=1)
-"""An execution's end is stamped before it is committed."""
+"""Each reading looks back this much further, because `ended_at` is set some time before it is committed."""
 _PAGE = 500
 
 
 def job_names(repository: Repository) -> list[str]:
-    """Of the jobs that have any history."""
+    """The names of the jobs that have any execution."""
     with repository.read() as connection:
         return list(connection.scalars(sa.select(executions.c.job_name).distinct()))
 
@@ -46,7 +46,7 @@ def executions_by_status(repository: Repository, job_name: str | None) -> dict[s
 
 
 def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str], int]:
-    """Slower than the above, since no index has both."""
+    """Slower than `executions_by_status`, since no index has both columns."""
     keys = (executions.c.job_name, executions.c.status)
     with repository.read() as connection:
         rows = connection.execute(sa.select(*keys, sa.func.count()).group_by(*keys))
@@ -56,7 +56,7 @@ def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str]
 def waiting(repository: Repository) -> tuple[int, float]:
     """How many units are ready for a worker, and for how many seconds the oldest has been."""
     given_up = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
-    # An auxiliary unit may be a timer, which is not waiting for a worker until its time has come.
+    # An auxiliary unit may have been queued with a delay. It is not waiting for a worker until that is over.
     since = sa.case(
         (IS_AUXILIARY, units.c.offer_at),
         (units.c.attempt == 0, units.c.created_at),
@@ -100,7 +100,7 @@ class Odometer:
 
 
 def _sums(connection: sa.Connection, instance_ids: list[int]) -> defaultdict[int, Counter[str]]:
-    """By execution. Units are indexed by their instance."""
+    """The items and takeovers of each execution. It takes instance ids, because units are indexed by instance."""
     items = sa.select(units.c.execution_id, *(sa.func.sum(column).label(name) for name, column in ITEMS.items()))
     lost = sa.select(units.c.execution_id, sa.func.count().label(TAKEOVERS))
     lost = lost.join(attempts, attempts.c.unit_id == units.c.id).where(attempts.c.outcome == "lost")

@@ -16,7 +16,9 @@ from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt, StepExecution
 from batch_celery.model.step_keys import LISTENER
-from batch_celery.repository.schema import COUNT_COLUMNS, attempts, skips, units
+from batch_celery.repository.columns import AnyRow
+from batch_celery.repository.formats import load_status
+from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, attempts, skips, units
 
 _COUNTS = [units.c[column] for column in COUNT_COLUMNS.values()]
 _SUMS = [sa.func.coalesce(sa.func.sum(column), 0) for column in _COUNTS]
@@ -26,9 +28,9 @@ _PAGE = 1_000
 
 @dataclass(frozen=True)
 class StoredStepExecution(StepExecution):
-    """Reads what is not in the unit's own row when it is first asked for."""
+    """A step execution that reads anything beyond the unit's own row on first use."""
 
-    _row: Any = field(repr=False, compare=False)
+    _row: AnyRow = field(repr=False, compare=False)
     _repository: Repository = field(repr=False, compare=False)
 
     @cached_property
@@ -96,9 +98,9 @@ class StoredStepExecution(StepExecution):
         query = sa.select(units.c.status, sa.func.count(), sa.func.sum(units.c.progress)).where(plan)
         with self._repository.read() as connection:
             rows = connection.execute(query.group_by(units.c.status)).all()
-        return {Status(status): (count, share or 0.0) for status, count, share in rows}
+        return {load_status(status): (count, share or 0.0) for status, count, share in rows}
 
-    def _sum(self, *conditions: Any) -> Counts:
+    def _sum(self, *conditions: sa.ColumnElement[bool]) -> Counts:
         with self._repository.read() as connection:
             return Counts(*map(int, connection.execute(sa.select(*_SUMS).where(*conditions)).one()))
 
@@ -140,8 +142,7 @@ class LatestSteps(Mapping[str, StepExecution]):
 
 def skipped_items(repository: Repository, instance_id: int, up_to: int, step: str | None) -> Iterator[SkippedItem]:
     """What an instance skipped in its executions up to and including `up_to`, in the order of the commits."""
-    names = {"step": "step_name", "partition": "partition_name"}
-    columns = [skips.c[names.get(each.name, each.name)] for each in fields(SkippedItem)]
+    columns = [skips.c[column] for column in SKIP_COLUMNS.values()]
     query = sa.select(skips.c.id, *columns).where(skips.c.instance_id == instance_id, skips.c.execution_id <= up_to)
     query = query if step is None else query.where(skips.c.step_name == step)
     after = 0
@@ -154,7 +155,7 @@ def skipped_items(repository: Repository, instance_id: int, up_to: int, step: st
         after = rows[-1].id
 
 
-def _find(repository: Repository, *conditions: Any) -> list[StepExecution]:
+def _find(repository: Repository, *conditions: sa.ColumnElement[bool]) -> list[StepExecution]:
     with repository.read() as connection:
         rows = connection.execute(sa.select(units).where(*conditions).order_by(units.c.id)).all()
     same = ("id", "execution_id", "kind", "exit_code", "error", "attempt", "node_name", "pid", "task_id", "child_id")
@@ -163,7 +164,7 @@ def _find(repository: Repository, *conditions: Any) -> list[StepExecution]:
             **{name: getattr(row, name) for name in (*same, "started_at", "claimed_at", "ended_at")},
             name=row.step_name,
             partition=row.partition_name,
-            status=Status(row.status),
+            status=load_status(row.status),
             _row=row,
             _repository=repository,
         )

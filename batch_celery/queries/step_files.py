@@ -17,7 +17,7 @@ from batch_celery.repository.schema import executions, units
 _COMPLETED = units.c.status == Status.COMPLETED.value
 _BATCH = 500
 MISSING = "/missing"
-"""Replaces the stamp in the fingerprint of an output that was removed while its job stood still."""
+"""Ends the fingerprint of an output file that was removed between two executions of its job."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def readings(connection: sa.Connection, instance_id: int, step_names: Collection
 
 
 def readings_of_instances(connection: sa.Connection, instance_ids: sa.Select[int]) -> dict[str, Reading]:
-    """The same for all steps of the instances that a query gives."""
+    """`readings` for all steps of the instances that a query gives."""
     return _newest(connection, [units.c.instance_id.in_(instance_ids)])
 
 

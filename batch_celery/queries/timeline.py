@@ -6,39 +6,19 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.functions import FunctionElement
 
 from batch_celery.engine.units import partitions_of, steps_of
 from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt
 from batch_celery.queries.execution_records import ExecutionRecord
-from batch_celery.repository.columns import MYSQL, now
-from batch_celery.repository.schema import COUNT_COLUMNS, attempts, executions, skips, units
+from batch_celery.repository.columns import now, seconds_between
+from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, attempts, executions, skips, units
 
 _COUNTS = [units.c[column] for column in COUNT_COLUMNS.values()]
 _ATTEMPTS = 1_000
 
-
-class _elapsed(FunctionElement[float]):
-    """The seconds from one timestamp to another."""
-
-    type = sa.Double()
-    inherit_cache = True
-
-
-def _spelled(template: str) -> Any:
-    return lambda element, compiler, **options: template.format(
-        *(compiler.process(clause, **options) for clause in element.clauses)
-    )
-
-
-compiles(_elapsed, "postgresql")(_spelled("date_part('epoch', {1} - {0})"))
-compiles(_elapsed, *MYSQL)(_spelled("(TIMESTAMPDIFF(MICROSECOND, {0}, {1}) / 1e6)"))
-compiles(_elapsed, "sqlite")(_spelled("((julianday({1}) - julianday({0})) * 86400)"))
-
-_DURATION = _elapsed(units.c.started_at, sa.func.coalesce(units.c.ended_at, now()))
+_DURATION = seconds_between(units.c.started_at, sa.func.coalesce(units.c.ended_at, now()))
 _URGENCY = sa.case((units.c.status == Status.FAILED.value, 0), (units.c.started_at.is_(None), 2), else_=1)
 
 
@@ -85,7 +65,7 @@ def siblings(connection: sa.Connection, record: ExecutionRecord) -> dict[int, in
 
 
 def latest_steps(connection: sa.Connection, record: ExecutionRecord) -> dict[str, Latest]:
-    """Also those that ran in an earlier execution, and that this one has passed over or not yet reached."""
+    """How each step last stood, including steps that have run only in an earlier execution."""
     newest = sa.select(sa.func.max(units.c.id)).where(steps_of(record.instance_id), units.c.execution_id <= record.id)
     ids = connection.scalars(newest.group_by(units.c.step_name)).all()
     query = sa.select(units.c.step_name, *(units.c[name] for name in Latest._fields)).where(units.c.id.in_(ids))
@@ -127,8 +107,8 @@ def skipped(
     connection: sa.Connection, record: ExecutionRecord, after: int, limit: int
 ) -> list[tuple[int, SkippedItem]]:
     """A page of what this execution and the earlier ones skipped, with the ids to page by."""
-    names = {"step": "step_name", "partition": "partition_name"}
-    query = sa.select(skips.c.id, *(skips.c[names.get(each.name, each.name)] for each in fields(SkippedItem)))
+    columns = [skips.c[column] for column in SKIP_COLUMNS.values()]
+    query = sa.select(skips.c.id, *columns)
     query = query.where(skips.c.instance_id == record.instance_id, skips.c.execution_id <= record.id)
     rows = connection.execute(query.where(skips.c.id > after).order_by(skips.c.id).limit(limit))
     return [(row.id, SkippedItem(*row[1:])) for row in rows]

@@ -14,7 +14,10 @@ _PLAIN = (Status.COMPLETED.value, NOOP)
 
 
 def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:
-    """A pattern that takes plain COMPLETED too, such as `*`, does not tell the code apart, so it is no route on it."""
+    """Whether an exit code is a warning, which it is unless the flow routes on it.
+
+    A pattern that also matches plain COMPLETED, such as `*`, does not count as routing on it.
+    """
     if exit_code in _PLAIN or graph["steps"].get(step_name, {}).get("handles_failure"):
         return False
     places = [flow["nodes"][step_name] for flow in graph["flows"] if step_name in flow["nodes"]]

@@ -1,19 +1,20 @@
 """Column types and expressions that mean the same on every database."""
 
-import dataclasses
-import json
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy.dialects import mysql
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+from batch_celery.db.dialects import BY_NAME, DIALECTS, Dialect, dialect_of
 from batch_celery.db.dialects import MYSQL as MYSQL
-from batch_celery.model.results import Failure, Outcome
-from batch_celery.model.status import Status
+from batch_celery.repository.formats import load_outcome
 
+# Migration 0001 imports ID, LONG_TEXT, MYSQL and TABLE_OPTIONS, so their values for these databases must never change.
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), *MYSQL)
 
@@ -32,7 +33,7 @@ class Timestamp(sa.TypeDecorator[datetime]):
     cache_ok = True
 
     def load_dialect_impl(self, dialect: sa.Dialect) -> sa.types.TypeEngine[Any]:
-        return mysql.DATETIME(fsp=6) if dialect.name in MYSQL else sa.DateTime(timezone=True)
+        return BY_NAME.get(dialect.name, Dialect).timestamp_type
 
     def process_bind_param(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and value.astimezone(UTC)
@@ -41,40 +42,8 @@ class Timestamp(sa.TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
-class Json(sa.TypeDecorator[Any]):
-    """The library's own JSON, kept as text because PostgreSQL's jsonb refuses some strings."""
-
-    impl = sa.Text
-    cache_ok = True
-
-    def load_dialect_impl(self, dialect: sa.Dialect) -> sa.types.TypeEngine[Any]:
-        return mysql.LONGTEXT() if dialect.name in MYSQL else sa.Text()
-
-    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
-        return None if value is None else json.dumps(value, separators=(",", ":"), default=dataclasses.asdict)
-
-    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
-        return None if value is None else self.revive(json.loads(value))
-
-    @staticmethod
-    def revive(plain: Any) -> Any:
-        return plain
-
-
-class FailureJson(Json):
-    cache_ok = True
-
-    @staticmethod
-    def revive(plain: Any) -> Failure:
-        return Failure(**plain)
-
-
-class OutcomeJson(Json):
-    cache_ok = True
-
-    @staticmethod
-    def revive(plain: Any) -> Outcome:
-        return Outcome(Status(plain["status"]), plain["exit_code"], plain["error"] and Failure(**plain["error"]))
+class OutcomeJson:
+    revive = staticmethod(load_outcome)
 
 
 class now(FunctionElement[datetime]):
@@ -84,19 +53,40 @@ class now(FunctionElement[datetime]):
     inherit_cache = True
 
 
-def _clock(plain: str, shifted: str) -> Any:
-    def render(element: now, compiler: Any, **options: Any) -> str:
-        template = compiler.post_process_text(shifted if len(element.clauses) else plain)
-        return str(template.format(compiler.process(element.clauses, **options)))
+class seconds_between(FunctionElement[float]):
+    """The seconds from one timestamp to another."""
+
+    type = sa.Double()
+    inherit_cache = True
+
+
+class position_in(FunctionElement[int]):
+    """Where in its first argument the second starts, or 0."""
+
+    type = sa.Integer()
+    inherit_cache = True
+
+
+def _renderer(templates: dict[int, str]) -> Callable[..., str]:
+    """Renders a SQL function from `templates`, which are keyed by the number of arguments."""
+
+    def render(element: FunctionElement[Any], compiler: SQLCompiler, **options: Any) -> str:
+        arguments = [compiler.process(clause, **options) for clause in element.clauses]
+        # This doubles each % for the drivers that need that.
+        template: str = compiler.post_process_text(templates[len(arguments)])  # type: ignore[no-untyped-call]
+        return template.format(*arguments)
 
     return render
 
 
-compiles(now, "postgresql")(_clock("statement_timestamp()", "(statement_timestamp() + make_interval(secs => {}))"))
-compiles(now, *MYSQL)(_clock("UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL ROUND({} * 1000000) MICROSECOND)"))
-compiles(now, "sqlite")(
-    _clock("strftime('%Y-%m-%d %H:%M:%f000', 'now')", "strftime('%Y-%m-%d %H:%M:%f000', 'now', {} || ' seconds')")
-)
+for _dialect in DIALECTS:
+    compiles(now, *_dialect.names)(_renderer({0: _dialect.now_sql, 1: _dialect.now_plus_seconds_sql}))
+    compiles(seconds_between, *_dialect.names)(_renderer({2: _dialect.seconds_between_sql}))
+    compiles(position_in, *_dialect.names)(_renderer({2: _dialect.position_in_sql}))
+
+
+AnyRow = sa.Row[*tuple[Any, ...]]
+"""A row of any number of columns."""
 
 
 def new_id(result: sa.CursorResult[Any]) -> int:
@@ -108,10 +98,6 @@ def upsert(
     connection: sa.Connection, table: sa.Table, key: dict[str, Any], insert: dict[str, Any], **update: Any
 ) -> None:
     """Insert a row or, if its unique `key` is taken, update that one. Either way the row is locked afterwards."""
+    # An update that changes nothing still takes the row's lock.
     update = update or dict([next(iter(key.items()))])
-    if connection.dialect.name in MYSQL:
-        connection.execute(mysql.insert(table).values(key | insert).on_duplicate_key_update(update))
-    else:
-        module = postgresql if connection.dialect.name == "postgresql" else sqlite
-        statement = module.insert(table).values(key | insert)
-        connection.execute(statement.on_conflict_do_update(index_elements=list(key), set_=update))
+    connection.execute(dialect_of(connection).upsert(table, key | insert, list(key), update))

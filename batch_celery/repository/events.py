@@ -1,4 +1,4 @@
-"""The table through which `batch://` carries Celery's events and remote control. Nothing in it is needed for long."""
+"""The table through which `batch://` carries Celery's events and remote control. Its rows are short-lived."""
 
 import time
 from collections.abc import Collection
@@ -20,7 +20,7 @@ KEEP = 60.0
 """For how many seconds a row stays."""
 
 CHANNELS = {EVENT: "batch_events", COMMAND: "batch_commands", MONITOR: "batch_commands"}
-"""Where PostgreSQL announces a row. Whoever waits for a reply polls, since that is over in a moment."""
+"""The channel on which a topic's rows are announced. Replies have none: the wait for one is short, so it polls."""
 
 _MAX_GAPS = 100
 _PAGE = 200
@@ -40,8 +40,8 @@ table = sa.Table(
 
 def append(storage: Storage, topic: str, messages: str) -> None:
     statement = table.insert().values(topic=topic, created_at=now(), messages=messages)
-    if storage.live.is_postgresql and topic in CHANNELS:
-        statement = statement.returning(sa.func.pg_notify(CHANNELS[topic], ""))
+    if topic in CHANNELS:
+        statement = storage.live.dialect.with_notification(statement, CHANNELS[topic])
     with storage.read_live() as connection:
         connection.execute(statement)
 
@@ -66,10 +66,10 @@ class _Gap(NamedTuple):
 
 
 class Tail:
-    """Reads each row that is written after the monotonic time `since`, once.
+    """Reads each row once, starting with those written after the monotonic time `since`.
 
-    Ids are handed out before the commit, so a lower one can appear later. The ids that were passed over are asked for
-    again, until a row that had one of them would be pruned anyway.
+    Ids are handed out before the commit, so a row with a lower id can appear later. Each gap in the ids is therefore
+    read again, for as long as rows are kept.
     """
 
     def __init__(self, storage: Storage, since: float) -> None:

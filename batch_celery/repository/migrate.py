@@ -16,9 +16,6 @@ from batch_celery.errors import ConfigurationError, SchemaMismatch
 REVISION = "0002"
 VERSION_TABLE = "batch_version"
 
-_POSTGRESQL_LOCK = 0x6261_7463_685F_6365
-_MYSQL_LOCK = "CONCAT('batch_celery:', MD5(DATABASE()))"
-
 
 def ensure(database: Database, parts: set[str]) -> None:
     """Create the tables on first use. Tables of another version are an error: only `upgrade` changes them."""
@@ -56,16 +53,14 @@ def revision(connection: sa.Connection) -> str | None:
 def schema_lock(database: Database) -> Iterator[sa.Connection]:
     """A transaction in which only one process at a time changes tables."""
     with no_time_limit(), _explained(database), database.transaction() as connection:
-        if database.is_postgresql:
-            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRESQL_LOCK})")
-        elif database.is_mysql:
-            connection.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 3600)")
+        if database.dialect.lock_schema:
+            connection.exec_driver_sql(database.dialect.lock_schema)
         try:
             yield connection
             database.commit(connection)
         finally:
-            if database.is_mysql and not connection.invalidated:
-                connection.exec_driver_sql(f"SELECT RELEASE_LOCK({_MYSQL_LOCK})")
+            if database.dialect.unlock_schema and not connection.invalidated:
+                connection.exec_driver_sql(database.dialect.unlock_schema)
 
 
 @contextmanager
@@ -96,7 +91,7 @@ _UPGRADE_LIBRARY = "Install the batch-celery version that made them."
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Keep Alembic's chatter out of a worker's log, and leave the user's own use of it as it was."""
+    """Keep Alembic's INFO messages out of a worker's log, without changing the user's logging for good."""
 
     def is_warning(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.WARNING

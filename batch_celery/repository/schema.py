@@ -6,19 +6,15 @@ There are no foreign keys: checking one takes a shared lock on the parent row, o
 from typing import Any, Final
 
 import sqlalchemy as sa
+from sqlalchemy.schema import SchemaItem
 
-from batch_celery.repository.columns import (
-    ID,
-    LONG_TEXT,
-    TABLE_OPTIONS,
-    FailureJson,
-    Json,
-    OutcomeJson,
-    Timestamp,
-)
+from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timestamp
+from batch_celery.repository.json_columns import FailureJson, JobStateWritersJson, Json, NodeJobsJson, OutcomeJson
 from batch_celery.repository.positions import PositionJson
 
 metadata = sa.MetaData()
+
+_ColumnType = sa.types.TypeEngine[Any] | type[sa.types.TypeEngine[Any]]
 
 
 class Phase:
@@ -41,21 +37,38 @@ COUNT_COLUMNS = {
 }
 """The column of each field of `Counts`, in the order of the fields."""
 
+SKIP_COLUMNS = {
+    "step": "step_name",
+    "partition": "partition_name",
+    "phase": "phase",
+    "position": "position",
+    "error_type": "error_type",
+    "error": "error",
+    "item": "item",
+    "source": "source",
+    "line": "line",
+    "record": "record",
+    "header": "header",
+}
+"""The column of each field of `SkippedItem`, in the order of the fields."""
+
 NAME = sa.String(200)
 WORD = sa.String(16)
 TOKEN = sa.String(64)
 
 
-def table(name: str, *items: Any, live: bool = False) -> sa.Table:
+def table(name: str, *items: SchemaItem, live: bool = False) -> sa.Table:
     """`live` tables go in a second file on SQLite, so that a long write elsewhere does not hold them up."""
     return sa.Table(name, metadata, *items, info={"live": live}, **TABLE_OPTIONS)
 
 
-def required(name: str, kind: Any, default: Any = None) -> sa.Column[Any]:
+def required(
+    name: str, kind: _ColumnType, default: sa.TextClause | sa.ColumnElement[Any] | None = None
+) -> sa.Column[Any]:
     return sa.Column(name, kind, nullable=False, server_default=default)
 
 
-def _counter(name: str, kind: Any = sa.Integer) -> sa.Column[Any]:
+def _counter(name: str, kind: _ColumnType = sa.Integer) -> sa.Column[Any]:
     return required(name, kind, sa.text("0"))
 
 
@@ -101,12 +114,12 @@ executions = table(
     required("params", LONG_TEXT),
     required("params_checked", sa.Boolean),
     required("job_state", LONG_TEXT),
-    required("job_state_writers", Json),
+    required("job_state_writers", JobStateWritersJson),
     required("position", PositionJson),
     required("created_at", Timestamp),
     sa.Column("started_at", Timestamp),
     sa.Column("ended_at", Timestamp),
-    # A launch takes the number after the last ended execution's, so this allows one live execution per instance.
+    # A launch takes the number after that of the last ended execution. So of two launches at once, only one succeeds.
     sa.UniqueConstraint("instance_id", "number", name="batch_execution_number"),
     sa.Index("batch_execution_by_job", "job_name", "id"),
     sa.Index("batch_execution_by_status", "status", "id"),
@@ -215,7 +228,7 @@ nodes = table(
     required("busy", sa.Integer),
     required("queues", Json),
     required("takes_default", sa.Boolean),
-    required("jobs", Json),
+    required("jobs", NodeJobsJson),
     sa.Column("session_pid", sa.Integer),
     required("started_at", Timestamp),
     required("heartbeat_at", Timestamp),

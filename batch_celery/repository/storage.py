@@ -14,20 +14,25 @@ _SETTING = "batch_database_url"
 
 
 class Storage:
-    """`main` has the jobs. `live` has the nodes, stop requests and events. They are one database, except on SQLite."""
+    """The repository's databases.
+
+    `main` has the jobs. `live` has the nodes, stop requests and events. They are the same database, unless that has
+    only one writer.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         url = connections.parse_url(settings.database_url, _SETTING)
         self.main = self.live = Database(url, _SETTING, settings)
-        if self.main.is_sqlite:
+        if self.main.dialect.has_one_writer:
+            # A second file, so that a step's long transaction holds up no heartbeat.
             self.live = Database(url.set(database=f"{url.database}-live"), _SETTING, settings)
         self._others: dict[sa.URL, Database] = {}
         self._id: str | None = None
 
     @property
     def id(self) -> str:
-        """What tells this repository from any other. The first call creates or checks the tables."""
+        """The id that tells this repository from any other. The first use creates or checks the tables."""
         if self._id is None:
             for database, parts in self._parts():
                 migrate.ensure(database, parts)
@@ -49,15 +54,15 @@ class Storage:
         return self._ready(self.main).connect()
 
     def read_live(self) -> AbstractContextManager[sa.Connection]:
-        """The same for the tables of nodes, stop requests and events."""
+        """A connection outside any transaction, for reading or writing nodes, stop requests and events."""
         return self._ready(self.live).connect()
 
     def live_beside(self, main: sa.Connection) -> AbstractContextManager[sa.Connection]:
-        """`read_live` for a caller who already has a connection, which serves unless this is SQLite."""
+        """Like `read_live`, but uses the caller's connection to `main` if the two databases are the same."""
         return nullcontext(main) if self.live is self.main else self.read_live()
 
     def other(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
-        """The database of a step's `database=`, which `prepare` sets up once. It may be the repository's own."""
+        """A step database, which `prepare` sets up on first use. Returns `main` if the URL is the repository's."""
         url = connections.parse_url(value, setting)
         if url == self.main.url:
             return self.main

@@ -1,8 +1,57 @@
 """PostgreSQL."""
 
-from batch_celery.db.dialects.base import Dialect
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql
+
+from batch_celery.db.dialects.base import Dialect, DriverModule, Limits
+from batch_celery.db.drivers.setting_log import Setting
+from batch_celery.db.postgresql import encodings, settings
+from batch_celery.db.postgresql.diagnostics import PostgreSQLDiagnostics
+from batch_celery.db.postgresql.errors import PostgreSQLErrors
+
+_SCHEMA_LOCK = 0x6261_7463_685F_6365  # "batch_ce" in ASCII.
 
 
 class PostgreSQL(Dialect):
+    title = "PostgreSQL"
     names = ("postgresql",)
-    has_notifications = can_select_and_update_at_once = True
+    drivers = (DriverModule("psycopg", "batch_celery.db.postgresql.psycopg_driver", extra="postgres"),)
+    errors = PostgreSQLErrors()
+    diagnostics = PostgreSQLDiagnostics()
+
+    has_notifications = True
+    can_select_and_update_at_once = True
+
+    now_sql = "statement_timestamp()"
+    now_plus_seconds_sql = "(statement_timestamp() + make_interval(secs => {0}))"
+    seconds_between_sql = "date_part('epoch', {1} - {0})"
+    position_in_sql = "strpos({0}, {1})"
+    session_is_gone_sql = "{0} IS NOT NULL AND NOT EXISTS (SELECT 1 FROM pg_stat_get_activity({0}))"
+
+    uptime_query = "SELECT extract(epoch FROM now() - pg_postmaster_start_time())"
+    lock_schema = f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})"
+
+    def limits(self, connection: sa.Connection, lock_wait: int | None, idle: int | None) -> Limits:
+        wanted = {"lock_timeout": lock_wait, "idle_in_transaction_session_timeout": idle}
+        return Limits([f"SET LOCAL {name} = '{seconds}s'" for name, seconds in wanted.items() if seconds])
+
+    def upsert(self, table: sa.Table, row: dict[str, Any], key: list[str], update: dict[str, Any]) -> sa.Insert:
+        return postgresql.insert(table).values(row).on_conflict_do_update(index_elements=key, set_=update)
+
+    def notify(self, connection: sa.Connection, channel: str) -> None:
+        connection.exec_driver_sql(f"NOTIFY {channel}")
+
+    def with_notification(self, insert: sa.Insert, channel: str) -> sa.Insert:
+        return insert.returning(sa.func.pg_notify(channel, ""))
+
+    def encodable(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return encodings.encodable(connection, rows)
+
+    def with_values(self, connection: sa.Connection, setting: Setting) -> list[Setting]:
+        return settings.with_values(connection, setting)
+
+    def check_deferred(self, connection: sa.Connection, known: list[Any]) -> None:
+        connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
+        connection.exec_driver_sql("SET CONSTRAINTS ALL DEFERRED")

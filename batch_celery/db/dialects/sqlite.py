@@ -1,9 +1,58 @@
 """SQLite."""
 
-from batch_celery.db.dialects.base import Dialect
+import os
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import sqlite
+
+from batch_celery.db.dialects.base import Dialect, DriverModule
+from batch_celery.db.sqlite import deferred_constraints
+from batch_celery.db.sqlite.errors import SQLiteErrors
+from batch_celery.errors import ConfigurationError
 
 
 class SQLite(Dialect):
+    title = "SQLite"
     names = ("sqlite",)
+    drivers = (DriverModule("pysqlite", "batch_celery.db.sqlite.sqlite3_driver"),)
+    errors = SQLiteErrors()
+
     has_server = False
-    has_one_writer = reuses_rolled_back_ids = begin_takes_write_lock = True
+    has_one_writer = True
+    write_lock_wait = 2.0
+    begin_takes_write_lock = True
+    reuses_rolled_back_ids = True
+
+    now_sql = "strftime('%Y-%m-%d %H:%M:%f000', 'now')"
+    now_plus_seconds_sql = "strftime('%Y-%m-%d %H:%M:%f000', 'now', {0} || ' seconds')"
+    seconds_between_sql = "((julianday({1}) - julianday({0})) * 86400)"
+
+    def normalize_url(self, url: sa.URL, setting: str) -> sa.URL:
+        if not url.database or url.database == ":memory:" or url.database.startswith("file:"):
+            raise ConfigurationError(
+                f"{setting} must name a SQLite file that processes can share: sqlite:///batch.sqlite3"
+            )
+        return url.set(drivername="sqlite", database=os.path.realpath(url.database))
+
+    def file_of(self, connection: sa.Connection) -> str:
+        return str(connection.exec_driver_sql("PRAGMA database_list").all()[0].file)
+
+    def join_transaction(self, connection: sa.Connection) -> bool:
+        raw: Any = connection.connection.dbapi_connection
+        if not super().join_transaction(connection):
+            # SQLAlchemy's recipe for SQLite switches the driver to autocommit, and begins at the first statement.
+            connection.exec_driver_sql("SELECT 1").close()
+        elif not raw.in_transaction:
+            # The driver puts off BEGIN until the first write, and a savepoint outside a transaction commits by itself.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        return bool(raw.in_transaction)
+
+    def upsert(self, table: sa.Table, row: dict[str, Any], key: list[str], update: dict[str, Any]) -> sa.Insert:
+        return sqlite.insert(table).values(row).on_conflict_do_update(index_elements=key, set_=update)
+
+    def known_violations(self, connection: sa.Connection) -> list[Any]:
+        return deferred_constraints.violations(connection)
+
+    def check_deferred(self, connection: sa.Connection, known: list[Any]) -> None:
+        deferred_constraints.check(connection, known)

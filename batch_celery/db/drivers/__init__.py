@@ -1,4 +1,5 @@
-"""The drivers' connections, extended so that every wait has a bound and a step's session stays its own.
+"""What the drivers have in common. Each driver itself is in the package of its database, such as `db.postgresql`.
 
-This is below SQLAlchemy, so it also covers COPY, COMMIT and code that uses the driver's cursors directly.
+A driver here is a subclass of the DBAPI's connection. It puts a limit on every wait, and keeps a step's session
+settings away from other work. It sits below SQLAlchemy, so it also covers COPY, COMMIT and raw cursors.
 """

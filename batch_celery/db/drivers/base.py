@@ -6,14 +6,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from batch_celery.db.drivers import recording
+import sqlalchemy as sa
+
+from batch_celery.db.drivers import setting_log
 from batch_celery.db.drivers.effects import Lasts, effect_of
+from batch_celery.db.sql_text import STANDARD, Syntax
 
 _FORGET_ROUTINES_AFTER = 60.0
 
 
 class Routines:
-    """Which names are those of stored routines in one database. Asked once a minute at most for each name."""
+    """Caches which names are stored routines in one database. The server is asked at most once a minute per name."""
 
     def __init__(self) -> None:
         self._stored: dict[str, bool] = {}
@@ -30,15 +33,31 @@ class Routines:
 
 
 class Driver:
-    """A connection that is *lent* runs a step's statements. It is closed afterwards if they changed its session."""
+    """The base class of our connections.
 
-    is_mysql: ClassVar[bool] = False
+    A connection is *lent* while a step's code may use it. It then looks at each statement, to see whether that changes
+    the session. If one did, the connection is closed afterwards and does not go back to the pool.
+    """
+
+    syntax: ClassVar[Syntax] = STANDARD
     routines: Routines
     lent = False
     altered = Lasts.NOTHING
+    """For how long the step's changes to the session last."""
     asked_read_only = False
+    """The step itself asked for a read-only transaction, so a refused write is no sign of a demoted primary."""
+    idle_since = 0.0
     thread: int | None = None
-    """The thread that it is lent to. None once another has used it too."""
+    """The thread that it is lent to. None once another thread has used it too."""
+
+    @classmethod
+    def default_arguments(cls) -> dict[str, object]:
+        """What to connect with, unless the URL says otherwise."""
+        return {}
+
+    @classmethod
+    def prepare_engine(cls, engine: sa.Engine) -> None:
+        """Add the event listeners that this driver needs to a new SQLAlchemy engine."""
 
     def note(self, statement: str, parameters: Any = None) -> None:
         """Take note of a statement that is about to run."""
@@ -46,9 +65,9 @@ class Driver:
             return
         if self.thread != threading.get_ident():
             self.thread = None
-        effect = effect_of(statement, mysql=self.is_mysql)
+        effect = effect_of(statement, self.syntax)
         if effect.is_setting:
-            recording.record(statement, parameters)
+            setting_log.record(statement, parameters)
         self.asked_read_only |= effect.read_only
         if self.altered is not Lasts.SESSION:
             calls_routine = effect.calls and self.routines.include_any(effect.calls, self)
@@ -65,8 +84,8 @@ class Driver:
         return True
 
     @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """Run our own statements on a lent connection, under our own settings."""
+    def own_statements(self) -> Iterator[None]:
+        """Run the library's statements on a lent connection, with the step's session settings suspended."""
         if not self.lent:
             yield
             return
@@ -79,9 +98,11 @@ class Driver:
 
     @contextmanager
     def usual_settings(self) -> Iterator[None]:
+        """Put the library's session settings in force, and the step's back afterwards."""
         yield
 
     def stored_routines(self, names: Collection[str]) -> Collection[str]:
+        """Those of the lower-case names that are stored routines which could change the session."""
         return ()
 
     def begin_statement(self) -> str:
@@ -89,6 +110,7 @@ class Driver:
         raise NotImplementedError
 
     def has_transaction(self) -> bool:
+        """Whether the server has a transaction open."""
         raise NotImplementedError
 
     def only_reads(self) -> bool:
@@ -96,5 +118,5 @@ class Driver:
         return False
 
     def is_free(self) -> bool:
-        """Whether a query of ours could run now, between a step's own statements."""
+        """Whether the library could run a query now, without disturbing the step's own statements."""
         return False

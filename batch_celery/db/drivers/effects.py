@@ -5,6 +5,8 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from batch_celery.db.sql_text import Syntax
+
 
 class Lasts(IntEnum):
     """For how long a change to the session lasts."""
@@ -17,18 +19,14 @@ class Lasts(IntEnum):
 class Effect(NamedTuple):
     lasts: Lasts
     calls: frozenset[str] = frozenset()
-    """The words that stand before a bracket. Some may name stored routines, which can do anything."""
+    """The words that are followed by a bracket. Some may be stored routines, which can do anything."""
     read_only: bool = False
     """It asks for a read-only transaction or session."""
     is_setting: bool = False
     """It only changes settings of the session, so running it again in another one does no harm."""
 
 
-_TEXT = {
-    # A quoted name is matched too, so that a quote inside it starts no string.
-    False: re.compile(r"""("[^"]*")|\bE'(?:[^'\\]|\\.)*+'|'[^']*'|--[^\n]*|/\*.*?\*/""", re.I | re.S),
-    True: re.compile(r"""(`[^`]*`)|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|(?:--\s|#)[^\n]*|/\*(?!M?!).*?\*/""", re.S),
-}
+# These lists hold the words of all databases together. A statement of another database fails whatever we make of it.
 _QUERY = "select|insert|update|delete|with|merge|replace|values|table|copy|explain|load (?:data|xml)"
 _OTHER = (
     "show|describe|savepoint|release|rollback|begin(?! not)|start|commit|end|abort|create|alter|drop|rename|truncate|"
@@ -52,12 +50,12 @@ _READ_ONLY = re.compile(r"read[ _]only", re.I)
 _LONG = 10_000
 
 
-def effect_of(statement: str, *, mysql: bool) -> Effect:
-    return (_of_short if len(statement) < _LONG else _of_long)(statement, mysql)
+def effect_of(statement: str, syntax: Syntax) -> Effect:
+    return (_of_short if len(statement) < _LONG else _of_long)(statement, syntax)
 
 
-def _effect_of(statement: str, mysql: bool) -> Effect:
-    code = " ".join(_TEXT[mysql].sub(r" \1", statement).lower().split()).replace(". ", ".")
+def _effect_of(statement: str, syntax: Syntax) -> Effect:
+    code = " ".join(syntax.literals.sub(r" \1", statement).lower().split()).replace(". ", ".")
     lasts, calls = Lasts.NOTHING, set[str]()
     parts = code.split(";")
     for part in parts:
@@ -65,7 +63,7 @@ def _effect_of(statement: str, mysql: bool) -> Effect:
             lasts = Lasts.SESSION
         elif _IS_QUERY.match(part):
             calls.update(_CALL.findall(part))
-        elif not mysql and _IS_LOCAL.match(part):
+        elif syntax.has_local_settings and _IS_LOCAL.match(part):
             lasts = max(lasts, Lasts.TRANSACTION)
         elif not _IS_OTHER.match(part):
             lasts = Lasts.SESSION

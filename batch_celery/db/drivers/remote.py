@@ -1,15 +1,15 @@
-"""What connections to a server have in common: they can go silent, and leave a session behind when they do."""
+"""What connections to a server have in common. They can go silent, and their sessions can outlive them."""
 
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from batch_celery.db import forking
 from batch_celery.db.drivers.base import Driver, Routines
@@ -24,7 +24,10 @@ _heartbeat: ContextVar["tuple[Server | None, Callable[[], float]]"] = ContextVar
 
 @contextmanager
 def beating_on(server: "Server | None", beaten_at: Callable[[], float]) -> Iterator[None]:
-    """Tell the connections of this thread's steps when their node's heartbeat last reached a server."""
+    """Tell the connections that this thread lends to steps when their node's heartbeat last reached `server`.
+
+    A recent heartbeat shows that the server is up, even if it accepts no new connection.
+    """
     token = _heartbeat.set((server, beaten_at))
     try:
         yield
@@ -33,12 +36,14 @@ def beating_on(server: "Server | None", beaten_at: Callable[[], float]) -> Itera
 
 
 class RemoteDriver(Driver):
+    """A connection to a server. A driver for a new database implements the methods that raise NotImplementedError."""
+
     failure: ClassVar[type[Exception]]
+    """The base class of the driver's errors."""
     server: "Server"
-    session: Any = None
-    """What tells this connection's session from all others, even after a restart of the server."""
+    session: Hashable = None
+    """Identifies this connection's session on the server, even across a restart of the server."""
     tags: tuple[str, str] | None = None
-    idle_since = 0.0
 
     @classmethod
     def open_to(cls, server: "Server", timeout: float) -> "RemoteDriver":
@@ -50,26 +55,40 @@ class RemoteDriver(Driver):
         raise NotImplementedError
 
     def set_up(self) -> None:
+        """Give a new connection READ COMMITTED and our other settings, and set `session`."""
         raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
 
+    if TYPE_CHECKING:  # The driver's own class has this.
+
+        def cursor(self, *arguments: Any, **options: Any) -> Any: ...
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """Run a query whose parameters are written %s."""
+        with closing(self.cursor()) as cursor:
+            cursor.execute(query, values or None)
+            return list(cursor.fetchall())
+
     def tag(self, node: str, holder: str) -> None:
-        """Mark the session as a node's, and as one of its processes' or claims'. `holder` starts with `node`."""
+        """Mark the session with the tag of its node, and with the longer tag of its process or claim."""
         raise NotImplementedError
 
     def works_for(self, other: Any) -> bool:
-        """Whether the server is running a statement of another connection."""
+        """Whether the server is busy with a statement of the connection `other`."""
         raise NotImplementedError
 
-    def end_session(self, session: Any) -> None:
+    def end_session(self, session: Hashable) -> None:
+        """End the session of another connection, if it still exists and this user may."""
         raise NotImplementedError
 
     def end_tagged(self, tag: str) -> None:
+        """End all other sessions that have this tag."""
         raise NotImplementedError
 
     def is_pooled(self) -> bool:
+        """Whether a pooler, such as PgBouncer, stands between it and the server."""
         return False
 
     def lend(self) -> None:
@@ -88,13 +107,13 @@ class RemoteDriver(Driver):
             return Answer.NOT_WORKING  # Nothing that runs on so new a connection takes long.
         connected = False
         try:
-            with self.server.errand() as other:
+            with self.server.probe() as other:
                 connected = True
                 return Answer.WORKING if other.works_for(self) else Answer.NOT_WORKING
         except self.failure as error:
-            # A pooler with nothing to spare lets a client in, and keeps its query waiting.
+            # A pooler that has no free connection accepts the client, and then keeps its query waiting.
             is_full = self.is_pooled() if connected else self.is_refusal(error)
-        # A server that is there, but takes no new connection, is no reason to end a user's long query.
+        # A user's long query is not given up just because the server accepts no new connection.
         return Answer.WORKING if self.lent and (is_full or self._gets_heartbeats()) else Answer.NONE
 
     def _gets_heartbeats(self) -> bool:
@@ -103,10 +122,29 @@ class RemoteDriver(Driver):
         return is_same and time.monotonic() - beaten_at() < self.server.bounds.answer_within
 
 
-class Server:
-    """What one engine's connections share.
+class ListeningDriver(RemoteDriver):
+    """A connection that can hear notifications. Only `listen` waits for the server."""
 
-    An *orphan* is the session of a connection that we have lost. The server may not know that, and keep its locks.
+    def listen(self, channels: Iterable[str]) -> int:
+        """Start to listen, and return the server's process id for this session."""
+        raise NotImplementedError
+
+    def send_ping(self) -> None:
+        raise NotImplementedError
+
+    def take_input(self, *, pinged: bool) -> bool:
+        """Read and drop whatever has arrived. Returns whether that included the answer to a ping."""
+        raise NotImplementedError
+
+    def fileno(self) -> int:
+        raise NotImplementedError
+
+
+class Server:
+    """What the connections of one SQLAlchemy engine share.
+
+    An *orphan* is the session of a connection that we have lost. The server may not have noticed the loss, and then
+    keeps the session's locks.
     """
 
     def __init__(self, name: str, address: object, bounds: Bounds, driver: type[RemoteDriver]) -> None:
@@ -117,13 +155,14 @@ class Server:
         self.routines = Routines()
         self.read_only_at = -math.inf
         """When a connection was last found to be read-only. Older ones may lead to a demoted primary."""
-        self._orphans: dict[Any, int] = {}
-        """With the process that lost each. A forked child leaves its parent's alone."""
+        self._orphans: dict[Hashable, int] = {}
+        """Each orphan, with the id of the process that lost it. A forked child leaves its parent's orphans alone."""
 
     def connect(self) -> RemoteDriver:
         if time_left() == math.inf:
             return self.driver.open_to(self, self.bounds.answer_within)
-        # A driver's own time-out leaves out the name lookup, and is at least 2 s for each of PostgreSQL's hosts.
+        # Connect in a thread. A driver's own time-out does not cover the name lookup, and is at least 2 s for each of
+        # PostgreSQL's hosts.
         opened: Future[RemoteDriver] = Future()
         threading.Thread(target=self._open, args=(opened,), name="batch-connect", daemon=True).start()
         try:
@@ -133,18 +172,18 @@ class Server:
             raise self.driver.failure("the server did not answer in time") from None
 
     @contextmanager
-    def errand(self) -> Iterator[RemoteDriver]:
+    def probe(self) -> Iterator[RemoteDriver]:
         """A new connection for one question. Those in the pool may have gone silent too."""
         with closing(self.connect()) as connection, time_limit(self.bounds.answer_within):
             yield connection
 
-    def disown(self, session: Any) -> None:
-        """Have a session ended, before this process next uses the database or else in the background."""
+    def add_orphan(self, session: Hashable) -> None:
+        """Have a lost session ended: before this process next uses the database, or else in the background."""
         if session is not None:
             self._orphans[session] = os.getpid()
-            threading.Thread(target=self._persist, args=(session,), name="batch-orphan", daemon=True).start()
+            threading.Thread(target=self._end_in_background, args=(session,), name="batch-orphan", daemon=True).start()
 
-    def end_orphans(self, end: Callable[[Any], None]) -> None:
+    def end_orphans(self, end: Callable[[Hashable], None]) -> None:
         for session, pid in self._orphans.copy().items():
             if pid == os.getpid():
                 end(session)
@@ -159,10 +198,10 @@ class Server:
         except Exception as error:
             opened.set_exception(error)
 
-    def _persist(self, session: Any) -> None:
+    def _end_in_background(self, session: Hashable) -> None:
         while True:
             time.sleep(self.bounds.ask_after)
             if session not in self._orphans:
                 return
-            with forking.background_work.taken(), suppress(self.driver.failure), self.errand() as connection:
+            with forking.background_work.taken(), suppress(self.driver.failure), self.probe() as connection:
                 self.end_orphans(connection.end_session)

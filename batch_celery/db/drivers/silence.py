@@ -57,6 +57,7 @@ class Answer(Enum):
     NOT_WORKING = auto()
     """The session is waiting for its client, or is gone."""
     NONE = auto()
+    """The server could not be asked."""
 
 
 class Silence:
@@ -66,17 +67,17 @@ class Silence:
         self._bounds, self._ask = bounds, ask
         self._began = self._asked = self._confirmed = time.monotonic()
         self._answer = Answer.WORKING
-        self._verdict: str | None = None
+        self._reason: str | None = None
 
     def reason_to_give_up(self) -> str | None:
         """Call this several times a second."""
         if time_left() <= 0:
             return "the server did not answer in time"
-        if self._verdict is None and time.monotonic() - self._asked >= self._bounds.ask_after:
-            # The verdict waits for the next call, since the awaited answer may have come in the meantime.
-            self._verdict = self._judge()
+        if self._reason is None and time.monotonic() - self._asked >= self._bounds.ask_after:
+            # Give up only at the next call, since the statement's result may have arrived while we were asking.
+            self._reason = self._judge()
             return None
-        return self._verdict
+        return self._reason
 
     def _judge(self) -> str | None:
         earlier, self._answer = self._answer, self._ask()
@@ -84,7 +85,7 @@ class Silence:
         silent = f"the connection was silent for {self._asked - self._began:.0f} s"
         if self._answer is Answer.WORKING:
             self._confirmed = self._asked
-        # Twice, since a statement that has only just ended looks the same.
+        # It takes two such answers in a row, since a statement that has only just ended looks the same.
         elif self._answer is earlier is Answer.NOT_WORKING:
             return f"{silent}, and the server was not working for it"
         elif self._answer is not Answer.NOT_WORKING and self._asked - self._confirmed >= self._bounds.give_up_after:

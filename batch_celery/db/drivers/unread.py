@@ -12,7 +12,10 @@ _IN_MEMORY = 1 << 22
 
 
 class Resumable:
-    """For a driver's cursor. `set_aside` moves its unread rows to a nameless file, where fetching goes on."""
+    """A mixin for a driver's cursor.
+
+    `set_aside` moves the unread rows to a temporary file, and fetching goes on there.
+    """
 
     arraysize: int
     _rest: Iterator[Any] | None = None

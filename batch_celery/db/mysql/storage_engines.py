@@ -1,13 +1,12 @@
 """Refuses a MySQL table that cannot roll back. Each failed or repeated chunk would leave its rows in it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from batch_celery.db import sql_text
 from batch_celery.errors import StepError
 
 _ENGINE = sa.text(
@@ -31,7 +30,7 @@ _WRITE = re.compile(
     rf"\s+(?:({_NAME})\.)?({_NAME})",
     re.IGNORECASE,
 )
-_TEXT_OR_COMMENT = re.compile(r"'(?:[^'\\]|\\.)*'|/\*.*?\*/|(?:-- |#)[^\n]*", re.DOTALL)
+_TEXT_OR_COMMENT = re.compile(rf"{sql_text.ESCAPED_STRING}|/\*.*?\*/|(?:-- |#)[^\n]*", re.DOTALL)
 
 
 class _Write(NamedTuple):
@@ -46,7 +45,7 @@ def require_rollback(connection: sa.Connection, table: sa.Table) -> None:
 
 
 def guard(connection: sa.Connection) -> None:
-    """Check likewise the table that each statement on a MySQL connection writes to, before its first write."""
+    """From now on, check each table in the same way before the connection first writes to it."""
     checked: set[_Write] = set()
 
     def before_statement(_: Any, cursor: Any, statement: str, *rest: Any) -> None:

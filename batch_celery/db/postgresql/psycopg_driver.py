@@ -3,7 +3,7 @@
 import math
 import re
 import uuid
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -13,22 +13,22 @@ from psycopg import sql
 from psycopg.pq import TransactionStatus
 
 from batch_celery.db.drivers.effects import Lasts
-from batch_celery.db.drivers.pinning import Pin
-from batch_celery.db.drivers.remote import RemoteDriver, Server
+from batch_celery.db.drivers.remote import ListeningDriver, Server
+from batch_celery.db.postgresql.errors import READ_ONLY
+from batch_celery.db.postgresql.pinning import Pin
 
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _BEGIN_IF_WRITABLE = f"{_BEGIN}; SHOW transaction_read_only"
 _NO_LIMITS = "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
 # A serialization failure, a lock's or a statement's time-out, and a session that is read-only.
-_DUE_TO_DEFAULTS = ("40001", "55P03", "57014", "25006")
-_READ_ONLY = "25006"
+_DUE_TO_DEFAULTS = ("40001", "55P03", "57014", READ_ONLY)
 # The settings that can change what our statements mean, or whether they succeed, in the order for setting them.
 _SETTINGS = (
     *("session_authorization", "role", "search_path", "row_security", "client_encoding"),
     *("standard_conforming_strings", "TimeZone", "DateStyle", "IntervalStyle", "extra_float_digits"),
     *("lock_timeout", "statement_timeout"),
 )
-# Process ids are used again, so a session is also known by a moment in its life and by its server's start.
+# Process ids are reused. So a session is also identified by a moment at which it existed, and by its server's start.
 _IDENTITY = "pg_backend_pid(), extract(epoch FROM clock_timestamp()), extract(epoch FROM pg_postmaster_start_time())"
 _IS_SAME = """pid = %s AND extract(epoch FROM backend_start) <= %s
     AND extract(epoch FROM pg_postmaster_start_time()) = %s"""
@@ -68,11 +68,15 @@ class Cursor(psycopg.Cursor[Any]):
             yield copy
 
 
-class Connection(psycopg.Connection[Any], RemoteDriver):
+class Connection(psycopg.Connection[Any], ListeningDriver):
     failure = psycopg.Error
     pin: Pin
     _pooled = _limited = False
     _token = _name = ""
+
+    @classmethod
+    def default_arguments(cls) -> dict[str, object]:
+        return {"keepalives_idle": 15, "keepalives_interval": 5, "keepalives_count": 3}
 
     @classmethod
     def open_to(cls, server: Server, timeout: float) -> Self:
@@ -88,7 +92,8 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
 
     def set_up(self) -> None:
         *identity, self._limited = self.send(f"SELECT {_IDENTITY}, {_HAS_LIMITS}").fetchall()[0]
-        # A pooler hands its clients a made-up process id. Behind one, nothing may outlive a transaction.
+        # A pooler gives its clients a made-up process id. Behind a pooler, nothing may be set up to outlast a
+        # transaction.
         self._pooled, self._token = identity[0] != self.info.backend_pid, uuid.uuid4().hex[:6]
         if not self._pooled:
             self.session, self.prepare_threshold = tuple(identity), 5
@@ -96,14 +101,14 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
     def is_pooled(self) -> bool:
         return self._pooled
 
-    def marked(self, begin: str) -> str:
-        """A statement that begins a transaction, and behind a pooler also gives it our name.
+    def named(self, begin: str) -> str:
+        """The statement `begin`, extended behind a pooler so that it gives the transaction our name.
 
-        A pooler leaves a session's name to its next client, if that has none. So the name by which a session is
-        ended is given to transactions alone.
+        Sessions are evicted by name, and a pooler passes a session's name on to its next client if that sets none. So
+        behind a pooler only transactions get the name.
         """
         # A step may have chosen a name of its own.
-        if self._pooled and self.info.parameter_status("application_name") in (self._name, _between(self._name)):
+        if self._pooled and self.info.parameter_status("application_name") in (self._name, _idle_name(self._name)):
             return f"{begin}; SET LOCAL application_name = '{self._name}'"
         return begin
 
@@ -117,10 +122,11 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
             if self._pooled and self.altered is Lasts.SESSION:
                 self.pin.take()
         if isinstance(query, str) and query.startswith(_BEGIN):
-            query = self.marked(query)
+            query = self.named(query)
         if self.pin.is_taken:
             text = self._text_of(query)
-            # The step may rename its session. The query is put off, since SET TRANSACTION must come before any.
+            # The step may rename its session, so identify it by process id from now on. This is not done before a SET,
+            # because SET TRANSACTION must come before any query.
             if isinstance(self.session, str) and self.is_free() and not _SETS.match(text):
                 self.session = self.send(f"SELECT {_IDENTITY}").fetchall()[0]
             self.pin.run(text, lambda part: execute(query if part is text else part))
@@ -143,7 +149,8 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
             return f"{_BEGIN}; {_NO_LIMITS}"
         if self.asked_read_only:
             return f"{_BEGIN} READ WRITE"
-        # A pooler keeps connections that it opened while the database was read-only. Found now, they cost no work.
+        # A pooler keeps connections that it opened while the database was read-only. Finding that out at BEGIN wastes
+        # none of the step's work.
         return _BEGIN_IF_WRITABLE if self._pooled and not self.pin.is_taken else _BEGIN
 
     def has_transaction(self) -> bool:
@@ -187,7 +194,7 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
     def tag(self, node: str, holder: str) -> None:
         self._name = holder + self._token
         self.send(
-            "SELECT set_config('application_name', %s, false)", [_between(self._name) if self._pooled else self._name]
+            "SELECT set_config('application_name', %s, false)", [_idle_name(self._name) if self._pooled else self._name]
         )
         if self._pooled:
             self.session = self._name
@@ -196,19 +203,39 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         session = other.session
         condition, values = _condition(session)
         if isinstance(session, str):
-            # A step may have changed the name, and so does a transaction that has only just begun.
+            # Look for the present name too. A step may have changed it, and a transaction that has only just begun may
+            # not have set it yet.
             condition, values = _HAS_NAME, [[session, other.info.parameter_status("application_name")]]
-        return bool(self._of_others("1", f"wait_event_type IS DISTINCT FROM 'Client' AND {condition}", values))
+        return bool(
+            self._select_other_sessions("1", f"wait_event_type IS DISTINCT FROM 'Client' AND {condition}", values)
+        )
 
-    def end_session(self, session: Any) -> None:
+    def end_session(self, session: Hashable) -> None:
         condition, values = _condition(session)
         with suppress(psycopg.errors.InsufficientPrivilege):
-            self._of_others(_END, condition, values)
+            self._select_other_sessions(_END, condition, values)
 
     def end_tagged(self, tag: str) -> None:
-        self._of_others(_END, "starts_with(application_name, %s) AND xact_start IS NOT NULL", [tag])
+        self._select_other_sessions(_END, "starts_with(application_name, %s) AND xact_start IS NOT NULL", [tag])
 
-    def _of_others(self, column: str, condition: str, values: list[Any]) -> list[Any]:
+    def listen(self, channels: Iterable[str]) -> int:
+        for channel in channels:
+            self.execute(f"LISTEN {channel}")
+        return self.info.backend_pid
+
+    def send_ping(self) -> None:
+        self.pgconn.send_query(b"")
+
+    def take_input(self, *, pinged: bool) -> bool:
+        self.pgconn.consume_input()
+        answered = False
+        while pinged and not answered and not self.pgconn.is_busy():
+            answered = self.pgconn.get_result() is None
+        while self.pgconn.notifies():
+            pass
+        return answered
+
+    def _select_other_sessions(self, column: str, condition: str, values: list[Any]) -> list[Any]:
         """Select from the other sessions as the user who logged in. A default role may neither see nor end them."""
         query = f"SELECT {column} FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND {condition}"
         cursor = psycopg.ClientCursor(self).execute(f"SET LOCAL ROLE NONE; {query}", values)
@@ -221,9 +248,10 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         return query.decode(errors="replace") if isinstance(query, bytes) else sql.Composed([query]).as_string(self)
 
     def _run_alone(self, query: Any, execute: Callable[[Any], object]) -> None:
-        """Our lone statements run under the server's defaults, since behind a pooler no session is ours to set.
+        """Run one of the library's statements outside a transaction.
 
-        One that fails because of them has had no effect, and is repeated in a transaction that overrides them.
+        It runs under the server's default settings, since behind a pooler the session is not ours to change. If it
+        fails because of them, it has had no effect. It is then repeated in a transaction that overrides them.
         """
         try:
             execute(query)
@@ -231,18 +259,21 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
         except psycopg.Error as error:
             if error.sqlstate not in _DUE_TO_DEFAULTS or self._text_of(query).startswith("BEGIN"):
                 raise
-        self.send(self.marked(self.begin_statement()))
+        self.send(self.named(self.begin_statement()))
         try:
             execute(query)
         except psycopg.Error as error:
             # A read-only connection is closed inside the transaction, so that a pooler drops its own one too.
-            if error.sqlstate != _READ_ONLY and not self.closed:
+            if error.sqlstate != READ_ONLY and not self.closed:
                 self.rollback()
             raise
         self.commit()
 
     def _watched(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        """psycopg resumes a waiting operation ten times a second, with whether its socket is ready."""
+        """Wrap one of psycopg's operations, to give it up if the connection stays silent.
+
+        psycopg resumes a waiting operation ten times a second, and tells it whether the socket is ready.
+        """
         silence = None
         try:
             wanted = next(steps)
@@ -258,13 +289,13 @@ class Connection(psycopg.Connection[Any], RemoteDriver):
             return end.value
 
 
-def _condition(session: Any) -> tuple[str, list[Any]]:
-    """A session is known by its `_IDENTITY` or, while a pooler may swap it, by its `application_name`."""
+def _condition(session: Hashable) -> tuple[str, list[Any]]:
+    """The condition that finds a session: by its `_IDENTITY` or, behind a pooler, by its `application_name`."""
     if isinstance(session, tuple):
         return _IS_SAME, list(session)
     return _HAS_NAME, [[session]]
 
 
-def _between(name: str) -> str:
+def _idle_name(name: str) -> str:
     """What a session behind a pooler is called between our transactions."""
     return name.replace("batch_celery", "batch_celery ", 1)

@@ -7,20 +7,21 @@ import socket
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, Self
 
 import pymysql  # type: ignore[import-untyped]
+import sqlalchemy as sa
 from pymysql.constants import ER, SERVER_STATUS  # type: ignore[import-untyped]
 
 from batch_celery.db.drivers.effects import Lasts
 from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.unread import OpenCursors, Resumable
-
-LOCK_WAIT = 3600
-"""The default of 50 s could run out before a frozen owner is evicted."""
+from batch_celery.db.mysql import packets
+from batch_celery.db.mysql.settings import LOCK_WAIT
+from batch_celery.db.mysql.syntax import SYNTAX
 
 _TICK = 0.2
 _CLIENT_ERRORS = range(2000, 3000)
@@ -37,8 +38,8 @@ _SESSIONS = "SELECT id FROM information_schema.processlist WHERE "
 
 
 @cache
-def _noting(base: Any) -> type:
-    class Noting(base):  # type: ignore[misc]
+def _observed(base: Any) -> type:
+    class ObservedCursor(base):  # type: ignore[misc]
         def execute(self, query: Any, args: Any = None) -> Any:
             if isinstance(query, str):  # `executemany` passes the rows of an INSERT on as bytes.
                 self.connection.note(query, args)
@@ -52,10 +53,10 @@ def _noting(base: Any) -> type:
             self.connection.note(query)
             return super().executemany(query, args)
 
-    return Noting
+    return ObservedCursor
 
 
-class _Streaming(Resumable, pymysql.cursors.SSCursor):  # type: ignore[misc]
+class _StreamingCursor(Resumable, pymysql.cursors.SSCursor):  # type: ignore[misc]
     def execute(self, query: Any, args: Any = None) -> Any:
         count = super().execute(query, args)
         self.connection.streams.add(self)
@@ -64,18 +65,27 @@ class _Streaming(Resumable, pymysql.cursors.SSCursor):  # type: ignore[misc]
 
 class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
     failure = pymysql.Error
-    is_mysql = True
+    syntax = SYNTAX
+    session: tuple[int, str, str] | None = None
     _sock: Any
     _time_limit = ""
     """The variable that limits a statement's time."""
     _users_limit: Any = 0
     _aborted_by: tuple[Any, ...] | None = None
-    """The error with which the server rolled back the transaction that its user still believes in."""
+    """The error with which the server rolled back the transaction. It is kept until the caller rolls back too."""
 
     def __init__(self, **arguments: Any) -> None:
         self.streams = OpenCursors()
         self._usual: dict[str, Any] = {}
         super().__init__(**arguments)
+
+    @classmethod
+    def prepare_engine(cls, engine: sa.Engine) -> None:
+        sa.event.listen(engine, "connect", lambda raw, _: packets.limit_statements(raw))
+
+    @classmethod
+    def default_arguments(cls) -> dict[str, object]:
+        return {"charset": "utf8mb4"}
 
     @classmethod
     def open_to(cls, server: Server, timeout: float) -> Self:
@@ -102,7 +112,8 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
             "sql_mode = CONCAT_WS(',', NULLIF(@@sql_mode, ''), 'STRICT_ALL_TABLES')"
         )
         self._usual = self._settings()
-        # Ids start again when the server does, so a session is also known by its client's port, or else by a lock.
+        # Session ids start again when the server restarts. So a session is also identified by its client's port or, on
+        # a Unix socket, by a named lock.
         lock = f"batch_celery/{uuid.uuid4().hex}"
         query = "SELECT id, host, GET_LOCK(%s, 0) FROM information_schema.processlist WHERE id = CONNECTION_ID()"
         ((number, host, _),) = self.send(query, [lock])
@@ -115,7 +126,7 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
             return cursor.fetchall()
 
     def cursor(self, cursor: Any = None) -> Any:
-        return _noting(_Streaming if cursor is pymysql.cursors.SSCursor else cursor or self.cursorclass)(self)
+        return _observed(_StreamingCursor if cursor is pymysql.cursors.SSCursor else cursor or self.cursorclass)(self)
 
     def note(self, statement: str, parameters: Any = None) -> None:
         if self._aborted_by and not _ENDS_TRANSACTION.match(statement):
@@ -124,9 +135,12 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
         super().note(statement, parameters)
 
     def note_failure(self, error: Exception) -> None:
-        """After a deadlock, statements fail until the rollback, as on PostgreSQL. Each would commit by itself."""
+        """After a deadlock, make statements fail until the rollback, as PostgreSQL does.
+
+        MySQL has already ended the transaction, so each further statement would commit by itself.
+        """
         if error.args[0] in (ER.LOCK_DEADLOCK, ER.LOCK_WAIT_TIMEOUT) and self.has_transaction():
-            self.send("DO 0")  # An error does not say whether a transaction is still open.
+            self.send("DO 0")  # This refreshes the status, since an error does not say whether a transaction is open.
             self._aborted_by = None if self.has_transaction() else error.args
 
     def commit(self) -> None:
@@ -198,10 +212,11 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
         self.send(f"DO {', '.join(calls)}", [*(self.tags or (node, holder)), node, holder])
 
     def works_for(self, other: "Connection") -> bool:
+        assert other.session is not None
         busy = "command <> 'Sleep' AND COALESCE(state, '') NOT IN ('Writing to net', 'Sending to client')"
         return bool(self.send(f"{_SESSIONS} id = %s AND host = %s AND {busy}", other.session[:2]))
 
-    def end_session(self, session: Any) -> None:
+    def end_session(self, session: Hashable) -> None:
         is_same = "id = %s AND host = %s AND (host REGEXP ':[0-9]+$' OR IS_USED_LOCK(%s) = id)"
         self._kill(self.send(f"{_SESSIONS} {is_same} AND id <> CONNECTION_ID()", session), ER.KILL_DENIED_ERROR)
 
@@ -233,7 +248,10 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
 
 
 class _WatchedSocket(io.RawIOBase):
-    """Takes the place of a connection's socket, and looks into each silence. PyMySQL closes it on any OSError."""
+    """Wraps a connection's socket, and asks the server about each long silence.
+
+    It gives up by raising TimeoutError, since PyMySQL closes the connection on any OSError.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = weakref.proxy(connection)

@@ -16,21 +16,20 @@ from typing import TYPE_CHECKING
 import psycopg
 from psycopg import errors
 
+from batch_celery.db.sql_text import BLANK, COMMENT, ESCAPED_STRING, FLAGS, QUOTED_NAME, STRING, starting_with
+
 if TYPE_CHECKING:
-    from batch_celery.db.drivers.postgresql import Connection
+    from batch_celery.db.postgresql.psycopg_driver import Connection
 
 _HOLD = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0"
-_BLANK = r"(?:\s|--[^\n]*|/\*.*?\*/)*+"
-_BEGINS = re.compile(rf"{_BLANK}(?:BEGIN|START)\b", re.I | re.S)
-_ENDS = re.compile(
-    rf"{_BLANK}(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?{_BLANK}(?:;{_BLANK})*$", re.I | re.S
-)
-_IS_BLANK = re.compile(rf"{_BLANK}$", re.S)
+_BEGINS = starting_with("BEGIN|START")
+_ENDS = re.compile(rf"{BLANK}(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?{BLANK}(?:;{BLANK})*$", FLAGS)
+_IS_BLANK = re.compile(rf"{BLANK}$", FLAGS)
 # Up to a semicolon that is in no string, name, comment or function body.
 _STATEMENT = re.compile(
-    r"""(?:E'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
-    r"""|BEGIN\s+ATOMIC\b.*?;\s*END\b|\w[\w$]*|[^;])*;?""",
-    re.I | re.S,
+    rf"(?:E{ESCAPED_STRING}|{STRING}|{QUOTED_NAME}|{COMMENT}|(\$\w*\$).*?\1"
+    r"|BEGIN\s+ATOMIC\b.*?;\s*END\b|\w[\w$]*|[^;])*;?",
+    FLAGS,
 )
 
 
@@ -39,13 +38,13 @@ class Pin:
         self._connection: Connection = weakref.proxy(connection)
         self.is_taken = False
         self.has_transaction = False
-        """Whether the open transaction is one that was asked for."""
+        """Whether the open transaction is the caller's own, and not one that only keeps the connection pinned."""
 
     def take(self) -> None:
         if not self.is_taken:
             self.has_transaction = bool(self._connection.pgconn.transaction_status)
             if not self.has_transaction:
-                self._connection.send(self._connection.marked(_HOLD))
+                self._connection.send(self._connection.named(_HOLD))
             self.is_taken = True
 
     def run(self, script: str, execute: Callable[[str], object]) -> None:
@@ -66,7 +65,7 @@ class Pin:
 
     @contextmanager
     def statement(self) -> Iterator[None]:
-        """Outside a transaction that was asked for, a statement commits by itself."""
+        """Make a statement commit by itself, unless the caller has begun a transaction."""
         if not self.is_taken or self.has_transaction:
             yield
             return
@@ -87,11 +86,15 @@ class Pin:
         self._end("ROLLBACK")
 
     def _end(self, statement: str) -> None:
-        self._connection.send(self._connection.marked(f"{statement}; {_HOLD}"))
+        self._connection.send(self._connection.named(f"{statement}; {_HOLD}"))
         self.has_transaction = False
 
     def _run_outside_transaction(self, execute: Callable[[], object]) -> None:
-        """For VACUUM and the like. The pooler sees only the end of a pipeline, when a transaction is open again."""
+        """Run a statement that refuses to run in a transaction, such as VACUUM.
+
+        It is sent in a pipeline that ends by beginning a transaction. The pooler looks only at the state after the
+        pipeline, so it does not take the connection back.
+        """
         connection = self._connection
         with connection.pipeline():
             try:

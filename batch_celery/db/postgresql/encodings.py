@@ -7,9 +7,7 @@ import sqlalchemy as sa
 
 
 def encodable(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Spell out the characters that the database cannot store. An item may have been skipped for one of them."""
-    if connection.dialect.name != "postgresql":
-        return rows
+    """Escape the characters that the database cannot store. An item may have been skipped for having one."""
     raw: Any = connection.connection.dbapi_connection
     server = raw.info.parameter_status("server_encoding")
     for encoding in {raw.info.encoding, _codec(server)} - {"utf-8"}:

@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from batch_celery.db.dialects.sqlite import SQLite
 from batch_celery.db.drivers.base import Driver, Routines
 from batch_celery.db.drivers.unread import OpenCursors, Resumable
-from batch_celery.db.faults import is_contention
-
-WAIT = 2.0
-"""For how many seconds one statement waits for the write lock."""
+from batch_celery.db.error_codes import ROLLED_BACK
 
 # The pragmas that can change what our statements mean, or whether they succeed.
 _PRAGMAS = ("query_only", "busy_timeout", "count_changes", "full_column_names", "reverse_unordered_selects")
 
 
-class _Noting(Resumable, sqlite3.Cursor):
+class _ObservedCursor(Resumable, sqlite3.Cursor):
     connection: "Connection"
 
     def execute(self, sql: str, parameters: Any = (), /) -> Self:
@@ -33,23 +34,32 @@ class _Noting(Resumable, sqlite3.Cursor):
 
 
 class Connection(sqlite3.Connection, Driver):
+    @classmethod
+    def default_arguments(cls) -> dict[str, object]:
+        return {"timeout": SQLite.write_lock_wait, "factory": cls}
+
+    @classmethod
+    def prepare_engine(cls, engine: sa.Engine) -> None:
+        sa.event.listen(engine, "connect", lambda raw, _: raw.set_up())
+        sa.event.listen(engine, "handle_error", _note_rollback)
+
     def set_up(self) -> None:
         self.routines, self.reads = Routines(), OpenCursors()
         self._pragma("foreign_keys = ON")
         self._usual = {name: self._pragma(name) for name in _PRAGMAS}
-        deadline = time.monotonic() + 3 * WAIT
+        deadline = time.monotonic() + 3 * SQLite.write_lock_wait
         while True:
             try:
                 self._pragma("journal_mode = WAL")
                 return
             except sqlite3.OperationalError as error:
                 # Processes that race to switch a new file to WAL are turned away at once, despite the time-out.
-                if not is_contention(error) or time.monotonic() > deadline:
+                if not SQLite.errors.is_contention(error) or time.monotonic() > deadline:
                     raise
                 time.sleep(0.02)
 
     def cursor(self, factory: Any = None) -> Any:
-        return super().cursor(factory or (_Noting if self.lent else sqlite3.Cursor))
+        return super().cursor(factory or (_ObservedCursor if self.lent else sqlite3.Cursor))
 
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
         return self.cursor().execute(sql, parameters)
@@ -58,7 +68,8 @@ class Connection(sqlite3.Connection, Driver):
         return self.cursor().executescript(script)
 
     def begin_statement(self) -> str:
-        # An unfinished read holds a snapshot. Once another process has written, that could never get the write lock.
+        # An unfinished read holds a snapshot. If another process has written since, BEGIN could never get the write
+        # lock.
         self.reads.set_aside()
         return "BEGIN IMMEDIATE"
 
@@ -84,3 +95,10 @@ class Connection(sqlite3.Connection, Driver):
     def _pragma(self, text: str) -> Any:
         rows = super().cursor().execute(f"PRAGMA {text}").fetchall()
         return rows[0][0] if rows else None
+
+
+def _note_rollback(context: sa.engine.ExceptionContext) -> None:
+    """Mark a rejection that ended the whole transaction, as RAISE(ROLLBACK) and ON CONFLICT ROLLBACK do."""
+    if isinstance(context.sqlalchemy_exception, IntegrityError) and context.connection is not None:
+        raw: Any = context.connection.connection.dbapi_connection
+        setattr(context.original_exception, ROLLED_BACK, not raw.in_transaction)

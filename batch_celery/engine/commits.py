@@ -1,0 +1,92 @@
+"""Committing as a unit's owner: its checkpoint, its counts and its skipped items, all behind the fence."""
+
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from batch_celery.engine import queueing, stopping
+from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.units import Unit
+from batch_celery.errors import SkipLimitExceeded
+from batch_celery.model.results import Counts, SkippedItem
+from batch_celery.repository.columns import now
+from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, skips, units
+
+
+@dataclass
+class Commit:
+    """What a chunk or a tasklet's call adds to its unit."""
+
+    checkpoint: str
+    counts: Counts = field(default_factory=Counts)
+    skipped: list[SkippedItem] = field(default_factory=list)
+    progress: float | None = None
+    total_skip_limit: int | None = None
+
+
+_COMMIT = (
+    units.update()
+    .where(queueing.UNCHANGED)
+    .values({column: units.c[column] + sa.bindparam(name) for name, column in COUNT_COLUMNS.items()})
+    # Only a chunk or a call counts as progress. Any later owner could repeat another commit, such as a writer's finish.
+    .values(stalls=sa.case((sa.bindparam("advances", type_=sa.Boolean), 0), else_=units.c.stalls))
+    # A running unit is not on offer, so this column holds the time of its last commit. `waiting_for` reads it.
+    .values(offer_at=now())
+)
+_COMMIT_RETURNING = _COMMIT.returning(stopping.IS_ASKED)
+_OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
+
+
+def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
+    """Store a checkpoint behind the fence, and return whether the job is stopping."""
+    connection = tx.connection
+    values = {name: getattr(work.counts, name) for name in COUNT_COLUMNS} | queueing.fence(unit)
+    values |= {"checkpoint": work.checkpoint, "progress": work.progress, "advances": work.counts.commits > 0}
+    if tx.repository.main.dialect.can_select_and_update_at_once:
+        if (stopping_now := connection.scalar(_COMMIT_RETURNING, values)) is None:
+            raise queueing.superseded(unit)
+    else:
+        queueing.update_fenced(tx, unit, _COMMIT, **values)
+        stopping_now = stopping.stop_asked(tx.repository, connection, unit.execution_id)
+    # This comes last because it may lock the partition's step. The lock order is the partition, then its step.
+    if work.skipped:
+        _store_skips(tx, unit, work)
+    return bool(stopping_now)
+
+
+def _store_skips(tx: RepositoryTransaction, unit: Unit, work: Commit) -> None:
+    connection = tx.connection
+    if work.total_skip_limit is not None:
+        if unit.parent_id is not None:
+            # Lock the step, or two partitions could each use up what is left of the limit.
+            connection.execute(sa.select(units.c.id).where(units.c.id == unit.parent_id).with_for_update())
+        same_work = {"instance_id": unit.instance_id, "step_name": unit.step_name, "visit": unit.visit}
+        earlier = sa.select(sa.func.count()).select_from(skips).filter_by(**same_work)
+        total = len(work.skipped) + connection.execute(earlier).scalar_one()
+        if total > work.total_skip_limit:
+            last = work.skipped[-1]
+            raise SkipLimitExceeded(
+                f"Step {unit.step_name!r} would skip {total} items in all, and its total_limit is "
+                f"{work.total_skip_limit}. The last one: {last.error_type}: {last.error.rstrip('.')}. "
+                "Mend the cause or raise the limit, then restart."
+            )
+    place = {
+        "instance_id": unit.instance_id,
+        "execution_id": unit.execution_id,
+        "unit_id": unit.id,
+        "visit": unit.visit,
+    }
+    rows = [place | {column: getattr(item, name) for name, column in SKIP_COLUMNS.items()} for item in work.skipped]
+    connection.execute(skips.insert(), tx.repository.main.dialect.encodable(connection, rows))
+
+
+def skip_count(repository: Repository, unit: Unit) -> int:
+    """How many items the unit has skipped under earlier owners."""
+    skipped = units.c.read_skip_count + units.c.process_skip_count + units.c.write_skip_count
+    with repository.read() as connection:
+        return int(connection.execute(sa.select(skipped).where(units.c.id == unit.id)).scalar_one())
+
+
+def check_owner(connection: sa.Connection, unit: Unit) -> None:
+    if connection.scalar(_OWNED, queueing.fence(unit)) is None:
+        raise queueing.superseded(unit)
