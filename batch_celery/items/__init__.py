@@ -1,12 +1,12 @@
 """Readers and writers."""
 
 from batch_celery.items.composite import MultiWriter, RoutingWriter
-from batch_celery.items.files.csv_params import CsvOptions, ExistingFile
-from batch_celery.items.files.csv_reader import CsvReader
+from batch_celery.items.files.csv.params import CsvOptions, ExistingFile
+from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.file_partitioners import byte_ranges, one_per_file
-from batch_celery.items.files.file_writers import CsvWriter, JsonLinesWriter
 from batch_celery.items.files.fixed_width_reader import FixedWidthReader
 from batch_celery.items.files.jsonl_reader import JsonLinesReader
+from batch_celery.items.files.writing.writers import CsvWriter, JsonLinesWriter
 from batch_celery.items.paged import PagedReader
 from batch_celery.items.sql.columns import UnfitValue
 from batch_celery.items.sql.orm_writer import OrmWriter

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from batch_celery.items.page_marks import PageMarks
+from batch_celery.items.page_identity import PageMarks
 
 MOST_ITEMS = 20_000
 """The names of a larger page would weigh on every checkpoint."""

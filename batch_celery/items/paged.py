@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from batch_celery.errors import InputError
 from batch_celery.items import page_shifts
-from batch_celery.items.page_marks import PageMarks
+from batch_celery.items.page_identity import PageMarks
 from batch_celery.items.reading import BulkReader, find_delivered
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Origin

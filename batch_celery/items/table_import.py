@@ -8,9 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from batch_celery.errors import InputError, StepError
-from batch_celery.items.files.csv_params import CsvOptions
-from batch_celery.items.files.csv_reader import CsvReader
-from batch_celery.items.files.rereading import first_change
+from batch_celery.items.files.csv.params import CsvOptions
+from batch_celery.items.files.csv.reader import CsvReader
+from batch_celery.items.files.restart.rereading import first_change
 from batch_celery.items.table_types import find_table, row_type_of
 from batch_celery.model.context import StepContext
 

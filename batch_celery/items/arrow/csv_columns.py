@@ -14,9 +14,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.files.csv_fields import NULL
-from batch_celery.items.files.csv_syntax import Syntax
-from batch_celery.items.files.layouts import Faults
+from batch_celery.items.files.csv.syntax import Syntax
+from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import Scale, Shape
 from batch_celery.items.files.text_columns import Columns, Sample
 from batch_celery.items.values import Formats

@@ -12,8 +12,8 @@ from pyarrow import csv
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.arrow.csv_columns import ArrowColumns, arrow_can_split, row_type
-from batch_celery.items.files.csv_header import Header
-from batch_celery.items.files.csv_reader import CsvLayout, CsvReader
+from batch_celery.items.files.csv.header import Header
+from batch_celery.items.files.csv.reader import CsvLayout, CsvReader
 from batch_celery.items.files.layouts import Faults, Layout
 from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths

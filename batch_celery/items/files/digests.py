@@ -34,7 +34,7 @@ class Digest:
     """The last mark covers everything. The earlier ones only narrow down where a change is."""
 
     def __init__(self, stored: str | None = None) -> None:
-        self.marks = [Mark(*(int(number, 16) for number in mark.split("."))) for mark in (stored or "").split()]
+        self.marks = list(map(_load_prefix, (stored or "").split()))
 
     @property
     def whole(self) -> Mark:
@@ -54,7 +54,7 @@ class Digest:
 
     def dump(self, most_marks: int = MOST_MARKS) -> str:
         self._thin(most_marks)
-        return " ".join(["{:x}.{:x}.{:x}.{:x}.{:x}".format(*mark) for mark in self.marks])
+        return " ".join(map(_dump_prefix, self.marks))
 
     def _thin(self, most: int) -> None:
         """Drop the marks whose neighbours are closest, so that the rest stay evenly spread."""
@@ -62,6 +62,15 @@ class Digest:
             lengths = [0, *(mark.length for mark in self.marks)]
             distances = [after - before for before, after in zip(lengths, lengths[2:], strict=False)]
             del self.marks[distances.index(min(distances))]
+
+
+def _dump_prefix(mark: Mark) -> str:
+    return f"{mark.size:x}.{mark.length:x}.{mark.lines:x}.{mark.crc:x}.{mark.adler:x}"
+
+
+def _load_prefix(stored: str) -> Mark:
+    size, length, lines, crc, adler = (int(number, 16) for number in stored.split("."))
+    return Mark(size=size, length=length, lines=lines, crc=crc, adler=adler)
 
 
 def with_plain_ends(data: bytes) -> bytes:

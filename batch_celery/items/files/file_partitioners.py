@@ -9,11 +9,11 @@ from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.running_step import RunningStep
 from batch_celery.items.files.text_files import Paths, find_files, paths_digest
 from batch_celery.items.reading import Partitioner
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Param
-from batch_celery.runtime.context import claim_of
 
 
 def byte_ranges(reader: FileReader, *, size: int) -> Partitioner:
@@ -51,5 +51,5 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
 
 def _reader_of(ctx: StepContext) -> FileReader | None:
     """The file reader that all partitions share. A function that makes one may give each file its own options."""
-    reader = getattr(getattr(claim_of(ctx).step, "step", None), "reader", None)
+    reader = RunningStep(ctx).partitioned_reader
     return reader if isinstance(reader, FileReader) else None

@@ -4,36 +4,32 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from batch_celery.errors import DefinitionError, InputError
+from batch_celery.errors import InputError
 from batch_celery.items.files.digests import MOST_MARKS, Digest
-from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end, read_blocks
-from batch_celery.items.files.left_out import check_header
-from batch_celery.items.files.many_files import check_alike
-from batch_celery.items.files.rereading import Outcome, check_formats, outcomes
-from batch_celery.items.files.restarts import refit_files, refit_partitions
-from batch_celery.items.files.rows import RowType, Shape
+from batch_celery.items.files.file_source import FileSource
+from batch_celery.items.files.layouts import Block, Faults, Layout, Places, blank_end
+from batch_celery.items.files.restart.checkpoints import refit_files, refit_partitions
+from batch_celery.items.files.restart.rereading import Outcome, check_formats, outcomes
+from batch_celery.items.files.scanning import survey
 from batch_celery.items.files.spans import (
     Span,
     check_framing,
     framing,
     from_checkpoint,
     header_digest,
-    survey,
     to_checkpoint,
     to_plan,
 )
-from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
+from batch_celery.items.files.text_files import TextFile, follow_path
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
-from batch_celery.items.values import AmbiguousValue, Formats
+from batch_celery.items.values import AmbiguousValue
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
-from batch_celery.model.item_protocols import BadRecord, Late, Origin, StoredPartition
-
-MAX_RECORD_SIZE = 8 << 20
+from batch_celery.model.item_protocols import BadRecord, Origin, StoredPartition
 
 
 @dataclass
@@ -60,44 +56,15 @@ class _Page:
         return BadRecord(message, origin) if is_about_record else InputError(message)
 
 
-class FileReader(BulkReader[Any]):
+class FileReader(FileSource, BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
-    block_size = 1 << 15
-    allow_subtotals = drop_records = False
-    skips_header = False
-    """The options make a line the header, whatever it holds."""
+    _file: TextFile | None = None
     _next: int
     """The index in the page of the record to deliver next."""
 
-    def __init__(
-        self, path: Late[Paths], row: RowType | None, formats: Formats, encoding: str, footer: int | None, limit: int
-    ) -> None:
-        try:
-            "text".encode(encoding)
-        except LookupError:
-            raise DefinitionError(f"There is no encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
-        if footer is not None and footer < 0:
-            raise DefinitionError(f"footer is the number of rows to leave out at the end, so it cannot be {footer}.")
-        if limit < 1:
-            raise DefinitionError(f"max_record_size must be at least 1 byte, not {limit}.")
-        self.path = self.local_files = path
-        self.shape = None if row is None else Shape(row)
-        self.formats = formats
-        self.encoding = encoding
-        self.footer = footer
-        self.max_record_size = limit
-        self._file: TextFile | None = None
-
-    def layout(self, file: TextFile) -> Layout:
-        raise NotImplementedError
-
-    def with_fewer_markers(self) -> Sequence[FileReader]:
-        """Copies that lack `escapechar`, `null` or both. A restart may add these options."""
-        return ()
-
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
-        return numbered([{"file_span": to_plan(span)} for span in self._survey(ctx, grid_size)], "part")
+        return numbered([{"file_span": to_plan(span)} for span in self.scan_files(ctx, grid_size)], "part")
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
         name, values, checkpoint, _ = partitions[0]
@@ -115,7 +82,7 @@ class FileReader(BulkReader[Any]):
         elif "file_span" in ctx.partition:
             spans = [Span(*ctx.partition["file_span"])]
         else:
-            spans = self._survey(ctx, 1)
+            spans = self.scan_files(ctx, 1)
         spans = follow_path(spans, self.path, ctx)
         self._execution = ctx.execution_id
         # Only a restart takes a changed file. At a takeover, someone may still be writing it.
@@ -182,7 +149,7 @@ class FileReader(BulkReader[Any]):
 
     def outcomes(self, ctx: StepContext) -> Iterator[Outcome]:
         """Go through the whole input, without `open`: each record's line, with its item or else its error."""
-        for span in self._survey(ctx, 1):
+        for span in self.scan_files(ctx, 1):
             yield from outcomes(self, [span])
 
     def _check_formats(self, offset: int, *, is_shared: bool) -> None:
@@ -196,45 +163,6 @@ class FileReader(BulkReader[Any]):
             else:
                 check_formats(self, [span if index < self._index else span._replace(end=offset)])
         self._spans = [span.with_formats(self.formats) for span in self._spans]
-
-    def _survey(self, ctx: StepContext, grid_size: int) -> list[Span]:
-        paths = own_files(self.path, ctx)
-        sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
-        total, spans = sum(sizes) or 1, []
-        for path, size in zip(paths, sizes, strict=True):
-            with closing(TextFile(path, self.encoding)) as file:
-                spans += self.survey_file(file, max(1, round(grid_size * size / total)))
-        check_alike(spans, self.encoding, self.layout)
-        return spans
-
-    def compare_files(self, paths: Sequence[str]) -> None:
-        """Fail if the header's line fits only some of these files, which are to be read one by one."""
-        if not self.skips_header:
-            return
-        spans = []
-        for path in paths:
-            # A file that cannot be read is to fail its own partition, and no other.
-            with suppress(InputError), closing(TextFile(path, self.encoding)) as file:
-                spans += self.survey_file(file, 1)
-        check_alike(spans, self.encoding, self.layout)
-
-    def survey_file(self, file: TextFile, parts: int) -> list[Span]:
-        layout, limit = self.layout(file), self.max_record_size
-        if self.skips_header and not self.drop_records:
-            check_header(file.path, layout)
-        spans = survey(
-            file,
-            layout,
-            parts=parts,
-            footer=self.footer,
-            limit=limit,
-            allow_subtotals=self.allow_subtotals,
-            drop_records=self.drop_records,
-        )
-        return [span.with_formats(self.formats) for span in spans]
-
-    def blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]:
-        return read_blocks(file, layout, offset, line, end=end, size=self.block_size, limit=self.max_record_size)
 
     def _enter(self, index: int, offset: int, line: int) -> None:
         span = self._spans[index]

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.evidence import nearly_all
-from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
-from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.file_source import MAX_RECORD_SIZE
+from batch_celery.items.files.layouts import Faults, Layout, TableLayout
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile
-from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import AmbiguousValue, Formats
 from batch_celery.model.item_protocols import Late
 

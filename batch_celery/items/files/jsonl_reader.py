@@ -10,7 +10,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
+from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import Faults, Layout
 from batch_celery.items.files.rows import Field, RowType, Shape
 from batch_celery.items.files.text_columns import as_fault, build_all

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from batch_celery.errors import InputError
 from batch_celery.items.files.text_files import TextFile
 
+NULL = "\udc00"
+"""The cell for the NULL marker. Decoded text never holds a lone surrogate."""
+
 Faults: TypeAlias = dict[int, Exception]
 """What is wrong with a block's records, by their index. Such a record keeps its place among the items."""
 
@@ -49,6 +52,18 @@ class Layout:
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
         """An item for each record that is not blank."""
+        raise NotImplementedError
+
+
+class TableLayout(Layout):
+    """The layout of a format that can have a totals row."""
+
+    def __init__(self, file: TextFile, start: int, line: int, header: str | None) -> None:
+        super().__init__(start, line, header)
+        self.file = file
+
+    def rows(self, data: bytes) -> list[list[str]]:
+        """The cells of each record that is not blank."""
         raise NotImplementedError
 
 

@@ -8,8 +8,8 @@ from decimal import Decimal
 from itertools import islice, pairwise
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.layouts import Block, Layout
-from batch_celery.items.files.totals import DATE, ROW_COUNT, SAMPLE_ROWS, Above, Row, TableLayout, rows_between
+from batch_celery.items.files.checks.totals import DATE, ROW_COUNT, SAMPLE_ROWS, Above, Row, rows_between
+from batch_celery.items.files.layouts import Block, Layout, TableLayout
 
 END_MARK = "End of skipped records"
 """The last line of exported skips. It stands for the footer of their file, whatever the reader's `footer` is."""

@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.evidence import Cell
-from batch_celery.items.files.csv_fields import NULL
-from batch_celery.items.files.layouts import Faults
+from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import Field, Shape, reason
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from batch_celery.items.files.csv_fields import Dialect, FieldParser, Record, is_blank
+from batch_celery.items.files.csv.fields import Dialect, FieldParser, Record, is_blank
 from batch_celery.items.files.layouts import line_start
 
 _limit_lock = threading.Lock()

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from batch_celery.items.files.layouts import NULL
 from batch_celery.items.values import AmbiguousValue
-
-NULL = "\udc00"
-"""The cell for the NULL marker. Decoded text never holds a lone surrogate."""
 
 # As PostgreSQL and MySQL write them.
 _CONTROLS = {"0": "\0", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "v": "\v", "Z": "\x1a"}

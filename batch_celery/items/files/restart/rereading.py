@@ -5,26 +5,31 @@ from __future__ import annotations
 import copy
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.file_source import FileSource
 from batch_celery.items.files.layouts import Faults
 from batch_celery.items.files.spans import START_OVER, Span, framing
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.mappings import as_rows
 from batch_celery.items.values import Formats
+from batch_celery.model.stored import Format
 
-if TYPE_CHECKING:
-    from batch_celery.items.files.file_reader import FileReader
-
-Outcome: TypeAlias = tuple[int, Any]
+Outcome: TypeAlias = tuple[int, object]
 """A record's line, with its item or else its error."""
 
+_GUESSES = Format("guess at a file's spelling")
+_WITH_GUESS: dict[str, Callable[[Span, str], Formats]] = {
+    "date_format": lambda span, guess: Formats(guess, span.decimal),
+    "decimal": lambda span, guess: Formats(span.date_format, guess),
+}
+"""For the first word of each key of `Span.guesses`, the formats that read the span as that guess did."""
 
-def outcomes(reader: FileReader, spans: Sequence[Span]) -> Iterator[Outcome]:
+
+def outcomes(reader: FileSource, spans: Sequence[Span]) -> Iterator[Outcome]:
     """Read the `spans` of one file."""
     with closing(TextFile(spans[0].path, reader.encoding)) as file:
         layout = reader.layout(file)
@@ -36,7 +41,7 @@ def outcomes(reader: FileReader, spans: Sequence[Span]) -> Iterator[Outcome]:
                     yield block.line + first, faults.get(index, items[index])
 
 
-def check_formats(reader: FileReader, committed: Sequence[Span], guesses: Mapping[str, str] | None = None) -> None:
+def check_formats(reader: FileSource, committed: Sequence[Span], guesses: Mapping[str, str] | None = None) -> None:
     """Fail unless the `committed` spans of one file give the same values now as when they were read.
 
     `guesses` are those of a mended file, whose first rows may no longer show the same spelling.
@@ -56,7 +61,7 @@ def check_formats(reader: FileReader, committed: Sequence[Span], guesses: Mappin
             )
 
 
-def readers_by_framing(reader: FileReader, file: TextFile) -> dict[str, FileReader]:
+def readers_by_framing(reader: FileSource, file: TextFile) -> dict[str, FileSource]:
     """What the reader may have been before it gained `escapechar` or `null`."""
     readers = {}
     for earlier in reader.with_fewer_markers():
@@ -65,7 +70,7 @@ def readers_by_framing(reader: FileReader, file: TextFile) -> dict[str, FileRead
     return readers
 
 
-def check_markers(reader: FileReader, committed: Sequence[Span], earlier: Mapping[str, FileReader]) -> None:
+def check_markers(reader: FileSource, committed: Sequence[Span], earlier: Mapping[str, FileSource]) -> None:
     """Fail if `committed` spans of one file were read by an `earlier` reader, and gave other values then."""
     by_options = defaultdict(list)
     for span in committed:
@@ -85,11 +90,11 @@ def _earlier_formats(span: Span, now: Formats, guesses: Mapping[str, str] | None
         yield Formats(span.date_format, span.decimal)
     for key, value in (span.guesses or {}).items():
         if guesses is not None and guesses.get(key) != value:
-            option: dict[str, Any] = {key.split()[0]: value}
-            yield replace(Formats(span.date_format, span.decimal), **option)
+            with_guess = _GUESSES.choose(key.split()[0], _WITH_GUESS)
+            yield with_guess(span, value)
 
 
-def _with_formats(reader: FileReader, formats: Formats) -> FileReader:
+def _with_formats(reader: FileSource, formats: Formats) -> FileSource:
     """A copy that gives plain values, since the user's own type may not compare equal to itself."""
     reader = copy.copy(reader)
     reader.formats, reader.shape = formats, copy.copy(reader.shape)

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from batch_celery.items.evidence import nearly_all
-from batch_celery.items.files.csv_fields import NULL, Record
+from batch_celery.items.files.csv.fields import Record
+from batch_celery.items.files.layouts import NULL
 
 # A number, an amount, a date or a code: digits, with at most a few other characters before them.
 _VALUE = re.compile(r"\s*(\W{0,3}\d.*|[A-Za-z]{3,9}\.? \d\d?,? \d{4})", re.DOTALL)

@@ -7,72 +7,32 @@ run, which can then never complete.
 
 from __future__ import annotations
 
-import fcntl
-import json
 import os
 import string
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection
 
 from batch_celery.errors import StepError
-from batch_celery.items.files.partition_files import as_pattern, hidden_file, partition_path
-from batch_celery.items.files.staged_file import replace_text
+from batch_celery.items.files.running_step import RunningStep
+from batch_celery.items.files.writing.partition_files import partition_path
+from batch_celery.items.files.writing.runs_file import OutputRun, RunsFile
 from batch_celery.items.reading import share_names
+from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.status import Status
 from batch_celery.queries import partition_plans, step_files
-from batch_celery.queries.partition_plans import Plan
 from batch_celery.runtime import missing_outputs
-from batch_celery.runtime.context import claim_of
-
-if TYPE_CHECKING:
-    from sqlalchemy import Connection
-
-
-_LOCK_SECONDS = 30
-
-
-@dataclass
-class _Run:
-    """One step of one instance, as a writer of the path."""
-
-    repository: str
-    instance_id: int
-    step_name: str
-    visit: int
-    job_name: str
-    execution_id: int
-    root_id: int
-    count: int = 0
-    """How many numbered files it writes. Their number varies between runs, so the next run removes them."""
-    prefix: str = ""
-    has_published: bool = False
-    blocked_by: str | None = None
-    """The run for whose sake `execution_id` was refused. Its other partitions are too, even once that run has ended."""
-    replaced_by: str | None = None
-
-    @property
-    def plan(self) -> Plan:
-        return Plan(self.instance_id, self.step_name, self.visit)
-
-    def is_part_of(self, other: _Run) -> bool:
-        """Whether both are steps of one instance, or of a job and its child."""
-        is_related = self.instance_id == other.instance_id or self.root_id == other.root_id
-        return self.repository == other.repository and is_related
-
-    def __str__(self) -> str:
-        return f"execution {self.execution_id} of job {self.job_name!r}"
 
 
 class OutputPath:
     def __init__(self, path: str | os.PathLike[str], ctx: StepContext) -> None:
         self._path, self._ctx = Path(path).absolute(), ctx
-        self._list = hidden_file(as_pattern(self._path), ".runs")
-        self._list_of_first_release = hidden_file(self._path, ".partitions")
+        self._runs = RunsFile(self._path)
+
+    @cached_property
+    def _step(self) -> RunningStep:
+        return RunningStep(self._ctx)
 
     def check(self) -> bool:
         """Raise if this partition may not publish. Returns whether its execution has entered itself already."""
@@ -94,39 +54,39 @@ class OutputPath:
             raise self._in_use(own.blocked_by)
         return own.has_published
 
-    def take(self) -> None:
+    def reserve(self) -> None:
         """Call this before publishing a file."""
         # A lone file replaces another whole. It only has to clear away what partitions wrote to the same path.
-        if self._ctx.partition_name is None and not (self._list.exists() or self._list_of_first_release.exists()):
+        if self._ctx.partition_name is None and not self._runs.exists():
             return
         if not self.check():
-            with self._locked():
+            with self._runs.locked():
                 if not self.check():
-                    self._enter()
+                    self._register()
 
-    def _check_published(self, own: _Run) -> None:
+    def _check_published(self, own: OutputRun) -> None:
         """The step must not complete with files gone, unless each partition's `after_step` may move its own."""
-        ctx = self._ctx
-        if claim_of(ctx).hooks("after_step"):
+        if self._step.has_after_step_listener:
             return
-        with claim_of(ctx).reads.read() as connection:
-            if "accepts_changed_files" in step_files.position_of(connection, claim_of(ctx).unit.root_id):
+        with self._step.read_repository() as connection:
+            if "accepts_changed_files" in step_files.position_of(connection, self._step.root_id):
                 return
             names = partition_plans.names(connection, own.plan, Status.COMPLETED)
         for name in sorted(names):
             if not (path := partition_path(self._path, name)).exists():
-                raise missing_outputs.refusal(str(path), own.step_name, claim_of(ctx).unit.root_id)
+                raise missing_outputs.refusal(str(path), own.step_name, self._step.root_id)
 
-    def _enter(self) -> None:
+    def _register(self) -> None:
+        """Add this execution to the list, and remove the files of earlier runs that would mix with its own."""
         ctx, (own, others) = self._ctx, self._load()
-        own.execution_id, own.root_id = ctx.execution_id, claim_of(ctx).unit.root_id
+        own.execution_id, own.root_id = ctx.execution_id, self._step.root_id
         is_partition = ctx.partition_name is not None
         earlier = self._earlier_names(others)
         # A lone file that merges the partitions' files leaves them in place.
         if not is_partition and (self._reads(earlier) or any(other.is_part_of(own) for other in others)):
             return
         ctx.check_owner()
-        with claim_of(ctx).reads.read() as connection:
+        with self._step.read_repository() as connection:
             if is_partition:
                 name, values = partition_plans.first_partition(connection, own.plan)
                 if "first_of" in values:
@@ -135,7 +95,7 @@ class OutputPath:
             rivals = (other for other, status in unfinished if status.is_running and _is_rival(connection, other, own))
             own.blocked_by = next((str(each) for each in rivals if _overlaps(connection, each, own)), None)
             if own.blocked_by is not None:
-                self._save([*others, own])
+                self._runs.save([*others, own])
                 raise self._in_use(own.blocked_by)
             stale = self._stale_names(connection, own, earlier)
             for other, _ in unfinished:
@@ -143,22 +103,20 @@ class OutputPath:
                     other.replaced_by = str(own)
         if stale:
             # The marks go first, and the list forgets a file only once it is gone.
-            self._save([*others, *([own] if own.has_published else [])])
+            self._runs.save([*others, *([own] if own.has_published else [])])
             for name in stale:
                 partition_path(self._path, name).unlink(missing_ok=True)
-        self._list_of_first_release.unlink(missing_ok=True)
+        self._runs.forget_old_names()
         for other in others:
             other.count = 0
         own.has_published = True
-        self._save([*(other for other, _ in unfinished), *([own] if is_partition else [])])
+        self._runs.save([*(other for other, _ in unfinished), *([own] if is_partition else [])])
 
     def _reads(self, names: set[str]) -> bool:
         """Whether the file of one of these partitions is this step's own input."""
-        return any(
-            os.path.abspath(partition_path(self._path, name)) in claim_of(self._ctx).checkpoint.files for name in names
-        )
+        return any(os.path.abspath(partition_path(self._path, name)) in self._step.files_read for name in names)
 
-    def _stale_names(self, connection: Connection, own: _Run, earlier: set[str]) -> set[str]:
+    def _stale_names(self, connection: Connection, own: OutputRun, earlier: set[str]) -> set[str]:
         """The numbered files to remove. Even those that we will replace go, so that a failure leaves no mixture."""
         if not earlier:
             return earlier
@@ -167,11 +125,9 @@ class OutputPath:
             return earlier - partition_plans.names(connection, own.plan)
         return earlier
 
-    def _earlier_names(self, others: list[_Run]) -> set[str]:
+    def _earlier_names(self, others: list[OutputRun]) -> set[str]:
         names = {name for other in others if other.has_published for name in share_names(other.count, other.prefix)}
-        with suppress(FileNotFoundError):
-            names.update(json.loads(self._list_of_first_release.read_text()))
-        return names
+        return names.union(self._runs.old_names())
 
     def _in_use(self, by: str) -> StepError:
         return StepError(
@@ -179,45 +135,16 @@ class OutputPath:
             "ended, which replaces its files. To keep both, put a parameter into the path."
         )
 
-    def _load(self) -> tuple[_Run, list[_Run]]:
+    def _load(self) -> tuple[OutputRun, list[OutputRun]]:
         """This step's entry, and the others."""
-        unit, runs = claim_of(self._ctx).unit, []
-        own = _Run(claim_of(self._ctx).reads.id, unit.instance_id, unit.step_name, unit.visit, unit.job_name, 0, 0)
-        with suppress(FileNotFoundError):
-            runs = [_Run(**each) for each in json.loads(self._list.read_text())]
+        step, runs = self._step, self._runs.load()
+        plan = step.plan
+        own = OutputRun(step.repository_id, plan.instance_id, plan.step_name, plan.visit, self._ctx.job_name, 0, 0)
         own = next((run for run in runs if (run.repository, run.plan) == (own.repository, own.plan)), own)
         return own, [run for run in runs if run is not own]
 
-    def _save(self, runs: list[_Run]) -> None:
-        if runs:
-            replace_text(self._list, json.dumps(list(map(asdict, runs))))
-        else:
-            self._list.unlink(missing_ok=True)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        path, deadline = self._list.with_suffix(".lock"), time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            with path.open("a") as file:
-                if _lock(file.fileno(), path):
-                    try:
-                        yield
-                    finally:
-                        path.unlink(missing_ok=True)
-                    return
-            time.sleep(0.01)
-        raise StepError(f"A process has held {path} for {_LOCK_SECONDS} s. It may be frozen. End it, and restart.")
-
-
-def _lock(descriptor: int, path: Path) -> bool:
-    with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last holder may have removed the file that we opened.
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    return False
-
-
-def _status(connection: Connection, other: _Run, own: _Run) -> Status | None:
+def _status(connection: Connection, other: OutputRun, own: OutputRun) -> Status | None:
     """How a run stands, or None if it can never write again."""
     if other.repository != own.repository:
         # There is nobody to ask. Taken for failed, it is marked, and fails if it goes on.
@@ -226,12 +153,12 @@ def _status(connection: Connection, other: _Run, own: _Run) -> Status | None:
     return None if status in (Status.COMPLETED, Status.ABANDONED) else status
 
 
-def _is_rival(connection: Connection, other: _Run, own: _Run) -> bool:
+def _is_rival(connection: Connection, other: OutputRun, own: OutputRun) -> bool:
     """A running job's later steps may need its files. Only its own flow may replace them, once their step has ended."""
     return not other.is_part_of(own) or partition_plans.is_running(connection, other.plan)
 
 
-def _overlaps(connection: Connection, other: _Run, own: _Run, status: Status | None = None) -> bool:
+def _overlaps(connection: Connection, other: OutputRun, own: OutputRun, status: Status | None = None) -> bool:
     """Whether our run replaces or removes files of the other's partitions, or of those with this status."""
     if not other.has_published or other.replaced_by is not None:
         return False

@@ -9,8 +9,8 @@ from typing import Annotated, Self
 import pydantic
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.files.csv_reader import CsvReader
-from batch_celery.items.files.file_reader import MAX_RECORD_SIZE
+from batch_celery.items.files.csv.reader import CsvReader
+from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.text_files import Paths
 from batch_celery.model.item_protocols import Late

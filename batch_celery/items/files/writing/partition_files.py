@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from batch_celery.errors import StepError
-from batch_celery.items.files.staged_file import digest
+from batch_celery.items.files.writing.staged_file import digest
 
 _PLACE = "{partition}"
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest, Mark, adler_joined
-from batch_celery.items.files.searching import Place, Search
+from batch_celery.items.files.restart.searching import Place, Search
 from batch_celery.items.files.spans import START_OVER, Span
 
 

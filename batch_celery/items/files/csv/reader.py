@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.files.csv_fields import NULL, Record
-from batch_celery.items.files.csv_header import DELIMITERS, Header, HeaderOptions
-from batch_celery.items.files.file_reader import MAX_RECORD_SIZE, FileReader
-from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.csv.fields import Record
+from batch_celery.items.files.csv.header import DELIMITERS, Header, HeaderOptions
+from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.file_source import MAX_RECORD_SIZE
+from batch_celery.items.files.layouts import NULL, Faults, Layout, TableLayout
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.text_columns import Columns
 from batch_celery.items.files.text_files import Paths, TextFile, find_files
-from batch_celery.items.files.totals import TableLayout
 from batch_celery.items.values import Formats
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
@@ -94,7 +94,7 @@ class CsvReader(FileReader):
                     return [name for name in names if name]
         return []
 
-    def with_fewer_markers(self) -> Sequence[FileReader]:
+    def with_fewer_markers(self) -> Sequence[Self]:
         readers, now = [], (self.options.escapechar, self.options.null)
         for escapechar, null in {(None, None), (now[0], None), (None, now[1])} - {now}:
             readers.append(reader := copy.copy(self))

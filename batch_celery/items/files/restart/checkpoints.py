@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest
-from batch_celery.items.files.mending import Part, fit, refuse_change
-from batch_celery.items.files.rereading import check_formats, check_markers, readers_by_framing
-from batch_celery.items.files.searching import Search
+from batch_celery.items.files.file_source import FileSource
+from batch_celery.items.files.restart.mending import Part, fit, refuse_change
+from batch_celery.items.files.restart.rereading import check_formats, check_markers, readers_by_framing
+from batch_celery.items.files.restart.searching import Search
 from batch_celery.items.files.spans import (
     START_OVER,
     Span,
@@ -26,11 +27,8 @@ from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import StoredPartition
 
-if TYPE_CHECKING:
-    from batch_celery.items.files.file_reader import FileReader
 
-
-def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
+def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
     """New checkpoints for the partitions of one file that have rows left. Empty if nothing has changed."""
     path = partitions[0].values["file_span"][0]
     spans, positions = [], []
@@ -59,7 +57,7 @@ def refit_partitions(reader: FileReader, ctx: StepContext, partitions: Sequence[
     }
 
 
-def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_completed: bool = False) -> Any:
+def refit_files(reader: FileSource, spans: list[Span], at: Sequence[int], *, is_completed: bool = False) -> Any:
     """A new checkpoint for a reader of whole files. None if it had completed and still has nothing to read."""
     index, offset, _ = at
     spans, position, has_rows_left = list(spans), list(at), not is_completed
@@ -85,7 +83,7 @@ def refit_files(reader: FileReader, spans: list[Span], at: Sequence[int], *, is_
     return to_checkpoint(spans, position) if has_rows_left else None
 
 
-def _needs_refit(reader: FileReader, path: str, spans: Sequence[Span]) -> bool:
+def _needs_refit(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
     """Whether the file has changed, or the reader has gained an option that may move the ends of records."""
     if not os.path.isfile(path):
         return False  # That is left to the reader. If the file is finished, it may have been archived.
@@ -109,7 +107,7 @@ def _part(span: Span, reached: int, *, is_finished: bool) -> Part:
     return Part(span, digest, is_finished, unread=max(0, span.end - span.start - digest.whole.size))
 
 
-def _refit(reader: FileReader, path: str, parts: list[Part]) -> list[Part]:
+def _refit(reader: FileSource, path: str, parts: list[Part]) -> list[Part]:
     with closing(TextFile(path, reader.encoding)) as file:
         (whole,) = reader.survey_file(file, 1)
         file.expect(whole.fingerprint)

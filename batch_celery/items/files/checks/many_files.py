@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.layouts import Layout
+from batch_celery.items.files.layouts import Layout, TableLayout
 from batch_celery.items.files.spans import Span
 from batch_celery.items.files.text_files import TextFile
-from batch_celery.items.files.totals import TableLayout
 
 
 def check_alike(spans: Sequence[Span], encoding: str, layout_of: Callable[[TextFile], Layout]) -> None:

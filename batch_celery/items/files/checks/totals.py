@@ -14,9 +14,9 @@ from decimal import Decimal
 from itertools import islice
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.layouts import Block, Layout, read_blocks
-from batch_celery.items.files.sums import Sum, amount
-from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
+from batch_celery.items.files.checks.sums import Sum, amount
+from batch_celery.items.files.layouts import Block, Layout, TableLayout, read_blocks
+from batch_celery.items.files.text_files import HEAD_SIZE
 
 MOST_ROWS = 5
 """How far from the end to look, past notes such as the date of the export."""
@@ -34,18 +34,6 @@ ROW_COUNT = re.compile(r"\(\d+ rows?(?: affected)?\)|\d+ rows? (?:selected\.?|in
 DATE = re.compile(r"\d+[-/.:]\w+[-/.:]\d+.*|\d\d? \w{3,9} \d{4}|\w{3,9} \d\d?, \d{4}|\d{4}-\d\d")
 SAMPLE_ROWS = 200
 CONVINCING_ODDS = 20
-
-
-class TableLayout(Layout):
-    """The layout of a format that can have a totals row."""
-
-    def __init__(self, file: TextFile, start: int, line: int, header: str | None) -> None:
-        super().__init__(start, line, header)
-        self.file = file
-
-    def rows(self, data: bytes) -> list[list[str]]:
-        """The cells of each record that is not blank."""
-        raise NotImplementedError
 
 
 def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:

@@ -15,9 +15,9 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.files.output_path import OutputPath
-from batch_celery.items.files.partition_files import partition_path
-from batch_celery.items.files.staged_file import StagedFile
+from batch_celery.items.files.writing.output_path import OutputPath
+from batch_celery.items.files.writing.partition_files import partition_path
+from batch_celery.items.files.writing.staged_file import StagedFile
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
@@ -50,7 +50,7 @@ class _FileWriter(Writer[Any]):
         self._file.flush()
 
     def finish(self) -> None:
-        self._output.take()
+        self._output.reserve()
         self._file.publish()
 
     def files_written(self) -> dict[str, str]:

@@ -10,11 +10,11 @@ from typing import NamedTuple, NoReturn
 
 from batch_celery.errors import InputError
 from batch_celery.items.evidence import nearly_all
-from batch_celery.items.files.csv_fields import Record
-from batch_celery.items.files.csv_syntax import Syntax
+from batch_celery.items.files.csv.fields import Record
+from batch_celery.items.files.csv.syntax import Syntax
+from batch_celery.items.files.csv.titles import filled, has_names_below, is_below_title
 from batch_celery.items.files.rows import Shape
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
-from batch_celery.items.files.titles import filled, has_names_below, is_below_title
 
 DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200

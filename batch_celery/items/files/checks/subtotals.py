@@ -9,9 +9,9 @@ from decimal import Decimal
 from itertools import islice
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.layouts import Block, Layout, read_blocks
-from batch_celery.items.files.sums import Sum, amount
-from batch_celery.items.files.totals import CONVINCING_ODDS, LABEL, SAMPLE_ROWS, TableLayout
+from batch_celery.items.files.checks.sums import Sum, amount
+from batch_celery.items.files.checks.totals import CONVINCING_ODDS, LABEL, SAMPLE_ROWS
+from batch_celery.items.files.layouts import Block, Layout, TableLayout, read_blocks
 
 _Rows = Iterator[tuple[int, list[str]]]
 _Values = dict[tuple[int, int], Decimal]

@@ -1,0 +1,1 @@
+"""Reads CSV: finds the separator and the header, and parses the records."""

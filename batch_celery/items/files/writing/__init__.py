@@ -1,0 +1,1 @@
+"""Writes files that survive crashes, takeovers and other runs with the same path."""

@@ -1,0 +1,128 @@
+"""The hidden `.runs` file beside a partitioned step's output. It lists the runs that have published files there."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from batch_celery.errors import StepError
+from batch_celery.items.files.writing.partition_files import as_pattern, hidden_file
+from batch_celery.items.files.writing.staged_file import replace_text
+from batch_celery.model.stored import Format, Key, RecordFormat
+from batch_celery.queries.partition_plans import Plan
+
+_LOCK_SECONDS = 30
+
+_RUN = RecordFormat(
+    "entry of a .runs file",
+    keys={
+        "repository": Key("repository"),
+        "instance_id": Key("instance_id"),
+        "step_name": Key("step_name"),
+        "visit": Key("visit"),
+        "job_name": Key("job_name"),
+        "execution_id": Key("execution_id"),
+        "root_id": Key("root_id"),
+        "count": Key("count", absent=0),
+        "prefix": Key("prefix", absent=""),
+        "has_published": Key("has_published", absent=False),
+        "blocked_by": Key("blocked_by", absent=None),
+        "replaced_by": Key("replaced_by", absent=None),
+    },
+)
+
+
+@dataclass
+class OutputRun:
+    """One step of one instance, as a writer of the path."""
+
+    repository: str
+    instance_id: int
+    step_name: str
+    visit: int
+    job_name: str
+    execution_id: int
+    root_id: int
+    count: int = 0
+    """How many numbered files it writes. Their number varies between runs, so the next run removes them."""
+    prefix: str = ""
+    has_published: bool = False
+    blocked_by: str | None = None
+    """The run for whose sake `execution_id` was refused. Its other partitions are too, even once that run has ended."""
+    replaced_by: str | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.instance_id, self.step_name, self.visit)
+
+    def is_part_of(self, other: OutputRun) -> bool:
+        """Whether both are steps of one instance, or of a job and its child."""
+        is_related = self.instance_id == other.instance_id or self.root_id == other.root_id
+        return self.repository == other.repository and is_related
+
+    def __str__(self) -> str:
+        return f"execution {self.execution_id} of job {self.job_name!r}"
+
+
+class RunsFile:
+    def __init__(self, output: Path) -> None:
+        self._path = hidden_file(as_pattern(output), ".runs")
+        self._format = Format(f"list of runs ({self._path})")
+        # Version 0.1.0 kept only a JSON list of the numbered partitions' names, in another file.
+        self._old_path = hidden_file(output, ".partitions")
+
+    def exists(self) -> bool:
+        return self._path.exists() or self._old_path.exists()
+
+    def load(self) -> list[OutputRun]:
+        try:
+            stored = json.loads(self._path.read_text())
+        except FileNotFoundError:
+            return []
+        # A file from before the format had a version is a bare list.
+        entries = stored if isinstance(stored, list) else self._format.open(stored)["runs"]
+        return [OutputRun(**_RUN.load(entry)) for entry in entries]
+
+    def save(self, runs: list[OutputRun]) -> None:
+        """Call it inside `locked`."""
+        if runs:
+            replace_text(self._path, json.dumps(self._format.stamp({"runs": list(map(_RUN.dump, runs))})))
+        else:
+            self._path.unlink(missing_ok=True)
+
+    def old_names(self) -> list[str]:
+        """The numbered partitions whose files version 0.1.0 has published."""
+        with suppress(FileNotFoundError):
+            return list(json.loads(self._old_path.read_text()))
+        return []
+
+    def forget_old_names(self) -> None:
+        self._old_path.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        path, deadline = self._path.with_suffix(".lock"), time.monotonic() + _LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with path.open("a") as file:
+                if _try_lock(file.fileno(), path):
+                    try:
+                        yield
+                    finally:
+                        path.unlink(missing_ok=True)
+                    return
+            time.sleep(0.01)
+        raise StepError(f"A process has held {path} for {_LOCK_SECONDS} s. It may be frozen. End it, and restart.")
+
+
+def _try_lock(descriptor: int, path: Path) -> bool:
+    with suppress(BlockingIOError, FileNotFoundError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the file that we opened.
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    return False
