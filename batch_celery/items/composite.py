@@ -36,7 +36,7 @@ class _Composite(Writer[Any]):
     def key_collations(self, ctx: StepContext) -> Sequence[tuple[str, str]]:
         return [each for writer in self.writers.values() for each in writer.key_collations(ctx)]
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         self._opened = {}
         saved = checkpoint or {}
         if gone := sorted(saved.keys() - self.writers.keys()):
@@ -53,11 +53,11 @@ class _Composite(Writer[Any]):
                     "would lack the items so far. Take it out until this instance has completed, then restart."
                 )
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         positions = {name: writer.checkpoint() for name, writer in self._opened.items()}
         return {name: position for name, position in positions.items() if position is not None}
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: Mapping[str, object]) -> None:
         for name, writer in self._opened.items():
             writer.rewind(checkpoint.get(name))
 
@@ -84,7 +84,7 @@ class MultiWriter(_Composite):
     def __init__(self, *writers: AnyWriter) -> None:
         super().__init__({str(place): writer for place, writer in enumerate(writers, 1)})
 
-    def write(self, items: Sequence[Any]) -> None:
+    def write(self, items: Sequence[object]) -> None:
         for writer in self._opened.values():
             writer.write(items)
 
@@ -107,8 +107,8 @@ class RoutingWriter(_Composite):
         super().__init__({names[id(writer)]: writer for writer in every})
         self.calls_user_code = True
 
-    def write(self, items: Sequence[Any]) -> None:
-        shares: dict[str, list[Any]] = {name: [] for name in self._opened}
+    def write(self, items: Sequence[object]) -> None:
+        shares: dict[str, list[object]] = {name: [] for name in self._opened}
         for item in as_rows(items):
             key = self.route(item)
             if (name := self._names.get(key, "default")) not in shares:

@@ -40,7 +40,7 @@ def admits_iso(date_format: str | None) -> bool:
 def orders(text: str) -> dict[str, date]:
     """The date under each format that fits, if the text is like 31/01/2024 or 01/31/2024."""
     text = text.strip()
-    if text[:4].isdigit():  # The year comes first, as in most files. Saying so at once makes opening them cheaper.
+    if text[:4].isdigit():  # The year comes first, as in most files. Returning early is faster.
         return {}
     readings = _readings(match["date"] if (match := _DATE_AND_TIME.fullmatch(text)) else text[:60])
     return {spelling: day for spelling, day in readings.items() if re.fullmatch(r"%[dm]\W+%[dm]\W+%Y", spelling)}

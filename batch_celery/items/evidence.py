@@ -1,4 +1,4 @@
-"""Weighs what the first rows of a file show about its spelling, so that one odd cell never decides for the rest."""
+"""Infers a file's decimal mark or date format from its first rows. One odd cell is never enough to decide."""
 
 from __future__ import annotations
 
@@ -13,37 +13,37 @@ class Cell(NamedTuple):
     text: str
 
 
-class Verdict(NamedTuple):
+class Inference(NamedTuple):
     choice: str | None = None
-    """The value of the option that some cells need, if any do."""
+    """The option value that some cells require, if any do."""
     is_clear: bool = False
-    witness: str = ""
-    """The first such cell, in words for an error."""
+    example: str = ""
+    """The first such cell and its line, for error messages."""
 
 
-def weigh(cells: Iterable[Cell], readings: Callable[[str], Mapping[str, object]], option: str) -> Verdict:
+def infer_option(cells: Iterable[Cell], readings: Callable[[str], Mapping[str, object]], option: str) -> Inference:
     """Find the value of `option` that the cells show. `readings` gives a text's meaning under each value that fits."""
-    witnesses: dict[str, list[Cell]] = {}
+    examples: dict[str, list[Cell]] = {}
     undecided = set()
     for cell in cells:
         meanings = readings(cell.text)
         if len(meanings) == 1:
-            witnesses.setdefault(next(iter(meanings)), []).append(cell)
+            examples.setdefault(next(iter(meanings)), []).append(cell)
         elif len(set(meanings.values())) > 1:
             undecided.add(cell.line)
-    if not witnesses:
-        return Verdict()
-    (choice, found), *others = witnesses.items()
+    if not examples:
+        return Inference()
+    (choice, found), *others = examples.items()
     line, text = found[0]
     for other, (against, *_) in others:
         raise AmbiguousValue(
             f"line {against.line}: {against.text.strip()!r} needs {option}={other!r}, but {text.strip()!r} on line "
             f"{line} needs {option}={choice!r}. Set the one that is right, and mend the values that do not fit it"
         )
-    # A few typos must not outvote the many values that they would decide.
+    # The more rows are ambiguous, the more evidence is needed, so that a few typos cannot decide them.
     rows = len({cell.line for cell in found})
     is_clear = rows >= 8 or (rows >= 2 and rows * 3 >= len(undecided))
-    return Verdict(choice, is_clear, f"{text.strip()!r} on line {line}")
+    return Inference(choice, is_clear, f"{text.strip()!r} on line {line}")
 
 
 def nearly_all(count: int, total: int) -> bool:

@@ -1,4 +1,4 @@
-"""Sees the items that a writer is given as mappings from name to value."""
+"""Converts the items that a writer is given to mappings from name to value."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ Record = Mapping[str, Any]
 
 
 def loosely(name: str) -> str:
-    """A name without the case, spaces, hyphens and underscores in which people's spellings of it differ."""
+    """Normalise a name for matching: drop its case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def is_batch(items: Any) -> bool:
+def is_batch(items: object) -> bool:
     """Recognise an Arrow batch or table without importing the optional package."""
     return hasattr(items, "to_pylist")
 

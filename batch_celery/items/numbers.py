@@ -11,18 +11,18 @@ class AmbiguousValue(ValueError):
     """The text has two meanings. The message names the option that settles it."""
 
 
-class Mark(NamedTuple):
+class DecimalMark(NamedTuple):
     """The decimal mark of an input for which the user stated none."""
 
     sign: str | None = "."
     """None if it could be either."""
     is_shown: bool = False
     """Whether the input's own values prove it. Otherwise it is only assumed."""
-    witness: str = ""
-    """The first value that has only one reading, in words for an error."""
+    example: str = ""
+    """The first value that fits only one mark, and its line, for error messages."""
 
 
-ASSUMED_POINT = Mark()
+ASSUMED_POINT = DecimalMark()
 
 
 def _spelling(mark: str, other: str) -> re.Pattern[str]:
@@ -39,7 +39,7 @@ _SPELLINGS = {".": _spelling(".", ","), ",": _spelling(",", ".")}
 _LONGEST = 1000
 
 
-def parse_number(text: str, decimal: str | None, usual: Mark, *, has_thousandths: bool = True) -> Decimal:
+def parse_number(text: str, decimal: str | None, usual: DecimalMark, *, has_thousandths: bool = True) -> Decimal:
     """Read a number. `decimal` is the mark that the user stated; `usual` is only what the input seems to use.
 
     Without `has_thousandths` the value counts things or cents, so "1.000" is not assumed to be a fraction.
@@ -54,12 +54,12 @@ def parse_number(text: str, decimal: str | None, usual: Mark, *, has_thousandths
     if len(set(meanings.values())) == 2:
         if usual.sign is not None and (usual.is_shown or (has_thousandths and usual.sign in text)):
             return meanings[usual.sign]
-        doubt = f". Too few values show the mark, such as {usual.witness}" if usual.witness else ""
+        doubt = f". Too few values show the mark, such as {usual.example}" if usual.example else ""
         raise AmbiguousValue(f"{ambiguous(text)}{doubt}")
     if usual.sign is not None and usual.sign not in meanings:
-        # Taking it would be right for this value, but would hide that a "1.234" before it may have been misread.
+        # This value fits only the other mark. Accepting it would hide that an earlier "1.234" may have been misread.
         (mark,) = meanings
-        source = f"{usual.witness} has {usual.sign!r}" if usual.witness else f"{usual.sign!r} was expected"
+        source = f"{usual.example} has {usual.sign!r}" if usual.example else f"{usual.sign!r} was expected"
         raise AmbiguousValue(
             f"{text!r} is a number only if the decimal mark is {mark!r}, but {source}. "
             f"Set decimal={mark!r}, or decimal={usual.sign!r} if this value is a mistake"

@@ -2,13 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
 from itertools import accumulate
 from pathlib import PurePath
-from typing import Any
 from uuid import UUID
 
 from batch_celery.model.caching import cached_property
@@ -21,17 +20,17 @@ _DEPTH = 3
 _MODULUS = 1 << 64
 
 
-class PageMarks:
-    """Names each item by the fields that tell the page's items apart. The other fields are the step's to change."""
+class PageIdentity:
+    """Identifies each item of a page by the fields that tell the items apart. The step may change any other field."""
 
-    def __init__(self, page: Sequence[Any], fields: list[str] | None = None) -> None:
+    def __init__(self, page: Sequence[object], fields: list[str] | None = None) -> None:
         """Call it before a processor can change the items. `fields` are those that an earlier fetch chose."""
         ids = [None if (found := own_id(item)) is None else str(found) for item in page]
         if fields == _ID or (fields is None and None not in ids and len(set(ids)) == len(ids)):
             self.fields, self._names = _ID, [[each] for each in ids]
         else:
             rows = [_flatten(item, "", _DEPTH) for item in page]
-            self.fields = _telling_fields(rows) if fields is None else fields
+            self.fields = _identifying_fields(rows) if fields is None else fields
             self._names = [[row.get(field) for field in self.fields] for row in rows]
 
     def of(self, start: int, stop: int) -> str:
@@ -51,11 +50,11 @@ class PageMarks:
         return list(accumulate(map(int.from_bytes, self._hashes), initial=0))
 
 
-def _flatten(value: Any, path: str, depth: int) -> dict[str, str]:
+def _flatten(value: object, path: str, depth: int) -> dict[str, str]:
     if isinstance(value, _SCALARS):
         return {path: str(value)}
     if isinstance(value, Mapping):
-        parts: Any = value.items()
+        parts: Iterable[tuple[object, object]] = value.items()
     elif isinstance(value, Sequence):
         parts = zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     else:
@@ -66,8 +65,8 @@ def _flatten(value: Any, path: str, depth: int) -> dict[str, str]:
     return {key: text for name, part in parts for key, text in _flatten(part, f"{path}.{name}", depth - 1).items()}
 
 
-def _telling_fields(rows: list[dict[str, str]]) -> list[str]:
-    """One field that differs in every row, or else as few as tell the most rows apart. Ids and early fields first."""
+def _identifying_fields(rows: list[dict[str, str]]) -> list[str]:
+    """One field that differs in every row, or else a few that tell most rows apart. Ids and early fields go first."""
     fields = sorted(dict.fromkeys(field for row in rows for field in row), key=lambda f: not _LIKE_AN_ID.search(f))
 
     def distinct(chosen: list[str]) -> int:

@@ -1,20 +1,24 @@
-"""Notices that items have moved up into a numbered page that was already read, and so would be passed over."""
+"""Detects items that have moved into a numbered page that was already read. They would never be read."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from batch_celery.items.page_identity import PageMarks
+from batch_celery.items.page_identity import PageIdentity
 
 MOST_ITEMS = 20_000
-"""The names of a larger page would weigh on every checkpoint."""
+"""A larger page is not checked, since its items' digests would make every checkpoint too large."""
 
 _NUMBER = re.compile(r"(\d{1,18})")
 _FIRST_CHECKS = 3
 _PAGES_PER_CHECK = 10
 
 
-def is_numbered(cursor: Any, following: Any, size: int) -> bool:
-    """Whether the next cursor counts pages or items. Other cursors keep their place, and some work only once."""
+def is_numbered(cursor: object, following: object, size: int) -> bool:
+    """Whether the cursors are page numbers or offsets.
+
+    Other cursors are not fetched again: their pages do not shift, and some can be used only once.
+    """
     old, new = (_NUMBER.split(str(each)) for each in (cursor, following))
     numbers = list(map(int, new[1::2]))
     if old[::2] != new[::2]:  # The first page often goes without its number.
@@ -24,15 +28,15 @@ def is_numbered(cursor: Any, following: Any, size: int) -> bool:
     return bool(steps) and steps <= {1, size}
 
 
-def has_shifted(before: dict[str, Any], again: list[Any], following: list[Any]) -> bool:
+def has_shifted(before: dict[str, Any], again: Sequence[object], following: Sequence[object]) -> bool:
     """Whether a page has lost items and gained others, which the `following` page does not have either."""
-    old, now = set(before["names"]), set(PageMarks(again, before["fields"]).names())
-    later = set(PageMarks(following, before["fields"]).names())
+    old, now = set(before["names"]), set(PageIdentity(again, before["fields"]).names())
+    later = set(PageIdentity(following, before["fields"]).names())
     return bool(old - now - later) and bool(now - old - later)
 
 
-class Allowance:
-    """Keeps the repeated fetches to the first few pages, and to a small share of the rest."""
+class RefetchBudget:
+    """Limits how many pages are fetched twice: the first few, and then about one in ten."""
 
     def __init__(self) -> None:
         self._credit = _FIRST_CHECKS * _PAGES_PER_CHECK

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from batch_celery.errors import InputError
 from batch_celery.items import page_shifts
-from batch_celery.items.page_identity import PageMarks
+from batch_celery.items.page_identity import PageIdentity
 from batch_celery.items.reading import BulkReader, find_delivered
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Origin
@@ -26,22 +26,22 @@ class PagedReader(BulkReader[T]):
 
     calls_user_code = True
 
-    def __init__(self, fetch: Callable[[Any, StepContext], tuple[Iterable[T], Any]], *, start: Any = None) -> None:
+    def __init__(self, fetch: Callable[[Any, StepContext], tuple[Iterable[T], Any]], *, start: object = None) -> None:
         self.fetch = fetch
         self.start = start
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         self._ctx = ctx
         saved = checkpoint or {"cursor": self.start, "offset": 0, "done": False}
         self._cursor, self._offset, self._done = saved["cursor"], saved["offset"], saved["done"]
         self._page: list[T] | None = None
-        self._next: Any = None
+        self._next: object = None
         self._before: dict[str, Any] | None = saved.get("page")
         """What the page held at the checkpoint, until it is fetched again. Version 0.1.0 did not store that."""
-        self._delivered: list[tuple[Any, int, int]] = []
+        self._delivered: list[tuple[object, int, int]] = []
         self._previous: dict[str, Any] | None = saved.get("previous")
         """The page that was just finished, if pages go by number."""
-        self._allowance = page_shifts.Allowance()
+        self._refetch_budget = page_shifts.RefetchBudget()
 
     def read_into(self, items: list[T], limit: int) -> None:
         may_have_shifted = True  # The step has run since the last fetch.
@@ -59,7 +59,7 @@ class PagedReader(BulkReader[T]):
                 self._previous = self._describe_finished()
                 self._cursor, self._offset, self._page, self._done = self._next, 0, None, self._next is None
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         self._delivered = []
         place = {"cursor": self._cursor, "offset": self._offset, "done": self._done}
         if self._previous is not None:
@@ -70,8 +70,8 @@ class PagedReader(BulkReader[T]):
         cursor, place = find_delivered(self._delivered, index)
         return Origin("the first page" if cursor is None else f"page {cursor}", place + 1)
 
-    def _fetch(self, cursor: Any) -> tuple[list[T], Any]:
-        """Changes nothing, so that it can be retried, even if `fetch` changes the cursor that it is given."""
+    def _fetch(self, cursor: object) -> tuple[list[T], object]:
+        """Fetch a page and the next cursor. It changes no state, not even `cursor`, so it can be retried."""
         result: Any = self.fetch(copy.deepcopy(cursor), self._ctx)
         if not isinstance(result, tuple) or len(result) != 2 or isinstance(result[0], dict | str | bytes):
             raise InputError(f"PagedReader's fetch must return (list of items, next cursor), not {result!r:.80}.")
@@ -90,13 +90,13 @@ class PagedReader(BulkReader[T]):
             return None
         if not page_shifts.is_numbered(self._cursor, self._next, size):
             return None
-        return {"cursor": self._cursor, "fields": self._marks.fields, "names": self._marks.names()}
+        return {"cursor": self._cursor, "fields": self._identity.fields, "names": self._identity.names()}
 
     def _check_previous(self, page: list[T], *, is_due: bool) -> None:
-        previous = self._previous if is_due and self._allowance.is_left else None
+        previous = self._previous if is_due and self._refetch_budget.is_left else None
         if previous is not None:
             again, following = self._fetch(previous["cursor"])
-            # A page that goes by key gets another next cursor when it takes in later items.
+            # With paging by key, a page that gains later items also gets a new next cursor, and nothing is lost.
             if following in (None, self._cursor) and page_shifts.has_shifted(previous, again, page):
                 raise InputError(
                     f"Step {self._ctx.step_name!r} had read the page before cursor {self._cursor!r}. Items have since "
@@ -105,31 +105,32 @@ class PagedReader(BulkReader[T]):
                     "this execution and launch a new one, which reads all that the source now gives, including any "
                     "items that are done."
                 )
-        self._allowance.count_page(was_checked=previous is not None)
+        self._refetch_budget.count_page(was_checked=previous is not None)
         self._previous = None
 
     def _describe_page(self) -> dict[str, Any] | None:
         if self._page is None:
             return None
-        marks, offset, size = self._marks, self._offset, len(self._page)
+        identity, offset, size = self._identity, self._offset, len(self._page)
         return {
-            "fields": marks.fields,
-            "read": marks.of(0, offset) if self._is_in_place else None,
-            "unread": marks.of(offset, size),
+            "fields": identity.fields,
+            "read": identity.of(0, offset) if self._is_in_place else None,
+            "unread": identity.of(offset, size),
             "left": size - offset,
             "next": self._next,
         }
 
-    def _start_page(self, page: list[T], following: Any) -> list[T]:
+    def _start_page(self, page: list[T], following: object) -> list[T]:
         before, offset = self._before, self._offset
-        marks = PageMarks(page, before["fields"] if before else None)
-        is_in_place = len(page) >= offset and (before is None or before["read"] == marks.of(0, offset))
+        identity = PageIdentity(page, before["fields"] if before else None)
+        is_in_place = len(page) >= offset and (before is None or before["read"] == identity.of(0, offset))
         if not is_in_place:
-            if before is None or (start := _find_unread(before, offset, marks, len(page), following)) is None:
+            if before is None or (start := _find_unread(before, offset, identity, len(page), following)) is None:
                 raise self._changed()
-            # From here on the step gets what it would have got had it never stopped.
+            # Deliver only the items that were unread, and go on with the stored next cursor, as if there had been no
+            # stop.
             page, following, self._offset = page[: start + before["left"]], before["next"], start
-        self._next, self._marks, self._is_in_place, self._before = following, marks, is_in_place, None
+        self._next, self._identity, self._is_in_place, self._before = following, identity, is_in_place, None
         return page
 
     def _changed(self) -> InputError:
@@ -142,12 +143,15 @@ class PagedReader(BulkReader[T]):
         )
 
 
-def _find_unread(before: dict[str, Any], offset: int, marks: PageMarks, size: int, following: Any) -> int | None:
+def _find_unread(
+    before: dict[str, Any], offset: int, identity: PageIdentity, size: int, following: object
+) -> int | None:
     """Where the unread items now start, if finished ones have left the page and no later page has shifted."""
     left, was_last = before["left"], before["next"] is None
     starts = range(min(offset, size - left), -1, -1)
-    start = next((start for start in starts if marks.of(start, start + left) == before["unread"]), None)
+    start = next((start for start in starts if identity.of(start, start + left) == before["unread"]), None)
     if start is None or was_last:
         return start
-    # Pages that go by number keep their next cursor as items move up into them. Those that go by key get a new one.
+    # The page has gained items at its end. With paging by key, its next cursor has changed too, and resuming is safe.
+    # With numbered pages the cursor is the same, and those items would be missed.
     return start if start + left == size or following not in (None, before["next"]) else None

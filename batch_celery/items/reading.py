@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader
@@ -14,7 +14,7 @@ Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str,
 
 
 class BulkReader(Reader[T]):
-    """A reader that implements `read_into`, and has `read` from it."""
+    """A reader that implements only `read_into`. It gets `read` from this class."""
 
     def read(self) -> T | None:
         items: list[T] = []
@@ -23,7 +23,10 @@ class BulkReader(Reader[T]):
 
 
 def find_delivered(runs: Iterable[tuple[T, int, int]], index: int) -> tuple[T, int]:
-    """The page that holds a delivered item, and its place there. A run is a page, a first place and a count."""
+    """The page that holds the delivered item `index`, and the item's index in that page.
+
+    Each of `runs` is a page, the index of the first item delivered from it, and the number of items.
+    """
     for page, first, count in runs:
         if index < count:
             return page, first + index
@@ -31,15 +34,26 @@ def find_delivered(runs: Iterable[tuple[T, int, int]], index: int) -> tuple[T, i
     raise IndexError(index)
 
 
-def share_read(spans: Sequence[Any], index: int, position: float) -> float:
-    """The progress through spans that have a `start` and an `end`, at `position` in the one at `index`."""
+class _Range(Protocol):
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+
+
+def share_read(spans: Sequence[_Range], index: int, position: float) -> float:
+    """The share of all `spans` that has been read, from 0 to 1, at `position` in the span at `index`."""
     sizes = [span.end - span.start for span in spans]
-    done: float = sum(sizes[:index]) + position - spans[index].start
+    done = sum(sizes[:index]) + position - spans[index].start
     return min(1.0, done / sum(sizes)) if sum(sizes) else 1.0
 
 
 def numbered(partitions: Sequence[Mapping[str, Any]], prefix: str = "") -> Plan:
-    """Name the shares of one input. Their number varies between runs, so the first tells file writers of it."""
+    """Give numbered names to the partitions of one input.
+
+    The first also gets their count, as "first_of". File writers need it to remove the files of an earlier run that had
+    more partitions.
+    """
     plan = {name: dict(each) for name, each in zip(share_names(len(partitions), prefix), partitions, strict=True)}
     next(iter(plan.values()))["first_of"] = len(plan)
     return plan

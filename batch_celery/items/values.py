@@ -15,7 +15,7 @@ from uuid import UUID
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items import dates, numbers
-from batch_celery.items.evidence import Cell, weigh
+from batch_celery.items.evidence import Cell, infer_option
 from batch_celery.items.numbers import AmbiguousValue as AmbiguousValue
 
 
@@ -27,7 +27,7 @@ class Formats:
     """A `strptime` format such as "%d/%m/%Y". A time of day may follow the date."""
     decimal: str | None = None
     """The decimal mark, "." or ",". The other one may then group thousands."""
-    usual_mark: numbers.Mark = numbers.ASSUMED_POINT
+    usual_mark: numbers.DecimalMark = numbers.ASSUMED_POINT
     """Without `decimal`: the mark that the input seems to use."""
     shown_dates: tuple[str, ...] = ()
     """Without `date_format`: the formats that the column's own dates prove."""
@@ -42,17 +42,17 @@ class Formats:
                 f"date_format must give the day, month and year, as '%d/%m/%Y' does, but it is {self.date_format!r}."
             )
 
-    def seeing_numbers(self, sample: Sequence[Cell], otherwise: str | None) -> Formats:
-        """Take the decimal mark from a sample that proves it. If none of the sample speaks against it, `otherwise`."""
+    def with_inferred_decimal(self, sample: Sequence[Cell], otherwise: str | None) -> Formats:
+        """Infer the decimal mark from a sample. An unclear sample gives `otherwise`, unless it contradicts that."""
         if self.decimal is not None:
             return self
         marked = (cell for cell in sample if "." in cell.text or "," in cell.text)
-        sign, is_clear, witness = weigh(marked, numbers.readings, "decimal")
+        sign, is_clear, example = infer_option(marked, numbers.readings, "decimal")
         if not is_clear:
             sign = otherwise if sign in (None, otherwise) else None
-        return replace(self, usual_mark=numbers.Mark(sign, is_clear, witness))
+        return replace(self, usual_mark=numbers.DecimalMark(sign, is_clear, example))
 
-    def seeing_dates(self, sample: Sequence[Cell]) -> Formats:
+    def with_inferred_dates(self, sample: Sequence[Cell]) -> Formats:
         """Take the order of day and month from a sample of one column that proves it."""
         if self.date_format is not None:
             return self
@@ -61,29 +61,29 @@ class Formats:
         for cell in sample:
             if spelling := next(iter(dates.orders(cell.text)), None):
                 by_separators.setdefault(re.sub(r"%\w", "", spelling), []).append(cell)
-        verdicts = [weigh(cells, dates.orders, "date_format") for cells in by_separators.values()]
-        return replace(self, shown_dates=tuple(each.choice for each in verdicts if each.choice and each.is_clear))
+        inferences = [infer_option(cells, dates.orders, "date_format") for cells in by_separators.values()]
+        return replace(self, shown_dates=tuple(each.choice for each in inferences if each.choice and each.is_clear))
 
 
-def parser(python_type: type, formats: Formats = Formats()) -> Callable[[str], Any]:
+def parser(python_type: type, formats: Formats = Formats()) -> Callable[[str], object]:
     """Return a function from text to `python_type`, which must be one of `TYPES`.
 
     It raises ValueError for a bad or empty value, and its subclass `AmbiguousValue` where an option would settle it.
     """
     if python_type is str:
         return str
-    careful = _careful_parser(python_type, formats)
-    if (shortcut := _shortcut(python_type, formats)) is None:
-        return careful
-    convert, is_clean = shortcut[0], re.compile(shortcut[1], re.ASCII).fullmatch
+    full = _full_parser(python_type, formats)
+    if (fast_path := _fast_path(python_type, formats)) is None:
+        return full
+    convert, is_clean = fast_path[0], re.compile(fast_path[1], re.ASCII).fullmatch
 
-    def parse(text: str) -> Any:
+    def parse(text: str) -> object:
         if is_clean(text):
             try:
                 return convert(text)
             except ValueError:
-                pass  # The careful parser words the error.
-        return careful(text)
+                pass  # The full parser raises a better error.
+        return full(text)
 
     return parse
 
@@ -93,9 +93,9 @@ def column_parser(python_type: type, formats: Formats) -> Callable[[Sequence[str
     if python_type is str:
         return lambda texts: texts
     parse = parser(python_type, formats)
-    if (shortcut := _shortcut(python_type, formats)) is None:
+    if (fast_path := _fast_path(python_type, formats)) is None:
         return lambda texts: list(map(parse, texts))
-    convert, is_clean = shortcut[0], re.compile(shortcut[1].encode()).fullmatch
+    convert, is_clean = fast_path[0], re.compile(fast_path[1].encode()).fullmatch
 
     def parse_column(texts: Sequence[str]) -> Sequence[Any]:
         # With every digit made a zero, a column has only a few distinct shapes to check.
@@ -115,8 +115,8 @@ _CLOCK = r"\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d(:\d\d)?)?"
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 
-def _shortcut(python_type: type, formats: Formats) -> tuple[Callable[[str], Any], str] | None:
-    """A built-in conversion, and the spellings it may be trusted with: alone it would take "1_0" or "nan"."""
+def _fast_path(python_type: type, formats: Formats) -> tuple[Callable[[str], object], str] | None:
+    """A built-in conversion, and a pattern of the texts that are safe for it. Alone it would accept "1_0" or "nan"."""
     if python_type is int:
         return int, r"-?\d{1,99}"
     if python_type in (float, Decimal) and (mark := formats.decimal or formats.usual_mark.sign) != ",":
@@ -131,12 +131,12 @@ def _shortcut(python_type: type, formats: Formats) -> tuple[Callable[[str], Any]
     return (time.fromisoformat, _CLOCK) if python_type is time else None
 
 
-def _careful_parser(python_type: type, formats: Formats) -> Callable[[str], Any]:
+def _full_parser(python_type: type, formats: Formats) -> Callable[[str], object]:
     has_thousandths = formats.has_thousandths and python_type is not int
     number = partial(
         numbers.parse_number, decimal=formats.decimal, usual=formats.usual_mark, has_thousandths=has_thousandths
     )
-    parsers: dict[type, Callable[[str], Any]] = {
+    parsers: dict[type, Callable[[str], object]] = {
         int: lambda text: _whole(number(text), text),
         float: lambda text: _finite(number(text), text),
         Decimal: number,

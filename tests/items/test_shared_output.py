@@ -113,6 +113,20 @@ def test_a_file_that_merges_the_partitions_leaves_them_alone(sqlite_batch):
     assert files() == {"o-part1.csv": "A", "o-part2.csv": "A", "o.csv": "A"}
 
 
+def test_a_runs_file_of_a_later_release_is_refused_and_no_file_is_touched(sqlite_batch):
+    sqlite_batch.job("a", export("A", 2)).run()
+    (runs,) = Path("out").glob(".*.runs")
+    stored = json.loads(runs.read_text())
+    assert (stored["v"], [run["job_name"] for run in stored["runs"]]) == (1, ["a"])
+    runs.write_text(json.dumps(stored | {"v": 2}))
+
+    error = sqlite_batch.job("b", export("B", 2)).run().error
+
+    assert runs.name in str(error)
+    assert "format version 2" in str(error)
+    assert files() == {"o-part1.csv": "A", "o-part2.csv": "A"}
+
+
 def test_the_numbered_files_of_the_first_release_are_removed(sqlite_batch):
     Path("out").mkdir()
     Path("out/.o.csv.12b0ffd26c2759ed.partitions").write_text(json.dumps(["part1", "part2", "part3"]))

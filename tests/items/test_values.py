@@ -7,7 +7,7 @@ from uuid import UUID
 
 import pytest
 
-from batch_celery.items.numbers import Mark
+from batch_celery.items.numbers import DecimalMark
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 
 COMMA, POINT, DAY_FIRST = Formats(decimal=","), Formats(decimal="."), Formats(date_format="%d/%m/%Y")
@@ -86,7 +86,7 @@ def test_an_ambiguous_value_names_its_option(kind, text, option):
 
 @pytest.mark.parametrize("kind", [int, float, Decimal])
 @pytest.mark.parametrize(
-    "formats", [PLAIN, COMMA, POINT, Formats(usual_mark=Mark(None)), Formats(has_thousandths=False)]
+    "formats", [PLAIN, COMMA, POINT, Formats(usual_mark=DecimalMark(None)), Formats(has_thousandths=False)]
 )
 def test_the_shortcuts_for_clean_numbers_agree_with_the_careful_reading(kind, formats):
     def outcome(parse, text):

@@ -16,16 +16,16 @@ from pyarrow import types
 from batch_celery.errors import DefinitionError
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.layouts import NULL, Faults
-from batch_celery.items.files.rows import Scale, Shape
+from batch_celery.items.files.rows import RowSpec, Scale
 from batch_celery.items.files.text_columns import Columns, Sample
 from batch_celery.items.values import Formats
 
 
-def _is_text(kind: Any) -> bool:
+def _is_text(kind: pa.DataType) -> bool:
     return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
-_KINDS: list[tuple[Callable[[Any], bool], type]] = [
+_KINDS: list[tuple[Callable[[pa.DataType], bool], type]] = [
     (_is_text, str),
     (types.is_integer, int),
     (types.is_float64, float),
@@ -36,10 +36,11 @@ _KINDS: list[tuple[Callable[[Any], bool], type]] = [
     (lambda kind: kind == pa.time64("us"), time),
 ]
 
-# The bytes that Arrow may be trusted with, since alone it would take "0x10" or "nan", and a sample with its meaning.
-# If the file's formats read the sample otherwise, Arrow is not used for that column.
+# For each type: the bytes that a column may hold for Arrow to convert it, a probe text, and the probe's value. Arrow
+# alone would accept "0x10" or "nan". If the file's formats give the probe another value, Arrow is not used for that
+# column.
 _DIGITS = b"0123456789-"
-_PLAIN: dict[type | None, tuple[bytes, str, Any]] = {
+_PLAIN: dict[type | None, tuple[bytes, str, object]] = {
     int: (_DIGITS, "12", 12),
     float: (_DIGITS + b".", "1.25", 1.25),
     Decimal: (_DIGITS + b".", "1.25", Decimal("1.25")),
@@ -50,9 +51,9 @@ _PLAIN: dict[type | None, tuple[bytes, str, Any]] = {
 _MOST_DIGITS = {32: 9, 64: 18, 128: 38, 256: 76}
 
 
-def row_type(schema: Any) -> dict[str, Any]:
+def row_type(schema: pa.Schema) -> dict[str, object]:
     """The Python types that stand for the schema's."""
-    hints: dict[str, Any] = {}
+    hints: dict[str, object] = {}
     for field in schema:
         kind: Any = next((kind for matches, kind in _KINDS if matches(field.type)), None)
         if kind is None:
@@ -80,23 +81,23 @@ def arrow_can_split(syntax: Syntax, data: bytes) -> bool:
 class ArrowColumns(Columns):
     """Its items are the rows of one record batch."""
 
-    def __init__(self, names: Sequence[str], shape: Shape | None, schema: Any) -> None:
-        super().__init__(names, shape)
+    def __init__(self, names: Sequence[str], row_spec: RowSpec | None, schema: pa.Schema | None) -> None:
+        super().__init__(names, row_spec)
         self._schema = pa.schema((name, pa.string()) for name in names if name) if schema is None else schema
         self._plain: dict[int, bytes] = {}
-        self._doubts_thousandths: set[int] = set()
+        self._ambiguous_thousandths: set[int] = set()
 
-    def use(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
-        super().use(path, formats, sample, mark_if_unseen)
+    def choose_parsers(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
+        super().choose_parsers(path, formats, sample, mark_if_unseen)
         for index, field in self.fields.items():
             if field.kind in _PLAIN:
                 allowed, text, meaning = _PLAIN[field.kind]
                 if self._values(index, [text], {})[0] == meaning:
                     self._plain[index] = allowed
                 if field.kind in (float, Decimal) and self._values(index, ["1.234"], {})[0] is None:
-                    self._doubts_thousandths.add(index)
+                    self._ambiguous_thousandths.add(index)
 
-    def items(self, columns: Sequence[Any], faults: Faults) -> Any:
+    def items(self, columns: Sequence[pa.Array | Sequence[str]], faults: Faults) -> pa.RecordBatch:
         arrays = []
         for index, field in zip(self._used, self._schema, strict=True):
             texts = columns[index]
@@ -106,7 +107,7 @@ class ArrowColumns(Columns):
             arrays.append(self._parse(index, texts, field, faults) if array is None else array)
         return pa.RecordBatch.from_arrays(arrays, schema=self._schema)
 
-    def _array(self, texts: Sequence[str], field: Any, faults: Faults) -> Any:
+    def _array(self, texts: Sequence[str], field: pa.Field, faults: Faults) -> pa.Array:
         if not self.has_nulls:
             return pa.array(texts, pa.string())
         if not field.nullable:
@@ -115,7 +116,7 @@ class ArrowColumns(Columns):
         null = None if field.nullable and _is_text(field.type) else ""
         return pa.array([null if text == NULL else text for text in texts], pa.string())
 
-    def _cast(self, index: int, texts: Any, field: Any) -> Any:
+    def _cast(self, index: int, texts: pa.Array, field: pa.Field) -> pa.Array | None:
         if _is_text(field.type):
             return texts.cast(field.type)
         data, lengths = texts.buffers()[2].to_pybytes(), pc.binary_length(texts)
@@ -124,7 +125,7 @@ class ArrowColumns(Columns):
             return None
         if not (extremes["min"] or field.nullable) or _may_be_misread(field.type, texts, data, extremes["max"]):
             return None
-        if index in self._doubts_thousandths and pc.any(pc.match_substring_regex(texts, r"\.\d{3}$")).as_py():
+        if index in self._ambiguous_thousandths and pc.any(pc.match_substring_regex(texts, r"\.\d{3}$")).as_py():
             return None
         if not extremes["min"]:
             texts = pc.if_else(pc.equal(lengths, 0), None, texts)
@@ -132,9 +133,9 @@ class ArrowColumns(Columns):
             return texts.cast(field.type)
         return None
 
-    def _parse(self, index: int, texts: Any, field: Any, faults: Faults) -> Any:
+    def _parse(self, index: int, texts: pa.Array, field: pa.Field, faults: Faults) -> pa.Array:
         name = self._names[index]
-        values = list(self._values(index, texts.to_pylist(), faults))
+        values: list[Any] = list(self._values(index, texts.to_pylist(), faults))
         if getattr(field.type, "tz", None) or types.is_time(field.type):
             for place, value in enumerate(values):
                 if value is not None and (value.tzinfo is None) != types.is_time(field.type):
@@ -151,8 +152,12 @@ class ArrowColumns(Columns):
         return pa.array(values, field.type)
 
 
-def _may_be_misread(kind: Any, texts: Any, data: bytes, longest: int) -> bool:
-    """Arrow lets a long decimal wrap around and a long float become infinite, and takes the year 0 or a bare hour."""
+def _may_be_misread(kind: pa.DataType, texts: pa.Array, data: bytes, longest: int) -> bool:
+    """Whether Arrow might accept a wrong value here.
+
+    It lets a long decimal wrap around and a long float become infinite. It also accepts the year 0, and an hour without
+    minutes.
+    """
     if types.is_decimal(kind):
         return bool(longest + max(kind.scale, 0) > _MOST_DIGITS[kind.bit_width])
     if types.is_timestamp(kind) and pc.any(pc.match_substring_regex(texts, r"[T ]\d\d($|[^:])")).as_py():

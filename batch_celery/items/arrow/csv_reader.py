@@ -39,21 +39,21 @@ class ArrowCsvReader(CsvReader, BatchReader):
         super().__init__(path, None if self.schema is None else row_type(self.schema), **options)
 
     def bind_columns(self, names: Sequence[str]) -> Columns:
-        return ArrowColumns(names, self.shape, self.schema)
+        return ArrowColumns(names, self.row_spec, self.schema)
 
     def make_layout(self, header: Header, columns: Columns) -> Layout:
         return _ArrowLayout(header, columns)
 
-    def read_batch(self, limit: int) -> Any:
+    def read_batch(self, limit: int) -> pa.RecordBatch | None:
         return self.read_run(limit)
 
 
 class _ArrowLayout(CsvLayout):
-    def parse(self, data: bytes, faults: Faults) -> Any:
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
         columns = self._split(data)
         return super().parse(data, faults) if columns is None else self.columns.items(columns, faults)
 
-    def _split(self, data: bytes) -> list[Any] | None:
+    def _split(self, data: bytes) -> list[pa.Array] | None:
         """The cells by column, or None where Arrow would not read them as Python's csv module does."""
         syntax, names = self.syntax, [str(place) for place in range(self.width)]
         if syntax.skip_spaces or not syntax.delimiter.isascii() or data.startswith(codecs.BOM_UTF8):
@@ -72,7 +72,7 @@ class _ArrowLayout(CsvLayout):
         except pa.ArrowInvalid:
             return None
         columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
-        # One column without a gap proves that no row is blank.
+        # If some column has a value in every row, no row is blank.
         if not any(pc.min(_widths(column)).as_py() for column in columns):
             blank = pc.equal(pc.max_element_wise(*map(_widths, columns)), 0)
             if not len(table) or pc.any(blank).as_py():
@@ -80,5 +80,5 @@ class _ArrowLayout(CsvLayout):
         return None if any(pc.max(_widths(columns[place])).as_py() for place in self.unnamed) else columns
 
 
-def _widths(column: Any) -> Any:
+def _widths(column: pa.Array) -> pa.Array:
     return pc.binary_length(pc.utf8_trim_whitespace(column))

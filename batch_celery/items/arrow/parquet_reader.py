@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from pyarrow import parquet
 from batch_celery.errors import InputError
 from batch_celery.items.files.spans import START_OVER
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
-from batch_celery.items.reading import find_delivered, numbered, share_read
+from batch_celery.items.reading import Plan, find_delivered, numbered, share_read
 from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
@@ -39,11 +39,11 @@ class ParquetReader(BatchReader):
     def __init__(self, path: Late[Paths], columns: Sequence[str] | None = None) -> None:
         self.path = self.local_files = path
         self.columns = None if columns is None else list(columns)
-        self._batches: Any = None
+        self._batches: Generator[pa.RecordBatch, None, None] | None = None
         self._index = self._row = 0
 
-    def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
-        files = self._survey(ctx)
+    def partitions(self, ctx: StepContext, grid_size: int) -> Plan:
+        files = self._scan_files(ctx)
         total, spans = sum(file.end for file in files) or 1, []
         for file in files:
             parts = max(1, min(file.end, round(grid_size * file.end / total)))
@@ -51,25 +51,25 @@ class ParquetReader(BatchReader):
             spans += [file._replace(start=start, end=end) for start, end in pairwise(bounds)]
         return numbered([{"row_span": list(span)} for span in spans])
 
-    def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
+    def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
         name, values, checkpoint, _ = partitions[0]
         if checkpoint is None:
             return {} if "row_span" in values else {name: None}  # Its files had no rows.
         _check_unchanged([_Span(*span) for span in checkpoint["spans"]])
         return {}
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         if checkpoint is not None:
             self._spans = [_Span(*span) for span in checkpoint["spans"]]
         else:
-            self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._survey(ctx)
+            self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._scan_files(ctx)
         self._spans = follow_path(self._spans, self.path, ctx)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
         _check_unchanged(self._spans[: self._index])
-        self._rest: Any = ()
+        self._rest: pa.RecordBatch | tuple[()] = ()
         self._delivered: list[tuple[str, int, int]] = []
 
-    def read_batch(self, limit: int) -> Any:
+    def read_batch(self, limit: int) -> pa.RecordBatch | None:
         while self._row == self._spans[self._index].end:
             if self._index + 1 == len(self._spans):
                 return None
@@ -88,7 +88,7 @@ class ParquetReader(BatchReader):
         self._row += len(batch)
         return batch
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         self._delivered = []
         return {"spans": [list(span) for span in self._spans], "at": [self._index, self._row]}
 
@@ -107,14 +107,14 @@ class ParquetReader(BatchReader):
             self._batches.close()
             self._batches = None
 
-    def _survey(self, ctx: StepContext) -> list[_Span]:
+    def _scan_files(self, ctx: StepContext) -> list[_Span]:
         spans = []
         for path in own_files(self.path, ctx):
             with self._opened(path, None) as (file, content):
                 spans.append(_Span(path, 0, content.metadata.num_rows, fingerprints.fingerprint(file.fd)))
         return spans
 
-    def _read(self, span: _Span) -> Iterator[Any]:
+    def _read(self, span: _Span) -> Generator[pa.RecordBatch, None, None]:
         _check_unchanged([span])
         with self._opened(span.path, span.fingerprint) as (file, content):
             row, most = 0, _GROWTH
@@ -123,7 +123,8 @@ class ParquetReader(BatchReader):
                 if row + sizes.num_rows <= span.start:
                     row += sizes.num_rows
                     continue
-                # A value that repeats is stored once, so only the rows that were read show what they take in memory.
+                # Parquet stores a repeated value once, so the stored size can be far below the size in memory. Start
+                # with a small batch, and grow by the measured size.
                 by_stored_size = _rows_that_fit(sizes.num_rows, sizes.total_byte_size)
                 for batch in content.iter_batches(min(most, by_stored_size), [group], self.columns, use_threads=False):
                     most = min(_GROWTH * most, _rows_that_fit(len(batch), batch.nbytes))
@@ -135,7 +136,7 @@ class ParquetReader(BatchReader):
         raise InputError(f"{span.path} holds fewer rows than it claims. Fetch it again.")
 
     @contextmanager
-    def _opened(self, path: str, fingerprint: str | None) -> Iterator[tuple[TextFile, Any]]:
+    def _opened(self, path: str, fingerprint: str | None) -> Iterator[tuple[TextFile, parquet.ParquetFile]]:
         with closing(TextFile(path, "utf-8")) as file, os.fdopen(file.fd, "rb", 0, closefd=False) as stream:
             if fingerprint is not None:
                 file.expect(fingerprint)

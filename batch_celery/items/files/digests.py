@@ -1,7 +1,7 @@
-"""A running digest of the committed records of a span, by which a restart finds them again in a mended file.
+"""A running digest of a span's committed records. A restart uses it to find them again in a mended file.
 
-It is made of CRC-32 and Adler-32. Unlike a hash, these go on from a stored value, and Adler-32 can slide over a file.
-All line ends count as the same, because an editor may change them when it saves a mended file.
+It uses CRC-32 and Adler-32, because these can be continued from a stored value and a hash cannot. Adler-32 also works
+as a rolling checksum for the search. All kinds of line end count as equal, since editors change them.
 """
 
 from __future__ import annotations
@@ -9,68 +9,68 @@ from __future__ import annotations
 import zlib
 from typing import NamedTuple
 
-MOST_MARKS = 32
+MOST_PREFIXES = 32
 _MODULUS = 65521
 
 
-class Mark(NamedTuple):
+class Prefix(NamedTuple):
     """The digest of the first `lines` of a span."""
 
     size: int = 0
-    """The bytes that they take in the file."""
+    """Their size in the file, in bytes."""
     length: int = 0
-    """The same with plain line ends, which is what the checksums cover."""
+    """Their size with every line end as one line feed. The checksums cover that form."""
     lines: int = 0
     crc: int = 0
     adler: int = 1
 
-    def after(self, data: bytes) -> Mark:
+    def after(self, data: bytes) -> Prefix:
         text = with_plain_ends(data)
         sums = zlib.crc32(text, self.crc), zlib.adler32(text, self.adler)
-        return Mark(self.size + len(data), self.length + len(text), self.lines + text.count(b"\n"), *sums)
+        return Prefix(self.size + len(data), self.length + len(text), self.lines + text.count(b"\n"), *sums)
 
 
 class Digest:
-    """The last mark covers everything. The earlier ones only narrow down where a change is."""
+    """Digests of ever longer prefixes of a span. The last covers it all, and the others help to locate a change."""
 
     def __init__(self, stored: str | None = None) -> None:
-        self.marks = list(map(_load_prefix, (stored or "").split()))
+        self.prefixes = list(map(_load_prefix, (stored or "").split()))
 
     @property
-    def whole(self) -> Mark:
-        return self.marks[-1] if self.marks else Mark()
+    def whole(self) -> Prefix:
+        return self.prefixes[-1] if self.prefixes else Prefix()
 
     def add(self, data: bytes) -> None:
-        """Take in whole lines."""
+        """Extend the digest by `data`, which must be whole lines."""
         if data:
-            self.marks.append(self.whole.after(data))
-            self._thin(MOST_MARKS)
+            self.prefixes.append(self.whole.after(data))
+            self._thin(MOST_PREFIXES)
 
     def resized(self, size: int) -> Digest:
         """The digest of the same lines, which now take `size` bytes."""
         digest = Digest()
-        digest.marks = [*self.marks[:-1], self.whole._replace(size=size)]
+        digest.prefixes = [*self.prefixes[:-1], self.whole._replace(size=size)]
         return digest
 
-    def dump(self, most_marks: int = MOST_MARKS) -> str:
-        self._thin(most_marks)
-        return " ".join(map(_dump_prefix, self.marks))
+    def dump(self, most_prefixes: int = MOST_PREFIXES) -> str:
+        self._thin(most_prefixes)
+        return " ".join(map(_dump_prefix, self.prefixes))
 
     def _thin(self, most: int) -> None:
-        """Drop the marks whose neighbours are closest, so that the rest stay evenly spread."""
-        while len(self.marks) > most:
-            lengths = [0, *(mark.length for mark in self.marks)]
+        """Keep at most `most` prefixes. Drop those with the closest neighbours, so the rest stay evenly spread."""
+        while len(self.prefixes) > most:
+            lengths = [0, *(prefix.length for prefix in self.prefixes)]
             distances = [after - before for before, after in zip(lengths, lengths[2:], strict=False)]
-            del self.marks[distances.index(min(distances))]
+            del self.prefixes[distances.index(min(distances))]
 
 
-def _dump_prefix(mark: Mark) -> str:
-    return f"{mark.size:x}.{mark.length:x}.{mark.lines:x}.{mark.crc:x}.{mark.adler:x}"
+def _dump_prefix(prefix: Prefix) -> str:
+    return f"{prefix.size:x}.{prefix.length:x}.{prefix.lines:x}.{prefix.crc:x}.{prefix.adler:x}"
 
 
-def _load_prefix(stored: str) -> Mark:
+def _load_prefix(stored: str) -> Prefix:
     size, length, lines, crc, adler = (int(number, 16) for number in stored.split("."))
-    return Mark(size=size, length=length, lines=lines, crc=crc, adler=adler)
+    return Prefix(size=size, length=length, lines=lines, crc=crc, adler=adler)
 
 
 def with_plain_ends(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Names the files that are often taken for text, since no encoding would make them readable."""
+"""Recognises binary formats that are often given as text, so that the error names the format and not an encoding."""
 
 import re
 import zipfile

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.file_reader import FileReader
@@ -21,7 +20,7 @@ def byte_ranges(reader: FileReader, *, size: int) -> Partitioner:
     if size < 1:
         raise DefinitionError(f"byte_ranges needs a size of at least 1 byte, not {size}.")
 
-    def partitioner(ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
+    def partitioner(ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, object]]:
         paths = filter(os.path.isfile, find_files(reader.path, ctx))
         return reader.partitions(ctx, math.ceil(sum(map(os.path.getsize, paths)) / size))
 
@@ -35,7 +34,7 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
     A reader that is given these same `paths` reads only its partition's.
     """
 
-    def partitioner(ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, Any]]:
+    def partitioner(ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, object]]:
         files = find_files(paths, ctx)
         if missing := [path for path in files if not os.path.isfile(path)]:
             raise InputError(f"{missing[0]} is not a file. Give the path of a file that every worker can see.")
@@ -50,6 +49,6 @@ def one_per_file(paths: Late[Paths], *, key: str = "path") -> Partitioner:
 
 
 def _reader_of(ctx: StepContext) -> FileReader | None:
-    """The file reader that all partitions share. A function that makes one may give each file its own options."""
+    """The file reader that all partitions share. None if a function makes the reader, since options may then differ."""
     reader = RunningStep(ctx).partitioned_reader
     return reader if isinstance(reader, FileReader) else None

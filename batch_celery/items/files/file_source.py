@@ -11,8 +11,8 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.checks.many_files import check_alike
 from batch_celery.items.files.layouts import Block, Layout, read_blocks
 from batch_celery.items.files.left_out import check_header
-from batch_celery.items.files.rows import RowType, Shape
-from batch_celery.items.files.scanning import survey
+from batch_celery.items.files.rows import RowSpec, RowType
+from batch_celery.items.files.scanning import scan
 from batch_celery.items.files.spans import (
     Span,
 )
@@ -30,7 +30,7 @@ class FileSource:
     block_size = 1 << 15
     allow_subtotals = drop_records = False
     skips_header = False
-    """The options make a line the header, whatever it holds."""
+    """Whether the options say which line is the header. That line is then left out, whatever it holds."""
 
     def __init__(
         self, path: Late[Paths], row: RowType | None, formats: Formats, encoding: str, footer: int | None, limit: int
@@ -44,7 +44,7 @@ class FileSource:
         if limit < 1:
             raise DefinitionError(f"max_record_size must be at least 1 byte, not {limit}.")
         self.path = self.local_files = path
-        self.shape = None if row is None else Shape(row)
+        self.row_spec = None if row is None else RowSpec(row)
         self.formats = formats
         self.encoding = encoding
         self.footer = footer
@@ -55,7 +55,7 @@ class FileSource:
         raise NotImplementedError
 
     def with_fewer_markers(self) -> Sequence[Self]:
-        """Copies that lack `escapechar`, `null` or both. A restart may add these options."""
+        """Copies of this reader without `escapechar`, `null` or both, since a restart may have added these options."""
         return ()
 
     def scan_files(self, ctx: StepContext, grid_size: int) -> list[Span]:
@@ -65,26 +65,26 @@ class FileSource:
         total, spans = sum(sizes) or 1, []
         for path, size in zip(paths, sizes, strict=True):
             with closing(TextFile(path, self.encoding)) as file:
-                spans += self.survey_file(file, max(1, round(grid_size * size / total)))
+                spans += self.scan_file(file, max(1, round(grid_size * size / total)))
         check_alike(spans, self.encoding, self.layout)
         return spans
 
     def compare_files(self, paths: Sequence[str]) -> None:
-        """Fail if the header's line fits only some of these files, which are to be read one by one."""
+        """Fail if `header_line` fits only some of these files, each of which gets its own partition."""
         if not self.skips_header:
             return
         spans = []
         for path in paths:
-            # A file that cannot be read is to fail its own partition, and no other.
+            # An unreadable file should fail only its own partition.
             with suppress(InputError), closing(TextFile(path, self.encoding)) as file:
-                spans += self.survey_file(file, 1)
+                spans += self.scan_file(file, 1)
         check_alike(spans, self.encoding, self.layout)
 
-    def survey_file(self, file: TextFile, parts: int) -> list[Span]:
+    def scan_file(self, file: TextFile, parts: int) -> list[Span]:
         layout, limit = self.layout(file), self.max_record_size
         if self.skips_header and not self.drop_records:
             check_header(file.path, layout)
-        spans = survey(
+        spans = scan(
             file,
             layout,
             parts=parts,

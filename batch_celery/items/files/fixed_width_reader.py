@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Literal
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.evidence import nearly_all
@@ -59,9 +59,9 @@ class FixedWidthReader(FileReader):
             raise DefinitionError(f"unit must be 'characters' or 'bytes', not {unit!r}.")
         if unit == "bytes" and not _has_narrow_spaces(encoding):
             raise DefinitionError(f"unit='bytes' does not work with {encoding}. Give the widths in characters.")
-        if self.shape is not None:
-            found = self.shape.match(list(columns)).values()
-            if missing := [field.name for field in self.shape.fields if field not in found and field.required]:
+        if self.row_spec is not None:
+            found = self.row_spec.match(list(columns)).values()
+            if missing := [field.name for field in self.row_spec.fields if field not in found and field.required]:
                 raise DefinitionError(f"columns gives no place for {', '.join(map(repr, missing))}, which row needs.")
         self.header_lines = header_lines
         self.ragged = ragged
@@ -80,9 +80,11 @@ class FixedWidthReader(FileReader):
         if is_all and self.footer:
             del body[-self.footer :]
         sample = dict(body[:200])
-        columns = Columns(list(self.slices), self.shape)
+        columns = Columns(list(self.slices), self.row_spec)
         layout = _FixedLayout(self, file, columns, bom, header, list(sample.values()))
-        columns.use(file.path, self.formats, {number: layout.split(line) for number, line in sample.items()}, ".")
+        columns.choose_parsers(
+            file.path, self.formats, {number: layout.split(line) for number, line in sample.items()}, "."
+        )
         layout.guesses = columns.guesses
         return layout
 
@@ -94,13 +96,13 @@ class _FixedLayout(TableLayout):
         super().__init__(file, bom + len(header.encode()), reader.header_lines + 1, header.rstrip("\r\n") or None)
         self._columns, self._encoding, self._ragged = columns, file.encoding, reader.ragged
         self._in_bytes = reader.unit == "bytes"
-        self._doubts_unit = reader.unit is None and _has_narrow_spaces(file.encoding)
+        self._unit_is_unknown = reader.unit is None and _has_narrow_spaces(file.encoding)
         self._slices = list(reader.slices.values())
         self._length = max(place.stop for place in self._slices)
-        # A number that is cut short would still be a number.
+        # Typed columns must be complete, because a truncated number would still parse.
         typed = [index for index, field in columns.fields.items() if field.kind is not str]
         self._whole = [list(reader.slices.items())[index] for index in typed]
-        self._padded_to = self._find_padding([line for line in sample if line.isascii() or not self._doubts_unit])
+        self._padded_to = self._find_padding([line for line in sample if line.isascii() or not self._unit_is_unknown])
 
     def split(self, line: str) -> list[str]:
         return self._split_bytes(line, "replace") if self._in_bytes else [line[place] for place in self._slices]
@@ -108,13 +110,13 @@ class _FixedLayout(TableLayout):
     def rows(self, data: bytes) -> list[list[str]]:
         return list(map(self.split, _lines(data)))
 
-    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
         lines = _lines(data)
         by_character = data.isascii() or not self._in_bytes
         is_even = set(map(len, lines)) == {self._length} and (data.isascii() or self._padded_to in (0, self._length))
         if not (by_character and is_even):
             for index, line in enumerate(lines):
-                if fault := self._other_unit(line) or self._misfit(line):
+                if fault := self._ambiguous_unit(line) or self._misfit(line):
                     faults[index] = fault
         if by_character or not lines:
             texts = [list(map(str.strip, map(itemgetter(place), lines))) for place in self._slices]
@@ -137,10 +139,10 @@ class _FixedLayout(TableLayout):
         data = line.encode(self._encoding)
         return [data[place].decode(self._encoding, errors) for place in self._slices]
 
-    def _other_unit(self, line: str) -> ValueError | None:
-        """The fault of a line that could be padded to widths in bytes, and would then hold other values."""
+    def _ambiguous_unit(self, line: str) -> ValueError | None:
+        """The error for a line whose values differ depending on whether the widths count bytes or characters."""
         full = self._padded_to or self._length
-        if not self._doubts_unit or line.isascii() or len(line) == full:
+        if not self._unit_is_unknown or line.isascii() or len(line) == full:
             return None
         data = line.encode(self._encoding)
         if data[self._length :].strip():
@@ -169,10 +171,11 @@ class _FixedLayout(TableLayout):
                 self._split_bytes(line)
             except UnicodeDecodeError:
                 return ValueError("a column ends inside a character, so the values may be shifted. Mend the line")
-        # A line that is full in bytes has lost nothing, and `_other_unit` found that it reads the same either way.
-        if self._ragged or (self._doubts_unit and len(line.encode(self._encoding)) == self._padded_to > size):
+        # A line whose length in bytes is the padded length is complete. `_ambiguous_unit` has already checked that both
+        # units give the same values.
+        if self._ragged or (self._unit_is_unknown and len(line.encode(self._encoding)) == self._padded_to > size):
             return None
-        # A file that pads its lines has lost none of their spaces, and `ragged` would only hide the damage.
+        # In a file with padded lines, a short line is damaged. Do not suggest `ragged`, which would hide that.
         advice = "Mend it" if self._padded_to else "If lines have only lost their trailing spaces, set ragged=True"
         for name, place in self._whole:
             if place.start < size < place.stop and units[place].strip():

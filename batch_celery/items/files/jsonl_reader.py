@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import Faults, Layout
-from batch_celery.items.files.rows import Field, RowType, Shape
+from batch_celery.items.files.rows import Field, RowSpec, RowType
 from batch_celery.items.files.text_columns import as_fault, build_all
 from batch_celery.items.files.text_files import Paths, TextFile
 from batch_celery.items.values import Formats, parser
@@ -36,7 +36,7 @@ class JsonLinesReader(FileReader):
         super().__init__(path, row, Formats(date_format, decimal), encoding, 0, max_record_size)
 
     def layout(self, file: TextFile) -> Layout:
-        return _JsonLayout(file.head()[0], self.shape, self.formats)
+        return _JsonLayout(file.head()[0], self.row_spec, self.formats)
 
 
 def _refuse(text: str) -> NoReturn:
@@ -52,27 +52,27 @@ _decode_exactly = json.JSONDecoder(parse_float=Decimal).decode
 
 
 class _JsonLayout(Layout):
-    def __init__(self, start: int, shape: Shape | None, formats: Formats) -> None:
+    def __init__(self, start: int, row_spec: RowSpec | None, formats: Formats) -> None:
         super().__init__(start, 1)
-        self._shape = shape
+        self._row_spec = row_spec
         self._parsers = {
             field.name: parser(field.kind, replace(formats, has_thousandths=field.has_thousandths))
-            for field in (shape.fields if shape else ())
+            for field in (row_spec.fields if row_spec else ())
             if field.kind
         }
         self._fields = lru_cache(256)(self._match)
 
-    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
-        items: list[Any] = []
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
+        items: list[object] = []
         for line in filter(bytes.strip, data.splitlines()):
             try:
                 items.append(self._item(line.decode()))
             except (ValueError, RuntimeError) as fault:
                 faults[len(items)] = fault
                 items.append(None)
-        return build_all(self._shape.build, items, faults) if self._shape and self._shape.build else items
+        return build_all(self._row_spec.build, items, faults) if self._row_spec and self._row_spec.build else items
 
-    def _item(self, line: str) -> dict[str, Any]:
+    def _item(self, line: str) -> dict[str, object]:
         try:
             record = _decode(line)
         except json.JSONDecodeError as error:
@@ -83,7 +83,7 @@ class _JsonLayout(Layout):
             raise ValueError("the JSON is nested too deeply") from None
         if not isinstance(record, dict):
             raise ValueError(f"each line must hold one JSON object, not {line.strip()[:40]}")
-        if self._shape is None:
+        if self._row_spec is None:
             return record
         values, exact = {}, None
         for key, field in self._fields(tuple(record)):
@@ -98,13 +98,13 @@ class _JsonLayout(Layout):
         return values
 
     def _match(self, keys: tuple[str, ...]) -> list[tuple[str, Field]]:
-        assert self._shape is not None
-        found = self._shape.match(keys)
-        if missing := [field.name for field in self._shape.fields if field.required and field not in found.values()]:
+        assert self._row_spec is not None
+        found = self._row_spec.match(keys)
+        if missing := [field.name for field in self._row_spec.fields if field.required and field not in found.values()]:
             raise ValueError(f"the object lacks {', '.join(map(repr, missing))}")
         return [(keys[index], field) for index, field in found.items()]
 
-    def _value(self, field: Field, value: Any) -> Any:
+    def _value(self, field: Field, value: object) -> object:
         kind = field.kind
         if value is None or (type(value) is str and kind not in (str, None) and not value.strip()):
             return field.empty()
@@ -113,7 +113,7 @@ class _JsonLayout(Layout):
         return field.convert(value) if field.convert else value
 
 
-def _retype(value: Any, kind: type) -> Any:
+def _retype(value: Any, kind: type) -> object:
     """Change a number's type where nothing is lost by it."""
     if type(value) in (int, Decimal):
         if kind is float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.text_files import TextFile
@@ -12,7 +12,7 @@ NULL = "\udc00"
 """The cell for the NULL marker. Decoded text never holds a lone surrogate."""
 
 Faults: TypeAlias = dict[int, Exception]
-"""What is wrong with a block's records, by their index. Such a record keeps its place among the items."""
+"""The errors of a block's bad records, by index. A bad record still takes up its index in the list of items."""
 
 
 class Block(NamedTuple):
@@ -24,7 +24,7 @@ class Block(NamedTuple):
 
 
 class Layout:
-    """The arrangement of one file. This base class has one record a line, and ignores blank lines."""
+    """How one file is divided into records and parsed. This base class has one record a line, and skips blank lines."""
 
     def __init__(self, start: int, line: int, header: str | None = None) -> None:
         self.start = start
@@ -32,10 +32,13 @@ class Layout:
         self.line = line
         self.header = header
         self.guesses: dict[str, str] = {}
-        """The values of options that were taken from the first rows. A key is the option, then any detail."""
+        """Option values that were inferred from the first rows. A key is the option's name, then any detail."""
 
     def framing(self) -> str:
-        """The settings that decide where records start. Stored offsets hold only as long as these do."""
+        """The settings that decide where records start. Stored offsets are valid only while these stay the same.
+
+        Checkpoints store this text and compare it, so its wording must never change.
+        """
         return f"records from line {self.line}"
 
     def cut(self, data: bytes, end: int) -> int:
@@ -50,7 +53,7 @@ class Layout:
         """For each record that is not blank, the range of lines that it takes."""
         return [(index, index + 1) for index, line in enumerate(data.splitlines()) if line.strip()]
 
-    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
         """An item for each record that is not blank."""
         raise NotImplementedError
 
@@ -67,8 +70,8 @@ class TableLayout(Layout):
         raise NotImplementedError
 
 
-class Places:
-    """Finds the records of a block. Built only for a checkpoint or an error, so reading keeps no books."""
+class RecordIndex:
+    """Finds a block's records by index. It is built only for a checkpoint or an error, which keeps reading fast."""
 
     def __init__(self, block: Block, layout: Layout, count: int | None = None) -> None:
         self._block = block

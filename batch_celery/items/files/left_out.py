@@ -1,4 +1,4 @@
-"""Checks that what the options leave out of a file is no record. A file may lack its usual footer or title."""
+"""Checks that the options leave out no record, as they would in a file that lacks its usual footer or title."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import islice, pairwise
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.checks.totals import DATE, ROW_COUNT, SAMPLE_ROWS, Above, Row, rows_between
+from batch_celery.items.files.checks.totals import DATE, ROW_COUNT, SAMPLE_ROWS, CandidateRow, ColumnSums, rows_between
 from batch_celery.items.files.layouts import Block, Layout, TableLayout
 
 END_MARK = "End of skipped records"
@@ -31,10 +31,10 @@ def check_footer(path: str, layout: Layout, last: Sequence[Block], footer: int) 
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
     sample = [*islice(rows_between(layout, layout.start, last[0].offset), SAMPLE_ROWS), *ending[:-footer]]
     for record, cells in zip(last[-footer:], ending[-footer:], strict=True):
-        row = Row(cells, sample)
+        row = CandidateRow(cells, sample)
         if not (
             _looks_different(cells, row, sample)
-            or _adds_up(row, sample, Above(rows_between(layout, layout.start, end), row))
+            or _adds_up(row, sample, ColumnSums(rows_between(layout, layout.start, end), row))
         ):
             raise InputError(
                 f"{path} ends with a record, which footer={footer} would leave out: line {record.line}, "
@@ -50,19 +50,19 @@ def check_header(path: str, layout: Layout) -> None:
         return
     sample = list(islice(rows_between(layout, layout.start, None), SAMPLE_ROWS))
     for found in layout.rows(layout.header.encode())[-1:] if sample else ():
-        row = Row(cells := [cell.strip() for cell in found], sample)
+        row = CandidateRow(cells := [cell.strip() for cell in found], sample)
         dates = {index for index, cell in enumerate(cells) if DATE.fullmatch(cell)}
         has_values = (row.numeric or row.dated) and row.amounts.keys() == row.numeric and dates >= row.dated
         has_code = _has_own_code(cells, sample) or _HEADER_CODE.fullmatch(cells[0])
         is_like = has_values and len(cells) == row.width and not (row.has_gaps or has_code)
-        if is_like and (row.dated or not _name_columns([values[0] for values in row.amounts.values()])):
+        if is_like and (row.dated or not _could_be_column_names([values[0] for values in row.amounts.values()])):
             raise InputError(
                 f"{path}, line {layout.line - 1}: this is a record, which would be left out as the header. Make the "
                 "files begin alike, or correct header_line or header_lines. If it is the header, set drop_records=True."
             )
 
 
-def _looks_different(cells: list[str], row: Row, sample: list[list[str]]) -> bool:
+def _looks_different(cells: list[str], row: CandidateRow, sample: list[list[str]]) -> bool:
     if _END.match(" ".join(cells)) or _END.match("".join(cells)) or ROW_COUNT.fullmatch(cells[0]):
         return True
     if not sample:
@@ -75,17 +75,18 @@ def _looks_different(cells: list[str], row: Row, sample: list[list[str]]) -> boo
     return row.is_note or row.is_set_apart or has_code or has_stray_date
 
 
-def _adds_up(row: Row, sample: list[list[str]], above: Above) -> bool:
+def _adds_up(row: CandidateRow, sample: list[list[str]], above: ColumnSums) -> bool:
     """Whether the row holds a sum or the number of the rows above it."""
-    if row.sign_of_totals(above):
+    if row.evidence_of_totals(above):
         return True
     for index, values in row.amounts.items():
         for mark, value in enumerate(values):
             total = above.sums[index, mark]
-            # The third of any numbered rows holds the sum of the two numbers before it.
+            # Ignore the sum 3: in rows that are numbered 1, 2, 3, the third is the sum of the first two.
             if total.terms > 1 and total.total not in (0, 3) and total.equals(value):
                 return True
-        # A count may include the header and itself. In a column of numbers it could be the next row's id.
+        # A row count may include the header and its own row. In a column of numbers it could also be the next id, so it
+        # counts only if it is out of place.
         is_out_of_place = index not in row.numeric or row.is_short or (index > 0 and row.has_gaps)
         is_count = bool(sample) and 0 <= values[0] - above.count <= 2
         if is_count and (is_out_of_place or (index > 0 and _has_own_code([row.text], sample))):
@@ -93,7 +94,7 @@ def _adds_up(row: Row, sample: list[list[str]], above: Above) -> bool:
     return False
 
 
-def _has_only_zeros(row: Row) -> bool:
+def _has_only_zeros(row: CandidateRow) -> bool:
     return bool(row.amounts) and not any(values[0] for values in row.amounts.values())
 
 
@@ -103,7 +104,7 @@ def _has_own_code(cells: list[str], sample: list[list[str]]) -> bool:
     return len(sample) > 1 and len(codes) == 1 and cells[0] not in codes
 
 
-def _name_columns(figures: list[Decimal]) -> bool:
-    """Years and numbers in a row, such as those of weeks, may be the names of columns."""
+def _could_be_column_names(figures: list[Decimal]) -> bool:
+    """Whether these numbers could be column names: years, or consecutive numbers such as those of weeks."""
     are_years = all(1900 <= each <= 2100 and each == int(each) for each in figures)
     return are_years or (len(figures) > 2 and all(two - one == 1 for one, two in pairwise(figures)))

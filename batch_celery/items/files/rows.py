@@ -1,4 +1,4 @@
-"""What a row is to become: the fields of a dataclass, a pydantic model or a mapping of names to types."""
+"""Row types: the fields of a dataclass, a pydantic model or a mapping of names to types."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from batch_celery.errors import DefinitionError
 from batch_celery.items.mappings import loosely
 from batch_celery.items.values import TYPES
 
-RowType: TypeAlias = type | Mapping[str, Any]
+RowType: TypeAlias = type | Mapping[str, object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Field:
     name: str
     kind: type | None
     """The type that the text is parsed to, if it is one that `values` knows."""
-    convert: Callable[[Any], Any] | None
-    """What is done to the value after that: a check, or for any other type the whole conversion."""
+    convert: Callable[[Any], object] | None
+    """Checks the parsed value. If `kind` is None, it does the whole conversion from text."""
     nullable: bool
     required: bool
     """Whether the input must have it."""
-    default: Callable[[], Any] | None
+    default: Callable[[], object] | None
     has_thousandths: bool = True
     """False if it is limited to fewer than three decimal places."""
 
-    def empty(self) -> Any:
+    def empty(self) -> object:
         """The value of an empty cell."""
         if self.nullable:
             return None
@@ -48,11 +48,11 @@ class Field:
         return self.default()
 
 
-class Shape:
-    """The fields of a row type, and the way to make one."""
+class RowSpec:
+    """The fields of a row type, and the function that builds an item from their values."""
 
     def __init__(self, row: RowType) -> None:
-        self.build: Callable[[dict[str, Any]], Any] | None = None
+        self.build: Callable[[dict[str, object]], object] | None = None
         """Makes the item from a dict of its values. None if that dict is the item."""
         if isinstance(row, Mapping):
             self.fields = [_field(name, hint) for name, hint in row.items()]
@@ -94,7 +94,7 @@ def _problem(problem: Mapping[str, Any]) -> str:
     return f"{message}: {problem['input']!s:.60}"
 
 
-def _default(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
+def _default(field: dataclasses.Field[object]) -> Callable[[], object] | None:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory
     return None if field.default is dataclasses.MISSING else lambda: field.default
@@ -114,7 +114,7 @@ def _model_fields(model: type[pydantic.BaseModel]) -> list[Field]:
     return fields
 
 
-def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Field:
+def _field(name: str, hint: Any, default: Callable[[], object] | None = None) -> Field:
     required = default is None and get_origin(hint) is not NotRequired
     hint = get_args(hint)[0] if get_origin(hint) is NotRequired else hint
     if isinstance(hint, types.FunctionType | types.BuiltinFunctionType | types.MethodType | partial):
@@ -132,19 +132,19 @@ def _field(name: str, hint: Any, default: Callable[[], Any] | None = None) -> Fi
     return Field(name, kind, convert, nullable, required, default, _has_thousandths(extras))
 
 
-def _has_thousandths(extras: list[Any]) -> bool:
+def _has_thousandths(extras: list[object]) -> bool:
     limits = [limit for extra in extras for limit in getattr(extra, "metadata", [extra])]
     places = [getattr(limit, "decimal_places", None) for limit in limits]
     return all(count is None or count >= 3 for count in places)
 
 
-def _kind(base: Any, extras: list[Any]) -> type | None:
-    # A validator that comes before the type's own is there to see the text as it stands.
+def _kind(base: Any, extras: list[object]) -> type | None:
+    # These validators expect the raw text, so it must not be parsed first.
     early = pydantic.BeforeValidator | pydantic.WrapValidator | pydantic.PlainValidator
     return base if base in TYPES and not any(isinstance(extra, early) for extra in extras) else None
 
 
-def _unwrap(hint: Any) -> tuple[Any, bool, list[Any]]:
+def _unwrap(hint: Any) -> tuple[Any, bool, list[object]]:
     """The bare type, whether None is allowed beside it, and what `Annotated` adds."""
     if get_origin(hint) is Annotated:
         base, nullable, extras = _unwrap(get_args(hint)[0])

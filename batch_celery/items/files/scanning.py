@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from batch_celery.errors import InputError
 from batch_celery.items.files.checks.subtotals import check_for_subtotals
 from batch_celery.items.files.checks.totals import MOST_ROWS, check_for_totals
-from batch_celery.items.files.layouts import Block, Layout, Places, count_lines, read_blocks
+from batch_celery.items.files.layouts import Block, Layout, RecordIndex, count_lines, read_blocks
 from batch_celery.items.files.left_out import check_footer, is_end_mark
 from batch_celery.items.files.spans import Span, framing
 from batch_celery.items.files.text_files import TextFile
@@ -24,7 +24,7 @@ _END_SIZE = 1 << 13
 _WORD = re.compile(rb"[0-9A-Za-z]")
 
 
-def survey(
+def scan(
     file: TextFile,
     layout: Layout,
     *,
@@ -38,15 +38,15 @@ def survey(
     if not file.is_plain:
         parts = min(parts, _MOST_PARTS_WITHOUT_SEEK)
     size = max(1, min(1 << 20, os.fstat(file.fd).st_size // (parts * 32)))
-    marks, end = [(layout.start, layout.line)], layout.start
+    block_starts, end = [(layout.start, layout.line)], layout.start
     tail: deque[Block] = deque(maxlen=(footer or 0) + (MOST_ROWS if size < 1 << 16 else 2))
     before = fingerprints.stamp(file.fd)
-    with file.explaining(), ThreadPoolExecutor(1) as pool:
+    with file.translating_errors(), ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(fingerprints.fingerprint, file.fd)  # Hashing frees the GIL, so it runs beside the scan.
         for block in read_blocks(file, layout, layout.start, layout.line, end=None, size=size, limit=limit):
             if not block.data.isascii():
                 block.data.decode()
-            marks.append((block.offset, block.line))
+            block_starts.append((block.offset, block.line))
             end = block.offset + len(block.data)
             if _WORD.search(block.data) or layout.extents(block.data):
                 tail.append(block)
@@ -68,9 +68,11 @@ def survey(
     if last and not allow_subtotals:
         check_for_subtotals(file.path, layout, end, last, has_footer=bool(footer))
 
-    marks = marks[: max(1, bisect_left(marks, (end, 0)))]
+    block_starts = block_starts[: max(1, bisect_left(block_starts, (end, 0)))]
     targets = (layout.start + (end - layout.start) * part // parts for part in range(parts))
-    starts = sorted({marks[min(bisect_left(marks, (target, 0)), len(marks) - 1)] for target in targets})
+    starts = sorted(
+        {block_starts[min(bisect_left(block_starts, (target, 0)), len(block_starts) - 1)] for target in targets}
+    )
     ends = [offset for offset, _ in starts[1:]] + [end]
     return [
         Span(file.path, start, line, stop, fingerprint, framing(file, layout), footer or 0)
@@ -80,15 +82,17 @@ def survey(
 
 def _last_records(blocks: Reversible[Block], layout: Layout, count: int) -> list[Block]:
     records: list[Block] = []
-    for block in (piece for whole in reversed(blocks) for piece in _end_first(whole, layout)):
+    for block in (piece for whole in reversed(blocks) for piece in _split_off_end(whole, layout)):
         if (wanted := count - len(records)) > 0:
-            places = Places(block, layout)
-            records[:0] = (places[index] for index in range(max(0, len(places) - wanted), len(places)))
+            index_of_block = RecordIndex(block, layout)
+            records[:0] = (
+                index_of_block[index] for index in range(max(0, len(index_of_block) - wanted), len(index_of_block))
+            )
     return records
 
 
-def _end_first(block: Block, layout: Layout) -> tuple[Block, ...]:
-    """Cut off a block's last few records, which usually saves parsing the rest of it."""
+def _split_off_end(block: Block, layout: Layout) -> tuple[Block, ...]:
+    """Split a block into its last few records and the rest, in that order. The rest then seldom needs parsing."""
     if len(block.data) <= _END_SIZE or not (cut := layout.cut(block.data, len(block.data) - _END_SIZE)):
         return (block,)
     front = block._replace(data=block.data[:cut])

@@ -32,9 +32,9 @@ class Span(NamedTuple):
     date_format: str | None = None
     decimal: str | None = None
     header: str | None = None
-    """A digest of what stands above the file's records."""
+    """A digest of the file's title and header."""
     digest: str | None = None
-    """A `Digest` of the committed records. None until the span is entered, and in what version 0.1.0 stored."""
+    """A `Digest` of the committed records. None until the reader reaches the span, and in checkpoints of 0.1.0."""
     guesses: Mapping[str, str] | None = None
     """The `Layout.guesses` with which the committed records were read."""
 
@@ -80,6 +80,6 @@ def check_framing(span: Span, now: str, footer: int) -> None:
 
 
 def header_digest(file: TextFile, layout: Layout) -> str:
-    """Ignores the byte order mark and the kind of line end, which editors change."""
+    """A digest of all that precedes the records. It ignores the byte order mark and line ends, which editors change."""
     file.seek(0)
     return hashlib.sha256(with_plain_ends(file.read(layout.start).removeprefix(codecs.BOM_UTF8))).hexdigest()[:16]

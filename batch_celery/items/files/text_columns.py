@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from batch_celery.errors import InputError
 from batch_celery.items.evidence import Cell
 from batch_celery.items.files.layouts import NULL, Faults
-from batch_celery.items.files.rows import Field, Shape, reason
+from batch_celery.items.files.rows import Field, RowSpec, reason
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 
 Sample: TypeAlias = Mapping[int, Sequence[str]]
@@ -21,26 +21,26 @@ Sample: TypeAlias = Mapping[int, Sequence[str]]
 
 
 class Columns:
-    """The columns of one file, bound to the fields of the row type. Without one, items are dicts of text."""
+    """The columns of one file, matched to the fields of the row type. With no row type, items are dicts of text."""
 
-    def __init__(self, names: Sequence[str], shape: Shape | None) -> None:
+    def __init__(self, names: Sequence[str], row_spec: RowSpec | None) -> None:
         self._names = names
-        self._build = shape.build if shape else None
-        self.fields = shape.match(names) if shape else {}
-        self._used = list(self.fields) if shape else [index for index, name in enumerate(names) if name]
-        self._make = _dict_maker(tuple(self.fields[index].name if shape else names[index] for index in self._used))
+        self._build = row_spec.build if row_spec else None
+        self.fields = row_spec.match(names) if row_spec else {}
+        self._used = list(self.fields) if row_spec else [index for index, name in enumerate(names) if name]
+        self._make = _dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
         self._parsers: dict[int, _Parser] = {}
-        self._shape = shape
+        self._row_spec = row_spec
         self.guesses: dict[str, str] = {}
-        """What `use` took from the sample, as `Layout.guesses` holds it."""
+        """What `choose_parsers` inferred from the sample, in the form of `Layout.guesses`."""
         self.has_nulls = False
         """Whether the file has a marker for NULL, which makes empty text a value."""
 
     def check(self, where: str, ignore_extra: bool | None) -> None:
         """Fail if a field has no column, or if a column's values would be dropped against the user's intent."""
-        if self._shape is None:
+        if self._row_spec is None:
             return
-        absent = [field for field in self._shape.fields if field not in self.fields.values()]
+        absent = [field for field in self._row_spec.fields if field not in self.fields.values()]
         extra = [name for index, name in enumerate(self._names) if name and index not in self.fields]
         if (missing := [field.name for field in absent if field.required]) or not self.fields:
             raise InputError(
@@ -48,45 +48,45 @@ class Columns:
                 f"{_some(missing or [field.name for field in absent])}. Mend the names, or replace them by setting "
                 "columns, with header_line at the line of the header. If the file has no header, set columns alone."
             )
-        # Beside an absent field, an unknown column may well be that field misspelt.
+        # If a field has no column, an unknown column may be that field, misspelt.
         if extra and (ignore_extra is False or (ignore_extra is None and absent)):
             raise InputError(
                 f"{where}: there is no place for {_some(extra)} among "
-                f"{_some([field.name for field in self._shape.fields])}. Mend the names, or set ignore_extra=True to "
-                "leave those values out."
+                f"{_some([field.name for field in self._row_spec.fields])}. Mend the names, or set ignore_extra=True "
+                "to leave those values out."
             )
 
-    def use(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
-        """Choose the parsers. The sample is the head of the file, so that every partition chooses alike."""
+    def choose_parsers(self, path: str, formats: Formats, sample: Sample, mark_if_unseen: str | None) -> None:
+        """The sample is the head of the file, so that every partition chooses the same parsers."""
 
         def cells(*columns: int) -> list[Cell]:
             return [Cell(line, row[index]) for line, row in sample.items() for index in columns]
 
         numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
         try:
-            formats = formats.seeing_numbers(cells(*numeric), mark_if_unseen)
+            formats = formats.with_inferred_decimal(cells(*numeric), mark_if_unseen)
             if numeric and formats.decimal is None and formats.usual_mark.sign:
                 self.guesses["decimal"] = formats.usual_mark.sign
             for index, field in self.fields.items():
-                own = formats.seeing_dates(cells(index)) if field.kind in (date, datetime) else formats
+                own = formats.with_inferred_dates(cells(index)) if field.kind in (date, datetime) else formats
                 self.guesses |= {f"date_format {index} {shown}": shown for shown in own.shown_dates}
                 own = replace(own, has_thousandths=field.has_thousandths)
                 self._parsers[index] = _Parser(field, own, self.has_nulls)
         except AmbiguousValue as conflict:
             raise InputError(f"{path}, {conflict}.") from None
 
-    def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> list[Any]:
+    def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> Sequence[object]:
         values = [self._values(index, columns[index], faults) for index in self._used]
         items = list(map(self._make, *values))
         return items if self._build is None else build_all(self._build, items, faults)
 
-    def _values(self, index: int, texts: Sequence[str], faults: Faults) -> Sequence[Any]:
+    def _values(self, index: int, texts: Sequence[str], faults: Faults) -> Sequence[object]:
         if self._parsers:
             return self._parsers[index](texts, self._names[index], faults)
         return [None if text == NULL else text for text in texts] if self.has_nulls else texts
 
 
-def build_all(build: Callable[[dict[str, Any]], Any], rows: list[Any], faults: Faults) -> list[Any]:
+def build_all(build: Callable[[dict[str, object]], object], rows: list[Any], faults: Faults) -> list[object]:
     """Replace each dict that is not at fault with the user's own type."""
     for index, values in enumerate(rows):
         if index not in faults:
@@ -98,7 +98,7 @@ def build_all(build: Callable[[dict[str, Any]], Any], rows: list[Any], faults: F
 
 
 def as_fault(error: Exception, column: str | None = None) -> Exception:
-    """Word an error. Only a ValueError is the record's fault; any other is a bug, and stops the step."""
+    """Add the column to an error. Only a ValueError means a bad record. Any other is a bug, and stops the step."""
     message = reason(error) if column is None else f"column {column!r}: {reason(error)}"
     if isinstance(error, ValueError):
         return AmbiguousValue(message) if isinstance(error, AmbiguousValue) else ValueError(message)
@@ -116,9 +116,10 @@ class _Parser:
         self._one = parser(field.kind or str, formats)
         self._all = column_parser(field.kind or str, formats)
 
-    def __call__(self, texts: Sequence[str], name: str, faults: Faults) -> Sequence[Any]:
+    def __call__(self, texts: Sequence[str], name: str, faults: Faults) -> Sequence[object]:
         field = self._field
-        # A plain str takes empty text as it is, and so does any str where NULL has a marker of its own.
+        # Empty text stays "" for a str field with no default that cannot be None. If the file has a NULL marker, it
+        # stays "" for every str field.
         takes_empty = field.kind is str and (self._has_nulls or not (field.nullable or field.default))
         if self._has_nulls and not takes_empty:
             texts = ["" if text == NULL else text for text in texts]
@@ -128,7 +129,7 @@ class _Parser:
                     return self._convert(texts)
                 take = iter(self._convert(list(filter(None, texts)))).__next__
                 return [take() if text else field.empty() for text in texts]
-        values: list[Any] = [None] * len(texts)
+        values: list[object] = [None] * len(texts)
         for index, text in enumerate(texts):
             if index not in faults:
                 try:
@@ -140,17 +141,17 @@ class _Parser:
                     faults[index] = as_fault(error, name)
         return values
 
-    def _convert(self, texts: Sequence[str]) -> Sequence[Any]:
+    def _convert(self, texts: Sequence[str]) -> Sequence[object]:
         values = self._all(texts)
         return list(map(self._field.convert, values)) if self._field.convert else values
 
 
 @lru_cache(64)
-def _dict_maker(keys: tuple[str, ...]) -> Callable[..., dict[str, Any]]:
-    """A function from values to a dict, three times as fast as `dict(zip(...))`. No name is part of its source."""
+def _dict_maker(keys: tuple[str, ...]) -> Callable[..., dict[str, object]]:
+    """A function from values to a dict, three times as fast as `dict(zip(...))`. No key goes into the `eval`."""
     numbers = range(len(keys))
     source = f"lambda {', '.join(f'v{n}' for n in numbers)}: {{{', '.join(f'k{n}: v{n}' for n in numbers)}}}"
-    maker: Callable[..., dict[str, Any]] = eval(source, {f"k{n}": keys[n] for n in numbers})
+    maker: Callable[..., dict[str, object]] = eval(source, {f"k{n}": keys[n] for n in numbers})
     return maker
 
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any, TypeAlias, cast
+from typing import IO, Any, Protocol, Self, TypeAlias, TypeVar, cast
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
@@ -32,6 +32,13 @@ _TAIL_SIZE = 1 << 12
 # No real text holds a lone surrogate, so it marks the place of bytes that do not decode.
 _MARK = "\udcff"
 codecs.register_error("batch_celery.mark", lambda error: (_MARK, cast(UnicodeDecodeError, error).end))
+
+
+class _InFile(Protocol):
+    def _replace(self, *, path: str) -> Self: ...
+
+
+_SpanT = TypeVar("_SpanT", bound=_InFile)
 
 
 def is_pattern(path: str) -> bool:
@@ -57,7 +64,8 @@ def find_files(given: Late[Paths], ctx: StepContext) -> list[str]:
 
 def _matches(pattern: str) -> list[str]:
     """The files that a pattern names. Brackets in it are plain text."""
-    # A launch puts its own folder in front of a relative pattern, with `glob.escape`'s spelling of these signs.
+    # A launch makes a relative pattern absolute, and escapes the folder with `glob.escape`. So try the pattern with no
+    # escapes first, and then with those.
     for escaped_signs in ("", "[", "[*?"):
         parts = re.split(rf"(\[[{re.escape(escaped_signs)}]\])", pattern) if escaped_signs else [pattern]
         escaped = "".join(part if index % 2 else part.replace("[", "[[]") for index, part in enumerate(parts))
@@ -80,8 +88,8 @@ def own_files(given: Late[Paths], ctx: StepContext) -> list[str]:
     return [own] if among and among == paths_digest(given, ctx) else find_files(given, ctx)
 
 
-def follow_path(spans: list[Any], given: Late[Paths], ctx: StepContext) -> list[Any]:
-    """A restart may name a single file by another path. Its fingerprint shows whether that holds the same bytes."""
+def follow_path(spans: list[_SpanT], given: Late[Paths], ctx: StepContext) -> list[_SpanT]:
+    """Use the current path for a single file, which a restart may have changed. The fingerprint is checked later."""
     path: Any = resolve(given, ctx)
     return [spans[0]._replace(path=os.path.abspath(path))] if len(spans) == 1 and _is_one_file(path) else spans
 
@@ -92,11 +100,11 @@ def _as_list(given: Late[Paths], ctx: StepContext) -> list[str]:
 
 
 def paths_digest(given: Late[Paths], ctx: StepContext) -> str:
-    """Shows that a reader is given the same paths as its partitioner, however long their list."""
+    """A short digest of the paths, by which a reader sees that its partitioner was given the same ones."""
     return hashlib.sha256(repr(_as_list(given, ctx)).encode()).hexdigest()[:16]
 
 
-def _is_one_file(paths: Any) -> bool:
+def _is_one_file(paths: object) -> bool:
     return isinstance(paths, str | os.PathLike) and os.path.isfile(paths)
 
 
@@ -111,7 +119,7 @@ class TextFile:
         if not os.path.isfile(path):
             what = "is not a regular file, so it cannot be read twice" if os.path.exists(path) else "does not exist"
             raise InputError(f"{path} {what}. Give the path of a file that every worker can see.")
-        with self.explaining():
+        with self.translating_errors():
             self._raw = open(path, "rb")  # noqa: SIM115
         self.fd = self._raw.fileno()
         self._stamp = fingerprints.stamp(self.fd)
@@ -125,7 +133,7 @@ class TextFile:
     def expect(self, fingerprint: str) -> None:
         """Fail unless the file has these bytes, now and at every later read."""
         self._fingerprint = fingerprint
-        with self.explaining():
+        with self.translating_errors():
             if not fingerprints.matches(self.fd, fingerprint):
                 raise InputError(
                     f"{self.path} has changed since this job began to read it, so going on could lose or repeat rows. "
@@ -143,7 +151,7 @@ class TextFile:
 
     def read(self, size: int) -> bytes:
         """Return `size` bytes, or fewer at the end."""
-        with self.explaining():
+        with self.translating_errors():
             if self._text is None:
                 data = self._raw.read(size)
             else:
@@ -157,7 +165,7 @@ class TextFile:
 
     def head(self) -> tuple[int, list[str], bool]:
         """The length of the byte order mark, the first whole lines, and whether they are all that there is."""
-        with self.explaining():
+        with self.translating_errors():
             signature = os.pread(self.fd, SIGNATURE_SIZE, 0)
             if self.is_gzip and not signature:
                 raise EOFError("it is empty")
@@ -171,20 +179,20 @@ class TextFile:
             )
         start = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
         lines, is_all = data[start:].splitlines(keepends=True), len(data) < HEAD_SIZE
-        # A writer that got no items leaves nothing at all, never blank lines.
+        # An export of zero rows is an empty file. One of only blank lines is probably broken.
         if is_all and data[start:].isspace():
             raise InputError(f"{self.path} is empty but for blank lines. Check the export that made it.")
-        with self.explaining():
+        with self.translating_errors():
             return start, [line.decode() for line in (lines if is_all else lines[:-1])], is_all
 
     def tail(self) -> bytes:
         """The last bytes of the text, or none if they can only be reached by reading it all."""
-        with self.explaining():
+        with self.translating_errors():
             start = max(0, os.fstat(self.fd).st_size - _TAIL_SIZE)
             return os.pread(self.fd, _TAIL_SIZE, start) if self.is_plain else b""
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         """Turn errors of reading and decoding into ones that say where, and what to do."""
         try:
             yield
@@ -200,7 +208,7 @@ class TextFile:
 
     def _rewind(self, errors: str) -> io.TextIOWrapper:
         if self._text is not None:
-            self._text.detach()  # Or collecting it would close the file.
+            self._text.detach()  # Otherwise garbage collection of the wrapper would close the file.
         self._raw.seek(0)
         stream = cast(IO[bytes], gzip.GzipFile(fileobj=self._raw)) if self.is_gzip else self._raw
         self._text, self._ahead = io.TextIOWrapper(stream, self.encoding, errors, newline=""), b""

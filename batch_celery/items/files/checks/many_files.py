@@ -1,4 +1,4 @@
-"""Checks that `header_line` fits each of a reader's files. In one that lacks the title, it drops records."""
+"""Checks that `header_line` fits each of a reader's files. In a file without the title, it would drop records."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from batch_celery.items.files.text_files import TextFile
 
 
 def check_alike(spans: Sequence[Span], encoding: str, layout_of: Callable[[TextFile], Layout]) -> None:
-    """Fail if what is left out of some files is a record in others."""
+    """Fail if a line that `header_line` skips as a title is the header of another file."""
     first_lines = {span.path: span.line for span in reversed(spans)}
     if len(first_lines) < 2 or max(first_lines.values()) <= 2:
         return

@@ -1,4 +1,4 @@
-"""Notices subtotal rows between the records, which read as data would double every sum."""
+"""Detects subtotal rows between the records. Loading them as data would count amounts twice."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def check_for_subtotals(path: str, layout: Layout, end: int, last: Sequence[Bloc
     """Fail if a row before the offset `end` holds the sums of a group of rows. The `last` records end there."""
     if not isinstance(layout, TableLayout):
         return
-    # Adding up a file takes time. One with subtotals shows them in its first rows or, below its last group, at its end.
+    # Adding up a whole file is slow. Do it only if the first row or the last rows look like subtotals. Otherwise check
+    # just the first rows.
     head = list(islice(_rows(layout, end), SAMPLE_ROWS))
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
     if any(map(_is_labelled, [*ending, *(cells for _, cells in head[:1])])) or any(map(_is_bare, ending[-1:])):
@@ -40,7 +41,7 @@ def check_for_subtotals(path: str, layout: Layout, end: int, last: Sequence[Bloc
 
 
 def _first_subtotal(rows: _Rows, has_footer: bool) -> int | None:
-    """Without a footer, sums that no record follows are left to the check for a totals row."""
+    """The line of the first subtotal. Without a footer, one that ends the file is left to `check_for_totals`."""
     group: dict[tuple[int, int], Sum] = defaultdict(Sum)
     found, has_names = None, True
     heading: tuple[int, _Values] = (0, {})  # The labelled row above the group. Some reports put the sums there.
@@ -68,7 +69,7 @@ def _first_subtotal(rows: _Rows, has_footer: bool) -> int | None:
 
 def _holds_sums(values: _Values, group: dict[tuple[int, int], Sum], *, is_labelled: bool) -> bool:
     sums = [group[key] for key, value in values.items() if group[key].terms > 1 and group[key].equals(value)]
-    # A label is good evidence, so only the sum of the row numbers 1 and 2 is put down to chance.
+    # A label is strong evidence. With one, only the sum 3 counts as chance, since rows are often numbered 1, 2, 3.
     return any(each.total != 3 if is_labelled else each.odds() >= CONVINCING_ODDS for each in sums)
 
 
@@ -81,7 +82,7 @@ def _is_labelled(cells: list[str]) -> bool:
 
 
 def _is_bare(cells: list[str]) -> bool:
-    """Whether the row has numbers alone, and nothing where the others have their name."""
+    """Whether the row has only numbers, and its first cell is empty."""
     return not cells[0] and all(amount(cell) for cell in cells if cell)
 
 

@@ -48,7 +48,7 @@ class Sum:
             self._size, self._step = self._size + units, math.gcd(self._step, units)
 
     def equals(self, value: Decimal) -> bool:
-        """Fractions may each have been rounded after they were added up."""
+        """Whether the value is this sum, allowing for terms that were rounded after they were added up."""
         exponent = int(value.as_tuple().exponent)
         slack = Decimal(math.isqrt(self.terms)).scaleb(exponent) if exponent < 0 else 0
         return self.terms > 0 and abs(self.total - value) <= min(slack, abs(value) / 1000)
@@ -59,7 +59,7 @@ class Sum:
         return self.terms > 1 and is_large and abs(self.total) / 2 <= abs(value) <= abs(self.total) * 2
 
     def odds(self) -> int:
-        """Roughly how many values a further row could have had. One of them is the sum by chance, as in 1, 2, 3."""
+        """The odds against a row matching this sum by chance: roughly how many values the row could have had."""
         if self.terms < 2 or not self.total or not self._step:
             return 1
         return self._size // self._step * (4 if self.terms > 2 else 1)

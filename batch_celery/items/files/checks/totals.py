@@ -1,6 +1,7 @@
-"""Notices a totals row, which read as data would double every sum.
+"""Detects a totals row. Loading it as data would count amounts twice.
 
-The numbers decide. What else sets the row apart, such as its label, only says how much chance could explain.
+The main test is whether the row holds the sums of the rows above. Other signs, such as a label, lower how unlikely a
+chance match must be.
 """
 
 from __future__ import annotations
@@ -42,7 +43,8 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
         return
     ending = [[cell.strip() for cell in cells] for record in last for cells in layout.rows(record.data)]
     head = list(islice(rows_between(layout, layout.start, last[0].offset), SAMPLE_ROWS))
-    # In a wider file, the count that a database's client prints is a row of the wrong width.
+    # Database clients end their output with a line such as "(3 rows)". With several columns, that line is already a bad
+    # record. With one, it must be caught here.
     if all(len(cells) == 1 for cells in head + ending):
         counts = [bool(ROW_COUNT.fullmatch(cells[0])) for cells in head + ending]
         if counts[-1] and not any(counts[:-1]):
@@ -52,15 +54,15 @@ def check_for_totals(path: str, layout: Layout, last: Sequence[Block]) -> None:
             )
     suspects = []
     for index in reversed(range(len(last))):
-        row = Row(ending[index], head + ending[:index])
-        # Adding up a large file takes time, which ordinary last rows must not cost.
+        row = CandidateRow(ending[index], head + ending[:index])
+        # Adding up a large file is slow, so do it only if the row looks unusual.
         if row.amounts and (row.is_set_apart or row.is_outsized or last[index].offset < HEAD_SIZE):
             suspects.append((index, row))
         if not row.is_note:
             break
     for index, row in reversed(suspects):
-        above = Above(rows_between(layout, layout.start, last[index].offset), row)
-        if sign := row.sign_of_totals(above):
+        above = ColumnSums(rows_between(layout, layout.start, last[index].offset), row)
+        if sign := row.evidence_of_totals(above):
             footer = len(last) - index
             what = f"the row {row.text[:40]!r}" if row.text else "the row has only numbers, and"
             subtotals = " Rows further up look like subtotals, which footer does not cover." * above.has_subtotals
@@ -76,10 +78,10 @@ def rows_between(layout: TableLayout, start: int, end: int | None) -> Iterator[l
             yield [cell.strip() for cell in cells]
 
 
-class Above:
-    """The sums of the rows above a suspect, by column and decimal mark."""
+class ColumnSums:
+    """The sums of the rows above a possible totals row, by column and decimal mark."""
 
-    def __init__(self, rows: Iterator[list[str]], suspect: Row) -> None:
+    def __init__(self, rows: Iterator[list[str]], suspect: CandidateRow) -> None:
         self.count = 0
         self.has_gaps = False
         """Whether some value could not be added."""
@@ -112,8 +114,8 @@ class Above:
         return self.sums[key].equals(value) or value in parts
 
 
-class Row:
-    """One of the last rows, and how it differs from a sample of those above it."""
+class CandidateRow:
+    """A row that may be a total, a footer or a header, and how it differs from a sample of the records."""
 
     def __init__(self, cells: list[str], sample: list[list[str]]) -> None:
         widths = list(map(len, sample))
@@ -154,7 +156,7 @@ class Row:
             if index in self.numeric
         )
 
-    def sign_of_totals(self, above: Above) -> str | None:
+    def evidence_of_totals(self, above: ColumnSums) -> str | None:
         """What shows that this is a totals row, if it is one."""
         matched: dict[int, Sum] = {}
         missed: dict[int, list[tuple[Sum, Decimal]]] = defaultdict(list)
@@ -174,7 +176,7 @@ class Row:
         counts = [index for index, values in self.amounts.items() if values[0] == above.count]
         if (self.has_label and set(counts) - self.numeric) or (self._has_count_label and counts and above.count > 1):
             return "holds the number of the rows above"
-        # A bad row, or one that was deleted since, must not turn the totals into data.
+        # The sums may be a little off, because a row is bad or was deleted. It is still a totals row.
         if (self.has_label or self._is_bare or self._is_misplaced) and not self.has_date:
             times = 1 if self.has_label or above.has_gaps else 2
             if any(each.is_near(value, times) for pairs in misses.values() for each, value in pairs):
@@ -182,15 +184,15 @@ class Row:
         return None
 
     def _is_more_than_chance(self, matched: dict[int, Sum], misses: set[int]) -> bool:
-        # The third of any numbered rows holds the sum of the two numbers before it.
-        telling = [each for each in matched.values() if each.terms != 2 or each.total != 3]
+        # Ignore the sum 3: in rows that are numbered 1, 2, 3, the third is the sum of the first two.
+        significant = [each for each in matched.values() if each.terms != 2 or each.total != 3]
         if self.is_set_apart and (self.has_label or not self.has_date):
             least = 1 if self.has_label else 2
-            return any(each.terms >= least for each in (telling if misses else matched.values()))
+            return any(each.terms >= least for each in (significant if misses else matched.values()))
         # A row with a date or an id of its own is a record, such as the payment that settles the charges above it.
-        if self.has_date or 0 in misses or len(misses) > len(telling):
+        if self.has_date or 0 in misses or len(misses) > len(significant):
             return False
-        odds = math.prod(each.odds() for each in telling)
+        odds = math.prod(each.odds() for each in significant)
         return odds * (10 if self.has_gaps or self._has_mention else 1) >= CONVINCING_ODDS
 
 

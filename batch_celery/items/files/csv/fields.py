@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class SyntaxOptions:
     delimiter: str
     quotechar: str
     skip_spaces: bool
@@ -34,21 +34,21 @@ class Dialect:
 
 
 class FieldParser:
-    def __init__(self, dialect: Dialect) -> None:
-        self._dialect = dialect
-        delimiter, escape = re.escape(dialect.delimiter), re.escape(dialect.escapechar or "")
-        quote = re.escape(dialect.quotechar)
+    def __init__(self, options: SyntaxOptions) -> None:
+        self._options = options
+        delimiter, escape = re.escape(options.delimiter), re.escape(options.escapechar or "")
+        quote = re.escape(options.quotechar)
         escaped = rf"{escape}(?:\r\n|.)?" if escape else "(?!)"
         quoted = f"{quote}((?:[^{quote}{escape}]++|{quote}{quote}|{escaped})*+){quote}?" if quote else "((?!))"
         bare = rf"((?:[^{delimiter}\r\n{escape}]++|{escaped})*+)"
-        spaces = " *+" if dialect.skip_spaces else ""
+        spaces = " *+" if options.skip_spaces else ""
         self._field = re.compile(rf"{spaces}(?:{quoted})?{bare}(?:({delimiter})|\r\n?|\n|\Z)", re.DOTALL)
         self._in_bare = re.compile(escaped, re.DOTALL)
         self._in_quotes = re.compile(f"{escaped}|{quote}{quote}", re.DOTALL)
 
     def records(self, text: str) -> Iterator[Record]:
         """The rows that are not blank."""
-        null, escape, trim = self._dialect.null, self._dialect.escapechar, self._dialect.trim
+        null, escape, trim = self._options.null, self._options.escapechar, self._options.trim
         cells: list[str] = []
         start, first, is_filled = 0, 0, False
         stray, fault = "", None
@@ -87,11 +87,11 @@ class FieldParser:
     def _stray(self, text: str, lines: int) -> ValueError:
         problem = f"{text[:40]!r} follows a closing quote"
         advice = "Double each quote inside a quoted value. If all the file's quotes are plain text, set quotechar=''"
-        if self._dialect.escapechar is None:
+        if self._options.escapechar is None:
             advice += ", and if a backslash escapes them, set escapechar='\\\\'"
         if lines == 1:
             return ValueError(f"{problem}. {advice}")
-        # To skip the record would be to skip every row that the quote has swallowed.
+        # A stray quote may have joined several rows into this record. Skipping it would skip them all, so stop.
         return AmbiguousValue(f"{problem}, so the {lines} lines from here may be separate rows. {advice}")
 
 

@@ -1,4 +1,4 @@
-"""Reads the head of a CSV file for its separator and header. Where that leaves a doubt, it names the option to set."""
+"""Finds a CSV file's separator and header from its first rows. If they are ambiguous, the error names the option."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from batch_celery.items.evidence import nearly_all
 from batch_celery.items.files.csv.fields import Record
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.csv.titles import filled, has_names_below, is_below_title
-from batch_celery.items.files.rows import Shape
+from batch_celery.items.files.rows import RowSpec
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
 
 DELIMITERS = ",;\t|"
@@ -37,7 +37,7 @@ class HeaderOptions:
 
 
 class _Fit(NamedTuple):
-    """How well a separator does. The fields are in the order of their weight."""
+    """How well a separator fits the file. Earlier fields count for more when two are compared."""
 
     known_names: int
     splits: bool
@@ -46,13 +46,14 @@ class _Fit(NamedTuple):
 
 
 class Header:
-    """The outcome: `syntax`, `names`, the `text` of the header, and the `start` and `line` after it.
+    """What the head of a file shows: its `syntax`, the column `names`, and the header's `text`.
 
-    An empty file has no names, unless the options give them.
+    `start` and `line` are the offset and the line after the header. An empty file has no names, unless the options give
+    them.
     """
 
-    def __init__(self, file: TextFile, options: HeaderOptions, shape: Shape | None) -> None:
-        self.file, self._options, self._shape = file, options, shape
+    def __init__(self, file: TextFile, options: HeaderOptions, row_spec: RowSpec | None) -> None:
+        self.file, self._options, self._row_spec = file, options, row_spec
         bom, lines, self._is_all = file.head()
         if lines and lines[0].count("\0") * 3 > len(lines[0]):
             self._fail(1, f"the bytes are not {file.encoding} text. Set encoding, perhaps to 'utf-16-le'")
@@ -116,7 +117,7 @@ class Header:
         records, width = self._split_by(delimiter)
         titles = records[: 1 if self._options.header_line else _TITLE_ROWS]
         known = max((self._known(record.cells) for record in titles), default=0)
-        # A separator at the end of a row adds a cell, and is no sign against it.
+        # A trailing separator adds an empty cell. That row still counts as fitting.
         even = sum(len(each.cells) >= width and not "".join(each.cells[width:]).strip() for each in records)
         return _Fit(known, True, even, width) if width > 1 and even else _Fit(known, False, 0, 0)
 
@@ -126,12 +127,12 @@ class Header:
         return f". With {delimiter!r}, line {lines[0]} does not have {width} columns" if lines else ""
 
     def _known(self, cells: list[str]) -> int:
-        if self._shape is None or self._options.columns is not None:
+        if self._row_spec is None or self._options.columns is not None:
             return 0
-        return len(self._shape.match([cell.strip() for cell in cells]))
+        return len(self._row_spec.match([cell.strip() for cell in cells]))
 
     def _has_spaces(self, delimiter: str) -> bool:
-        """Whether a space follows every separator of the header, or of all the rows, which makes it part of it."""
+        """Whether spaces belong to the separator: one follows each separator in the header, or in nearly all rows."""
         if self._options.skip_spaces is not None or delimiter == " ":
             return bool(self._options.skip_spaces) and delimiter != " "
         text = self._text
@@ -155,7 +156,7 @@ class Header:
             return 0 if first == wanted else None
         known = [self._known(record.cells) for record in records[:_TITLE_ROWS]]
         index = known.index(max(known))
-        # What stands above the wanted names is a title only if it is too sparse to be a record.
+        # A row above the column names counts as a title only if it has too few values to be a record.
         if any(filled(record) * 2 > filled(records[index]) for record in records[:index]):
             if is_below_title(records, index, has_names=True):
                 self._ask_for_line(records[0], "this may be a title or a record", records[index])
@@ -167,14 +168,14 @@ class Header:
         if not known[index]:
             self._check_is_not_title(records[0])
             start, *others = records[0].cells
-            # Years and days may name columns, but hardly the first, and amounts never do.
+            # Years and days may be column names, but seldom of the first column. Amounts never are.
             for cell in [start] if _FIGURE.fullmatch(start) else filter(_FRACTION.fullmatch, others):
                 self._fail(
                     self._line(records[0]),
                     f"the header {'starts with' if cell == start else 'holds'} {cell[:40]!r}, like a record. Give the "
                     f"names in columns or, if this is the header, set header_line={self._line(records[0])}",
                 )
-            if self._shape is None and has_names_below(records):
+            if self._row_spec is None and has_names_below(records):
                 top, second = map(self._line, records[:2])
                 self._fail(
                     second,

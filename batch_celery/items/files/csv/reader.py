@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, Self
+from typing import Self
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.files.csv.fields import Record
@@ -90,7 +90,7 @@ class CsvReader(FileReader):
         """The names in the header of the first file that is not empty, without `open`."""
         for path in find_files(self.path, ctx):
             with closing(TextFile(path, self.encoding)) as file:
-                if names := Header(file, self.options, self.shape).names:
+                if names := Header(file, self.options, self.row_spec).names:
                     return [name for name in names if name]
         return []
 
@@ -102,22 +102,22 @@ class CsvReader(FileReader):
         return readers
 
     def layout(self, file: TextFile) -> Layout:
-        header = Header(file, self.options, self.shape)
+        header = Header(file, self.options, self.row_spec)
         if not header.names:
             return Layout(header.start, header.line)  # The file is empty, so there is nothing to parse.
         columns = self.bind_columns(header.names)
         columns.check(header.where, self.ignore_extra)
         columns.has_nulls = self.options.null is not None
-        # Spreadsheets write semicolons where the decimal mark is a comma, so there 1.234 may well be a thousand.
-        columns.use(file.path, self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
+        # Spreadsheets write semicolons where the decimal mark is a comma. In such a file, 1.234 may mean 1234.
+        columns.choose_parsers(file.path, self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
         return self.make_layout(header, columns)
 
     def bind_columns(self, names: Sequence[str]) -> Columns:
-        """What turns the cells into items. A subclass overrides it to give another kind."""
-        return Columns(names, self.shape)
+        """Make the object that turns cells into items. `ArrowCsvReader` overrides this."""
+        return Columns(names, self.row_spec)
 
     def make_layout(self, header: Header, columns: Columns) -> Layout:
-        """What turns a block into cells. A subclass overrides it to use another parser."""
+        """Make the object that splits a block into cells. `ArrowCsvReader` overrides this."""
         return CsvLayout(header, columns)
 
 
@@ -131,7 +131,10 @@ class CsvLayout(TableLayout):
         self.unnamed = [index for index, name in enumerate(header.names) if not name]
 
     def may_repeat_header(self, data: bytes) -> bool:
-        """Files that were joined end to end keep their headers. In a single column, the name may be a value too."""
+        """Whether the block may hold a second header, as concatenated files do.
+
+        A file of one column is not checked, since its column's name may also be a value.
+        """
         return self.width > 1 and self.header is not None and self.header.encode() in data
 
     def framing(self) -> str:
@@ -155,10 +158,10 @@ class CsvLayout(TableLayout):
     def rows(self, data: bytes) -> list[list[str]]:
         return [["" if cell == NULL else cell for cell in each.cells] for each in self.syntax.records(data.decode())]
 
-    def parse(self, data: bytes, faults: Faults) -> Sequence[Any]:
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
         text = data.decode()
         columns: Sequence[Sequence[str]] = self.syntax.columns(text, self.width)
-        # One column without a gap proves that no row is blank.
+        # If some column has a value in every row, no row is blank.
         if not any(all(map(str.strip, column)) for column in columns):
             records = self.syntax.records(text)
             rows = [record.cells for record in records]
@@ -184,7 +187,7 @@ class CsvLayout(TableLayout):
         return self.columns.items(columns, faults)
 
     def _count_notes(self, data: bytes, records: list[Record]) -> int:
-        """How many rows of words alone end the file. For any other row, a `footer` would leave out records."""
+        """How many text-only rows end the file. Only such rows justify the advice to set `footer`."""
         if not self._tail or not (data.endswith(self._tail) or self._tail.endswith(data)):
             return 0
         last = (record.cells for record in reversed(records))
@@ -198,5 +201,5 @@ class CsvLayout(TableLayout):
 
 
 def _bare(cells: Sequence[str]) -> list[str]:
-    # A joined file's byte order mark stands before its first quote, which makes that quote plain text.
+    # In concatenated files, a byte order mark precedes the header's first quote, so the parser keeps that quote.
     return [cell.strip('\ufeff"') for cell in cells if cell not in ("", NULL)]

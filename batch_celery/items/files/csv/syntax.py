@@ -12,13 +12,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from batch_celery.items.files.csv.fields import Dialect, FieldParser, Record, is_blank
+from batch_celery.items.files.csv.fields import FieldParser, Record, SyntaxOptions, is_blank
 from batch_celery.items.files.layouts import line_start
 
 _limit_lock = threading.Lock()
 
 
-class Syntax(Dialect):
+class Syntax(SyntaxOptions):
     """Parses with Python's csv module where that is right, since it is several times as fast as `FieldParser`."""
 
     def has_markers(self, text: str) -> bool:
@@ -29,7 +29,7 @@ class Syntax(Dialect):
         """The cells by column, or no columns unless every row is well formed and has `width` cells."""
         if self.has_markers(text):
             return []
-        # Rows are let go at once: kept for the length of a block, they cost the garbage collector as much as parsing.
+        # Keep no list for each row. Collecting those as garbage would take as long as the parsing.
         cells: list[str] = []
         with suppress(csv.Error), self._reader(text) as reader:
             for row in reader:
@@ -77,11 +77,11 @@ class Syntax(Dialect):
         return re.sub(escape + rb"(?:\r\n|.)", lambda match: b"x" * len(match[0]), data, flags=re.DOTALL)
 
     def _toggles(self, data: bytes, end: int) -> list[int]:
-        """The quotes that open and close fields in turn, since the last point known to be outside quotes.
+        """The offsets of the quotes that open and close fields, after the last point known to be outside quotes.
 
-        Only a run of an odd number of quotes can change the state. Where a field could start, it opens one or closes
-        one. Anywhere else it closes one or is a stray, and what follows is outside either way. Walking backward
-        soon meets such a run, so the cost does not depend on the size of `data`.
+        Only a run of an odd number of quotes can open or close a field. At the start of a field, such a run may do
+        either. Anywhere else it closes a field or is stray, so the text after it is outside quotes. The search goes
+        backward and stops at the first run of that kind, so its cost does not depend on the size of `data`.
         """
         toggles: list[int] = []
         quote, field_starts = self.quotechar.encode(), (self.delimiter.encode(), b"\n", b"\r")

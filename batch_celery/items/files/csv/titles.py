@@ -1,4 +1,4 @@
-"""Tells a title above the header from records, so that no error offers a `header_line` that would leave some out."""
+"""Tells a title from records, so that no error suggests a `header_line` that would drop records."""
 
 import re
 from collections import Counter
@@ -31,7 +31,7 @@ def is_below_title(records: Sequence[Record], index: int, *, has_names: bool = F
             return False
         if any(filled(record) >= filled(header) for record in above):
             return False
-    # Names stand out from records by having no value where those have one.
+    # A header differs from the records by having words in columns where they have values.
     patterns = {values for record in below if (values := _values(record)) - _values(header)}
     for record in above:
         is_narrower = len(record.cells) < len(header.cells)
@@ -53,7 +53,7 @@ def has_names_below(records: Sequence[Record]) -> bool:
     words = [cell for cell in cells if cell]
     if _values(second) or not words or any(_NO_VALUE.fullmatch(cell) or cell == NULL for cell in words):
         return False
-    # One word among numbers is more often a bad value.
+    # A single word in a column of numbers is more often a bad value than a name, so it needs other evidence.
     is_title = any(not _YEAR.fullmatch(first.cells[index]) for index in _values(first)) or first.cells[0].endswith(":")
     return is_title or any(map(_UNIT.fullmatch, words)) or (len(words) > 1 and len(below) > 1)
 

@@ -1,4 +1,4 @@
-"""What a restart makes of the checkpoints of a text file's reader, if the file has changed."""
+"""Refits a text reader's checkpoints on a restart: moves them to where their rows are in a changed file."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest
 from batch_celery.items.files.file_source import FileSource
-from batch_celery.items.files.restart.mending import Part, fit, refuse_change
+from batch_celery.items.files.restart.mending import SpanProgress, fit, refuse_change
 from batch_celery.items.files.restart.rereading import check_formats, check_markers, readers_by_framing
 from batch_celery.items.files.restart.searching import Search
 from batch_celery.items.files.spans import (
@@ -28,7 +28,7 @@ from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import StoredPartition
 
 
-def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, Any]:
+def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
     """New checkpoints for the partitions of one file that have rows left. Empty if nothing has changed."""
     path = partitions[0].values["file_span"][0]
     spans, positions = [], []
@@ -48,7 +48,7 @@ def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[
         }
     if all(span.has_formats(reader.formats) for span in spans):
         return {}
-    # Checked here for all partitions at once. Each by itself would have to read the whole file.
+    # Check all partitions here in one pass. Otherwise each would have to read the whole file.
     check_formats(reader, [span._replace(path=path, end=at[0]) for span, at in zip(spans, positions, strict=True)])
     return {
         each.name: to_checkpoint([span.with_formats(reader.formats)], [0, *at])
@@ -57,11 +57,13 @@ def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[
     }
 
 
-def refit_files(reader: FileSource, spans: list[Span], at: Sequence[int], *, is_completed: bool = False) -> Any:
+def refit_files(
+    reader: FileSource, spans: list[Span], at: Sequence[int], *, is_completed: bool = False
+) -> dict[str, Any] | None:
     """A new checkpoint for a reader of whole files. None if it had completed and still has nothing to read."""
     index, offset, _ = at
     spans, position, has_rows_left = list(spans), list(at), not is_completed
-    # The reader may have entered files without committing anything from them.
+    # The files after the current one in the loop that have committed rows. Opening a file does not count.
     later_rows = [spans[index].path] if offset > spans[index].start else []
     for number in reversed(range(len(spans))):
         span = spans[number]
@@ -86,7 +88,7 @@ def refit_files(reader: FileSource, spans: list[Span], at: Sequence[int], *, is_
 def _needs_refit(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
     """Whether the file has changed, or the reader has gained an option that may move the ends of records."""
     if not os.path.isfile(path):
-        return False  # That is left to the reader. If the file is finished, it may have been archived.
+        return False  # The reader reports a missing file. A finished one may have been archived.
     if not fingerprints.holds(path, {span.fingerprint for span in spans}):
         return True
     if not reader.with_fewer_markers():
@@ -96,7 +98,7 @@ def _needs_refit(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
     return any(span.framing != now for span in spans)
 
 
-def _part(span: Span, reached: int, *, is_finished: bool) -> Part:
+def _part(span: Span, reached: int, *, is_finished: bool) -> SpanProgress:
     if span.digest is None and reached > span.start:
         raise InputError(
             f"{span.path} has changed since version 0.1.0 began to read it, or the reader's options have. That version "
@@ -104,18 +106,18 @@ def _part(span: Span, reached: int, *, is_finished: bool) -> Part:
             f"keep the earlier options, and restart. Or {START_OVER}."
         )
     digest = Digest(span.digest)
-    return Part(span, digest, is_finished, unread=max(0, span.end - span.start - digest.whole.size))
+    return SpanProgress(span, digest, is_finished, unread=max(0, span.end - span.start - digest.whole.size))
 
 
-def _refit(reader: FileSource, path: str, parts: list[Part]) -> list[Part]:
+def _refit(reader: FileSource, path: str, parts: list[SpanProgress]) -> list[SpanProgress]:
     with closing(TextFile(path, reader.encoding)) as file:
-        (whole,) = reader.survey_file(file, 1)
+        (whole,) = reader.scan_file(file, 1)
         file.expect(whole.fingerprint)
         layout = reader.layout(file)
         header = header_digest(file, layout)
         earlier = readers_by_framing(reader, file)
         earlier.pop(whole.framing, None)
-    for span in (part.span for part in parts if part.digest.marks):
+    for span in (part.span for part in parts if part.digest.prefixes):
         if span.framing not in earlier:
             check_framing(span._replace(path=path), whole.framing, span.footer)
         if span.header != header:
@@ -123,7 +125,7 @@ def _refit(reader: FileSource, path: str, parts: list[Part]) -> list[Part]:
     with closing(Search(whole, layout, reader.encoding, reader.max_record_size)) as search:
         fitted = fit(parts, whole, search)
     fitted = [part._replace(span=part.span._replace(path=path, digest=part.digest.dump())) for part in fitted]
-    committed = [part.span._replace(end=part.span.position[0]) for part in fitted if part.digest.marks]
+    committed = [part.span._replace(end=part.span.position[0]) for part in fitted if part.digest.prefixes]
     check_markers(reader, committed, earlier)
     check_formats(reader, committed, layout.guesses)
     now = whole._replace(header=header, guesses=layout.guesses)

@@ -1,8 +1,8 @@
 """Fits the spans of a failed step to a file that has been mended since.
 
-Every committed range must be in the new file, unchanged but for its line ends and in the same order. Whatever lies
-between those ranges is still to be read. Where rows repeat, a range may fit in several places, but each leaves the same
-rows to read.
+Every committed range must be in the new file, in the same order, and unchanged but for its line ends. Whatever lies
+between those ranges is still to be read. If rows repeat, a range may match in several places. Each match leaves the
+same rows to read.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from itertools import accumulate, islice
 from typing import NamedTuple, NoReturn
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.digests import Digest, Mark, adler_joined
-from batch_celery.items.files.restart.searching import Place, Search
+from batch_celery.items.files.digests import Digest, Prefix, adler_joined
+from batch_celery.items.files.restart.searching import Position, Search
 from batch_celery.items.files.spans import START_OVER, Span
 
 
-class Part(NamedTuple):
+class SpanProgress(NamedTuple):
     """A span, and how far the step got in it."""
 
     span: Span
@@ -30,27 +30,29 @@ class Part(NamedTuple):
     @property
     def is_closed(self) -> bool:
         """Whether the next part begins right where the committed records of this one end."""
-        return self.is_finished and not self.unread and bool(self.digest.marks)
+        return self.is_finished and not self.unread and bool(self.digest.prefixes)
 
 
-def fit(parts: Sequence[Part], whole: Span, search: Search) -> list[Part]:
-    """Move all the `parts` of a file to where they now are. A finished one is unfinished if rows were added to it."""
-    fitted: list[Part] = []
-    place, waiting = search.start, list[Part]()
+def fit(parts: Sequence[SpanProgress], whole: Span, search: Search) -> list[SpanProgress]:
+    """Move the `parts` of a file to their new positions. A finished part is reopened if rows were added to it."""
+    fitted: list[SpanProgress] = []
+    position, waiting = search.start, list[SpanProgress]()
     for run in _runs(parts):
-        if not run[0].digest.marks:
+        if not run[0].digest.prefixes:
             waiting += run
             continue
-        start = _find(run, place, whole, search, is_first=not waiting, is_last=run[-1] is parts[-1])
-        fitted += _share_out(waiting, place, start.offset, search)
-        place = start
-        for part, end in zip(run, search.places_after(start, [each.digest.whole.lines for each in run]), strict=True):
+        start = _find(run, position, whole, search, is_first=not waiting, is_last=run[-1] is parts[-1])
+        fitted += _divide_unread(waiting, position, start.offset, search)
+        position = start
+        for part, end in zip(
+            run, search.positions_after(start, [each.digest.whole.lines for each in run]), strict=True
+        ):
             fitted.append(
-                _moved(part._replace(digest=part.digest.resized(end.offset - place.offset)), place, end.offset)
+                _moved(part._replace(digest=part.digest.resized(end.offset - position.offset)), position, end.offset)
             )
-            place = end
+            position = end
         waiting = [fitted.pop()]
-    return fitted + _share_out(waiting, place, search.end, search)
+    return fitted + _divide_unread(waiting, position, search.end, search)
 
 
 def refuse_change(path: str, where: str) -> NoReturn:
@@ -60,18 +62,20 @@ def refuse_change(path: str, where: str) -> NoReturn:
     )
 
 
-def _runs(parts: Sequence[Part]) -> Iterator[list[Part]]:
+def _runs(parts: Sequence[SpanProgress]) -> Iterator[list[SpanProgress]]:
     """Group the parts whose committed ranges have nothing between them."""
-    run: list[Part] = []
+    run: list[SpanProgress] = []
     for part in parts:
-        if run and not (run[-1].is_closed and part.digest.marks):
+        if run and not (run[-1].is_closed and part.digest.prefixes):
             yield run
             run = []
         run.append(part)
     yield run
 
 
-def _find(run: list[Part], after: Place, whole: Span, search: Search, *, is_first: bool, is_last: bool) -> Place:
+def _find(
+    run: list[SpanProgress], after: Position, whole: Span, search: Search, *, is_first: bool, is_last: bool
+) -> Position:
     digests = [part.digest for part in run]
     if is_first:
         if lines := search.difference(after, digests):
@@ -81,21 +85,21 @@ def _find(run: list[Part], after: Place, whole: Span, search: Search, *, is_firs
     count, length = sum(each.whole.lines for each in digests), sum(each.whole.length for each in digests)
     if is_last and run[-1].is_finished and (spare := search.lines_left(after) - count) >= 0:
         # The end of the file is tried first, so that repeated rows do not look like added ones.
-        (place,) = search.record_starts(after, [search.places_after(after, [spare])[0].offset])
-        if not search.difference(place, digests):
-            return place
+        (position,) = search.record_starts(after, [search.positions_after(after, [spare])[0].offset])
+        if not search.difference(position, digests):
+            return position
     adler = reduce(lambda sum_, each: adler_joined(sum_, each.whole.adler, each.whole.length), digests, 1)
-    # The first fit leaves the most room for the ranges that follow.
-    for place in search.candidates(after, count, length, adler):
-        if not search.difference(place, digests):
-            return place
+    # The earliest match leaves the most room for the ranges that follow.
+    for position in search.candidates(after, count, length, adler):
+        if not search.difference(position, digests):
+            return position
     refuse_change(whole.path, _where_changed(run, after, search))
 
 
-def _where_changed(run: list[Part], after: Place, search: Search) -> str:
-    digests, first, line = [part.digest for part in run], run[0].digest.marks[0], run[0].span.line
+def _where_changed(run: list[SpanProgress], after: Position, search: Search) -> str:
+    digests, first, line = [part.digest for part in run], run[0].digest.prefixes[0], run[0].span.line
     beginnings = islice(search.candidates(after, first.lines, first.length, first.adler), 10)
-    found = [(place, lines) for place in beginnings if (lines := search.difference(place, digests))]
+    found = [(position, lines) for position in beginnings if (lines := search.difference(position, digests))]
     if found:
         return _lines(max(found, key=lambda each: each[1].start - each[0].line)[1])
     return f"what was {_lines(range(line, line + first.lines))}"
@@ -105,8 +109,8 @@ def _lines(lines: range) -> str:
     return f"line {lines[0]}" if len(lines) == 1 else f"lines {lines[0]} to {lines[-1]}"
 
 
-def _share_out(parts: list[Part], start: Place, end: int, search: Search) -> list[Part]:
-    """Give the unread records from `start` to `end` to the parts that lay there, in about their earlier sizes.
+def _divide_unread(parts: list[SpanProgress], start: Position, end: int, search: Search) -> list[SpanProgress]:
+    """Divide the unread records from `start` to `end` among `parts`, in about their earlier sizes.
 
     Only the first part may have committed rows, and those end at `start`.
     """
@@ -119,17 +123,17 @@ def _share_out(parts: list[Part], start: Place, end: int, search: Search) -> lis
     last = max((index for index, part in enumerate(parts) if not part.is_finished), default=len(parts) - 1)
     offsets = (min(end, start.offset + size) for size in accumulate(sizes[:last]))
     starts = [start, *search.record_starts(start, offsets)]
-    ends = [*(place.offset for place in starts[1:]), end]
+    ends = [*(position.offset for position in starts[1:]), end]
     moved = [
-        _moved(part, _before(place, part.digest.whole), stop)
-        for part, place, stop in zip(parts, starts, ends, strict=False)
+        _moved(part, _before(position, part.digest.whole), stop)
+        for part, position, stop in zip(parts, starts, ends, strict=False)
     ]
     return moved + parts[last + 1 :]
 
 
-def _before(place: Place, mark: Mark) -> Place:
-    return Place(place.offset - mark.size, place.line - mark.lines)
+def _before(position: Position, prefix: Prefix) -> Position:
+    return Position(position.offset - prefix.size, position.line - prefix.lines)
 
 
-def _moved(part: Part, start: Place, end: int) -> Part:
+def _moved(part: SpanProgress, start: Position, end: int) -> SpanProgress:
     return part._replace(span=part.span._replace(start=start.offset, line=start.line, end=end))

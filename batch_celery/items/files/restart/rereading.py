@@ -1,4 +1,4 @@
-"""Compares two readings of one file, so that a restart with other options never mixes them."""
+"""Reads rows with both the earlier and the current options, to refuse a restart that would change their values."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def outcomes(reader: FileSource, spans: Sequence[Span]) -> Iterator[Outcome]:
 def check_formats(reader: FileSource, committed: Sequence[Span], guesses: Mapping[str, str] | None = None) -> None:
     """Fail unless the `committed` spans of one file give the same values now as when they were read.
 
-    `guesses` are those of a mended file, whose first rows may no longer show the same spelling.
+    Pass `guesses` for a mended file. Its first rows may now suggest another decimal mark or date format.
     """
     by_formats = defaultdict(list)
     for span in committed:
@@ -62,7 +62,7 @@ def check_formats(reader: FileSource, committed: Sequence[Span], guesses: Mappin
 
 
 def readers_by_framing(reader: FileSource, file: TextFile) -> dict[str, FileSource]:
-    """What the reader may have been before it gained `escapechar` or `null`."""
+    """The readers that an earlier execution may have used, without `escapechar` or `null`, by their framing."""
     readers = {}
     for earlier in reader.with_fewer_markers():
         with suppress(InputError):
@@ -95,11 +95,11 @@ def _earlier_formats(span: Span, now: Formats, guesses: Mapping[str, str] | None
 
 
 def _with_formats(reader: FileSource, formats: Formats) -> FileSource:
-    """A copy that gives plain values, since the user's own type may not compare equal to itself."""
+    """A copy that gives dicts, since two instances of the user's row type may not compare equal."""
     reader = copy.copy(reader)
-    reader.formats, reader.shape = formats, copy.copy(reader.shape)
-    if reader.shape is not None:
-        reader.shape.build = None
+    reader.formats, reader.row_spec = formats, copy.copy(reader.row_spec)
+    if reader.row_spec is not None:
+        reader.row_spec.build = None
     return reader
 
 
@@ -115,5 +115,5 @@ def first_change(before: Iterator[Outcome], now: Iterator[Outcome]) -> int | Non
 
 
 def _readable(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-    with suppress(InputError):  # Options that the file as a whole does not fit have loaded nothing.
+    with suppress(InputError):  # If the options did not fit the file at all, no row was loaded with them.
         yield from (outcome for outcome in outcomes if not isinstance(outcome[1], Exception))

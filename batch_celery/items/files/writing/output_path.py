@@ -1,8 +1,8 @@
 """Keeps the partition files of two runs from mixing under one path.
 
-A hidden `.runs` file lists the runs that have published files there. An execution enters itself before it publishes
-its first. It is refused if a running one needs the same names. If it replaces the files of a failed run, it marks that
-run, which can then never complete.
+An execution registers in the path's `.runs` file before it publishes its first file. It is refused if a running
+execution needs the same file names. If it replaces the files of a failed run, it marks that run as replaced. A replaced
+run can never complete.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class OutputPath:
         return RunningStep(self._ctx)
 
     def check(self) -> bool:
-        """Raise if this partition may not publish. Returns whether its execution has entered itself already."""
+        """Raise if this partition may not publish. Returns whether its execution is already registered."""
         if self._ctx.partition_name is None:
             return False
         own, _ = self._load()
@@ -56,7 +56,7 @@ class OutputPath:
 
     def reserve(self) -> None:
         """Call this before publishing a file."""
-        # A lone file replaces another whole. It only has to clear away what partitions wrote to the same path.
+        # An unpartitioned step replaces its one file atomically. It only has to remove earlier partition files.
         if self._ctx.partition_name is None and not self._runs.exists():
             return
         if not self.check():
@@ -65,7 +65,7 @@ class OutputPath:
                     self._register()
 
     def _check_published(self, own: OutputRun) -> None:
-        """The step must not complete with files gone, unless each partition's `after_step` may move its own."""
+        """Fail if the file of a completed partition is missing, unless an `after_step` listener may have moved it."""
         if self._step.has_after_step_listener:
             return
         with self._step.read_repository() as connection:
@@ -82,7 +82,7 @@ class OutputPath:
         own.execution_id, own.root_id = ctx.execution_id, self._step.root_id
         is_partition = ctx.partition_name is not None
         earlier = self._earlier_names(others)
-        # A lone file that merges the partitions' files leaves them in place.
+        # An unpartitioned step that merges the partitions' files must leave them in place.
         if not is_partition and (self._reads(earlier) or any(other.is_part_of(own) for other in others)):
             return
         ctx.check_owner()
@@ -92,8 +92,10 @@ class OutputPath:
                 if "first_of" in values:
                     own.count, own.prefix = values["first_of"], name.rstrip(string.digits)
             unfinished = [(other, status) for other in others if (status := _status(connection, other, own))]
-            rivals = (other for other, status in unfinished if status.is_running and _is_rival(connection, other, own))
-            own.blocked_by = next((str(each) for each in rivals if _overlaps(connection, each, own)), None)
+            running = (
+                other for other, status in unfinished if status.is_running and _may_need_files(connection, other, own)
+            )
+            own.blocked_by = next((str(each) for each in running if _overlaps(connection, each, own)), None)
             if own.blocked_by is not None:
                 self._runs.save([*others, own])
                 raise self._in_use(own.blocked_by)
@@ -102,7 +104,8 @@ class OutputPath:
                 if _overlaps(connection, other, own, Status.COMPLETED):
                     other.replaced_by = str(own)
         if stale:
-            # The marks go first, and the list forgets a file only once it is gone.
+            # Save `replaced_by` before removing any file, and keep the files listed until they are gone. A crash in
+            # between then loses nothing.
             self._runs.save([*others, *([own] if own.has_published else [])])
             for name in stale:
                 partition_path(self._path, name).unlink(missing_ok=True)
@@ -117,7 +120,7 @@ class OutputPath:
         return any(os.path.abspath(partition_path(self._path, name)) in self._step.files_read for name in names)
 
     def _stale_names(self, connection: Connection, own: OutputRun, earlier: set[str]) -> set[str]:
-        """The numbered files to remove. Even those that we will replace go, so that a failure leaves no mixture."""
+        """The numbered files to remove. That includes those that this run will replace, so a failure leaves no mix."""
         if not earlier:
             return earlier
         has_begun = own.has_published or partition_plans.names(connection, own.plan, Status.COMPLETED)
@@ -145,16 +148,20 @@ class OutputPath:
 
 
 def _status(connection: Connection, other: OutputRun, own: OutputRun) -> Status | None:
-    """How a run stands, or None if it can never write again."""
+    """The status of a run, or None if it can never write again."""
     if other.repository != own.repository:
-        # There is nobody to ask. Taken for failed, it is marked, and fails if it goes on.
+        # Another repository cannot be queried. Treat its run as failed: it is then marked as replaced, and fails if it
+        # goes on.
         return Status.FAILED
     status = partition_plans.latest_status(connection, other.plan)
     return None if status in (Status.COMPLETED, Status.ABANDONED) else status
 
 
-def _is_rival(connection: Connection, other: OutputRun, own: OutputRun) -> bool:
-    """A running job's later steps may need its files. Only its own flow may replace them, once their step has ended."""
+def _may_need_files(connection: Connection, other: OutputRun, own: OutputRun) -> bool:
+    """Whether a running job may still need its files, as its later steps might.
+
+    Only that same job or its child may replace them, and only after the step that wrote them has ended.
+    """
     return not other.is_part_of(own) or partition_plans.is_running(connection, other.plan)
 
 

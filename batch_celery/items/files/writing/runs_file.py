@@ -40,7 +40,7 @@ _RUN = RecordFormat(
 
 @dataclass
 class OutputRun:
-    """One step of one instance, as a writer of the path."""
+    """A run, in this package: one step of one instance that writes to the path. It spans the step's restarts."""
 
     repository: str
     instance_id: int
@@ -54,7 +54,7 @@ class OutputRun:
     prefix: str = ""
     has_published: bool = False
     blocked_by: str | None = None
-    """The run for whose sake `execution_id` was refused. Its other partitions are too, even once that run has ended."""
+    """The run that blocked `execution_id`. All its partitions are refused, even after the blocking run has ended."""
     replaced_by: str | None = None
 
     @property

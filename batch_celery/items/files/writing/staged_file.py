@@ -1,11 +1,11 @@
-"""An output file that survives crashes and takeovers, and gets its name only when it is whole.
+"""An output file that survives crashes and takeovers, and gets its name only when it is complete.
 
-Each owner of the step writes a hidden *tail* file of its own. Its successor copies the committed part of that tail to
-the end of the *head* file, so each byte is copied once however often the step changes hands.
+Each owner of the step writes to a hidden *tail* file of its own. The next owner appends the committed part of that tail
+to the *head* file. So each byte is copied once, however many takeovers there are.
 
-A frozen owner that wakes up can do no harm. Nobody reads what it adds to its tail. The head only ever gets committed
-bytes, each at its final offset. And it finds nothing to publish, since its successor has renamed the head and removed
-the tail.
+A former owner that was frozen and wakes up can do no harm. Nobody reads what it adds to its tail. It can write only
+committed bytes to the head, each at its final offset. It cannot publish, because the next owner has renamed the head
+and removed the tail.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class StagedFile:
         self._owner = _FIRST_OWNER
         self._published = False
         self._prefix = f".{path.name[:40]}.{digest(f'{ctx.step_key}/{path.name}')}"
-        # It names every owner but the first, since listing a large folder for each partition would be slow.
+        # This file lists every owner but the first. Finding them by listing a large folder would be slow.
         self._owners = self.path.with_name(f"{self._prefix}.owners")
 
     def open(self, checkpoint: Mapping[str, Any] | None) -> None:
@@ -52,7 +52,7 @@ class StagedFile:
             self._take_over(checkpoint or {"size": 0})
         _sync_folder(self.path.parent)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         return {"size": self.size, "crc": self.crc, "owner": self._owner, "head": [self._head_size, self._head_crc]}
 
     def append(self, data: bytes) -> None:
@@ -109,29 +109,30 @@ class StagedFile:
 
     def _take_over(self, checkpoint: Mapping[str, Any]) -> None:
         self._ctx.check_owner()
-        earlier = self._sign_in()
-        # Whoever made the last commit has cleared up after those before it.
+        earlier = self._register_owner()
+        # The owner that made the last commit has already removed the files of earlier owners.
         if checkpoint.get("owner") in earlier:
             earlier = earlier[earlier.index(checkpoint["owner"]) :]
         elif "owner" in checkpoint:
             earlier.insert(0, checkpoint["owner"])
-        # If we are still the owner now, none of those is our successor.
+        # Checking again proves that no name in `earlier` belongs to a later owner.
         self._ctx.check_owner()
         obsolete = [*map(self._tail, earlier)]
         if checkpoint["size"]:
-            # Oldest first, so that we catch up with a former owner that is just moving the head on.
+            # A former owner may be renaming the head to its own name right now. Trying the oldest name first finds the
+            # head either way.
             for owner in earlier:
                 with suppress(FileNotFoundError):
                     self._head(owner).replace(self._head(self._owner))
             obsolete += self._complete_head(checkpoint)
         self._file = self._tail(self._owner).open("xb")
         _sync_folder(self.path.parent)
-        # A successor that starts after this check sees our head, so the older files can go.
+        # An owner that takes over after this check will find our head, so the older files can be removed.
         self._ctx.check_owner()
         for path in obsolete:
             path.unlink(missing_ok=True)
 
-    def _sign_in(self) -> list[str]:
+    def _register_owner(self) -> list[str]:
         """Add a name of our own to the list of owners, and return the names before it."""
         self._owner = secrets.token_hex(8)
         with self._owners.open("ab") as file:
@@ -145,7 +146,7 @@ class StagedFile:
         """Make the head hold all that was committed, and return the files that this has made obsolete."""
         size, crc = checkpoint["size"], checkpoint["crc"]
         start, start_crc = checkpoint.get("head", (0, 0))
-        tails = [self._tail(checkpoint["owner"])] if "owner" in checkpoint else self._files_of_first_release()
+        tails = [self._tail(checkpoint["owner"])] if "owner" in checkpoint else self._tails_of_version_0_1_0()
         path = self._head(self._owner)
         path.touch()
         with path.open("r+b") as head:
@@ -164,14 +165,14 @@ class StagedFile:
         return tails
 
     def _copy_published(self, head: BinaryIO, size: int, crc: int) -> None:
-        """An owner may have published the file, and died before its step completed."""
+        """Restore the head from the published file. Its owner may have died before the step completed."""
         with suppress(FileNotFoundError), self.path.open("rb") as published:
             if _holds(published, 0, 0, size, crc) and _copy(self.path, head, 0, size) and _holds(head, 0, 0, size, crc):
                 return
         self._ctx.check_owner()
         raise self._damaged(size)
 
-    def _files_of_first_release(self) -> list[Path]:
+    def _tails_of_version_0_1_0(self) -> list[Path]:
         """Version 0.1.0 kept the whole output in a file that was named after its owner's fence."""
         pattern = re.compile(re.escape(self._prefix) + r"\.\d+\.\d+\.part")
         return [self.path.with_name(name) for name in sorted(os.listdir(self.path.parent)) if pattern.fullmatch(name)]

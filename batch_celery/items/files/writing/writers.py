@@ -31,7 +31,7 @@ class _FileWriter(Writer[Any]):
     def __init__(self, path: Late[str | os.PathLike[str]]) -> None:
         self.path = path
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         given: Any = resolve(self.path, ctx)
         path = partition_path(given, ctx.partition_name)
         if path.suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
@@ -40,10 +40,10 @@ class _FileWriter(Writer[Any]):
         self._output.check()
         self._file.open(checkpoint)
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         return self._file.checkpoint()
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: Mapping[str, Any]) -> None:
         self._file.rewind(checkpoint["size"], checkpoint["crc"])
 
     def flush(self) -> None:
@@ -65,7 +65,7 @@ class _FileWriter(Writer[Any]):
 class JsonLinesWriter(_FileWriter):
     """Writes one JSON value a line, in UTF-8. Dates, decimals and UUIDs become strings."""
 
-    def write(self, items: Sequence[Any]) -> None:
+    def write(self, items: Sequence[object]) -> None:
         rows = (row._asdict() if hasattr(row, "_asdict") else row for row in as_rows(items))
         self._file.append(b"\n".join(map(_json, rows)) + b"\n")
 
@@ -99,9 +99,9 @@ class CsvWriter(_FileWriter):
         self.escape_formulas = escape_formulas
         self._bom = "".encode(encoding)
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         self._layout = [self.delimiter, self.encoding]
-        self._columns: list[Any] | None = list(self.columns) if self.columns else None
+        self._columns: list[str] | None = list(self.columns) if self.columns else None
         if checkpoint and checkpoint["size"]:
             if checkpoint["layout"] != self._layout or self._columns not in (None, checkpoint["columns"]):
                 raise StepError(
@@ -112,7 +112,7 @@ class CsvWriter(_FileWriter):
             self._columns = checkpoint["columns"]
         super().open(ctx, checkpoint)
 
-    def write(self, items: Sequence[Any]) -> None:
+    def write(self, items: Sequence[object]) -> None:
         records = as_mappings(items)
         columns = self._columns or list(records[0])
         if self.columns is None and (extra := set().union(*records).difference(columns)):
@@ -124,10 +124,10 @@ class CsvWriter(_FileWriter):
         self._append(columns, zip(*cells, strict=True))
         self._columns = columns
 
-    def checkpoint(self) -> dict[str, Any]:
+    def checkpoint(self) -> dict[str, object]:
         return super().checkpoint() | {"columns": self._columns, "layout": self._layout}
 
-    def rewind(self, checkpoint: Any) -> None:
+    def rewind(self, checkpoint: Mapping[str, Any]) -> None:
         super().rewind(checkpoint)
         self._columns = checkpoint["columns"]
 
@@ -136,7 +136,7 @@ class CsvWriter(_FileWriter):
             self._append(self._columns, [])
         super().finish()
 
-    def _append(self, columns: list[Any], rows: Iterable[Sequence[Any]]) -> None:
+    def _append(self, columns: list[str], rows: Iterable[Sequence[object]]) -> None:
         text = io.StringIO()
         writer = csv.writer(text, delimiter=self.delimiter)
         if self.header and not self._file.size:
@@ -145,7 +145,7 @@ class CsvWriter(_FileWriter):
         data = text.getvalue().encode(self.encoding)
         self._file.append(data.removeprefix(self._bom) if self._file.size else data)
 
-    def _cells(self, values: list[Any]) -> list[Any]:
+    def _cells(self, values: Sequence[Any]) -> Sequence[object]:
         types = set(map(type, values))
         if types <= {int, float, date, NoneType}:
             return values
@@ -153,7 +153,7 @@ class CsvWriter(_FileWriter):
             return values
         return list(map(self._cell, values))
 
-    def _cell(self, value: Any) -> Any:
+    def _cell(self, value: object) -> object:
         if isinstance(value, enum.Enum):
             value = value.value
         if isinstance(value, bool | Mapping | list | tuple):
@@ -168,14 +168,14 @@ class CsvWriter(_FileWriter):
         return f"'{text}" if self.escape_formulas and is_formula(text) else text
 
 
-def _json(value: Any) -> bytes:
+def _json(value: object) -> bytes:
     try:
         return to_json(value, by_alias=False, bytes_mode="base64", inf_nan_mode="strings", fallback=_mapping)
     except PydanticSerializationError as error:
         raise ValueError(f"{value!r:.80} cannot be written as JSON: {error}") from None
 
 
-def _mapping(value: Any) -> Any:
+def _mapping(value: object) -> object:
     try:
         return as_mappings([value])[0]
     except StepError:
