@@ -46,6 +46,7 @@ def test_the_loss_can_be_accepted(sqlite_batch, tmp_path, failing):
     job.run()
     broken.clear()
     min(tmp_path.glob("out/x*.csv")).unlink()
+    os.utime(tmp_path / "out", (time.time() + 1,) * 2)  # A removal within 10 ms of the last step counts as the job's.
     assert job.run().restart(accept_changed_files=True, here=True).status == "COMPLETED"
 
 
