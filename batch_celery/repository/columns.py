@@ -12,7 +12,6 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from batch_celery.db.dialects import BY_NAME, DIALECTS, Dialect, dialect_of
 from batch_celery.db.dialects import MYSQL as MYSQL
-from batch_celery.repository.formats import load_outcome
 
 # Migration 0001 imports ID, LONG_TEXT, MYSQL and TABLE_OPTIONS, so their values for these databases must never change.
 ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -40,10 +39,6 @@ class Timestamp(sa.TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
-
-
-class OutcomeJson:
-    revive = staticmethod(load_outcome)
 
 
 class now(FunctionElement[datetime]):

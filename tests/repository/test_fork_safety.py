@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import threading
 
 import pytest
@@ -34,7 +35,10 @@ def test_a_child_can_use_a_property_that_a_thread_was_computing_at_the_fork():
 
 
 def test_no_module_uses_the_cached_property_that_locks():
-    lines = (line for path in (ROOT / "batch_celery").rglob("*.py") for line in path.read_text().splitlines())
+    # What only a type checker reads never runs.
+    for_type_checkers = re.compile(r"^if TYPE_CHECKING:\n(?: .*\n)+", re.MULTILINE)
+    sources = (for_type_checkers.sub("", path.read_text()) for path in (ROOT / "batch_celery").rglob("*.py"))
+    lines = (line for source in sources for line in source.splitlines())
     assert [line for line in lines if "functools" in line and "cached_property" in line] == []
 
 
