@@ -26,7 +26,7 @@ _LOST_OWNERS = (
     .join(units, units.c.id == attempts.c.unit_id)
     .where(
         units.c.phase.in_([Phase.READY, Phase.RUNNING]),
-        units.c.external,
+        units.c.has_step_database,
         units.c.attempt > 0,
         attempts.c.outcome == "lost",
     )

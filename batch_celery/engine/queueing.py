@@ -102,7 +102,7 @@ def add_auxiliary(
     # Brokers do not delay messages reliably, so a delayed unit always uses the database handler.
     where = _route(tx, runner, spec if delay is None else {**spec, "handler": DATABASE})
     values = {name: getattr(step, name) for name in (*_INHERITED, "queue")} | _NEW_UNIT | where
-    values |= {"parent_id": step.id, "kind": kind, "stage": stage, "transferable": True, "external": False}
+    values |= {"parent_id": step.id, "kind": kind, "stage": stage, "transferable": True, "has_step_database": False}
     unit_id = new_id(tx.connection.execute(_INSERT, values if delay is None else values | {"delay": delay}))
     _announce(tx, where["handler"], [step.offer._replace(id=unit_id, attempt=0, kind=kind)])
 
@@ -180,7 +180,7 @@ def _options(spec: StepSpec) -> dict[str, Any]:
         "time_limit": spec.get("time_limit"),
         "soft_time_limit": spec.get("soft_time_limit"),
         "transferable": spec.get("transferable", False),
-        "external": spec.get("external", False),
+        "has_step_database": spec.get("external", False),
     }
 
 

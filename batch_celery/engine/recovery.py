@@ -103,7 +103,7 @@ def cut_off(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, reason: str
     """End a unit on behalf of an owner that cannot do so itself."""
     execution = _lock_unchanged(tx, unit)
     # The step database may hold a commit that the repository lacks. A worker must look there before the unit ends.
-    if unit.external and unit.attempt > 0 and unit.stage != SETTLE and unit.handler != LOCAL:
+    if unit.has_step_database and unit.attempt > 0 and unit.stage != SETTLE and unit.handler != LOCAL:
         _record_attempt(tx, unit, "lost", reason)
         queueing.requeue(tx, execution, unit, stage=SETTLE, verdict=outcome, stalls=0)
     else:
@@ -118,7 +118,7 @@ def _lock_unchanged(tx: RepositoryTransaction, unit: Unit) -> LockedExecution:
 
 
 def _requeue_or_stop(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: int) -> None:
-    if execution.stopping and unit.stage == RUN and not unit.external and execution.verdict is None:
+    if execution.stopping and unit.stage == RUN and not unit.has_step_database and execution.verdict is None:
         advance.end_unit(tx, unit, STOPPED)
     else:
         queueing.requeue(tx, execution, unit, **values)

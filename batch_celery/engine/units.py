@@ -77,8 +77,7 @@ class Unit:
     child_id: int | None
     handler: str
     transferable: bool
-    external: bool
-    """Whether its step has a step database."""
+    has_step_database: bool
     stalls: int
     """How often it has lost its owner since its last commit."""
     node_id: str | None
@@ -115,7 +114,9 @@ UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
 
 # The units that a stop can end without a worker. One that has run on a step database is not among them, since it may
 # have committed more there than the repository knows.
-STOPPABLE = sa.and_(units.c.phase == Phase.READY, units.c.stage == RUN, sa.or_(~units.c.external, units.c.attempt == 0))
+STOPPABLE = sa.and_(
+    units.c.phase == Phase.READY, units.c.stage == RUN, sa.or_(~units.c.has_step_database, units.c.attempt == 0)
+)
 
 IS_AUXILIARY = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))
 

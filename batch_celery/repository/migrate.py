@@ -43,6 +43,12 @@ def upgrade(database: Database, parts: set[str]) -> str | None:
     return found
 
 
+def is_outdated(database: Database) -> bool:
+    with _explained(database), database.connect() as connection:
+        found = revision(connection)
+    return found is not None and found < REVISION
+
+
 def revision(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return None
@@ -123,5 +129,6 @@ def _run(connection: sa.Connection, database: Database, parts: set[str]) -> None
         raise SchemaMismatch(f"The batch_ tables in {database} are at the unknown revision {found}. {_UPGRADE_LIBRARY}")
     # Each script is handed its operations: Alembic's global `op` is not safe with threads.
     for script in reversed(list(scripts.iterate_revisions("head", found))):
-        script.module.upgrade(Operations(context), parts)
+        with database.dialect.migrating(connection):
+            script.module.upgrade(Operations(context), parts)
         context.stamp(scripts, script.revision)

@@ -155,7 +155,7 @@ units = table(
     sa.Column("time_limit", sa.Double),
     sa.Column("soft_time_limit", sa.Double),
     required("transferable", sa.Boolean),
-    required("external", sa.Boolean),
+    required("has_step_database", sa.Boolean),
     sa.Column("offer_at", Timestamp),
     _counter("attempt"),
     _counter("stalls"),

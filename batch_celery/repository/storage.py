@@ -7,8 +7,10 @@ import sqlalchemy as sa
 
 from batch_celery.db import connections
 from batch_celery.db.database import Database
+from batch_celery.errors import InvalidAction
 from batch_celery.model.settings import Settings
 from batch_celery.repository import migrate, schema
+from batch_celery.repository.columns import now
 
 _SETTING = "batch_database_url"
 
@@ -46,6 +48,8 @@ class Storage:
 
     def upgrade(self) -> str | None:
         """Migrate the tables, and return the revision that they had."""
+        if migrate.is_outdated(self.main) and migrate.is_outdated(self.live):
+            self._require_no_live_nodes()
         found = [migrate.upgrade(database, parts) for database, parts in self._parts()]
         return found[0]
 
@@ -75,6 +79,19 @@ class Storage:
     def close(self) -> None:
         for database in {self.main, self.live, *self._others.values()}:
             database.close()
+
+    def _require_no_live_nodes(self) -> None:
+        """A node checks the revision only when it starts, so one that is running would go on with the new tables."""
+        nodes, limit = schema.nodes, self.settings.remove_after
+        query = sa.select(nodes.c.name).where(nodes.c.heartbeat_at > now(-limit)).distinct().order_by(nodes.c.name)
+        with self.live.connect() as connection:
+            names = connection.scalars(query).all()
+        if names:
+            raise InvalidAction(
+                f"Cannot migrate {self.main} while an earlier version of batch-celery is running on "
+                f"{', '.join(names)}. Stop every worker and job.run first. One that was killed counts as running "
+                f"for {limit:g} s."
+            )
 
     def _ready(self, database: Database) -> Database:
         _ = self.id

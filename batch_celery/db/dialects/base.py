@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import sqlalchemy as sa
@@ -98,6 +99,10 @@ class Dialect:
     def limits(self, connection: sa.Connection, lock_wait: int | None, idle: int | None) -> Limits:
         """Limit the seconds for which a transaction waits for a lock, and those for which it may be idle."""
         return Limits()
+
+    def migrating(self, connection: sa.Connection) -> AbstractContextManager[None]:
+        """Surrounds the migration scripts."""
+        return nullcontext()
 
     def join_transaction(self, connection: sa.Connection) -> bool:
         """Get a caller's own connection ready for a savepoint. False if it is in autocommit, with nothing to join."""

@@ -1,6 +1,8 @@
 """SQLite."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -37,6 +39,16 @@ class SQLite(Dialect):
 
     def file_of(self, connection: sa.Connection) -> str:
         return str(connection.exec_driver_sql("PRAGMA database_list").all()[0].file)
+
+    @contextmanager
+    def migrating(self, connection: sa.Connection) -> Iterator[None]:
+        # Without this, ALTER TABLE fails if any view or trigger in the file is broken, even one of the user's own.
+        was_on = connection.exec_driver_sql("PRAGMA writable_schema").scalar_one()
+        connection.exec_driver_sql("PRAGMA writable_schema = ON")
+        try:
+            yield
+        finally:
+            connection.exec_driver_sql(f"PRAGMA writable_schema = {was_on}")
 
     def join_transaction(self, connection: sa.Connection) -> bool:
         raw: Any = connection.connection.dbapi_connection

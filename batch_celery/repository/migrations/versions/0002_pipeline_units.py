@@ -1,4 +1,4 @@
-"""Give the units of pipelines kinds of their own, and drop a counter that nothing reads.
+"""Give the units of pipelines kinds of their own, drop a counter that nothing reads, and rename `external`.
 
 MySQL commits each statement of DDL, so this may be the second try after a crash. Every part can be repeated.
 """
@@ -23,8 +23,14 @@ def upgrade(op: Operations, parts: set[str]) -> None:
     may_be_pipelines = sa.select(definitions.c.id).where(definitions.c.graph.contains('"pipeline"'))
     for definition_id in connection.scalars(may_be_pipelines).all():
         _upgrade_pipeline(connection, definition_id)
-    if any(column["name"] == "remaining" for column in sa.inspect(connection).get_columns("batch_unit")):
+    columns = {column["name"] for column in sa.inspect(connection).get_columns("batch_unit")}
+    if "remaining" in columns:
         op.drop_column("batch_unit", "remaining")
+    # Version 0.1.0 checks the revision only when it starts. It names this column whenever it adds or loads a unit, so
+    # the new name also keeps a process that is still running from launching or running anything.
+    if "external" in columns:
+        old_name = connection.dialect.identifier_preparer.quote_identifier("external")
+        op.execute(f"ALTER TABLE batch_unit RENAME COLUMN {old_name} TO has_step_database")
 
 
 def _upgrade_pipeline(connection: sa.Connection, definition_id: str) -> None:
