@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from batch_celery.dispatch import local
 from batch_celery.dispatch.dispatcher import Dispatcher
-from batch_celery.engine import launching
+from batch_celery.engine import callers_transaction, launching
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import AlreadyRunning, ConfigurationError
 from batch_celery.queries import execution_records
@@ -32,7 +32,7 @@ class Launcher:
         if self.starts_own_worker:
             request = replace(request, keeps_graph=True)
         if connection is not None:
-            with launching.joining(repository, _connection_of(connection)) as tx:
+            with callers_transaction.joining(repository, _connection_of(connection)) as tx:
                 return launching.launch(tx, request)
         launch = partial(repository.transact, partial(launching.launch, request=request))
         try:

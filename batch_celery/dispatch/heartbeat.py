@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from batch_celery.cluster import nodes
-from batch_celery.cluster.liveness import Session
 from batch_celery.db import connections
+from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.engine.repository import Repository
@@ -31,7 +31,7 @@ class Heartbeat:
         repository: Repository,
         name: str,
         shared_state: SharedState,
-        session: Session,
+        session: ListeningSession,
         describe: Callable[[], dict[str, Any]],
         *,
         is_worker: bool,

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 
-from batch_celery.cluster.liveness import Session
 from batch_celery.db.drivers.remote import beating_on
+from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.heartbeat import Heartbeat
 from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.engine import offers, recovery, stopping
@@ -33,7 +33,10 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
     """
     name = f"job.run@{socket.gethostname()}"
     shared_state = SharedState.create()
-    with closing(Session(repository.main)) as session, beating_on(repository.main.server, shared_state.beaten_at):
+    with (
+        closing(ListeningSession(repository.main)) as session,
+        beating_on(repository.main.server, shared_state.beaten_at),
+    ):
         heartbeat = Heartbeat(repository, name, shared_state, session, _NODE_FIELDS.copy, is_worker=False)
         # A heartbeat tags this thread's connections with the node's id. The copied context keeps that from the caller.
         heartbeat.loop.start(contextvars.copy_context().run(heartbeat.beat))

@@ -5,8 +5,8 @@ import select
 from contextlib import suppress
 from typing import NamedTuple
 
-from batch_celery.cluster.liveness import Session
 from batch_celery.db import forking
+from batch_celery.db.listening import ListeningSession
 
 
 class WaitResult(NamedTuple):
@@ -33,7 +33,7 @@ class WakeupPipe:
         with suppress(BlockingIOError):
             os.write(self._writer, b".")
 
-    def wait(self, seconds: float | None, session: Session | None) -> WaitResult:
+    def wait(self, seconds: float | None, session: ListeningSession | None) -> WaitResult:
         """Wait for `wake`, or for anything to arrive on `session`. Call this from the work of a `BackgroundLoop`."""
         poll = select.poll()
         poll.register(self._reader, select.POLLIN)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from batch_celery.cluster.liveness import Session
+from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.internals import kombu_transport
 from batch_celery.dispatch.internals.kombu_transport import Message
@@ -48,7 +48,7 @@ class Relay:
         self._outbox: dict[str, deque[str]] = {topic: deque(maxlen=_BACKLOG) for topic in (REPLY, EVENT)}
         self._commands: deque[tuple[str | None, Future[None]]] = deque()
         self._tail: events.Tail | None = None
-        self._session = Session(repository.live)
+        self._session = ListeningSession(repository.live)
         self._watched_until = self._announce_at = self._prune_at = self._read_at = self._wrote_at = -math.inf
         self._send_at = math.inf
         self._wakeup = WakeupPipe()
@@ -138,7 +138,7 @@ class Relay:
         channels = tuple(events.CHANNELS[topic] for topic in sorted(topics - {REPLY}))
         if channels != self._session.channels:
             self._session.close()
-            self._session = Session(self.repository.live, *channels)
+            self._session = ListeningSession(self.repository.live, *channels)
         was_listening = self._session.pid is not None
         listening = bool(channels) and self._session.open()
         if listening != was_listening:

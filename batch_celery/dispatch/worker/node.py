@@ -13,8 +13,8 @@ from typing import Any
 
 from celery import signals
 
-from batch_celery.cluster.liveness import Session
 from batch_celery.db import connections, forking
+from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch import messages, routing
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.heartbeat import Heartbeat
@@ -48,7 +48,7 @@ class WorkerNode:
         self, worker: Worker, repository: Repository, jobs: Mapping[str, JobDefinition], shared_state: SharedState
     ) -> None:
         self.worker, self.repository, self.jobs, self.shared_state = worker, repository, jobs, shared_state
-        session = Session(repository.main, CHANNEL)
+        session = ListeningSession(repository.main, CHANNEL)
         self.heartbeat = Heartbeat(
             repository, worker.hostname, shared_state, session, self._node_fields, is_worker=True
         )

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from batch_celery.cluster.liveness import Session
 from batch_celery.db import connections
+from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch import config, messages
 from batch_celery.dispatch.background_loop import BackgroundLoop
 from batch_celery.dispatch.internals import celery_request, celery_worker
@@ -35,7 +35,7 @@ class Poller:
         worker: Worker,
         repository: Repository,
         shared_state: SharedState,
-        session: Session,
+        session: ListeningSession,
         claim_filter: Callable[[], ClaimFilter],
         broker: BrokerWatch,
         *,
