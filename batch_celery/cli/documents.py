@@ -1,4 +1,4 @@
-"""What `--json` writes. The views for people are drawn from the same documents."""
+"""What `--json` writes. The output for people is made from the same documents."""
 
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -50,10 +50,11 @@ def member(found: MemberExecution) -> Document:
 
 
 def waiting_for(session: Session, found: Execution) -> list[str]:
-    return worded(session, (PipelineExecution.of(found) or found).waiting_for)
+    return with_app_name(session, (PipelineExecution.of(found) or found).waiting_for)
 
 
-def worded(session: Session, sentences: list[str]) -> list[str]:
+def with_app_name(session: Session, sentences: list[str]) -> list[str]:
+    """Put the user's own `celery` command in place of the placeholder in these sentences."""
     return [sentence.replace("celery -A APP worker", session.celery("worker")) for sentence in sentences]
 
 

@@ -1,4 +1,4 @@
-"""Staying with an execution until it ends, the user interrupts, or the command's own worker dies."""
+"""Follows an execution until it ends, the user interrupts, or the command's own worker dies."""
 
 import signal
 import time
@@ -34,7 +34,10 @@ class Interrupt:
 
 @contextmanager
 def interruptible() -> Iterator[Interrupt]:
-    """Only note a first Ctrl-C or SIGTERM, so that it cannot land between a launch and the news of it."""
+    """Record the first Ctrl-C or SIGTERM rather than raise it.
+
+    Otherwise it could come just after a launch, and the user would never learn the execution's id.
+    """
     interrupt = Interrupt()
 
     def handle(*_: object) -> None:
@@ -51,7 +54,11 @@ def interruptible() -> Iterator[Interrupt]:
 
 
 def follow(session: Session, execution: Execution, interrupt: Interrupt, worker: OwnWorker | None = None) -> None:
-    """Return when the execution has ended. An interrupt stops it if `worker` runs it, and else returns at once."""
+    """Return when the execution has ended.
+
+    An interrupt stops the execution if the command's own `worker` runs it. With no such worker, it only ends the
+    following.
+    """
     try:
         _watch(session, execution, interrupt, worker)
     except KeyboardInterrupt:
@@ -59,17 +66,17 @@ def follow(session: Session, execution: Execution, interrupt: Interrupt, worker:
             raise
         worker.kill()
         raise WorkerDied(
-            f"Killed the worker of execution {execution.id}. {_way_on(session, execution)}", execution.id
+            f"Killed the worker of execution {execution.id}. {_restart_hint(session, execution)}", execution.id
         ) from None
 
 
-def _way_on(session: Session, execution: Execution) -> str:
+def _restart_hint(session: Session, execution: Execution) -> str:
     restart = session.celery("batch", "restart", execution.id, *session.worker_option)
     return f"What it committed is kept. To go on: {restart}"
 
 
 def _watch(session: Session, execution: Execution, interrupt: Interrupt, worker: OwnWorker | None) -> None:
-    notices = _Notices(session, execution, _WORKER_START if worker else 0.0)
+    reporter = _WaitReporter(session, execution, _WORKER_START if worker else 0.0)
     stopping = False
     with progress.showing(session.out) as shown:
         while worker is not None or not interrupt.asked:
@@ -84,21 +91,25 @@ def _watch(session: Session, execution: Execution, interrupt: Interrupt, worker:
                 shown.update(execution)
                 if not running:
                     return
-                notices.look()
+                reporter.check()
             except RepositoryUnavailable as error:
-                notices.tell({"outage": f"{message_of(error)} Still trying."})
+                reporter.report({"outage": f"{message_of(error)} Still trying."})
             if died and worker is not None:
                 raise WorkerDied(
-                    f"The worker ended before execution {execution.id} did. {_way_on(session, execution)}\n"
-                    f"The end of its log:\n{worker.last_words()}",
+                    f"The worker ended before execution {execution.id} did. {_restart_hint(session, execution)}\n"
+                    f"The end of its log:\n{worker.log_tail()}",
                     execution.id,
                 )
-            # However large the job, watching it takes a small share of the database's time.
+            # Sleep ten times as long as the queries took, up to a second, so that following a large job adds little
+            # load.
             time.sleep(min(max(_POLL, 10 * (time.monotonic() - began)), 10 * _POLL))
 
 
 def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
-    """Whether no live process has this running execution. One just killed looks alive until it misses a beat."""
+    """Whether no live process can go on with this running execution.
+
+    A node that was just killed still looks alive. So this waits until a node sends a new heartbeat, or none is left.
+    """
     record, first_seen = execution.record, dict[str, object]()
     queues = {step.get("queue") for step in execution.graph["steps"].values()}
     while not interrupt.asked and execution.status.is_running:
@@ -117,25 +128,27 @@ def is_orphan(execution: Execution, interrupt: Interrupt) -> bool:
     return False
 
 
-class _Notices:
-    """Says once what the execution is waiting for, and again if that comes back."""
+class _WaitReporter:
+    """Prints each reason why the execution waits. It repeats one only if that went away and came back."""
 
-    def __init__(self, session: Session, execution: Execution, patience: float) -> None:
+    def __init__(self, session: Session, execution: Execution, delay: float) -> None:
         self._session, self._execution = session, execution
-        self._due = time.monotonic() + patience
-        self._told: set[str] = set()
+        self._due = time.monotonic() + delay
+        self._reported: set[str] = set()
 
-    def look(self) -> None:
+    def check(self) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + _OBSTACLE_INTERVAL
-            # That one member of a pipeline waits for another is no news.
+            # Leave out members that only wait for other members, since that is normal.
             pipeline = PipelineExecution.of(self._execution)
-            sentences = documents.worded(self._session, pipeline.obstacles if pipeline else self._execution.waiting_for)
-            # A count of seconds does not make it news.
-            self.tell({"".join(c for c in sentence if not c.isdigit()): sentence for sentence in sentences})
+            sentences = documents.with_app_name(
+                self._session, pipeline.obstacles if pipeline else self._execution.waiting_for
+            )
+            # Digits are left out of the key, so that a changed count of seconds is not a new reason.
+            self.report({"".join(c for c in sentence if not c.isdigit()): sentence for sentence in sentences})
 
-    def tell(self, sentences: dict[str, str]) -> None:
+    def report(self, sentences: dict[str, str]) -> None:
         for key, sentence in sentences.items():
-            if key not in self._told:
+            if key not in self._reported:
                 self._session.out.say(sentence, "yellow")
-        self._told = set(sentences)
+        self._reported = set(sentences)

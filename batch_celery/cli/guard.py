@@ -1,6 +1,6 @@
-"""Runs a worker for as long as standard input stays open, which is as long as the command that started it lives.
+"""Runs a worker until standard input closes, which happens when the command that started it ends or dies.
 
-This is a script that leads a process group. It ends by killing the group, so no pool process is left either.
+This script leads its own process group. It ends by killing the group, so that no pool process is left behind.
 """
 
 import os

@@ -104,7 +104,10 @@ def _prepare(workers: int | None, detach: bool) -> None:
 def _launch(
     session: Session, job: str, launch: Callable[[int | None], Execution], workers: int | None, detach: bool
 ) -> Exit:
-    """`launch` is given the id of the execution that this command had to see to its end first, if there was one."""
+    """Launch, follow and report.
+
+    If this command first had to finish an orphaned execution, `launch` is called again with that execution's id.
+    """
     if workers:
         own_worker.check(session, [job])
         session.batch.launcher.starts_own_worker = True
@@ -127,7 +130,7 @@ def _launch(
 
 
 def _adopt(session: Session, refusal: AlreadyRunning, slots: int, interrupt: Interrupt) -> Exit | None:
-    """See an execution to its end whose command was killed. None means that the launch should be tried again."""
+    """Finish an execution whose command was killed. None means that the launch should be tried again."""
     execution = None if refusal.execution_id is None else session.batch.execution(refusal.execution_id)
     if execution is None or execution.record.root_id is not None:
         raise refusal
@@ -144,9 +147,10 @@ def _adopt(session: Session, refusal: AlreadyRunning, slots: int, interrupt: Int
     with OwnWorker(session, slots, [execution.job_name], execution.id) as worker:
         follow(session, execution, interrupt, worker)
         status, error = execution.status, execution.error
-        # If this only recorded how the earlier command ended, the restart that this one asks for is still owed.
-        owed = (was_stopping and status is Status.STOPPED) or (error and error.lost and error.step in cut_off)
-        if interrupt.asked or not owed:
+        # The worker may only have recorded that the earlier command was stopped or killed. Then the user's restart has
+        # yet to happen.
+        must_restart = (was_stopping and status is Status.STOPPED) or (error and error.lost and error.step in cut_off)
+        if interrupt.asked or not must_restart:
             return _report(session, execution)
     session.out.say(f"Execution {execution.id} was cut off, and has ended {status}.")
     return None
@@ -158,8 +162,8 @@ def _report(session: Session, execution: Execution, *, detached: bool = False) -
         session.out.result(document, ["", *views.execution(session, document)])
         return {Status.COMPLETED: Exit.OK, Status.STOPPED: Exit.STOPPED}.get(document["status"], Exit.FAILED)
     show, stop = (session.celery("batch", name, execution.id) for name in ("show", "stop"))
-    fate = document["waiting_for"] if detached else [f"Execution {execution.id} carries on without this command."]
-    for sentence in [*fate, f"To see it:  {show}", f"To stop it: {stop}"]:
+    remarks = document["waiting_for"] if detached else [f"Execution {execution.id} carries on without this command."]
+    for sentence in [*remarks, f"To see it:  {show}", f"To stop it: {stop}"]:
         session.out.say(line(sentence))
     session.out.result(document, [])
     return Exit.OK if detached else Exit.INTERRUPTED

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from batch_celery.model.graph import Graph, GraphNode, Transition
-from batch_celery.pipelines.checks import edges
-from batch_celery.pipelines.plan import ROOT, Plan, plan_of
-from batch_celery.pipelines.views import wanted
+from batch_celery.pipelines.definition.cycles import edges
+from batch_celery.pipelines.definition.plan import ROOT, Plan, plan_of
+from batch_celery.pipelines.rules.views import wanted
 
 _SHAPES = {"decider": '{{"{}"}}', "partitioned": '[["{}"]]', "job": '[/"{}"/]'}
 
@@ -22,7 +22,7 @@ def draw(graph: Graph) -> str:
 
 
 def _pipeline(plan: Plan) -> Iterator[str]:
-    """A solid arrow is a dependency. A dotted one is a dependency of which one is enough, or leads to a child."""
+    """A solid arrow is a dependency, and a dotted arrow is one of an AnyOf. A dotted line leads to a job's child."""
     ids = {key: f"n{number}" for number, key in enumerate(plan)}
     children = defaultdict(list)
     for key in filter(None, plan):
@@ -42,13 +42,13 @@ def _pipeline(plan: Plan) -> Iterator[str]:
             yield f'{indent}{ids[key]} -.-|"{how}"| {ids[child]}'
 
     yield from boxes(ROOT, "    ")
-    for number, (key, need, required) in enumerate(edges(plan)):
+    for number, (key, dependency, required) in enumerate(edges(plan)):
         if not required:
-            facts = [f"same {name}" for name in need["same"]]
-            facts += [f"within {timedelta(seconds=need['within'])}"] if need["within"] else []
-            where = "missing" if need["search"] == "internal" else "external"
-            yield f'    x{number}[/"{_label(", ".join([need["target"], where, *facts]))}"/]'
-        words = ["or"] * plan[key]["any"] + [text for text in [wanted(need)] if text != "finish"]
+            facts = [f"same {name}" for name in dependency["same"]]
+            facts += [f"within {timedelta(seconds=dependency['within'])}"] if dependency["within"] else []
+            where = "missing" if dependency["search"] == "internal" else "external"
+            yield f'    x{number}[/"{_label(", ".join([dependency["target"], where, *facts]))}"/]'
+        words = ["or"] * plan[key]["any"] + [text for text in [wanted(dependency)] if text != "finish"]
         arrow = ("-.->" if plan[key]["any"] else "-->") + (f'|"{_label(", ".join(words))}"|' if words else "")
         yield from (f"    {source} {arrow} {ids[key]}" for source in [ids[each] for each in required] or [f"x{number}"])
 
@@ -67,7 +67,7 @@ def _inside_word(text: str, at: int) -> bool:
 
 
 class _Drawing:
-    """Ids are made up, since a name may be one of Mermaid's keywords."""
+    """It numbers the elements, because a step's name may be one of Mermaid's keywords."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -75,25 +75,25 @@ class _Drawing:
         self._ids = (f"n{number}" for number in itertools.count(1))
 
     def flow(self, index: int, depth: int) -> str:
-        """Draw a flow, and return the id of its first node."""
+        """Draw a flow, and return the id of its first element."""
         flow = self.graph["flows"][index]
-        ids = {name: self._node(name, node, depth) for name, node in flow["nodes"].items()}
-        for name, node in flow["nodes"].items():
-            if "next" in node:
-                self._add(depth, f"{ids[name]} --> {ids[node['next']]}")
-            for transition in node.get("on", ()):
+        ids = {name: self._element(name, element, depth) for name, element in flow["nodes"].items()}
+        for name, element in flow["nodes"].items():
+            if "next" in element:
+                self._add(depth, f"{ids[name]} --> {ids[element['next']]}")
+            for transition in element.get("on", ()):
                 target = self._target(transition, ids, depth)
                 self._add(depth, f'{ids[name]} -->|"{_label(transition["pattern"])}"| {target}')
         return ids[flow["start"]]
 
-    def _node(self, name: str, node: GraphNode, depth: int) -> str:
-        spec = self.graph["steps"].get(name, {}) if "flows" not in node else {}
-        inner = [spec["flow"]] if "flow" in spec else node.get("flows", [])
+    def _element(self, name: str, element: GraphNode, depth: int) -> str:
+        spec = self.graph["steps"].get(name, {}) if "flows" not in element else {}
+        inner = [spec["flow"]] if "flow" in spec else element.get("flows", [])
         if inner:
             return self._group("split" if name.startswith("split(") else name, inner, depth)
-        node_id, title = next(self._ids), f"{name}, job {spec['job']}" if "job" in spec else name
-        self._add(depth, node_id + _SHAPES.get(spec["kind"], '["{}"]').format(_label(title)))
-        return node_id
+        element_id, title = next(self._ids), f"{name}, job {spec['job']}" if "job" in spec else name
+        self._add(depth, element_id + _SHAPES.get(spec["kind"], '["{}"]').format(_label(title)))
+        return element_id
 
     def _group(self, title: str, flows: list[int], depth: int) -> str:
         group_id = next(self._ids)

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 import pydantic_core
 from rich.console import Console, RenderableType
@@ -45,7 +45,7 @@ class Output:
     def say(self, message: str | Text = "", style: str = "") -> None:
         self.console.print(message if isinstance(message, Text) else text(message, style), soft_wrap=True)
 
-    def result(self, document: Any, parts: Iterable[str | RenderableType]) -> None:
+    def result(self, document: object, parts: Iterable[str | RenderableType]) -> None:
         """Write `document` for a program, or `parts` for a person."""
         if self.as_json:
             self._dump(document)
@@ -59,12 +59,12 @@ class Output:
                     drawn.rstrip()
                     self.say(drawn)
 
-    def error(self, kind: str, message: str, **facts: Any) -> None:
+    def error(self, kind: str, message: str, **facts: object) -> None:
         if self.as_json:
             self._dump({"error": {"type": kind, "message": message, **facts}})
         self._errors.print(Text.assemble(("Error: ", "bold red"), text(message)), soft_wrap=True)
 
-    def _dump(self, document: Any) -> None:
+    def _dump(self, document: object) -> None:
         print(json.dumps(document, indent=2, default=_plain), file=self._stdout, flush=True)
 
 
@@ -73,12 +73,12 @@ def text(value: object, style: str = "") -> Text:
 
 
 def line(value: object, style: str = "") -> Text:
-    """The same on one line, so that it cannot pass for a row or a log entry of its own."""
+    """Like `text`, but on one line, so that a value cannot look like a separate row or log entry."""
     return text(str(value).replace("\n", r"\n"), style)
 
 
 def status(name: str, exit_code: str | None = None) -> Text:
-    """A status, and the exit code where that says more."""
+    """A status, with the exit code if that adds anything."""
     shown = line(name, _COLOURS.get(name, ""))
     if exit_code in (None, name, "EXECUTING"):
         return shown
@@ -116,12 +116,12 @@ def _cell(value: Any) -> RenderableType:
     return value if hasattr(value, "__rich_console__") else line("" if value is None else value)
 
 
-def _console(file: Any, no_color: bool) -> Console:
+def _console(file: TextIO, no_color: bool) -> Console:
     if hasattr(file, "reconfigure"):
         file.reconfigure(errors="backslashreplace")
     width = None if file.isatty() else _LOG_WIDTH
     return Console(file=file, width=width, force_terminal=file.isatty(), no_color=no_color, markup=False, emoji=False)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return pydantic_core.to_jsonable_python(value, bytes_mode="hex")

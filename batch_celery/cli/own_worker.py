@@ -1,4 +1,4 @@
-"""`--workers N`: a stock worker that lives as long as the command."""
+"""`--workers N`: an ordinary Celery worker that lives as long as the command."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from batch_celery.dispatch import config, messages, routing
 from batch_celery.errors import BatchError, ConfigurationError
 from batch_celery.model.settings import DATABASE
 from batch_celery.model.text import redact
-from batch_celery.pipelines.plan import plan_of
+from batch_celery.pipelines.definition.plan import plan_of
 
 _TAIL_BYTES = 4_000
 _NAME = "batch-run"
@@ -48,7 +48,7 @@ def jobs_within(session: Session, names: Iterable[str]) -> list[str]:
 
 
 def check(session: Session, jobs: Iterable[str]) -> None:
-    """Refuse, before anything is launched, what the worker would wait for in silence."""
+    """Refuse, before anything is launched, a setup in which the worker would hang without a message."""
     jobs_within(session, jobs)
     if config.has_broker(session.app) and session.app.conf.worker_send_task_events:
         with session.app.connection_for_write() as connection:
@@ -68,7 +68,10 @@ def serves_another(node_name: str, execution_id: int) -> bool:
 
 
 class OwnWorker:
-    """Runs `jobs`, or only one execution of them. It takes nothing else, since it could not see that to its end."""
+    """Runs `jobs`, or only one execution of them.
+
+    It takes no other work, because it ends with the command and would leave that work unfinished.
+    """
 
     def __init__(self, session: Session, slots: int, jobs: Iterable[str], execution_id: int | None = None) -> None:
         names = jobs_within(session, jobs)
@@ -112,7 +115,7 @@ class OwnWorker:
         self._log.close()
 
     def kill(self) -> None:
-        # Even if the guard has ended: it may have been killed before the rest of its group.
+        # Kill the group even if the guard has ended. Something else may have killed the guard alone.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._guard.pid, signal.SIGKILL)
         self._guard.wait()
@@ -121,6 +124,6 @@ class OwnWorker:
     def alive(self) -> bool:
         return self._guard.poll() is None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _TAIL_BYTES))
         return redact(self._log.read().decode(errors="replace").strip())

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any
 
+from rich.console import RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
@@ -75,14 +75,14 @@ class Progress:
         for justify in ("left", "left", "left", "right", "right"):
             grid.add_column(justify=justify, no_wrap=True)
         grid.add_column(overflow="ellipsis")
-        # When they do not all fit, the running ones stay.
+        # If the steps do not all fit on the screen, keep the running ones.
         room = max(1, self._out.console.height - 2)
         kept = sorted(self._steps, key=lambda key: (self._steps[key]["status"].is_running, key))[-room:]
         for key in sorted(kept):
             grid.add_row(*self._row(self._steps[key]))
         return grid
 
-    def _row(self, step: Document) -> list[Any]:
+    def _row(self, step: Document) -> list[RenderableType]:
         state, share = step["status"], step["progress"]
         marks = {Status.COMPLETED: Text("✓", "green"), Status.FAILED: Text("✗", "red")}
         mark = self._spinner if state.is_running else marks.get(state, Text("■", "yellow"))

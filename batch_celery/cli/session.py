@@ -73,11 +73,11 @@ class Session:
         return shlex.join(["celery", *self.app_option, *map(str, words)])
 
     def read(self, read: Callable[[], T]) -> T:
-        """For a report, which says that the tables are locked rather than wait for them."""
+        """Run a report's query. If the tables are locked, it raises an error that says so rather than wait."""
         return availability.unless_locked(self.batch.repository.main, read)
 
     def graph(self, job_name: str) -> Graph:
-        """A job as this process defines it, or else as a worker last did."""
+        """A job's graph as this process defines it, or else as a worker last registered it."""
         if job_name in self.batch.jobs:
             return self.batch.jobs[job_name].graph
         if (graph := definitions.registered(self.batch.repository, job_name)) is None:
@@ -85,7 +85,7 @@ class Session:
         return graph
 
     def check_history_of(self, job_name: str | None) -> None:
-        """Refuse a misspelt name. A job that has left the code still has its history."""
+        """Refuse an unknown job name. A job that was removed from the code is still known by its executions."""
         if job_name is not None and not self.batch.executions(job_name, limit=1):
             self.graph(job_name)
 

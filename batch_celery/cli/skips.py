@@ -90,7 +90,10 @@ def _is_whole(skip: SkippedItem) -> bool:
 
 
 def _check_contents(skips: Sequence[SkippedItem]) -> None:
-    """An apostrophe would disarm a formula, but it would then be loaded as part of the value."""
+    """Refuse records that are unsafe to export.
+
+    A formula cannot be escaped with an apostrophe, because the apostrophe would then be loaded as part of the value.
+    """
     for skip in skips:
         for part, text in (("header", skip.header or ""), ("record", skip.record or "")):
             if (formula := formula_in(text, skip.header)) is not None:
@@ -125,15 +128,15 @@ def _export(skips: Sequence[SkippedItem], path: Path, spans: Sequence[Span]) -> 
             f"These files have different headers: {', '.join(headers.values())}. Export one at a time, with --source."
         )
     lines = [*filter(None, headers), *(skip.record for skip in skips)]
-    # The job's header_line and footer must fit this file as they did the original.
+    # Pad the top and add a footer as in the original, so that the job's `header_line` and `footer` also fit this file.
     if spans and (header := skips[0].header):
         lines[:0] = [""] * (min(span.line for span in spans) - 1 - len(f"{header}\n".encode().splitlines()))
     if any(span.footer for span in spans):
         lines.append(END_MARK)
-    # Without the mark, Excel reads a table in the local code page.
-    marked = any(headers) and not all(str(each).isascii() for each in lines)
+    # Without a byte order mark, Excel reads the file in the local code page.
+    needs_bom = any(headers) and not all(str(each).isascii() for each in lines)
     try:
-        with path.open("x", encoding="utf-8-sig" if marked else "utf-8", newline="") as file:
+        with path.open("x", encoding="utf-8-sig" if needs_bom else "utf-8", newline="") as file:
             try:
                 file.writelines(f"{each}\n" for each in lines)
                 file.flush()

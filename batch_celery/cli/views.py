@@ -1,7 +1,6 @@
 """An execution, for people."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -39,7 +38,7 @@ def details(document: Document) -> Iterator[RenderableType]:
         yield line(f"Parameters: {pairs(given)}")
 
 
-def pairs(values: Mapping[str, Any]) -> str:
+def pairs(values: Mapping[str, object]) -> str:
     shown = (f"{name}={storable(redact(str(value)), _VALUE_CHARACTERS)}" for name, value in values.items())
     return " ".join(shown)
 
@@ -50,7 +49,7 @@ def partitions_done(step: Document) -> str:
 
 
 def member_state(member: Document) -> Text:
-    """The exit state where that tells more than the run state."""
+    """A member's exit state if its work has ended, and otherwise its MemberState."""
     state, exit_state = member["state"], member["exit_state"]
     if state == "FINAL":
         return status(exit_state)
@@ -61,7 +60,7 @@ def member_state(member: Document) -> Text:
 
 
 def _members(members: list[Document]) -> Iterator[RenderableType]:
-    def row(member: Document) -> list[Any]:
+    def row(member: Document) -> list[object]:
         name = "  " * (member["depth"] - 1) + member["path"].removeprefix(f"{member['parent']}/")
         waits = [f"Waits for {'; for '.join(member['waiting_for']).rstrip('.')}."] if member["waiting_for"] else []
         execution_id = member["execution_id"] and str(member["execution_id"])
@@ -72,7 +71,7 @@ def _members(members: list[Document]) -> Iterator[RenderableType]:
         yield table(["Member", "State", ">Execution", ""], map(row, members))
 
 
-def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[Any]]:
+def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[object]]:
     name = line(indent + step["name"])
     if step["partition_statuses"] and step["status"] is not Status.COMPLETED:
         name.append(f" {partitions_done(step).split()[0]}", "dim")

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import NotFound
 from batch_celery.flower import flow, theme
+from batch_celery.model.results import Failure
 from batch_celery.model.status import Status
-from batch_celery.pipelines.plan import plan_of
+from batch_celery.pipelines.definition.plan import is_pipeline
 from batch_celery.queries import timeline
 from batch_celery.queries.timeline import Span
 
@@ -19,11 +20,11 @@ _EXPANDED_STEPS = 5
 _SKIPS = 10
 _SLOW_FACTOR = 2.0
 _SLOW_MARGIN = 1.0
-"""A partition is slow if it takes twice the median, and also a second more: less than that is noise."""
+"""A partition is slow if it takes over twice the median and over a second more. A smaller gap is noise."""
 
 
 class Bar(NamedTuple):
-    """One attempt. Positions are in per cent of the axis."""
+    """One claim of a unit. Positions are in per cent of the axis."""
 
     left: float
     width: float
@@ -52,7 +53,7 @@ class Row:
     span: Span
     axis: Axis
     median: float | None = None
-    """Of its step's completed partitions."""
+    """The median duration of its step's completed partitions."""
     plan: dict[Status, int] = field(default_factory=dict)
     partitions: list["Row"] = field(default_factory=list)
     hidden: int = 0
@@ -122,7 +123,7 @@ def execution(batch: BaseBatch, execution_id: int) -> dict[str, Any]:
     spans = [each.span for row in rows for each in (row, *row.partitions)]
     return {
         "record": record,
-        "is_pipeline": bool(plan_of(graph)),
+        "is_pipeline": is_pipeline(graph),
         "now": now,
         "axis": axis,
         "rows": rows,
@@ -163,6 +164,6 @@ def partitions(batch: BaseBatch, execution_id: int, step_id: int, offset: int, l
     }
 
 
-def _errors(failures: list[Any]) -> list[Any]:
+def _errors(failures: list[Failure | None]) -> list[Failure]:
     """A partition's failure is also its step's and its job's, and is listed once."""
     return list(dict.fromkeys(filter(None, failures)))

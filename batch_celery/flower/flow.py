@@ -38,12 +38,12 @@ class _Painter:
     def flow(self, index: int) -> Drawing:
         flow = self.graph["flows"][index]
         names = dict.fromkeys([flow["start"], *flow["nodes"]])
-        boxes: dict[Hashable, Drawing] = {name: self._node(name, flow["nodes"][name]) for name in names}
+        boxes: dict[Hashable, Drawing] = {name: self._element(name, flow["nodes"][name]) for name in names}
         edges = []
-        for name, node in flow["nodes"].items():
-            if "next" in node:
-                edges.append(Edge(name, node["next"]))
-            for transition in node.get("on", ()):
+        for name, element in flow["nodes"].items():
+            if "next" in element:
+                edges.append(Edge(name, element["next"]))
+            for transition in element.get("on", ()):
                 target: Hashable = (name, transition["pattern"])
                 if transition["then"] == "to":
                     target = transition["node"]
@@ -54,9 +54,9 @@ class _Painter:
                     edges.append(Edge(target, transition["node"], "on restart"))
         return arrange(boxes, edges)
 
-    def _node(self, name: str, node: GraphNode) -> Drawing:
-        if "flows" in node:
-            return self._group("in parallel" if node["kind"] == "split" else "flow", node["flows"], "")
+    def _element(self, name: str, element: GraphNode) -> Drawing:
+        if "flows" in element:
+            return self._group("in parallel" if element["kind"] == "split" else "flow", element["flows"], "")
         spec, latest = self.graph["steps"][name], self.latest.get(name)
         if latest is None:
             note, style = f"{spec['kind']}, not run", "idle"
@@ -67,7 +67,7 @@ class _Painter:
                 note, style = f"{note} in #{latest.execution_id}", f"{style} earlier"
         if "flow" in spec:
             return self._group(f"{name}: {note}", [spec["flow"]], style)
-        return box(name, note, f"{node['kind']} {style}")
+        return box(name, note, f"{element['kind']} {style}")
 
     def _ending(self, transition: Transition) -> Drawing:
         text = " ".join(filter(None, [transition["then"], transition.get("exit_code")]))

@@ -16,9 +16,9 @@ from batch_celery.flower import theme
 
 T = TypeVar("T")
 
-# Not Flower's own pool, which a database that hangs would then fill.
+# A pool of our own, so that a database that hangs cannot use up Flower's threads.
 _threads = ThreadPoolExecutor(4, "batch-flower")
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 
 
 class Page(BaseHandler):  # type: ignore[misc]
@@ -29,10 +29,10 @@ class Page(BaseHandler):  # type: ignore[misc]
 
     @web.authenticated
     def prepare(self) -> None:
-        """Here, so that no page can forget it."""
+        """Authenticate every request in this one place, so that no page can forget to."""
 
     def set_default_headers(self) -> None:
-        # None of Flower's CORS headers: another site may neither read these pages nor frame their buttons.
+        # Leave out Flower's CORS headers. Another site must neither read these pages nor put their buttons in a frame.
         self.set_header("X-Content-Type-Options", "nosniff")
         self.set_header("Content-Security-Policy", "frame-ancestors 'self'")
         self.set_header("Cache-Control", "no-store")
@@ -46,7 +46,7 @@ class Page(BaseHandler):  # type: ignore[misc]
 
     @property
     def why_no_actions(self) -> tuple[int, str] | None:
-        """The status and the reason wherever Flower's API would refuse to change anything."""
+        """The HTTP status and the reason if Flower's own API would refuse changes, and otherwise None."""
         options = self.application.options
         if not (options.basic_auth or options.auth or self.unauthenticated_api):
             return 401, "Actions are off until Flower has authentication, or FLOWER_UNAUTHENTICATED_API is true."
@@ -55,12 +55,12 @@ class Page(BaseHandler):  # type: ignore[misc]
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         """All SQL goes through here, so that none holds up the rest of Flower."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(work, *args)), _PATIENCE)
+            return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(work, *args)), _TIMEOUT)
         except BatchError as error:
             unusable = isinstance(error, RepositoryUnavailable | SchemaMismatch | ConfigurationError)
             self.refuse(404 if isinstance(error, NotFound) else 503 if unusable else 409, str(error))
         except TimeoutError:
-            self.refuse(503, f"The database has not answered in {_PATIENCE:g} s. An action may still take effect.")
+            self.refuse(503, f"The database has not answered in {_TIMEOUT:g} s. An action may still take effect.")
         raise web.Finish
 
     def refuse(self, status: int, message: str) -> None:

@@ -1,6 +1,6 @@
-"""The one place that reaches into Flower, which has no plugin API. tests/flower/test_hook.py pins what it relies on.
+"""The one place that patches Flower, which has no plugin API. tests/flower/test_hook.py pins what it relies on.
 
-Celery imports Flower for every command once it is installed, so the pages load only when a server really starts.
+Once Flower is installed, Celery imports it for every command. So the pages load only when a server really starts.
 """
 
 import logging

@@ -66,16 +66,17 @@ def clip(text: str, limit: int = 32) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-def arrange(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing:
-    """The first node is the start. Edges that close a loop run back underneath."""
-    boxes, ranks = dict(nodes), dict.fromkeys(nodes, 0)
-    order = {node: place for place, node in enumerate(_flow_order(nodes, edges))}
+def arrange(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing:
+    """The first element is the start. Edges that close a loop run back underneath."""
+    boxes, ranks = dict(elements), dict.fromkeys(elements, 0)
+    order = {element: place for place, element in enumerate(_flow_order(elements, edges))}
     forward = sorted((e for e in edges if order[e.source] < order[e.target]), key=lambda edge: order[edge.source])
     for edge in forward:
         ranks[edge.target] = max(ranks[edge.target], ranks[edge.source] + (2 if edge.label else 1))
 
-    # An edge takes a place in every column that it crosses, so it never runs through a box. The first holds its label.
-    routes, feeders = [], defaultdict(list)
+    # An edge gets an empty box in every column that it crosses, so that it never runs through a real one. The first of
+    # them holds its label.
+    routes, sources = [], defaultdict(list)
     for edge in forward:
         route = [edge.source]
         for rank in range(ranks[edge.source] + 1, ranks[edge.target]):
@@ -84,31 +85,33 @@ def arrange(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing
             route.append(stop)
         routes.append([*route, edge.target])
         for before, after in pairwise(routes[-1]):
-            feeders[after].append(before)
+            sources[after].append(before)
 
     columns = defaultdict(list)
-    for node in boxes:
-        columns[ranks[node]].append(node)
+    for element in boxes:
+        columns[ranks[element]].append(element)
     middle: dict[Hashable, float] = {}
     sides: dict[Hashable, tuple[float, float]] = {}
     x = 0.0
     for rank in sorted(columns):
-        level = {n: sum(middle[each] for each in feeders[n]) / max(1, len(feeders[n])) for n in columns[rank]}
+        level = {n: sum(middle[each] for each in sources[n]) / max(1, len(sources[n])) for n in columns[rank]}
         middle |= _spread(level, boxes)
-        width = max(boxes[node].width for node in level)
+        width = max(boxes[element].width for element in level)
         sides |= dict.fromkeys(level, (x, x + width))
         x += width + _COLUMN_GAP
-    top = min(middle[node] - box.height / 2 for node, box in boxes.items())
-    middle = {node: y - top for node, y in middle.items()}
+    top = min(middle[element] - box.height / 2 for element, box in boxes.items())
+    middle = {element: y - top for element, y in middle.items()}
 
     whole = Drawing()
-    for node, box in boxes.items():
-        whole.place(box, sides[node][0], middle[node] - box.height / 2)
+    for element, box in boxes.items():
+        whole.place(box, sides[element][0], middle[element] - box.height / 2)
     for source, *stops, target in routes:
         points = [(sides[source][0] + boxes[source].width, middle[source]), (sides[source][1], middle[source])]
         points += [(side, middle[stop]) for stop in stops for side in sides[stop]]
         whole.lines.append(Line([*points, (sides[target][0], middle[target])]))
-    floors = {rank: max(middle[node] + boxes[node].height / 2 for node in column) for rank, column in columns.items()}
+    floors = {
+        rank: max(middle[element] + boxes[element].height / 2 for element in column) for rank, column in columns.items()
+    }
     for edge in (edge for edge in edges if order[edge.source] >= order[edge.target]):
         (left, _), (start, end) = sides[edge.target], sides[edge.source]
         crossed = range(ranks[edge.target], ranks[edge.source] + 1)
@@ -131,20 +134,20 @@ def _label(text: str) -> Drawing:
 def _spread(level: Mapping[Hashable, float], boxes: Mapping[Hashable, Drawing]) -> dict[Hashable, float]:
     """Put the boxes of one column as near to their wanted heights as they can be without touching."""
     placed, floor = {}, float("-inf")
-    for node in sorted(level, key=level.__getitem__):
-        placed[node] = max(level[node], floor + boxes[node].height / 2)
-        floor = placed[node] + boxes[node].height / 2 + _ROW_GAP
-    pushed = sum(placed[node] - level[node] for node in level) / len(level)
-    return {node: y - pushed for node, y in placed.items()}
+    for element in sorted(level, key=level.__getitem__):
+        placed[element] = max(level[element], floor + boxes[element].height / 2)
+        floor = placed[element] + boxes[element].height / 2 + _ROW_GAP
+    pushed = sum(placed[element] - level[element] for element in level) / len(level)
+    return {element: y - pushed for element, y in placed.items()}
 
 
-def _flow_order(nodes: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> list[Hashable]:
+def _flow_order(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> list[Hashable]:
     """Reverse postorder, in which only the edges that close a loop point backwards. Iterative, for long flows."""
     targets = defaultdict(list)
     for edge in edges:
         targets[edge.source].append(edge.target)
     seen, finished = set(), []
-    stack: list[tuple[Hashable, Iterator[Hashable]]] = [(None, iter(nodes))]
+    stack: list[tuple[Hashable, Iterator[Hashable]]] = [(None, iter(elements))]
     while stack:
         _, rest = stack[-1]
         following = next((each for each in rest if each not in seen), None)

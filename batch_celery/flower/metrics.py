@@ -20,9 +20,9 @@ from batch_celery.queries import statistics
 log = logging.getLogger("batch_celery")
 
 OTHER = "(other)"
-"""The label of every job that Flower's app does not define. So the code bounds the labels, and history does not."""
+"""The label of every job that Flower's app does not define. This keeps old job names from adding labels for ever."""
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 _UP = "# HELP batch_up Whether the batch database could be read\n# TYPE batch_up gauge\nbatch_up {}\n"
 
 
@@ -39,7 +39,7 @@ class Exporter(Collector):
         """Without the database the figures are left out, rather than stale or zero."""
         try:
             reading = asyncio.wrap_future(self._thread.submit(generate_latest, self._registry))
-            return await asyncio.wait_for(reading, _PATIENCE) + _UP.format(1).encode()
+            return await asyncio.wait_for(reading, _TIMEOUT) + _UP.format(1).encode()
         except Exception as error:
             log.warning("The batch metrics could not be read. %s", describe(error))
             return _UP.format(0).encode()
@@ -76,7 +76,7 @@ class Exporter(Collector):
 
 
 class Metrics(monitor.Metrics):  # type: ignore[misc]
-    """A collector in Flower's own registry would run its SQL on the event loop."""
+    """Appends our metrics to Flower's. A collector in Flower's own registry would run SQL on the event loop."""
 
     def initialize(self, exporter: Exporter) -> None:
         self.exporter = exporter

@@ -8,9 +8,8 @@ from batch_celery.engine import definitions
 from batch_celery.flower import flow
 from batch_celery.flower.layout import Drawing, Edge, arrange
 from batch_celery.model.status import Status
-from batch_celery.pipelines import MemberState, PipelineExecution
-from batch_celery.pipelines.plan import plan_of
-from batch_celery.pipelines.views import MemberExecution
+from batch_celery.pipelines import MemberExecution, MemberState, PipelineExecution
+from batch_celery.pipelines.definition.plan import is_pipeline
 from batch_celery.queries import statistics
 from batch_celery.queries.execution_records import ExecutionRecord
 
@@ -19,12 +18,15 @@ _DRAWN_MEMBERS = 60
 
 
 def runs(batch: BaseBatch, before: int | None, limit: int) -> list[tuple[ExecutionRecord, list[str]]]:
-    """The newest runs, and what the first few that are still going wait for: finding out reads all their members."""
+    """The newest runs, each with what it waits for.
+
+    Only the first few running ones are explained, because that reads all of a run's members.
+    """
     graphs = [
         *((name, job.graph) for name, job in batch.jobs.items()),
         *definitions.all_registered(batch.repository).items(),
     ]
-    names = {name for name, graph in graphs if plan_of(graph)}
+    names = {name for name, graph in graphs if is_pipeline(graph)}
     found = [batch.execution(each) for each in statistics.newest_executions(batch.repository, names, before, limit)]
     running = [PipelineExecution.of(each) for each in found if each.record.status.is_running][:_EXPLAINED_RUNS]
     waits = {run.id: run.waiting_for for run in running if run is not None}
@@ -74,9 +76,9 @@ def _draw(everyone: Sequence[MemberExecution], parent: str) -> Drawing:
             else:
                 boxes[member.path] = flow.box(name, note, f"member {_style(member)}")
     edges = {
-        Edge(top[need.required], top[member.path]): None
+        Edge(top[dependency.required], top[member.path]): None
         for member in everyone
-        for need in member.dependencies
-        if need.declared_by == member.path and member.path in top and need.required in top
+        for dependency in member.dependencies
+        if dependency.declared_by == member.path and member.path in top and dependency.required in top
     }
     return arrange(boxes, [edge for edge in edges if edge.source != edge.target])

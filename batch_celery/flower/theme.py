@@ -17,7 +17,7 @@ _TAB = """<li class="nav-item"><a class="nav-link{% if active_tab == 'batch' %} 
 
 class Loader(template.Loader):
     def __init__(self, flower_templates: str) -> None:
-        super().__init__(flower_templates, namespace={harmless.__name__: harmless})
+        super().__init__(flower_templates, namespace={escape_and_redact.__name__: escape_and_redact})
         navbar = Path(flower_templates, "navbar.html").read_text(encoding="utf-8")
         if _END_OF_TABS not in navbar:
             raise LookupError("Flower's navbar.html has no list of tabs. Install batch-celery with its [flower] extra.")
@@ -28,12 +28,12 @@ class Loader(template.Loader):
 
     def _create_template(self, name: str) -> template.Template:
         if name in self._sources:
-            return template.Template(self._sources[name], name=name, loader=self, autoescape=harmless.__name__)
+            return template.Template(self._sources[name], name=name, loader=self, autoescape=escape_and_redact.__name__)
         return super()._create_template(name)
 
 
-def harmless(value: bytes) -> str:
-    """All that our templates write goes through here, since even a partition may be named by its URL."""
+def escape_and_redact(value: bytes) -> str:
+    """Everything that our templates write goes through here, since even a partition's name may hold a password."""
     return escape.xhtml_escape(redact(value.decode()))
 
 
@@ -55,7 +55,7 @@ def duration(seconds: float | None) -> str:
 
 
 def shown(value: object, limit: int = 500) -> str:
-    """The start of a user's value. Passwords go first, since a URL that is cut short no longer looks like one."""
+    """The start of a user's value. Passwords are removed before the cut, since a cut URL may not be recognised."""
     return storable(clip(redact(str(value)), limit), limit)
 
 

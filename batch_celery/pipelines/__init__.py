@@ -1,37 +1,27 @@
 """Dependencies between jobs. docs/pipelines.md describes them.
 
-The rules (`rules`, `gates`, `verdicts`, `growth`, `children`, `triggers`, `inputs`, `deadlocks`, `revising`) are pure
-and work on a `ledger`. A `draft` applies them in memory, and a `turn` does the same in a transaction that stores it.
+The public classes are in this folder. Below them, each part imports only the parts that are listed after it:
+
+- `coordinator` runs evaluations. Each reads a pipeline's notices, applies the rules and launches what is ready.
+- `store` has all the SQL and the stored formats.
+- `rules` decides, in memory, what each member does next.
+- `definition` has what users write, and compiles it into a plan.
+
+Names load on first use. Every `Batch` imports `extension` from here, even in an app that has no pipeline.
 """
 
-from batch_celery.pipelines.dependencies import After, AnyOf, External
-from batch_celery.pipelines.execution import PipelineExecution
-from batch_celery.pipelines.growth import UnresolvedDependency
-from batch_celery.pipelines.ledger import DependencyState, MemberState
-from batch_celery.pipelines.members import Member, Milestone, Rerun, Submit
-from batch_celery.pipelines.pipeline import Pipeline
-from batch_celery.pipelines.profiles import Profile, State
-from batch_celery.pipelines.submitting import submit
-from batch_celery.pipelines.views import Dependency, MemberExecution
-from batch_celery.pipelines.world import Upstream
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "After",
-    "AnyOf",
-    "Dependency",
-    "DependencyState",
-    "External",
-    "Member",
-    "MemberExecution",
-    "MemberState",
-    "Milestone",
-    "Pipeline",
-    "PipelineExecution",
-    "Profile",
-    "Rerun",
-    "State",
-    "Submit",
-    "UnresolvedDependency",
-    "Upstream",
-    "submit",
-]
+if TYPE_CHECKING:
+    from batch_celery.pipelines.public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        # `from batch_celery.pipelines import store` asks here before it looks for a module.
+        if name == "__all__" or not (name.startswith("_") or find_spec(f"{__name__}.{name}")):
+            public = import_module(f"{__name__}.public")
+            if name == "__all__" or name in public.__all__:
+                return getattr(public, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

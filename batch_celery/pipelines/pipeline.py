@@ -12,17 +12,20 @@ from batch_celery.api.launcher import Transaction
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import DefinitionError, InvalidParameters
 from batch_celery.model.text import suggest
-from batch_celery.pipelines import checks, driving, growth, state_checks
-from batch_celery.pipelines.answers import Answers
-from batch_celery.pipelines.calls import Calls
-from batch_celery.pipelines.compiler import Compiler, Contents, files_of
-from batch_celery.pipelines.dependencies import Requirements, as_list
+from batch_celery.pipelines.coordinator.call_cache import CallCache
+from batch_celery.pipelines.coordinator.step import PipelineStep
+from batch_celery.pipelines.coordinator.user_code import CachedUserCode
+from batch_celery.pipelines.definition import cycles, state_checks
+from batch_celery.pipelines.definition.compiler import Compiler, Contents, files_of
+from batch_celery.pipelines.definition.dependencies import Requirements, as_list
+from batch_celery.pipelines.definition.members import Child, Submit
+from batch_celery.pipelines.definition.plan import ROOT, STEP, Plan, dump_plan, external_names, member_keys
+from batch_celery.pipelines.definition.profiles import Profile
 from batch_celery.pipelines.execution import PipelineExecution
-from batch_celery.pipelines.ledger import Ledger, Node
-from batch_celery.pipelines.members import Child, Submit
-from batch_celery.pipelines.plan import ROOT, STEP, Plan, external_names, member_keys
-from batch_celery.pipelines.profiles import Profile
-from batch_celery.pipelines.world import Fault
+from batch_celery.pipelines.rules import expansion
+from batch_celery.pipelines.rules.environment import MemberError
+from batch_celery.pipelines.rules.records import MemberRecord
+from batch_celery.pipelines.rules.run_state import RunState
 
 
 class Pipeline(Job):
@@ -43,7 +46,7 @@ class Pipeline(Job):
         profile: Profile | None = None,
         queue: str | None = None,
     ) -> None:
-        step = driving.PipelineStep(self, transferable=True, queue=queue)
+        step = PipelineStep(self, transferable=True, queue=queue)
         super().__init__(batch, name, step, params=params)
         self.contents = Contents(as_list(members), after, as_list(triggers), profile)
         compiled = Compiler(self)
@@ -53,10 +56,10 @@ class Pipeline(Job):
                 raise DefinitionError(
                     f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
                 )
-        checks.check(compiled)
-        checks.let_first_run_go(compiled)
+        cycles.check(compiled)
+        cycles.allow_first_run(compiled)
         state_checks.check(compiled, batch.jobs, self.known_plans())
-        self.graph["steps"][STEP]["details"] = cast(dict[str, Any], self.plan)
+        self.graph["steps"][STEP]["details"] = dump_plan(self.plan)
         if files := files_of(self.contents.members):
             self.params.files = self.graph["files"] = files
         self._watched: dict[str, set[str]] = {}
@@ -76,15 +79,17 @@ class Pipeline(Job):
 
     def request(self, params: Any, *, new: bool) -> Launch:
         request = super().request(params, new=new)
-        calls = Calls(self, Answers())
+        user_code = CachedUserCode(self, CallCache())
         try:
-            # A worker makes the members. This refuses at once what it would fail on.
-            grown = growth.grow(self.plan, Ledger(), calls, datetime.now(UTC), None, ROOT, "", request.params.values)
-        except Fault as fault:
-            raise InvalidParameters(f"Pipeline {self.name!r}: {fault}") from fault.__cause__
+            # A worker makes the real members later. Making them here too reports their errors to the caller at once.
+            added = expansion.expand(
+                self.plan, RunState(self.plan), user_code, datetime.now(UTC), None, ROOT, "", request.params.values
+            )
+        except MemberError as error:
+            raise InvalidParameters(f"Pipeline {self.name!r}: {error}") from error.__cause__
         self._check_ignores()
         if self.params.model is None:
-            self._check_spelling(grown.nodes)
+            self._check_spelling(added.members)
         return request
 
     def version_keys(self) -> list[str]:
@@ -95,23 +100,31 @@ class Pipeline(Job):
         return [job.plan for job in self.batch.jobs.values() if isinstance(job, Pipeline)]
 
     def _check_ignores(self) -> None:
-        """Not at definition, since the dependency may come from a pipeline that is yet to be put around this one."""
-        known = {need["name"] for plan in self.known_plans() for spec in plan.values() for need in spec["needs"]}
+        """Refuse an `ignore=` that names no dependency.
+
+        This waits for the launch, because the dependency may belong to an outer pipeline that is defined later.
+        """
+        known = {
+            dependency["name"] for plan in self.known_plans() for spec in plan.values() for dependency in spec["needs"]
+        }
         for key, spec in self.plan.items():
             for name in (each for each in spec["ignore"] if each not in known):
-                raise growth.UnresolvedDependency(
+                raise expansion.UnresolvedDependency(
                     f"Pipeline {self.name!r}: {key!r} ignores {name!r}, but no pipeline has a dependency of that "
                     f"name.{suggest(name, known)} Correct it, or leave it out."
                 )
 
-    def _check_spelling(self, nodes: list[Node]) -> None:
-        """With no model to refuse it, a misspelt parameter would leave a job with its default in silence."""
+    def _check_spelling(self, members: list[MemberRecord]) -> None:
+        """Refuse a parameter that looks misspelt. With no model to catch it, a job would silently use its default."""
         models = {key: job.params for key, job in self.code.jobs.items()}
         taken = {name for model in models.values() for name in model.fields}
         defaulted = {
-            name for node in nodes if node.key in models for name in models[node.key].fields.keys() - node.params
+            name
+            for member in members
+            if member.key in models
+            for name in models[member.key].fields.keys() - member.params.values
         }
-        for name in nodes[0].params.keys() - taken:
+        for name in members[0].params.values.keys() - taken:
             if hint := suggest(name, defaulted):
                 raise InvalidParameters(
                     f"Pipeline {self.name!r}: no job declares the parameter {name!r}.{hint} If it is right, put it "

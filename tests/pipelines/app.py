@@ -34,7 +34,7 @@ def build(url, broker_url, folder="."):
         return None
 
     def asked(upstream, params):
-        pass_by(folder, "in-a-round")
+        pass_by(folder, "in-an-evaluation")
         return True
 
     a, b, c, k = (batch.job(name, Tasklet("work", work, transferable=True)) for name in "ABCK")

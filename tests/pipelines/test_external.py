@@ -27,9 +27,9 @@ class Regional:
 
 
 def advance(night, run):
-    """Take the turns of one pipeline only."""
+    """Run the evaluations of one pipeline only."""
     while due := night.ready(units.c.instance_id == run.record.instance_id):
-        run_unit(night.host, *due[0])
+        run_unit(night.worker, *due[0])
 
 
 MODELS = {
@@ -159,10 +159,10 @@ def test_the_nights_of_one_pipeline_take_turns_in_the_order_of_their_launch(any_
     a, b = night.job("A", params=Day), night.job("B", params=Day)
     pipeline = night.pipeline("P", Member(a, after=External(target, unresolved="ignore")), Member(b, after=a))
     runs = [pipeline.launch({"day": f"2026-03-0{day}"}) for day in (1, 2, 3)]
-    for turn in runs:
-        assert [run for run in runs if night.running(run)] == [turn]
-        night.end(turn, "A")
-        night.end(turn, "B")
+    for expected in runs:
+        assert [run for run in runs if night.running(run)] == [expected]
+        night.end(expected, "A")
+        night.end(expected, "B")
 
 
 def ring(night, size, **options):
@@ -176,9 +176,9 @@ def test_in_a_ring_of_pipelines_the_one_that_was_launched_first_goes_first(night
     runs = [pipeline.launch(MONDAY) for pipeline in ring(night, len(opening), unresolved="ignore")]
     for number in opening:
         advance(night, runs[number])
-    for number, turn in enumerate(runs):
-        assert [run for run in runs if night.running(run)] == [turn]
-        night.end(turn, f"J{number}")
+    for number, expected in enumerate(runs):
+        assert [run for run in runs if night.running(run)] == [expected]
+        night.end(expected, f"J{number}")
 
 
 def test_runs_that_cannot_do_without_each_other_say_so(any_night):

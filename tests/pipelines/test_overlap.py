@@ -17,11 +17,11 @@ def two_jobs(night, after):
 
 
 def take_turns(night, runs):
-    for turn in runs:
-        assert [run for run in runs if night.running(run)] == [turn]
-        night.end(turn, "A")
-        assert [run for run in runs if night.running(run)] == [turn]
-        night.end(turn, "B")
+    for expected in runs:
+        assert [run for run in runs if night.running(run)] == [expected]
+        night.end(expected, "A")
+        assert [run for run in runs if night.running(run)] == [expected]
+        night.end(expected, "B")
     assert {run.status for run in runs} == {"COMPLETED"}
 
 

@@ -72,11 +72,11 @@ def test_same_reads_text_as_the_type_of_the_other_side(night):
 
 
 def test_a_search_for_one_day_loads_no_run_of_another(any_night, monkeypatch):
-    night, loaded, elsewhere = any_night, [], outside_runs.runs
+    night, loaded, runs = any_night, [], outside_runs.runs
     a, b = night.job("A", params=Day), night.job("B")
     night.alone(a, MONDAY)
     night.start(a, name="Other", params=MONDAY)
-    monkeypatch.setattr(outside_runs, "runs", lambda *args: (loaded.append(row) or row for row in elsewhere(*args)))
+    monkeypatch.setattr(outside_runs, "runs", lambda *args: (loaded.append(row) or row for row in runs(*args)))
     run = night.start(Member(b, after=External(a, same="day")), params=TUESDAY)
     assert (night.running(run), loaded) == (set(), [])
     night.alone(a, TUESDAY)

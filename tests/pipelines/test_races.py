@@ -64,7 +64,7 @@ def test_a_job_that_found_no_watchers_and_has_yet_to_commit_is_not_missed(any_ni
     assert night.running(run) == {"B"}
 
 
-def test_a_job_ends_without_waiting_for_a_round_and_that_round_loses_no_news(any_night):
+def test_a_job_ends_without_waiting_for_an_evaluation_and_that_one_loses_no_news(any_night):
     night = any_night
     a, b, c = night.jobs("ABC")
     run = night.start(a, b, Member(c, after=[a, b]))

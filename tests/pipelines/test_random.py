@@ -74,12 +74,12 @@ def test_the_end_does_not_depend_on_the_way_there(night, seed):
     codes, run = {shape.name: shape.code for shape in shapes}, pipeline.launch()
 
     def work(may_fail):
-        """Run one unit, which may be a round that is long overdue."""
+        """Run one unit, which may be an evaluation that is long overdue."""
         if not (ready := night.ready()):
             return False
         unit = rng.choice(ready)
         if unit in night.ready(units.c.step_name == "pipeline"):
-            return run_unit(night.host, *unit) or True
+            return run_unit(night.worker, *unit) or True
         [name] = (name for name in codes if unit in night.ready(units.c.job_name == name))
         code = "FAILURE" if may_fail and rng.random() < 0.3 else codes[name]
         night.perform(unit, code, lambda ctx: code == "FAILURE" or done.append(name))

@@ -64,7 +64,7 @@ def test_only_the_day_whose_imports_are_both_done_is_reported_and_once_despite_a
         )
     )
 
-    trap = site.trap("in-a-round")
+    trap = site.trap("in-an-evaluation")
     launch("B", {"day": "mon"})
     site.kill_worker_at(trap)
     assert monday.wait(60).status == "COMPLETED"

@@ -1,1 +1,1 @@
-"""All of the pipelines' SQL."""
+"""All of the pipelines' SQL, and the formats of the JSON in their rows."""

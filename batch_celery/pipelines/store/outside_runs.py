@@ -9,8 +9,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from batch_celery.model.status import Status
-from batch_celery.pipelines.store import watching
-from batch_celery.pipelines.store.member_rows import CANCELLED, Row
+from batch_celery.pipelines.rules.records import ROOT_ID, MemberState
+from batch_celery.pipelines.store import formats, watch_rows
+from batch_celery.pipelines.store.formats import Row
 from batch_celery.pipelines.store.tables import members, watches
 from batch_celery.repository.schema import executions, jobs
 
@@ -24,13 +25,14 @@ def coming(connection: sa.Connection, name: str) -> list[Row]:
         sa.select(last.id, last.instance_id, last.job_name, last.definition_id, last.params, last.created_at)
         .join(watches, watches.c.pipeline_id == last.instance_id)
         .where(
-            watches.c.instance_id == watching.COMING,
+            watches.c.instance_id == watch_rows.COMING,
             watches.c.name == name,
             ~sa.exists().where(later.c.instance_id == last.instance_id, later.c.number > last.number),
         )
     )
-    rows: Any = connection.execute(query.order_by(last.created_at.desc(), last.instance_id.desc())).mappings().all()
-    return list(rows)
+    return [
+        row._asdict() for row in connection.execute(query.order_by(last.created_at.desc(), last.instance_id.desc()))
+    ]
 
 
 def latest_definition(connection: sa.Connection, name: str) -> str | None:
@@ -42,23 +44,32 @@ def latest_definition(connection: sa.Connection, name: str) -> str | None:
 
 
 def runs(
-    connection: sa.Connection, name: str, pipeline_id: int, since: datetime | None, clues: Mapping[str, Collection[str]]
+    connection: sa.Connection,
+    name: str,
+    pipeline_id: int,
+    since: datetime | None,
+    search_texts: Mapping[str, Collection[str]],
 ) -> Iterator[Row]:
-    """Runs of `name` outside a pipeline, the latest submitted first, without those that closed before `since`.
+    """Runs of `name` outside a pipeline, the latest first, without those that closed before `since`.
 
-    A run that has a parameter named in `clues` is left out unless its parameters hold one of that name's texts.
-    A row with `details` is another pipeline's member. The others are instances of a job that was launched on its own,
-    or that went on after its member was cancelled.
+    `search_texts` is a rough filter. A run that has one of its parameters is left out unless the stored parameters
+    contain one of the texts for it.
+
+    A row with `details` is another pipeline's member. Any other row is an instance that was launched on its own, or
+    that went on after its member was cancelled.
     """
     root = members.alias()
-    pipeline_name = sa.select(root.c.name).where(root.c.pipeline_id == members.c.pipeline_id, root.c.id == 0)
+    pipeline_name = sa.select(root.c.name).where(root.c.pipeline_id == members.c.pipeline_id, root.c.id == ROOT_ID)
     theirs = sa.select(members, pipeline_name.scalar_subquery().label("pipeline_name")).where(
-        members.c.definition == name, members.c.pipeline_id != pipeline_id, members.c.state != CANCELLED
+        members.c.definition == name,
+        members.c.pipeline_id != pipeline_id,
+        members.c.state != MemberState.CANCELLED.value,
     )
     first, later = executions.alias(), executions.alias()
     last = executions.c
     outlived = sa.and_(
-        members.c.state == CANCELLED, sa.or_(last.ended_at.is_(None), last.ended_at > members.c.closed_at)
+        members.c.state == MemberState.CANCELLED.value,
+        sa.or_(last.ended_at.is_(None), last.ended_at > members.c.closed_at),
     )
     alone = (
         sa.select(last.id, last.instance_id, last.definition_id, last.status, last.exit_code, last.params)
@@ -72,10 +83,12 @@ def runs(
             ~sa.exists().where(members.c.instance_id == last.instance_id, members.c.definition == name, ~outlived),
         )
     )
-    # Until its job is launched, a member lacks the job's defaults and conversions.
+    # A member lacks its job's defaults and conversions until the job is launched, so it cannot be filtered yet.
     unlaunched = sa.and_(members.c.execution_id.is_(None), members.c.closed_at.is_(None))
-    for param, texts in clues.items():
-        theirs = theirs.where(sa.or_(unlaunched, _may_have(members.c.details, param, texts)))
+    for param, texts in search_texts.items():
+        # If the format has a key of the same name, the text cannot show that a member lacks the parameter.
+        if param not in formats.MEMBER_KEYS:
+            theirs = theirs.where(sa.or_(unlaunched, _may_have(members.c.details, param, texts)))
         alone = alone.where(_may_have(last.params, param, texts))
     if since is not None:
         theirs = theirs.where(sa.or_(members.c.closed_at.is_(None), members.c.closed_at >= since))
@@ -93,10 +106,10 @@ def _may_have(stored: sa.Column[str], param: str, texts: Collection[str]) -> sa.
 
 
 def _pages(connection: sa.Connection, query: sa.Select[Any]) -> Iterator[Row]:
-    """Each page is twice the last, since the database passes over all the earlier rows to find it."""
+    """Read a query in pages. They double in size, because the database scans all the earlier rows for each one."""
     offset, size = 0, _PAGE
     while True:
-        rows: Any = connection.execute(query.limit(size).offset(offset)).mappings().all()
+        rows = [row._asdict() for row in connection.execute(query.limit(size).offset(offset))]
         yield from rows
         if len(rows) < size:
             return

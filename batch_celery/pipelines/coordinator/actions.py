@@ -1,0 +1,38 @@
+"""Carries out an operator's action, as an evaluation in the operator's own process."""
+
+from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.errors import InvalidAction
+from batch_celery.pipelines.coordinator import dry_run, relaunching
+from batch_celery.pipelines.coordinator.call_cache import CallCache
+from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
+from batch_celery.pipelines.coordinator.dry_run import Prepare
+from batch_celery.pipelines.coordinator.evaluation import Evaluation
+from batch_celery.pipelines.coordinator.read_only import ReadOnlyEvaluation
+from batch_celery.pipelines.store import locks, step_units
+from batch_celery.repository.schema import Phase
+
+
+def act(pipeline: CompiledPipeline, pipeline_id: int, action: Prepare, *, relaunches: bool) -> int:
+    """Return the id of the pipeline's latest execution. With `relaunches`, a halted pipeline gets a new one."""
+
+    def prepare(evaluation: ReadOnlyEvaluation) -> None:
+        evaluation.read_inbox()
+        evaluation.rules.apply()
+        action(evaluation)
+
+    def work(cache: CallCache, tx: RepositoryTransaction) -> int:
+        execution, last = locks.lock_latest(tx, pipeline_id)
+        if last.status in dry_run.OVER:
+            raise InvalidAction(
+                f"The pipeline is {last.status}, as execution {last.id}, so its members cannot be changed."
+            )
+        latest = step_units.latest(tx.connection, pipeline_id)
+        step = latest.step if latest and latest.step.phase == Phase.WAITING else None
+        evaluation = Evaluation(pipeline, execution, step, cache)
+        prepare(evaluation)
+        if relaunches and relaunching.has_halted(last):
+            relaunching.relaunch(evaluation, last)
+        evaluation.finish()
+        return max(execution.id, evaluation.run.root.execution_id or 0)
+
+    return dry_run.evaluate(pipeline, pipeline_id, prepare, work)

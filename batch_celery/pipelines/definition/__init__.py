@@ -1,0 +1,1 @@
+"""What users write, and its compilation into a plan that can be stored as JSON."""
