@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from batch_celery.db.database import Database
-from batch_celery.db.listening import ListeningSession
 
 
 class LockFiles:
@@ -80,6 +79,3 @@ def is_dead(pid: int) -> bool:
         return True
     except OSError:
         return False
-
-
-Session = ListeningSession

@@ -8,7 +8,6 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from batch_celery.engine import advance, definitions, instance_keys, versions
-from batch_celery.engine.callers_transaction import joining as joining
 from batch_celery.engine.executions import lock
 from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
 from batch_celery.engine.repository import RepositoryTransaction
