@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """Python 3.11's own holds one lock for all instances while it computes.
+        """Python 3.11's `cached_property` holds one lock for all instances while it computes.
 
         A pool process that is forked meanwhile inherits the lock without the thread that holds it, and waits for ever.
         """

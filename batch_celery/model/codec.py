@@ -56,7 +56,7 @@ def loads(text: str) -> Any:
 def canonical(values: Mapping[str, Any]) -> str:
     """Encode so that equal values give equal text: key order, time zone and trailing zeros make no difference.
 
-    Nor does the type of a value, since a command line has only text: 1 is "1", and a date is its ISO form.
+    Types make none either, because a command line has only text: 1 is "1", and a date is its ISO form.
     """
     return json.dumps(to_plain(_normal(values), "params"), sort_keys=True)
 

@@ -88,7 +88,7 @@ class Compiler:
         if isinstance(inner, Chunk) and inner.skip is not None and inner.skip.exit_code is not None:
             spec["skip_exit_code"] = inner.skip.exit_code
         if isinstance(inner, Chunk) and inner.resume == "start":
-            # Yielding before the app's limit would read it from the start, and so might never get to the end.
+            # A hand-over before the app's time limit would start the reader again, so the step might never finish.
             spec.setdefault("soft_time_limit", spec.setdefault("time_limit", NO_TIME_LIMIT))
         if isinstance(step, Partitioned | FlowStep | JobStep):
             spec["closes"] = bool(hooks([*step.listeners, *self.listeners], "after_step"))
@@ -105,7 +105,7 @@ class Compiler:
             spec["job"] = step.job.name
 
     def finished_specs(self) -> dict[str, StepSpec]:
-        """The specs with the options that the steps know only by now."""
+        """The specs, with the options that steps take from the app's settings. Call it once the app is configured."""
         for name, step in self.steps.items():
             late = {option: value for option, value in step._late_options().items() if getattr(step, option) is None}
             self.specs[name].update(cast(StepSpec, late))
@@ -123,58 +123,59 @@ class Compiler:
 class _FlowCompiler:
     def __init__(self, job: Compiler, index: int, place: StepSpec) -> None:
         self.job, self.index, self.place = job, index, place
-        self.nodes = job.flows[index]["nodes"]
+        self.elements = job.flows[index]["nodes"]
         self.nested: dict[Flow | Split, str] = {}
 
     def compile(self, flow: Flow) -> None:
         start = self.job.flows[self.index]["start"] = self.add(flow.chains[0][0])
         for chain in flow.chains:
-            names = [self.add(node) for node in chain]
+            names = [self.add(element) for element in chain]
             if twice := next((name for name, count in Counter(names).items() if count > 1), None):
                 self.job.refuse(
                     f"{twice!r} is twice in one sequence, which would loop for ever. "
                     "Write a loop with .on(), or give the second one a name of its own"
                 )
             for name, successor in pairwise(names):
-                if (other := self.nodes[name].setdefault("next", successor)) != successor:
+                if (other := self.elements[name].setdefault("next", successor)) != successor:
                     self.job.refuse(
                         f"{name!r} is followed by both {other!r} and {successor!r}. "
                         "Choose between them with .on(), or run both with Split"
                     )
-        for node, table in flow.tables:
-            self.add_table(self.add(node), table)
-        for name, compiled in self.nodes.items():
-            self.check_node(name, compiled)
+        for element, table in flow.tables:
+            self.add_table(self.add(element), table)
+        for name, compiled in self.elements.items():
+            self.check_element(name, compiled)
         self.check_reachable(start)
 
-    def add(self, node: FlowNode) -> str:
-        if isinstance(node, Step):
-            if node.name in self.nested.values():
-                self.job.refuse(f"a step and a flow are both named {node.name!r}. Rename one")
-            self.job.add_step(node, self.place)
-            self.nodes.setdefault(node.name, {"kind": "decider" if isinstance(node, Decider) else "step"})
-            return node.name
-        if node not in self.nested:
-            name = self.nested[node] = _label(node)
-            if name in self.nodes:
+    def add(self, element: FlowNode) -> str:
+        if isinstance(element, Step):
+            if element.name in self.nested.values():
+                self.job.refuse(f"a step and a flow are both named {element.name!r}. Rename one")
+            self.job.add_step(element, self.place)
+            self.elements.setdefault(element.name, {"kind": "decider" if isinstance(element, Decider) else "step"})
+            return element.name
+        if element not in self.nested:
+            name = self.nested[element] = _label(element)
+            if name in self.elements:
                 self.job.refuse(
-                    f"two different nodes are named {name!r}. To refer to one Flow or Split twice, keep it in a "
+                    f"two different elements are named {name!r}. To refer to one Flow or Split twice, keep it in a "
                     "variable; otherwise give each a name="
                 )
-            compiled = self.nodes[name] = GraphNode(kind="split" if isinstance(node, Split) else "flow")
-            if isinstance(node, Split):
+            compiled = self.elements[name] = GraphNode(kind="split" if isinstance(element, Split) else "flow")
+            if isinstance(element, Split):
                 compiled["flows"] = [
-                    self.job.add_flow(branch, self.in_branch(name, number)) for number, branch in enumerate(node.flows)
+                    self.job.add_flow(branch, self.in_branch(name, number))
+                    for number, branch in enumerate(element.flows)
                 ]
             else:
-                compiled["flows"] = [self.job.add_flow(node, self.place)]
-        return self.nested[node]
+                compiled["flows"] = [self.job.add_flow(element, self.place)]
+        return self.nested[element]
 
     def in_branch(self, split: str, number: int) -> StepSpec:
         return {**self.place, "branches": [*self.place.get("branches", ()), [f"{self.index}/{split}", str(number)]]}
 
     def add_table(self, name: str, table: Mapping[str, FlowNode | Ending]) -> None:
-        transitions = self.nodes[name].setdefault("on", [])
+        transitions = self.elements[name].setdefault("on", [])
         first_pattern: dict[int, str] = {}
         for pattern, target in table.items():
             if any(known["pattern"] == pattern for known in transitions):
@@ -190,27 +191,27 @@ class _FlowCompiler:
         transition = Transition(pattern=pattern, then=target.then)
         if target.exit_code is not None:
             transition["exit_code"] = target.exit_code
-        if target.node is not None and target.then == "stop":
-            transition["node"] = self.add(target.node)
-        elif target.node is not None:
-            transition["after"] = self.job.add_flow(as_flow(target.node), {**self.place, "handles_failure": True})
+        if target.element is not None and target.then == "stop":
+            transition["node"] = self.add(target.element)
+        elif target.element is not None:
+            transition["after"] = self.job.add_flow(as_flow(target.element), {**self.place, "handles_failure": True})
         return transition
 
-    def check_node(self, name: str, node: GraphNode) -> None:
-        if "on" in node and "next" in node:
+    def check_element(self, name: str, element: GraphNode) -> None:
+        if "on" in element and "next" in element:
             self.job.refuse(
-                f"{name!r} has both a successor, {node['next']!r}, and transitions. End the sequence at {name!r}, "
-                f"make {node['next']!r} a target, and go on from there with .chain()"
+                f"{name!r} has both a successor, {element['next']!r}, and transitions. End the sequence at {name!r}, "
+                f"make {element['next']!r} a target, and go on from there with .chain()"
             )
-        if node["kind"] == "decider":
-            if "on" not in node:
+        if element["kind"] == "decider":
+            if "on" not in element:
                 self.job.refuse(f"decider {name!r} has no transitions. Add .on({name}, {{answer: target}})")
             return
         for code in ("FAILED", *self.own_failure_codes(name)):
-            taken = next((each for each in node.get("on", ()) if matches(each["pattern"], code)), None)
+            taken = next((each for each in element.get("on", ()) if matches(each["pattern"], code)), None)
             if taken is None or taken["pattern"] == code or taken["then"] == "fail":
                 continue
-            # A pattern such as "BAD*" was written for the failure. One that takes successes too was not.
+            # A pattern such as "BAD*" is meant for the failure. One that matches COMPLETED too catches it by accident.
             by_accident = code == "FAILED" or matches(taken["pattern"], "COMPLETED")
             if by_accident and not (taken["then"] == "stop" and taken["node"] == name):
                 self.job.refuse(
@@ -220,7 +221,7 @@ class _FlowCompiler:
                 )
 
     def own_failure_codes(self, name: str) -> Iterator[str]:
-        step = self.job.steps.get(name) if self.nodes[name]["kind"] == "step" else None
+        step = self.job.steps.get(name) if self.elements[name]["kind"] == "step" else None
         if isinstance(step, JobStep):
             yield from _failure_codes(step.job.flows, 0)
         elif isinstance(step, FlowStep):
@@ -231,9 +232,13 @@ class _FlowCompiler:
         while pending:
             if (name := pending.pop()) not in reached:
                 reached.add(name)
-                node = self.nodes[name]
-                pending += [node["next"]] if "next" in node else [t["node"] for t in node.get("on", ()) if "node" in t]
-        if unreachable := [name for name in self.nodes if name not in reached]:
+                element = self.elements[name]
+                pending += (
+                    [element["next"]]
+                    if "next" in element
+                    else [t["node"] for t in element.get("on", ()) if "node" in t]
+                )
+        if unreachable := [name for name in self.elements if name not in reached]:
             self.job.refuse(
                 f"nothing leads to {unreachable[0]!r}. Make it the target of a transition, or put it in a sequence"
             )
@@ -241,17 +246,17 @@ class _FlowCompiler:
 
 def _failure_codes(flows: Sequence[GraphFlow], index: int) -> Iterator[str]:
     """The exit codes that a flow's `fail(exit_code)` endings give it."""
-    for node in flows[index]["nodes"].values():
-        for transition in node.get("on", ()):
+    for element in flows[index]["nodes"].values():
+        for transition in element.get("on", ()):
             if transition["then"] == "fail" and "exit_code" in transition:
                 yield combine("FAILED", transition["exit_code"])
-        for inner in node.get("flows", ()):
+        for inner in element.get("flows", ()):
             yield from _failure_codes(flows, inner)
 
 
-def _label(node: FlowNode) -> str:
-    if isinstance(node, Step) or node.name:
-        return str(node.name)
-    if isinstance(node, Flow):
-        return f"flow({_label(node.chains[0][0])})"
-    return f"split({', '.join(_label(branch.chains[0][0]) for branch in node.flows)})"
+def _label(element: FlowNode) -> str:
+    if isinstance(element, Step) or element.name:
+        return str(element.name)
+    if isinstance(element, Flow):
+        return f"flow({_label(element.chains[0][0])})"
+    return f"split({', '.join(_label(branch.chains[0][0]) for branch in element.flows)})"

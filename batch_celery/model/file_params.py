@@ -14,7 +14,7 @@ from batch_celery.model.steps import Step
 
 
 def file_params(steps: Mapping[str, Step], flow: GraphFlow) -> dict[str, bool]:
-    """Their names, each with whether every run needs it. One that is read only after a transition may be left out."""
+    """Each such parameter, with whether it is required. One that is read only after a transition is optional."""
     certain, name = set(), flow["start"]
     while name and name not in certain:
         certain.add(name)

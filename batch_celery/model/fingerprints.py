@@ -18,7 +18,7 @@ def stamp(fd: int) -> str:
 
 
 def fingerprint(fd: int) -> str:
-    """A digest of the bytes, and the stamp that vouches for it."""
+    """A digest of the bytes, a slash, and the file's stamp. While the stamp is the same, so is the digest."""
     before, settled = stamp(fd), _is_settled(fd)
     if (digest := _known.get(before)) is None:
         hasher, offset = hashlib.sha1(usedforsecurity=False), 0

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from batch_celery.model.jobs import JobDefinition
 
 FlowNode: TypeAlias = "Step | Flow | Split"
+"""An element of a flow."""
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,13 @@ class Ending:
 
     then: Literal["end", "fail", "stop"]
     exit_code: str | None
-    node: FlowNode | None = None
+    element: FlowNode | None = None
 
     def __post_init__(self) -> None:
         if self.exit_code is not None:
             check_name(self.exit_code, f"The exit_code of {self.then}()")
-        if self.node is not None or self.then == "stop":
-            _check_nodes(f"{self.then}()", self.node)
+        if self.element is not None or self.then == "stop":
+            _check_elements(f"{self.then}()", self.element)
 
 
 def end(exit_code: str | None = None) -> Ending:
@@ -49,32 +50,34 @@ def stop(exit_code: str | None = None, *, restart_at: FlowNode) -> Ending:
 
 
 class Flow:
-    """Nodes that run one after another. `chain` and `on` return a new flow and leave this one as it is."""
+    """Elements that run one after another. `chain` and `on` return a new flow and leave this one as it is."""
 
-    def __init__(self, *nodes: FlowNode, name: str | None = None) -> None:
-        _check_nodes("Flow", *nodes)
+    def __init__(self, *elements: FlowNode, name: str | None = None) -> None:
+        _check_elements("Flow", *elements)
         self.name = name and check_name(name, "The name of a Flow")
-        self.chains: tuple[tuple[FlowNode, ...], ...] = (nodes,)
+        self.chains: tuple[tuple[FlowNode, ...], ...] = (elements,)
         self.tables: tuple[tuple[FlowNode, Mapping[str, FlowNode | Ending]], ...] = ()
 
-    def chain(self, *nodes: FlowNode) -> Flow:
+    def chain(self, *elements: FlowNode) -> Flow:
         """Add a further sequence, which a transition or another sequence leads into."""
-        _check_nodes("chain", *nodes)
+        _check_elements("chain", *elements)
         flow = copy.copy(self)
-        flow.chains = (*self.chains, nodes)
+        flow.chains = (*self.chains, elements)
         return flow
 
-    def on(self, node: FlowNode, transitions: Mapping[str, FlowNode | Ending]) -> Flow:
-        """Route by the exit code of `node`. In a pattern, `*` is any run of characters and `?` is one."""
-        _check_nodes("on", node)
+    def on(self, element: FlowNode, transitions: Mapping[str, FlowNode | Ending]) -> Flow:
+        """Route by the exit code of `element`. In a pattern, `*` is any run of characters and `?` is one."""
+        _check_elements("on", element)
         if not isinstance(transitions, Mapping) or not transitions:
-            raise DefinitionError(f"The transitions of {node!r} must be {{pattern: target}}, but are {transitions!r}.")
+            raise DefinitionError(
+                f"The transitions of {element!r} must be {{pattern: target}}, but are {transitions!r}."
+            )
         for pattern, target in transitions.items():
-            check_name(pattern, f"A pattern on {node!r}")
+            check_name(pattern, f"A pattern on {element!r}")
             if not isinstance(target, Ending):
-                _check_nodes(f"The transition {pattern!r} of {node!r}", target)
+                _check_elements(f"The transition {pattern!r} of {element!r}", target)
         flow = copy.copy(self)
-        flow.tables = (*self.tables, (node, dict(transitions)))
+        flow.tables = (*self.tables, (element, dict(transitions)))
         return flow
 
     def __repr__(self) -> str:
@@ -82,10 +85,10 @@ class Flow:
 
 
 class Split:
-    """Branches that run in parallel. Each runs to its own finish, and the worst result is the split's."""
+    """Branches that run in parallel. Each runs until it finishes, and the split takes the worst of their results."""
 
     def __init__(self, *flows: FlowNode, name: str | None = None) -> None:
-        _check_nodes("Split", *flows)
+        _check_elements("Split", *flows)
         self.name = name and check_name(name, "The name of a Split")
         self.flows = tuple(map(as_flow, flows))
 
@@ -104,7 +107,7 @@ class FlowStep(Step):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_nodes(f"FlowStep {self.name!r}", self.flow)
+        _check_elements(f"FlowStep {self.name!r}", self.flow)
 
 
 @dataclass(frozen=True, repr=False)
@@ -115,7 +118,7 @@ class JobStep(Step):
 
     name: str
     job: JobDefinition
-    params: Callable[[StepContext], Any] | Mapping[str, Any] | None = None
+    params: Callable[[StepContext], object] | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -125,24 +128,24 @@ class JobStep(Step):
             self._check_function("params", self.params, "ctx")
 
 
-def as_flow(node: FlowNode) -> Flow:
-    return node if isinstance(node, Flow) else Flow(node)
+def as_flow(element: FlowNode) -> Flow:
+    return element if isinstance(element, Flow) else Flow(element)
 
 
-def _check_nodes(owner: str, *nodes: object) -> None:
-    if not nodes:
+def _check_elements(owner: str, *elements: object) -> None:
+    if not elements:
         raise DefinitionError(f"{owner} needs at least one step.")
-    for node in nodes:
-        if isinstance(node, Step | Flow | Split):
+    for element in elements:
+        if isinstance(element, Step | Flow | Split):
             continue
-        if any(node is ending for ending in (end, fail, stop)):
+        if any(element is ending for ending in (end, fail, stop)):
             hint = "Call it, with parentheses."
-        elif isinstance(node, Ending):
-            hint = "end(), fail() and stop() belong in .on(node, {pattern: ...})."
-        elif hasattr(node, "graph"):
+        elif isinstance(element, Ending):
+            hint = "end(), fail() and stop() belong in .on(element, {pattern: ...})."
+        elif hasattr(element, "graph"):
             hint = "Wrap a job in JobStep(name, job)."
-        elif hasattr(node, "apply_async"):
+        elif hasattr(element, "apply_async"):
             hint = "Wrap a Celery task in task_step(task)."
         else:
             hint = "Make a function into a step with @tasklet."
-        raise DefinitionError(f"{owner} takes a step, a Flow or a Split, but got {node!r}. {hint}")
+        raise DefinitionError(f"{owner} takes a step, a Flow or a Split, but got {element!r}. {hint}")

@@ -16,7 +16,7 @@ def formula_in(record: str, header: str | None) -> str | None:
     for separator in _SEPARATORS:
         for quoted, rest in re.findall(rf'(?:"((?:[^"]|"")*+)"?)?([^{separator}\r\n]*)', record):
             cell = f"{quoted}{rest}".lstrip("\t\r")
-            # Split by the wrong separator, `-5,abc` is one cell. It still begins with no more than a number.
+            # With another separator, `-5,abc` is one cell. That is harmless, because it only begins with a number.
             if is_formula(cell) and (separator == own or is_formula(cell.partition(own)[0].rstrip('"'))):
                 return cell
     return None

@@ -1,4 +1,8 @@
-"""A job's flow as JSON, which is all that a process needs in order to advance it."""
+"""A job's flow as JSON, which is all that a process needs in order to advance it.
+
+The keys of these dicts are stored. The keys "node" and "nodes" refer to a flow's *elements*: its steps, deciders, inner
+flows and splits.
+"""
 
 from typing import Any, Literal, NotRequired, TypedDict
 
@@ -15,10 +19,12 @@ class Transition(TypedDict):
     """The flow that `fail` runs first."""
     exit_code: NotRequired[str]
     same_as: NotRequired[str]
-    """An earlier pattern of this node that leads to the very same `stop`."""
+    """An earlier pattern of this element that leads to the very same `stop`."""
 
 
 class GraphNode(TypedDict):
+    """One element of a flow."""
+
     kind: Literal["step", "decider", "flow", "split"]
     flows: NotRequired[list[int]]
     next: NotRequired[str]
@@ -44,6 +50,7 @@ class StepSpec(TypedDict, total=False):
     skip_exit_code: str
     """The exit code that the step has if it skipped anything."""
     external: bool
+    """The step has a `database=`."""
     transferable: bool
     start_limit: int
     allow_start_if_complete: bool

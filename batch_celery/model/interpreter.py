@@ -1,8 +1,10 @@
 """Walks a job's graph. Pure: a position and an event go in, and the actions to take come out.
 
-A *lane* is one path of control through one flow. An embedded flow, each branch of a split and a failure handler
-get a lane under the one that waits for them. A *scope* is the job or one flow step: it collects the endings of its
-lanes, and is as far as an abort reaches.
+A *lane* is one path of control through one flow. It stands at one element at a time. An embedded flow, each branch of
+a split and a failure handler get an inner lane, and the outer lane waits for them.
+
+A *scope* is the job or one flow step. It collects the exit codes of its lanes. An *abort* finishes a lane without
+following any transition, and the outer lanes too, up to the scope.
 """
 
 from collections import deque
@@ -52,7 +54,7 @@ class Walk:
         self.lanes, self.steps = position["lanes"], position["steps"]
         self.actions: list[Action] = []
         self._moving: deque[str] = deque()
-        """Lanes to go on with. Not by recursion: a restart may pass any number of finished splits in one go."""
+        """Lanes to go on with. Recursion could overflow, because a restart may pass any number of finished splits."""
 
     def begin(self, scope: str = JOB, outer: str | None = None) -> None:
         """Enter the job's flow, or that of the flow step at which the lane `outer` stands."""
@@ -69,7 +71,7 @@ class Walk:
         """The step or decider at which a lane stands has ended."""
         lane = self.lanes[lane_id]
         name = lane["node"]
-        is_step = self._node(lane)["kind"] == "step"
+        is_step = self._element(lane)["kind"] == "step"
         if is_step:
             self.steps[name]["status"], self.steps[name]["exit_code"] = status.value, exit_code
             self.steps[name]["unused"] += not began
@@ -94,7 +96,7 @@ class Walk:
         while self._moving:
             self._enter(self._moving.popleft())
 
-    def _node(self, lane: Lane) -> GraphNode:
+    def _element(self, lane: Lane) -> GraphNode:
         return self.graph["flows"][lane["flow"]]["nodes"][lane["node"]]
 
     def _add_lane(self, lane: Lane) -> str:
@@ -114,16 +116,16 @@ class Walk:
             self.actions.append(Abandon(name, self.steps[name]["starts"]))
 
     def _enter(self, lane_id: str) -> None:
-        """Go on from the lane's node until something must run or the lane finishes."""
+        """Go on from the lane's element until something must run or the lane finishes."""
         lane = self.lanes[lane_id]
         while True:
-            name, node = lane["node"], self._node(lane)
+            name, element = lane["node"], self._element(lane)
             if self.stopping:
                 return self._finish(lane_id, Result(status=Status.STOPPED, aborted=True))
-            if node["kind"] == "decider":
+            if element["kind"] == "decider":
                 return self.ask(name, lane_id, lane["last"])
-            if node["kind"] != "step":
-                return self._fork(lane_id, node["flows"], previous=lane["previous"], handler=lane["handler"])
+            if element["kind"] != "step":
+                return self._fork(lane_id, element["flows"], previous=lane["previous"], handler=lane["handler"])
             self._abandon_previous(lane)
             self.position["reached"] += 1
             if (record := self._done(lane, name)) is None:
@@ -136,9 +138,9 @@ class Walk:
     def _done(self, lane: Lane, name: str) -> StepRecord | None:
         """The earlier execution that lets a restart pass over this step, if there is one."""
         latest = self.steps.get(name)
-        # Having run as a handler does not stand in for the step's own place in the flow.
+        # Running as a failure handler does not count as running in the step's ordinary place.
         record = latest.get("before_handling", latest) if latest else None
-        # A handler reports every failure, and a loop does its work on every pass after the first.
+        # A failure handler runs for every failure. A step that this run has already reached is in a loop, and runs too.
         if record is None or lane["handler"] or record["run"] == self.position["run"] or "stale" in record:
             return None
         repeats = self.graph["steps"][name].get("allow_start_if_complete", False)
@@ -170,7 +172,7 @@ class Walk:
         return self.actions.append(Start(lane_id, name, self.lanes[lane_id]["last"], starts + 1, visit, resumes))
 
     def _begin_pass(self, name: str, first: StepRecord) -> None:
-        """A loop has come back to a step. If it is cut off now, the steps after that one still have this pass to do."""
+        """A loop has come back to a step. Mark the later steps as stale, so that a restart runs them in this pass."""
         specs = self.graph["steps"]
         for other, record in self.steps.items():
             later = record["run"] == first["run"] and record["order"] > first["order"]
@@ -186,22 +188,22 @@ class Walk:
             self._moving.append(self._add_lane(inner))
 
     def _route(self, lane_id: str, code: str, source: Result, *, ran: bool = False) -> bool:
-        """Follow the way out of the lane's node. True if the lane now stands at another node."""
+        """Follow the way out of the lane's element. True if the lane now stands at another element."""
         lane = self.lanes[lane_id]
-        node = self._node(lane)
-        if "on" in node:
-            taken = next((each for each in node["on"] if matches(each["pattern"], code)), None)
-        elif code == Status.FAILED or (node["kind"] == "step" and source["status"] != Status.COMPLETED):
+        element = self._element(lane)
+        if "on" in element:
+            taken = next((each for each in element["on"] if matches(each["pattern"], code)), None)
+        elif code == Status.FAILED or (element["kind"] == "step" and source["status"] != Status.COMPLETED):
             taken = Transition(pattern="", then="fail")
-        elif "next" in node:
-            taken = Transition(pattern="", then="to", node=node["next"])
+        elif "next" in element:
+            taken = Transition(pattern="", then="to", node=element["next"])
         else:
             taken = Transition(pattern="", then="end")
 
         if source.get("lost") and (taken is None or taken["then"] != "fail"):
             self._finish(lane_id, {**source, "status": Status.FAILED, "aborted": True})
         elif taken is None:
-            patterns = ", ".join(repr(each["pattern"]) for each in node["on"])
+            patterns = ", ".join(repr(each["pattern"]) for each in element["on"])
             message = (
                 f"{lane['node']!r} ended with the exit code {code!r}, which none of its transitions match "
                 f"({patterns}). Add a transition for it."
@@ -239,7 +241,7 @@ class Walk:
             self._finish(lane_id, result)
 
     def _under_handler(self, lane: Lane) -> bool:
-        """Whether the lane's endings belong to a handler, rather than to a flow step inside one."""
+        """Whether the lane's endings belong to a failure handler, rather than to a flow step inside one."""
         parent = lane["parent"]
         return parent is not None and ("failing" in self.lanes[parent] or self._under_handler(self.lanes[parent]))
 
@@ -271,7 +273,7 @@ class Walk:
         if scope == JOB and not self.position["worked"] and status is not Status.FAILED:
             exit_code = combine(exit_code, NOOP)
         if scope == JOB and not (self.stopping or result.get("lost")):
-            # After an ending of the flow's own, Spring Batch's rule holds: the latest execution counts, of any pass.
+            # The flow has ended by itself. As in Spring Batch, a step's latest execution now counts, whatever its pass.
             for record in self.steps.values():
                 if record.get("stale") == self.position["run"]:
                     del record["stale"]
@@ -279,7 +281,7 @@ class Walk:
 
 
 def _merge(results: list[Result]) -> Result:
-    """One result for the branches of a split, which are in the order of their definition and not of their finish."""
+    """One result for a split. `results` are in the order in which the branches were defined."""
     # The first abort decides, as in Spring Batch, except that a lost owner always fails the job.
     aborts = sorted((each for each in results if each.get("aborted")), key=lambda each: not each.get("lost"))
     status = worst(result["status"] for result in results)

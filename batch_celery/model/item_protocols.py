@@ -58,7 +58,7 @@ class Origin:
     source: str | None = None
     line: int | None = None
     record: str | None = None
-    """The item as it stood in the source, so that it can be mended and loaded again."""
+    """The item as it stood in the source, so that it can be corrected and loaded again."""
     header: str | None = None
     """What must stand above `record` in a file of rejects."""
 
@@ -97,8 +97,8 @@ class Reader(Generic[T]):
     def read(self) -> T | None:
         """Return the next item, or None at the end.
 
-        Raise `BadRecord` after moving past a record that is at fault. Any other error that the step retries must
-        leave the reader where it was; any other that it skips must move it on.
+        Raise `BadRecord` after moving past a record that is at fault. After any other error, the reader must be
+        where it was if the step retries that error, and must have moved on if the step skips it.
         """
         raise NotImplementedError
 
@@ -118,7 +118,7 @@ class Reader(Generic[T]):
         raise NotImplementedError
 
     def before_statement(self, connection: Connection, statement: str) -> None:
-        """Hear of each statement that the step's code is about to run, to notice changes to the source."""
+        """Called before each statement of the step's code, so that the reader can notice changes to its source."""
 
     def locate(self, index: int) -> Origin | None:
         """Say where an item came from. `index` counts the items delivered since `checkpoint` or `open`, from 0."""
@@ -143,7 +143,7 @@ class Reader(Generic[T]):
         return []
 
     def key_collations(self, ctx: StepContext, partition: Mapping[str, Any]) -> Mapping[str, str]:
-        """Name the collation of each of the `partition_keys` by which different texts were kept in one partition."""
+        """For fields of `partition_keys`, name the collation whose equal texts are all in the same partition."""
         return {}
 
     def files_read(self) -> Mapping[str, str]:

@@ -44,7 +44,7 @@ class JobDefinition:
         return [key for step in self.steps.values() for key in step.unit_keys()]
 
     def version_keys(self) -> list[str]:
-        """Further keys that a worker lists, by which an extension tells the versions of its job apart."""
+        """Further keys for a worker to publish. An extension uses them to tell the versions of its job apart."""
         return []
 
     def _graph_with(self, steps: dict[str, StepSpec]) -> Graph:

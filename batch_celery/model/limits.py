@@ -12,7 +12,7 @@ ERROR_CHARACTERS = 4_000
 TRACEBACK_CHARACTERS = 32_000
 RECORD_CHARACTERS = 1_000_000
 NO_TIME_LIMIT = 365 * 86_400.0
-"""In seconds. Celery has no other way to exempt one task from the limits of the app."""
+"""A year, in seconds. A huge limit is Celery's only way to exempt one task from the limits of the app."""
 
 
 def check_name(name: object, what: str, error: type[BatchError] = DefinitionError) -> str:

@@ -50,7 +50,7 @@ HOOKS = tuple(name for name in vars(Listener) if not name.startswith("_"))
 JOB_HOOKS = ("before_job", "after_job")
 
 
-def hooks(listeners: Sequence[object], name: str) -> list[Callable[..., Any]]:
+def hooks(listeners: Sequence[object], name: str) -> list[Callable[..., object]]:
     """The listeners' own implementations of one hook."""
     found = (getattr(listener, name, None) for listener in listeners)
     return [hook for hook in found if hook and getattr(hook, "__func__", None) is not getattr(Listener, name)]

@@ -10,7 +10,7 @@ class NodeStatus(StrEnum):
     ACTIVE = "ACTIVE"
     DRAINING = "DRAINING"
     DISCONNECTED = "DISCONNECTED"
-    """From its broker. Celery then starts no task, wherever that comes from."""
+    """It has lost its broker. Celery then starts no task, not even one that comes from the database."""
     STALLED = "STALLED"
     """Its heartbeat goes on, but its search for work is stuck or keeps failing."""
     UNREACHABLE = "UNREACHABLE"
@@ -39,7 +39,7 @@ class Node:
     silent_for: float
     """Seconds since its last heartbeat."""
     session_closed: bool
-    """PostgreSQL no longer has the connection that it keeps open for as long as it lives."""
+    """A node keeps one connection open for as long as it lives. True if PostgreSQL no longer has that connection."""
     steps: Mapping[str, Sequence[str]] = field(repr=False, hash=False)
     """The keys of each job's steps."""
 

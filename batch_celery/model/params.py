@@ -90,7 +90,10 @@ class _Field:
 
 
 class ParamsModel:
-    """Checks parameters against a job's dataclass or pydantic model. With no model, all identify and none convert."""
+    """Checks parameters against a job's dataclass or pydantic model.
+
+    With no model, every parameter is identifying and none is converted.
+    """
 
     def __init__(self, job_name: str, model: type | None, files: Mapping[str, bool] | None = None) -> None:
         self.job_name, self.model, self.files = job_name, model, files or {}
@@ -128,7 +131,7 @@ class ParamsModel:
                 described[name]["computed"] = True
         return described
 
-    def check(self, given: Any) -> CheckedParams:
+    def check(self, given: object) -> CheckedParams:
         """Validate and convert what a launch was given."""
         if given is None:
             given = {}
@@ -165,7 +168,7 @@ class ParamsModel:
         return self.check(kept | dict(changes))
 
     def restore(self, stored: Mapping[str, Any]) -> Params:
-        """Give stored values their declared types again. Validators ran at launch, and the world may have moved on."""
+        """Give stored values their declared types again. Validators ran at launch, and might fail if run now."""
         defaults = {name: f.default for name, f in self.fields.items() if f.default is not dataclasses.MISSING}
         defaults |= {
             name: f.factory(defaults | dict(stored))
@@ -190,7 +193,7 @@ class ParamsModel:
     def _takes(self) -> str:
         return f"It takes: {', '.join(self.fields) or 'no parameters'}."
 
-    def _omitted(self, given: Any) -> list[str]:
+    def _omitted(self, given: object) -> list[str]:
         if isinstance(given, Mapping | BaseModel):
             named = given.model_fields_set if isinstance(given, BaseModel) else given
             return [name for name in self.fields if name not in named]
@@ -210,8 +213,8 @@ class ParamsModel:
             raise InvalidParameters(redact(f"Job {self.job_name!r}: {problems}. {self._takes}")) from None
         return self._values(checked, given)
 
-    def _values(self, checked: Any, converted: Container[str]) -> dict[str, Any]:
-        """Pydantic leaves defaults as they are written, so `rate: float = 1` and rate=1.0 would be two instances."""
+    def _values(self, checked: object, converted: Container[str]) -> dict[str, Any]:
+        """Convert defaults too, which pydantic does not. Or `rate: float = 1` and rate=1.0 would be two instances."""
         values = {name: getattr(checked, name) for name in self.fields}
         for name, field in self.fields.items():
             if name not in converted and values[name] is not None and type(values[name]) is not field.annotation:
@@ -225,7 +228,7 @@ class ParamsModel:
 
     @cached_property
     def _field_adapters(self) -> dict[str, TypeAdapter[Any]]:
-        def is_plain(annotation: Any) -> bool:
+        def is_plain(annotation: object) -> bool:
             if typing.get_origin(annotation) is typing.Annotated:
                 return is_plain(typing.get_args(annotation)[0])
             if typing.get_origin(annotation) in (typing.Union, type(int | str), list, dict):
@@ -236,8 +239,8 @@ class ParamsModel:
 
 
 def _fields_of(job_name: str, model: type) -> dict[str, _Field]:
-    def identifies(*parts: Any) -> bool:
-        """The mark counts wherever it stands, as in `Annotated[int, NotIdentifying] | None`."""
+    def identifies(*parts: object) -> bool:
+        """`NotIdentifying` counts wherever it stands, as in `Annotated[int, NotIdentifying] | None`."""
         marked = any(part is NotIdentifying or isinstance(part, NotIdentifying) for part in parts)
         return not marked and all(identifies(*typing.get_args(part)) for part in parts)
 

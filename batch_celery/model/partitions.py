@@ -22,12 +22,12 @@ from batch_celery.model.steps import Chunk, Step, Tasklet
 
 Partitioner: TypeAlias = "Callable[[StepContext, int], Mapping[str, Mapping[str, Any] | Partition]]"
 Placement: TypeAlias = "Callable[[Sequence[Node]], Iterator[Node]]"
-"""Given the live nodes that can run the step, of which there is at least one, yields a node for each partition."""
+"""Yields a node for each partition. It is given the live nodes that can run the step, and there is at least one."""
 
 
 @dataclass(frozen=True)
 class Partition:
-    """One partition's values, with its own answer to whether it may move when its owner is lost."""
+    """One partition's values. `transferable` overrides the step's option for this partition."""
 
     values: Mapping[str, Any] = field(default_factory=dict)
     transferable: bool | None = None
@@ -99,7 +99,7 @@ _INHERITED = (
 
 
 def is_transferable(step: Step, job_listeners: Sequence[object], *, partition: bool = False) -> bool:
-    """Unless the user has said, work moves to another worker if it runs no user code, since then nothing can repeat."""
+    """Whether another worker may take over. By default only if no user code runs, so that no effect can repeat."""
     if step.transferable is not None:
         return step.transferable
     inner = step.step if isinstance(step, Partitioned) else step

@@ -1,4 +1,4 @@
-"""Where an execution stands in its graph, as JSON. The interpreter says what lanes and scopes are."""
+"""Where an execution stands in its graph, as JSON. The keys are stored. `interpreter` explains lanes and scopes."""
 
 from collections.abc import MutableMapping
 from typing import NotRequired, TypedDict
@@ -15,12 +15,13 @@ class StepRecord(TypedDict):
     visit: int
     """Shared by the executions that continue one another's work."""
     run: int
+    """The `Position.run` that last reached the step."""
     order: int
-    """When that run last reached it."""
+    """The value of `Position.reached` at that moment."""
     stale: NotRequired[int]
-    """The run in which a loop began another pass, so that this execution is of the pass before."""
+    """Set if a loop has begun another pass since this execution. It is the run in which that happened."""
     before_handling: NotRequired["StepRecord | None"]
-    """Present if this execution was a failure handler's: the latest one that was not."""
+    """Present if the step last ran as a failure handler. It is the latest execution in its ordinary place, if any."""
 
 
 class Result(TypedDict):
@@ -39,30 +40,38 @@ class Lane(TypedDict):
     scope: str
     flow: int
     node: str
+    """The name of the element at which the lane stands."""
     parent: str | None
     previous: str | None
-    """The step that going on would abandon, if it failed."""
+    """The step that has just run. If it failed, going on marks it as ABANDONED."""
     last: str | None
     """The step that `ctx.previous` shows."""
     handler: bool
+    """The lane is a failure handler, or is inside one."""
     open: NotRequired[int]
+    """How many inner lanes have not finished."""
     results: NotRequired[dict[str, Result]]
     """By the id of the inner lane."""
     failing: NotRequired[Result]
-    """The result that waits for a `fail(after=)` handler."""
+    """The result with which the lane finishes once its failure handler has run."""
 
 
 class Position(TypedDict):
     run: int
+    """Counts the executions of the instance, from 1."""
     steps: MutableMapping[str, StepRecord]
     halted: dict[str, int]
     """Each `stop` that has halted the instance, with the first run in which it did."""
     passed: list[str]
+    """The `stop` transitions that have let this run through."""
     lanes: dict[str, Lane]
     lane_count: int
     endings: dict[str, dict[str, str]]
+    """By scope and then by status, the exit code that the scope has if it finishes with that status."""
     worked: bool
+    """This run has started a step."""
     reached: int
+    """How many steps this run has started or passed over."""
     questions: int
     """How often deciders and job listeners have been called in the instance."""
     accepts_changed_files: NotRequired[bool]

@@ -50,7 +50,7 @@ class Failure:
     step: str | None = None
     partition: str | None = None
     lost: bool = False
-    """The work was cut off rather than failing by itself, so the flow takes no transition but a `fail`."""
+    """The work was cut off, and did not fail by itself. The flow then follows no transition except a `fail`."""
 
     @classmethod
     def of(cls, error: BaseException, step: str | None = None, partition: str | None = None) -> Failure:

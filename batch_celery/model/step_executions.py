@@ -46,7 +46,7 @@ class StepExecution(ABC):
     """The execution of a JobStep's child."""
     started_at: datetime | None
     claimed_at: datetime | None
-    """When the latest attempt began."""
+    """When the latest claim began."""
     ended_at: datetime | None
 
     @property
@@ -57,7 +57,7 @@ class StepExecution(ABC):
     @property
     @abstractmethod
     def totals(self) -> Counts:
-        """The same, together with the executions whose work this one continued."""
+        """`counts`, plus those of the executions whose work this one continued."""
 
     @property
     @abstractmethod
@@ -72,7 +72,7 @@ class StepExecution(ABC):
     @property
     @abstractmethod
     def partitions(self) -> list[StepExecution]:
-        """The whole plan: each partition's latest execution, so those that completed before a restart too."""
+        """Each partition's latest execution, including the partitions that completed before a restart."""
 
     @property
     @abstractmethod
@@ -87,4 +87,4 @@ class StepExecution(ABC):
     @property
     @abstractmethod
     def attempts(self) -> list[Attempt]:
-        """The earlier owners of this execution."""
+        """The earlier claims of this execution."""

@@ -51,7 +51,7 @@ class Step:
     """The options that every step has. Steps are values, free of any app, and can be used in many jobs."""
 
     kind: ClassVar[str]
-    """What its units are stored as."""
+    """The kind that is stored for its units."""
 
     if TYPE_CHECKING:
 
@@ -104,7 +104,7 @@ class Step:
         try:
             inspect.signature(function, follow_wrapped=False).bind(*takes)
         except ValueError:
-            pass  # A built-in that does not tell.
+            pass  # Some built-in functions have no signature.
         except TypeError as error:
             raise DefinitionError(
                 f"The {option} of step {self.name!r} must take ({', '.join(takes)}), but does not: {error}."
@@ -172,7 +172,7 @@ class Chunk(Step):
     retry: Retry | None = None
     resume: Literal["count", "start"] | None = None
     all_or_nothing: bool = False
-    """The writer's effects outside SQL happen for all items of a call or for none, so it may take many with one key."""
+    """A call of the writer has its outside effects for all of its items or for none. Items may then share a key."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Refusing to go on from a completed step whose input file has changed since, or whose output another run replaced.
+"""Refuses a restart if a completed step's input file has changed, or if another run has replaced its output.
 
 The process that asks for a restart may not see the files, so the check runs on the worker, before the next step.
 """
@@ -21,7 +21,7 @@ from batch_celery.runtime.extension_steps import ExtensionStep
 
 
 def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Step | None) -> None:
-    """Raise InputError if a restart has passed over a step that read other bytes than its file now holds."""
+    """Raise InputError if this restart does not repeat a step, although a file has changed since that step read it."""
     if record.number == 1 or unit.parent_id is not None or unit.stage != RUN or unit.kind == "listener":
         return
     graph, root_id = execution_records.graph(repository, record), record.root_id or record.id
@@ -54,7 +54,7 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Ste
 
 
 def _check_output(repository: Repository, output: Reading, root_id: int) -> None:
-    """The job's later steps may change its output, and so may a user who mends it. Another run may not."""
+    """Refuse an output that another run has replaced. The job's later steps and the user may change it."""
     with repository.read() as connection:
         other = step_files.later_writer(connection, output)
     if other is not None:
@@ -70,7 +70,8 @@ def _check_output(repository: Repository, output: Reading, root_id: int) -> None
 def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit) -> set[str]:
     """The steps that this restart has passed over, and whose files no step on this queue has checked yet.
 
-    Checking only once lets the job's own later steps rewrite a file. Workers of another queue may see other files.
+    A file is checked only once, so that the job's later steps may rewrite it. It is checked once for each queue,
+    because the workers of another queue may see other files.
     """
     reached = {name: step for name, step in position["steps"].items() if step["run"] == position["run"]}
     completed = {name: step["order"] for name, step in reached.items() if step["status"] == Status.COMPLETED}
@@ -81,7 +82,7 @@ def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit
 
 
 def _fingerprint_if_changed(reading: Reading) -> str | None:
-    """A file that is gone has been archived, and one that cannot be opened here tells nothing."""
+    """None for a file that is missing or unreadable too. It may have been archived, or be on another machine."""
     if not os.path.isfile(reading.path) or fingerprints.holds(reading.path, [reading.fingerprint]):
         return None
     return fingerprints.of_path(reading.path)

@@ -21,7 +21,7 @@ class ExtensionStep(Step, ABC):
         """Do the work of a claimed unit. End the claim in the same transaction, with a change that passes the fence."""
 
     def completed_instances(self, instance_id: int) -> sa.Select[int] | None:
-        """A query for the other instances whose work a restart of this step passes over. Their files are checked."""
+        """A query for other instances that a restart of this step will not run again. Their files are checked."""
         return None
 
     def unit_keys(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Refusing to go on without output files that were removed between two executions.
+"""Refuses a restart that needs an output file which was removed after the last execution.
 
 The job's own steps may move or delete its output. So a missing file counts only where it is still needed: when its
 step has yet to complete, or when a later step looks for it by a pattern.
@@ -48,7 +48,7 @@ def check_pattern(matches: Callable[[str], bool]) -> None:
 
 
 def store_fingerprint(repository: Repository, reading: Reading, fingerprint: str) -> None:
-    """Let a file's new content stand for what was read or written, so that only a further change is refused."""
+    """Replace the fingerprint that a completed step stored for a file. Later checks compare with the new one."""
 
     def edit(text: str) -> str:
         checkpoint = Checkpoint.load(text)
@@ -68,7 +68,7 @@ def refusal(path: str, step_name: str, root_id: int) -> InputError:
 
 
 def _folder_changed(path: str, since: datetime | None) -> bool:
-    """Removing a file sets the time of its folder, and removing that sets the time of the folder above."""
+    """Whether the file may have been removed after `since`. A removal sets the time of the nearest folder left."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return since is not None and os.stat(path).st_mtime > since.timestamp()

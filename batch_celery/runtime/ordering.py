@@ -14,7 +14,10 @@ from batch_celery.runtime.checkpoint import Checkpoint
 
 
 def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) -> tuple[bool, list[PlannedPartition]]:
-    """Whether the plan is ordered, and the plan with the fields that its processor must leave alone if it is not."""
+    """Whether the partitions must run in order, and the plan to store.
+
+    If they may run in parallel, their checkpoints name the key fields that the processor must not change.
+    """
     chunk, ordered, watched = step.step, bool(step.ordered), []
     if step.ordered is None and plan and isinstance(chunk, Chunk) and isinstance(chunk.writer, Writer):
         keys = [{name.casefold() for name in key} for key in chunk.writer.upsert_keys(ctx)]
@@ -22,11 +25,11 @@ def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) ->
         found = [next((list(each) for each in disjoint if {n.casefold() for n in each} <= key), []) for key in keys]
         ordered = not all(found)
         watched = found if chunk.processor is not None and not ordered else []
-    return ordered, [_watching(partition, watched) for partition in plan]
+    return ordered, [_with_disjoint_keys(partition, watched) for partition in plan]
 
 
 def keeping_keys(processor: Callable[[Any], Any], keys: Sequence[Sequence[str]], step: str) -> Callable[[Any], Any]:
-    """The reader vouches for the keys that it gives, and not for those that a processor makes."""
+    """Wrap a processor so that changing a key fails the step. Only the reader's keys are known to be disjoint."""
     names = sorted({name for key in keys for name in key})
 
     def process(item: Any) -> Any:
@@ -55,19 +58,19 @@ def _disjoint_fields(step: Chunk, partition: PlannedPartition, ctx: StepContext)
     keys = [key for key in step.reader.partition_keys(ctx, values) if key]
     if not (keys and isinstance(step.writer, Writer) and (loose := step.writer.key_collations(ctx))):
         return keys
-    # Texts that the source tells apart may be one key to the target.
+    # Two texts that differ in the source may be equal under the target's collation.
     own = {name.casefold(): collation for name, collation in step.reader.key_collations(ctx, values).items()}
     merged = {name.casefold() for name, collation in loose if own.get(name.casefold()) != collation}
     return [key for key in keys if merged.isdisjoint(map(str.casefold, key))]
 
 
-def _watching(partition: PlannedPartition, keys: list[list[str]]) -> PlannedPartition:
+def _with_disjoint_keys(partition: PlannedPartition, keys: list[list[str]]) -> PlannedPartition:
     if partition.checkpoint is None and not keys:
         return partition
     return partition._replace(checkpoint=replace(Checkpoint.load(partition.checkpoint), disjoint_keys=keys).dump())
 
 
-def _field(item: Any, name: str) -> Any:
+def _field(item: object, name: str) -> object:
     if not isinstance(item, Mapping):
         return getattr(item, name, None)
     if name in item:

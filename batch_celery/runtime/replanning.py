@@ -42,7 +42,7 @@ def partitions_left(claim: ClaimedUnit, step: Partitioned) -> list[PlannedPartit
             elif not accepts_changes:
                 moved |= _replan_completed(claim, step.step, group, changed)
         _check_order(claim, step, plan, moved)
-        # Completed partitions keep the fingerprints that they read. The step vouches for the files as they are now.
+        # Completed partitions keep their old fingerprints. The step itself records those of the files as they are now.
         claim.checkpoint.files |= changed
     left = []
     for partition, saved, is_completed in plan:
@@ -67,11 +67,11 @@ def _replan(claim: ClaimedUnit, step: Chunk, group: list[_Entry], changed: str |
 def _replan_completed(
     claim: ClaimedUnit, step: Chunk, group: list[_Entry], changed: Collection[str]
 ) -> Mapping[str, Any]:
-    """No partition needs these files any more, so the user may also accept a change to them."""
+    """Replan a group whose partitions have all completed. The user may accept a change to their files instead."""
     if not (paths := sorted({path for entry in group for path in entry.saved.files if path in changed})):
         return _replan(claim, step, group)
-    settled = claim.checkpoint.files
-    if all(path in settled and fingerprints.holds(path, [settled[path]]) for path in paths):
+    recorded = claim.checkpoint.files
+    if all(path in recorded and fingerprints.holds(path, [recorded[path]]) for path in paths):
         return {}
     try:
         return _replan(claim, step, group, paths[0])
@@ -90,7 +90,10 @@ def _changed_files(plan: list[_Entry]) -> dict[str, str]:
 
 
 def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entry]]:
-    """The partitions that share a file, and by itself each other partition that has completed a changed file."""
+    """The groups to replan. Partitions that share a file form one group.
+
+    Any other partition is a group of its own, if it has completed and one of its files has changed.
+    """
     by_file = defaultdict(list)
     for entry in plan:
         if span := codec.loads(entry.planned.values).get("file_span"):
@@ -101,7 +104,7 @@ def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entr
 
 
 def _check_order(claim: ClaimedUnit, step: Partitioned, plan: list[_Entry], moved: Collection[str]) -> None:
-    """Where partitions run in order, as in an upsert, an added row must not come after rows that follow it."""
+    """If partitions run in order, refuse rows that were added before rows which are already committed."""
     reopened = None
     for partition, saved, is_completed in plan:
         if reopened and saved.consumed:
@@ -123,7 +126,7 @@ def _as_stored(entry: _Entry) -> StoredPartition:
 
 
 def _context_of(claim: ClaimedUnit, partition: PlannedPartition) -> StepContext:
-    """A reader may be made from its partition's values."""
+    """A `ctx` as the partition would have it, because the step may make its reader from `ctx.partition`."""
     ctx = copy.copy(claim.ctx)
     ctx.partition_name, ctx.partition = partition.name, Params(codec.loads(partition.values))
     return ctx

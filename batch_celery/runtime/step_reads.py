@@ -11,7 +11,7 @@ from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 
 class StepReads(Repository):
-    """Reads on the connection that the step already has, so that a slot needs only one. Never write through it."""
+    """Reads on the step's own connection if it can, so that a running step needs only one. Never write through it."""
 
     def __init__(self, repository: Repository, transaction: Callable[[], StepTransaction]) -> None:
         vars(self).update(vars(repository))

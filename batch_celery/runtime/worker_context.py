@@ -15,13 +15,13 @@ class WorkerContext:
     jobs: Mapping[str, JobDefinition]
     owner: Owner
     reason_to_leave: Callable[[], str | None] = lambda: None
-    """Says why work should move elsewhere at its next commit boundary, if it should."""
+    """Why the claim should be handed over after its next commit, or None if it may go on."""
     is_shutdown: Callable[[BaseException], bool] = lambda error: isinstance(error, KeyboardInterrupt)
     """Whether an exception means that the process is being ended, rather than that the step has failed."""
     time_limit_errors: tuple[type[BaseException], ...] = ()
     reserver: Reserver | None = None
     """Set if this process may run a step itself, straight after the unit that leads to it."""
     app_time_limits: tuple[float | None, float | None] = (None, None)
-    """The hard and the soft limit that a task has where its step sets none."""
+    """The hard and the soft time limit of a task whose step sets none."""
     chunk_limit: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Applies the app's time limit to one piece of a step whose task has none."""
+    """Applies the app's time limit to one chunk, for a step whose task has no limit as a whole."""

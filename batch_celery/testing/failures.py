@@ -4,14 +4,14 @@ import json
 import os
 import signal
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from batch_celery.errors import StepError
-from batch_celery.model.results import Counts
+from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.settings import LOCAL
 from batch_celery.runtime import execute
 from batch_celery.runtime.chunk.loop import ChunkLoop
@@ -23,7 +23,7 @@ class InjectedFailure(StepError):
 
 
 class Failures:
-    """A planned failure is a file, so that workers see it, and so that only the one who removes it fails."""
+    """Each planned failure is a file, so that workers see it. It happens once, in the process that removes the file."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -73,7 +73,9 @@ class FailingLoop(ChunkLoop):
             size = min(size, max(1, self._ahead[0][1]["item"] - 1 - consumed))
         super()._fill(chunk, size)
 
-    def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
+    def _commit(
+        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
+    ) -> None:
         for path, plan in self._ahead:
             if plan["item"] <= self.claim.checkpoint.consumed:
                 try:
@@ -81,10 +83,10 @@ class FailingLoop(ChunkLoop):
                 except FileNotFoundError:
                     continue
                 self._fail(plan)
-        super()._commit(counts, skipped, **options)
+        super()._commit(counts, skipped, while_fenced)
 
     def _fail(self, plan: dict[str, Any]) -> None:
-        # The worst moment: all is written and nothing is committed.
+        # This is the worst moment to fail: everything is written and nothing is committed.
         self.writer.flush()
         if not plan["kill"]:
             raise InjectedFailure(f"The test made step {plan['step']!r} fail at item {plan['item']:,}.")

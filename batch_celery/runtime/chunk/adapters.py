@@ -1,4 +1,4 @@
-"""Plain iterables and functions in the shape of readers and writers."""
+"""Wraps plain iterables as readers, and plain functions as writers."""
 
 import copy
 import inspect
@@ -79,11 +79,11 @@ class FunctionWriter(Writer[Any]):
     def __init__(self, function: Callable[[Any, StepContext], object]) -> None:
         self.function = function
 
-    def open(self, ctx: StepContext, checkpoint: Any) -> None:
+    def open(self, ctx: StepContext, checkpoint: object) -> None:
         self.ctx = ctx
 
     def write(self, items: Sequence[Any]) -> None:
-        # A copy, so that a function that sorts or empties its list changes no count and no later attempt.
+        # A copy, so that a function that sorts or empties its list affects neither the counts nor a retry.
         result = self.function(items.copy() if isinstance(items, list) else items, self.ctx)
         if inspect.iscoroutine(result) or inspect.isgenerator(result) or isinstance(result, map):
             getattr(result, "close", bool)()

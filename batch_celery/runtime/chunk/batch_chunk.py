@@ -35,10 +35,10 @@ class BatchChunk(OpenChunk):
             first, self.counts.read = self.counts.read, self.counts.read + len(batch)
             with self._in_scopes(needed=self.keys.may_split and self.step.processor is not None):
                 self._take_batch(first, batch)
-        return getattr(batch, "nbytes", None) or self.scales.weigh([batch])
+        return getattr(batch, "nbytes", None) or self.sizes.weigh([batch])
 
     def item_at(self, index: int) -> None:
-        """Rows of batches are known by their origin alone."""
+        """A row of a batch has no object of its own. Only its origin identifies it."""
 
     def _take_batch(self, first: int, batch: Any) -> None:
         writes = self.transaction.writes
@@ -92,7 +92,7 @@ class BatchChunk(OpenChunk):
             self.counts.written += rows
             self.counts.filtered += len(batch) - rows
         elif rows == len(batch) > 1 and not self.policy.is_skippable(error):
-            self._blame(error, result, rows_of(first, batch))
+            self._name_bad_item(error, result, rows_of(first, batch))
             raise error
         elif self.cannot_split_write and self.policy.is_skippable(error):
             raise replay_item_by_item()

@@ -28,6 +28,7 @@ _BUILT_IN = {
 }
 _NAMES = set().union(*_BUILT_IN.values())
 _IN_MEMORY = ("StringIO", "BytesIO")
+# Prefixes of module names. Nothing counts as an outside effect while one of these is on the stack.
 _HARMLESS_CALLERS = (
     *("logging", "warnings", "traceback", "importlib", "_frozen_importlib", "zoneinfo", "pytz", "gettext"),
     *("batch_celery.runtime.context", "batch_celery.runtime.transaction", "batch_celery.db.step_connections"),
@@ -35,7 +36,7 @@ _HARMLESS_CALLERS = (
 
 
 class OutsideEffect(BaseException):
-    """It is no Exception, so that a retry, a skip or the user's own handler does not go on past it."""
+    """It is not an Exception, so that no retry, skip or `except Exception` in user code can catch it."""
 
 
 @contextmanager
@@ -65,7 +66,7 @@ def no_outside_effects(is_own: Callable[[sa.Connection], bool]) -> Iterator[None
             sys.settrace(watch_again)
             raise stopped[0]
 
-    def watch_again(*event: Any) -> None:
+    def watch_again(*event: object) -> None:
         sys.settrace(tracer)
         sys.setprofile(watch)
 

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from batch_celery.db.rejections import is_environmental
 from batch_celery.errors import SkipLimitExceeded, StepError
@@ -17,9 +17,9 @@ from batch_celery.runtime.claim import ClaimedUnit
 
 Phase = Literal["read", "process", "write"]
 
-_NAP = 0.1
+_STOP_POLL_INTERVAL = 0.1
 _MOST_REMEMBERED = 10_000
-"""Skipped items whose names are stored. Each commit writes them all."""
+"""The limit for `Checkpoint.skipped_items`, which every commit writes in full."""
 
 
 class Interrupted(BaseException):
@@ -29,7 +29,7 @@ class Interrupted(BaseException):
 class ReadAgain(BaseException):
     """The open chunk is dropped, and the next claim reads it again with these changes to the checkpoint."""
 
-    def __init__(self, reason: str, **changes: Any) -> None:
+    def __init__(self, reason: str, **changes: object) -> None:
         self.reason, self.changes = reason, changes
 
 
@@ -37,11 +37,11 @@ class ReadAgain(BaseException):
 class Rejected:
     phase: Phase
     position: int
-    item: Any
+    item: object
     error: Exception
     origin: Origin | None
     is_repeat: bool = False
-    """An earlier claim has skipped and counted this item, and a reader of what is left has given it again."""
+    """An earlier claim has skipped and counted this item. With resume="start", the reader has given it again."""
 
 
 class FaultPolicy:
@@ -52,7 +52,7 @@ class FaultPolicy:
         self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == claim.unit.id else ())
 
     def retries_after(self, error: Exception, retry: int) -> bool:
-        """Wait and return True if `error` earns a `retry`th repeat."""
+        """If the policy allows retry number `retry` after `error`, wait for it and return True."""
         policy = self.step.retry
         if policy is None or retry > policy.limit or not isinstance(error, policy.errors) or self._is_fatal(error):
             return False
@@ -62,7 +62,7 @@ class FaultPolicy:
         self.claim.transaction.scopes.keep()
         until = time.monotonic() + policy.delay(retry)
         while (left := until - time.monotonic()) > 0:
-            time.sleep(min(left, _NAP))
+            time.sleep(min(left, _STOP_POLL_INTERVAL))
             if self.claim.interruptions.poll_stop():
                 raise Interrupted
         return True
@@ -72,10 +72,10 @@ class FaultPolicy:
         return policy is not None and isinstance(error, policy.errors) and self.may_be_about_an_item(error)
 
     def may_be_about_an_item(self, error: Exception) -> bool:
-        """An error of the surroundings would strike good items too."""
+        """False for an error that good items would meet too, such as a lost connection."""
         return not (self._is_fatal(error) or is_environmental(error))
 
-    def was_skipped(self, item: Any) -> bool:
+    def was_skipped(self, item: object) -> bool:
         """Whether an earlier claim of this unit skipped the item. If not, the next commit remembers it."""
         checkpoint, name = self.claim.checkpoint, digest(item)[:12]
         if self._skipped_earlier[name]:
@@ -131,7 +131,7 @@ def origin_of(error: Exception) -> Origin | None:
     return error.origin if isinstance(error, BadRecord) else None
 
 
-def _repr(item: Any) -> str:
+def _repr(item: object) -> str:
     try:
         return repr(item)
     except Exception:

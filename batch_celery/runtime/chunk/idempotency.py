@@ -14,7 +14,7 @@ from batch_celery.runtime.claim import ClaimedUnit
 
 
 class OneItemACall(BaseException):
-    """A call with several items asked for the key. It is undone before it can use one, and made item by item."""
+    """A call with several items asked for the key. It gets none: it is undone, and repeated for one item at a time."""
 
 
 class Keys:
@@ -27,19 +27,20 @@ class Keys:
         """A call with several items could be repeated with only some of them, and so under another key."""
         self.one_item_a_call: set[Phase] = set()
         self.open_calls: list[str] = []
-        """The writer's keys for several items in the open chunk."""
+        """The keys that the writer has been given in the open chunk for several items at once."""
         self.was_asked = self.has_committed_many = False
         self._positions: dict[tuple[Phase, str], int] = {}
         self._raised: BaseException | None = None
 
-    def start_chunk(self, item_at: Callable[[int], Any], *, may_end_early: bool) -> None:
+    def start_chunk(self, item_at: Callable[[int], object], *, may_end_early: bool) -> None:
         self._item_at, self._may_end_early = item_at, may_end_early
         self._first = self.claim.checkpoint.consumed + 1
         self._names: dict[tuple[Phase, int], str] = {}
         self._repeats: Counter[tuple[Phase, str]] = Counter()
-        self._owed = list(self.claim.checkpoint.open_calls)
+        self._must_repeat = list(self.claim.checkpoint.open_calls)
+        """The keys of an earlier execution's `open_calls`. The writer must repeat those calls before any other."""
         self._last: str | None = None
-        self.open_calls, self.was_asked = list(self._owed), False
+        self.open_calls, self.was_asked = list(self._must_repeat), False
 
     def name(self, phase: Phase, indexes: Sequence[int]) -> str:
         """The part of the key that follows the step's, for a call with these items."""
@@ -51,9 +52,9 @@ class Keys:
             key = f"{phase[0]}{self._name_one(phase, indexes[0])}"
         else:
             key = f"{phase[0]}{self._name_many(indexes)}"
-        if phase == "write" and self._owed and key not in self._owed and not self.step.all_or_nothing:
+        if phase == "write" and self._must_repeat and key not in self._must_repeat and not self.step.all_or_nothing:
             self._refuse_other_items()
-        if self.may_split and key not in self._owed:
+        if self.may_split and key not in self._must_repeat:
             self.one_item_a_call.add(phase)
             if len(indexes) > 1:
                 self._raise(OneItemACall())
@@ -65,11 +66,11 @@ class Keys:
         return key
 
     def call_returned(self) -> None:
-        """Raise again what user code has swallowed, as a pool of threads may."""
+        """If `name` raised in this call, raise that again. User code may have swallowed it, as a thread pool does."""
         if (raised := self.call_failed()) is not None:
             raise raised
-        if self._last in self._owed:
-            self._owed.remove(self._last)
+        if self._last in self._must_repeat:
+            self._must_repeat.remove(self._last)
 
     def call_failed(self) -> BaseException | None:
         """What `name` raised in this call, which user code may have turned into another error."""
@@ -101,8 +102,8 @@ class Keys:
             return digest(sorted(self._name_one("write", index) for index in indexes))
         return f"{self._first}-{digest(list(map(self._identity, indexes)))}"
 
-    def _name_unique(self, phase: Phase, index: int, item: Any) -> str:
-        """A reader of what is left gives an item at another position each time, so only the item can name itself."""
+    def _name_unique(self, phase: Phase, index: int, item: object) -> str:
+        """With resume="start", an item's position differs between claims. So its name comes from its id or content."""
         found = own_id(item)
         name, position = digest(item if found is None else found), self._first + index
         if (other := self._positions.setdefault((phase, name), position)) != position:
@@ -118,13 +119,17 @@ class Keys:
         origin = self.reader.locate(index) if is_ours(type(self.reader)) else None
         return origin.source if origin is not None and origin.line is None else None
 
-    def _identity(self, index: int) -> Any:
-        """An id outlasts a mend of its record. A line would not do, since it moves when an earlier one is deleted."""
+    def _identity(self, index: int) -> object:
+        """What identifies an item even after the user has corrected the input.
+
+        An id stays the same when its record is edited. A line number would change when an earlier line is deleted.
+        """
         item, origin = self._item_at(index), self.reader.locate(index)
         record = origin and (origin.record or (origin.source if origin.line is None else None))
         return self._row_key(index) or own_id(item) or [mark(item), record]
 
     def _pin(self) -> None:
+        """The key depends on the chunk's bounds, so a repeat of this chunk must have the same ones."""
         if self._may_end_early:
             reason = "it uses ctx.idempotency_key, so its chunks must end where a repeat would end them"
             self._raise(ReadAgain(reason, pinned=True, size=1))

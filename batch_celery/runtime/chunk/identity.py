@@ -1,4 +1,4 @@
-"""Telling which item is which, from one attempt at a step to the next."""
+"""Recognises an item when it is read again, by a later claim or a restart."""
 
 import copy
 import dataclasses
@@ -14,15 +14,15 @@ from typing import Any
 from uuid import UUID
 
 
-def own_id(item: Any) -> Any:
+def own_id(item: object) -> object:
     """The primary key of a mapped object, or a field named `id`."""
     if (state := getattr(item, "_sa_instance_state", None)) is not None and state.identity:
         return state.identity[0] if len(state.identity) == 1 else state.identity
     return item.get("id") if isinstance(item, Mapping) else getattr(item, "id", None)
 
 
-def mark(item: Any) -> str | None:
-    """A digest of an item's id or first field, if that can name it. The rest of a row is the step's to change."""
+def mark(item: object) -> str | None:
+    """A digest of an item's id or first field, if that can identify it. The step may change the other fields."""
     if (found := own_id(item)) is not None:
         item = found
     if isinstance(item, Mapping):
@@ -39,11 +39,11 @@ class Names:
 
     def __init__(self, *, by_all_fields: bool) -> None:
         self._stand_in = copy_of if by_all_fields else name_of
-        self._ids: list[Any] = []
-        self._others: dict[int, Any] = {}
+        self._ids: list[object] = []
+        self._others: dict[int, object] = {}
 
     def add(self, items: list[Any]) -> None:
-        # Most rows are dicts with an id. Noting only that spares them an object each.
+        # Most rows are dicts with an id. Keeping only the id saves making an object for each.
         ids = list(map(dict.get, items, repeat("id"))) if set(map(type, items)) == {dict} else [None]
         if None in ids:
             ids = [None] * len(items)
@@ -53,11 +53,11 @@ class Names:
     def __len__(self) -> int:
         return len(self._ids)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> object:
         return self._others[index] if self._ids[index] is None else {"id": self._ids[index]}
 
 
-def name_of(item: Any) -> Any:
+def name_of(item: object) -> object:
     """A stand-in with the item's present `own_id` and `mark`, which is cheap enough to make for every item."""
     if type(item) is dict:
         if (found := item.get("id")) is not None:
@@ -72,8 +72,8 @@ def name_of(item: Any) -> Any:
     return item if isinstance(item, Sequence) or mark(item) else None
 
 
-def copy_of(item: Any) -> Any:
-    """The same for an item that is named by all of its fields unless it has an id."""
+def copy_of(item: object) -> object:
+    """A stand-in with the item's id or, if it has none, with all of its present fields."""
     if (found := own_id(item)) is not None:
         return {"id": found}
     if isinstance(item, Mapping):
@@ -85,12 +85,12 @@ def copy_of(item: Any) -> Any:
     return item
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A digest of all that a value holds, which is the same in every process."""
     return hashlib.sha256(json.dumps(_plain(value, 8)).encode()).hexdigest()[:24]
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: object, depth: int) -> Any:
     if not depth:
         return None
     if isinstance(value, Mapping):

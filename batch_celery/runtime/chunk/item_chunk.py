@@ -19,8 +19,8 @@ from batch_celery.runtime.undo.snapshots import Snapshot, are_flat_dicts, is_fla
 class ItemChunk(OpenChunk):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._read_items: list[Any] = []
-        self._items: list[Any] = []
+        self._read_items: list[object] = []
+        self._items: list[object] = []
         """What is to be written."""
         self._dropped: set[int] = set()
         """The indexes of the items that were filtered out or skipped."""
@@ -32,8 +32,9 @@ class ItemChunk(OpenChunk):
         if self._processor is not None and (keys := self.claim.checkpoint.disjoint_keys):
             self._processor = ordering.keeping_keys(self._processor, keys, self.step.name)
         kind = type(self.reader)
-        # A reader that delivers one item at a time and keeps no origins can be asked at any time where it is.
-        self._watched = (
+        # Before a read is retried, the checkpoint shows whether the reader has moved. Only a reader that gives one item
+        # at a time and keeps no origins may be asked for its checkpoint in the middle of a chunk.
+        self._checks_position = (
             self.step.retry is not None and kind.read_into is Reader.read_into and kind.locate is Reader.locate
         )
 
@@ -42,7 +43,7 @@ class ItemChunk(OpenChunk):
         items = self._read(limit)
         if self._processor is None:
             self._items += items
-            return self.scales.weigh(items)
+            return self.sizes.weigh(items)
         writes = self.transaction.writes
         results = self._process(self._processor, items, first)
         self.cannot_split_write |= self.transaction.writes > writes
@@ -51,7 +52,7 @@ class ItemChunk(OpenChunk):
         if len(kept) < len(results):
             self._dropped.update(index for index, result in enumerate(results, first) if result is None)
             self.counts.filtered = len(self._dropped) - self.counts.process_skips
-        return self.scales.weigh(items) + (self.scales.weigh(kept) if kept and kept[-1] is not items[-1] else 0)
+        return self.sizes.weigh(items) + (self.sizes.weigh(kept) if kept and kept[-1] is not items[-1] else 0)
 
     def write(self) -> None:
         if not self._items:
@@ -72,13 +73,13 @@ class ItemChunk(OpenChunk):
                 self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
         self.counts.written = len(self._items) - self.counts.write_skips
 
-    def item_at(self, index: int) -> Any:
+    def item_at(self, index: int) -> object:
         return self._read_items[index]
 
-    def as_read(self, index: int) -> Any:
+    def as_read(self, index: int) -> object:
         return (self._names or self._read_items)[index]
 
-    def written_as_read(self) -> Iterator[Any]:
+    def written_as_read(self) -> Iterator[object]:
         skipped = {each.position - self._first for each in self.rejected}
         yield from map(self.as_read, sorted(set(range(self.counts.read)) - self._dropped - skipped))
 
@@ -93,7 +94,7 @@ class ItemChunk(OpenChunk):
         if (error := self._try_write(self._items, indexes, str(self.taken))) is None:
             return
         if not self.policy.is_skippable(error):
-            self._blame(error, self._items, indexes)
+            self._name_bad_item(error, self._items, indexes)
             raise error
         if self.cannot_split_write or self._objects.share_changes(self._items):
             raise replay_item_by_item()
@@ -127,13 +128,13 @@ class ItemChunk(OpenChunk):
             self._reject("write", indexes[place], self._items[place], error)
 
     def _halves(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """How to narrow a failed write down. Writers with effects outside SQL see each item only once more."""
+        """The parts in which to repeat a failed write. A writer with outside effects gets each item only once more."""
         if self.writer.sql_only and stop - start > 1:
             return [(start, (start + stop) // 2), ((start + stop) // 2, stop)]
         return [(place, place + 1) for place in range(start, stop)]
 
     def _try_write(
-        self, items: list[Any], indexes: Sequence[int], suffix: str, retry: int | None = 1
+        self, items: list[object], indexes: Sequence[int], suffix: str, retry: int | None = 1
     ) -> Exception | None:
         added_before = self.orm.added_with_changes
 
@@ -156,17 +157,17 @@ class ItemChunk(OpenChunk):
         self.cannot_split_write |= error is not None and self.orm.added_with_changes > added_before
         return error
 
-    def _read(self, limit: int) -> list[Any]:
-        items: list[Any] = []
+    def _read(self, limit: int) -> list[object]:
+        items: list[object] = []
         until, retry = self.taken + limit, 1
-        while (wanted := 1 if self._watched else until - self.taken) and self.taken < until:
-            before, place = len(items), repr(self.reader.checkpoint()) if self._watched else None
+        while (wanted := 1 if self._checks_position else until - self.taken) and self.taken < until:
+            before, place = len(items), repr(self.reader.checkpoint()) if self._checks_position else None
             try:
                 self.reader.read_into(items, wanted)
             except Exception as error:
                 self.counts.read += len(items) - before
                 retry = 1 if len(items) > before else retry
-                moved = self._watched and repr(self.reader.checkpoint()) != place
+                moved = self._checks_position and repr(self.reader.checkpoint()) != place
                 retry = retry + 1 if self._read_failed(error, retry, moved=moved) else 1
             else:
                 self.counts.read, retry = self.counts.read + len(items) - before, 1
@@ -181,8 +182,8 @@ class ItemChunk(OpenChunk):
             self._snapshot.add_items(items)
         return items
 
-    def _process(self, processor: Callable[[Any], Any], items: list[Any], first: int) -> list[Any]:
-        results: list[Any] = []
+    def _process(self, processor: Callable[[Any], Any], items: list[object], first: int) -> list[object]:
+        results: list[object] = []
         append, scopes, pending = results.append, self.scopes, iter(items)
         retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
         snapshot = nothing = Snapshot()
@@ -205,9 +206,9 @@ class ItemChunk(OpenChunk):
         return results
 
     def _process_again(
-        self, processor: Callable[[Any], Any], item: Any, index: int, error: Exception, snapshot: Snapshot
-    ) -> Any:
-        results: list[Any] = [None]
+        self, processor: Callable[[Any], Any], item: object, index: int, error: Exception, snapshot: Snapshot
+    ) -> object:
+        results: list[object] = [None]
         remaining: Exception | None = error
         if self._has_policy:
             self.scopes.undo()

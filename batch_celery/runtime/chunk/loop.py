@@ -1,8 +1,9 @@
 """The chunk loop: read and process outside the transaction where possible, write and checkpoint inside it."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from typing import Any, get_args
+from typing import get_args
 
 from sqlalchemy.exc import DBAPIError
 
@@ -11,7 +12,7 @@ from batch_celery.engine import claims
 from batch_celery.errors import TransactionEnded
 from batch_celery.model.item_protocols import BatchReader, Reader, Writer
 from batch_celery.model.limits import NO_TIME_LIMIT
-from batch_celery.model.results import Counts, Outcome
+from batch_celery.model.results import Counts, Outcome, SkippedItem
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk import pacing
@@ -45,9 +46,9 @@ class ChunkLoop:
         self.keys = Keys(claim, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
-        # Between two reads or writes, the processor changes other items in turn.
+        # Only the processor's tables watch their members. Between two reads or writes, the members rightly change.
         self.tables["process"] = SharedTables(contents_of, members_of)
-        self.scales = pacing.Scales()
+        self.sizes = pacing.SizeEstimator()
         self.slices = pacing.Slices()
         self.repeats = Repeats(claim, self._save)
         self.written_again = WrittenAgain(claim, step, self.reader, self.writer)
@@ -93,7 +94,7 @@ class ChunkLoop:
             size = 1
         kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
         kind: type[OpenChunk] = kinds[checkpoint.item_by_item]
-        helpers = (self.policy, self.keys, self.repeats, self.tables, self.scales, self.written_again)
+        helpers = (self.policy, self.keys, self.repeats, self.tables, self.sizes, self.written_again)
         chunk = kind(Parts(claim, self.step, self.reader, self.writer, *helpers))
         self.keys.start_chunk(chunk.as_read, may_end_early=self._may_end_early())
         self.slices.start_chunk()
@@ -112,7 +113,7 @@ class ChunkLoop:
     def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
         self._call("before_chunk")
         try:
-            with self._telling_reader():
+            with self._reporting_statements():
                 self._fill(chunk, size)
                 chunk.write()
         except TransactionEnded as error:
@@ -151,13 +152,13 @@ class ChunkLoop:
                 ) from None
             raise
 
-    def _telling_reader(self) -> AbstractContextManager[None]:
+    def _reporting_statements(self) -> AbstractContextManager[None]:
         if type(self.reader).before_statement is Reader.before_statement:
             return nullcontext()
         return watching(self.claim.transaction, self.reader.before_statement)
 
     def _skip_after_rollback(self, chunk: OpenChunk, error: TransactionEnded) -> None:
-        """A rejection that undoes the other items' writes too can be skipped only in a chunk of one item."""
+        """A row's rejection has rolled back the whole transaction. Such a row can be skipped only in its own chunk."""
         if (rejection := cause_of_rollback(error)) is None:
             raise error
         claim = self.claim
@@ -168,7 +169,7 @@ class ChunkLoop:
             raise rejection from None
         if chunk.taken > 1:
             reason = "a row rolled the transaction back, so the chunk is read again and committed item by item"
-            # A reader of what is left begins with the items that were skipped.
+            # With resume="start", the reader gives the skipped items again first.
             again = self.policy.skipped if self.keys.resume == "start" else 0
             raise ReadAgain(reason, alone_until=claim.checkpoint.consumed + again + chunk.taken)
         claim.roll_back()
@@ -189,12 +190,15 @@ class ChunkLoop:
             before = chunk.taken
             weight = chunk.take(size - before if whole else min(self.slices.size, size - before))
             is_full = self.slices.lap(chunk.taken - before, weight)
-            # A reader of batches checkpoints most cheaply where one of them ends, so a chunk is not topped up.
+            # A batch reader's checkpoint is cheapest at the end of a batch, so a large chunk is not filled up further.
             if (is_full or chunk.taken >= pacing.MOST_ITEMS) and self._may_end_early():
                 return
 
     def _may_end_early(self) -> bool:
-        """The clock ends a repeated chunk elsewhere, which is safe only if no `idempotency_key` depends on that."""
+        """Whether time or memory may end the chunk before it has its planned size.
+
+        A repeat would then end at another item. That is safe only if no `idempotency_key` depends on the bounds.
+        """
         checkpoint = self.claim.checkpoint
         is_pinned = checkpoint.pinned or checkpoint.has_position_keys
         return self.step.size is None and not is_pinned and (self.writer.sql_only or checkpoint.has_written)
@@ -205,25 +209,28 @@ class ChunkLoop:
         claim.roll_back()
         chunk.drop()
         if self.keys.was_asked and is_pinned and not (claim.transaction.is_broken or claim.in_doubt):
-            # The error that dropped the chunk is the news.
+            # A failure to save must not hide the error that dropped the chunk.
             with suppress(DBAPIError):
                 self._save({"pinned": True, "size": size, "open_calls": self.keys.open_calls})
 
-    def _save(self, changes: dict[str, Any]) -> None:
+    def _save(self, changes: dict[str, object]) -> None:
+        """Roll back, and commit only these changes to the attributes of the checkpoint."""
         claim = self.claim
         claim.roll_back()
         vars(claim.checkpoint).update(changes)
         claim.commit(Counts(), progress=self._progress)
 
-    def _commit(self, counts: Counts, skipped: list[Any], **options: Any) -> None:
+    def _commit(
+        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
+    ) -> None:
         claim = self.claim
         self.writer.flush()
         claim.checkpoint.reader, claim.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
         total_limit, progress = self.step.skip.total_limit if self.step.skip else None, self.reader.progress()
-        claim.commit(counts, skipped, progress, total_limit, **options)
+        claim.commit(counts, skipped, progress, total_limit, while_fenced=while_fenced)
         self._progress = progress
 
-    def _call(self, name: str, *arguments: Any) -> None:
+    def _call(self, name: str, *arguments: object) -> None:
         for hook in self.claim.hooks(name):
             with self.repeats.calling(name):
                 hook(self.claim.ctx, *arguments)

@@ -19,7 +19,7 @@ from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of
 from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
-from batch_celery.runtime.chunk.pacing import Scales
+from batch_celery.runtime.chunk.pacing import SizeEstimator
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
@@ -29,6 +29,8 @@ from batch_celery.runtime.undo.snapshots import Snapshot
 
 @dataclass(frozen=True)
 class Parts:
+    """What the chunks of one claim share."""
+
     claim: ClaimedUnit
     step: Chunk
     reader: Reader[Any]
@@ -37,8 +39,8 @@ class Parts:
     keys: Keys
     repeats: Repeats
     tables: dict[Phase, SharedTables]
-    """By phase, because a processor may pass its item's own large list on to another object."""
-    scales: Scales
+    """One for each phase. Otherwise a list that a processor passes from its item to its result would seem shared."""
+    sizes: SizeEstimator
     written_again: WrittenAgain
 
 
@@ -48,12 +50,12 @@ class OpenChunk:
         self.reader, self.writer, self.transaction = parts.reader, parts.writer, parts.claim.transaction
         self.scopes, self.orm = self.transaction.scopes, parts.claim.orm
         self.repeats, self.written_again = parts.repeats, parts.written_again
-        self.tables, self.scales = parts.tables, parts.scales
+        self.tables, self.sizes = parts.tables, parts.sizes
         self.counts = Counts()
         self.rejected: list[Rejected] = []
         self.at_end = False
         self.cannot_split_write = False
-        """The processor has written, or a failed write has wiped the items' changes; see `runtime.single_items`."""
+        """The processor has run SQL, or the items' changes cannot be saved apart; see `single_items`."""
         self._first = self.claim.checkpoint.consumed + 1
         self._unread: list[int] = []
         """For each skipped read, how many items had been delivered before it."""
@@ -86,16 +88,16 @@ class OpenChunk:
     def write(self) -> None:
         raise NotImplementedError
 
-    def item_at(self, index: int) -> Any:
+    def item_at(self, index: int) -> object:
         """The item that the reader gave."""
         raise NotImplementedError
 
-    def as_read(self, index: int) -> Any:
-        """What names that item, as it was before user code could change it."""
+    def as_read(self, index: int) -> object:
+        """What identifies that item, as it was before user code could change it."""
         return None
 
-    def written_as_read(self) -> Iterator[Any]:
-        """The same for each item that was written."""
+    def written_as_read(self) -> Iterator[object]:
+        """`as_read` of each item that was written."""
         return iter(())
 
     def drop(self) -> None:
@@ -120,7 +122,7 @@ class OpenChunk:
         self.counts.read_skips += 1
         return False
 
-    def _reject(self, phase: Phase, index: int, item: Any, error: Exception) -> None:
+    def _reject(self, phase: Phase, index: int, item: object, error: Exception) -> None:
         """Skip an item, or fail the step with an error that says where the item came from."""
         position, origin = self._position(index), self.reader.locate(index)
         where = _place(origin, position)
@@ -134,8 +136,8 @@ class OpenChunk:
         self.counts.process_skips += phase == "process"
         self.counts.write_skips += phase == "write"
 
-    def _blame(self, error: Exception, items: Any, indexes: Sequence[int]) -> None:
-        """Note which item causes a write's fatal error. The chunk is lost anyway, so it can be tried in halves."""
+    def _name_bad_item(self, error: Exception, items: Any, indexes: Sequence[int]) -> None:
+        """Name the item in a note on a write's fatal error. It is found by writing the failed chunk in halves."""
         if not (self.writer.sql_only and self.policy.may_be_about_an_item(error)):
             return
 
@@ -163,7 +165,7 @@ class OpenChunk:
                 index = indexes[low]
                 error.add_note(f"While writing the item{_place(self.reader.locate(index), self._position(index))}.")
         except Exception as trouble:
-            # The error at hand is the news, unless the task has just run out of time.
+            # A failed search must not hide the write's error, unless the task has just run out of time.
             if isinstance(trouble, self.claim.worker.time_limit_errors):
                 raise
 
@@ -202,11 +204,11 @@ class OpenChunk:
         tables: SharedTables | None = None,
         retry: int | None = 1,
     ) -> Exception | None:
-        """Run `action` so that nothing of a failed attempt is kept. Returns the error that outlasts the retries.
+        """Run `action` with retries, and undo each call that fails. Returns the last error, or None on success.
 
-        `changes` are the items that it may change in place.
+        `changes` are the items that it may change in place. `retry` numbers the next retry, and None allows none.
         """
-        # Code that asks for the key nearly always does so at once, so later chunks are spared the snapshot.
+        # Code that uses `ctx.idempotency_key` nearly always does so in its first call, so later chunks need no snapshot.
         restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
         snapshot = Snapshot(changes if restores else (), tables)
         while True:
@@ -233,7 +235,8 @@ class OpenChunk:
 
     def _write(self, items: Any, indexes: Sequence[int], suffix: str) -> None:
         self.claim.key_suffix = f"{self._first}-{suffix}"
-        _ = self.claim.ctx.state  # Has it put back after a failure, even if the writer kept it from `open`.
+        # Reading the state has it put back after a failure, even if the writer has kept a reference since `open`.
+        _ = self.claim.ctx.state
         mark = self.writer.checkpoint()
         try:
             with self.written_again.writing(), self.orm.objects.write(self._with_sources(items, indexes)):

@@ -12,10 +12,10 @@ from batch_celery.runtime.undo.snapshots import IMMUTABLE, are_flat_dicts
 
 MOST_ITEMS = 10_000
 MOST_BATCH_ROWS = 50_000
-"""Rows in batches cost so little that the commits would otherwise be a tenth of the work."""
+"""Rows in batches are so cheap that, with `MOST_ITEMS`, commits would be a tenth of the work."""
 MOST_SECONDS = 1.0
 MOST_BYTES = 32 << 20
-"""Of items in memory. A writer may need several times as much to send them."""
+"""The limit for a chunk's items in memory. A writer may need several times as much to send them."""
 
 _MOST_SLICE = 200
 _SLICE_BYTES = MOST_BYTES // 8
@@ -36,21 +36,21 @@ def next_size(most: int, planned: int, taken: int, seconds: float, weight: int) 
     return _fitting(min(most, planned * _GROWTH), taken, seconds / MOST_SECONDS, weight / MOST_BYTES)
 
 
-def weigh(item: Any) -> int:
+def weigh(item: object) -> int:
     """About how many bytes one item takes."""
     return _weigh(item, _DEPTH, {}, {})
 
 
-class Scales:
+class SizeEstimator:
     """Estimates how many bytes items take. A heavy object that they share, such as a lookup table, is left out."""
 
     def __init__(self) -> None:
         self._random = random.Random(0)
-        self._heavy: deque[dict[int, Any]] = deque([{}, {}], maxlen=2)
-        """What the last two calls met: one may be for the items that were read, and one for what became of them."""
+        self._heavy: deque[dict[int, object]] = deque([{}, {}], maxlen=2)
+        """The heavy objects that the last two calls found. Calls alternate between items as read and as processed."""
 
     def weigh(self, items: list[Any]) -> int:
-        # At random, since large items may come at any fixed interval.
+        # The sample is random, because a fixed stride could miss large items that come at regular intervals.
         sample = items if len(items) <= _SAMPLE else self._random.sample(items, _SAMPLE)
         if are_flat_dicts(sample):
             total = sum(map(sys.getsizeof, chain(sample, *map(dict.values, sample))))
@@ -61,7 +61,7 @@ class Scales:
         return total * len(items) // max(len(sample), 1)
 
 
-def _weigh(value: Any, depth: int, earlier: dict[int, Any], heavy: dict[int, Any]) -> int:
+def _weigh(value: object, depth: int, earlier: dict[int, object], heavy: dict[int, object]) -> int:
     """A large container is judged by its first entries. `heavy` collects the heavy objects within the item, by id."""
     size = sys.getsizeof(value)
     if not depth or type(value) in IMMUTABLE:
@@ -80,7 +80,7 @@ def _weigh(value: Any, depth: int, earlier: dict[int, Any], heavy: dict[int, Any
     return size
 
 
-def _parts(value: Any) -> Collection[Any]:
+def _parts(value: object) -> Collection[object]:
     if isinstance(value, Mapping):
         return value.values()
     if isinstance(value, list | tuple | set | frozenset):
@@ -110,7 +110,7 @@ class Slices:
         return time.monotonic() - self._began
 
     def lap(self, taken: int, weight: int) -> bool:
-        """Note that a slice is done, and return whether the chunk has had its time or its memory."""
+        """Note that a slice is done, and return whether the chunk has used up its time or its memory."""
         moment = time.monotonic()
         shares = (moment - self._lap) / _SLICE_SECONDS, weight / _SLICE_BYTES
         self.size, self._lap = _fitting(min(_MOST_SLICE, self.size * _GROWTH), taken, *shares), moment

@@ -1,4 +1,4 @@
-"""Tells whether a counted reader gives the same items as before, without storing them."""
+"""Tells whether a reader with resume="count" gives the same items as before, without storing them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
@@ -6,7 +6,6 @@ from decimal import Decimal
 from itertools import islice
 from os import PathLike, fspath
 from pathlib import PurePath
-from typing import Any
 from uuid import UUID
 from zlib import crc32
 
@@ -25,11 +24,11 @@ class FieldSums:
     def __init__(self) -> None:
         self.sums: dict[str, int] = {}
 
-    def add(self, items: Iterable[Any]) -> None:
+    def add(self, items: Iterable[object]) -> None:
         for item in items:
             self._add(_fields(item, by_id=True))
 
-    def replay(self, items: Iterable[Any], before: dict[str, int] | None) -> tuple[int, Any, bool]:
+    def replay(self, items: Iterable[object], before: dict[str, int] | None) -> tuple[int, object, bool]:
         """Add the items. Returns their number, the last one, and whether they are those that gave the sums `before`.
 
         The step may have changed some fields, so it is enough that the unchanged ones tell the items apart.
@@ -43,7 +42,12 @@ class FieldSums:
         if not before:
             return count, item, True
         same = [name for name in before if self.sums.get(name) == before[name]]
-        return count, item, len(same) == len(before) or (bool(same) and _kinds(sample, same) == _kinds(sample, before))
+        return (
+            count,
+            item,
+            len(same) == len(before)
+            or (bool(same) and _count_distinct(sample, same) == _count_distinct(sample, before)),
+        )
 
     def _add(self, fields: dict[str, int]) -> None:
         sums = self.sums
@@ -53,11 +57,11 @@ class FieldSums:
                 sums[name] = (sums.get(name, 0) + checksum * checksum) % (1 << 53)
 
 
-def _kinds(sample: list[dict[str, int]], names: Iterable[str]) -> int:
+def _count_distinct(sample: list[dict[str, int]], names: Iterable[str]) -> int:
     return len({tuple(map(fields.get, names)) for fields in sample})
 
 
-def _fields(item: Any, *, by_id: bool) -> dict[str, int]:
+def _fields(item: object, *, by_id: bool) -> dict[str, int]:
     if isinstance(item, _SCALARS):
         return {"": _checksum(item)}
     if by_id and isinstance(found := own_id(item), (*_SCALARS, tuple)):
@@ -67,9 +71,9 @@ def _fields(item: Any, *, by_id: bool) -> dict[str, int]:
     return fields
 
 
-def _collect(value: Any, path: str, depth: int, fields: dict[str, int]) -> None:
+def _collect(value: object, path: str, depth: int, fields: dict[str, int]) -> None:
     if isinstance(value, Mapping):
-        parts: Iterable[tuple[Any, Any]] = value.items()
+        parts: Iterable[tuple[object, object]] = value.items()
     elif isinstance(value, Sequence):
         parts = enumerate(value)
     elif isinstance(value, PathLike):
@@ -84,5 +88,5 @@ def _collect(value: Any, path: str, depth: int, fields: dict[str, int]) -> None:
             _collect(part, f"{path}.{name!a}", depth - 1, fields)
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     return crc32(value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace"))

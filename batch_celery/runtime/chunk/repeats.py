@@ -1,15 +1,16 @@
 """Reads a chunk again after a `Conflict`.
 
-A step that is not transferable has not allowed its work to be rerun. Its code runs again only for as long as the
-rollback undoes all that it does. No row is locked meanwhile, since a processor that calls the application could then
-wait for itself. The chunk shrinks instead, until it fits between the others' changes.
+A step that is not transferable has not allowed its work to be rerun. So when its code runs again, it is stopped before
+any effect that a rollback cannot undo; see `effects`.
+
+Rows are not locked while the chunk is processed. A processor that calls the application could then wait for its own
+lock. Instead the chunk shrinks with each conflict, until it is done before someone else changes one of its rows.
 """
 
 import random
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.runtime.chunk.effects import OutsideEffect, no_outside_effects
@@ -23,9 +24,12 @@ _LONGEST_PAUSE = 0.25
 
 
 class Repeats:
-    """`checkpoint.repeat` says which `calls` a dropped chunk made, `until` which position, and the `reason`."""
+    """Keeps `checkpoint.repeat`, which describes the dropped chunk.
 
-    def __init__(self, claim: ClaimedUnit, save: Callable[[dict[str, Any]], None]) -> None:
+    Its key "calls" names the user code that had run, "until" is the position reached, and "reason" is the conflict.
+    """
+
+    def __init__(self, claim: ClaimedUnit, save: Callable[[dict[str, object]], None]) -> None:
         self._claim, self._save = claim, save
         self._calls: set[str] = set()
         self.end = 0
@@ -79,6 +83,6 @@ class Repeats:
         )
 
     def _failure(self, text: str) -> StepError:
-        """A restart allows a rerun, and so starts afresh."""
+        """Forget the conflicts, because a restart is the user's permission to run the chunk again."""
         self._save({"conflicts": 0, "repeat": {}})
         return StepError(f"Step {self._claim.unit.step_name!r} {text}")

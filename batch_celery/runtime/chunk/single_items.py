@@ -1,8 +1,9 @@
 """Chunks for a step whose failed writes cannot simply be tried again in parts.
 
-If the processor has written through `ctx`, a skipped item must take those rows with it: an order must not stay marked
-as paid when its payment was skipped. If the writer has added changed objects to the session, the rollback has wiped
-their changes. Either way the chunk is read afresh, and from then on each item is written as soon as it is processed.
+If the processor has written through `ctx`, skipping an item must undo that SQL too. For example, an order must not stay
+marked as paid when its payment was skipped. If the writer has added changed objects to the session, the rollback has
+wiped their changes. Either way the chunk is read afresh, and from then on each item is written as soon as it is
+processed.
 """
 
 from typing import Any
@@ -25,12 +26,12 @@ class SingleItemChunk(ItemChunk):
                     undo_item()
                     self._objects.put_back([item], self._items[-1:], since)
                     as_read.restore(strict=False, checks_tables=True)
-        return self.scales.weigh(items)
+        return self.sizes.weigh(items)
 
     def write(self) -> None:
         """Each item has been written already."""
 
-    def _take_one(self, index: int, item: Any) -> bool:
+    def _take_one(self, index: int, item: object) -> bool:
         if self._processor is not None:
             skips = self.counts.process_skips
             (result,) = self._process(self._processor, [item], index)
@@ -52,7 +53,7 @@ class SingleItemChunk(ItemChunk):
 
 
 class SingleBatchChunk(BatchChunk):
-    """Processing a batch and writing it are one attempt."""
+    """Processing a batch and writing it share one savepoint scope."""
 
     def _take_batch(self, first: int, batch: Any, retry: int | None = 1) -> None:
         phase: Phase = "process"

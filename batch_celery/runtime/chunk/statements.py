@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,7 +13,7 @@ def watching(transaction: StepTransaction, watcher: Callable[[sa.Connection, str
     """Call `watcher` before each statement on the step's connection. It may run queries of its own there."""
     connection = transaction.live()
 
-    def before_statement(_: Any, cursor: Any, statement: str, *rest: Any) -> None:
+    def before_statement(_: object, cursor: object, statement: str, *rest: object) -> None:
         watcher(connection, statement)
 
     sa.event.listen(connection, "before_cursor_execute", before_statement)

@@ -1,4 +1,4 @@
-"""Notices that a reader with `resume="start"` has begun again with items that are written, before they are doubled."""
+"""Fails a step with `resume="start"` whose reader gives written items again, before they are committed twice."""
 
 import re
 from collections.abc import Iterable, Iterator, Sized
@@ -15,7 +15,7 @@ from batch_celery.runtime.chunk.statements import watching
 from batch_celery.runtime.claim import ClaimedUnit
 
 _REMEMBERED = 20
-# On MySQL, the first write to a table is preceded by a look at its engine.
+# On MySQL, the first write to a table is preceded by a query for its storage engine.
 _NO_DATA = re.compile(r"^\s*(BEGIN|START|SET|SHOW|SAVEPOINT|RELEASE|ROLLBACK)\b|\binformation_schema\.", re.IGNORECASE)
 _PLAIN_INSERT = re.compile(r"\s*INSERT\s+INTO\b(?!.*\b(CONFLICT|DUPLICATE|SELECT)\b)", re.IGNORECASE | re.DOTALL)
 
@@ -42,7 +42,7 @@ class WrittenAgain:
         with watching(self._claim.transaction, self._note):
             yield
 
-    def check(self, written: Iterable[Any], *, processor_wrote: bool) -> None:
+    def check(self, written: Iterable[object], *, processor_wrote: bool) -> None:
         """Call it before each commit, with the written items as they were read."""
         checkpoint = self._claim.checkpoint
         if not self._is_on or (not self._expected and len(checkpoint.first_written) >= _REMEMBERED):
@@ -65,8 +65,8 @@ class WrittenAgain:
         if names and (names[: len(expected)] != expected or self._matched == len(self._expected)):
             self._expected = []
 
-    def _is_beyond_chance(self, item: Any) -> bool:
-        """What is left may well begin with a value that equals a written one."""
+    def _is_beyond_chance(self, item: object) -> bool:
+        """Whether the match is no coincidence. The remaining input may begin with a value that equals a written one."""
         is_as_long = self._length is not None and self._length == self._claim.checkpoint.first_length
         return own_id(item) is not None or is_as_long or len(set(self._expected[: self._matched])) > 1
 
@@ -75,6 +75,6 @@ class WrittenAgain:
             return not self._writer.upsert_keys(self._claim.ctx)
         return self._inserts == {True}
 
-    def _note(self, connection: Any, statement: str) -> None:
+    def _note(self, connection: object, statement: str) -> None:
         if not _NO_DATA.search(statement):
             self._inserts.add(bool(_PLAIN_INSERT.match(statement)))

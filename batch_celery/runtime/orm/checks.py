@@ -48,7 +48,7 @@ class Checks:
             if state.key is None or state in self.inserted:
                 continue
             for key in keys:
-                if not _is_known(state, key):
+                if not _may_depend_on_read(state, key):
                     continue
                 if written.setdefault((state.key[:2], key), state) is not state:
                     raise Conflict(f"{_name(state)} was loaded twice, and its {key} was changed on both objects")
@@ -147,8 +147,8 @@ def _attributes(mapper: Any, columns: Iterable[Any]) -> list[str]:
     return [mapper.get_property_by_column(column).key for column in columns]
 
 
-def _is_known(state: State, key: str) -> bool:
-    """Whether the new value may rest on one that was read. A SQL expression is worked out from the row itself."""
+def _may_depend_on_read(state: State, key: str) -> bool:
+    """Whether the new value may depend on the one that was read. A SQL expression uses the row's current value."""
     return not is_sql(state.dict.get(key)) and as_read(state, key) is not UNKNOWN
 
 

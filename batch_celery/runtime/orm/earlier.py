@@ -7,8 +7,8 @@ from typing import Any
 from batch_celery.runtime.orm.graph import State
 
 
-def call_noting_changes(function: Callable[[Any], Any], item: Any, member: State) -> tuple[Any, set[State]]:
-    """The function's result, and the objects that it was the first to change among those loaded with `member`."""
+def call_noting_changes(function: Callable[[Any], Any], item: object, member: State) -> tuple[Any, set[State]]:
+    """Call the function. Returns its result, and the objects of `member`'s session that it newly changed."""
     if (identities := member._instance_dict()) is None:
         return function(item), set()
     before, identities._modified = identities._modified, set()
@@ -20,7 +20,10 @@ def call_noting_changes(function: Callable[[Any], Any], item: Any, member: State
 
 
 class Earlier:
-    """Stands in for the identity map to which SQLAlchemy reports an object's first change. Keeps no object alive."""
+    """Notices changes to the objects of earlier chunks, without keeping them alive.
+
+    It stands in for the identity map, to which SQLAlchemy reports an object's first change.
+    """
 
     def __init__(self) -> None:
         self._modified: set[State] = set()

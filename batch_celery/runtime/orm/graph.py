@@ -1,6 +1,6 @@
 """Finding the mapped objects that an item holds or leads to."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 State: TypeAlias = Any
@@ -10,7 +10,7 @@ _SCALARS = frozenset((str, int, float, bool, type(None)))
 _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset)
 
 
-def state_of(value: Any) -> State | None:
+def state_of(value: object) -> State | None:
     return getattr(value, "__dict__", {}).get("_sa_instance_state")
 
 
@@ -32,7 +32,7 @@ def states_in(item: Any) -> list[State]:
     return found
 
 
-def is_container(value: Any) -> bool:
+def is_container(value: object) -> bool:
     return isinstance(value, Mapping | Sequence | set | frozenset) and not isinstance(value, str | bytes | bytearray)
 
 
@@ -58,7 +58,7 @@ def related(state: State, key: str) -> list[State]:
     return found
 
 
-def reachable(roots: Iterable[State], beyond: Any = ()) -> list[State]:
+def reachable(roots: Iterable[State], beyond: Container[State] = ()) -> list[State]:
     """The roots and all that they lead to, in the order found. Objects that are in `beyond` end the search."""
     found = [state for state in dict.fromkeys(roots) if state not in beyond]
     seen = set(found)

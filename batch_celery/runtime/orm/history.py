@@ -53,7 +53,7 @@ def note_if_new(state: State) -> None:
         note_as_read(state, state.dict.keys() - state.committed_state.keys())
 
 
-def differs(value: Any, pickled: bytes) -> bool:
+def differs(value: object, pickled: bytes) -> bool:
     return pickle.dumps(value) != pickled and not same(value, pickle.loads(pickled))
 
 
@@ -85,21 +85,21 @@ def as_read(state: State, key: str) -> Any:
     return UNKNOWN if type(value).__name__ == "LoaderCallableStatus" else value
 
 
-def is_sql(value: Any) -> bool:
+def is_sql(value: object) -> bool:
     return hasattr(value, "__clause_element__") or isinstance(value, ClauseElement)
 
 
-def same(one: Any, other: Any) -> bool:
+def same(one: object, other: object) -> bool:
     if one is other or type(one) in (str, int):
         return one is other or (one == other) is True
-    # Pickles tell for NaN, for arrays, and for classes without __eq__.
+    # Comparing pickles works for NaN, for arrays, and for classes without __eq__.
     return (exact(one) == exact(other)) is True or (
         type(one) is type(other) and not isinstance(one, datetime) and pickle.dumps(one) == pickle.dumps(other)
     )
 
 
-def exact(value: Any) -> Any:
-    """A time in UTC. Within one zone, Python takes the two passes of autumn's repeated hour for equal."""
+def exact(value: object) -> object:
+    """Convert a time to UTC. Within one zone, Python finds the two passes of autumn's repeated hour equal."""
     return value.astimezone(UTC) if isinstance(value, datetime) and value.tzinfo is not None else value
 
 

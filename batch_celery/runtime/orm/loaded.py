@@ -23,12 +23,12 @@ class LoadedObjects:
         self.session: SavingSession | None = None
         self.in_chunk = self.in_write = False
         self.are_saved = False
-        """The step saves such objects. For a function, that shows only when it first merges one."""
+        """The step saves such objects. If its writer is a function, that is known only once it merges one."""
         self.mementos: list[Memento] = []
-        """In order, all that it takes to put the open chunk's objects back."""
+        """What is needed to put the open chunk's objects back, oldest first."""
         self.unsaved = Unsaved(())
-        self._sources: dict[int, list[Any]] = {}
-        self._results: list[Any] = []
+        self._sources: dict[int, list[object]] = {}
+        self._results: list[object] = []
         self._noted: set[State] = set()
         self._earlier = Earlier()
         self._saves = 0
@@ -47,7 +47,7 @@ class LoadedObjects:
             self.in_chunk = False
 
     @contextmanager
-    def write(self, items: Sequence[Any] = ()) -> Iterator[None]:
+    def write(self, items: Sequence[object] = ()) -> Iterator[None]:
         """Around a call of the writer. What it attaches to the session stays there until `release`."""
         self.in_write, self.unsaved = True, Unsaved(items)
         try:
@@ -67,11 +67,11 @@ class LoadedObjects:
             self.session.release()
         self.unsaved.check(self.session)
 
-    def watching(self, processor: Callable[[Any], Any], items: Sequence[Any]) -> Callable[[Any], Any]:
+    def watching(self, processor: Callable[[Any], Any], items: Sequence[object]) -> Callable[[Any], Any]:
         """The processor to use for these items."""
         return partial(self._process, processor) if items and states_in(items[0]) else processor
 
-    def sources(self, result: Any) -> list[State]:
+    def sources(self, result: object) -> list[State]:
         """The objects from which the processor made `result`."""
         return [state for item in self._sources.get(id(result), ()) for state in states_in(item)]
 
@@ -80,12 +80,12 @@ class LoadedObjects:
         if self._refusal is not None:
             raise self._refusal
 
-    def share_changes(self, results: Sequence[Any]) -> bool:
+    def share_changes(self, results: Sequence[object]) -> bool:
         """Whether a changed object belongs to several of the results, so that one cannot be left out of the write."""
         changed = (state for state in self._shared(results) if state.key is not None and not self._is_attached(state))
         return any(map(has_changes, changed))
 
-    def share_sql(self, results: Sequence[Any]) -> bool:
+    def share_sql(self, results: Sequence[object]) -> bool:
         """Whether several results may have set one column to SQL expressions, of which only the last would run."""
         if not (self._noted or self.are_saved):
             return False
@@ -94,7 +94,7 @@ class LoadedObjects:
         set_to_sql = {state for state in loaded for key in state.committed_state if is_sql(state.dict.get(key))}
         return bool(set_to_sql) and not set_to_sql.isdisjoint(self._shared(results))
 
-    def put_back(self, items: Iterable[Any], results: Iterable[Any], since: int = 0) -> None:
+    def put_back(self, items: Iterable[object], results: Iterable[object], since: int = 0) -> None:
         """Undo what was done to the objects after the first `since` mementos, because its SQL was rolled back."""
         if not (self.mementos or self.are_saved):
             return
@@ -103,12 +103,12 @@ class LoadedObjects:
         undone, self.mementos[since:] = self.mementos[since:], []
         self._restore(undone)
         self._noted.difference_update(each.state for each in undone)
-        # What is left was found by the processor, as in a cache, and so has no memento from before its change.
+        # The processor got the other objects elsewhere, as from a cache. They have no memento from before the change.
         for state in set(touched).difference(reachable(read)) if self.are_saved else ():
             if state.key is not None and state.modified and not self._is_attached(state):
                 revert(state)
 
-    def _process(self, processor: Callable[[Any], Any], item: Any) -> Any:
+    def _process(self, processor: Callable[[Any], Any], item: object) -> object:
         own, parents = family(states_in(item))
         for state in (*own, *parents):
             note_if_new(state)
@@ -131,7 +131,7 @@ class LoadedObjects:
         return result
 
     def _refuse_lost_change(self, changed: set[State]) -> None:
-        """The same change to an object of the open chunk would be saved, so the result would depend on its size."""
+        """Refuse a change to an earlier chunk's object. Whether it is saved would depend on the size of the chunks."""
         for state in filter(has_changes, changed):
             raise StepError(
                 f"The processor changed {state.class_.__name__} {', '.join(map(str, state.identity))}, which it has "
@@ -140,7 +140,7 @@ class LoadedObjects:
             )
 
     def _filter(self, mementos: list[Memento], parents: list[Memento], others: set[State]) -> None:
-        """An item that is filtered out is not saved. Only the user knows whether its changes to others should be."""
+        """Undo the changes to an item that was filtered out. Refuse changes to other objects, which may be wanted."""
         columns = [(each.state, each.changed_column()) for each in parents]
         for state, column in (*columns, *((each, changed_column(each)) for each in others)):
             if column and not self._is_attached(state):
@@ -161,7 +161,7 @@ class LoadedObjects:
         for memento in reversed(mementos):
             memento.restore()
 
-    def _shared(self, results: Sequence[Any]) -> list[State]:
+    def _shared(self, results: Sequence[object]) -> list[State]:
         return shared([*states_in(result), *self.sources(result)] for result in results)
 
     def _is_attached(self, state: State) -> bool:

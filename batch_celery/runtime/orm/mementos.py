@@ -88,7 +88,7 @@ def revert(state: State) -> None:
     state._commit_all(fields)
 
 
-def _set_back(fields: dict[str, Any], key: str, value: Any) -> None:
+def _set_back(fields: dict[str, Any], key: str, value: object) -> None:
     """A container keeps its identity, since the ORM may be tracking it."""
     if any(isinstance(fields.get(key), kind) and isinstance(value, kind) for kind in _CONTAINERS):
         _refill(fields[key], value)

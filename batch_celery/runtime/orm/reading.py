@@ -1,4 +1,4 @@
-"""Loads pages of detached objects, among which a row has one object."""
+"""Loads pages of detached objects. A row that is loaded twice gives the same object."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -23,7 +23,7 @@ class Attached:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.mementos: list[Memento] = []
-        self._unsure: dict[State, set[str]] = {}
+        self._maybe_altered: dict[State, set[str]] = {}
         """The columns that the database may have stored in another form, such as rounded."""
 
     def __contains__(self, state: State) -> bool:
@@ -45,7 +45,7 @@ class Attached:
         session, identities = self.session, self.session.identity_map
         for state in states:
             _flag_changes(state)
-            # The step's transaction would take a changed object for one that a rollback wipes.
+            # It is added as unchanged, so that `SessionParticipant` does not count it in `added_with_changes`.
             was_modified, state.modified, state.session_id = state.modified, False, None
             if state.key is not None and identities.get(state.key) is not None:
                 # A session holds one object for a row, unless their tokens differ.
@@ -58,13 +58,15 @@ class Attached:
         return mementos
 
     def flag_changes(self) -> None:
-        """For what the writer has changed in place since it attached the objects."""
+        """Tell the ORM what the writer has changed in place since it attached the objects."""
         for memento in self.mementos:
             _flag_changes(memento.state)
 
     def note_written(self, changes: dict[State, set[str]]) -> None:
         for state, keys in changes.items() if self.mementos else ():
-            self._unsure.setdefault(state, set()).update(key for key in keys if not _is_stored_as_given(state, key))
+            self._maybe_altered.setdefault(state, set()).update(
+                key for key in keys if not _is_stored_as_given(state, key)
+            )
 
     def release(self) -> list[State]:
         """After the flush: bring the objects up to date, and detach them."""
@@ -75,16 +77,16 @@ class Attached:
             columns = state.mapper.column_attrs
             was_new = "key" not in memento.own
             lost = {key for key in state.expired_attributes if key in columns and (was_new or key in memento.fields)}
-            if state.key is not None and (keys := lost | self._unsure.get(state, set())):
+            if state.key is not None and (keys := lost | self._maybe_altered.get(state, set())):
                 stale[state] = keys
         for state, row in stored_values(self.session, stale):
             for key in stale[state] if row else ():
                 _set_as_stored(state, key, row[key])
-        self._expire_twins()
+        self._expire_duplicates()
         self._detach(states)
         for memento in self.mementos:
-            _return(memento)
-        self._unsure.clear()
+            _return_to_own_session(memento)
+        self._maybe_altered.clear()
         return states
 
     def undo(self, kept: int = 0) -> list[State]:
@@ -93,7 +95,7 @@ class Attached:
         self._detach(states := [memento.state for memento in undone])
         for memento in reversed(undone):
             memento.restore()
-            self._unsure.pop(memento.state, None)
+            self._maybe_altered.pop(memento.state, None)
         return states
 
     def _existing(self, states: Sequence[State]) -> dict[State, Any]:
@@ -102,13 +104,13 @@ class Attached:
         rows = {state: self.session.get(state.class_, key) for state, key in keys.items() if None not in key}
         return {state: row for state, row in rows.items() if row is not None}
 
-    def _expire_twins(self) -> None:
-        """The session's own object for a row that was written through another is out of date."""
-        for state in self._unsure:
+    def _expire_duplicates(self) -> None:
+        """Expire the session's own object for each row that was written through an attached object."""
+        for state in self._maybe_altered:
             if state.key is not None and state.identity_token == id(state):
-                twin = self.session.identity_map.get((state.key[0], state.key[1], None))
-                if twin is not None and not any(memento.instance is twin for memento in self.mementos):
-                    self.session.expire(twin)
+                duplicate = self.session.identity_map.get((state.key[0], state.key[1], None))
+                if duplicate is not None and not any(memento.instance is duplicate for memento in self.mementos):
+                    self.session.expire(duplicate)
 
     def _detach(self, states: list[State]) -> None:
         # Unlike expunge(), this does not cascade to the session's own objects.
@@ -131,7 +133,7 @@ def _flag_changes(state: State) -> None:
         flag_modified(state.obj(), key)
 
 
-def _return(memento: Memento) -> None:
+def _return_to_own_session(memento: Memento) -> None:
     """Give a saved object its place in the session that loaded it again."""
     state = memento.state
     for name in ("session_id", "identity_token", "_instance_dict"):
@@ -171,7 +173,7 @@ def _is_stored_as_given(state: State, key: str) -> bool:
     return type(value) in _STORED_AS_GIVEN
 
 
-def _set_as_stored(state: State, key: str, value: Any) -> None:
+def _set_as_stored(state: State, key: str, value: object) -> None:
     own = state.dict.get(key)
     state.dict[key] = value
     state.expired_attributes.discard(key)

@@ -20,10 +20,10 @@ T = TypeVar("T")
 
 
 class StepSession(Session, RestoringSession):
-    """Closing it keeps its work for the step's commit.
+    """A session whose `close` keeps its work for the step's commit.
 
     An ordinary session would roll back to its savepoint, and so silently drop what `ctx.connection` wrote as well.
-    Within a chunk it also overwrites no concurrent change, and merges only changes; see `runtime.objects`.
+    Within a chunk it also overwrites no concurrent change, and merges only changes; see this package's docstring.
     """
 
     def __init__(self, bind: Connection, objects: LoadedObjects, **options: Any) -> None:
@@ -38,7 +38,7 @@ class StepSession(Session, RestoringSession):
             self.commit()
         super().close()
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if error is not None:
             self.rollback()
         self.close()
@@ -85,7 +85,7 @@ class StepSession(Session, RestoringSession):
             self.delete(instance)
 
     def bulk_save_objects(self, objects: Iterable[object], *args: Any, **options: Any) -> None:
-        """It follows no relationships, so changes to what the objects lead to may be left over."""
+        """This follows no relationships, so changes to related objects may stay unsaved. `unsaved` checks for that."""
         objects = list(objects)
         super().bulk_save_objects(objects, *args, **options)
         self.objects.unsaved.has_saved = True
@@ -106,7 +106,7 @@ class StepSession(Session, RestoringSession):
 
     @contextmanager
     def _in_a_write(self) -> Iterator[None]:
-        """The writer's call if there is one, or else a write that ends with this block."""
+        """Make the block a part of the writer's current call. Outside such a call, it is a write of its own."""
         if self.objects.in_write:
             yield
         else:
@@ -130,7 +130,7 @@ class StepSession(Session, RestoringSession):
 
 
 @event.listens_for(StepSession, "before_flush")
-def _check_rows(session: StepSession, *rest: Any) -> None:
+def _check_rows(session: StepSession, *rest: object) -> None:
     if session.objects.in_chunk:
         session.objects.unsaved.has_saved = True
         changes = session.checks.run()
@@ -161,14 +161,14 @@ def _note_loaded(session: StepSession, state: State) -> None:
 
 
 @event.listens_for(Mapper, "refresh", raw=True)
-def _note_refreshed(state: State, context: Any, keys: Iterable[str] | None) -> None:
+def _note_refreshed(state: State, context: object, keys: Iterable[str] | None) -> None:
     if isinstance(getattr(context, "session", None), StepSession):
         note_as_read(state, None if keys is None else set(keys))
 
 
 @event.listens_for(StepSession, "persistent_to_transient")
 def _links_are_new_again(session: Session, instance: Any) -> None:
-    """A rolled-back object still takes its many-to-many rows for saved, so a second attempt would leave them out."""
+    """After a rollback, SQLAlchemy still regards an object's many-to-many rows as saved. A retry would omit them."""
     state = inspect(instance)
     for relationship in state.mapper.relationships:
         if relationship.secondary is not None and not relationship.viewonly and relationship.key in state.dict:

@@ -1,7 +1,9 @@
 """Refuses a write that saves only a part of what was done to loaded objects.
 
-Changes that nobody saves are in order if they only prepare an export or a copy. They are taken for lost if the write
-updates the items' own table, or if the writer has made them itself while it saved other things through `ctx.session`.
+Unsaved changes are fine if they only prepare an export or a copy. They count as lost in two cases:
+
+- The write updates the items' own table.
+- The writer made the changes itself, and saved other things through `ctx.session`.
 """
 
 from collections.abc import Sequence
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 class Unsaved:
     """Follows the items of one write."""
 
-    def __init__(self, items: Sequence[Any]) -> None:
+    def __init__(self, items: Sequence[object]) -> None:
         self._roots = [state for item in items for state in states_in(item)]
         self._before = self._changes()
         self._updated_on: sa.Connection | None = None
@@ -56,7 +58,11 @@ class Unsaved:
 
 
 def _is_lost(read: Any, value: Any, stored: Any) -> bool:
-    """Others may have added to a number meanwhile. Other values may be stored in another form than they were given."""
+    """Whether the row lacks the new `value`.
+
+    A number must match to the stored precision, since differing from `read` may be someone else's doing. Any other
+    value may be stored in another form, so it counts as lost only if the row still holds what was read.
+    """
     if type(value) in (int, Decimal) and type(stored) in (int, Decimal) and Decimal(stored).is_finite():
         last_place = Decimal(1).scaleb(int(Decimal(stored).as_tuple().exponent))
         return bool(Decimal(value).is_finite() and abs(stored - value) >= last_place)
@@ -64,7 +70,7 @@ def _is_lost(read: Any, value: Any, stored: Any) -> bool:
 
 
 def _refuse_if_not_stored(connection: sa.Connection, wanted: dict[State, set[str]]) -> None:
-    """The rows decide, since the writer may have stored the values with SQL of its own."""
+    """Compare with the rows, since the writer may have stored the values with SQL of its own."""
     from sqlalchemy.orm import Session
 
     from batch_celery.runtime.orm.checks import stored_values

@@ -1,4 +1,4 @@
-"""Finding the large containers that many items refer to and none changes, so that snapshots can pass over them.
+"""Finds lookup tables: large containers that many items refer to and none changes. Snapshots need not copy them.
 
 Copying a lookup table, or a parent's collection of children, for each item would take quadratic time.
 """
@@ -28,7 +28,7 @@ class _Table:
     contents: list[Any] = field(default_factory=list)
     members: Members = field(default_factory=dict)
     first_reached: list[int] = field(default_factory=list)
-    """What the first item held directly, before the members were known."""
+    """The ids of the objects that the first item referred to directly. `members` was not yet filled then."""
     next_comparison: int = 2 + _TRIAL_ITEMS
     is_changed: bool = False
 
@@ -46,7 +46,7 @@ class SharedTables:
         self._tables: dict[int, _Table] = {}
         self._last_item = 0
 
-    def check_for(self, value: Any, item: Any) -> Callable[[], None] | None:
+    def check_for(self, value: object, item: object) -> Callable[[], None] | None:
         """If an item's large container is a lookup table, return a check that it is still unchanged."""
         self._last_item = id(item)
         if (table := self._tables.get(id(value))) is None:
@@ -67,7 +67,7 @@ class SharedTables:
         return None if table.is_changed or table.items < 2 + _TRIAL_ITEMS else partial(self._check, table)
 
     def note_reached(self, ids: Collection[int]) -> None:
-        """Objects that an item holds directly may change in turn, so they say nothing more about their table."""
+        """Stop watching the members that an item refers to directly. That item may change them, and has a snapshot."""
         while self._new:
             self._new.pop().first_reached = list(ids)
         for members in self._watched:
@@ -75,7 +75,7 @@ class SharedTables:
                 members.pop(each, None)
 
     def end_chunk(self) -> None:
-        """Let go of the chunk's items. What the last of them held may be shared with the next chunk."""
+        """Forget the chunk's tables. Those of its last item are kept, because the next chunk may share them."""
         self._tables = {key: table for key, table in self._tables.items() if table.last_item == self._last_item}
         self._watched = [table.members for table in self._tables.values() if table.members]
 

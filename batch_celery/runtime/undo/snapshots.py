@@ -1,6 +1,6 @@
-"""Putting objects back as they were, so that code which changes them in place does not do so twice.
+"""Puts objects back as they were, so that a retry of code that changes them in place does not change them twice.
 
-The objects themselves are restored. Copies would part an item from whatever else refers to it.
+The objects are restored in place. If copies replaced them, other references would still lead to the changed objects.
 """
 
 import copy
@@ -46,7 +46,7 @@ class Snapshot:
         self._checks: tuple[Callable[[], None], ...] = ()
         self.steps: list[Callable[[], object]] = []
         """What `restore` calls, last first."""
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, object] = {}
         self.add_items(values)
 
     def add_items(self, items: Sequence[Any]) -> None:
@@ -56,7 +56,7 @@ class Snapshot:
         for item in items:
             self.add(item, is_item=True)
 
-    def add(self, value: Any, *, is_item: bool = False) -> None:
+    def add(self, value: object, *, is_item: bool = False) -> None:
         if type(value) is dict and IMMUTABLE.issuperset(map(type, value.values())):
             self.steps.append(partial(_refill, dict, value, value.copy()))
             return
@@ -66,7 +66,7 @@ class Snapshot:
         while shared:
             shared = self._walk([each for table in shared for each in self._note(table, False)], value, is_item)
 
-    def _walk(self, pending: list[Any], item: Any, is_item: bool) -> list[Any]:
+    def _walk(self, pending: list[Any], item: object, is_item: bool) -> list[Any]:
         """Note these objects and what they hold. Returns the large containers that are still to be noted."""
         large = []
         while pending:
@@ -87,7 +87,11 @@ class Snapshot:
         return large
 
     def restore(self, *, strict: bool = True, checks_tables: bool = False) -> None:
-        """With `strict`, an object that cannot be put back fails the step. With `checks_tables`, only a shared one."""
+        """Put the objects back.
+
+        With `strict`, any object that cannot be put back fails the step. With `checks_tables`, a lookup table that has
+        changed does so.
+        """
         for step in reversed(self.steps.copy()):
             try:
                 step()
@@ -141,20 +145,20 @@ class RestoringSession:
 
 
 def are_flat_dicts(items: Sequence[Any]) -> bool:
-    """`is_flat` for the commonest kind of item, with no Python call for each."""
+    """A fast `is_flat` for many dicts, which are the commonest kind of item."""
     if set(map(type, items)) != {dict}:
         return False
     return IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, items))))
 
 
-def is_flat(item: Any) -> bool:
+def is_flat(item: object) -> bool:
     """Whether an item holds only values that cannot change, and so shares nothing with other items."""
     fields = item if type(item) is dict else getattr(item, "__dict__", None)
     return type(item) in IMMUTABLE or (fields is not None and IMMUTABLE.issuperset(map(type, fields.values())))
 
 
-def contents_of(table: Any, item_type: type) -> list[Any]:
-    """All that a container holds, but not what is inside mapped objects and other items, which change in turn."""
+def contents_of(table: object, item_type: type) -> list[Any]:
+    """All that a container holds. Mapped objects and other items are not entered, since each may change in its turn."""
     found: list[Any] = []
     level, seen = [table], {id(table)}
     passed_over = IMMUTABLE if issubclass(item_type, _SIZED) else IMMUTABLE | {item_type}
@@ -170,7 +174,7 @@ def contents_of(table: Any, item_type: type) -> list[Any]:
 
 
 def members_of(contents: list[Any], item_type: type) -> Members:
-    """The objects that `contents_of` did not look into, with their plain fields. A rollback restores the session's."""
+    """The objects that `contents_of` did not enter, with their plain fields. Those in `ctx.session` are left out."""
     return {
         id(each): (each, {name: value for name, value in fields.items() if type(value) in IMMUTABLE})
         for each in contents
@@ -181,12 +185,12 @@ def members_of(contents: list[Any], item_type: type) -> Members:
 
 
 @lru_cache(1024)
-def _is_data(kind: Any) -> bool:
+def _is_data(kind: type) -> bool:
     *_, is_resource = _layout(kind)
     return not (is_resource or issubclass(kind, _LEFT_ALONE) or hasattr(kind, "_sa_class_manager"))
 
 
-def _holds_socket(value: Any) -> bool:
+def _holds_socket(value: object) -> bool:
     fields = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
     return bool(fields) and any(issubclass(kind, socket.socket) for kind in set(map(type, vars(value).values())))
 
@@ -227,7 +231,7 @@ def _seek(file: io.IOBase, position: int) -> None:
         file.seek(position)
 
 
-def _set_slots(value: Any, slots: list[Any], saved: dict[Any, Any]) -> None:
+def _set_slots(value: object, slots: list[Any], saved: dict[Any, Any]) -> None:
     for slot in slots:
         if slot in saved:
             slot.__set__(value, saved[slot])
@@ -237,7 +241,7 @@ def _set_slots(value: Any, slots: list[Any], saved: dict[Any, Any]) -> None:
 
 
 def _note_opaque(value: Any) -> Callable[[], object]:
-    """Only pickling shows what C code holds. What cannot be set again that way must be found unchanged."""
+    """Snapshot an object whose state is in C code, by pickling. If it cannot be restored, it must stay unchanged."""
     try:
         # An iterator that has ended stays so, whatever its state is set to.
         can_end = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
@@ -250,10 +254,10 @@ def _note_opaque(value: Any) -> Callable[[], object]:
     return lambda: pickle.dumps(value) == before or _refuse(value)
 
 
-def _refuse(value: Any) -> NoReturn:
+def _refuse(value: object) -> NoReturn:
     raise StepError(
-        f"An item holds a {type(value).__name__} that a failed attempt may have used up or changed, and that cannot be "
-        "put back, so another attempt could give a wrong result. Give the item a list instead, or work on a copy."
+        f"An item holds a {type(value).__name__} that a failed call may have used up or changed, and that cannot be "
+        "put back, so another call could give a wrong result. Give the item a list instead, or work on a copy."
     )
 
 
@@ -262,7 +266,7 @@ def _is_in_step_session(state: Any) -> bool:
 
 
 def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
-    """A mapped object's history says what to save, so it goes back together with the values."""
+    """Snapshot a mapped object together with its history, from which the ORM decides what to save."""
     saved, committed, expired = fields.copy(), state.committed_state.copy(), state.expired_attributes.copy()
     history = {name: copy.copy(vars(state)[name]) for name in _ORM_HISTORY if name in vars(state)}
     # Changes to a collection that is not loaded, as a backref makes them.

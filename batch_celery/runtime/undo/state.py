@@ -1,6 +1,6 @@
-"""Undoing a failed attempt's changes to `ctx.state` and `ctx.job_state`, at a cost that does not grow with them.
+"""Undoes a savepoint scope's changes to `ctx.state` and `ctx.job_state`, at a cost that does not grow with their size.
 
-A small dict or list is copied before each attempt. A large one is swapped for a subclass that notes its own changes.
+A small dict or list is copied for each scope. A large one is swapped for a subclass that records its own changes.
 """
 
 import sys
@@ -14,7 +14,7 @@ _LARGE = 32
 
 
 def snapshot_of(holder: dict[str, Any], key: str) -> Callable[[], None]:
-    """Note the state in `holder[key]`, and return the way back to it."""
+    """Take a snapshot of `holder[key]`, and return the function that restores it."""
     snapshot = Snapshot()
     _journal_large(holder, key)
     snapshot.add(holder[key])
@@ -26,7 +26,7 @@ def _journal_large(holder: Any, key: Any) -> None:
     kind = type(base.__getitem__(holder, key))
     if kind not in (dict, list):
         return
-    # A variable of the user's that still held the original would silently cease to be the state.
+    # If user code holds a reference to the container, it is not swapped. Changes through that reference would be lost.
     is_shared = _references(holder, key) > _references({0: []}, 0)
     value = base.__getitem__(holder, key)
     if len(value) <= _LARGE:
@@ -51,8 +51,8 @@ class _Large(Journaled):
         if snapshot := self.snapshot():
             snapshot.steps.append(partial(getattr(self.base, name), self, *arguments))
 
-    def _lend(self, key: Any) -> Any:
-        """A value that the caller may go on to change."""
+    def _hand_out(self, key: Any) -> Any:
+        """Return a value after adding it to the snapshot, because the caller may change it in place."""
         if snapshot := self.snapshot():
             _journal_large(self, key)
             snapshot.add(self.base.__getitem__(self, key))
@@ -66,8 +66,8 @@ class _Large(Journaled):
             snapshot.add(saved.copy())
 
 
-def _whole(base: type, *names: str) -> Callable[[type], type]:
-    """Make the methods that may touch every entry note them all. Most of those cost as much anyway."""
+def _noting_all(base: type, *names: str) -> Callable[[type], type]:
+    """Make these methods add every entry to the snapshot first. Most of them visit every entry anyway."""
 
     def noting(name: str) -> Callable[..., Any]:
         def method(self: _Large, *arguments: Any, **options: Any) -> Any:
@@ -84,12 +84,12 @@ def _whole(base: type, *names: str) -> Callable[[type], type]:
     return decorate
 
 
-@_whole(dict, "values", "items", "copy", "clear", "popitem", "__or__", "__ror__", "__ior__")
+@_noting_all(dict, "values", "items", "copy", "clear", "popitem", "__or__", "__ror__", "__ior__")
 class _Dict(_Large, dict[Any, Any]):
     base = dict
 
     def __getitem__(self, key: Any) -> Any:
-        return self._lend(key)
+        return self._hand_out(key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if key in self:
@@ -103,7 +103,7 @@ class _Dict(_Large, dict[Any, Any]):
         dict.__delitem__(self, key)
 
     def __iter__(self) -> Any:
-        # Without this, dict(state) and {**state} would take the values behind the back of `__getitem__`.
+        # Without this, dict(state) and {**state} would read the values without calling `__getitem__`.
         return dict.__iter__(self)
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -124,15 +124,15 @@ class _Dict(_Large, dict[Any, Any]):
             self[key] = value
 
 
-@_whole(list, "__iter__", "__reversed__", "__add__", "__mul__", "__imul__", "__delitem__")
-@_whole(list, "copy", "clear", "insert", "remove", "sort", "reverse")
+@_noting_all(list, "__iter__", "__reversed__", "__add__", "__mul__", "__imul__", "__delitem__")
+@_noting_all(list, "copy", "clear", "insert", "remove", "sort", "reverse")
 class _List(_Large, list[Any]):
     base = list
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self._lend(each) for each in range(len(self))[index]]
-        return self._lend(index)
+            return [self._hand_out(each) for each in range(len(self))[index]]
+        return self._hand_out(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(index, slice):
