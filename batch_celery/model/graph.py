@@ -6,6 +6,12 @@ flows and splits.
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from batch_celery.model.patterns import matches
+from batch_celery.model.status import NOOP, Status
+
+PLAIN_EXIT_CODES = (Status.COMPLETED.value, NOOP)
+"""The exit codes that are never warnings."""
+
 BEFORE_JOB = "before_job"
 AFTER_JOB = "after_job"
 
@@ -71,6 +77,19 @@ class Graph(TypedDict):
     params: dict[str, Any] | None
     files: NotRequired[dict[str, bool]]
     """The parameters that name input files, each with whether every run needs it."""
+
+
+def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:
+    """Whether an exit code is a warning, which it is unless the flow routes on it.
+
+    A pattern that also matches plain COMPLETED, such as `*`, does not count as routing on it.
+    """
+    if exit_code in PLAIN_EXIT_CODES or graph["steps"].get(step_name, {}).get("handles_failure"):
+        return False
+    places = [flow["nodes"][step_name] for flow in graph["flows"] if step_name in flow["nodes"]]
+    patterns = [[each["pattern"] for each in place.get("on", ())] for place in places]
+    taken = [next((each for each in listed if matches(each, exit_code)), "*") for listed in patterns]
+    return not taken or any(matches(each, Status.COMPLETED) for each in taken)
 
 
 def in_parallel(one: StepSpec, other: StepSpec) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from batch_celery.db.database import Database
-from batch_celery.engine import claims, step_database
-from batch_celery.engine.claims import Commit
+from batch_celery.engine import commits, step_database
+from batch_celery.engine.commits import Commit
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit
 from batch_celery.model.context import StepContext
@@ -127,7 +127,7 @@ class ClaimedUnit:
         work = Commit(self._next_checkpoint(), counts, list(skipped), progress, total_skip_limit)
 
         def store(tx: RepositoryTransaction) -> bool:
-            stop_asked = claims.commit(tx, self.unit, work)
+            stop_asked = commits.commit(tx, self.unit, work)
             self.transaction.restore_step_settings()
             while_fenced()
             return stop_asked
@@ -167,7 +167,6 @@ class ClaimedUnit:
         self.transaction = StepTransaction(database, self.unit.step_name, transactional=transactional)
         self.orm = SessionParticipant(self.transaction)
         self.transaction.join(self.orm)
-        self.transaction.objects = self.orm.objects
 
     def _move_to(self, database: Database, *, transactional: bool) -> None:
         repository = self.worker.repository
@@ -187,7 +186,7 @@ class ClaimedUnit:
             return None
         self._load_checkpoint(last.work.checkpoint)
         if last.conclusion is None:
-            stop_asked = self.worker.repository.transact(lambda tx: claims.commit(tx, self.unit, last.work))
+            stop_asked = self.worker.repository.transact(lambda tx: commits.commit(tx, self.unit, last.work))
             self._note_commit(last.work, stop_asked=stop_asked)
         return last.conclusion
 

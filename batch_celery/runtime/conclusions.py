@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from batch_celery.engine import advance, claims, composites, recovery
-from batch_celery.engine.claims import Commit
+from batch_celery.engine import advance, commits, composites, recovery
+from batch_celery.engine.commits import Commit
 from batch_celery.engine.executions import LockedExecution, lock, merge_job_state
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import RepositoryTransaction
@@ -62,7 +62,7 @@ class _Opening:
         if saved.job_state:
             merge_job_state(execution, unit.step_name, saved.job_state)
             saved.job_state = {}
-        claims.commit(tx, unit, Commit(saved.dump()))
+        commits.commit(tx, unit, Commit(saved.dump()))
         self.open(execution, unit, step)
 
     def open(self, execution: LockedExecution, unit: Unit, step: Step | None) -> None:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.cluster import nodes
-from batch_celery.engine import claims, partitions
+from batch_celery.engine import commits, partitions
 from batch_celery.errors import BatchError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
@@ -135,7 +135,7 @@ class ClaimContext(StepContext):
 
     def check_owner(self) -> None:
         with self._repository.read() as connection:
-            claims.check_owner(connection, self._unit)
+            commits.check_owner(connection, self._unit)
 
     @cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:

@@ -155,6 +155,7 @@ def _find_step(claim: ClaimedUnit) -> Step:
 
 def _run_stage(claim: ClaimedUnit) -> Conclusion:
     unit, step = claim.unit, claim.step
+    unit.check_stage()
     if claim.checkpoint.before_step_unit == unit.id and claim.checkpoint.settings:
         claim.transaction.repeat_settings(claim.checkpoint.settings)
     if unit.stage in (CLOSE, SETTLE):

@@ -2,7 +2,7 @@
 
 import time
 
-from batch_celery.engine import claims
+from batch_celery.engine import stopping
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit
 from batch_celery.model.results import STOPPED
@@ -35,7 +35,7 @@ class Interruptions:
         """Whether the job is stopping. It is cheap enough for a tight loop, because it rarely asks the repository."""
         if not self.stop_asked and time.monotonic() - self._stop_checked >= _STOP_CHECK_INTERVAL:
             with self._reads.read() as connection:
-                self.stop_asked = claims.stop_asked(self._worker.repository, connection, self._unit.execution_id)
+                self.stop_asked = stopping.stop_asked(self._worker.repository, connection, self._unit.execution_id)
             self._stop_checked = time.monotonic()
         return self.stop_asked
 

@@ -6,7 +6,7 @@ The keys and tags here are stored data. They stay as they are when the classes a
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from batch_celery.engine.claims import Commit
+from batch_celery.engine.commits import Commit
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.stored import Format, Key, RecordFormat

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import REPEAT, Flow, JobStep, Tasklet
-from batch_celery.engine.claims import Commit
+from batch_celery.engine.commits import Commit
 from batch_celery.errors import SchemaMismatch
 from batch_celery.model import codec
 from batch_celery.model.params import CheckedParams

@@ -8,7 +8,7 @@ from typing import get_args
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.rejections import cause_of_rollback
-from batch_celery.engine import claims
+from batch_celery.engine import commits
 from batch_celery.errors import TransactionEnded
 from batch_celery.model.item_protocols import BatchReader, Reader, Writer
 from batch_celery.model.limits import NO_TIME_LIMIT
@@ -41,7 +41,7 @@ class ChunkLoop:
         with self._limited():
             self.reader = make_reader(step, claim.ctx)
         self.writer = copy.copy(step.writer) if isinstance(step.writer, Writer) else FunctionWriter(step.writer)
-        skipped = claims.skip_count(claim.worker.repository, claim.unit) if step.skip and claim.unit.attempt > 1 else 0
+        skipped = commits.skip_count(claim.worker.repository, claim.unit) if step.skip and claim.unit.attempt > 1 else 0
         self.policy = FaultPolicy(claim, step, skipped)
         self.keys = Keys(claim, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS

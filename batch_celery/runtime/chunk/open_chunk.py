@@ -206,9 +206,10 @@ class OpenChunk:
     ) -> Exception | None:
         """Run `action` with retries, and undo each call that fails. Returns the last error, or None on success.
 
-        `changes` are the items that it may change in place. `retry` numbers the next retry, and None allows none.
+        `changes` are the items that it may change in place. `retry` is the number of the next retry.
+        With None, there is no retry.
         """
-        # Code that uses `ctx.idempotency_key` nearly always does so in its first call, so later chunks need no snapshot.
+        # Code that uses `ctx.idempotency_key` nearly always does so at once, so later chunks need no snapshot.
         restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
         snapshot = Snapshot(changes if restores else (), tables)
         while True:

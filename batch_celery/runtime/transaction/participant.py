@@ -6,11 +6,12 @@ from collections.abc import Callable
 class Participant:
     """Something that holds work of its own in the step's transaction, such as an ORM's session.
 
-    Override what you need, and pass an instance to `StepTransaction.join` before the step's code runs. Then:
+    Override what you need, and have an instance join in `ClaimedUnit._new_transaction`. Then:
 
     - Ask for `transaction.connection` each time user code starts some work. That begins the transaction and sets the
       savepoint if need be. Do not keep its driver connection, which is replaced if it dies.
-    - For SQL that is sent on the driver connection, past SQLAlchemy, also call `transaction.before_statement`.
+    - For SQL that is sent on the driver connection, past SQLAlchemy, also call `transaction.before_statement`. Send it
+      inside `db.database.as_statements`, so that a lost connection is noticed.
     - For work that sends no SQL until `flush`, it is enough to call `transaction.scopes.touch`.
     - Never commit or roll back the connection. Savepoints of your own are fine.
     """

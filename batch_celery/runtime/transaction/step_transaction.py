@@ -22,9 +22,6 @@ _READS = starting_with(r"\(*(?:SELECT|SAVEPOINT|RELEASE|ROLLBACK)")
 class StepTransaction:
     """One transaction after another, on one connection. Each begins on first use, and only the library ends it."""
 
-    objects: Any
-    """`items.sql.orm_writer` still looks for `ClaimedUnit.objects` here."""
-
     def __init__(self, database: Database, step: str, *, transactional: bool = True) -> None:
         self.database, self.step, self.transactional = database, step, transactional
         self.writes = 0
