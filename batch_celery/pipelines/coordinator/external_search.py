@@ -110,7 +110,7 @@ class ExternalSearch:
                 yield Candidate(member, where, [pipeline_id], pipeline_id, launch["job_name"], unsure=params is None)
 
     def _params(self, launch: Row, plan: Plan, key: str) -> dict[str, Any] | None:
-        """What such a member will get. None if only another app's code can tell."""
+        """The parameters that a member of an unopened pipeline will get. None if this process cannot work them out."""
         if key == ROOT:
             return dict(codec.loads(launch["params"]))
         pipeline = cast(CompiledPipeline, self.batch.jobs.get(launch["job_name"]))

@@ -102,8 +102,7 @@ class CachedUserCode:
     def _checked(self, job: JobDefinition, member: MemberRecord, purpose: str) -> CheckedParams:
         """Validate a member's parameters.
 
-        `purpose` keeps a launch from reusing an earlier result, as a validator may look for a file that has appeared
-        since.
+        `purpose` keeps a launch from reusing an earlier result. A validator may look for a file that is there only now.
         """
         text = codec.dumps(taken_by(job.params, member.params.values))
 

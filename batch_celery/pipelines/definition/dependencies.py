@@ -17,7 +17,7 @@ from batch_celery.pipelines.definition.profiles import Profile
 from batch_celery.pipelines.definition.upstream import Upstream
 
 Condition: TypeAlias = "Callable[[Upstream, Params], object]"
-"""Gets the run that is being judged, and the parameters of the member that asks."""
+"""Gets the run that it is asked about, and the parameters of the dependent member."""
 
 
 _LONGEST_SPAN = timedelta(days=365_250)

@@ -1,4 +1,4 @@
-"""What a condition is told about the run that it judges."""
+"""What a condition is told about the member or the external run that it checks."""
 
 from __future__ import annotations
 

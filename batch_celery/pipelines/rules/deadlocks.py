@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from batch_celery.pipelines.rules.environment import Candidate, Environment
-from batch_celery.pipelines.rules.records import DependencyRecord, DependencyState, MemberRecord, MemberState
+from batch_celery.pipelines.rules.records import ROOT_ID, DependencyRecord, DependencyState, MemberRecord, MemberState
 from batch_celery.pipelines.rules.run_state import RunState
 
 _COULD_BE_MET = (DependencyState.FULFILLED, DependencyState.DEFERRED, DependencyState.OPTIONAL)
@@ -48,14 +48,11 @@ def gives_way(
         return False
     waits = _Waits(own, environment, dependency, other_id, candidate.member_id)
     cycle = waits.cycle()
-    dependencies = [
-        (run, waits.run(run).dependencies[dependency_id])
-        for run, kind, dependency_id, _ in cycle
-        if kind == "dependency"
-    ]
-    first = min((run for run, each in dependencies if each.external), default=None)
+    found = [(e.pipeline_id, waits.run(e.pipeline_id).dependencies[e.id]) for e in cycle if e.kind == "dependency"]
+    external = [(pipeline_id, each.target) for pipeline_id, each in found if each.external]
+    first = min((pipeline_id for pipeline_id, _ in external), default=None)
     if first is not None and first != own_id:
-        environment.alert(first, {each.target for run, each in dependencies if run == first and each.external})
+        environment.alert(first, {target for pipeline_id, target in external if pipeline_id == first})
     return first == own_id
 
 
@@ -70,7 +67,6 @@ def _is_queued_behind(
     if "where" in own.spec(dependency)["conditions"]:
         return False
     # The later run may have started already, before this run's launch committed or because an operator let it.
-    # let it start.
     counterpart = candidate.member if candidate.member.path == dependent.path and candidate.member.id >= 0 else None
     counterpart = counterpart or environment.member_of(other_id, dependent.path)
     return counterpart is None or not counterpart.waits.passed
@@ -127,7 +123,8 @@ class _Waits:
             return [] if can_be_met else self._open(event.pipeline_id, dependencies)
         if member.state is MemberState.RUNNING:
             return [
-                _Event(each, "end", 0) for each in self.environment.step_pipelines.get(member.execution_id or 0, ())
+                _Event(each, "end", ROOT_ID)
+                for each in self.environment.step_pipelines.get(member.execution_id or 0, ())
             ]
         found = []
         for declarer in () if member.waits.passed else run.path_to(member):

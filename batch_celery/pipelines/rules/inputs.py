@@ -15,9 +15,9 @@ from batch_celery.pipelines.rules.records import DependencyState, MemberRecord, 
 
 
 def job_changed(rules: Rules, member: MemberRecord, notice: StatusNotice) -> bool:
-    """An execution of the member's instance has started, ended or been abandoned. False if that is old news."""
+    """An execution of the member's instance has started, ended or been abandoned. False if that is already known."""
     execution_id, status, exit_code = notice.execution_id, notice.status, notice.exit_code
-    if not job_status.takes_news(member, execution_id):
+    if not job_status.is_affected(member, execution_id):
         return False
     if status == Status.ABANDONED:
         member.note = f"Its execution {execution_id} was abandoned."
@@ -117,10 +117,10 @@ def rerun_all(rules: Rules, members: list[MemberRecord]) -> bool:
     chosen = [member for member in members if member.state is MemberState.ERROR or _is_restartable(member)]
     for member in (each for each in chosen if not each.cancelling):
         for declarer in rules.run.path_to(member):
-            broken = declarer.waits.external_ids or DependencyState.BROKEN in declarer.waits.internal_counts
-            for dependency in (
-                rules.run.dependencies.find("member_id", declarer.id) if broken and not member.waits.passed else ()
-            ):
+            may_be_broken = declarer.waits.external_ids or DependencyState.BROKEN in declarer.waits.internal_counts
+            if member.waits.passed or not may_be_broken:
+                continue
+            for dependency in rules.run.dependencies.find("member_id", declarer.id):
                 if dependency.state is DependencyState.BROKEN:
                     rules.checker.update(dependency)
                     rules.revisit_dependents(dependency)

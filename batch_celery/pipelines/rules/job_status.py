@@ -17,7 +17,7 @@ AFTER_ABANDON = MemberState.CANCELLED
 """The state of every member that was not closed when its pipeline was abandoned. No evaluation follows that."""
 
 
-def takes_news(member: MemberRecord, execution_id: int) -> bool:
+def is_affected(member: MemberRecord, execution_id: int) -> bool:
     """Whether the status of this execution can still change the member."""
     is_settled = member.state.is_closed or member.own.final_at is not None
     return member.kind == "job" and not is_settled and execution_id >= (member.execution_id or 0)
@@ -47,7 +47,7 @@ def unmapped(status: str, exit_code: str) -> str:
 
 def show(member: MemberRecord, notice: StatusNotice, warnings: Collection[str]) -> None:
     """For operators: show a job as ended or restarted while the notice of that is still unread."""
-    if not takes_news(member, notice.execution_id):
+    if not is_affected(member, notice.execution_id):
         return
     if notice.execution_id != member.execution_id:
         _set_running(member, notice.execution_id)

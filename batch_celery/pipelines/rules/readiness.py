@@ -29,7 +29,7 @@ class Readiness(Enum):
 
 @dataclass
 class DependencyGroup:
-    """The dependencies that one member declared, without those that the member under test ignores."""
+    """The dependencies that one member declared, without those that the member being checked ignores."""
 
     declarer: MemberRecord
     any: bool
@@ -45,11 +45,7 @@ def groups_of(run: RunState, member: MemberRecord) -> list[DependencyGroup]:
             declarer,
             run.plan[declarer.key]["any"],
             Counter(declarer.waits.internal_counts)
-            - Counter(
-                dependency.state
-                for dependency in ignored
-                if dependency.member_id == declarer.id and not dependency.external
-            ),
+            - Counter(each.state for each in ignored if each.member_id == declarer.id and not each.external),
             [run.dependencies[each] for each in declarer.waits.external_ids if run.dependencies[each] not in ignored],
         )
         for declarer in run.path_to(member)
@@ -76,9 +72,8 @@ def decide(groups: list[DependencyGroup]) -> Readiness:
 def overdue(groups: list[DependencyGroup]) -> list[DependencyRecord]:
     """The external dependencies that have found no run, if they are all that the member still waits for."""
     strict = [dependency for group in groups if not group.any for dependency in group.external]
-    if any(_any(group) is not Readiness.MET for group in groups if group.any) or any(
-        n.state is DependencyState.OPEN for n in strict
-    ):
+    waits_for_any_of = any(_any(group) is not Readiness.MET for group in groups if group.any)
+    if waits_for_any_of or any(each.state is DependencyState.OPEN for each in strict):
         return []
     return [dependency for dependency in strict if dependency.state is DependencyState.DEFERRED]
 
@@ -103,10 +98,6 @@ def _any(group: DependencyGroup) -> Readiness:
     for counts, decision in ((outside, Readiness.WAITS_OUTSIDE), (group.internal, Readiness.WAITS_INSIDE)):
         if counts[DependencyState.OPEN] or counts[DependencyState.DEFERRED] or counts[DependencyState.OPTIONAL]:
             return decision
-    return (
-        Readiness.BLOCKED
-        if states[DependencyState.CANCELLED]
-        else Readiness.FAILED
-        if states[DependencyState.FAILED]
-        else Readiness.MET
-    )
+    if states[DependencyState.CANCELLED]:
+        return Readiness.BLOCKED
+    return Readiness.FAILED if states[DependencyState.FAILED] else Readiness.MET

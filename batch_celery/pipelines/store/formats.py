@@ -6,7 +6,8 @@ left out are those that version 0.1.0 stored. They must not follow a renaming or
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, TypeVar, get_args
+from functools import cache
+from typing import Any, TypeVar, cast, get_args
 
 from batch_celery.model import codec
 from batch_celery.model.status import Status
@@ -274,4 +275,9 @@ def _check_tags(member: MemberRecord) -> None:
 
 
 def _choose(stored_as: Format, tag: object, choices: type[E]) -> E:
-    return stored_as.choose(tag, {each.value: each for each in choices})
+    return cast(E, stored_as.choose(tag, _by_value(choices)))
+
+
+@cache
+def _by_value(choices: type[StrEnum]) -> dict[str, StrEnum]:
+    return {each.value: each for each in choices}
