@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from kombu.exceptions import OperationalError
+from celery.exceptions import OperationalError
 
 from batch_celery.cli import guard
 from batch_celery.cli.session import Session

@@ -12,7 +12,6 @@ import sqlalchemy as sa
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import Outcome
-from batch_celery.model.status import Status
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
 from batch_celery.pipelines.coordinator.user_code import CachedUserCode
 from batch_celery.pipelines.definition.plan import ROOT, DependencySpec, Plan, parent_of, subtree
@@ -21,6 +20,7 @@ from batch_celery.pipelines.rules.environment import Candidate, MemberError
 from batch_celery.pipelines.rules.records import ROOT_ID, MemberRecord, MemberState, Ranking
 from batch_celery.pipelines.store import execution_rows, formats, outside_runs, plans, step_units, stored_run
 from batch_celery.pipelines.store.formats import Row
+from batch_celery.repository.formats import load_status
 
 
 class ExternalSearch:
@@ -71,7 +71,7 @@ class ExternalSearch:
         member.execution_id = row["id"]
         if not self._matches(member):
             return None
-        self._infer(member, row["id"], Outcome(Status(row["status"]), row["exit_code"]), row["ended_at"])
+        self._infer(member, row["id"], Outcome(load_status(row["status"]), row["exit_code"]), row["ended_at"])
         found = Candidate(member, f"{name} (execution {row['id']})", [row["instance_id"]])
         if not self._plan(row["definition_id"]):
             return found

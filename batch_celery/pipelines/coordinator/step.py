@@ -22,6 +22,7 @@ from batch_celery.pipelines.coordinator.evaluation import Evaluation
 from batch_celery.pipelines.coordinator.read_only import ReadOnlyEvaluation
 from batch_celery.pipelines.definition.plan import EVALUATION, STEP, Plan, external_names, member_keys
 from batch_celery.pipelines.store import evaluation_units, execution_rows, inbox, locks, member_rows, plans
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import Phase
 from batch_celery.runtime.extension_steps import ExtensionStep
 
@@ -94,7 +95,7 @@ def _evaluate_after_end(pipeline: CompiledPipeline, unit: Unit, cache: CallCache
     """
     execution, last = locks.lock_latest(tx, unit.instance_id)
     queueing.delete_auxiliary(tx, unit)
-    if Status(last.status).is_running:
+    if load_status(last.status).is_running:
         evaluation_units.wake(tx, unit.instance_id)
     elif last.status in (Status.FAILED, Status.STOPPED):
         evaluation = Evaluation(pipeline, execution, None, cache)

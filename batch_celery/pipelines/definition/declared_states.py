@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from batch_celery.model.graph import Graph
+from batch_celery.model.graph import Graph, is_warning
 from batch_celery.model.status import Status, combine
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.definition.plan import ROOT, DependencySpec, Plan, children_of, plan_of
 from batch_celery.pipelines.definition.profiles import DEFAULT_PROFILE, Profile, load_profile
-from batch_celery.queries.warnings import is_warning
 
 
 class States(NamedTuple):

@@ -11,6 +11,7 @@ from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
 from batch_celery.queries import warnings
 from batch_celery.repository.columns import now
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions, instances, units
 
 SUBMITTED = "pipeline_submissions"
@@ -35,7 +36,7 @@ class ExecutionRow(NamedTuple):
 
     @property
     def outcome(self) -> Outcome:
-        return Outcome(Status(self.status), self.exit_code, self.error)
+        return Outcome(load_status(self.status), self.exit_code, self.error)
 
 
 class InstanceRow(NamedTuple):

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from batch_celery.engine.units import UNIT_COLUMNS, Unit, steps_of
 from batch_celery.model.status import Status
 from batch_celery.pipelines.definition.plan import STEP
+from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import Phase, executions, units
 
 
@@ -27,7 +28,7 @@ def latest(connection: sa.Connection, pipeline_id: int) -> LatestStep | None:
         .where(steps_of(pipeline_id), units.c.step_name == STEP, units.c.kind == STEP)
     )
     row = connection.execute(query.order_by(units.c.id.desc()).limit(1)).first()
-    return None if row is None else LatestStep(Unit(*row[:-3]), Status(row[-3]), row[-2], row[-1])
+    return None if row is None else LatestStep(Unit(*row[:-3]), load_status(row[-3]), row[-2], row[-1])
 
 
 def launched_by_steps(connection: sa.Connection) -> dict[int, list[int]]:
