@@ -65,8 +65,9 @@ class RecordFormat(Format):
     keys: Mapping[str, Key]
 
     def dump(self, record: object) -> dict[str, Any]:
-        values = ((name, key, getattr(record, key.attribute)) for name, key in self.keys.items())
-        return self.stamp({name: value for name, key, value in values if value != key.absent})
+        keys = self.keys.items()
+        values = {name: value for name, key in keys if (value := getattr(record, key.attribute)) != key.absent}
+        return self.stamp(values)
 
     def load(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The values by attribute, ready to pass to the class. Keys that a later release has added are ignored."""
