@@ -10,8 +10,8 @@ from rich.text import Text
 from batch_celery.cli.output import line, plural
 from batch_celery.cli.session import Exit, Session, command, execution_argument
 from batch_celery.errors import InvalidAction, NotFound
-from batch_celery.items.files.left_out import END_MARK
-from batch_celery.items.files.spans import Span
+from batch_celery.items.files.checks.left_out import END_MARK
+from batch_celery.items.files.spans import Span, spans_of_file
 from batch_celery.model import limits
 from batch_celery.model.formulas import formula_in
 from batch_celery.model.results import SkippedItem
@@ -19,7 +19,6 @@ from batch_celery.model.text import storable, suggest
 from batch_celery.queries import step_files
 
 _SHOWN_CHARACTERS = 300
-_SPAN_FIELDS = 7
 
 
 @command("skips")
@@ -114,7 +113,7 @@ def _spans(session: Session, execution_id: int, skips: Sequence[SkippedItem]) ->
         return []
     with session.batch.repository.read() as connection:
         stored = step_files.file_spans(connection, execution_id, skips[0].step)
-    return [Span(*span) for span in stored if span[0] == skips[0].source and len(span) >= _SPAN_FIELDS]
+    return spans_of_file(stored, skips[0].source)
 
 
 def _export(skips: Sequence[SkippedItem], path: Path, spans: Sequence[Span]) -> None:

@@ -79,11 +79,11 @@ def later_writer(connection: sa.Connection, output: Reading) -> str | None:
     return None
 
 
-def file_spans(connection: sa.Connection, execution_id: int, step_name: str) -> list[list[Any]]:
+def file_spans(connection: sa.Connection, execution_id: int, step_name: str) -> list[Any]:
     """The parts of files that a step and its partitions were given, as their reader stored them."""
     query = sa.select(units.c.partition_values, units.c.checkpoint)
     instance_id = connection.scalar(sa.select(executions.c.instance_id).filter_by(id=execution_id))
-    spans: list[list[Any]] = []
+    spans: list[Any] = []
     for values, checkpoint in connection.execute(query.filter_by(instance_id=instance_id, step_name=step_name)):
         spans += filter(None, [codec.loads(values or "{}").get("file_span")])
         if isinstance(reader := codec.loads(checkpoint or "{}").get("reader"), dict) and "at" in reader:

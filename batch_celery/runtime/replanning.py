@@ -97,7 +97,8 @@ def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entr
     by_file = defaultdict(list)
     for entry in plan:
         if span := codec.loads(entry.planned.values).get("file_span"):
-            by_file[span[0]].append(entry)
+            path = span[0] if isinstance(span, list) else span["path"]  # Version 0.1.0 stored a list.
+            by_file[path].append(entry)
         elif entry.is_completed and any(path in changed for path in entry.saved.files):
             yield [entry]
     yield from by_file.values()

@@ -12,25 +12,37 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.spans import START_OVER
+from batch_celery.items.files.spans import START_OVER, StoredSpan
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
 from batch_celery.items.reading import Plan, find_delivered, numbered, share_read
 from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
+from batch_celery.model.stored import Key, RecordFormat
 
 _BATCH_ROWS = 50_000
 _BATCH_BYTES = 16 << 20
 _GROWTH = 16
 
+_SPAN_FORMAT = RecordFormat(
+    "span of a Parquet file",
+    keys={"path": Key("path"), "start": Key("start"), "end": Key("end"), "fingerprint": Key("fingerprint")},
+)
+
 
 class _Span(NamedTuple):
-    """A run of rows in one file. Plans and checkpoints store it as a list."""
+    """A range of rows in one file."""
 
     path: str
     start: int
     end: int
     fingerprint: str
+
+
+def _load_span(stored: StoredSpan) -> _Span:
+    if not isinstance(stored, Mapping):  # Version 0.1.0 stored a list.
+        stored = dict(zip(("path", "start", "end", "fingerprint"), stored, strict=True))
+    return _Span(**_SPAN_FORMAT.load(stored))
 
 
 class ParquetReader(BatchReader):
@@ -49,20 +61,22 @@ class ParquetReader(BatchReader):
             parts = max(1, min(file.end, round(grid_size * file.end / total)))
             bounds = [file.end * part // parts for part in range(parts + 1)]
             spans += [file._replace(start=start, end=end) for start, end in pairwise(bounds)]
-        return numbered([{"row_span": list(span)} for span in spans])
+        return numbered([{"row_span": _SPAN_FORMAT.dump(span)} for span in spans])
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
         name, values, checkpoint, _ = partitions[0]
         if checkpoint is None:
             return {} if "row_span" in values else {name: None}  # Its files had no rows.
-        _check_unchanged([_Span(*span) for span in checkpoint["spans"]])
+        _check_unchanged(list(map(_load_span, checkpoint["spans"])))
         return {}
 
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         if checkpoint is not None:
-            self._spans = [_Span(*span) for span in checkpoint["spans"]]
+            self._spans = list(map(_load_span, checkpoint["spans"]))
         else:
-            self._spans = [_Span(*ctx.partition["row_span"])] if "row_span" in ctx.partition else self._scan_files(ctx)
+            self._spans = (
+                [_load_span(ctx.partition["row_span"])] if "row_span" in ctx.partition else self._scan_files(ctx)
+            )
         self._spans = follow_path(self._spans, self.path, ctx)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
         _check_unchanged(self._spans[: self._index])
@@ -90,7 +104,7 @@ class ParquetReader(BatchReader):
 
     def checkpoint(self) -> dict[str, object]:
         self._delivered = []
-        return {"spans": [list(span) for span in self._spans], "at": [self._index, self._row]}
+        return {"spans": list(map(_SPAN_FORMAT.dump, self._spans)), "at": [self._index, self._row]}
 
     def locate(self, index: int) -> Origin:
         path, row = find_delivered(self._delivered, index)

@@ -18,11 +18,12 @@ from batch_celery.items.files.scanning import scan
 from batch_celery.items.files.spans import (
     Span,
     check_framing,
+    dump_span,
     framing,
     from_checkpoint,
     header_digest,
+    load_span,
     to_checkpoint,
-    to_plan,
 )
 from batch_celery.items.files.text_files import TextFile, follow_path
 from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
@@ -64,7 +65,7 @@ class FileReader(FileSource, BulkReader[Any]):
     """The index, in the current block, of the next record to deliver."""
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, object]]:
-        return numbered([{"file_span": to_plan(span)} for span in self.scan_files(ctx, grid_size)], "part")
+        return numbered([{"file_span": dump_span(span)} for span in self.scan_files(ctx, grid_size)], "part")
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, object]:
         name, values, checkpoint, _ = partitions[0]
@@ -80,7 +81,7 @@ class FileReader(FileSource, BulkReader[Any]):
         if checkpoint is not None:
             spans = from_checkpoint(checkpoint)
         elif "file_span" in ctx.partition:
-            spans = [Span(*ctx.partition["file_span"])]
+            spans = [load_span(ctx.partition["file_span"])]
         else:
             spans = self.scan_files(ctx, 1)
         spans = follow_path(spans, self.path, ctx)

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from typing import Self
 
 from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.files.checks.left_out import check_header
 from batch_celery.items.files.checks.many_files import check_alike
 from batch_celery.items.files.layouts import Block, Layout, read_blocks
-from batch_celery.items.files.left_out import check_header
 from batch_celery.items.files.rows import RowSpec, RowType
 from batch_celery.items.files.scanning import scan
 from batch_celery.items.files.spans import (

@@ -10,10 +10,10 @@ from collections.abc import Reversible
 from concurrent.futures import ThreadPoolExecutor
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.checks.left_out import check_footer, is_end_mark
 from batch_celery.items.files.checks.subtotals import check_for_subtotals
 from batch_celery.items.files.checks.totals import MOST_ROWS, check_for_totals
 from batch_celery.items.files.layouts import Block, Layout, RecordIndex, count_lines, read_blocks
-from batch_celery.items.files.left_out import check_footer, is_end_mark
 from batch_celery.items.files.spans import Span, framing
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.model import fingerprints

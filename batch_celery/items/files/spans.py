@@ -4,23 +4,43 @@ from __future__ import annotations
 
 import codecs
 import hashlib
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import Digest, with_plain_ends
 from batch_celery.items.files.layouts import Layout
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.values import Formats
+from batch_celery.model.stored import Key, RecordFormat
 
 START_OVER = "remove what was loaded and launch with --new, which repeats the whole job"
 
-_PLANNED_FIELDS = 9
+_FORMAT = RecordFormat(
+    "span of a text file",
+    keys={
+        "path": Key("path"),
+        "start": Key("start"),
+        "line": Key("line"),
+        "end": Key("end"),
+        "fingerprint": Key("fingerprint"),
+        "framing": Key("framing"),
+        "footer": Key("footer", absent=0),
+        "date_format": Key("date_format", absent=None),
+        "decimal": Key("decimal", absent=None),
+        "header": Key("header", absent=None),
+        "digest": Key("digest", absent=None),
+        "guesses": Key("guesses", absent=None),
+    },
+)
+_LIST_KEYS = ("path", "start", "line", "end", "fingerprint", "framing", "footer", "date_format", "decimal")
+"""Version 0.1.0 stored a span as a list, in this order."""
+
+StoredSpan: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
 
 class Span(NamedTuple):
-    """A run of whole records in one file. A plan stores its first fields as a list."""
+    """A range of whole records in one file, from the offset `start` on line `line` to the offset `end`."""
 
     path: str
     start: int
@@ -51,20 +71,30 @@ class Span(NamedTuple):
         return self.start + committed.size, self.line + committed.lines
 
 
-def to_plan(span: Span) -> list[Any]:
-    return list(span[:_PLANNED_FIELDS])
+def dump_span(span: Span) -> dict[str, object]:
+    return _FORMAT.dump(span)
+
+
+def load_span(stored: StoredSpan) -> Span:
+    return Span(**_FORMAT.load(_with_keys(stored)))
+
+
+def spans_of_file(stored: Iterable[StoredSpan], path: str | None) -> list[Span]:
+    """The spans of one text file among those of a step. The spans of a Parquet file have no framing."""
+    return [load_span(each) for each in map(_with_keys, stored) if each.get("path") == path and "framing" in each]
+
+
+def _with_keys(stored: StoredSpan) -> Mapping[str, Any]:
+    return stored if isinstance(stored, Mapping) else dict(zip(_LIST_KEYS, stored, strict=False))
 
 
 def to_checkpoint(spans: Sequence[Span], at: Sequence[int]) -> dict[str, Any]:
-    """`at` is the index of a span, an offset and a line. Workers of version 0.1.0 ignore "read" in a rolling deploy."""
-    read = [list(span[_PLANNED_FIELDS:]) for span in spans]
-    return {"spans": list(map(to_plan, spans)), "at": list(at), "read": read}
+    """`at` is where to go on: the index of a span, an offset and a line."""
+    return {"spans": list(map(dump_span, spans)), "at": list(at)}
 
 
 def from_checkpoint(checkpoint: Mapping[str, Any]) -> list[Span]:
-    return [
-        Span(*span, *read) for span, read in zip_longest(checkpoint["spans"], checkpoint.get("read", ()), fillvalue=())
-    ]
+    return list(map(load_span, checkpoint["spans"]))
 
 
 def framing(file: TextFile, layout: Layout) -> str:

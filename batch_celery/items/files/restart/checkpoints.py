@@ -20,6 +20,7 @@ from batch_celery.items.files.spans import (
     framing,
     from_checkpoint,
     header_digest,
+    load_span,
     to_checkpoint,
 )
 from batch_celery.items.files.text_files import TextFile, follow_path
@@ -30,10 +31,10 @@ from batch_celery.model.item_protocols import StoredPartition
 
 def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
     """New checkpoints for the partitions of one file that have rows left. Empty if nothing has changed."""
-    path = partitions[0].values["file_span"][0]
+    path = load_span(partitions[0].values["file_span"]).path
     spans, positions = [], []
     for _, values, checkpoint, _ in partitions:
-        spans.append(span := from_checkpoint(checkpoint)[0] if checkpoint else Span(*values["file_span"]))
+        spans.append(span := from_checkpoint(checkpoint)[0] if checkpoint else load_span(values["file_span"]))
         positions.append(checkpoint["at"][1:] if checkpoint else span.position)
     if partitions[0].values.get("first_of") == len(partitions):
         path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
