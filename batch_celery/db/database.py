@@ -44,7 +44,6 @@ class Database:
         driver = connections.load_driver(url)
         self.engine = connections.create_engine(url, driver)
         self.dialect = dialect_of(self.engine)
-        self.is_mysql = self.engine.dialect.name in MYSQL
         self.claim: ContextVar[str | None] = ContextVar("batch_claim", default=None)
         """In a step database: the tag of the claim that this thread works on. A later owner evicts by that tag."""
         self.server: Server | None = None

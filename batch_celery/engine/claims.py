@@ -11,13 +11,8 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.faults import is_contention
 from batch_celery.engine import queueing, stopping
-from batch_celery.engine.commits import Commit as Commit
-from batch_celery.engine.commits import check_owner as check_owner
-from batch_celery.engine.commits import commit as commit
-from batch_celery.engine.commits import skip_count as skip_count
 from batch_celery.engine.offers import ClaimFilter, due_units
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.stopping import stop_asked as stop_asked
 from batch_celery.engine.units import UNIT_COLUMNS, Unit
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model import limits

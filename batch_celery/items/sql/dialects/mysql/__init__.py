@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 from sqlalchemy.types import NullType
 
-from batch_celery.db.packets import fit_inserts
+from batch_celery.db.mysql.packets import fit_inserts
 from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
 from batch_celery.items.sql.columns import UnfitValue
 from batch_celery.items.sql.dialects.base import TableDialect
