@@ -12,6 +12,6 @@ class Batch(BaseBatch):
 
     def __init__(self, app: Celery) -> None:
         # Every process gets every extension, since any process may end a job that another one's pipeline waits for.
-        super().__init__(app, [PipelineExtension()])
+        super().__init__(app, [PipelineExtension()], participants=[])
         # Flower has no plugin API and loads only the user's app.
         flower.install(app)

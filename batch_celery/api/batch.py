@@ -1,4 +1,4 @@
-"""All that a `Batch` does, apart from choosing its extensions."""
+"""All that a `Batch` does, apart from choosing its extensions and participants."""
 
 from __future__ import annotations
 
@@ -18,24 +18,27 @@ from batch_celery.engine.extensions import Extension
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
-from batch_celery.model.flows import FlowNode, JobStep
+from batch_celery.model.flows import FlowElement, JobStep
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import ParamsModel
 from batch_celery.model.settings import Duration, Settings, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
 from batch_celery.queries import execution_records
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 _ATTRIBUTE = "_batch_celery"
 
 
 class BaseBatch:
-    def __init__(self, app: Celery, extensions: Sequence[Extension]) -> None:
+    def __init__(
+        self, app: Celery, extensions: Sequence[Extension], participants: Sequence[ParticipantFactory]
+    ) -> None:
         if hasattr(app, _ATTRIBUTE):
             raise ConfigurationError(f"The Celery app {app.main!r} already has a Batch. Import and use that one.")
         setattr(app, _ATTRIBUTE, self)
         self.app = app
-        self.dispatcher = Dispatcher(app, extensions)
+        self.dispatcher = Dispatcher(app, extensions, participants)
         self.launcher = Launcher(self.dispatcher)
         self._jobs: dict[str, Job] = {}
         self._handles: dict[str, type[Execution]] = {}
@@ -67,7 +70,7 @@ class BaseBatch:
     def job(
         self,
         name: str,
-        flow: FlowNode,
+        flow: FlowElement,
         *,
         params: type | None = None,
         restartable: bool = True,

@@ -9,7 +9,7 @@ from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.launcher import Transaction
 from batch_celery.engine.launching import Launch
-from batch_celery.model.flows import FlowNode
+from batch_celery.model.flows import FlowElement
 from batch_celery.model.jobs import JobDefinition
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Job(JobDefinition):
     """Made by `batch.job`. A launch with the parameters of a failed or stopped instance restarts it."""
 
-    def __init__(self, batch: BaseBatch, name: str, flow: FlowNode, **options: Any) -> None:
+    def __init__(self, batch: BaseBatch, name: str, flow: FlowElement, **options: Any) -> None:
         super().__init__(name, flow, **options)
         self.batch = batch
         self.computed: list[Callable[[], Any]] = []

@@ -48,6 +48,7 @@ class Launcher:
         return local.run_here(
             self.dispatcher.repository,
             self.dispatcher.jobs,
+            self.dispatcher.participants,
             lambda node_id: self.launch(replace(request, runner=node_id)),
         )
 

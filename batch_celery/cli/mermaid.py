@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from datetime import timedelta
 
-from batch_celery.model.graph import Graph, GraphNode, Transition
+from batch_celery.model.graph import Graph, GraphElement, Transition
 from batch_celery.pipelines.definition.cycles import edges
 from batch_celery.pipelines.definition.plan import ROOT, Plan, plan_of
 from batch_celery.pipelines.rules.views import wanted
@@ -86,7 +86,7 @@ class _Drawing:
                 self._add(depth, f'{ids[name]} -->|"{_label(transition["pattern"])}"| {target}')
         return ids[flow["start"]]
 
-    def _element(self, name: str, element: GraphNode, depth: int) -> str:
+    def _element(self, name: str, element: GraphElement, depth: int) -> str:
         spec = self.graph["steps"].get(name, {}) if "flows" not in element else {}
         inner = [spec["flow"]] if "flow" in spec else element.get("flows", [])
         if inner:

@@ -64,7 +64,7 @@ def claim_tag(unit_id: int, attempt: int) -> str:
 
 
 @contextmanager
-def watching(storage: Storage, database: Database, unit_id: int, attempt: int) -> Iterator[None]:
+def evicting(storage: Storage, database: Database, unit_id: int, attempt: int) -> Iterator[None]:
     """Tag the claim's sessions, and keep evicting lost owners.
 
     That runs in another thread, since the step's own thread may be waiting for one of their locks.

@@ -16,7 +16,7 @@ _STATUSES = {status.value: status for status in NodeStatus}
 
 
 def register(storage: Storage, node_id: str, **columns: object) -> None:
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         connection.execute(nodes.insert().values(id=node_id, started_at=now(), heartbeat_at=now(), **columns))
 
 
@@ -25,23 +25,23 @@ _BEAT = nodes.update().where(nodes.c.id == sa.bindparam("node")).values(heartbea
 
 def beat(storage: Storage, node_id: str, **columns: object) -> bool:
     """Record a heartbeat. False if the node has been removed."""
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         return connection.execute(_BEAT, {"node": node_id, **columns}).rowcount == 1
 
 
 def mark_unreachable(storage: Storage, node: Node) -> None:
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         connection.execute(nodes.update().where(_still_silent(node)).values(status=NodeStatus.UNREACHABLE.value))
 
 
 def remove(storage: Storage, node: Node) -> bool:
     """Remove a node, unless it has had a heartbeat since it was read."""
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         return connection.execute(nodes.delete().where(_still_silent(node))).rowcount == 1
 
 
 def leave(storage: Storage, node_id: str) -> None:
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         connection.execute(nodes.delete().where(nodes.c.id == node_id))
 
 
@@ -50,7 +50,7 @@ def survey(storage: Storage) -> list[Node]:
     is_gone = storage.live.dialect.session_is_gone_sql
     closed = sa.false() if is_gone is None else sa.literal_column(is_gone.format(nodes.c.session_pid.name))
     query = sa.select(nodes, now().label("now"), closed.label("closed")).order_by(nodes.c.name, nodes.c.started_at)
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         rows = connection.execute(query).all()
     same = ("id", "name", "pid", "is_worker", "slots", "queues", "takes_default", "busy", "started_at", "heartbeat_at")
     return [

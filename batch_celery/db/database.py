@@ -13,8 +13,8 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.db import connections, forking
-from batch_celery.db.dialects import MYSQL, dialect_of
-from batch_celery.db.drivers.effects import Lasts
+from batch_celery.db.dialects import dialect_of
+from batch_celery.db.drivers.effects import ChangeScope
 from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.silence import Bounds, time_left
 from batch_celery.db.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
@@ -136,7 +136,7 @@ class Database:
                     continue
                 # A connection that is found dead at BEGIN has lost no work, so it can be replaced. The exception is one
                 # whose session a step has changed.
-                if not connection.invalidated or driver.altered is Lasts.SESSION:
+                if not connection.invalidated or driver.altered is ChangeScope.SESSION:
                     raise
                 if tries > 1:
                     self._pause_or_give_up(error, deadline)

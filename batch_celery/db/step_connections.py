@@ -15,7 +15,7 @@ _USUAL_OPTIONS: dict[str, Any] = {"schema_translate_map": None, "stream_results"
 
 
 @contextmanager
-def own_sql(connection: sa.Connection) -> Iterator[None]:
+def library_sql(connection: sa.Connection) -> Iterator[None]:
     """Run the library's statements on a step's connection, with the step's options and session settings suspended.
 
     A connection that the library did not make is left as it is.
@@ -37,7 +37,7 @@ def own_sql(connection: sa.Connection) -> Iterator[None]:
 
 
 @contextmanager
-def view_of(database: Database, connection: sa.Connection, step: str) -> Iterator[sa.Connection]:
+def shared_connection(database: Database, connection: sa.Connection, step: str) -> Iterator[sa.Connection]:
     """Another `Connection` on the same session, which can neither begin nor end the step's transaction."""
     with ExitStack() as stack:
         shared: Any = _SharedConnection(database, connection, stack, step)
@@ -48,7 +48,7 @@ def view_of(database: Database, connection: sa.Connection, step: str) -> Iterato
 
 
 class _SharedConnection:
-    """Wraps the step's pooled connection for `view_of`, and ignores commit, rollback and close.
+    """Wraps the step's pooled connection for `shared_connection`, and ignores commit, rollback and close.
 
     If the view asks for an isolation level, or for a stream that would block the step, it switches to a connection of
     its own.

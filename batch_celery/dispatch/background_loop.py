@@ -18,8 +18,8 @@ _JOIN_TIMEOUT = 10.0
 class BackgroundLoop:
     """Calls `work` repeatedly. `work` returns how many seconds to wait before the next call. `wake` ends the wait."""
 
-    def __init__(self, name: str, work: Callable[[], float], rest_after_error: float) -> None:
-        self.name, self.work, self.rest_after_error = name, work, rest_after_error
+    def __init__(self, name: str, work: Callable[[], float], wait_after_error: float) -> None:
+        self.name, self.work, self.wait_after_error = name, work, wait_after_error
         self._woken = threading.Event()
         self._stopped = False
         self.worked_at = time.monotonic()
@@ -55,7 +55,7 @@ class BackgroundLoop:
                 trace = not isinstance(error, BatchError)
                 log.error("The batch %s failed and will keep trying. %s", self.name, describe(error), exc_info=trace)
             self._last_error = describe(error)
-            return self.rest_after_error
+            return self.wait_after_error
         if self._last_error is not None:
             log.warning("The batch %s works again.", self.name)
         self._last_error, self.worked_at = None, time.monotonic()

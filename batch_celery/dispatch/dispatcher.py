@@ -19,6 +19,7 @@ from batch_celery.engine.units import Offer
 from batch_celery.errors import BatchError
 from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 kombu_transport.register(config.SCHEME, "batch_celery.dispatch.transport.database_transport:Transport")
 connections.interruptions.add(SoftTimeLimitExceeded)
@@ -27,16 +28,18 @@ connections.interruptions.add(SoftTimeLimitExceeded)
 class Dispatcher:
     """Holds what one app's tasks and workers share. It reads the app's configuration only when that is first needed."""
 
-    def __init__(self, app: Celery, extensions: Sequence[Extension]) -> None:
-        self.app, self.extensions = app, extensions
+    def __init__(
+        self, app: Celery, extensions: Sequence[Extension], participants: Sequence[ParticipantFactory]
+    ) -> None:
+        self.app, self.extensions, self.participants = app, extensions, participants
         self.jobs: dict[str, JobDefinition] = {}
         self.node: WorkerNode | None = None
         """Set in a worker's main process."""
         self.shared_state: SharedState | None = None
         self.publisher = Publisher(app, self.jobs)
         self._link = Link(app, lambda: self.repository)
-        tasks.register(app, self, messages.SENT_TASK, tasks.SentTask)
-        tasks.register(app, self, messages.TAKEN_TASK, continuation.install(app))
+        tasks.register(app, self, messages.BROKER_TASK, tasks.BrokerTask)
+        tasks.register(app, self, messages.POLLED_TASK, continuation.install(app))
         bootstep.install(app, self)
 
     @cached_property

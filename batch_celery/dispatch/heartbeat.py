@@ -45,7 +45,7 @@ class Heartbeat:
         self.describe, self.is_worker = describe, is_worker
         self.node_id: str | None = None
         interval = repository.settings.heartbeat_interval
-        self.loop = BackgroundLoop("heartbeat", self.beat, rest_after_error=interval / 6)
+        self.loop = BackgroundLoop("heartbeat", self.beat, wait_after_error=interval / 6)
         self._lock_file = ExitStack()
         self._steady_since: float | None = None
         self._last_beat = 0.0

@@ -4,11 +4,11 @@ import contextvars
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from batch_celery.db.drivers.remote import beating_on
+from batch_celery.db.drivers.remote import sharing_heartbeat
 from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.heartbeat import Heartbeat
 from batch_celery.dispatch.shared_state import SharedState
@@ -21,12 +21,18 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
 from batch_celery.queries import execution_records
 from batch_celery.runtime.execute import run_unit
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
 
 _NODE_FIELDS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
 
 
-def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: Callable[[str], int]) -> int:
+def run_here(
+    repository: Repository,
+    jobs: Mapping[str, JobDefinition],
+    participants: Sequence[ParticipantFactory],
+    launch: Callable[[str], int],
+) -> int:
     """Register this call as a node, call `launch` with the node's id, and run the execution that it returns.
 
     The node sends heartbeats like any other, so that a job whose process is killed does not stay STARTED.
@@ -35,14 +41,14 @@ def run_here(repository: Repository, jobs: Mapping[str, JobDefinition], launch: 
     shared_state = SharedState.create()
     with (
         closing(ListeningSession(repository.main)) as session,
-        beating_on(repository.main.server, shared_state.beaten_at),
+        sharing_heartbeat(repository.main.server, shared_state.beaten_at),
     ):
         heartbeat = Heartbeat(repository, name, shared_state, session, _NODE_FIELDS.copy, is_worker=False)
         # A heartbeat tags this thread's connections with the node's id. The copied context keeps that from the caller.
         heartbeat.loop.start(contextvars.copy_context().run(heartbeat.beat))
         try:
             assert heartbeat.node_id is not None
-            worker = WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None))
+            worker = WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None), participants)
             execution_id = launch(worker.owner.node_id)
             try:
                 _run_all(worker)
@@ -77,5 +83,7 @@ def _stop(worker: WorkerContext, execution_id: int) -> None:
     with suppress(InvalidAction):
         stopping.stop(worker.repository, execution_id)
     mine = recovery.OwnerFilter(worker.owner.node_id, pid=os.getpid())
-    worker.repository.transact(partial(recovery.settle, which=mine, reason="it was interrupted", outcome=STOPPED))
+    worker.repository.transact(
+        partial(recovery.recover_owned, which=mine, reason="it was interrupted", outcome=STOPPED)
+    )
     _run_all(worker)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from batch_celery.engine.units import Offer
 from batch_celery.model.text import redact
 
-SENT_TASK = "batch.run"
+BROKER_TASK = "batch.run"
 """Comes through the broker. It is acknowledged early, so that the broker does not deliver a long step again."""
-TAKEN_TASK = "batch.run_taken"
+POLLED_TASK = "batch.run_taken"
 """Made by the poller for a unit from the database. It is acknowledged late, which tells the poller of the free slot."""
 
 STEP_HEADER = "batch_step"
@@ -47,6 +47,6 @@ def new_task_id() -> str:
     return str(uuid.uuid4())
 
 
-def taken_headers(offer: Offer, task_id: str) -> dict[str, Any]:
+def polled_headers(offer: Offer, task_id: str) -> dict[str, Any]:
     limits = [offer.time_limit, offer.soft_time_limit]
-    return {"id": task_id, "root_id": task_id, "task": TAKEN_TASK, "timelimit": limits, **labels(offer)}
+    return {"id": task_id, "root_id": task_id, "task": POLLED_TASK, "timelimit": limits, **labels(offer)}

@@ -78,7 +78,7 @@ class Publisher:
 
     def _send_task(self, repository_id: str, offer: Offer, producer: Producer) -> None:
         arguments = messages.pointer(repository_id, offer)
-        route = routing.route_of(self.app, messages.SENT_TASK, arguments)
+        route = routing.route_of(self.app, messages.BROKER_TASK, arguments)
         options = {name: value for name in _LIMITS if (value := getattr(offer, name))}
         if queue := offer.queue or routing.queue_of(self.app, route):
             # Send straight to the queue. An exchange from task_routes would override it, and may not be declared.
@@ -87,7 +87,7 @@ class Publisher:
         if offer.priority or self._ranks_steps_last:
             options["priority"] = routing.convert_priority(producer.connection, offer.priority)
         self.app.send_task(
-            messages.SENT_TASK,
+            messages.BROKER_TASK,
             arguments,
             producer=producer,
             # The route is known already, and the app's own router might raise if it were asked again.

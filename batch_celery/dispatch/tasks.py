@@ -1,6 +1,7 @@
 """The Celery tasks that run units."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any, ClassVar, Protocol
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from batch_celery.db.drivers.remote import beating_on
+from batch_celery.db.drivers.remote import sharing_heartbeat
 from batch_celery.dispatch import chunk_limit, messages
 from batch_celery.dispatch.internals import billiard_process
 from batch_celery.dispatch.internals.celery_task import NEVER_REDELIVERED, FixedTask
@@ -22,6 +23,7 @@ from batch_celery.engine.repository import Reserver
 from batch_celery.errors import ConfigurationError, StepFailed
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.runtime.execute import Report, run_unit
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
 
 log = logging.getLogger("batch_celery")
@@ -31,6 +33,7 @@ class TaskDispatcher(NodeDispatcher, Protocol):
     """What a task needs of the app's Dispatcher."""
 
     publisher: Publisher
+    participants: Sequence[ParticipantFactory]
 
     def pool_shared_state(self) -> SharedState: ...
 
@@ -58,6 +61,7 @@ class UnitTask(FixedTask):
             repository,
             self.dispatcher.jobs,
             Owner(node_id, request.hostname, request.id),
+            self.dispatcher.participants,
             reason_to_leave=partial(shared_state.reason_to_leave, node_id, repository.settings.unreachable_after),
             is_shutdown=billiard_process.is_shutdown,
             time_limit_errors=(SoftTimeLimitExceeded,),
@@ -74,7 +78,7 @@ class UnitTask(FixedTask):
 
     def sharing_heartbeat(self) -> AbstractContextManager[None]:
         """Tell the step's connections when the node's heartbeat last reached the database, to judge a silence by."""
-        return beating_on(self.dispatcher.repository.main.server, self.dispatcher.pool_shared_state().beaten_at)
+        return sharing_heartbeat(self.dispatcher.repository.main.server, self.dispatcher.pool_shared_state().beaten_at)
 
     def _reason_not_to_claim(self, worker: WorkerContext, pointer: Pointer) -> str | None:
         if reason := worker.reason_to_leave():
@@ -93,11 +97,11 @@ class UnitTask(FixedTask):
         return None
 
 
-class SentTask(UnitTask):
+class BrokerTask(UnitTask):
     fixed = UnitTask.fixed | {"acks_late": False}
 
 
-class TakenTask(UnitTask):
+class PolledTask(UnitTask):
     fixed = UnitTask.fixed | {"acks_late": True}
 
 

@@ -8,7 +8,7 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.dialects import dialect_of
 from batch_celery.db.faults import is_disconnect
-from batch_celery.db.step_connections import own_sql
+from batch_celery.db.step_connections import library_sql
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.errors import ConfigurationError
 from batch_celery.repository import migrate, schema
@@ -20,7 +20,7 @@ def joining(repository: Repository, connection: sa.Connection) -> Iterator[Repos
     ours = connection.engine is repository.main.engine
     if not ours and not dialect_of(connection).join_transaction(connection):
         raise ConfigurationError("connection= is in autocommit, so it has no transaction to join. Leave it out.")
-    with own_sql(connection), connection.begin_nested():
+    with library_sql(connection), connection.begin_nested():
         if not ours and not _is_repository(repository, connection):
             raise ConfigurationError(
                 f"connection= is not on the repository's database, {repository.main}, so one transaction cannot "

@@ -32,7 +32,7 @@ class Extension:
         """An execution was asked to stop, and its queued steps have ended. Children are told before their parents."""
 
     def ended(self, execution: LockedExecution, outcome: Outcome) -> None:
-        """An execution has ended. It is told again, with the status ABANDONED, if an operator abandons it."""
+        """An execution has ended. It is told again, with the status ABANDONED, if it is abandoned."""
 
     def auxiliary_ended(self, tx: RepositoryTransaction, unit: Unit, outcome: Outcome) -> None:
         """One of its auxiliary units has ended, as when it failed or its task was revoked. The root is locked."""

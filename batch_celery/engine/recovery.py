@@ -32,7 +32,7 @@ class OwnerFilter:
     """
 
 
-def settle(
+def recover_owned(
     tx: RepositoryTransaction, which: OwnerFilter, reason: str, outcome: Outcome | None, spare: Collection[str] = ()
 ) -> list[Unit]:
     """Deal with the units that a task left unfinished, and return them.
@@ -53,10 +53,10 @@ def settle(
         tx.connection.execute(sa.select(units.c.id).where(units.c.id == found.id).with_for_update())
         for unit in find_units(tx.connection, units.c.id == found.id, left):
             if outcome is None:
-                lose(tx, unit, reason)
+                owner_lost(tx, unit, reason)
             else:
                 error = outcome.error and replace(outcome.error, step=unit.step_name, partition=unit.partition_name)
-                cut_off(tx, unit, replace(outcome, error=error), reason)
+                end_from_outside(tx, unit, replace(outcome, error=error), reason)
             settled.append(unit)
     return settled
 
@@ -73,12 +73,12 @@ def repeat(tx: RepositoryTransaction, unit: Unit, reason: str, outcome: Outcome)
     execution = _lock_unchanged(tx, unit)
     stalls = get_unit(tx.connection, unit.id).stalls + 1
     if stalls > tx.repository.settings.max_takeovers:
-        return cut_off(tx, unit, outcome, reason)
+        return end_from_outside(tx, unit, outcome, reason)
     _record_attempt(tx, unit, "yielded", reason)
     return _requeue_or_stop(tx, execution, unit, stalls=stalls)
 
 
-def lose(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:
+def owner_lost(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:
     """The owner was cut off in the middle of its work."""
     execution = _lock_unchanged(tx, unit)
     stalls = get_unit(tx.connection, unit.id).stalls + 1
@@ -96,10 +96,10 @@ def lose(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: boo
         return _requeue_or_stop(tx, execution, unit, stalls=stalls)
     message = f"{unit} lost its owner: {reason}. {remedy}."
     failure = Failure(OWNER_LOST, message, step=unit.step_name, partition=unit.partition_name, lost=True)
-    return cut_off(tx, unit, Outcome.failed(failure), reason)
+    return end_from_outside(tx, unit, Outcome.failed(failure), reason)
 
 
-def cut_off(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, reason: str) -> None:
+def end_from_outside(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, reason: str) -> None:
     """End a unit on behalf of an owner that cannot do so itself."""
     execution = _lock_unchanged(tx, unit)
     # The step database may hold a commit that the repository lacks. A worker must look there before the unit ends.

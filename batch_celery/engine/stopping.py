@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from batch_celery.db.database import SelfDeadlock
 from batch_celery.db.faults import Busy
 from batch_celery.engine import advance
-from batch_celery.engine.executions import lock, no_such_execution
+from batch_celery.engine.executions import LockedExecution, lock, no_such_execution
 from batch_celery.engine.extensions import awaited_executions
 from batch_celery.engine.launching import latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
@@ -42,7 +42,7 @@ def stop(repository: Repository, execution_id: int) -> None:
         if not load_status(status).is_running:
             raise InvalidAction(f"Execution {execution_id} has already ended as {status}, so there is nothing to stop.")
         family = _family(repository, connection, execution_id)
-    with repository.read_live() as connection:
+    with repository.connect_live() as connection:
         for relative in family:
             upsert(connection, stop_requests, {"execution_id": relative}, {})
     apply_requests(repository, [execution_id])
@@ -70,7 +70,7 @@ def apply_requests(repository: Repository, execution_ids: list[int]) -> None:
     for execution_id in execution_ids:
         with suppress(Busy, SelfDeadlock):
             family = repository.transact(partial(_apply, execution_id), wait=False)
-            with repository.read_live() as connection:
+            with repository.connect_live() as connection:
                 connection.execute(stop_requests.delete().where(stop_requests.c.execution_id.in_(family)))
 
 
@@ -114,10 +114,14 @@ def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
         raise InvalidAction(f"Execution {execution_id} is {last.status}. Stop it and let it end before abandoning it.")
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")
-    execution = lock(tx, execution_id, None)
+    mark_abandoned(lock(tx, execution_id, None), last.exit_code)
+
+
+def mark_abandoned(execution: LockedExecution, exit_code: str) -> None:
+    """Make an execution that has ended the last of its instance."""
     execution.update(status=Status.ABANDONED.value)
-    for extension in tx.repository.extensions:
-        extension.ended(execution, Outcome(Status.ABANDONED, last.exit_code))
+    for extension in execution.tx.repository.extensions:
+        extension.ended(execution, Outcome(Status.ABANDONED, exit_code))
 
 
 def _family(repository: Repository, connection: sa.Connection, execution_id: int) -> list[int]:

@@ -113,7 +113,7 @@ class Sweep:
         return [unit for unit in found if unit.transferable or not only_transferable]
 
     def _lose(self, unit: Unit, reason: str) -> bool:
-        lose = partial(recovery.lose, unit=unit, reason=reason, runner_gone=unit.handler == LOCAL)
+        lose = partial(recovery.owner_lost, unit=unit, reason=reason, runner_gone=unit.handler == LOCAL)
         try:
             self.repository.transact(lose, wait=False)
         except (Busy, Superseded):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 
 from batch_celery.flower.layout import Drawing, Edge, Shape, arrange, clip
-from batch_celery.model.graph import Graph, GraphNode, Transition
+from batch_celery.model.graph import Graph, GraphElement, Transition
 from batch_celery.model.status import EXECUTING
 from batch_celery.queries.timeline import Latest
 
@@ -54,7 +54,7 @@ class _Painter:
                     edges.append(Edge(target, transition["node"], "on restart"))
         return arrange(boxes, edges)
 
-    def _element(self, name: str, element: GraphNode) -> Drawing:
+    def _element(self, name: str, element: GraphElement) -> Drawing:
         if "flows" in element:
             return self._group("in parallel" if element["kind"] == "split" else "flow", element["flows"], "")
         spec, latest = self.graph["steps"][name], self.latest.get(name)

@@ -29,11 +29,11 @@ _UP = "# HELP batch_up Whether the batch database could be read\n# TYPE batch_up
 class Exporter(Collector):
     def __init__(self, batch: BaseBatch) -> None:
         self.batch = batch
-        self._odometer = statistics.Odometer(batch.repository)
+        self._totals = statistics.RunningTotals(batch.repository)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._thread = ThreadPoolExecutor(1, "batch-metrics")
-        self._thread.submit(self._odometer.read)  # Counters start now. If this fails, they start at the first scrape.
+        self._thread.submit(self._totals.read)  # Counters start now. If this fails, they start at the first scrape.
 
     async def text(self) -> bytes:
         """Without the database the figures are left out, rather than stale or zero."""
@@ -49,7 +49,7 @@ class Exporter(Collector):
         figures: dict[str, Counter[str]] = {job: Counter() for job in [*sorted(self.batch.jobs), OTHER]}
         for (job, status), count in statistics.executions_by_job_and_status(repository).items():
             figures.get(job, figures[OTHER])[status] += count
-        for job, counts in self._odometer.read().items():
+        for job, counts in self._totals.read().items():
             figures.get(job, figures[OTHER]).update(counts)
 
         # Not "job", which is Prometheus's own label for the target.

@@ -17,7 +17,7 @@ from batch_celery.errors import StepError
 Record = Mapping[str, Any]
 
 
-def loosely(name: str) -> str:
+def normalized_name(name: str) -> str:
     """Normalise a name for matching: drop its case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 

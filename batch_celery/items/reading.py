@@ -48,7 +48,7 @@ def share_read(spans: Sequence[_Range], index: int, position: float) -> float:
     return min(1.0, done / sum(sizes)) if sum(sizes) else 1.0
 
 
-def numbered(partitions: Sequence[Mapping[str, Any]], prefix: str = "") -> Plan:
+def numbered_partitions(partitions: Sequence[Mapping[str, Any]], prefix: str = "") -> Plan:
     """Give numbered names to the partitions of one input.
 
     The first also gets their count, as "first_of". File writers need it to remove the files of an earlier run that had

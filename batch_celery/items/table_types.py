@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from batch_celery.items.files.rows import Scale
-from batch_celery.items.sql.target import reflect_table
+from batch_celery.items.sql.writing.target import reflect_table
 from batch_celery.items.values import TYPES
 
 

@@ -8,12 +8,12 @@ from itertools import pairwise
 from typing import Any, NoReturn, cast
 
 from batch_celery.errors import DefinitionError
-from batch_celery.model.flows import Ending, Flow, FlowNode, FlowStep, JobStep, Split, as_flow
+from batch_celery.model.flows import Ending, Flow, FlowElement, FlowStep, JobStep, Split, as_flow
 from batch_celery.model.graph import (
     AFTER_JOB,
     BEFORE_JOB,
+    GraphElement,
     GraphFlow,
-    GraphNode,
     StepSpec,
     Transition,
     in_parallel,
@@ -38,7 +38,7 @@ _STORED_OPTIONS = (
 
 
 class Compiler:
-    def __init__(self, job_name: str, flow: FlowNode, listeners: Sequence[object]) -> None:
+    def __init__(self, job_name: str, flow: FlowElement, listeners: Sequence[object]) -> None:
         self.job_name = job_name
         self.listeners = listeners
         self.flows: list[GraphFlow] = []
@@ -147,7 +147,7 @@ class _FlowCompiler:
             self.check_element(name, compiled)
         self.check_reachable(start)
 
-    def add(self, element: FlowNode) -> str:
+    def add(self, element: FlowElement) -> str:
         if isinstance(element, Step):
             if element.name in self.nested.values():
                 self.job.refuse(f"a step and a flow are both named {element.name!r}. Rename one")
@@ -161,7 +161,7 @@ class _FlowCompiler:
                     f"two different elements are named {name!r}. To refer to one Flow or Split twice, keep it in a "
                     "variable; otherwise give each a name="
                 )
-            compiled = self.elements[name] = GraphNode(kind="split" if isinstance(element, Split) else "flow")
+            compiled = self.elements[name] = GraphElement(kind="split" if isinstance(element, Split) else "flow")
             if isinstance(element, Split):
                 compiled["flows"] = [
                     self.job.add_flow(branch, self.in_branch(name, number))
@@ -174,7 +174,7 @@ class _FlowCompiler:
     def in_branch(self, split: str, number: int) -> StepSpec:
         return {**self.place, "branches": [*self.place.get("branches", ()), [f"{self.index}/{split}", str(number)]]}
 
-    def add_table(self, name: str, table: Mapping[str, FlowNode | Ending]) -> None:
+    def add_table(self, name: str, table: Mapping[str, FlowElement | Ending]) -> None:
         transitions = self.elements[name].setdefault("on", [])
         first_pattern: dict[int, str] = {}
         for pattern, target in table.items():
@@ -185,7 +185,7 @@ class _FlowCompiler:
                 transition["same_as"] = first_pattern[id(target)]
         transitions.sort(key=lambda transition: specificity(transition["pattern"]))
 
-    def transition(self, pattern: str, target: FlowNode | Ending) -> Transition:
+    def transition(self, pattern: str, target: FlowElement | Ending) -> Transition:
         if not isinstance(target, Ending):
             return {"pattern": pattern, "then": "to", "node": self.add(target)}
         transition = Transition(pattern=pattern, then=target.then)
@@ -197,7 +197,7 @@ class _FlowCompiler:
             transition["after"] = self.job.add_flow(as_flow(target.element), {**self.place, "handles_failure": True})
         return transition
 
-    def check_element(self, name: str, element: GraphNode) -> None:
+    def check_element(self, name: str, element: GraphElement) -> None:
         if "on" in element and "next" in element:
             self.job.refuse(
                 f"{name!r} has both a successor, {element['next']!r}, and transitions. End the sequence at {name!r}, "
@@ -254,7 +254,7 @@ def _failure_codes(flows: Sequence[GraphFlow], index: int) -> Iterator[str]:
             yield from _failure_codes(flows, inner)
 
 
-def _label(element: FlowNode) -> str:
+def _label(element: FlowElement) -> str:
     if isinstance(element, Step) or element.name:
         return str(element.name)
     if isinstance(element, Flow):

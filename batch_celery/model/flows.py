@@ -15,7 +15,7 @@ from batch_celery.model.steps import Step
 if TYPE_CHECKING:
     from batch_celery.model.jobs import JobDefinition
 
-FlowNode: TypeAlias = "Step | Flow | Split"
+FlowElement: TypeAlias = "Step | Flow | Split"
 """An element of a flow."""
 
 
@@ -25,7 +25,7 @@ class Ending:
 
     then: Literal["end", "fail", "stop"]
     exit_code: str | None
-    element: FlowNode | None = None
+    element: FlowElement | None = None
 
     def __post_init__(self) -> None:
         if self.exit_code is not None:
@@ -39,12 +39,12 @@ def end(exit_code: str | None = None) -> Ending:
     return Ending("end", exit_code)
 
 
-def fail(exit_code: str | None = None, *, after: FlowNode | None = None) -> Ending:
+def fail(exit_code: str | None = None, *, after: FlowElement | None = None) -> Ending:
     """Finish the flow as FAILED, first running `after`. A failed step stays restartable."""
     return Ending("fail", exit_code, after)
 
 
-def stop(exit_code: str | None = None, *, restart_at: FlowNode) -> Ending:
+def stop(exit_code: str | None = None, *, restart_at: FlowElement) -> Ending:
     """Finish the flow as STOPPED. A restart goes on at `restart_at`."""
     return Ending("stop", exit_code, restart_at)
 
@@ -52,20 +52,20 @@ def stop(exit_code: str | None = None, *, restart_at: FlowNode) -> Ending:
 class Flow:
     """Elements that run one after another. `chain` and `on` return a new flow and leave this one as it is."""
 
-    def __init__(self, *elements: FlowNode, name: str | None = None) -> None:
+    def __init__(self, *elements: FlowElement, name: str | None = None) -> None:
         _check_elements("Flow", *elements)
         self.name = name and check_name(name, "The name of a Flow")
-        self.chains: tuple[tuple[FlowNode, ...], ...] = (elements,)
-        self.tables: tuple[tuple[FlowNode, Mapping[str, FlowNode | Ending]], ...] = ()
+        self.chains: tuple[tuple[FlowElement, ...], ...] = (elements,)
+        self.tables: tuple[tuple[FlowElement, Mapping[str, FlowElement | Ending]], ...] = ()
 
-    def chain(self, *elements: FlowNode) -> Flow:
+    def chain(self, *elements: FlowElement) -> Flow:
         """Add a further sequence, which a transition or another sequence leads into."""
         _check_elements("chain", *elements)
         flow = copy.copy(self)
         flow.chains = (*self.chains, elements)
         return flow
 
-    def on(self, element: FlowNode, transitions: Mapping[str, FlowNode | Ending]) -> Flow:
+    def on(self, element: FlowElement, transitions: Mapping[str, FlowElement | Ending]) -> Flow:
         """Route by the exit code of `element`. In a pattern, `*` is any run of characters and `?` is one."""
         _check_elements("on", element)
         if not isinstance(transitions, Mapping) or not transitions:
@@ -87,7 +87,7 @@ class Flow:
 class Split:
     """Branches that run in parallel. Each runs until it finishes, and the split takes the worst of their results."""
 
-    def __init__(self, *flows: FlowNode, name: str | None = None) -> None:
+    def __init__(self, *flows: FlowElement, name: str | None = None) -> None:
         _check_elements("Split", *flows)
         self.name = name and check_name(name, "The name of a Split")
         self.flows = tuple(map(as_flow, flows))
@@ -103,7 +103,7 @@ class FlowStep(Step):
     kind = "flow"
 
     name: str
-    flow: FlowNode
+    flow: FlowElement
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,7 +128,7 @@ class JobStep(Step):
             self._check_function("params", self.params, "ctx")
 
 
-def as_flow(element: FlowNode) -> Flow:
+def as_flow(element: FlowElement) -> Flow:
     return element if isinstance(element, Flow) else Flow(element)
 
 

@@ -28,7 +28,7 @@ class Transition(TypedDict):
     """An earlier pattern of this element that leads to the very same `stop`."""
 
 
-class GraphNode(TypedDict):
+class GraphElement(TypedDict):
     """One element of a flow."""
 
     kind: Literal["step", "decider", "flow", "split"]
@@ -40,7 +40,7 @@ class GraphNode(TypedDict):
 
 class GraphFlow(TypedDict):
     start: str
-    nodes: dict[str, GraphNode]
+    nodes: dict[str, GraphElement]
 
 
 class StepSpec(TypedDict, total=False):

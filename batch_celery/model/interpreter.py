@@ -10,7 +10,7 @@ following any transition, and the outer lanes too, up to the scope.
 from collections import deque
 from dataclasses import dataclass
 
-from batch_celery.model.graph import Graph, GraphNode, Transition, in_parallel
+from batch_celery.model.graph import Graph, GraphElement, Transition, in_parallel
 from batch_celery.model.patterns import matches
 from batch_celery.model.position import Lane, Position, Result, StepRecord
 from batch_celery.model.status import NOOP, Status, combine, worst
@@ -96,7 +96,7 @@ class Walk:
         while self._moving:
             self._enter(self._moving.popleft())
 
-    def _element(self, lane: Lane) -> GraphNode:
+    def _element(self, lane: Lane) -> GraphElement:
         return self.graph["flows"][lane["flow"]]["nodes"][lane["node"]]
 
     def _add_lane(self, lane: Lane) -> str:

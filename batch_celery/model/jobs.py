@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
 from batch_celery.model.file_params import file_params
-from batch_celery.model.flows import FlowNode
+from batch_celery.model.flows import FlowElement
 from batch_celery.model.graph import Graph, StepSpec
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import check_listeners
@@ -16,7 +16,7 @@ class JobDefinition:
     def __init__(
         self,
         name: str,
-        flow: FlowNode,
+        flow: FlowElement,
         *,
         params: type | None = None,
         restartable: bool = True,

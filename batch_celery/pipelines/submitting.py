@@ -11,7 +11,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from batch_celery.api.job import Job
-from batch_celery.db.step_connections import own_sql
+from batch_celery.db.step_connections import library_sql
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.errors import InvalidAction
 from batch_celery.model import codec, limits
@@ -55,7 +55,7 @@ def submit(child: Job | Member, params: Mapping[str, Any] | None = None, *, tag:
     try_out = partial(_try_out, job, str(child.name), claim.unit.instance_id, label, values, staged)
     if transactional and not staged:
         tx = RepositoryTransaction(repository, claim.ctx.connection, can_publish=False)
-        with own_sql(tx.connection):
+        with library_sql(tx.connection):
             notifying.send(tx, *try_out(tx.connection))
             tx.before_commit()
     else:

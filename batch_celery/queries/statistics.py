@@ -70,7 +70,7 @@ def waiting(repository: Repository) -> tuple[int, float]:
     return count, 0.0 if oldest is None else max(0.0, (moment - oldest).total_seconds())
 
 
-class Odometer:
+class RunningTotals:
     """Adds up items and takeovers, by job, from its first reading on.
 
     It sums only the units of executions that may have changed since the last reading. So old units cost nothing, and

@@ -21,7 +21,7 @@ MISSING = "/missing"
 
 
 @dataclass(frozen=True)
-class Reading:
+class FileRecord:
     """A step or partition has read a file to its end, or has written it."""
 
     path: str
@@ -54,17 +54,17 @@ def steps_within(graph: Graph, name: str) -> Iterator[str]:
                 yield from steps_within(graph, inner)
 
 
-def readings(connection: sa.Connection, instance_id: int, step_names: Collection[str]) -> dict[str, Reading]:
+def files_of_steps(connection: sa.Connection, instance_id: int, step_names: Collection[str]) -> dict[str, FileRecord]:
     """The newest reading of each file by these steps, their partitions and their child jobs."""
     return _newest(connection, [sa.and_(units.c.instance_id == instance_id, units.c.step_name.in_(step_names))])
 
 
-def readings_of_instances(connection: sa.Connection, instance_ids: sa.Select[int]) -> dict[str, Reading]:
-    """`readings` for all steps of the instances that a query gives."""
+def files_of_instances(connection: sa.Connection, instance_ids: sa.Select[int]) -> dict[str, FileRecord]:
+    """`files_of_steps` for all steps of the instances that a query gives."""
     return _newest(connection, [units.c.instance_id.in_(instance_ids)])
 
 
-def later_writer(connection: sa.Connection, output: Reading) -> str | None:
+def later_writer(connection: sa.Connection, output: FileRecord) -> str | None:
     """The run of another instance that has published a file under the same path since. This scans the units."""
     own = connection.execute(sa.select(units.c.instance_id, units.c.ended_at).filter_by(id=output.unit_id)).one()
     query = sa.select(units.c.job_name, units.c.execution_id, units.c.checkpoint).where(
@@ -98,13 +98,13 @@ def last_ends(connection: sa.Connection, instance_id: int, execution_id: int) ->
     return connection.execute(query.where(_COMPLETED)).scalar_one(), connection.execute(query).scalar_one()
 
 
-def missing_outputs(connection: sa.Connection, instance_id: int) -> list[Reading]:
+def missing_outputs(connection: sa.Connection, instance_id: int) -> list[FileRecord]:
     is_marked = units.c.checkpoint.contains(f'{MISSING}"')
     found = _newest(connection, [sa.and_(units.c.instance_id == instance_id, is_marked)])
     return [each for each in found.values() if each.fingerprint.endswith(MISSING)]
 
 
-def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, Reading]:
+def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, FileRecord]:
     names = ("id", "job_name", "step_name", "execution_id", "checkpoint", "ended_at")
     has_files = units.c.checkpoint.contains('"files":') | units.c.checkpoint.contains('"outputs":')
     read_files = sa.select(*(units.c[name] for name in names)).where(has_files)
@@ -115,7 +115,7 @@ def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]])
         found = connection.scalars(children.where(condition, _COMPLETED)).all()
         conditions += [units.c.instance_id.in_(found[at : at + _BATCH]) for at in range(0, len(found), _BATCH)]
     return {
-        path: Reading(path, fingerprint, row.id, row.job_name, row.step_name, row.execution_id, kind == "outputs")
+        path: FileRecord(path, fingerprint, row.id, row.job_name, row.step_name, row.execution_id, kind == "outputs")
         for row in sorted(rows, key=lambda row: (row.ended_at, row.id))
         for kind in ("files", "outputs")
         for path, fingerprint in codec.loads(row.checkpoint).get(kind, {}).items()

@@ -5,25 +5,9 @@ import sqlalchemy as sa
 from batch_celery.engine import definitions
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import steps_of
-from batch_celery.model.graph import Graph
-from batch_celery.model.patterns import matches
-from batch_celery.model.status import NOOP, Status
+from batch_celery.model.graph import PLAIN_EXIT_CODES, is_warning
+from batch_celery.model.status import Status
 from batch_celery.repository.schema import executions, units
-
-_PLAIN = (Status.COMPLETED.value, NOOP)
-
-
-def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:
-    """Whether an exit code is a warning, which it is unless the flow routes on it.
-
-    A pattern that also matches plain COMPLETED, such as `*`, does not count as routing on it.
-    """
-    if exit_code in _PLAIN or graph["steps"].get(step_name, {}).get("handles_failure"):
-        return False
-    places = [flow["nodes"][step_name] for flow in graph["flows"] if step_name in flow["nodes"]]
-    patterns = [[each["pattern"] for each in place.get("on", ())] for place in places]
-    taken = [next((each for each in listed if matches(each, exit_code)), "*") for listed in patterns]
-    return not taken or any(matches(each, Status.COMPLETED) for each in taken)
 
 
 def of_execution(repository: Repository, connection: sa.Connection, execution_id: int) -> set[str]:
@@ -35,7 +19,7 @@ def of_execution(repository: Repository, connection: sa.Connection, execution_id
     query = sa.select(units.c.step_name, units.c.exit_code, units.c.execution_id, units.c.child_id).where(
         *completed,
         units.c.kind.not_in(("decider", "listener")),
-        sa.or_(units.c.exit_code.not_in(_PLAIN), units.c.child_id.is_not(None)),
+        sa.or_(units.c.exit_code.not_in(PLAIN_EXIT_CODES), units.c.child_id.is_not(None)),
     )
     found = set()
     for step in connection.execute(query.distinct()).all():

@@ -42,19 +42,19 @@ def append(storage: Storage, topic: str, messages: str) -> None:
     statement = table.insert().values(topic=topic, created_at=now(), messages=messages)
     if topic in CHANNELS:
         statement = storage.live.dialect.with_notification(statement, CHANNELS[topic])
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         connection.execute(statement)
 
 
 def prune(storage: Storage) -> None:
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         connection.execute(table.delete().where(table.c.created_at < now(-KEEP)))
 
 
 def monitor_age(storage: Storage) -> float | None:
     """How many seconds ago a monitor last announced itself."""
     query = sa.select(sa.func.max(table.c.created_at), now()).where(table.c.topic == MONITOR)
-    with storage.read_live() as connection:
+    with storage.connect_live() as connection:
         announced, moment = connection.execute(query).one()
     return None if announced is None else float((moment - announced).total_seconds())
 
@@ -77,7 +77,7 @@ class Tail:
         self.behind = False
         """Whether the last read left rows for the next."""
         self._gaps: list[_Gap] = []
-        with storage.read_live() as connection:
+        with storage.connect_live() as connection:
             older = table.c.created_at < now(since - time.monotonic())
             self._last: int = connection.scalar(sa.select(sa.func.max(table.c.id)).where(older)) or 0
 
@@ -88,7 +88,7 @@ class Tail:
         # Other topics' ids are read too, or they would look like gaps.
         wanted = sa.case((table.c.topic.in_(sorted(topics)), table.c.messages))
         query = sa.select(table.c.id, table.c.topic, wanted).where(unseen).order_by(table.c.id).limit(_PAGE)
-        with self.storage.read_live() as connection:
+        with self.storage.connect_live() as connection:
             rows = connection.execute(query).all()
         for row in rows:
             self._saw(row.id, moment)

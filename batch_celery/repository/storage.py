@@ -57,15 +57,15 @@ class Storage:
         """A connection outside any transaction."""
         return self._ready(self.main).connect()
 
-    def read_live(self) -> AbstractContextManager[sa.Connection]:
+    def connect_live(self) -> AbstractContextManager[sa.Connection]:
         """A connection outside any transaction, for reading or writing nodes, stop requests and events."""
         return self._ready(self.live).connect()
 
     def live_beside(self, main: sa.Connection) -> AbstractContextManager[sa.Connection]:
-        """Like `read_live`, but uses the caller's connection to `main` if the two databases are the same."""
-        return nullcontext(main) if self.live is self.main else self.read_live()
+        """Like `connect_live`, but uses the caller's connection to `main` if the two databases are the same."""
+        return nullcontext(main) if self.live is self.main else self.connect_live()
 
-    def other(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
+    def step_database(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
         """A step database, which `prepare` sets up on first use. Returns `main` if the URL is the repository's."""
         url = connections.parse_url(value, setting)
         if url == self.main.url:

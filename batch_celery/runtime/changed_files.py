@@ -15,7 +15,7 @@ from batch_celery.model.status import Status
 from batch_celery.model.steps import Step
 from batch_celery.queries import execution_records, step_files
 from batch_celery.queries.execution_records import ExecutionRecord
-from batch_celery.queries.step_files import Reading
+from batch_celery.queries.step_files import FileRecord
 from batch_celery.runtime import missing_outputs
 from batch_celery.runtime.extension_steps import ExtensionStep
 
@@ -30,30 +30,32 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Ste
         if (lane := position["lanes"].get(unit.lane)) is None or lane["handler"]:
             return
         if isinstance(step, ExtensionStep) and (others := step.completed_instances(unit.instance_id)) is not None:
-            found = step_files.readings_of_instances(connection, others)
+            found = step_files.files_of_instances(connection, others)
         else:
             ran = step_files.steps_run_in(connection, unit.instance_id, record.id)
-            found = step_files.readings(connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit))
+            found = step_files.files_of_steps(
+                connection, unit.instance_id, _unchecked_steps(graph, position, ran, unit)
+            )
         accepts = bool(found) and "accepts_changed_files" in step_files.position_of(connection, root_id)
     missing_outputs.mark(repository, unit, [each for each in found.values() if each.is_output], accepts=accepts)
-    for reading in found.values():
-        if (fingerprint := _fingerprint_if_changed(reading)) is None:
+    for file in found.values():
+        if (fingerprint := _fingerprint_if_changed(file)) is None:
             continue
-        if reading.is_output and not accepts:
-            _check_output(repository, reading, root_id)
+        if file.is_output and not accepts:
+            _check_output(repository, file, root_id)
             continue
         if not accepts:
             raise InputError(
-                f"{reading.path} has changed since step {reading.step_name!r} of job {reading.job_name!r} read it, in "
-                f"execution {reading.execution_id}. A restart does not read it again. Put the earlier file back "
+                f"{file.path} has changed since step {file.step_name!r} of job {file.job_name!r} read it, in "
+                f"execution {file.execution_id}. A restart does not read it again. Put the earlier file back "
                 "and restart. Or keep the results of the earlier file and leave the new content unread: `celery -A APP "
                 f"batch restart {root_id} --accept-changed-files`, or restart(accept_changed_files=True). To read the "
                 "new file, undo what the job has written and launch with --new, which runs every step again."
             )
-        missing_outputs.store_fingerprint(repository, reading, fingerprint)
+        missing_outputs.store_fingerprint(repository, file, fingerprint)
 
 
-def _check_output(repository: Repository, output: Reading, root_id: int) -> None:
+def _check_output(repository: Repository, output: FileRecord, root_id: int) -> None:
     """Refuse an output that another run has replaced. The job's later steps and the user may change it."""
     with repository.read() as connection:
         other = step_files.later_writer(connection, output)
@@ -81,8 +83,8 @@ def _unchecked_steps(graph: Graph, position: Position, ran: set[str], unit: Unit
     return {inner for name in passed_over for inner in step_files.steps_within(graph, name)}
 
 
-def _fingerprint_if_changed(reading: Reading) -> str | None:
+def _fingerprint_if_changed(file: FileRecord) -> str | None:
     """None for a file that is missing or unreadable too. It may have been archived, or be on another machine."""
-    if not os.path.isfile(reading.path) or fingerprints.holds(reading.path, [reading.fingerprint]):
+    if not os.path.isfile(file.path) or fingerprints.holds(file.path, [file.fingerprint]):
         return None
-    return fingerprints.of_path(reading.path)
+    return fingerprints.of_path(file.path)

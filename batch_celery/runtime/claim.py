@@ -163,10 +163,12 @@ class ClaimedUnit:
         self._committer.close()
 
     def _new_transaction(self, database: Database, *, transactional: bool) -> None:
-        """Every participant joins here."""
         self.transaction = StepTransaction(database, self.unit.step_name, transactional=transactional)
         self.orm = SessionParticipant(self.transaction)
         self.transaction.join(self.orm)
+        for make_participant in self.worker.participants:
+            if (participant := make_participant(self.transaction)) is not None:
+                self.transaction.join(participant)
 
     def _move_to(self, database: Database, *, transactional: bool) -> None:
         repository = self.worker.repository

@@ -90,7 +90,7 @@ class StepDatabaseCommitter(Committer):
     def open(self) -> StepCommit | None:
         repository, unit, database = self._repository, self._unit, self._transaction.database
         if database.dialect.has_server:
-            self._eviction_watch.enter_context(eviction.watching(repository, database, unit.id, unit.attempt))
+            self._eviction_watch.enter_context(eviction.evicting(repository, database, unit.id, unit.attempt))
             if unit.attempt > 1:
                 # A frozen owner may still hold a lock on the fence's row.
                 eviction.evict_lost_owners(repository, database)
@@ -128,7 +128,7 @@ def open_step_database(repository: Repository, unit: Unit, url: str | sa.URL) ->
     # The URL may simply be wrong. Someone is waiting for a job.run, so it fails at once instead of reconnecting.
     token = reconnect_timeout.set(0.0 if unit.handler == LOCAL else reconnect_timeout.get())
     try:
-        return repository.other(url, f"the database= of step {unit.step_name!r}", step_database.prepare)
+        return repository.step_database(url, f"the database= of step {unit.step_name!r}", step_database.prepare)
     except NoConnection as error:
         # An earlier claim may have committed there, so on a later one this counts as a loss and not as a failure.
         if unit.attempt > 1:

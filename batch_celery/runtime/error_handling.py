@@ -73,7 +73,7 @@ def _lose(claim: ClaimedUnit, error: BaseException) -> Report:
     claim.transaction.disconnect()
     log.warning("%s was cut off from its database: %s", unit, describe(error))
     reason = f"its transaction was lost ({_first_line(error)})"
-    claim.worker.repository.transact(partial(recovery.lose, unit=unit, reason=reason))
+    claim.worker.repository.transact(partial(recovery.owner_lost, unit=unit, reason=reason))
     return Report(unit, "lost", claim.counts)
 
 
@@ -82,7 +82,9 @@ def _leave_to_next_owner(claim: ClaimedUnit, error: BaseException) -> Report:
     unit = claim.unit
     claim.transaction.disconnect()
     outcome = _failure(unit, error)
-    claim.worker.repository.transact(partial(recovery.cut_off, unit=unit, outcome=outcome, reason=describe(error)))
+    claim.worker.repository.transact(
+        partial(recovery.end_from_outside, unit=unit, outcome=outcome, reason=describe(error))
+    )
     return Report(unit, "lost", claim.counts)
 
 

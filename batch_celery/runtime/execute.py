@@ -59,7 +59,7 @@ def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
             # The error may have come from the fence in the step's own database. The repository then still has this
             # claim as the owner, and nobody else would ever recover the unit.
             with suppress(Superseded, NotFound):
-                worker.repository.transact(partial(recovery.lose, unit=unit, reason=str(error).rstrip(".")))
+                worker.repository.transact(partial(recovery.owner_lost, unit=unit, reason=str(error).rstrip(".")))
             return Report(unit, "superseded", Counts())
 
 

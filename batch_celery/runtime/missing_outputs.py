@@ -12,7 +12,7 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit, edit_checkpoint
 from batch_celery.errors import InputError
 from batch_celery.queries import step_files
-from batch_celery.queries.step_files import MISSING, Reading
+from batch_celery.queries.step_files import MISSING, FileRecord
 from batch_celery.runtime import context
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.context import claim_of
@@ -21,7 +21,7 @@ _CLOCK_TICK = timedelta(milliseconds=10)
 """How far the times of files and of the database may differ through rounding."""
 
 
-def mark(repository: Repository, unit: Unit, outputs: Sequence[Reading], *, accepts: bool) -> None:
+def mark(repository: Repository, unit: Unit, outputs: Sequence[FileRecord], *, accepts: bool) -> None:
     """At a restart, note which of these outputs have gone since the job last worked."""
     if not outputs:
         return
@@ -47,15 +47,15 @@ def check_pattern(matches: Callable[[str], bool]) -> None:
             raise refusal(output.path, output.step_name, claim_of(ctx).unit.root_id)
 
 
-def store_fingerprint(repository: Repository, reading: Reading, fingerprint: str) -> None:
+def store_fingerprint(repository: Repository, file: FileRecord, fingerprint: str) -> None:
     """Replace the fingerprint that a completed step stored for a file. Later checks compare with the new one."""
 
     def edit(text: str) -> str:
         checkpoint = Checkpoint.load(text)
-        (checkpoint.outputs if reading.is_output else checkpoint.files)[reading.path] = fingerprint
+        (checkpoint.outputs if file.is_output else checkpoint.files)[file.path] = fingerprint
         return checkpoint.dump()
 
-    repository.transact(lambda tx: edit_checkpoint(tx.connection, reading.unit_id, edit))
+    repository.transact(lambda tx: edit_checkpoint(tx.connection, file.unit_id, edit))
 
 
 def refusal(path: str, step_name: str, root_id: int) -> InputError:

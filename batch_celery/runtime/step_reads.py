@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import sqlalchemy as sa
 
-from batch_celery.db.step_connections import own_sql, view_of
+from batch_celery.db.step_connections import library_sql, shared_connection
 from batch_celery.engine.repository import Repository
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
@@ -21,11 +21,14 @@ class StepReads(Repository):
         transaction = self._transaction()
         return _borrowed(transaction) if transaction.can_lend(self.main) else super().read()
 
-    def read_live(self) -> AbstractContextManager[sa.Connection]:
-        return self.read() if self.live is self.main else super().read_live()
+    def connect_live(self) -> AbstractContextManager[sa.Connection]:
+        return self.read() if self.live is self.main else super().connect_live()
 
 
 @contextmanager
 def _borrowed(transaction: StepTransaction) -> Iterator[sa.Connection]:
-    with view_of(transaction.database, transaction.live(), transaction.step) as connection, own_sql(connection):
+    with (
+        shared_connection(transaction.database, transaction.live(), transaction.step) as connection,
+        library_sql(connection),
+    ):
         yield connection

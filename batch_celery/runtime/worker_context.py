@@ -1,12 +1,13 @@
 """What a running unit knows of the process around it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.repository import Repository, Reserver
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class WorkerContext:
     repository: Repository
     jobs: Mapping[str, JobDefinition]
     owner: Owner
+    participants: Sequence[ParticipantFactory] = ()
+    """What joins each step's transaction, besides `ctx.session`."""
     reason_to_leave: Callable[[], str | None] = lambda: None
     """Why the claim should be handed over after its next commit, or None if it may go on."""
     is_shutdown: Callable[[BaseException], bool] = lambda error: isinstance(error, KeyboardInterrupt)

@@ -126,7 +126,7 @@ class StandIns:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        other = Repository.other
+        open_database = Repository.step_database
 
         def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
             url = connections.parse_url(value, setting)
@@ -135,9 +135,9 @@ class StandIns:
                     f"A test may not use {connections.describe(url)}, which is {setting}. "
                     "Call batch_sandbox.stand_in(that_url) first, to put a throwaway database in its place."
                 )
-            return other(repository, self.default_for(url), setting, *rest)
+            return open_database(repository, self.default_for(url), setting, *rest)
 
-        with mock.patch.object(Repository, "other", stand_in):
+        with mock.patch.object(Repository, "step_database", stand_in):
             yield
 
     def _url_file(self, url: sa.URL) -> Path:

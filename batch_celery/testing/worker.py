@@ -35,7 +35,7 @@ def main(text: str) -> None:
     app = batch.app
     steps = [step for job in batch.dispatcher.jobs.values() for step in job.graph["steps"].values()]
     queues = {step["queue"] for step in steps if "queue" in step}
-    queues |= {*app.amqp.queues, routing.default_queue(app, messages.SENT_TASK)}
+    queues |= {*app.amqp.queues, routing.default_queue(app, messages.BROKER_TASK)}
     celery_app.replace_dead_processes_every(0.5)  # A test that kills one should not have to wait for Celery.
     # Write READY straight to standard output, since the app may redirect logging and sys.stdout.
     with open(1, "w", closefd=False) as output, sandboxed(batch, Path(plan["folder"])):

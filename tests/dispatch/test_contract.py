@@ -70,7 +70,7 @@ def failure(error):
 
 def test_a_worker_tells_its_queues_and_slots(worker):
     assert celery_worker.consumed_queues(worker) == ["a", "b"]
-    assert routing.default_queue(worker.app, messages.SENT_TASK) == "routed"
+    assert routing.default_queue(worker.app, messages.BROKER_TASK) == "routed"
     assert celery_worker.slots(worker) == 3
 
 
@@ -78,7 +78,7 @@ def test_a_message_given_to_the_strategy_becomes_a_request_that_can_be_renamed(w
     handled = []
     worker.consumer.on_task_request = handled.append
     worker.consumer.update_strategies()
-    headers = {"id": "one", "task": messages.TAKEN_TASK, "shadow": "job.step", "timelimit": [7, 5]}
+    headers = {"id": "one", "task": messages.POLLED_TASK, "shadow": "job.step", "timelimit": [7, 5]}
 
     celery_worker.deliver(
         worker, headers, ["repository", "job", 1, 0], "json", lambda *_: handled.append("acknowledged")

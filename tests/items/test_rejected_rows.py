@@ -77,7 +77,7 @@ class Row(Base):
     v = orm.mapped_column(sa.Text)
 
 
-def own_sql(items, ctx):
+def library_sql(items, ctx):
     ctx.connection.execute(sa.text("INSERT INTO t VALUES (:id, :v)"), items)
 
 
@@ -85,7 +85,7 @@ WAYS = {
     "table": {"writer": TableWriter("t")},
     "upsert": {"writer": TableWriter("t", upsert=True)},
     "orm": {"writer": OrmWriter(), "processor": lambda item: Row(**item)},
-    "own SQL": {"writer": own_sql},
+    "own SQL": {"writer": library_sql},
 }
 
 

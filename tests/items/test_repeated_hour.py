@@ -31,14 +31,14 @@ class Base(orm.DeclarativeBase):
     pass
 
 
-class Reading(Base):
+class FileRecord(Base):
     __tablename__ = "readings"
     at = orm.mapped_column(sa.DateTime(timezone=True), primary_key=True)
     n = orm.mapped_column(sa.Integer)
     v = orm.mapped_column(sa.Integer)
 
 
-readings = Reading.__table__
+readings = FileRecord.__table__
 by_number = sa.Table(
     "readings", sa.MetaData(), sa.Column("at", sa.DateTime), sa.Column("n", sa.Integer, primary_key=True)
 )
@@ -114,7 +114,7 @@ def test_objects_with_such_a_primary_key_are_never_taken_for_each_other(berlin):
         return reading
 
     with open_batch(berlin.url.render_as_string(hide_password=False)) as batch:
-        error = batch.job("job", Chunk("add", SqlReader(sa.select(Reading)), OrmWriter(), add)).run().error
+        error = batch.job("job", Chunk("add", SqlReader(sa.select(FileRecord)), OrmWriter(), add)).run().error
     if berlin.name == "mysql":
         assert "the session's zone has twice" in error.message
     else:

@@ -215,7 +215,7 @@ def upsert(scenario):
     return {"processor": scenario.processor(in_cents), "writer": TableWriter("latest", upsert=True)}
 
 
-def own_sql(scenario):
+def library_sql(scenario):
     def write(rows, ctx):
         ctx.connection.execute(sa.insert(Copy), rows)
 
@@ -266,4 +266,6 @@ def by_name(*functions):
 
 
 READERS = by_name(csv_file, json_lines, fixed_width, table_rows, objects, pages, iterable)
-WRITERS = by_name(insert, upsert, own_sql, new_objects, merged_objects, changed_objects, csv_output, file_and_upsert)
+WRITERS = by_name(
+    insert, upsert, library_sql, new_objects, merged_objects, changed_objects, csv_output, file_and_upsert
+)

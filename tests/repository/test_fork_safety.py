@@ -52,7 +52,7 @@ def test_a_child_does_not_inherit_a_lock_that_a_background_thread_holds():
             forking.wait()
         return 3600
 
-    duty = BackgroundLoop("test", work, rest_after_error=3600)
+    duty = BackgroundLoop("test", work, wait_after_error=3600)
     duty.start()
     inside.wait()
     # Runs just before the library's own hook, and this thread keeps the GIL until that hook waits.

@@ -21,7 +21,7 @@ def test_migrating_is_refused_until_the_old_workers_have_stopped(batch):
     with pytest.raises(InvalidAction, match=r"running on old@host\. Stop every worker"):
         batch.migrate()
 
-    with repository.read_live() as connection:
+    with repository.connect_live() as connection:
         connection.execute(schema.nodes.update().values(heartbeat_at=now(-3600)))
     assert batch.migrate() == "0001"
 

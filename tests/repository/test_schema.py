@@ -30,7 +30,10 @@ def test_the_migration_makes_exactly_the_declared_schema(batch):
                 table.to_metadata(declared)
         with database.connect() as connection:
             # MySQL gives `false` back as 0, which Alembic takes for a change.
-            options = {"version_table": migrate.VERSION_TABLE, "compare_server_default": "mysql" not in database.dialect.names}
+            options = {
+                "version_table": migrate.VERSION_TABLE,
+                "compare_server_default": "mysql" not in database.dialect.names,
+            }
             differences = compare_metadata(MigrationContext.configure(connection, opts=options), declared)
             keys = {name: sa.inspect(connection).get_pk_constraint(name) for name in declared.tables}
         assert differences == []

@@ -139,7 +139,7 @@ class Faults:
             for job, unit, attempt in units:
                 for number in {attempt, max(0, attempt - 1)}:
                     pointer = [batch.repository.id, job, unit, number]
-                    batch.app.send_task(messages.SENT_TASK, pointer, connection=connection)
+                    batch.app.send_task(messages.BROKER_TASK, pointer, connection=connection)
 
     def restart_broker(self):
         self.broker.kill()

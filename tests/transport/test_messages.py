@@ -23,7 +23,7 @@ def send(app, kind, count=1, **fields):
 
 
 def rows(batch, topic):
-    with batch.repository.read_live() as connection:
+    with batch.repository.connect_live() as connection:
         return connection.scalar(sa.text("SELECT count(*) FROM batch_event WHERE topic = :topic"), {"topic": topic})
 
 

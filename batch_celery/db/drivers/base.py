@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from batch_celery.db.drivers import setting_log
-from batch_celery.db.drivers.effects import Lasts, effect_of
+from batch_celery.db.drivers.effects import ChangeScope, effect_of
 from batch_celery.db.sql_text import STANDARD, Syntax
 
 _FORGET_ROUTINES_AFTER = 60.0
@@ -42,7 +42,7 @@ class Driver:
     syntax: ClassVar[Syntax] = STANDARD
     routines: Routines
     lent = False
-    altered = Lasts.NOTHING
+    altered = ChangeScope.NOTHING
     """For how long the step's changes to the session last."""
     asked_read_only = False
     """The step itself asked for a read-only transaction, so a refused write is no sign of a demoted primary."""
@@ -69,18 +69,18 @@ class Driver:
         if effect.is_setting:
             setting_log.record(statement, parameters)
         self.asked_read_only |= effect.read_only
-        if self.altered is not Lasts.SESSION:
+        if self.altered is not ChangeScope.SESSION:
             calls_routine = effect.calls and self.routines.include_any(effect.calls, self)
-            self.altered = Lasts.SESSION if calls_routine else max(self.altered, effect.lasts)
+            self.altered = ChangeScope.SESSION if calls_routine else max(self.altered, effect.lasts)
 
     def lend(self) -> None:
         self.lent, self.thread = True, threading.get_ident()
 
     def take_back(self) -> bool:
         """End the loan, and return whether the connection can be used again."""
-        if self.altered is Lasts.SESSION:
+        if self.altered is ChangeScope.SESSION:
             return False
-        self.lent, self.altered, self.asked_read_only = False, Lasts.NOTHING, False
+        self.lent, self.altered, self.asked_read_only = False, ChangeScope.NOTHING, False
         return True
 
     @contextmanager

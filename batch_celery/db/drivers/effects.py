@@ -8,7 +8,7 @@ from typing import NamedTuple
 from batch_celery.db.sql_text import Syntax
 
 
-class Lasts(IntEnum):
+class ChangeScope(IntEnum):
     """For how long a change to the session lasts."""
 
     NOTHING = 0
@@ -17,7 +17,7 @@ class Lasts(IntEnum):
 
 
 class Effect(NamedTuple):
-    lasts: Lasts
+    lasts: ChangeScope
     calls: frozenset[str] = frozenset()
     """The words that are followed by a bracket. Some may be stored routines, which can do anything."""
     read_only: bool = False
@@ -56,18 +56,18 @@ def effect_of(statement: str, syntax: Syntax) -> Effect:
 
 def _effect_of(statement: str, syntax: Syntax) -> Effect:
     code = " ".join(syntax.literals.sub(r" \1", statement).lower().split()).replace(". ", ".")
-    lasts, calls = Lasts.NOTHING, set[str]()
+    lasts, calls = ChangeScope.NOTHING, set[str]()
     parts = code.split(";")
     for part in parts:
         if _CHANGES_SESSION.search(part):
-            lasts = Lasts.SESSION
+            lasts = ChangeScope.SESSION
         elif _IS_QUERY.match(part):
             calls.update(_CALL.findall(part))
         elif syntax.has_local_settings and _IS_LOCAL.match(part):
-            lasts = max(lasts, Lasts.TRANSACTION)
+            lasts = max(lasts, ChangeScope.TRANSACTION)
         elif not _IS_OTHER.match(part):
-            lasts = Lasts.SESSION
-    is_setting = lasts is Lasts.SESSION and all(map(_IS_SETTING.match, parts))
+            lasts = ChangeScope.SESSION
+    is_setting = lasts is ChangeScope.SESSION and all(map(_IS_SETTING.match, parts))
     return Effect(lasts, frozenset(calls), bool(lasts and _READ_ONLY.search(statement)), is_setting)
 
 

@@ -23,7 +23,7 @@ _heartbeat: ContextVar["tuple[Server | None, Callable[[], float]]"] = ContextVar
 
 
 @contextmanager
-def beating_on(server: "Server | None", beaten_at: Callable[[], float]) -> Iterator[None]:
+def sharing_heartbeat(server: "Server | None", beaten_at: Callable[[], float]) -> Iterator[None]:
     """Tell the connections that this thread lends to steps when their node's heartbeat last reached `server`.
 
     A recent heartbeat shows that the server is up, even if it accepts no new connection.

@@ -16,7 +16,7 @@ import pymysql  # type: ignore[import-untyped]
 import sqlalchemy as sa
 from pymysql.constants import ER, SERVER_STATUS  # type: ignore[import-untyped]
 
-from batch_celery.db.drivers.effects import Lasts
+from batch_celery.db.drivers.effects import ChangeScope
 from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.unread import OpenCursors, Resumable
 from batch_celery.db.mysql import packets
@@ -183,7 +183,7 @@ class Connection(pymysql.Connection, RemoteDriver):  # type: ignore[misc]
 
     def take_back(self) -> bool:
         try:
-            if self.altered is Lasts.SESSION:
+            if self.altered is ChangeScope.SESSION:
                 self.send("DO RELEASE_ALL_LOCKS()")  # Closing frees them too, but only a moment later.
             elif self._users_limit and self.lent:
                 self._set({self._time_limit: 0})

@@ -12,7 +12,7 @@ import psycopg
 from psycopg import sql
 from psycopg.pq import TransactionStatus
 
-from batch_celery.db.drivers.effects import Lasts
+from batch_celery.db.drivers.effects import ChangeScope
 from batch_celery.db.drivers.remote import ListeningDriver, Server
 from batch_celery.db.postgresql.errors import READ_ONLY
 from batch_celery.db.postgresql.pinning import Pin
@@ -119,7 +119,7 @@ class Connection(psycopg.Connection[Any], ListeningDriver):
     def run(self, query: Any, execute: Callable[[Any], object], params: Any = None) -> None:
         if self.lent:
             self.note(self._text_of(query), params)
-            if self._pooled and self.altered is Lasts.SESSION:
+            if self._pooled and self.altered is ChangeScope.SESSION:
                 self.pin.take()
         if isinstance(query, str) and query.startswith(_BEGIN):
             query = self.named(query)
@@ -164,7 +164,7 @@ class Connection(psycopg.Connection[Any], ListeningDriver):
         return self.pgconn.transaction_status in (TransactionStatus.IDLE, TransactionStatus.INTRANS)
 
     def take_back(self) -> bool:
-        if self.altered is Lasts.SESSION:
+        if self.altered is ChangeScope.SESSION:
             # Closing frees them too, but only a moment later.
             with suppress(psycopg.Error):
                 self.send("SELECT pg_catalog.pg_advisory_unlock_all()")

@@ -7,11 +7,11 @@ from batch_celery.dispatch.continuation.current_tasks import CurrentTasks
 from batch_celery.dispatch.continuation.task import ContinuingTask
 from batch_celery.dispatch.internals import celery_request, celery_worker
 from batch_celery.dispatch.internals.celery_worker import Worker
-from batch_celery.dispatch.tasks import TakenTask
+from batch_celery.dispatch.tasks import PolledTask
 
 
-def install(app: Celery) -> type[TakenTask]:
-    """Add continuation to the app's workers. Returns the class to register in the place of `TakenTask`."""
+def install(app: Celery) -> type[PolledTask]:
+    """Add continuation to the app's workers. Returns the class to register in the place of `PolledTask`."""
     app.steps["worker"].add(BatchContinuation)
     return ContinuingTask
 
@@ -31,7 +31,7 @@ class BatchContinuation(bootsteps.StartStopStep):  # type: ignore[misc]
 
 
 def _task(worker: Worker) -> ContinuingTask:
-    task: ContinuingTask = worker.app.tasks[messages.TAKEN_TASK]
+    task: ContinuingTask = worker.app.tasks[messages.POLLED_TASK]
     return task
 
 

@@ -83,7 +83,7 @@ class Continuation:
                 return None
             # This stays inside the try. Until it is recorded, the main process would blame an error on the last task.
             unit = self.claimed[0]
-            headers = messages.taken_headers(unit.offer, task_id)
+            headers = messages.polled_headers(unit.offer, task_id)
             args = messages.pointer(repository.id, unit.offer._replace(attempt=unit.attempt - 1))
             self._record({"task": (task_id, headers["shadow"], headers["argsrepr"], args)})
         except Exception as error:

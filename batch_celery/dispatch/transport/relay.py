@@ -52,7 +52,7 @@ class Relay:
         self._watched_until = self._announce_at = self._prune_at = self._read_at = self._wrote_at = -math.inf
         self._send_at = math.inf
         self._wakeup = WakeupPipe()
-        self._loop = BackgroundLoop("relay of events and remote control", self._work, rest_after_error=0.5)
+        self._loop = BackgroundLoop("relay of events and remote control", self._work, wait_after_error=0.5)
         self._loop.start()
 
     def subscribe(self, subscription: Subscription) -> None:

@@ -50,7 +50,9 @@ class LostTasks:
         last_error = None
         postponed: set[str] = set()
         for lost_task in self._queue.copy():
-            settle = partial(recovery.settle, which=lost_task.which, reason=lost_task.reason, outcome=lost_task.outcome)
+            settle = partial(
+                recovery.recover_owned, which=lost_task.which, reason=lost_task.reason, outcome=lost_task.outcome
+            )
             try:
                 settled = self.repository.transact(partial(settle, spare=postponed), wait=False)
             except Exception as error:

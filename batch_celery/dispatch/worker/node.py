@@ -59,9 +59,9 @@ class WorkerNode:
         )
         self.lost_tasks = LostTasks(repository)
         self.sweeper = BackgroundLoop(
-            "sweep", self._recover, rest_after_error=min(1.0, repository.settings.heartbeat_interval)
+            "sweep", self._recover, wait_after_error=min(1.0, repository.settings.heartbeat_interval)
         )
-        self._default_queue = routing.default_queue(worker.app, messages.SENT_TASK)
+        self._default_queue = routing.default_queue(worker.app, messages.BROKER_TASK)
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
         self._known_filter: ClaimFilter | None = None
         self._steps: dict[str, list[str]] = {}
@@ -176,7 +176,7 @@ class WorkerNode:
         """Acknowledge messages that wait behind long steps, or RabbitMQ's consumer timeout would end the worker."""
         since = time.monotonic() - self.repository.settings.remove_after
         for request in requests:
-            if request.type == messages.SENT_TASK and not request.acknowledged and request.received_at < since:
+            if request.type == messages.BROKER_TASK and not request.acknowledged and request.received_at < since:
                 request.received_at = time.monotonic()
                 celery_worker.in_event_loop(self.worker, request.acknowledge)
 

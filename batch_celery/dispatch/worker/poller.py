@@ -44,7 +44,7 @@ class Poller:
         self.worker, self.repository, self.shared_state, self.session = worker, repository, shared_state, session
         self.claim_filter, self.broker, self.settings = claim_filter, broker, repository.settings
         self.loop = BackgroundLoop(
-            "search for work", self._work, rest_after_error=min(1.0, self.settings.heartbeat_interval)
+            "search for work", self._work, wait_after_error=min(1.0, self.settings.heartbeat_interval)
         )
         self.last_message_at = float("-inf")
         """When a unit last came through the broker."""
@@ -141,7 +141,7 @@ class Poller:
 
     def _has_no_taken_unit(self) -> bool:
         """Whether no unit that the poller took is running or waiting in this worker."""
-        return not self._submitted and all(request.type != messages.TAKEN_TASK for request in celery_request.current())
+        return not self._submitted and all(request.type != messages.POLLED_TASK for request in celery_request.current())
 
     def _loop_is_running(self) -> bool:
         """The event loop stops while the broker is down. Taking work then would only hide it from other nodes."""
@@ -168,7 +168,7 @@ class Poller:
             try:
                 if offer.id in self._submitted and not self.shared_state.draining:
                     arguments = messages.pointer(self.repository.id, offer)
-                    headers = messages.taken_headers(offer, messages.new_task_id())
+                    headers = messages.polled_headers(offer, messages.new_task_id())
                     celery_worker.deliver(self.worker, headers, arguments, serializer, self.wake)
             finally:
                 self._submitted.pop(offer.id, None)

@@ -32,7 +32,7 @@ class UnitRequest(HookedRequest):
         """The hard and the soft time limit that the pool applies to this task."""
         self.set_header(messages.LIMITS_HEADER, self.enforced_limits)
         self.set_header(messages.CHUNK_LIMIT_HEADER, min(filter(None, (app_hard, app_soft)), default=None))
-        if self.type == messages.SENT_TASK:
+        if self.type == messages.BROKER_TASK:
             self.node.poller.last_message_at = time.monotonic()
 
     def may_cancel(self) -> bool:

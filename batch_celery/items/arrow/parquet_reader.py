@@ -14,7 +14,7 @@ from pyarrow import parquet
 from batch_celery.errors import InputError
 from batch_celery.items.files.spans import START_OVER, StoredSpan
 from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
-from batch_celery.items.reading import Plan, find_delivered, numbered, share_read
+from batch_celery.items.reading import Plan, find_delivered, numbered_partitions, share_read
 from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
@@ -61,7 +61,7 @@ class ParquetReader(BatchReader):
             parts = max(1, min(file.end, round(grid_size * file.end / total)))
             bounds = [file.end * part // parts for part in range(parts + 1)]
             spans += [file._replace(start=start, end=end) for start, end in pairwise(bounds)]
-        return numbered([{"row_span": _SPAN_FORMAT.dump(span)} for span in spans])
+        return numbered_partitions([{"row_span": _SPAN_FORMAT.dump(span)} for span in spans])
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
         name, values, checkpoint, _ = partitions[0]

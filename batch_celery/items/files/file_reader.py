@@ -26,7 +26,7 @@ from batch_celery.items.files.spans import (
     to_checkpoint,
 )
 from batch_celery.items.files.text_files import TextFile, follow_path
-from batch_celery.items.reading import BulkReader, find_delivered, numbered, share_read
+from batch_celery.items.reading import BulkReader, find_delivered, numbered_partitions, share_read
 from batch_celery.items.values import AmbiguousValue
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
@@ -65,7 +65,7 @@ class FileReader(FileSource, BulkReader[Any]):
     """The index, in the current block, of the next record to deliver."""
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, object]]:
-        return numbered([{"file_span": dump_span(span)} for span in self.scan_files(ctx, grid_size)], "part")
+        return numbered_partitions([{"file_span": dump_span(span)} for span in self.scan_files(ctx, grid_size)], "part")
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, object]:
         name, values, checkpoint, _ = partitions[0]

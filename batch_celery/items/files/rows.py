@@ -12,7 +12,7 @@ from typing import Annotated, Any, NotRequired, TypeAlias, get_args, get_origin
 import pydantic
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.mappings import loosely
+from batch_celery.items.mappings import normalized_name
 from batch_celery.items.values import TYPES
 
 RowType: TypeAlias = type | Mapping[str, object]
@@ -72,8 +72,8 @@ class RowSpec:
         """The field for each name that has one, by position. Case, spaces and hyphens count only to break a tie."""
         exact = {field.name: field for field in self.fields}
         found = {index: exact.pop(name) for index, name in enumerate(names) if name in exact}
-        loose = [loosely(name) if index not in found else None for index, name in enumerate(names)]
-        wanted = [loosely(name) for name in exact]
+        loose = [normalized_name(name) if index not in found else None for index, name in enumerate(names)]
+        wanted = [normalized_name(name) for name in exact]
         for key, field in zip(wanted, exact.values(), strict=True):
             if key and loose.count(key) == 1 and wanted.count(key) == 1:
                 found[loose.index(key)] = field

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.reading import Partitioner, numbered
+from batch_celery.items.reading import Partitioner, numbered_partitions
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.mysql import repeated_hour
@@ -44,7 +44,7 @@ def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
             ColumnRange(str(column), start[0], end[0], [start[1], end[1]] if in_seconds else None)
             for start, end in pairwise([open_side, *cuts, open_side])
         ]
-        return numbered([each.dump() for each in ranges])
+        return numbered_partitions([each.dump() for each in ranges])
 
     return partitioner
 

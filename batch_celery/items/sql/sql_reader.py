@@ -12,7 +12,7 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.reading import BulkReader, numbered
+from batch_celery.items.reading import BulkReader, numbered_partitions
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import TableDialect, table_dialect
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
@@ -50,7 +50,7 @@ class SqlReader(BulkReader[Any]):
             ends = share_ends(connection, keyset, grid_size)
             last = _last_key(connection, keyset)
         starts = [Position(keyset.names, after, through) for after, through in pairwise([None, *ends, last])]
-        return numbered([KeyShare(start, last).dump() for start in starts])
+        return numbered_partitions([KeyShare(start, last).dump() for start in starts])
 
     def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
         keyset = self._keyset_of(ctx, partition)

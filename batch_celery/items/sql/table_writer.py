@@ -17,9 +17,9 @@ from batch_celery.items.mappings import Record, as_mappings, is_batch
 from batch_celery.items.sql.columns import UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import BulkLoader, DirectInsert
-from batch_celery.items.sql.target import Target
 from batch_celery.items.sql.writing.generated_ids import GeneratedIds
 from batch_celery.items.sql.writing.sequences import Sequences
+from batch_celery.items.sql.writing.target import Target
 from batch_celery.items.sql.writing.target_column import TargetColumn
 from batch_celery.items.sql.writing.unlogged import check_unlogged
 from batch_celery.items.sql.writing.upsert import Upsert

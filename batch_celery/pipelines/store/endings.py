@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from batch_celery.engine import advance
+from batch_celery.engine import advance, stopping
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit
@@ -25,7 +25,7 @@ def end(execution: LockedExecution, step: Unit, outcome: Outcome) -> None:
 def end_cancelled(execution: LockedExecution, step: Unit) -> None:
     """End a pipeline that was cancelled as a whole. It is ABANDONED, since a restart would have nothing to run."""
     end(execution, step, STOPPED)
-    execution.update(status=Status.ABANDONED.value)
+    stopping.mark_abandoned(execution, STOPPED.exit_code)
     _stop_watching(execution.tx.connection, execution.instance_id)
 
 

@@ -10,8 +10,8 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.connections import PING_AFTER, driver_of
 from batch_celery.db.database import Database, as_statements
-from batch_celery.db.drivers.effects import Lasts
-from batch_celery.db.step_connections import own_sql
+from batch_celery.db.drivers.effects import ChangeScope
+from batch_celery.db.step_connections import library_sql
 from batch_celery.runtime.transaction.guard import Guard
 
 
@@ -35,7 +35,7 @@ class StepConnection:
             self._driver, self._used_at = driver_of(self.current), time.monotonic()
             return self.current
         self._guard.check_not_closed(self.current)
-        if self.current.invalidated and not self.has_begun and self._driver.altered is not Lasts.SESSION:
+        if self.current.invalidated and not self.has_begun and self._driver.altered is not ChangeScope.SESSION:
             self._reconnect(self.current)
         return self.current
 
@@ -65,7 +65,7 @@ class StepConnection:
         assert connection is not None
         # The step may have made its session read-only, and SQLite then refuses to take the write lock.
         needs_own_settings = self.database.dialect.begin_takes_write_lock and self._driver.altered
-        with self._guard.paused(), own_sql(connection) if needs_own_settings else nullcontext():
+        with self._guard.paused(), library_sql(connection) if needs_own_settings else nullcontext():
             self.database.begin(connection)
         self.has_begun, self._driver = True, driver_of(connection)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 class Participant:
     """Something that holds work of its own in the step's transaction, such as an ORM's session.
 
-    Override what you need, and have an instance join in `ClaimedUnit._new_transaction`. Then:
+    Override what you need, and give `BaseBatch` a `ParticipantFactory` that makes an instance. Then:
 
     - Ask for `transaction.connection` each time user code starts some work. That begins the transaction and sets the
       savepoint if need be. Do not keep its driver connection, which is replaced if it dies.

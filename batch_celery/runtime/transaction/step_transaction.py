@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from batch_celery.db.database import Database
 from batch_celery.db.sql_text import starting_with
-from batch_celery.db.step_connections import own_sql, view_of
+from batch_celery.db.step_connections import library_sql, shared_connection
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.guard import Guard
 from batch_celery.runtime.transaction.participant import Participant
@@ -70,7 +70,7 @@ class StepTransaction:
             with self.database.connect(lent=True) as connection:
                 yield connection
         else:
-            with view_of(self.database, self.live(), self.step) as connection:
+            with shared_connection(self.database, self.live(), self.step) as connection:
                 yield connection
 
     # For the runtime.
@@ -115,7 +115,7 @@ class StepTransaction:
         self._connection.check()
         self._guard.is_paused = True
         connection = self._connection.begin_writable()
-        self._own_settings.enter_context(own_sql(connection))
+        self._own_settings.enter_context(library_sql(connection))
         return connection
 
     def restore_step_settings(self) -> None:
@@ -184,3 +184,7 @@ class StepTransaction:
             # This sends nothing. Without it, an ORM session that user code has kept would begin the next transaction
             # itself, and would then commit it too.
             connection.begin()
+
+
+ParticipantFactory = Callable[[StepTransaction], Participant | None]
+"""Called for each new transaction of a claim. It gives None if it has nothing to do with that transaction."""

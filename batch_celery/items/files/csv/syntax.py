@@ -42,7 +42,7 @@ class Syntax(SyntaxOptions):
     def records(self, text: str, limit: int | None = None) -> list[Record]:
         """The rows that are not blank, with their lines."""
 
-        def numbered(reader: Any) -> Iterator[Record]:
+        def numbered_partitions(reader: Any) -> Iterator[Record]:
             first = 0
             for cells in reader:
                 if not is_blank(cells):
@@ -51,7 +51,7 @@ class Syntax(SyntaxOptions):
 
         if not self.has_markers(text):
             with suppress(csv.Error), self._reader(text) as reader:
-                return list(islice(numbered(reader), limit))
+                return list(islice(numbered_partitions(reader), limit))
         return list(islice(FieldParser(self).records(text), limit))
 
     def cut(self, data: bytes, end: int) -> int:

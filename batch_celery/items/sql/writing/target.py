@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.mappings import loosely
+from batch_celery.items.mappings import normalized_name
 from batch_celery.items.sql.columns import Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.writing.target_column import TargetColumn
@@ -81,7 +81,9 @@ class Target:
         return {c.name for c in table.columns if c.nullable and c.server_default is None and c.name not in defaulted}
 
     def _loose_match(self, key: object) -> TargetColumn:
-        candidates = {column for name, column in self._exact.items() if loosely(name) == loosely(str(key))}
+        candidates = {
+            column for name, column in self._exact.items() if normalized_name(name) == normalized_name(str(key))
+        }
         if len(candidates) == 1:
             return candidates.pop()
         near = difflib.get_close_matches(str(key), self._exact, 1)
