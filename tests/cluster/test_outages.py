@@ -10,6 +10,7 @@ import redis
 import sqlalchemy as sa
 
 from batch_celery import WaitTimeout
+from tests.support.cluster import QUICK
 from tests.support.waiting import wait_until
 
 
@@ -82,14 +83,21 @@ def test_an_outage_longer_than_the_removal_time_evicts_nobody(make_cluster, post
 def test_a_sweep_that_began_before_the_database_hung_evicts_nobody(make_cluster, mariadb):
     cluster = make_cluster("mysql")
     workers = cluster.start_many(2)
-    ids, began = {node.id for node in cluster.batch.nodes()}, time.monotonic()
-    wait_until(lambda: time.monotonic() - began > 4.5, what="both to have the right to judge")
+    ids = {node.id for node in cluster.batch.nodes()}
+    past_removal = QUICK["batch_remove_after"] + QUICK["batch_heartbeat_interval"]
+
+    def have_beaten_long_enough():
+        return all(
+            (node.heartbeat_at - node.started_at).total_seconds() > past_removal for node in cluster.batch.nodes()
+        )
+
+    wait_until(have_beaten_long_enough, what="both to have the right to judge")
     trap = cluster.trap("sweeping")
     (late,) = set(workers) - {cluster.worker_at(trap)}
 
     late.freeze()
     mariadb.process.freeze()
-    time.sleep(4.5)  # the outage
+    time.sleep(past_removal)  # The outage's length is the input, and nothing can be seen while it lasts.
     mariadb.process.thaw()
     trap.release()
     cluster.trap("sweeping").wait()

@@ -177,14 +177,21 @@ def test_a_lost_partition_is_no_news_while_others_commit(make_cluster):
 def test_a_heartbeat_that_the_database_held_up_does_not_blame_the_broker(make_cluster):
     cluster = make_cluster("postgresql", "redis")
     cluster.start()
+
+    def is_held_up():
+        query = """SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'
+            AND query LIKE 'UPDATE batch_node%' AND query_start < now() - interval '4 s'"""
+        with cluster.db.connect() as connection:
+            return connection.scalar(sa.text(query))
+
     with cluster.db.begin() as holder:
         holder.exec_driver_sql(
             """CREATE TABLE beats (status text);
             CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS
                 $$ BEGIN INSERT INTO beats VALUES (NEW.status); RETURN NEW; END $$;
-            CREATE TRIGGER keep BEFORE UPDATE ON batch_node FOR EACH ROW EXECUTE FUNCTION keep();
-            SELECT pg_sleep(4)"""
+            CREATE TRIGGER keep BEFORE UPDATE ON batch_node FOR EACH ROW EXECUTE FUNCTION keep()"""
         )
+        wait_until(is_held_up, what="a heartbeat to have waited for four seconds")
 
     def beats():
         with cluster.db.connect() as connection:
