@@ -1,25 +1,15 @@
 """Shares the faults out among five sets of servers, and exits with 1 if any guarantee was broken."""
 
 import argparse
-import contextlib
-import functools
+import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
-from tests.soak.rounds import run_round
-from tests.support.servers import MariaDB, PgBouncer, Postgres, RabbitMQ, Redis
-
-# The repository, the database of `database=`, and the broker.
-SETUPS = {
-    "postgresql": (Postgres, MariaDB, Redis),
-    "mariadb": (MariaDB, Postgres, None),
-    "sqlite": (None, Postgres, None),
-    "pgbouncer": (PgBouncer, None, None),
-    "rabbitmq": (Postgres, Postgres, RabbitMQ),
-}
+from tests.soak.setups import SETUPS, run_setup
 
 
 def main():
@@ -27,19 +17,18 @@ def main():
     parser.add_argument("--faults", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--setup", choices=SETUPS, action="append", help="only this one; may be repeated")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="setups at a time (default: one a core)")
     options = parser.parse_args()
     names, folder = options.setup or list(SETUPS), Path(tempfile.mkdtemp(prefix="batch-soak-"))
     faults, problems = Counter(), []
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def server(kind):
-            return kind and stack.enter_context(kind(server(Postgres)) if kind is PgBouncer else kind())
-
+    # A new process for each setup, so that none inherits another's threads.
+    with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:
+        rounds = {}
         for index, name in enumerate(names):
-            (folder / name).mkdir()
             count = len(range(index, options.faults, len(names)))
-            result = run_round(folder / name, f"{options.seed} {name}", count, *map(server, SETUPS[name]))
+            rounds[pool.submit(run_setup, name, folder / name, options.seed, count)] = name
+        for ended in as_completed(rounds):
+            name, result = rounds[ended], ended.result()
             print(f"{name}: {result}", *result.problems, sep="\n  ", flush=True)
             faults, problems = faults + result.faults, problems + result.problems
     print(", ".join(f"{count} {name}" for name, count in faults.most_common()))

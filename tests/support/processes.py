@@ -14,10 +14,16 @@ from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 
+# A shell ignores these in a background job, and programs inherit that. PgBouncer would then never stop.
+# A handler that does nothing is the same to this process, and is not inherited.
+for _signum in (signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_signum) is signal.SIG_IGN:
+        signal.signal(_signum, lambda *_: None)
+
 
 class Process:
     def __init__(self, command, log_path, *, abort_signal=signal.SIGKILL, forked=False, **options):
-        """With `forked`, a `python -m` command starts with the libraries already imported. It needs `env` and `cwd`."""
+        """With `forked`, a `python -m` command starts with the libraries already imported. `Fork` has its options."""
         self.log_path = Path(log_path)
         command = [str(word) for word in command]
         with self.log_path.open("ab") as log:
