@@ -27,9 +27,9 @@ class Command(Process):
 
     def __init__(self, words, folder, env):
         self.out_path = Path(folder) / f"command-{uuid.uuid4().hex[:8]}.out"
-        redirected = ["sh", "-c", 'exec "$@" >"$0"', self.out_path, *words]
         self.out_path.touch()
-        super().__init__(redirected, self.out_path.with_suffix(".err"), cwd=folder, env=env)
+        log_path = self.out_path.with_suffix(".err")
+        super().__init__(words, log_path, forked=True, out_path=self.out_path, cwd=folder, env=env)
 
     def wait_for(self, text):
         def said():

@@ -21,6 +21,7 @@ _LIBRARIES = """
     batch_celery.public celery.bin.celery celery.apps.worker celery.app.amqp celery.app.log celery.concurrency.prefork
     celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.pyamqp kombu.transport.redis
     psycopg pymysql sqlalchemy.dialects.postgresql.psycopg sqlalchemy.dialects.mysql.pymysql
+    batch_celery.cli batch_celery.items batch_celery.pipelines
     alembic.config alembic.migration alembic.operations alembic.script
 """
 _lock = threading.Lock()
@@ -29,9 +30,11 @@ _lock = threading.Lock()
 class Fork:
     """As much of `Popen` as `Process` needs, for a command of the form `python -m MODULE ...`."""
 
-    def __init__(self, command, log_path, *, env, cwd):
+    def __init__(self, command, log_path, *, env, cwd, out_path=None):
+        """Standard output goes to `out_path`, or else to the log."""
         assert command[:2] == [sys.executable, "-m"], command
-        self.pid = _ask({"argv": command[2:], "log": str(log_path), "env": env, "cwd": str(cwd)})
+        paths = {"log": str(log_path), "out": str(out_path or log_path), "cwd": str(cwd)}
+        self.pid = _ask({"argv": command[2:], "env": env, **paths})
         self.returncode = None
 
     def poll(self):
@@ -79,10 +82,13 @@ def _serve():
     os._exit(0)
 
 
-def _become(argv, log, env, cwd):
-    with open(os.devnull) as nothing, open(log, "ab") as output:
-        for descriptor, file in enumerate([nothing, output, output]):
+def _become(argv, log, out, env, cwd):
+    with open(os.devnull) as nothing, open(out, "ab") as output, open(log, "ab") as errors:
+        for descriptor, file in enumerate([nothing, output, errors]):
             os.dup2(file.fileno(), descriptor)
+    if out != log and not env.get("PYTHONUNBUFFERED"):
+        # Buffered as usual, so that a command which forgets to flush shows it.
+        sys.stdout = open(1, "w", closefd=False)  # noqa: SIM115
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

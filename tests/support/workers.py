@@ -41,12 +41,14 @@ class Worker(Process):
 class Workers:
     """Starts workers, and kills those that are left on `close`. They log to `folder`, and by default run in it."""
 
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, *, forked=False):
+        self.folder, self.forked = Path(folder), forked
         self.started = []
 
-    def start(self, app_module, *, env=None, concurrency=1, pool="prefork", args=(), cwd=None, wait=True, forked=False):
+    def start(self, app_module, *, env=None, concurrency=1, pool="prefork", args=(), cwd=None, wait=True, forked=None):
         """Start a worker with `env` added to this process's environment. `forked` saves it importing the libraries."""
+        if forked is None:
+            forked = self.forked and pool != "gevent"  # which must patch the libraries before they are imported
         worker = Worker(
             app_module,
             env=env or {},

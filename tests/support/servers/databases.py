@@ -52,10 +52,11 @@ class Postgres(Server):
             "full_page_writes": "off",
         } | settings
 
-    def create_database(self):
-        name = _new_name()
+    def create_database(self, copy_of=None):
+        """`copy_of` is the URL of a database that nobody is connected to."""
+        name, template = _new_name(), make_url(copy_of).database if copy_of else "template1"
         with _connect_to_postgres(self.port) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self._url(name)
 
     def drop_database(self, url):
@@ -145,10 +146,17 @@ class MariaDB(Server):
         } | settings
         self._arguments = [f"--{name}={value}" for name, value in settings.items()]
 
-    def create_database(self):
+    def create_database(self, copy_of=None):
+        """`copy_of` is the URL of a database whose tables and rows it starts with."""
         name = _new_name()
         with self._connect() as connection, connection.cursor() as cursor:
             cursor.execute(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
+            if copy_of:
+                template = make_url(copy_of).database
+                cursor.execute(f"SHOW TABLES FROM {template}")
+                for (table,) in cursor.fetchall():
+                    cursor.execute(f"CREATE TABLE {name}.{table} LIKE {template}.{table}")
+                    cursor.execute(f"INSERT INTO {name}.{table} SELECT * FROM {template}.{table}")
         return self._url(name)
 
     def drop_database(self, url):
