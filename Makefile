@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint soak failover bench
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test test-fast demo lint soak failover bench
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
 	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
-# Random faults against running jobs, for about forty minutes. ARGS="--faults 50 --seed 2" changes that.
+# The tests that need no server or worker. tests/support/selection.py tells them by what they use.
+test-fast: .venv/dev-installed
+	$(BIN)/pytest -n logical --dist worksteal -m "not slow" $(ARGS)
+
+# Random faults against running jobs: five setups of about eight minutes each, as many at a time as there are cores.
+# ARGS="--faults 50 --seed 2 --jobs 1" changes that.
 soak: .venv/dev-installed
 	$(BIN)/python -m tests.soak $(ARGS)
 

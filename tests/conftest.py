@@ -1,13 +1,16 @@
 """Fixtures for every test. A server starts when a test first asks for it, once for each pytest process."""
 
 import contextlib
+import gc
 import os
+import shutil
 import uuid
 
 import pytest
 import sqlalchemy
 from celery import Celery
 
+from tests.support import selection
 from tests.support.servers import MariaDB, NotInstalled, PgBouncer, Postgres, RabbitMQ, Redis
 from tests.support.workers import Workers
 
@@ -24,6 +27,30 @@ def clear_settings():
 def pytest_configure():
     # Imports and wider fixtures come before any test, and must not find a developer's real database either.
     clear_settings()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in filter(selection.is_slow, items):
+        item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection of garbage walks through all of the libraries and tests.
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    with selection.keeping_fast(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with selection.keeping_fast(item):
+        return (yield)
 
 
 @pytest.fixture(autouse=True)
@@ -73,24 +100,63 @@ def pgbouncer(postgres):
         yield server
 
 
+def with_tables(url):
+    with open_batch(url) as batch:
+        batch.migrate()
+    return url
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template")
+    with_tables(f"sqlite:///{folder / 'test.sqlite3'}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def postgres_template(postgres):
+    return with_tables(postgres.start().create_database())
+
+
+@pytest.fixture(scope="session")
+def mysql_template(mariadb):
+    return with_tables(mariadb.start().create_database())
+
+
+@pytest.fixture
+def first_use():
+    """Ask for this to have `batch` and `sqlite_batch` start with no tables."""
+
+
+def wants_tables(request, kind):
+    """Whether the database is that of `batch` or `sqlite_batch`. Copying their tables is quicker than migrating."""
+    names = request.fixturenames
+    is_for_batch = "batch" in names and selection.parameters_of(request.node).get("database_url") == kind
+    return "first_use" not in names and (is_for_batch or (kind == "sqlite" and "sqlite_batch" in names))
+
+
 # The URL fixtures call start(), so a test that leaves a server down does not fail the tests after it.
 
 
 @pytest.fixture
-def sqlite_url(tmp_path):
+def sqlite_url(request, tmp_path):
+    if wants_tables(request, "sqlite"):
+        shutil.copytree(request.getfixturevalue("sqlite_template"), tmp_path, dirs_exist_ok=True)
     return f"sqlite:///{tmp_path / 'test.sqlite3'}"
 
 
 @pytest.fixture
-def postgres_url(postgres):
-    url = postgres.start().create_database()
+def postgres_url(request, postgres):
+    template = request.getfixturevalue("postgres_template") if wants_tables(request, "postgresql") else None
+    url = postgres.start().create_database(template)
     yield url
     postgres.start().drop_database(url)
 
 
 @pytest.fixture
-def mysql_url(mariadb):
-    url = mariadb.start().create_database()
+def mysql_url(request, mariadb):
+    template = request.getfixturevalue("mysql_template") if wants_tables(request, "mysql") else None
+    url = mariadb.start().create_database(template)
     yield url
     mariadb.start().drop_database(url)
 
@@ -144,7 +210,7 @@ def sqlite_batch(sqlite_url):
 @pytest.fixture
 def workers(request, tmp_path):
     """Starts real workers, which run in `tmp_path` unless given a `cwd`."""
-    with Workers(tmp_path) as workers:
+    with Workers(tmp_path, forked=True) as workers:
         request.node.stash[WORKERS] = workers
         yield workers
 

@@ -135,6 +135,7 @@ def test_show_of_a_restart_has_the_steps_that_it_passed_over(cli, nightly):
     assert [each["name"] for each in document["steps"]] == ["pay"]
 
 
+@pytest.mark.usefixtures("first_use")
 def test_jobs_nodes_and_migrate_report_both_ways(cli, nightly):
     assert cli("migrate", "--json").json["previous_revision"] is None
     assert "up to date" in cli("migrate").out

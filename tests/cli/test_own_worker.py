@@ -11,6 +11,8 @@ from celery import Celery
 
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNT = ("run", "count", "--workers", 1)
 HOLD = ("run", "hold", "--workers", 1)
 

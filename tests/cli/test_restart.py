@@ -1,3 +1,5 @@
+import pytest
+
 from tests.cli.test_own_worker import finish, midway
 from tests.flows.scripted import step
 
@@ -11,6 +13,7 @@ def test_restarting_twice_names_the_newer_execution(sqlite_batch, cli):
     assert "already restarted" in result.json["error"]["message"]
 
 
+@pytest.mark.slow
 def test_the_command_that_a_changed_file_advises_goes_on(shop):
     (source := shop.folder / "in.csv").write_text("id\n1\n")
     assert shop("run", "post", "--workers", 1).code == 1
@@ -24,6 +27,7 @@ def test_the_command_that_a_changed_file_advises_goes_on(shop):
     assert shop("restart", 2, "--accept-changed-files", "--workers", 1).code == 0
 
 
+@pytest.mark.slow
 def test_a_restart_whose_worker_died_is_finished_by_the_same_command(shop, sqlite_batch):
     assert shop("run", "hold", "--detach").code == 0
     sqlite_batch.execution(1).stop()

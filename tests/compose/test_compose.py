@@ -17,6 +17,8 @@ from tests.conftest import installed
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 FILES = {"broker": ["compose.yaml"], "database": ["compose.yaml", "compose.no-redis.yaml"]}
 
 

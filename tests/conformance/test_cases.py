@@ -22,7 +22,11 @@ def server(request):
         yield site
 
 
-@pytest.fixture(scope="module", params=[("postgresql", "redis"), ("sqlite", "batch")], ids=["broker", "database"])
+@pytest.fixture(
+    scope="module",
+    params=[("postgresql", "redis"), pytest.param(("sqlite", "batch"), marks=pytest.mark.slow)],
+    ids=["broker", "database"],
+)
 def cluster(request):
     with open_site(request, *request.param) as site:
         site.workers.start("tests.conformance.app", env=site.env | {"BATCH_CASES": recorded.FOLDER}, concurrency=3)

@@ -32,6 +32,7 @@ def test_the_reference_reproduces_the_recorded_flows():
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.slow
 def test_a_random_flow_follows_the_rules(sqlite, seed, tmp_path):
     case, expected = random_case(seed)
 
@@ -39,6 +40,7 @@ def test_a_random_flow_follows_the_rules(sqlite, seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1020))
+@pytest.mark.slow
 def test_the_order_in_which_branches_finish_changes_nothing(sqlite, seed, tmp_path, monkeypatch):
     case, expected = random_case(seed, start_with="split")
     job = flow_harness.define(sqlite.batch, case["name"], case["job"])

@@ -8,6 +8,8 @@ from markdown_it import MarkdownIt
 
 from tests.support.processes import ROOT, Process
 
+pytestmark = pytest.mark.slow
+
 NOT_RUN = re.compile(r"<!-- not run: \S.*-->")
 
 

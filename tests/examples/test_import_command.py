@@ -28,6 +28,7 @@ def loaded(db):
 
 @pytest.mark.parametrize("broker", ["none", "redis"])
 @pytest.mark.parametrize("database_url", ["sqlite", "postgresql"], indirect=True)
+@pytest.mark.slow
 def test_a_file_is_loaded_and_the_same_command_is_then_refused(celery, db):
     first, second = celery(*RUN, "--workers", 2), celery(*RUN, "--workers", 2)
 

@@ -88,6 +88,7 @@ LOOPS = {
 
 @pytest.mark.parametrize("shape", LOOPS)
 @pytest.mark.parametrize("stops_at", [{1}, {4}, {5}, {6}, {4, 5, 6, 7, 8}], ids=str)
+@pytest.mark.slow
 def test_a_loop_that_an_operator_stops_does_every_step_once_in_every_pass(sqlite_batch, shape, stops_at):
     done = []
 

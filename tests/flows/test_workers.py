@@ -11,6 +11,8 @@ from tests.flows.scripted import ran
 from tests.flows.sites import open_site
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 APP = "tests.flows.live_app"
 SIX, NINE = list(range(1, 7)), list(range(1, 10))
 MODES = {

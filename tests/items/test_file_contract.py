@@ -70,6 +70,7 @@ def test_a_restart_at_every_position_gives_the_unbroken_run(reader, grid):
 
 
 @pytest.mark.parametrize(("size", "grid"), [(1, None), (7, None), (50, None), (2, 3)])
+@pytest.mark.slow
 def test_a_job_that_fails_at_every_item_writes_each_once(sqlite_batch, reader, size, grid):
     written, failed = [], set()
 

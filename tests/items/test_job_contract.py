@@ -134,6 +134,7 @@ def copies(db):
     ],
     indirect=["database_url"],
 )
+@pytest.mark.slow
 def test_a_job_that_fails_at_every_position_gives_the_unbroken_output(batch, tables, tmp_path, make_reader):
     reader = make_reader(tmp_path)
     for size, grid in [(1, None), (3, None), (50, None)] + ([] if make_reader is paged_reader else [(1, 2), (2, 4)]):

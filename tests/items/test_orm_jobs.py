@@ -201,6 +201,7 @@ def test_a_chunk_whose_rows_were_changed_meanwhile_is_processed_again(batch, db,
 
 
 @on_sqlite
+@pytest.mark.slow
 def test_a_row_that_changes_every_time_fails_the_step_and_is_named(batch, db):
     fill(db, 1)
 

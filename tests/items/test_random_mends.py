@@ -112,6 +112,7 @@ class Load:
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.slow
 def test_random_mends_end_with_a_plain_read_of_the_last_file(tmp_path, seed, repeats):
     chance = random.Random(seed)
     for _ in range(25):

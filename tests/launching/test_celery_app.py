@@ -154,6 +154,7 @@ def test_a_schedule_can_name_the_launch_task_with_plain_arguments(sqlite_batch, 
     assert sqlite_batch.execution(result.get()).params == params
 
 
+@pytest.mark.usefixtures("first_use")
 def test_first_use_logs_nothing_of_alembic(sqlite_batch, caplog):
     with caplog.at_level("INFO"):
         assert sqlite_batch.executions() == []

@@ -22,6 +22,7 @@ def test_an_execution_that_was_restarted_is_refused_and_names_the_newer_one(batc
     refuses(AlreadyComplete, third.stop().restart(here=True))
 
 
+@pytest.mark.slow
 def test_a_restart_follows_the_workers_flow_unless_it_runs_here(request):
     def deploy(steps):
         worker = site.workers.start("tests.launching.release_app", env=site.env | {"STEPS": steps}, forked=True)
@@ -50,6 +51,7 @@ def test_a_restart_follows_the_workers_flow_unless_it_runs_here(request):
         assert ran(failed[4].restart().wait(60)) == "COMPLETED: post"
 
 
+@pytest.mark.slow
 def test_a_first_launch_from_code_that_the_workers_have_left_behind_follows_their_flow(request):
     def deploy(steps):
         worker = site.workers.start("tests.launching.release_app", env=site.env | {"STEPS": steps}, forked=True)

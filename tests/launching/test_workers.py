@@ -15,6 +15,8 @@ from tests.steps.ledger import Base
 from tests.support.processes import ROOT, Process
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 APP = "tests.launching.shop_app"
 MODES = {
     "broker": ("postgresql", "redis"),

@@ -15,6 +15,8 @@ import pytest
 from tests.support.commands import Command
 from tests.support.processes import ROOT
 
+pytestmark = pytest.mark.slow
+
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 

@@ -3,11 +3,14 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from batch_celery.pipelines import After, AnyOf, External, Member, Milestone
 from tests.cli.conftest import cli  # noqa: F401
 from tests.support.commands import Commands
 
 
+@pytest.mark.slow
 def test_run_takes_the_example_pipeline_on_a_worker_of_its_own(tmp_path, sqlite_url):
     with Commands("workers", tmp_path, BATCH_DATABASE_URL=sqlite_url) as celery:
         result = celery("run", "close_day", "day=2026-03-02", "payments=1000", "--workers", "2", "--json")

@@ -243,6 +243,7 @@ def random_members(rng, r, names):
 
 @on_sqlite
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_whatever_releases_rearrange_each_job_completes_once_and_after_what_it_waits_for(release, seed):
     rng, done = random.Random(seed), []
     for names, broken in (("abcde", rng.choice("abcde")), ("abcdefg", "g"), ("abcdefgh", "")):

@@ -48,6 +48,7 @@ def test_settling_a_job_costs_the_same_in_a_pipeline_of_ten_and_of_a_thousand(an
     assert busier["rows"] > small["rows"] > 0
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_a_thousand_jobs_completes_in_order(sqlite_batch):
     with sqlite_batch.repository.read() as connection:
         # This is about the rules, and not about waiting for the disk.

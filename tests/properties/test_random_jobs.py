@@ -13,6 +13,7 @@ CASES = int(os.environ.get("BATCH_CASES", 30))
 
 
 @pytest.mark.parametrize("first", range(0, CASES, 10))
+@pytest.mark.slow
 def test_a_random_job_ends_like_a_plain_loop(batch, db, tmp_path, first):
     for number in range(first, first + 10):
         seed = f"{db.dialect.name}-{number}"

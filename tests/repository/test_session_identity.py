@@ -50,6 +50,7 @@ def test_sessions_with_a_default_role_or_a_new_name(side_by_side, postgres, pgbo
     side_by_side(slow_under_a_role, slow_and_renamed, lost_and_renamed, servers=(postgres, pgbouncer))
 
 
+@pytest.mark.slow
 def test_a_session_that_has_our_old_id_after_a_restart_is_left_alone(sqlite_batch):
     def work(ctx):
         if ctx.attempt == 1:

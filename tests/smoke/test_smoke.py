@@ -7,10 +7,14 @@ import os
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.conftest import installed
 from tests.support import pages
 from tests.support.processes import ROOT
 from tests.support.servers.base import find_program
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_smoke_suite_passes_on_pytest_celery_without_docker(tmp_path, tmp_path_factory):

@@ -66,6 +66,27 @@ def test_pgbouncer_shares_one_server_connection_between_clients(pgbouncer, postg
         assert first.scalar(text("SELECT pg_backend_pid()")) == second.scalar(text("SELECT pg_backend_pid()"))
 
 
+@pytest.mark.usefixtures("pgbouncer")  # for its skip
+def test_pgbouncer_stops_although_the_shell_ignores_its_signal(postgres, tmp_path):
+    script = f"""
+from types import SimpleNamespace
+from tests.support.servers import PgBouncer
+with PgBouncer(SimpleNamespace(url={postgres.url!r}, port={postgres.port})) as pool:
+    pool.stop()
+"""
+    command = ["sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh", sys.executable, "-c", script]
+    owner = Process(command, tmp_path / "owner.log", cwd=ROOT)
+    try:
+        assert owner.wait(30) == 0, owner.log()
+    finally:
+        owner.kill()
+
+
+def test_a_fast_test_may_start_no_process(tmp_path):
+    with pytest.raises(pytest.fail.Exception, match=r"make test-fast.*starts `true`.*mark\.slow"):
+        Process(["true"], tmp_path / "true.log")
+
+
 def test_redis_keeps_its_data_until_it_is_flushed(redis_server, redis_url):
     with redis.Redis.from_url(redis_url) as client:
         client.set("key", "kept")

@@ -10,6 +10,8 @@ import pytest
 from tests.support import pages
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 PYTEST = ["pytest", "-p", "no:celery", "-p", "no:docker_tools", "-W", "error::pytest.PytestWarning"]
 
