@@ -1,0 +1,1 @@
+"""The project's one app. It has no migrations: `migrate --run-syncdb` makes its tables."""
