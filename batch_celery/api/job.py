@@ -30,7 +30,8 @@ class Job(JobDefinition):
     def launch(self, params: Any = None, *, connection: Transaction | None = None, new: bool = False) -> Execution:
         """Queue the job for the workers and return at once. A refusal raises a subclass of `LaunchRefused`.
 
-        With `connection`, the launch is part of that transaction. `new` makes a new instance whatever the parameters.
+        With `connection`, the launch is part of that transaction, as it is inside Django's `atomic()`. `new` makes a
+        new instance whatever the parameters.
         """
         return Execution(self.batch, self.batch.launcher.launch(self.request(params, new=new), connection))
 

@@ -34,7 +34,10 @@ class Launcher:
         if connection is not None:
             with callers_transaction.joining(repository, _connection_of(connection)) as tx:
                 return launching.launch(tx, request)
-        launch = partial(repository.transact, partial(launching.launch, request=request))
+        work = partial(launching.launch, request=request)
+        if request.runner is None and (execution_id := repository.framework.launch(repository, work)) is not None:
+            return execution_id
+        launch = partial(repository.transact, work)
         try:
             return launch()
         except AlreadyRunning as refusal:
@@ -45,6 +48,7 @@ class Launcher:
         return launch()
 
     def run(self, request: Launch) -> int:
+        self.dispatcher.repository.framework.before_run()
         return local.run_here(
             self.dispatcher.repository,
             self.dispatcher.jobs,

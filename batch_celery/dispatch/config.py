@@ -1,9 +1,11 @@
 """Reading the settings from the Celery app and the environment."""
 
 import os
+from typing import Any
 
 from celery import Celery
 
+from batch_celery.engine.framework import Framework
 from batch_celery.model.settings import Settings
 
 SCHEME = "batch"
@@ -13,9 +15,14 @@ def has_broker(app: Celery) -> bool:
     return not str(app.conf.broker_write_url).startswith(f"{SCHEME}://")
 
 
-def load_settings(app: Celery) -> Settings:
+def setting(app: Celery, name: str) -> Any:
+    return os.environ.get(name.upper()) or app.conf.get(name)
+
+
+def load_settings(app: Celery, framework: Framework) -> Settings:
     def lookup(name: str) -> object:
-        return os.environ.get(name.upper()) or app.conf.get(name)
+        value = setting(app, name)
+        return framework.repository_url(value) if name == "batch_database_url" else value
 
     return Settings.load(lookup, has_broker=has_broker(app))
 

@@ -1,6 +1,6 @@
 """Installs batch jobs in a Celery app, without changing any of its settings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
@@ -14,6 +14,7 @@ from batch_celery.dispatch.transport.link import Link
 from batch_celery.dispatch.worker import bootstep
 from batch_celery.dispatch.worker.node import WorkerNode
 from batch_celery.engine.extensions import Extension
+from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Offer
 from batch_celery.errors import BatchError
@@ -33,6 +34,7 @@ class Dispatcher:
     ) -> None:
         self.app, self.extensions, self.participants = app, extensions, participants
         self.jobs: dict[str, JobDefinition] = {}
+        self.find_framework: Callable[[], Framework] = Framework
         self.node: WorkerNode | None = None
         """Set in a worker's main process."""
         self.shared_state: SharedState | None = None
@@ -44,7 +46,8 @@ class Dispatcher:
 
     @cached_property
     def repository(self) -> Repository:
-        return Repository(config.load_settings(self.app), self._publish, self.extensions)
+        framework = self.find_framework()
+        return Repository(config.load_settings(self.app, framework), self._publish, self.extensions, framework)
 
     def pool_shared_state(self) -> SharedState:
         """The shared state, for a task in the pool. A spawned process has to open it first."""
@@ -58,6 +61,11 @@ class Dispatcher:
         self.publisher.close()
         if "repository" in vars(self):
             self.repository.close()
+
+    def reset(self) -> None:
+        """Close the repository, and read the settings again on its next use."""
+        self.close()
+        vars(self).pop("repository", None)
 
     def _publish(self, offers: Sequence[Offer]) -> None:
         self.publisher.publish(self.repository.id, offers)

@@ -12,7 +12,7 @@ from batch_celery.errors import ConfigurationError
 
 # These say how Django converts values and runs statements, not how the database is reached.
 _DJANGOS_OWN = ("client_flag", "context", "conv", "cursor_factory", "cursorclass", "prepare_threshold")
-_DRIVERS = {"MySQLdb": "mysqldb"}
+_DRIVERS = {"MySQLdb": "mysqldb", "sqlite3.dbapi2": "pysqlite"}
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
@@ -24,6 +24,11 @@ def url_of(alias: str) -> sa.URL:
     entry = f"DATABASES[{alias!r}]"
     if primary := connection.settings_dict["TEST"]["MIRROR"]:
         raise ConfigurationError(f"{entry} is a replica of {primary!r}, and jobs must write. Use {primary!r}.")
+    return url_from(connection, entry)
+
+
+def url_from(connection: Any, entry: str) -> sa.URL:
+    """The database of one of Django's connections. `entry` is what messages call it."""
     if connection.vendor == "sqlite":
         return parse_url(_sqlite_url(connection, entry), entry)
     if connection.vendor not in _DEFAULT_PORTS:
@@ -40,8 +45,19 @@ def aliases_of(url: sa.URL) -> list[str]:
     for alias in connections:
         with suppress(ConfigurationError):  # Jobs cannot use that one.
             found[alias] = url_of(alias)
-    same = [alias for alias, each in found.items() if _identity(each) == _identity(url)]
+    same = [alias for alias, each in found.items() if identity(each) == identity(url)]
     return sorted(same, key=lambda alias: found[alias] != url)
+
+
+def scheme_of(connection: Any) -> str:
+    """SQLAlchemy's name for the database and the driver of one of Django's connections."""
+    driver = connection.Database.__name__
+    return f"{connection.vendor}+{_DRIVERS.get(driver, driver)}"
+
+
+def vendor_of(url: sa.URL) -> str:
+    """Django's name for the kind of database."""
+    return url.get_backend_name().replace("mariadb", "mysql")
 
 
 def _sqlite_url(connection: Any, entry: str) -> sa.URL:
@@ -69,10 +85,9 @@ def _server_url(connection: Any, entry: str) -> sa.URL:
     # A socket's folder or a list of hosts fits only in the query.
     if not {"/", ",", "@"} & set(arguments.get("host", "")):
         parts |= {"host": arguments.pop("host", None), "port": int(arguments.pop("port", 0)) or None}
-    driver = connection.Database.__name__
     # A driver would take the text "False" for true.
     query = {name: _text(value, name, entry) for name, value in arguments.items() if not _is_unset(value)}
-    return sa.URL.create(f"{connection.vendor}+{_DRIVERS.get(driver, driver)}", query=query, **parts)
+    return sa.URL.create(scheme_of(connection), query=query, **parts)
 
 
 def _is_unset(value: object) -> bool:
@@ -88,8 +103,9 @@ def _text(value: object, option: str, entry: str) -> str:
     return str(int(value) if isinstance(value, bool) else value)
 
 
-def _identity(url: sa.URL) -> tuple[object, ...]:
-    backend = url.get_backend_name().replace("mariadb", "mysql")
+def identity(url: sa.URL) -> tuple[object, ...]:
+    """What identifies a database. The user, the password and the driver do not."""
+    backend = vendor_of(url)
     host = url.query.get("host") or url.query.get("unix_socket") or url.host
     port = url.query.get("port") or url.port or _DEFAULT_PORTS.get(backend)
     # An option file or a service may be all that names the server.

@@ -38,6 +38,11 @@ def _is_repository(repository: Repository, connection: sa.Connection) -> bool:
         # The caller holds the only write lock, so a first use has to create the tables on this connection.
         migrate.create_if_missing(connection, repository.main, {"main"})
         return True
+    return has_id_of(repository, connection)
+
+
+def has_id_of(repository: Repository, connection: sa.Connection) -> bool:
+    """Whether the connection sees the repository's tables. If not, the caller must roll back to a savepoint."""
     expected = repository.id
     try:
         return expected in connection.scalars(sa.select(schema.repository.c.id)).all()

@@ -79,7 +79,10 @@ def lock(tx: RepositoryTransaction, execution_id: int, root_id: int | None) -> L
 
 
 def no_such_execution(execution_id: object) -> NotFound:
-    return NotFound(f"There is no execution {execution_id}. `celery -A APP batch list` shows the recent ones.")
+    return NotFound(
+        f"There is no execution {execution_id}. `celery -A APP batch list` shows the recent ones. One that is launched "
+        "inside a transaction exists only if and when that commits."
+    )
 
 
 def merge_job_state(execution: LockedExecution, step_name: str, changes: dict[str, list[Any]]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import sqlalchemy as sa
@@ -10,8 +11,11 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.cluster.liveness import DyingProcesses, LockFiles
 from batch_celery.db import connections
+from batch_celery.db.database import Database
 from batch_celery.db.faults import is_contention
+from batch_celery.engine.framework import Framework
 from batch_celery.engine.units import Offer
+from batch_celery.errors import InvalidAction
 from batch_celery.model.graph import Graph
 from batch_celery.model.settings import Settings
 from batch_celery.repository.storage import Storage
@@ -33,14 +37,32 @@ class Repository(Storage):
     """
 
     def __init__(
-        self, settings: Settings, publish: Callable[[Sequence[Offer]], None], extensions: Sequence[Extension]
+        self,
+        settings: Settings,
+        publish: Callable[[Sequence[Offer]], None],
+        extensions: Sequence[Extension],
+        framework: Framework,
     ) -> None:
         super().__init__(settings)
-        self.publish, self.extensions = publish, tuple(extensions)
+        self.publish, self.extensions, self.framework = publish, tuple(extensions), framework
         self.lock_files = LockFiles(self.main)
         self.dying_processes = DyingProcesses(self.main, settings.remove_after)
         self.graphs: dict[str, Graph] = {}
         """The definitions that this process has loaded, by id."""
+
+    def step_database(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
+        return super().step_database(self.framework.database_url(value), setting, prepare)
+
+    def read_execution(self, execution_id: int) -> AbstractContextManager[sa.Connection]:
+        """Like `read`, but the connection also sees the execution if this thread has yet to commit its launch."""
+        return self.framework.uncommitted(self, execution_id) or self.read()
+
+    def require_committed(self, execution_id: int, action: str) -> None:
+        if self.framework.uncommitted(self, execution_id):
+            raise InvalidAction(
+                f"Cannot {action} execution {execution_id} inside the transaction that launched it, because it starts "
+                "only when that commits. Do this after the transaction."
+            )
 
     def transact(self, work: Callable[[RepositoryTransaction], T], *, wait: bool = True) -> T:
         """Run `work` in a transaction, again if it loses a deadlock, and then offer the units that it made ready."""
@@ -87,7 +109,7 @@ class RepositoryTransaction:
     ) -> None:
         self.repository, self.connection, self.reserver = repository, connection, reserver
         self.can_publish = can_publish
-        """False in a caller's transaction, since we never see it commit. Its units use the database handler."""
+        """False in a caller's transaction whose commit we never see. Its units use the database handler."""
         self.reserved: Offer | None = None
         self.offers: list[Offer] = []
         self.wakes_nodes = False

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from batch_celery.errors import BatchError, ConfigurationError, DefinitionError
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
 
 Duration: TypeAlias = float | timedelta
 Handler: TypeAlias = Literal["broker", "database"]
@@ -15,6 +18,8 @@ BROKER: Handler = "broker"
 DATABASE: Handler = "database"
 LOCAL = "local"
 """The handler of units that `job.run` keeps for its own process."""
+
+DEFAULT_FILE = "batch.sqlite3"
 
 _TRUE = ("true", "yes", "on", "1")
 _FALSE = ("false", "no", "off", "0")
@@ -40,7 +45,7 @@ def _boolean(value: object, setting: str) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
-    database_url: str = field(repr=False)
+    database_url: "str | URL" = field(repr=False)
     mode: Handler
     has_broker: bool
     heartbeat_interval: float = 3.0
@@ -66,7 +71,7 @@ class Settings:
                 "batch_database_url is not set. Workers on a broker must share one database: set "
                 "app.conf.batch_database_url or BATCH_DATABASE_URL, for example to postgresql+psycopg://host/name."
             )
-        given.setdefault("database_url", "sqlite:///batch.sqlite3")
+        given.setdefault("database_url", f"sqlite:///{DEFAULT_FILE}")
         mode = given.setdefault("mode", BROKER if has_broker else DATABASE)
         if mode not in (BROKER, DATABASE):
             raise ConfigurationError(f"batch_mode must be 'broker' or 'database', but is {mode!r}.")

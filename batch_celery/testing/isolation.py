@@ -20,6 +20,7 @@ from batch_celery.db.dialects import dialect_named
 from batch_celery.dispatch import config
 from batch_celery.dispatch.config import SCHEME
 from batch_celery.dispatch.internals import celery_app
+from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, StepError
 from batch_celery.model.settings import BROKER, DATABASE, Settings
@@ -80,8 +81,8 @@ def redirected(batch: Batch, variables: Mapping[str, str]) -> Iterator[None]:
     app, database_url, broker_url = batch.app, variables["BATCH_DATABASE_URL"], variables["CELERY_BROKER_URL"]
     load_settings = config.load_settings
 
-    def settings(app: Celery) -> Settings:
-        return dataclasses.replace(load_settings(app), database_url=database_url)
+    def settings(app: Celery, framework: Framework) -> Settings:
+        return dataclasses.replace(load_settings(app, Framework()), database_url=database_url)
 
     changes: dict[str, object] = {f"broker_{part}": None for part in _BROKER_PARTS}
     changes |= {"broker_transport_options": {}, "result_backend_transport_options": {}}

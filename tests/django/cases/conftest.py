@@ -15,7 +15,6 @@ from django.core.management import call_command
 from django.db import connections
 
 from batch_celery import Batch
-from batch_celery.django.databases import url_of
 from tests.django.project.settings import entry
 
 os.environ["DJANGO_SETTINGS_MODULE"] = "tests.django.project.settings"
@@ -101,4 +100,4 @@ def make_batch():
 
 @pytest.fixture
 def batch(database_url, make_batch):
-    return make_batch(batch_database_url=url_of("default"))
+    return make_batch()

@@ -1,0 +1,35 @@
+"""What a web framework decides for the app that is built on it: its databases, and the caller's transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+if TYPE_CHECKING:
+    from batch_celery.engine.repository import Repository, RepositoryTransaction
+
+
+class Framework:
+    """These defaults are for an app that has none. `batch_celery.django` overrides them."""
+
+    def repository_url(self, given: str | sa.URL | None) -> str | sa.URL | None:
+        """The repository's database. `given` is the value of batch_database_url."""
+        return given
+
+    def database_url(self, given: str | sa.URL) -> str | sa.URL:
+        """The database that a step's `database=` names."""
+        return given
+
+    def launch(self, repository: Repository, work: Callable[[RepositoryTransaction], int]) -> int | None:
+        """Do `work` in the transaction that this thread has open, and return its execution's id. None if none is."""
+        return None
+
+    def uncommitted(self, repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
+        """The connection of this thread's open transaction, if that has launched the execution."""
+        return None
+
+    def before_run(self) -> None:
+        """Raise if `job.run` cannot work in this thread now."""
