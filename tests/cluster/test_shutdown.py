@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from celery import version_info
 
 from batch_celery import WaitTimeout
 from tests.support.waiting import wait_until
@@ -60,6 +61,7 @@ def test_a_warm_shutdown_waits_for_a_tasklet_however_long_it_takes(make_cluster)
     assert old.wait() == 0
 
 
+@pytest.mark.skipif(version_info < (5, 5), reason="Soft shutdown came with Celery 5.5.")
 def test_a_soft_shutdown_hands_over_a_tasklet_that_watches_stopping(make_cluster):
     cluster = make_cluster("sqlite", conf={"worker_soft_shutdown_timeout": 60})
     cluster.start_many(2)

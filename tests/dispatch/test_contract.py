@@ -3,22 +3,26 @@
 import signal
 import subprocess
 import sys
+import threading
 import time
 import uuid
+from contextlib import closing
 from types import SimpleNamespace
 
 import kombu.transport
 import pytest
 from billiard.einfo import ExceptionInfo
-from celery import Celery
+from celery import Celery, version_info
 from celery.app.trace import build_tracer
 from celery.exceptions import Terminated
 from celery.result import allow_join_result
 from celery.worker import state
+from kombu.asynchronous import Hub
 
 from batch_celery import Batch
 from batch_celery.dispatch import messages, routing
-from batch_celery.dispatch.internals import celery_request, celery_task, celery_worker
+from batch_celery.dispatch.internals import celery_request, celery_task, celery_worker, kombu_event_loop
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -98,16 +102,39 @@ def test_a_message_given_to_the_strategy_becomes_a_request_that_can_be_renamed(w
         state.task_ready(request)
 
 
-def test_callbacks_run_before_control_commands_and_before_a_soft_shutdown(worker):
+def test_a_callback_runs_before_control_commands(worker):
     calls = []
     celery_worker.before_control_commands(worker, lambda: calls.append("command"))
-    celery_worker.before_soft_shutdown(worker, lambda: calls.append("shutdown"))
     (control,) = [step for step in worker.consumer.steps if hasattr(step, "box")]
 
     control.box.node.handle_message({"method": "ping", "arguments": {}})
+
+    assert calls == ["command"]
+
+
+@pytest.mark.skipif(version_info < (5, 5), reason="Soft shutdown came with Celery 5.5.")
+def test_a_callback_runs_before_a_soft_shutdown(worker):
+    calls = []
+    celery_worker.before_soft_shutdown(worker, lambda: calls.append("shutdown"))
+
     worker.wait_for_soft_shutdown()
 
-    assert calls == ["command", "shutdown"]
+    assert calls == ["shutdown"]
+
+
+def test_another_thread_wakes_the_event_loop_even_after_a_lost_connection():
+    with closing(Hub()) as hub:
+        kombu_event_loop.call_soon(hub, lambda: None)
+        next(hub.create_loop())
+        hub.reset()
+        calls = []
+        hub.fire_timers = lambda **_: 0 if calls else 3600  # How long the loop waits, unless it is woken.
+        hub.call_later(3600, lambda: None)
+        loop = hub.create_loop()
+        other = threading.Thread(target=kombu_event_loop.call_soon, args=(hub, lambda: calls.append("called")))
+        hub.on_tick.add(lambda: other.ident or other.start())
+
+        wait_until(lambda: next(loop) or calls, what="the callback")
 
 
 def test_a_tracer_returns_what_the_success_event_needs(recorded):

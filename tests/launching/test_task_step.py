@@ -108,7 +108,7 @@ def test_a_tasks_priority_keeps_the_meaning_that_it_has_on_its_broker(sqlite_bat
 
 
 LATE = """
-from celery import Celery, shared_task, signature
+from celery import Celery, shared_task, signature, version_info
 from batch_celery import Batch, Flow, JobStep, Partitioned, task_step
 from batch_celery.pipelines import After, Member, Pipeline
 
@@ -136,7 +136,8 @@ Pipeline(batch, "nightly", [job, Member(parent, after=After(job, states="COMPLET
 app.conf.update(broker_url="batch://", task_acks_late=True, task_time_limit=60, task_routes={"*": {"queue": "late"}})
 
 assert parent.run().status == "COMPLETED"
-assert [(each.acks_late, each.time_limit) for each in (shared, named, own, unrelated)] == [(True, 60)] * 4
+limit = 60 if version_info >= (5, 7) else None  # Older Celerys leave the app's limit to the pool.
+assert [(each.acks_late, each.time_limit) for each in (shared, named, own, unrelated)] == [(True, limit)] * 4
 queues = {name: step["queue"] for name, step in job.graph["steps"].items()}
 assert queues == dict.fromkeys(["shared", "other", "own", "by name", "before_job"], "late"), queues
 """

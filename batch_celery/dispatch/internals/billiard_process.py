@@ -9,7 +9,7 @@ from celery.exceptions import WorkerShutdown, WorkerTerminate
 
 def is_shutdown(error: BaseException) -> bool:
     """Whether a signal raised this, as opposed to user code calling sys.exit()."""
-    signalled = billiard.common.terminate_handler_fired()
+    signalled = billiard.common._should_have_exited[0]
     return bool(signalled) or isinstance(error, WorkerShutdown | WorkerTerminate | KeyboardInterrupt)
 
 

@@ -16,6 +16,7 @@ Tracer: TypeAlias = Callable[[str, list[Any], dict[str, Any], dict[str, Any]], T
 
 NEVER_REDELIVERED = {
     "acks_on_failure": True,
+    "acks_on_failure_or_timeout": True,
     "acks_on_timeout": True,
     "reject_on_worker_lost": False,
     "retry_on_worker_lost": False,

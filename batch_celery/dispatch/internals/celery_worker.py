@@ -14,6 +14,8 @@ from celery.concurrency import prefork, solo
 from celery.worker import WorkController, state
 from kombu.connection import Connection
 
+from batch_celery.dispatch.internals import kombu_event_loop
+
 Worker: TypeAlias = WorkController
 """What Celery passes to a bootstep. Its `app` and `hostname` are documented, so any package may read them."""
 
@@ -55,7 +57,8 @@ def pool_blocks_consumer(worker: Worker) -> bool:
 
 def spawns(worker: Worker) -> bool:
     """Whether pool processes start as fresh interpreters. On macOS that is the default."""
-    return bool(worker.pool_start_method != "fork" or billiard.get_start_method() != "fork")
+    method = getattr(worker, "pool_start_method", "fork")  # The setting came with Celery 5.7.
+    return bool(method != "fork" or billiard.get_start_method() != "fork")
 
 
 def import_in_spawned_processes(worker: Worker, modules: Iterable[str]) -> None:
@@ -87,7 +90,10 @@ def break_amqp_connections(worker: Worker) -> None:
 
 def in_consumer(worker: Worker, callback: Callable[[], None]) -> None:
     """Have the consumer's thread call `callback`. On gevent that may take two seconds."""
-    worker.consumer.call_soon(callback)
+    if worker.consumer.hub is None:
+        worker.consumer.call_soon(callback)
+    else:
+        kombu_event_loop.call_soon(worker.consumer.hub, callback)
 
 
 def in_event_loop(worker: Worker, callback: Callable[[], None]) -> None:
@@ -98,7 +104,7 @@ def in_event_loop(worker: Worker, callback: Callable[[], None]) -> None:
     if worker.consumer.hub is None:
         callback()
     else:
-        worker.consumer.call_soon(callback)
+        kombu_event_loop.call_soon(worker.consumer.hub, callback)
 
 
 def deliver(
@@ -112,7 +118,8 @@ def deliver(
 
 def before_soft_shutdown(worker: Worker, callback: Callable[[], None]) -> None:
     """Call `callback` on SIGQUIT. Celery's own signal comes only after the tasks have been killed."""
-    worker.wait_for_soft_shutdown = _preceded_by(callback, worker.wait_for_soft_shutdown)
+    if hasattr(worker, "wait_for_soft_shutdown"):  # Celery 5.4 has no soft shutdown, and sends its signal at once.
+        worker.wait_for_soft_shutdown = _preceded_by(callback, worker.wait_for_soft_shutdown)
 
 
 def before_control_commands(worker: Worker, callback: Callable[[], None]) -> None:

@@ -13,6 +13,8 @@ from kombu.connection import Connection
 from kombu.transport import virtual
 from kombu.utils import json
 
+from batch_celery.dispatch.internals import kombu_event_loop
+
 Message: TypeAlias = dict[str, Any]
 
 
@@ -130,7 +132,7 @@ class HookedTransport(virtual.Transport):
         """Have the consumer look at the queues. Any thread may call this."""
         self._arrived.set()
         if (loop := self._loop) is not None:
-            loop.call_soon(self._deliver_all)
+            kombu_event_loop.call_soon(loop, self._deliver_all)
 
     def delete_queue(self, queue: str) -> None:
         if self.queues.pop(queue, None) is not None:
