@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from batch_celery.items.files.rows import Scale
+from batch_celery.items.sql.writing.kinds import python_type_of
 from batch_celery.items.sql.writing.target import reflect_table
 from batch_celery.items.values import TYPES
 
@@ -27,7 +28,7 @@ def row_type_of(table: sa.Table) -> dict[str, object]:
 def _field_type(column: sa.Column[Any]) -> object:
     sql_type: Any = column.type
     # Other types, such as JSON, stay text. TableWriter converts them.
-    hint: Any = sql_type.python_type if sql_type.python_type in TYPES else str
+    hint: Any = kind if (kind := python_type_of(sql_type)) in TYPES else str
     if isinstance(sql_type, mysql.TINYINT) and sql_type.display_width == 1:
         hint = bool
     elif isinstance(sql_type, sa.Float):

@@ -273,7 +273,8 @@ def _is_simple_default(default: Any) -> bool:
 
     SQLAlchemy wraps a function of no arguments, so that its `arg` is not the user's function.
     """
-    return bool(default.is_scalar or (default.is_callable and default.arg is not default._fn))
+    is_wrapped = default.is_callable and getattr(default.arg, "__globals__", {}).get("__name__") == sa.Column.__module__
+    return bool(default.is_scalar or is_wrapped)
 
 
 def _default_values(column: TargetColumn, count: int) -> Values:

@@ -68,3 +68,11 @@ def parse_json(text: str) -> object:
         return json.loads(text, parse_float=_float)
     except json.JSONDecodeError as error:
         raise ValueError(f"{text!r:.60} is not JSON ({error}). Give a JSON string as json.dumps(text)") from None
+
+
+def python_type_of(sql_type: SqlType) -> type:
+    """`object` if the type does not say. SQLAlchemy 2.0 raises then."""
+    try:
+        return sql_type.python_type
+    except NotImplementedError:
+        return object

@@ -26,7 +26,7 @@ from batch_celery.items.sql.columns import UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import TextCheck
 from batch_celery.items.sql.writing import capacity
-from batch_celery.items.sql.writing.kinds import as_text, kind_of, parse_json
+from batch_celery.items.sql.writing.kinds import as_text, kind_of, parse_json, python_type_of
 from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
 
 _THREE_PLACES = Decimal("0.001")
@@ -148,7 +148,7 @@ class TargetColumn:
     def _fit(self, given: Values) -> Values:
         """Convert the values to the column's `kind`."""
         values = given.values
-        if str in given.types and not self.custom and self.type.python_type is bytes:
+        if str in given.types and not self.custom and python_type_of(self.type) is bytes:
             index = list(map(type, values)).index(str)
             raise self._unfit(f"it holds bytes, and {values[index]!r:.60} is text. Encode it in the processor", index)
         if self.custom or self.kind is None or self.is_native(given):
