@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
 from batch_celery.db.database import Database
 from batch_celery.engine import commits, step_database
@@ -20,6 +22,7 @@ from batch_celery.queries import execution_records
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.committers import Committer, RepositoryCommitter, StepDatabaseCommitter, open_step_database
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver
+from batch_celery.runtime.extension_steps import ExtensionStep
 from batch_celery.runtime.interruptions import Interruptions
 from batch_celery.runtime.job_state import JobState
 from batch_celery.runtime.orm.loaded import LoadedObjects
@@ -55,6 +58,8 @@ class ClaimedUnit:
         """The end of `ctx.idempotency_key`. It names the open chunk or the current call."""
         self.name_items: Callable[[], str] | None = None
         """Set while a processor or a writer runs. It names their items, and replaces `key_suffix`."""
+        self.processor_wrappers: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
+        """A writer adds one in `open` if it must know which item each result was made from."""
         self.is_on_wrong_database = False
         """The step has a database of its own, but `transaction` is still on the repository's."""
         self._partitioned: Partitioned | None = None
@@ -64,7 +69,11 @@ class ClaimedUnit:
         self._committer: Committer = RepositoryCommitter(worker.repository, unit, self.transaction)
         self.reads = StepReads(worker.repository, lambda: self.transaction)
         self.interruptions = Interruptions(worker, unit, self.reads, stop_asked=stop_asked)
-        self.ctx = make_context(self)
+        try:
+            self.ctx = make_context(self)
+        except BaseException:
+            self.close()  # Participants have changed this thread's ORM.
+            raise
 
     @property
     def objects(self) -> LoadedObjects:
@@ -89,6 +98,8 @@ class ClaimedUnit:
             self.is_on_wrong_database = False
         elif not transactional:
             self._move_to(repository.main, transactional=False)
+        if isinstance(step, ExtensionStep):  # It commits by itself, and never through `transaction`.
+            self.transaction.suspend_participants()
         last = self._committer.open()
         return None if last is None else self._catch_up(last)
 
@@ -149,7 +160,8 @@ class ClaimedUnit:
             None if work is None else StepCommit(work, conclusion if is_finished else None),
             self.worker.reserver if is_finished else None,
         )
-        self.transaction.after_commit()
+        with suppress(*self.worker.time_limit_errors):  # The claim has ended, so nothing is left to fail.
+            self.transaction.after_commit()
         if work and is_finished:
             self._committer.work_finished()
 

@@ -25,6 +25,9 @@ _BUILT_IN = {
     "_thread": {"start_new_thread", "start_joinable_thread"},
     "_queue": {"put", "put_nowait"},
     "sqlite3": _EXECUTES,
+    "psycopg2.extensions": _EXECUTES | {"callproc", "copy_expert", "copy_from"},
+    "_mysql": {"query"},
+    "MySQLdb._mysql": {"query"},
 }
 _NAMES = set().union(*_BUILT_IN.values())
 _IN_MEMORY = ("StringIO", "BytesIO")
@@ -32,6 +35,7 @@ _IN_MEMORY = ("StringIO", "BytesIO")
 _HARMLESS_CALLERS = (
     *("logging", "warnings", "traceback", "importlib", "_frozen_importlib", "zoneinfo", "pytz", "gettext"),
     *("batch_celery.runtime.context", "batch_celery.runtime.transaction", "batch_celery.db.step_connections"),
+    *("batch_celery.django.orm.cursor", "batch_celery.django.orm.joined", "batch_celery.django.orm.probe"),
 )
 
 

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from batch_celery.db.rejections import is_environmental
 from batch_celery.errors import SkipLimitExceeded, StepError
 from batch_celery.model import limits
 from batch_celery.model.item_protocols import BadRecord, Origin
@@ -14,6 +13,7 @@ from batch_celery.model.steps import Chunk
 from batch_celery.model.text import redact, storable
 from batch_celery.runtime.chunk.identity import digest
 from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.transaction.django_errors import is_environmental, is_one_of
 
 Phase = Literal["read", "process", "write"]
 
@@ -54,7 +54,7 @@ class FaultPolicy:
     def retries_after(self, error: Exception, retry: int) -> bool:
         """If the policy allows retry number `retry` after `error`, wait for it and return True."""
         policy = self.step.retry
-        if policy is None or retry > policy.limit or not isinstance(error, policy.errors) or self._is_fatal(error):
+        if policy is None or retry > policy.limit or not is_one_of(error, policy.errors) or self._is_fatal(error):
             return False
         self.retries += 1
         for hook in self.claim.hooks("on_retry"):
@@ -69,7 +69,7 @@ class FaultPolicy:
 
     def is_skippable(self, error: Exception) -> bool:
         policy = self.step.skip
-        return policy is not None and isinstance(error, policy.errors) and self.may_be_about_an_item(error)
+        return policy is not None and is_one_of(error, policy.errors) and self.may_be_about_an_item(error)
 
     def may_be_about_an_item(self, error: Exception) -> bool:
         """False for an error that good items would meet too, such as a lost connection."""

@@ -18,6 +18,8 @@ def own_id(item: object) -> object:
     """The primary key of a mapped object, or a field named `id`."""
     if (state := getattr(item, "_sa_instance_state", None)) is not None and state.identity:
         return state.identity[0] if len(state.identity) == 1 else state.identity
+    if hasattr(item, "_state") and (key := getattr(item, "pk", None)) is not None:  # One of Django's instances.
+        return key
     return item.get("id") if isinstance(item, Mapping) else getattr(item, "id", None)
 
 

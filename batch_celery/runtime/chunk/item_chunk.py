@@ -29,6 +29,8 @@ class ItemChunk(OpenChunk):
         self._snapshot = Snapshot(tables=self.tables["read"])
         self._objects, self._added_before = self.orm.objects, self.orm.added_with_changes
         self._processor = self.step.processor
+        for wrap in self.claim.processor_wrappers:
+            self._processor = self._processor and wrap(self._processor)
         if self._processor is not None and (keys := self.claim.checkpoint.disjoint_keys):
             self._processor = ordering.keeping_keys(self._processor, keys, self.step.name)
         kind = type(self.reader)

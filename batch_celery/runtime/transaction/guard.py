@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from batch_celery.db.connections import in_transaction
 from batch_celery.db.dialects import Dialect
-from batch_celery.errors import TransactionEnded
+from batch_celery.errors import StepError, TransactionEnded
 
 
 class Guard:
@@ -16,7 +16,7 @@ class Guard:
         self._watched: sa.Connection | None = None
         self.is_paused = False
         """The library is using the connection, and it may end the transaction."""
-        self.violation: TransactionEnded | None = None
+        self.violation: StepError | None = None
         """Kept until the rollback, so that the step fails even if user code catches the error."""
 
     @contextmanager
@@ -67,7 +67,7 @@ class Guard:
         if connection.closed:
             raise self.record("closed ctx.connection")
 
-    def record(self, action: str) -> TransactionEnded:
+    def record(self, action: str) -> StepError:
         self.violation = TransactionEnded(
             f"Step {self._step!r} {action}. The step commits its own writes, together with its checkpoint. Use "
             "ctx.connection.begin_nested() for a part that may fail, and a tasklet with transactional=False for "

@@ -10,7 +10,7 @@ class Participant:
 
     - Ask for `transaction.connection` each time user code starts some work. That begins the transaction and sets the
       savepoint if need be. Do not keep its driver connection, which is replaced if it dies.
-    - For SQL that is sent on the driver connection, past SQLAlchemy, also call `transaction.before_statement`. Send it
+    - For SQL that is sent on the driver connection, past SQLAlchemy, call `transaction.announce` instead. Send it
       inside `db.database.as_statements`, so that a lost connection is noticed.
     - For work that sends no SQL until `flush`, it is enough to call `transaction.scopes.touch`.
     - Never commit or roll back the connection. Savepoints of your own are fine.
@@ -30,6 +30,12 @@ class Participant:
     def savepoint(self) -> Callable[[], None]:
         """A savepoint was set that outlasts several flushes. Returns what to call after a rollback to it."""
         return lambda: None
+
+    def suspend(self) -> None:
+        """Leave the transaction until `resume`. What this thread does meanwhile is not the step's work."""
+
+    def resume(self) -> None:
+        """Undo `suspend`. It is also called without one."""
 
     def after_commit(self) -> None:
         """The work has committed, and so has its checkpoint. It must not raise, because the commit cannot be undone."""

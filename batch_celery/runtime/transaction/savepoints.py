@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from batch_celery.runtime.transaction.callbacks import Callbacks
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.participant import Participant
 
@@ -20,8 +22,15 @@ class SavepointScopes:
     """
 
     def __init__(
-        self, connection: StepConnection, participants: Sequence[Participant], roll_back_all: Callable[[], None]
+        self,
+        connection: StepConnection,
+        participants: Sequence[Participant],
+        callbacks: Callbacks,
+        roll_back_all: Callable[[], None],
     ) -> None:
+        self._callbacks = callbacks
+        self._callbacks_before = 0
+        """How many callbacks there were when the scope opened."""
         self._connection, self._participants, self._roll_back_all = connection, participants, roll_back_all
         self.is_touched = False
         """Something has happened that `keep` or `undo` must deal with. Until then, `keep` may be left out."""
@@ -33,7 +42,11 @@ class SavepointScopes:
 
     def start(self) -> None:
         self.flush()
-        self._is_on = True
+        self._is_on, self._callbacks_before = True, len(self._callbacks)
+
+    @property
+    def is_on(self) -> bool:
+        return self._is_on
 
     def stop(self) -> None:
         self._is_on = False
@@ -81,8 +94,10 @@ class SavepointScopes:
         # An ORM's new objects keep their ids through a rollback. If the transaction ended here, SQLite could give the
         # same ids to another writer.
         must_stay_open = self._has_savepoint and any(each.is_used for each in self._participants)
+        self._callbacks.undo(self._callbacks_before)
         if self._began_transaction and not must_stay_open:
-            self._roll_back_all()
+            with self._callbacks.kept():
+                self._roll_back_all()
         else:
             self._roll_back_to_savepoint()
         self.reset()
@@ -91,6 +106,7 @@ class SavepointScopes:
         """Forget the scope that has ended."""
         self.is_touched = self._has_savepoint = self._began_transaction = False
         self._restores.clear()
+        self._callbacks_before = len(self._callbacks)
 
     @contextmanager
     def around_item(self) -> Iterator[Callable[[], None]]:
@@ -100,6 +116,7 @@ class SavepointScopes:
         self.before_sql()
         self._connection.execute(f"SAVEPOINT {_ITEM_SAVEPOINT}")
         callbacks = [participant.savepoint() for participant in self._participants]
+        callbacks.append(partial(self._callbacks.undo, len(self._callbacks)))
 
         def undo_item() -> None:
             self._connection.execute(f"ROLLBACK TO SAVEPOINT {_ITEM_SAVEPOINT}")

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +11,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from batch_celery.db.database import Database
 from batch_celery.db.sql_text import starting_with
 from batch_celery.db.step_connections import library_sql, shared_connection
+from batch_celery.errors import StepError
+from batch_celery.runtime.transaction.callbacks import Callbacks
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.guard import Guard
 from batch_celery.runtime.transaction.participant import Participant
@@ -29,7 +31,8 @@ class StepTransaction:
         self._participants: list[Participant] = []
         self._guard = Guard(database.dialect, step)
         self._connection = StepConnection(database, self._guard)
-        self.scopes = SavepointScopes(self._connection, self._participants, self.rollback)
+        self._callbacks = Callbacks(step)
+        self.scopes = SavepointScopes(self._connection, self._participants, self._callbacks, self.rollback)
         self._own_settings = ExitStack()
         self._thread = threading.get_ident()
 
@@ -41,6 +44,7 @@ class StepTransaction:
     @property
     def connection(self) -> sa.Connection:
         """The connection for user code. In a transactional step, asking for it begins the transaction."""
+        self._callbacks.check_not_running()
         connection = self._connection.get()
         if self.transactional:
             self._guard.watch(connection, self.before_statement)
@@ -53,6 +57,34 @@ class StepTransaction:
             self._guard.check_statement(statement)
             self.scopes.before_sql()
             self.writes += not _READS.match(statement)
+            self._callbacks.note(statement)
+
+    def announce(self, statement: str, parameters: object, *, only_reads: bool = False) -> sa.Connection:
+        """Get ready for a statement that is sent on the driver connection, and show it to all who watch statements.
+
+        One that `only_reads` begins no transaction.
+        """
+        stays_outside = only_reads and not self._connection.has_begun
+        connection = self.live() if stays_outside else self.connection
+        with self._guard.paused() if stays_outside else nullcontext():
+            connection.dispatch.before_cursor_execute(connection, None, statement, parameters, None, False)
+        return connection
+
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        """Call it after the next commit, unless the work that is being done now is undone."""
+        self._callbacks.add(on_commit=callback)
+        self.scopes.touch()
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        """Call it if the work that is being done now is undone."""
+        self._callbacks.add(on_undo=callback)
+        self.scopes.touch()
+
+    def refuse(self, problem: str) -> StepError:
+        """An error for user code that has broken a rule. The step fails with it even if that code catches it."""
+        self._guard.violation = StepError(f"Step {self.step!r} {problem}")
+        self.scopes.touch()
+        return self._guard.violation
 
     def protect(self, key: object, snapshot: Callable[[], Callable[[], None]]) -> None:
         """Have something in memory put back if the open savepoint scope is undone.
@@ -78,9 +110,13 @@ class StepTransaction:
     @property
     def is_used(self) -> bool:
         """Whether user code may have left something to commit, or has done something that must fail the step."""
-        if self._connection.has_begun or self._guard.violation is not None:
+        if self._connection.has_begun or self._guard.violation is not None or self._callbacks:
             return True
         return any(participant.is_used for participant in self._participants)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._connection.has_begun
 
     @property
     def is_broken(self) -> bool:
@@ -128,15 +164,32 @@ class StepTransaction:
         assert connection is not None
         self.restore_step_settings()
         self.database.commit(connection)
+        self._callbacks.note_commit()
         self._note_ended()
         self._prepare_next(connection)
+        self.suspend_participants()
+
+    def suspend_participants(self) -> None:
+        """Until `after_commit` or `rollback`, an ORM works as it does outside a step."""
+        for participant in self._participants:
+            participant.suspend()
 
     def after_commit(self) -> None:
         for participant in self._participants:
             participant.after_commit()
+        self._callbacks.run_due()
+        for participant in self._participants:
+            participant.resume()
 
     def rollback(self) -> None:
+        self._callbacks.undo()
+        for participant in self._participants:
+            participant.resume()
         if (connection := self._connection.current) is None:
+            self._guard.violation = None
+            for participant in self._participants:
+                participant.undo()
+                participant.after_rollback()
             return
         self._guard.is_paused = True
         with suppress(SQLAlchemyError):
@@ -155,6 +208,7 @@ class StepTransaction:
     def disconnect(self) -> None:
         """Give the connection back to the pool, and drop what has not committed. A later use connects again."""
         self._guard.is_paused = True
+        self._callbacks.undo()
         try:
             with suppress(SQLAlchemyError):
                 self.restore_step_settings()
@@ -168,6 +222,9 @@ class StepTransaction:
     def close(self) -> None:
         try:
             self.disconnect()
+            self.suspend_participants()
+            # The step's database may have committed, although the repository then failed to.
+            self._callbacks.run_due()
         finally:
             while self._participants:
                 self._participants.pop().close()

@@ -32,6 +32,7 @@ _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _SIZED = (*_CONTAINERS, tuple, frozenset)
 _LIVE_MODULES = ("queue", "threading", "asyncio", "concurrent", "multiprocessing", "urllib3")
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_DJANGO_DATA = ("Model", "ModelState", "QuerySet")
 _ORM_STATE = "_sa_instance_state"
 _ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
 
@@ -207,8 +208,15 @@ def _layout(kind: type) -> tuple[Any, list[Any], bool, bool]:
         (hasattr(kind, "__exit__") and not issubclass(kind, io.IOBase))
         or (container is None and kind.__module__.startswith(("sqlalchemy.", "batch_celery.runtime.")))
         or (container is None and kind.__module__.partition(".")[0] in _LIVE_MODULES)
+        or (container is None and _is_django_machinery(kind))
     )
     return container, slots, is_opaque, is_resource
+
+
+def _is_django_machinery(kind: type) -> bool:
+    """Whether it is a field, a query, a storage or the like. An instance leads to those, but they are not its data."""
+    names = {base.__name__ for base in kind.__mro__ if base.__module__.startswith("django.")}
+    return bool(names) and names.isdisjoint(_DJANGO_DATA)
 
 
 def _refill(container: Any, value: Any, saved: Any) -> None:

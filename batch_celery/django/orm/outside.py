@@ -1,0 +1,48 @@
+"""A wrapper whose alias is not part of the step's transaction. It reads on Django's own connection, and cannot write.
+
+Such a write would commit by itself. A retry, a skip or a takeover would then repeat it, and the job would complete.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from batch_celery.django.orm import statements
+from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
+
+
+class Outside:
+    alias: str
+    batch_participant: Any
+    connection: Any
+    atomic_blocks: list[Any]
+
+    def _prepare_cursor(self, cursor: Any) -> Any:
+        prepared = super()._prepare_cursor(cursor)  # type: ignore[misc]
+        transaction, reason = self.batch_participant.transaction, self.batch_participant.verdicts[self.alias]
+
+        def checking(send: Callable[..., Any]) -> Callable[..., Any]:
+            def check_and_send(sql: Any, *rest: Any, **options: Any) -> Any:
+                if statements.writes(statements.text_of(sql, self.connection)):
+                    raise transaction.refuse(
+                        f"wrote to Django's database {self.alias!r} outside its transaction, so a retry or a restart "
+                        f"could write the same rows twice. {reason} For a write that need not commit with the "
+                        "checkpoint, use transaction.on_commit(), or a tasklet with transactional=False."
+                    )
+                return send(sql, *rest, **options)
+
+            return check_and_send
+
+        # A job's own listeners have no database= to set.
+        if transaction.step not in (BEFORE_JOB, AFTER_JOB):
+            prepared.execute, prepared.executemany = checking(prepared.execute), checking(prepared.executemany)
+        return prepared
+
+    def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
+        """Wait for the step's commit too. Django would call it at once, for work that may yet be undone."""
+        participant = self.batch_participant
+        if not callable(func):
+            raise TypeError("on_commit()'s callback must be a callable.")
+        if len(self.atomic_blocks) > participant.callers_blocks.get(self.alias, 0):
+            super().on_commit(lambda: participant.transaction.on_commit(func))  # type: ignore[misc]
+        else:
+            participant.transaction.on_commit(func)
