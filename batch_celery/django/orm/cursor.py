@@ -77,7 +77,7 @@ class StepCursor:
     def fetchmany(self, *size: int, **named: int) -> Any:
         if self._rest is None:
             return self._current().fetchmany(*size, **named)
-        return list(islice(self._rest, next(iter([*size, *named.values()]), 1)))
+        return list(islice(self._rest, next(iter([*size, *named.values()]), 1))) or self._session.no_rows
 
     def fetchall(self) -> Any:
         return self._current().fetchall() if self._rest is None else list(self._rest)

@@ -22,6 +22,7 @@ class Session:
 
     def __init__(self, wrapper: Any, driver: Any) -> None:
         self.execute_wrappers = list(wrapper.execute_wrappers)
+        self.no_rows = wrapper.features.empty_fetchmany_value
         self.settings: dict[str, Any] = {}
         """Those of Django's session settings that differ from ours."""
 

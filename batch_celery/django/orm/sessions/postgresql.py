@@ -42,7 +42,9 @@ class PostgreSQLSession(Session):
     def obstacle(cls, wrapper: Any, database: Database) -> str | None:
         djangos, ours = wrapper.Database.__name__, database.engine.dialect.loaded_dbapi.__name__
         if djangos != ours:
-            return f"Django uses {djangos} and the step uses {ours}. Start {database.setting} with postgresql+{djangos}."
+            return (
+                f"Django uses {djangos} and the step uses {ours}. Start {database.setting} with postgresql+{djangos}."
+            )
         level = wrapper.isolation_level.name.replace("_", " ")
         return None if level.startswith("READ") else strict_isolation(wrapper, level)
 
