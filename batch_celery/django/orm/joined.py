@@ -89,7 +89,7 @@ class Joined:
             return driver_connection(transaction.connection if may_write else transaction.live())
 
     @property
-    def Database(self) -> Any:  # noqa: N802
+    def Database(self) -> Any:
         return self.batch_participant.transaction.database.engine.dialect.loaded_dbapi
 
     def ensure_connection(self) -> None:

@@ -1,5 +1,7 @@
 """Django's ORM in the step's transaction: commits, savepoints, skips, retries and on_commit."""
 
+import contextlib
+
 import pytest
 import sqlalchemy as sa
 from django.db import DatabaseError, IntegrityError, connection, transaction
@@ -146,10 +148,8 @@ def test_atomic_is_a_savepoint_and_both_libraries_see_the_same_rows(batch):
 
 
 def catch_without_atomic():
-    try:
+    with contextlib.suppress(IntegrityError):
         add("twin", email="taken")
-    except IntegrityError:
-        pass
 
 
 def durable():
@@ -171,10 +171,8 @@ def durable():
 def test_what_would_split_the_transaction_fails_the_step_even_if_it_is_caught(batch, action, message):
     def work(ctx):
         add("first", email="taken")
-        try:
+        with contextlib.suppress(Exception):
             action()
-        except Exception:
-            pass
 
     fails(batch, Tasklet("step", work), message)
     assert names() == []
