@@ -14,7 +14,7 @@ from sqlalchemy.exc import ArgumentError, InvalidatePoolError
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from batch_celery.db import forking, rejections
-from batch_celery.db.dialects import BY_NAME, dialect_named, dialect_of
+from batch_celery.db.dialects import BY_ALIAS, BY_NAME, dialect_named, dialect_of
 from batch_celery.db.drivers import setting_log
 from batch_celery.db.drivers.base import Driver
 from batch_celery.db.drivers.remote import RemoteDriver, Server
@@ -39,7 +39,7 @@ PING_AFTER = 5.0
 
 def parse_url(value: str | sa.URL, setting: str) -> sa.URL:
     """Check a database URL, and return it with its driver named and any file path made absolute."""
-    examples = "sqlite:///batch.sqlite3, postgresql+psycopg://user:password@host/name or mysql+pymysql://..."
+    examples = "sqlite:///batch.sqlite3, postgresql://user:password@host/name or mysql://..."
     try:
         url = sa.make_url(value)
     except (ArgumentError, ValueError):
@@ -48,10 +48,17 @@ def parse_url(value: str | sa.URL, setting: str) -> sa.URL:
     if "@" in (url.host or ""):
         raise ConfigurationError(f"The password in {setting} contains '@'. Write that character as %40.")
     backend = url.get_backend_name()
+    if backend in BY_ALIAS:
+        backend = BY_ALIAS[backend].names[0]
     dialect = BY_NAME.get(backend)
     if dialect is None or (driver := dialect.driver_for(url)) is None:
         raise ConfigurationError(f"{setting} starts with {url.drivername}://, which is not supported. Use {examples}")
     return dialect.normalize_url(url.set(drivername=f"{backend}+{driver.name}"), setting)
+
+
+def without_driver(url: sa.URL) -> sa.URL:
+    """What to compare checked URLs by. Two that differ only in their scheme lead to the same database."""
+    return url.set(drivername=dialect_named(url.get_backend_name()).names[0])
 
 
 def describe(url: sa.URL) -> str:
@@ -60,15 +67,21 @@ def describe(url: sa.URL) -> str:
 
 def load_driver(url: sa.URL) -> type[Driver]:
     """Our connection class for a URL that `parse_url` has checked."""
-    module = dialect_named(url.get_backend_name()).driver_for(url)
+    dialect = dialect_named(url.get_backend_name())
+    module = dialect.driver_for(url)
     assert module is not None
-    try:
+    if module.is_installed():
         return module.load()
-    except ImportError as error:
+    if other := next((each for each in dialect.drivers if each.is_installed()), None):
         raise ConfigurationError(
-            f"{describe(url)} needs the {error.name or module.name} driver. "
-            f"Install batch-celery with its [{module.extra}] extra."
-        ) from None
+            f"{describe(url)} asks for the {module.package} driver, which cannot be imported. "
+            f"{other.package} is installed. To use it, start the URL with {url.get_backend_name()}://."
+        )
+    packages = " or ".join(each.package for each in dialect.drivers)
+    raise ConfigurationError(
+        f"{describe(without_driver(url))} needs a {dialect.title} driver, and none can be imported. "
+        f"Install {packages}, or batch-celery[{dialect.extra}]."
+    )
 
 
 def create_engine(url: sa.URL, driver: type[Driver]) -> sa.Engine:

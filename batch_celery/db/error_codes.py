@@ -37,7 +37,7 @@ class ErrorCodes:
 
 def sqlstate_of(cause: BaseException | None) -> str:
     """The error's SQLSTATE, or an empty string."""
-    return getattr(cause, "sqlstate", None) or ""
+    return getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or ""
 
 
 def standard_class(error: DBAPIError) -> ErrorClass:

@@ -11,9 +11,19 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from sqlalchemy import Engine
 
+
+class Inheritable(Protocol):
+    def disown(self) -> None:
+        """Let go of the parent's socket, without a word to the server."""
+
+
+_connections: weakref.WeakSet[Inheritable] = weakref.WeakSet()
+_inherited: list[Inheritable] = []
+"""Keeps those connections alive during a fork, so that none is collected before the child has disowned it."""
 _engines: weakref.WeakKeyDictionary[Engine, bool] = weakref.WeakKeyDictionary()
 """Each SQLAlchemy engine, with whether its database runs inside this process, as SQLite does."""
 _changed = threading.Condition()
@@ -71,6 +81,12 @@ def watch(engine: Engine, *, is_embedded: bool) -> None:
         _engines[engine] = is_embedded
 
 
+def disown_in_children(connection: Inheritable) -> None:
+    """For a driver that ends its session when it is collected, in whichever process."""
+    with _changed:
+        _connections.add(connection)
+
+
 def _before() -> None:
     global _forking
     _changed.acquire()
@@ -80,11 +96,13 @@ def _before() -> None:
     for engine, is_embedded in _engines.items():
         if is_embedded:
             engine.dispose()
+    _inherited.extend(_connections)
 
 
 def _in_parent() -> None:
     global _forking
     _forking = False
+    _inherited.clear()
     _changed.notify_all()
     _changed.release()
 
@@ -94,6 +112,9 @@ def _in_child() -> None:
     _changed, _forking = threading.Condition(), False
     for guard in _GUARDS:
         guard.threads.clear()
+    while _inherited:
+        _inherited.pop().disown()
+    _connections.clear()
     for engine in _engines:
         engine.dispose(close=False)
 

@@ -54,11 +54,15 @@ def _reclassify(context: sa.engine.ExceptionContext) -> BaseException | None:
     else:
         # SQLAlchemy wraps what a type raises, but not what a driver raises as it encodes a value.
         unfit = CONVERSION_ERRORS if isinstance(error, StatementError) else (UnicodeEncodeError, OverflowError)
-        kind = DataError if isinstance(cause, unfit) else None
+        kind = DataError if isinstance(cause, unfit) or (isinstance(cause, ValueError) and _says_unfit(cause)) else None
     if kind is None or isinstance(error, kind):
         return None
     is_many = isinstance(context.parameters, list)
     return kind(context.statement, context.parameters, cause, code=kind.code, ismulti=is_many)
+
+
+def _says_unfit(cause: BaseException | None) -> bool:
+    return any(text in str(cause) for text in _UNFIT_MESSAGES)
 
 
 def _class_of(error: DBAPIError) -> ErrorClass:
@@ -68,6 +72,5 @@ def _class_of(error: DBAPIError) -> ErrorClass:
     if codes is not None:
         found = codes.class_of(error)
     else:
-        is_unfit = any(text in str(error.orig) for text in _UNFIT_MESSAGES)
-        found = standard_class(error) or (DataError if is_unfit else None)
+        found = standard_class(error) or (DataError if _says_unfit(error.orig) else None)
     return DataError if found is sa.exc.DataError else found

@@ -68,13 +68,14 @@ class Storage:
     def step_database(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
         """A step database, which `prepare` sets up on first use. Returns `main` if the URL is the repository's."""
         url = connections.parse_url(value, setting)
-        if url == self.main.url:
+        key = connections.without_driver(url)
+        if key == connections.without_driver(self.main.url):
             return self.main
-        if url not in self._others:
+        if key not in self._others:
             database = Database(url, setting, self.settings)
             prepare(database)
-            self._others.setdefault(url, database)
-        return self._others[url]
+            self._others.setdefault(key, database)
+        return self._others[key]
 
     def close(self) -> None:
         for database in {self.main, self.live, *self._others.values()}:

@@ -10,6 +10,7 @@ from batch_celery.errors import ConfigurationError
 
 DIALECTS: tuple[Dialect, ...] = (SQLite(), PostgreSQL(), MySQL())
 BY_NAME = {name: dialect for dialect in DIALECTS for name in dialect.names}
+BY_ALIAS = {alias: dialect for dialect in DIALECTS for alias in dialect.aliases}
 MYSQL = MySQL.names
 
 

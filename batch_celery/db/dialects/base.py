@@ -1,6 +1,7 @@
 """What the library needs to know about a database."""
 
 import importlib
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
@@ -20,8 +21,17 @@ class DriverModule(NamedTuple):
     name: str
     """SQLAlchemy's name for the driver, as in postgresql+psycopg://."""
     path: str
-    extra: str | None = None
-    """The extra of batch-celery that installs the package."""
+    package: str
+    """What to install."""
+    module: str
+    """What that package is imported as."""
+
+    def is_installed(self) -> bool:
+        try:
+            importlib.import_module(self.module)
+        except ImportError:
+            return False
+        return True
 
     def load(self) -> type[Driver]:
         connection_class: type[Driver] = importlib.import_module(self.path).Connection
@@ -42,8 +52,12 @@ class Dialect:
     """Its name in messages."""
     names: ClassVar[tuple[str, ...]]
     """SQLAlchemy's names for it, with which a URL starts."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    """Other names with which hosts start their URLs."""
     drivers: ClassVar[tuple[DriverModule, ...]]
-    """The first is used if a URL names none."""
+    """If a URL names none, the first that is installed is used."""
+    extra: ClassVar[str | None] = None
+    """The extra of batch-celery that installs a driver, for an app that has none."""
     errors: ClassVar[ErrorCodes]
     diagnostics: ClassVar[Diagnostics] = Diagnostics()
 
@@ -86,7 +100,12 @@ class Dialect:
     def driver_for(self, url: sa.URL) -> DriverModule | None:
         """The driver that a URL asks for, or None if that one is not supported."""
         name = url.drivername.partition("+")[2]
-        return next((driver for driver in self.drivers if name in ("", driver.name)), None)
+        if not name:
+            return next((driver for driver in self.drivers if driver.is_installed()), self.drivers[0])
+        named = next((driver for driver in self.drivers if driver.name == name), None)
+        # One driver can pose as another, as after pymysql.install_as_MySQLdb().
+        actual = getattr(sys.modules.get(named.module), "__name__", None) if named else None
+        return next((driver for driver in self.drivers if driver.module == actual), named)
 
     def normalize_url(self, url: sa.URL, setting: str) -> sa.URL:
         """The URL in the form in which it is compared and used. Raises ConfigurationError if it cannot serve."""
@@ -107,7 +126,11 @@ class Dialect:
     def join_transaction(self, connection: sa.Connection) -> bool:
         """Get a caller's own connection ready for a savepoint. False if it is in autocommit, with nothing to join."""
         raw: Any = connection.connection.dbapi_connection
-        return getattr(raw, "in_transaction", False) or not connection.dialect.detect_autocommit_setting(raw)
+        return getattr(raw, "in_transaction", False) or not self.is_in_autocommit(raw)
+
+    def is_in_autocommit(self, raw: Any) -> bool:
+        """Whether a driver's connection commits each statement by itself."""
+        return bool(raw.autocommit)
 
     def ends_transaction(self, statement: str) -> bool:
         return self.syntax.ends_transaction.match(statement) is not None

@@ -7,7 +7,7 @@ from sqlalchemy.dialects import mysql
 
 from batch_celery.db.dialects.base import Dialect, DriverModule, Limits
 from batch_celery.db.drivers.setting_log import Setting
-from batch_celery.db.mysql import settings, storage_engines
+from batch_celery.db.mysql import settings, storage_engines, urls
 from batch_celery.db.mysql.diagnostics import MySQLDiagnostics
 from batch_celery.db.mysql.errors import MySQLErrors
 from batch_celery.db.mysql.syntax import SYNTAX
@@ -19,7 +19,13 @@ _USUAL_LIMITS = {"innodb_lock_wait_timeout": settings.LOCK_WAIT, "idle_transacti
 class MySQL(Dialect):
     title = "MySQL"
     names = ("mysql", "mariadb")
-    drivers = (DriverModule("pymysql", "batch_celery.db.mysql.pymysql_driver", extra="mysql"),)
+    aliases = ("mysql2",)
+    # PyMySQL comes first, since a program that has both may rely on its exceptions and its options.
+    drivers = (
+        DriverModule("pymysql", "batch_celery.db.mysql.pymysql_driver", "PyMySQL", "pymysql"),
+        DriverModule("mysqldb", "batch_celery.db.mysql.mysqlclient_driver", "mysqlclient", "MySQLdb"),
+    )
+    extra = "mysql"
     errors = MySQLErrors()
     diagnostics = MySQLDiagnostics()
 
@@ -37,6 +43,9 @@ class MySQL(Dialect):
     lock_schema = f"SELECT GET_LOCK({_SCHEMA_LOCK}, 3600)"
     unlock_schema = f"SELECT RELEASE_LOCK({_SCHEMA_LOCK})"
 
+    def normalize_url(self, url: sa.URL, setting: str) -> sa.URL:
+        return urls.normalize(url, setting)
+
     def limits(self, connection: sa.Connection, lock_wait: int | None, idle: int | None) -> Limits:
         wanted = {"innodb_lock_wait_timeout": lock_wait} if lock_wait else {}
         if idle and getattr(connection.dialect, "is_mariadb", False):  # MySQL has no such limit.
@@ -45,6 +54,9 @@ class MySQL(Dialect):
             return Limits()
         usual = {name: _USUAL_LIMITS[name] for name in wanted}
         return Limits([settings.set_session(wanted)], [settings.set_session(usual)])
+
+    def is_in_autocommit(self, raw: Any) -> bool:
+        return bool(raw.get_autocommit())
 
     def upsert(self, table: sa.Table, row: dict[str, Any], key: list[str], update: dict[str, Any]) -> sa.Insert:
         return mysql.insert(table).values(row).on_duplicate_key_update(update)

@@ -7,7 +7,7 @@ from sqlalchemy.dialects import postgresql
 
 from batch_celery.db.dialects.base import Dialect, DriverModule, Limits
 from batch_celery.db.drivers.setting_log import Setting
-from batch_celery.db.postgresql import encodings, settings
+from batch_celery.db.postgresql import encodings, settings, urls
 from batch_celery.db.postgresql.diagnostics import PostgreSQLDiagnostics
 from batch_celery.db.postgresql.errors import PostgreSQLErrors
 
@@ -17,7 +17,12 @@ _SCHEMA_LOCK = 0x6261_7463_685F_6365  # "batch_ce" in ASCII.
 class PostgreSQL(Dialect):
     title = "PostgreSQL"
     names = ("postgresql",)
-    drivers = (DriverModule("psycopg", "batch_celery.db.postgresql.psycopg_driver", extra="postgres"),)
+    aliases = ("postgres",)
+    drivers = (
+        DriverModule("psycopg", "batch_celery.db.postgresql.psycopg_driver", "psycopg", "psycopg"),
+        DriverModule("psycopg2", "batch_celery.db.postgresql.psycopg2_driver", "psycopg2", "psycopg2"),
+    )
+    extra = "postgres"
     errors = PostgreSQLErrors()
     diagnostics = PostgreSQLDiagnostics()
 
@@ -32,6 +37,9 @@ class PostgreSQL(Dialect):
 
     uptime_query = "SELECT extract(epoch FROM now() - pg_postmaster_start_time())"
     lock_schema = f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})"
+
+    def normalize_url(self, url: sa.URL, setting: str) -> sa.URL:
+        return urls.normalize(url, setting)
 
     def limits(self, connection: sa.Connection, lock_wait: int | None, idle: int | None) -> Limits:
         wanted = {"lock_timeout": lock_wait, "idle_in_transaction_session_timeout": idle}

@@ -17,7 +17,7 @@ from batch_celery.errors import ConfigurationError
 class SQLite(Dialect):
     title = "SQLite"
     names = ("sqlite",)
-    drivers = (DriverModule("pysqlite", "batch_celery.db.sqlite.sqlite3_driver"),)
+    drivers = (DriverModule("pysqlite", "batch_celery.db.sqlite.sqlite3_driver", "sqlite3", "sqlite3"),)
     errors = SQLiteErrors()
 
     has_server = False
@@ -59,6 +59,9 @@ class SQLite(Dialect):
             # The driver puts off BEGIN until the first write, and a savepoint outside a transaction commits by itself.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         return bool(raw.in_transaction)
+
+    def is_in_autocommit(self, raw: Any) -> bool:
+        return raw.isolation_level is None
 
     def upsert(self, table: sa.Table, row: dict[str, Any], key: list[str], update: dict[str, Any]) -> sa.Insert:
         return sqlite.insert(table).values(row).on_conflict_do_update(index_elements=key, set_=update)

@@ -4,7 +4,7 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, OperationalErr
 
 from batch_celery.db.error_codes import FAULT_STATES, ErrorClass, ErrorCodes, sqlstate_of, standard_class
 
-_DRIVER_PACKAGES = ("pymysql",)
+_DRIVER_PACKAGES = ("pymysql", "MySQLdb")
 """The drivers whose exceptions have the server's error code as their first argument."""
 
 _CONTENTION = (1205, 1213, 3572)  # Lock time-out, deadlock and NOWAIT.

@@ -10,9 +10,16 @@ def encodable(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dic
     """Escape the characters that the database cannot store. An item may have been skipped for having one."""
     raw: Any = connection.connection.dbapi_connection
     server = raw.info.parameter_status("server_encoding")
-    for encoding in {raw.info.encoding, _codec(server)} - {"utf-8"}:
+    client = getattr(raw.info, "encoding", None) or _psycopg2_codec(raw)
+    for encoding in {client, _codec(server)} - {"utf-8"}:
         rows = [{name: _escaped(value, encoding) for name, value in row.items()} for row in rows]
     return rows
+
+
+def _psycopg2_codec(raw: Any) -> str:
+    from psycopg2.extensions import encodings
+
+    return codecs.lookup(encodings[raw.encoding]).name
 
 
 def _codec(name: str) -> str:

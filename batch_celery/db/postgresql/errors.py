@@ -14,7 +14,7 @@ _LIMIT_EXCEEDED = "54000"
 
 
 class PostgreSQLErrors(ErrorCodes):
-    unfit_messages = ("cannot adapt type",)
+    unfit_messages = ("cannot adapt type", "can't adapt type", "cannot contain NUL")
 
     def recognises(self, cause: BaseException | None) -> bool:
         return bool(sqlstate_of(cause)) and hasattr(cause, "diag")

@@ -13,15 +13,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-import psycopg
-from psycopg import errors
-
+from batch_celery.db.error_codes import sqlstate_of
 from batch_celery.db.sql_text import BLANK, COMMENT, ESCAPED_STRING, FLAGS, QUOTED_NAME, STRING, starting_with
 
 if TYPE_CHECKING:
-    from batch_celery.db.postgresql.psycopg_driver import Connection
+    from batch_celery.db.postgresql.driver import PostgreSQLDriver
 
 _HOLD = "BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0"
+_REFUSES_TRANSACTION = ("25001", "2D000")  # As VACUUM does, and a procedure that commits.
 _BEGINS = starting_with("BEGIN|START")
 _ENDS = re.compile(rf"{BLANK}(?:(COMMIT|END)|ROLLBACK|ABORT)(?:\s+(?:WORK|TRANSACTION))?{BLANK}(?:;{BLANK})*$", FLAGS)
 _IS_BLANK = re.compile(rf"{BLANK}$", FLAGS)
@@ -34,15 +33,15 @@ _STATEMENT = re.compile(
 
 
 class Pin:
-    def __init__(self, connection: Connection) -> None:
-        self._connection: Connection = weakref.proxy(connection)
+    def __init__(self, connection: PostgreSQLDriver) -> None:
+        self._connection: PostgreSQLDriver = weakref.proxy(connection)
         self.is_taken = False
         self.has_transaction = False
         """Whether the open transaction is the caller's own, and not one that only keeps the connection pinned."""
 
     def take(self) -> None:
         if not self.is_taken:
-            self.has_transaction = bool(self._connection.pgconn.transaction_status)
+            self.has_transaction = bool(self._connection.transaction_status())
             if not self.has_transaction:
                 self._connection.send(self._connection.named(_HOLD))
             self.is_taken = True
@@ -60,8 +59,11 @@ class Pin:
                 try:
                     with self.statement():
                         execute(text)
-                except (errors.ActiveSqlTransaction, errors.InvalidTransactionTermination):
-                    self._run_outside_transaction(partial(execute, text))
+                except self._connection.failure as error:
+                    if sqlstate_of(error) not in _REFUSES_TRANSACTION:
+                        raise
+                    self._connection.run_pinned_outside_transaction(text, partial(execute, text))
+                    self.commit()
 
     @contextmanager
     def statement(self) -> Iterator[None]:
@@ -74,7 +76,7 @@ class Pin:
             yield
             self.commit()
         except BaseException:
-            with suppress(psycopg.Error):
+            with suppress(self._connection.failure):
                 self.rollback()
             raise
 
@@ -88,25 +90,6 @@ class Pin:
     def _end(self, statement: str) -> None:
         self._connection.send(self._connection.named(f"{statement}; {_HOLD}"))
         self.has_transaction = False
-
-    def _run_outside_transaction(self, execute: Callable[[], object]) -> None:
-        """Run a statement that refuses to run in a transaction, such as VACUUM.
-
-        It is sent in a pipeline that ends by beginning a transaction. The pooler looks only at the state after the
-        pipeline, so it does not take the connection back.
-        """
-        connection = self._connection
-        with connection.pipeline():
-            try:
-                connection.send("ROLLBACK")
-                execute()
-                connection.send("BEGIN")
-                connection.send("SELECT 1").fetchall()
-            except BaseException:
-                # After an error the pipeline would end with no transaction, and the pooler would pass the session on.
-                connection.close()
-                raise
-        self.commit()
 
 
 def _parts(script: str) -> list[str]:

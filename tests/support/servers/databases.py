@@ -1,35 +1,55 @@
 """PostgreSQL, PgBouncer and MariaDB.
 
 Nothing is synced to disk, but each commit still reaches the operating system, so it survives `kill`.
+
+The URLs name the drivers in TEST_DRIVERS, such as `TEST_DRIVERS=psycopg2,mysqlclient`, or else the installed ones.
 """
 
 import contextlib
+import functools
+import importlib.util
+import os
 import signal
 import uuid
 
-import psycopg
-import pymysql
-from pymysql.constants import ER
+import sqlalchemy as sa
 from sqlalchemy import make_url
 
 from tests.support.servers.base import HOST, Server, find_program
+
+_NO_SUCH_THREAD = 1094
+_MODULES = {"psycopg": "psycopg", "psycopg2": "psycopg2", "pymysql": "pymysql", "mysqlclient": "MySQLdb"}
+
+
+def _choose(*drivers):
+    wanted = os.environ.get("TEST_DRIVERS", "").lower().replace(",", " ").split()
+    assert set(wanted) <= set(_MODULES), f"TEST_DRIVERS may name only {', '.join(_MODULES)}."
+    installed = [name for name in drivers if importlib.util.find_spec(_MODULES[name])]
+    return next(name for name in (*wanted, *installed, *drivers) if name in drivers)
+
+
+POSTGRES_DRIVER = _choose("psycopg", "psycopg2")
+MYSQL_DRIVER = _choose("pymysql", "mysqlclient")
 
 
 def _new_name():
     return f"test_{uuid.uuid4().hex[:12]}"
 
 
-def _connect_to_postgres(port):
-    return psycopg.connect(host=HOST, port=port, user="postgres", dbname="postgres", autocommit=True)
+@functools.cache
+def _engine(url):
+    return sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
 
 
-def _postgres_answers(port):
-    try:
-        with _connect_to_postgres(port) as connection:
-            connection.execute("SELECT 1")
-    except psycopg.OperationalError:
-        return False
-    return True
+def _connect(url):
+    return _engine(url).connect()
+
+
+def _answers(url):
+    with contextlib.suppress(sa.exc.DBAPIError), _connect(url) as connection:
+        connection.exec_driver_sql("SELECT 1")
+        return True
+    return False
 
 
 class Postgres(Server):
@@ -55,17 +75,17 @@ class Postgres(Server):
     def create_database(self, copy_of=None):
         """`copy_of` is the URL of a database that nobody is connected to."""
         name, template = _new_name(), make_url(copy_of).database if copy_of else "template1"
-        with _connect_to_postgres(self.port) as connection:
-            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        with _connect(self.url) as connection:
+            connection.exec_driver_sql(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self._url(name)
 
     def drop_database(self, url):
         """Drop the database, ending any connections to it."""
-        with _connect_to_postgres(self.port) as connection:
-            connection.execute(f"DROP DATABASE IF EXISTS {make_url(url).database} WITH (FORCE)")
+        with _connect(self.url) as connection:
+            connection.exec_driver_sql(f"DROP DATABASE IF EXISTS {make_url(url).database} WITH (FORCE)")
 
     def _url(self, database):
-        return f"postgresql+psycopg://postgres@{HOST}:{self.port}/{database}"
+        return f"postgresql+{POSTGRES_DRIVER}://postgres@{HOST}:{self.port}/{database}"
 
     def _initialise(self):
         options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync"]
@@ -76,7 +96,7 @@ class Postgres(Server):
         return [self.bin / "postgres", "-D", self.folder / "data", *settings]
 
     def _answers(self):
-        return _postgres_answers(self.port)
+        return _answers(self.url)
 
 
 class PgBouncer(Server):
@@ -118,7 +138,7 @@ class PgBouncer(Server):
         return [self._program, self._write("pgbouncer.ini", "\n".join(lines) + "\n")]
 
     def _answers(self):
-        return _postgres_answers(self.port)
+        return _answers(self.url)
 
 
 class MariaDB(Server):
@@ -149,35 +169,29 @@ class MariaDB(Server):
     def create_database(self, copy_of=None):
         """`copy_of` is the URL of a database whose tables and rows it starts with."""
         name = _new_name()
-        with self._connect() as connection, connection.cursor() as cursor:
-            cursor.execute(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
-            if copy_of:
-                template = make_url(copy_of).database
-                cursor.execute(f"SHOW TABLES FROM {template}")
-                for (table,) in cursor.fetchall():
-                    cursor.execute(f"CREATE TABLE {name}.{table} LIKE {template}.{table}")
-                    cursor.execute(f"INSERT INTO {name}.{table} SELECT * FROM {template}.{table}")
+        with _connect(self.url) as connection:
+            connection.exec_driver_sql(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
         return self._url(name)
 
     def drop_database(self, url):
         """Drop the database, ending any connections to it."""
         name = make_url(url).database
-        with self._connect() as connection, connection.cursor() as cursor:
-            cursor.execute("SELECT id FROM information_schema.processlist WHERE db = %s", [name])
-            for (session,) in cursor.fetchall():
+        with _connect(self.url) as connection:
+            sessions = connection.exec_driver_sql(
+                "SELECT id FROM information_schema.processlist WHERE db = %s", (name,)
+            )
+            for session in sessions.scalars().all():
                 try:
-                    cursor.execute("KILL %s", [session])
-                except pymysql.MySQLError as error:
-                    if error.args[0] != ER.NO_SUCH_THREAD:
+                    connection.exec_driver_sql(f"KILL {session}")
+                except sa.exc.DBAPIError as error:
+                    if error.orig.args[0] != _NO_SUCH_THREAD:
                         raise
-            cursor.execute(f"DROP DATABASE IF EXISTS {name}")
+            connection.exec_driver_sql(f"DROP DATABASE IF EXISTS {name}")
 
     def _url(self, database):
+        place = f"root@{HOST}:{self.port}/{database}?charset=utf8mb4"
         # Otherwise PyMySQL loads the system's certificates for every connection, which is most of its cost.
-        return f"mysql+pymysql://root@{HOST}:{self.port}/{database}?charset=utf8mb4&ssl_disabled=true"
-
-    def _connect(self):
-        return pymysql.connect(host=HOST, port=self.port, user="root", autocommit=True, ssl_disabled=True)
+        return f"mysql+pymysql://{place}&ssl_disabled=true" if MYSQL_DRIVER == "pymysql" else f"mysql+mysqldb://{place}"
 
     def _initialise(self):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db", "--skip-name-resolve"]
@@ -187,6 +201,4 @@ class MariaDB(Server):
         return [self._program, "--no-defaults", "--skip-name-resolve", *self._arguments]
 
     def _answers(self):
-        with contextlib.suppress(pymysql.OperationalError), self._connect():
-            return True
-        return False
+        return _answers(self.url)

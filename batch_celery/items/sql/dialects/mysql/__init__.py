@@ -85,5 +85,4 @@ class MySqlTables(TableDialect):
         return insert.on_duplicate_key_update(updates or {key[0].key: key[0]})
 
     def limit_insert_size(self, connection: sa.Connection, row_sizes: Iterable[int]) -> None:
-        if connection.dialect.driver == "pymysql":
-            fit_inserts(connection, max(row_sizes))
+        fit_inserts(connection, max(row_sizes))

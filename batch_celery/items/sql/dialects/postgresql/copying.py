@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import lru_cache
@@ -43,6 +43,8 @@ class Copier:
 
     def load_values(self, connection: sa.Connection, names: Sequence[str], columns: Sequence[Values]) -> None:
         blocks = _blocks(columns, driver.text_dumper(connection))
+        if driver.dumper_may_query(connection) and any(_needs_dumper(types) for _, types in columns):
+            blocks = _all_at_once(blocks)
         driver.copy(connection, self._statement(names, "FORMAT text"), blocks)
 
     def load_csv(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
@@ -73,9 +75,18 @@ def _blocks(columns: Sequence[Values], driver_text: Callable[[object], str | Non
             elif types <= _SPELT_BY_STR:
                 fields.append(map(str, block))
             else:
-                spell = str if types - {NoneType} <= _SPELT_BY_STR else dump
+                spell = dump if _needs_dumper(types) else str
                 fields.append([r"\N" if value is None else spell(value) for value in block])
         yield "\n".join(map("\t".join, zip(*fields, strict=True))) + "\n"
+
+
+def _needs_dumper(types: Set[type]) -> bool:
+    return not (types <= {str, NoneType} or types - {NoneType} <= _SPELT_BY_STR)
+
+
+def _all_at_once(blocks: Iterator[str]) -> Iterator[str]:
+    """Make every block when the first is asked for."""
+    yield from list(blocks)
 
 
 @lru_cache(1 << 14)

@@ -1,23 +1,34 @@
-"""Every use of psycopg's own API for users' tables. psycopg is optional, so it is imported only where it is used."""
+"""What users' tables need of a driver's own API. The drivers are optional, so each is imported on first use."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, cast
+import importlib
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, cast
 
 import sqlalchemy as sa
 from sqlalchemy.engine.default import DefaultExecutionContext
 
-if TYPE_CHECKING:
-    import psycopg
-    from psycopg.abc import AdaptContext, Buffer
-
 _COPY_DATA = "batch_copy_data"
 
 
+class DriverApi(Protocol):
+    """The functions of the modules `with_psycopg` and `with_psycopg2`. `raw` is the driver's connection."""
+
+    DUMPER_MAY_QUERY: bool
+
+    def can_copy(self) -> bool: ...
+
+    def copy(self, cursor: Any, statement: str, blocks: Iterable[str | memoryview]) -> None: ...
+
+    def text_dumper(self, raw: Any) -> Callable[[object], str | None]: ...
+
+    def converting(self, raw: Any, type_oid: int, convert: Callable[[Any], object]) -> AbstractContextManager[None]: ...
+
+
 def can_copy(connection: sa.Connection) -> bool:
-    return connection.dialect.driver == "psycopg"
+    return _api(connection.dialect).can_copy()
 
 
 def enable_copy(engine: sa.Engine) -> None:
@@ -32,53 +43,31 @@ def copy(connection: sa.Connection, statement: str, blocks: Iterable[str | memor
 
 
 def _execute_copy(
-    cursor: psycopg.Cursor, statement: str, parameters: object, context: DefaultExecutionContext | None
+    cursor: Any, statement: str, parameters: object, context: DefaultExecutionContext | None
 ) -> bool | None:
     """Returns True to tell SQLAlchemy that the statement has been run."""
-    blocks = context.execution_options.get(_COPY_DATA) if context is not None else None
-    if blocks is None:
+    if context is None or (blocks := context.execution_options.get(_COPY_DATA)) is None:
         return None
-    with cursor.copy(statement) as stream:
-        for block in blocks:
-            stream.write(block)
+    _api(context.dialect).copy(cursor, statement, blocks)
     return True
 
 
 def text_dumper(connection: sa.Connection) -> Callable[[object], str | None]:
     """A function that gives the text that the driver would send for a value, or None for NULL."""
-    from psycopg.adapt import PyFormat, Transformer
-
-    transformer = Transformer(_driver_connection(connection))
-
-    def dump(value: object) -> str | None:
-        dumped = transformer.get_dumper(value, PyFormat.TEXT).dump(value)
-        return None if dumped is None else str(dumped, transformer.encoding)
-
-    return dump
+    return _api(connection.dialect).text_dumper(connection.connection.driver_connection)
 
 
-@contextmanager
-def converting(connection: sa.Connection, type_oid: int, convert: Callable[[Any], object]) -> Iterator[None]:
+def dumper_may_query(connection: sa.Connection) -> bool:
+    """If so, `text_dumper` can be used only up to the first block of a COPY."""
+    return _api(connection.dialect).DUMPER_MAY_QUERY
+
+
+def converting(
+    connection: sa.Connection, type_oid: int, convert: Callable[[Any], object]
+) -> AbstractContextManager[None]:
     """Within this, each value of the type that the connection returns goes through `convert`."""
-    from psycopg.adapt import Loader
-    from psycopg.pq import Format
-
-    adapters = _driver_connection(connection).adapters
-    usual = cast("type[Loader]", adapters.get_loader(type_oid, Format.TEXT))
-
-    class ConvertingLoader(Loader):
-        def __init__(self, oid: int, context: AdaptContext | None = None) -> None:
-            self.usual = usual(oid, context)
-
-        def load(self, data: Buffer) -> object:
-            return convert(self.usual.load(data))
-
-    adapters.register_loader(type_oid, ConvertingLoader)
-    try:
-        yield
-    finally:
-        adapters.register_loader(type_oid, usual)
+    return _api(connection.dialect).converting(connection.connection.driver_connection, type_oid, convert)
 
 
-def _driver_connection(connection: sa.Connection) -> psycopg.Connection:
-    return cast("psycopg.Connection", connection.connection.driver_connection)
+def _api(dialect: sa.Dialect) -> DriverApi:
+    return cast(DriverApi, importlib.import_module(f"{__package__}.with_{dialect.driver}"))
