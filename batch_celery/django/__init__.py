@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING
 
 _MODULES = {"ModelWriter": "model_writer", "QuerySetReader": "queryset_reader"}
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from batch_celery.django.model_writer import ModelWriter as ModelWriter
+    from batch_celery.django.queryset_reader import QuerySetReader as QuerySetReader
+else:
     __all__ = list(_MODULES)
 
     def __getattr__(name):

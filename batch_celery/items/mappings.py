@@ -48,6 +48,8 @@ def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
         return dict
     if sa.inspect(kind, raiseerr=False) is not None:
         return lambda item: _orm_attributes(item, only_assigned)
+    if fields := getattr(getattr(kind, "_meta", None), "concrete_fields", None):  # A Django model.
+        return lambda item: {each.attname: getattr(item, each.attname) for each in fields if each.attname in vars(item)}
     if hasattr(kind, "_asdict"):
         return lambda row: row._asdict()
     if dataclasses.is_dataclass(kind):

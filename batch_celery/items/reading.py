@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader
+from batch_celery.model.params import Params
 
 T = TypeVar("T")
 Plan: TypeAlias = dict[str, dict[str, Any]]
@@ -20,6 +21,19 @@ class BulkReader(Reader[T]):
         items: list[T] = []
         self.read_into(items, 1)
         return items[0] if items else None
+
+
+class PartitionContext:
+    """Is given as `ctx` to the function that makes the query. It notes whether that function reads the partition."""
+
+    def __init__(self, ctx: StepContext, partition: Params, name: str | None) -> None:
+        self._ctx = ctx
+        self._replaced = {"partition": partition, "partition_name": name}
+        self.partition_was_read = False
+
+    def __getattr__(self, name: str) -> object:
+        self.partition_was_read |= name in self._replaced
+        return self._replaced[name] if name in self._replaced else getattr(self._ctx, name)
 
 
 def find_delivered(runs: Iterable[tuple[T, int, int]], index: int) -> tuple[T, int]:

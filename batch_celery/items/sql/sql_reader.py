@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
-from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.reading import BulkReader, numbered_partitions
+from batch_celery.errors import DefinitionError
+from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import TableDialect, table_dialect
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
@@ -80,7 +80,7 @@ class SqlReader(BulkReader[Any]):
 
     def open(self, ctx: StepContext, checkpoint: object) -> None:
         self._ctx = ctx
-        given = _PartitionContext(ctx, ctx.partition, ctx.partition_name)
+        given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = Keyset.of(resolve(self.select, cast(StepContext, given)), self.key)
         self._share = share = KeyShare.find(ctx.partition)
         column = _range_column(keyset, ctx.partition) if share is None else None
@@ -117,12 +117,7 @@ class SqlReader(BulkReader[Any]):
             with self._ctx.read_connection() as connection:
                 keyset.check(connection)
                 return Position(keyset.names, None, _last_key(connection, keyset))
-        if start.key_names != keyset.names:
-            raise InputError(
-                f"Step {self._ctx.step_name!r} began reading in the order {start.key_names}, but its key is now "
-                f"{keyset.names}. Restore the key and restart. Or undo what the job has written, and launch with "
-                "--new, which repeats the whole job."
-            )
+        start.check_key(keyset.names, self._ctx.step_name)
         return start
 
     def before_statement(self, connection: sa.Connection, statement: str) -> None:
@@ -172,7 +167,7 @@ class SqlReader(BulkReader[Any]):
 
     def _keyset_of(self, ctx: StepContext, partition: Mapping[str, object], name: str | None = None) -> Keyset:
         """The keyset that the partition with these values would have."""
-        as_partition = cast(StepContext, _PartitionContext(ctx, Params(dict(partition)), name))
+        as_partition = cast(StepContext, PartitionContext(ctx, Params(dict(partition)), name))
         return Keyset.of(resolve(self.select, as_partition), self.key)
 
     def _shown(self, column: Expression, value: Any) -> object:
@@ -188,19 +183,6 @@ class SqlReader(BulkReader[Any]):
 
     def _key_of(self, tracked: Sequence[object]) -> Sequence[object]:
         return tracked[-len(self._keyset.keys) :]
-
-
-class _PartitionContext:
-    """Is given as `ctx` to the function that makes the select. It notes whether that function reads the partition."""
-
-    def __init__(self, ctx: StepContext, partition: Params, name: str | None) -> None:
-        self._ctx = ctx
-        self._replaced = {"partition": partition, "partition_name": name}
-        self.partition_was_read = False
-
-    def __getattr__(self, name: str) -> object:
-        self.partition_was_read |= name in self._replaced
-        return self._replaced[name] if name in self._replaced else getattr(self._ctx, name)
 
 
 def _range_column(keyset: Keyset, partition: Mapping[str, object]) -> Expression | None:

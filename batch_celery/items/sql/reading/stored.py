@@ -40,11 +40,19 @@ class Position:
     def dump(self) -> dict[str, object]:
         return {"key": self.key_names, "after": self.after, "through": self.through}
 
+    def check_key(self, key_names: list[str], step: str) -> None:
+        if self.key_names != key_names:
+            raise InputError(
+                f"Step {step!r} began reading in the order {self.key_names}, but its key is now {key_names}. Restore "
+                "the key and restart. Or undo what the job has written, and launch with --new, which repeats the "
+                "whole job."
+            )
+
     @classmethod
-    def load(cls, stored: object) -> Position:
+    def load(cls, stored: object, reader: str = "SqlReader") -> Position:
         if not isinstance(stored, Mapping) or not stored.keys() >= _POSITION_KEYS:
             raise InputError(
-                f"The step's checkpoint, {stored!r:.80}, is not one of SqlReader's. Restore the reader that the step "
+                f"The step's checkpoint, {stored!r:.80}, is not one of {reader}'s. Restore the reader that the step "
                 "began with, and restart. Or undo what the job has written, and launch with --new, which repeats the "
                 "whole job."
             )

@@ -1,0 +1,91 @@
+"""Finds the model instances that a write must save: those in its items, and the changed ones that they lead to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from django.db.models import Model
+
+from batch_celery.django.writing.as_read import changed_fields
+from batch_celery.errors import StepError
+
+
+def instances_in(item: object) -> list[Any]:
+    """An item that is an instance, or the instances in its lists, tuples and dicts."""
+    if isinstance(item, Model):
+        return [item]
+    if isinstance(item, list | tuple | dict):
+        parts = item.values() if isinstance(item, Mapping) else item
+        return [each for part in parts if isinstance(part, Model | list | tuple | dict) for each in instances_in(part)]
+    return []
+
+
+def related(instance: Any) -> Iterator[Any]:
+    """The instances that this one has already loaded."""
+    yield from (each for each in instance._state.fields_cache.values() if isinstance(each, Model))
+    for rows in getattr(instance, "_prefetched_objects_cache", {}).values():
+        yield from (each for each in rows._result_cache or () if isinstance(each, Model))
+    for value in vars(instance).values():  # Prefetch(to_attr=...)
+        if type(value) is list and value and isinstance(value[0], Model):
+            yield from (each for each in value if isinstance(each, Model))
+        elif isinstance(value, Model):
+            yield value
+
+
+def reachable(roots: Iterable[Any], seen: dict[int, Any] | None = None) -> tuple[list[Any], list[Any]]:
+    """The roots and all that they lead to: first those that are not in `seen`, then those at which the walk stopped."""
+    seen = {} if seen is None else seen
+    found: dict[int, Any] = {}
+    met, pending = [], list(roots)
+    for each in pending:
+        if id(each) in seen:
+            met.append(each)
+        elif id(each) not in found:
+            found[id(each)] = each
+            pending += related(each)
+    seen |= found
+    return list(found.values()), met
+
+
+def name_of(instance: Any) -> str:
+    return f"{type(instance).__name__} {instance.pk}"
+
+
+class Sources:
+    """Knows which item each of the processor's results was made from, and which items it filtered out."""
+
+    def __init__(self) -> None:
+        self._sources: dict[int, list[object]] = {}
+        self._results: list[object] = []
+        self._filtered: list[Any] = []
+
+    def watching(self, processor: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def process(item: object) -> object:
+            result = processor(item)
+            if result is not item and (given := instances_in(item)):
+                if result is None:
+                    self._filtered += given
+                else:
+                    self._sources.setdefault(id(result), []).extend(given)
+                    self._results.append(result)  # Keeps its id from passing to another object.
+            return result
+
+        return process
+
+    def of(self, result: object) -> Sequence[Any]:
+        return self._sources.get(id(result), ())
+
+    def end_chunk(self) -> None:
+        """The changes to a filtered item are dropped. Refuse those to a related row, which may be wanted."""
+        filtered, self._filtered = self._filtered, []
+        self._sources.clear()
+        self._results.clear()
+        own = {id(each): each for each in filtered}
+        for instance in reachable((other for each in filtered for other in related(each)), own)[0]:
+            for field in changed_fields(instance):
+                raise StepError(
+                    f"The processor changed {field.name} of {name_of(instance)} and then returned None, which saves "
+                    "nothing. To save the change, return the item. To drop it, return None before making it. Then "
+                    "restart."
+                )
