@@ -164,7 +164,7 @@ class Saver:
                     self._pass_on(instance, other, fields)
 
     def _pass_on(self, saved: Any, other: Any, fields: Sequence[Any]) -> None:
-        """Make another instance of the row load the saved fields again. It may belong to an item that is yet to come."""
+        """Make another instance of the row load the saved fields again. Its item may be yet to come."""
         own = changed_fields(other)
         if stale := [each for each in fields if each not in own and each.attname in vars(other)]:
             self._remember(other)
