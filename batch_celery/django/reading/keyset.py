@@ -40,7 +40,8 @@ class Keyset:
         # A router may choose another replica each time.
         self.alias: str = rows.db
         rows = rows.using(self.alias)
-        named, groups = querysets.sort_keys(rows), querysets.group_columns(rows)
+        named = querysets.sort_keys(rows)
+        groups = querysets.group_columns(rows, named)
         identity = querysets.primary_key(rows) if groups is None else groups
         taken, nulls_last = [key.expression for key in named], querysets.default_nulls_last(rows, False)
         self.keys = named + [Key(each, False, nulls_last) for each in identity if each not in taken]

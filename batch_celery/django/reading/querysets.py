@@ -75,13 +75,14 @@ def primary_key(rows: Rows) -> list[Any]:
     return [rows.query.resolve_ref(field.attname) for field in rows.model._meta.pk_fields]
 
 
-def group_columns(rows: Rows) -> list[Any] | None:
+def group_columns(rows: Rows, keys: list[Key]) -> list[Any] | None:
     """What tells the rows apart if values() has grouped them or made them distinct. None if the primary key does."""
     query = rows.query
     if rows._fields is None or not (query.distinct or isinstance(query.group_by, tuple)):
         return None
     grouped = [each.source if isinstance(each, Ref) else each for each in query.group_by or ()]
-    plain = [column for each in (*_selected(query), *grouped) for column in _columns(each)]
+    ordered = [key.expression for key in keys]  # Django groups by these too.
+    plain = [column for each in (*_selected(query), *grouped, *ordered) for column in _columns(each)]
     found = list(dict.fromkeys(each for each in plain if not each.contains_aggregate))
     return None if set(primary_key(rows)) <= set(found) and not _repeated(query, found) else found
 
@@ -94,11 +95,6 @@ def check_pageable(rows: Rows, keys: list[Key], groups: list[Any] | None) -> Non
         if (kind := _kind(expression)) in ("JSONField", "ArrayField", "HStoreField", "BinaryField"):
             raise DefinitionError(
                 f"QuerySetReader cannot page by a {kind}. Order by a Cast() to a number or text. {_BY_PRIMARY_KEY}"
-            )
-        if groups is not None and not expression.contains_aggregate and expression not in groups:
-            raise DefinitionError(
-                f"The {model} rows are ordered by {describe(rows, expression)}, which is not among their values(), "
-                "so Django would split the groups by it. Add it to values(), or replace the order with order_by()."
             )
     if groups == []:
         raise DefinitionError(f"The {model} queryset has only aggregates. Use aggregate() in a tasklet.")

@@ -24,7 +24,9 @@ def job_of(batch, reader, writer, *, grid_size=None, partitioner=None, **options
 
 
 def errors_of(execution):
-    return "\n".join([str(execution.error), *(str(step.error) for step in execution.steps.values())])
+    return "\n".join(
+        [str(execution.error), *(str(step.error) for top in execution.steps for step in (top, *top.partitions))]
+    )
 
 
 def complete(job):

@@ -10,12 +10,13 @@ from django import db
 from django.db.models import F, Value, signals
 from django.db.models.functions import Concat
 
-from batch_celery import Chunk, Retry, Skip
+from batch_celery import Chunk, Listener, Retry, Skip
 from batch_celery.django import ModelWriter, QuerySetReader
 from batch_celery.errors import DefinitionError
 from batch_celery.items import CsvReader, MultiWriter
 from tests.django.cases.items.item_jobs import (
     column,
+    complete,
     failing_at,
     in_another_session,
     job_of,
@@ -327,12 +328,21 @@ def test_update_inserts_nothing(batch, products):
 
 
 def test_partitions_that_can_share_a_key_run_in_order(batch, products):
-    def is_ordered(rows, writer):
-        return run(batch, QuerySetReader(rows), writer, grid_size=3).steps["step"].ordered
+    class FailsOnce(Listener):
+        def __init__(self):
+            self.after_chunk = failing_at({1}, lambda ctx: None)
 
-    assert is_ordered(products.values(code=F("category__name"), uses=F("id")), ModelWriter(Country, upsert=True))
+    def statuses(rows, writer):
+        job = job_of(batch, QuerySetReader(rows), writer, grid_size=3, listeners=[FailsOnce()])
+        found = [each.status for each in job.run().steps["step"].partitions]
+        complete(job)
+        return found
+
+    latest = products.values(code=F("category__name"), uses=F("id"))
+    assert statuses(latest, ModelWriter(Country, upsert=True)) == ["FAILED", "STOPPED", "STOPPED"]
     assert column(Country, "uses") == column(Product, "pk")[-2:]
-    assert not is_ordered(products.values("id", name=F("sku")), ModelWriter(Category, upsert=True))
+    copies = products.values("id", name=F("sku"))
+    assert statuses(copies, ModelWriter(Category, upsert=True)) == ["FAILED", "COMPLETED", "COMPLETED"]
 
 
 @one_database

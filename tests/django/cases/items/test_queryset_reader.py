@@ -76,7 +76,7 @@ def test_items_have_the_querysets_shape(batch, products):
         Category.objects.annotate(n=Count("products")).order_by("-n", "pk").values("name", "n"),
         products.values("category", "is_active")
         .annotate(total=Sum("stock"))
-        .order_by("-total", "category", "is_active"),
+        .order_by("-total", "category", "category_id", "is_active"),
         products.values_list("price", "released").distinct().order_by("price", "-released"),
     ]:
         assert read(batch, rows) == list(rows), rows.query
@@ -141,7 +141,6 @@ def test_a_queryset_that_cannot_be_paged_is_refused(batch, products):
         (products.annotate(rank=Window(Rank(), order_by="stock")), "window function 'rank'"),
         (Category.objects.order_by("products__stock"), "Read Product instead"),
         (Category.objects.values("name", "products__sku"), "Read Product instead"),
-        (Category.objects.values("points").distinct(), "not among their values()"),
         (Product.objects.raw("SELECT 1"), "not a RawQuerySet"),
     ]:
         assert text in refusal(batch, QuerySetReader(rows), lambda items, ctx: None)
