@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from datetime import date
 from typing import Any, Self
 
 from celery import Celery
@@ -25,6 +26,8 @@ from batch_celery.model.settings import Duration, Settings, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
 from batch_celery.queries import execution_records
+from batch_celery.queries.execution_search import PAGE_SIZE, RecordPages, Search, end_of, start_of
+from batch_celery.queries.params_filter import ParamsFilter
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 _ATTRIBUTE = "_batch_celery"
@@ -129,13 +132,39 @@ class BaseBatch:
         job: str | None = None,
         *,
         status: Status | str | Collection[Status | str] = (),
+        params: Mapping[str, Any] | None = None,
+        since: date | str | None = None,
+        until: date | str | None = None,
         before: int | None = None,
-        limit: int = 50,
+        limit: int | None = None,
     ) -> list[Execution]:
-        """The newest executions, or those with ids below `before`."""
+        """All executions that match, newest first, or the newest `limit` of them.
+
+        `params` gives values that some of the parameters must have. `since` and `until` bound the time of the launch,
+        and a date stands for its whole day. `before` is an execution's id.
+        """
         statuses = [status] if isinstance(status, str) else status
-        records = execution_records.search(self.repository, job, statuses, before, limit)
-        return [self._handle(record) for record in records]
+        wanted = None if params is None else ParamsFilter(params, self._params_model)
+        search = Search(job, statuses, wanted, start_of(since, "since"), end_of(until, "until"), before)
+        found = search.run(self.repository, limit)
+        if not found and wanted is not None and job is not None:
+            wanted.check(job)
+        pages = RecordPages(self.repository, [execution_id for execution_id, _ in found])
+        # Only the newest records are read now, so that a long history does not fill the memory.
+        read_now = len(found) if limit is not None else PAGE_SIZE
+        handles = []
+        for index, (execution_id, job_name) in enumerate(found):
+            if index >= read_now:
+                handles.append(self._handles.get(job_name, Execution)(self, execution_id, pages=pages))
+            elif (record := pages.get(execution_id)) is not None:
+                handles.append(self._handle(record))
+        return handles
+
+    def _params_model(self, name: str) -> ParamsModel:
+        if name in self._jobs:
+            return self._jobs[name].params
+        graph = definitions.registered(self.repository, name)
+        return ParamsModel.from_description(name, graph and graph["params"], graph and graph.get("files"))
 
     def _handle(self, record: execution_records.ExecutionRecord) -> Execution:
         return self._handles.get(record.job_name, Execution)(self, record.id, record)

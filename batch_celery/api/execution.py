@@ -22,6 +22,7 @@ from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.queries import availability, execution_records, step_executions
 from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.execution_search import RecordPages
 from batch_celery.queries.obstacles import Obstacles
 
 if TYPE_CHECKING:
@@ -58,9 +59,16 @@ class Steps(list[StepExecution]):
 class Execution:
     """A handle on an execution. While it runs, every attribute that can change is read afresh from the database."""
 
-    def __init__(self, batch: BaseBatch, execution_id: int, record: ExecutionRecord | None = None) -> None:
+    def __init__(
+        self,
+        batch: BaseBatch,
+        execution_id: int,
+        record: ExecutionRecord | None = None,
+        *,
+        pages: RecordPages | None = None,
+    ) -> None:
         self.batch, self.id = batch, execution_id
-        self._record = record
+        self._record, self._pages = record, pages
 
     def __repr__(self) -> str:
         known = f" of {self._record.job_name}: {self._record.status}" if self._record else ""
@@ -75,7 +83,7 @@ class Execution:
     @property
     def record(self) -> ExecutionRecord:
         """The execution's own fields, all from the latest read. This makes no query once they have been read."""
-        return self._record or self._read()
+        return self._known() or self._read()
 
     def refresh(self) -> Self:
         self._read()
@@ -92,7 +100,8 @@ class Execution:
     @property
     def status(self) -> Status:
         # FAILED and STOPPED can still become ABANDONED.
-        return self.record.status if self._record and self._record.status is Status.COMPLETED else self._read().status
+        known = self._known()
+        return known.status if known and known.status is Status.COMPLETED else self._read().status
 
     @property
     def exit_code(self) -> str:
@@ -156,6 +165,7 @@ class Execution:
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until the execution has ended with any status, even through a database outage. Raises `WaitTimeout`."""
+        self.batch.repository.require_committed(self.id, "wait for")
         limit = float("inf") if timeout is None else seconds(timeout, "timeout", InvalidAction, zero=True)
         try:
             with time_limit(max(limit + _GRACE_PERIOD, _SHORTEST_TIME_LIMIT)):
@@ -190,6 +200,7 @@ class Execution:
 
     def stop(self) -> Self:
         """Ask it to stop: open chunks commit, nothing further starts, and a restart goes on from there."""
+        self.batch.repository.require_committed(self.id, "stop")
         stopping.stop(self.batch.repository, self.id)
         return self.refresh()
 
@@ -241,7 +252,11 @@ class Execution:
             return [str(error)]
 
     def _current(self) -> ExecutionRecord:
-        return self._record if self._record and not self._record.status.is_running else self._read()
+        known = self._known()
+        return known if known and not known.status.is_running else self._read()
+
+    def _known(self) -> ExecutionRecord | None:
+        return self._record or (self._pages.get(self.id) if self._pages else None)
 
     def _read(self) -> ExecutionRecord:
         self._record = execution_records.get(self.batch.repository, self.id)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from batch_celery.cli import documents, mermaid, views
+from batch_celery.cli.launching import parse_params
 from batch_celery.cli.output import duration, moment, status, table
 from batch_celery.cli.session import Session, command, execution_argument
 from batch_celery.engine import definitions
@@ -34,13 +35,30 @@ def show_command(session: Session, execution_id: int, partitions: bool, tracebac
     type=click.Choice([each.value for each in Status], case_sensitive=False),
     help="Only this status. May be repeated.",
 )
+@click.option("--param", "words", multiple=True, metavar="KEY=VALUE", help="Only with this parameter. May be repeated.")
+@click.option("--since", metavar="TIME", help="Only those launched on or after this day or time, such as 2026-03-02.")
+@click.option("--until", metavar="TIME", help="Only those launched up to the end of this day, or before this time.")
 @click.option("--limit", type=click.IntRange(1, 100_000), default=20, show_default=True, metavar="N")
 @click.option("--before", type=click.IntRange(1, 2**63 - 1), metavar="ID", help="Only executions older than this one.")
-def list_command(session: Session, job: str | None, statuses: Sequence[str], limit: int, before: int | None) -> None:
+def list_command(
+    session: Session,
+    job: str | None,
+    statuses: Sequence[str],
+    words: Sequence[str],
+    since: str | None,
+    until: str | None,
+    limit: int,
+    before: int | None,
+) -> None:
     """List executions, newest first."""
+    params = parse_params(words)
     session.read(lambda: session.check_history_of(job))
-    executions = session.read(lambda: session.batch.executions(job, status=statuses, before=before, limit=limit))
-    records = [each.record for each in executions]
+    executions = session.read(
+        lambda: session.batch.executions(
+            job, status=statuses, params=params, since=since, until=until, before=before, limit=limit + 1
+        )
+    )
+    records = [each.record for each in executions[:limit]]
     found = [documents.summary(record) for record in records]
     rows = (
         [
@@ -55,6 +73,8 @@ def list_command(session: Session, job: str | None, statuses: Sequence[str], lim
     )
     headings = [">ID", "Job", "Status", "Launched", ">Time", "Parameters"]
     session.out.result(found, [table(headings, rows) if found else "No executions."])
+    if len(executions) > limit:
+        session.out.say(f"There are more than these {limit:,}. Raise --limit, or go on with --before {records[-1].id}.")
 
 
 @command("jobs")

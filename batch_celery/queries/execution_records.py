@@ -56,7 +56,7 @@ _IS_RUNNING = sa.select(executions.c.id).where(
 def get(repository: Repository, execution_id: int) -> ExecutionRecord:
     if not 0 < execution_id <= _MAX_ID:
         raise no_such_execution(execution_id)
-    with repository.read() as connection:
+    with repository.read_execution(execution_id) as connection:
         if found := _records(repository, connection, connection.execute(_RECORD, {"execution": execution_id}).all()):
             return found[0]
     raise no_such_execution(execution_id)
@@ -68,24 +68,16 @@ def has_ended(repository: Repository, execution_id: int) -> bool:
         return connection.scalar(_IS_RUNNING, {"execution": execution_id}) is None
 
 
-def search(
-    repository: Repository, job_name: str | None, statuses: Collection[str], before: int | None, limit: int
-) -> list[ExecutionRecord]:
-    """Newest first."""
-    query = _RECORDS.order_by(executions.c.id.desc()).limit(limit)
-    if job_name is not None:
-        query = query.where(executions.c.job_name == job_name)
-    if statuses:
-        query = query.where(executions.c.status.in_([str(status) for status in statuses]))
-    if before is not None:
-        query = query.where(executions.c.id < before)
+def get_many(repository: Repository, execution_ids: Collection[int]) -> dict[int, ExecutionRecord]:
+    """Leaves out those that do not exist."""
     with repository.read() as connection:
-        return _records(repository, connection, connection.execute(query).all())
+        rows = connection.execute(_RECORDS.where(executions.c.id.in_(execution_ids))).all()
+        return {record.id: record for record in _records(repository, connection, rows)}
 
 
 def job_state(repository: Repository, execution_id: int) -> dict[str, Any]:
     query = sa.select(executions.c.job_state).where(executions.c.id == execution_id)
-    with repository.read() as connection:
+    with repository.read_execution(execution_id) as connection:
         if (text := connection.scalar(query)) is None:
             raise no_such_execution(execution_id)
     return dict(codec.loads(text))
