@@ -90,4 +90,4 @@ class Superseded(StepError):
 
 
 class StepFailed(BatchError):
-    """What a Celery task raises once its step's failure is stored, so that monitors show it as failed."""
+    """What a failed step's task raises if the step has no exception of its own that Celery would report."""

@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Signature, states
+from celery.exceptions import Retry
 from celery.result import AsyncResult, EagerResult
 
 from batch_celery.dispatch import config
+from batch_celery.dispatch.internals import celery_base_task
 from batch_celery.dispatch.internals.celery_task import FixedTask
+from batch_celery.dispatch.tasks import base_task
 from batch_celery.engine.launching import derived_key
-from batch_celery.errors import BatchError, DefinitionError, LaunchRefused, RepositoryUnavailable
+from batch_celery.errors import (
+    AlreadyComplete,
+    AlreadyRunning,
+    BatchError,
+    DefinitionError,
+    LaunchRefused,
+    RepositoryUnavailable,
+)
 from batch_celery.model import codec, limits
+from batch_celery.model.results import message_of
 
 if TYPE_CHECKING:
     from batch_celery.api.batch import BaseBatch
     from batch_celery.api.job import Job
+
+log = logging.getLogger("batch_celery")
 
 NAME = "batch.launch"
 
@@ -48,14 +64,48 @@ class LaunchTask(FixedTask):
         if any(options.get(name) for name in ("chain", "chord", "link", "link_error", "eta", "countdown")):
             raise BatchError("On batch:// a launch cannot be delayed or be part of a canvas. Use a flow, or a broker.")
         task_id = task_id or str(uuid.uuid4())
-        return EagerResult(task_id, _launch(self.batch, task_id, **kwargs), states.SUCCESS, name=NAME)
+        request = celery_base_task.local_request(task_id, [], kwargs)
+        launch = partial(self.launch, request, task_id, **kwargs)
+        return EagerResult(task_id, base_task.call(self.app, NAME, request, launch), states.SUCCESS, name=NAME)
+
+    def launch(
+        self,
+        request: celery_base_task.Request,
+        message_id: str,
+        job: str,
+        params: Any = None,
+        new: bool = False,
+        computed: str | None = None,
+    ) -> int | None:
+        """The id of the new execution, or of the one that makes it needless. None if that one has been purged."""
+        if computed is not None:
+            params = _encode(_job(self.batch, job), _computed(_job(self.batch, job), computed)())
+        try:
+            return _launch(self.batch, message_id, job, params, new)
+        except (AlreadyRunning, AlreadyComplete) as refusal:
+            log.warning("Nothing was launched. %s", message_of(refusal))
+            self._drop_followers(request, refusal)
+            return refusal.execution_id
+
+    def _drop_followers(self, request: celery_base_task.Request, refusal: LaunchRefused) -> None:
+        """The rest of a chain has followed the launch that was accepted. It must not run again at each later tick."""
+        if request.chain:
+            # Give the dropped tasks a result, or whoever waits for them would wait for ever.
+            next_id = request.chain[-1]["options"].get("task_id") or str(uuid.uuid4())
+            self.backend.mark_as_failure(next_id, refusal, request=request, call_errbacks=False)
+        request.chain = request.callbacks = None
 
 
 def register(batch: BaseBatch) -> None:
-    def launch(task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None) -> int:
-        if computed is not None:
-            params = _encode(_job(batch, job), _computed(_job(batch, job), computed)())
-        return _launch(batch, _message_id(task), job, params, new)
+    def launch(
+        task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None
+    ) -> int | None:
+        work = partial(task.launch, task.request, _message_id(task), job, params, new, computed)
+        try:
+            return base_task.call(batch.app, NAME, task.request, work, retried=(RepositoryUnavailable, Retry))
+        except Retry as asked:  # By the app's base Task, which has sent no message.
+            when = {"eta" if isinstance(asked.when, datetime) else "countdown": asked.when}
+            raise task.retry(exc=asked.exc, **when) from None
 
     batch.app.task(name=NAME, base=LaunchTask, bind=True, shared=False, batch=batch)(launch)
 

@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 
 from batch_celery.dispatch import local
 from batch_celery.dispatch.dispatcher import Dispatcher
+from batch_celery.dispatch.tasks import base_task
 from batch_celery.engine import callers_transaction, launching
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import AlreadyRunning, ConfigurationError
@@ -53,6 +54,7 @@ class Launcher:
             self.dispatcher.repository,
             self.dispatcher.jobs,
             self.dispatcher.participants,
+            base_task.under_job_run(self.dispatcher.app),
             lambda node_id: self.launch(replace(request, runner=node_id)),
         )
 

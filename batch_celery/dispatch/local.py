@@ -20,7 +20,7 @@ from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
 from batch_celery.queries import execution_records
-from batch_celery.runtime.execute import run_unit
+from batch_celery.runtime.execute import Around, run_unit
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
 
@@ -31,6 +31,7 @@ def run_here(
     repository: Repository,
     jobs: Mapping[str, JobDefinition],
     participants: Sequence[ParticipantFactory],
+    around: Around,
     launch: Callable[[str], int],
 ) -> int:
     """Register this call as a node, call `launch` with the node's id, and run the execution that it returns.
@@ -51,13 +52,13 @@ def run_here(
             worker = WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None), participants)
             execution_id = launch(worker.owner.node_id)
             try:
-                _run_all(worker)
+                _run_all(worker, around)
                 # A step may be waiting for another run, an operator or a time.
                 while execution_records.get(repository, execution_id).status.is_running:
                     time.sleep(repository.settings.poll_interval)
-                    _run_all(worker)
+                    _run_all(worker, around)
             except KeyboardInterrupt:
-                _stop(worker, execution_id)
+                _stop(worker, around, execution_id)
                 raise
         finally:
             with suppress(RepositoryUnavailable):
@@ -71,19 +72,19 @@ def recover_runners(repository: Repository) -> None:
     Sweep(repository, repository.main.uptime, runners_only=True).run()
 
 
-def _run_all(worker: WorkerContext) -> None:
+def _run_all(worker: WorkerContext, around: Around) -> None:
     repository, node_id = worker.repository, worker.owner.node_id
     offer = offers.next_local(repository, node_id)
     while offer is not None:
-        run_unit(worker, offer.id, offer.attempt)
+        run_unit(worker, offer.id, offer.attempt, around)
         offer = offers.next_local_partition(repository, node_id, offer) or offers.next_local(repository, node_id)
 
 
-def _stop(worker: WorkerContext, execution_id: int) -> None:
+def _stop(worker: WorkerContext, around: Around, execution_id: int) -> None:
     with suppress(InvalidAction):
         stopping.stop(worker.repository, execution_id)
     mine = recovery.OwnerFilter(worker.owner.node_id, pid=os.getpid())
     worker.repository.transact(
         partial(recovery.recover_owned, which=mine, reason="it was interrupted", outcome=STOPPED)
     )
-    _run_all(worker)
+    _run_all(worker, around)

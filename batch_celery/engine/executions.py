@@ -44,6 +44,7 @@ class LockedExecution:
     verdict: Outcome | None
     position: Position
     started_at: datetime | None
+    trace_context: str | None
 
     def __post_init__(self) -> None:
         self.root_id = self.root_id or self.id

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from batch_celery.engine import advance, definitions, instance_keys, versions
+from batch_celery.engine import advance, definitions, instance_keys, tracing, versions
 from batch_celery.engine.executions import lock
 from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
 from batch_celery.engine.repository import RepositoryTransaction
@@ -50,6 +50,8 @@ class Launch:
     accepts_changed_files: bool = False
     keeps_graph: bool = False
     """Whether a restart follows `graph` even if the workers have another version of the job."""
+    trace_context: str | None = None
+    """That of the pipeline whose member this is. Any other launch belongs to the trace of its caller."""
 
 
 def launch(tx: RepositoryTransaction, request: Launch) -> int:
@@ -68,6 +70,7 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
     if request.accepts_changed_files:
         position["accepts_changed_files"] = True
 
+    span = tracing.LaunchSpan(request.job_name, request.trace_context)
     values = {
         "instance_id": instance.id,
         "number": last.number + 1 if last else 1,
@@ -83,6 +86,7 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
         "job_state": last.job_state if last else "{}",
         "job_state_writers": last.job_state_writers if last else {},
         "position": position,
+        "trace_context": span.context,
     }
     try:
         execution_id = new_id(connection.execute(executions.insert().values(created_at=now()), values))
@@ -93,6 +97,7 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
     for extension in tx.repository.extensions:
         extension.launched(execution)
     advance.begin_job(execution)
+    span.end(execution_id)
     return execution_id
 
 

@@ -119,6 +119,7 @@ executions = table(
     required("created_at", Timestamp),
     sa.Column("started_at", Timestamp),
     sa.Column("ended_at", Timestamp),
+    sa.Column("trace_context", sa.Text),
     # A launch takes the number after that of the last ended execution. So of two launches at once, only one succeeds.
     sa.UniqueConstraint("instance_id", "number", name="batch_execution_number"),
     sa.Index("batch_execution_by_job", "job_name", "id"),

@@ -19,6 +19,7 @@ from batch_celery.model.context import StepContext
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
 from batch_celery.model.step_executions import StepExecution
+from batch_celery.model.text import redact
 from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.undo.state import snapshot_of
@@ -139,10 +140,20 @@ class ClaimContext(StepContext):
 
     @cached_property
     def log(self) -> logging.LoggerAdapter[logging.Logger]:
-        return _StepLog(logging.getLogger("batch_celery.step"), {"batch_step": str(self._unit)})
+        attributes = {
+            "batch_step": str(self._unit),
+            "batch_execution_id": self.execution_id,
+            "batch_job_name": self.job_name,
+            "batch_step_name": self.step_name,
+            "batch_partition_name": self.partition_name and redact(self.partition_name),
+        }
+        return _StepLog(logging.getLogger("batch_celery.step"), attributes)
 
 
 class _StepLog(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, MutableMapping[str, Any]]:
+        return msg, {**kwargs, "extra": {**(kwargs.get("extra") or {}), **(self.extra or {})}}
+
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
         name = str((self.extra or {})["batch_step"])
         options["stacklevel"] = options.get("stacklevel", 1) + 1

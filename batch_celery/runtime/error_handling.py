@@ -12,19 +12,22 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit
 from batch_celery.errors import RepositoryUnavailable, Superseded
 from batch_celery.model.results import Counts, Failure, Outcome, causes, describe
+from batch_celery.model.settings import LOCAL
+from batch_celery.model.shown_errors import hide_passwords, shown
 from batch_celery.runtime import steps
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import End
 from batch_celery.runtime.report import Report
 
 log = logging.getLogger("batch_celery")
+log.addFilter(hide_passwords)
 
 
 def refuse_start(repository: Repository, unit: Unit, error: Exception) -> Report:
     """Fail a unit before its step has run. The failure counts as a loss, so that no transition can route around it."""
     outcome = Outcome.failed(replace(Failure.of(error, unit.step_name, unit.partition_name), lost=True))
     repository.transact(lambda tx: advance.end_unit(tx, unit, outcome, began=unit.attempt > 1))
-    return Report(unit, "ended", Counts(), outcome)
+    return Report(unit, "ended", Counts(), outcome, _log_failure(unit, outcome, error))
 
 
 def end_claim(claim: ClaimedUnit, error: BaseException) -> Report:
@@ -38,7 +41,21 @@ def end_claim(claim: ClaimedUnit, error: BaseException) -> Report:
         return _lose(claim, error)
     if claim.in_doubt and not isinstance(error, DBAPIError):
         return _leave_to_next_owner(claim, error)
-    return Report(claim.unit, "ended", claim.counts, _fail(claim, error))
+    outcome = _failure(claim.unit, error)
+    error_shown = _log_failure(claim.unit, outcome, error)
+    final = _fail(claim, outcome, error)
+    return Report(claim.unit, "ended", claim.counts, final, error_shown)
+
+
+def _log_failure(unit: Unit, outcome: Outcome, error: BaseException) -> BaseException:
+    """Log a failure, and return its exception in a form that is safe to show."""
+    error = shown(error)
+    # Error trackers make an event of each ERROR. On a worker, the task's failure is that event.
+    if unit.handler == LOCAL:
+        log.error("%s failed: %s", str(unit), str(outcome.error), exc_info=error)
+    else:
+        log.warning("%s failed: %s", str(unit), str(outcome.error))
+    return error
 
 
 def _lock_conflict(claim: ClaimedUnit, error: BaseException) -> DBAPIError | None:
@@ -88,11 +105,9 @@ def _leave_to_next_owner(claim: ClaimedUnit, error: BaseException) -> Report:
     return Report(unit, "lost", claim.counts)
 
 
-def _fail(claim: ClaimedUnit, error: BaseException) -> Outcome:
+def _fail(claim: ClaimedUnit, outcome: Outcome, error: BaseException) -> Outcome:
     """Tell the listeners, and end the unit as FAILED. The unit ends even if a listener raises too."""
     unit = claim.unit
-    outcome = _failure(unit, error)
-    log.error("%s failed: %s", unit, outcome.error)
     try:
         if unit.kind == "chunk" and claim.step is not None:
             for hook in claim.hooks("on_chunk_error"):

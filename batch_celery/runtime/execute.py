@@ -1,13 +1,14 @@
 """The path that every unit takes, however it reached this process: claim, run, fenced commit."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
+from typing import TypeAlias
 
 from batch_celery.db import connections
 from batch_celery.db.database import reconnect_timeout
-from batch_celery.engine import claims, recovery
+from batch_celery.engine import claims, recovery, tracing
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.launching import NEW_PREFIX
 from batch_celery.engine.repository import Repository
@@ -39,28 +40,46 @@ from batch_celery.runtime.worker_context import WorkerContext
 
 log = logging.getLogger("batch_celery")
 
+Around: TypeAlias = Callable[[Unit, Callable[[], Report], Callable[[Exception], Report]], Report]
+"""Wraps a claim. It calls its second argument to run the unit, or its third to fail the unit without running it."""
 
-def run_unit(worker: WorkerContext, unit_id: int, attempt: int) -> Report | None:
+
+def run_unit(worker: WorkerContext, unit_id: int, attempt: int, around: Around | None = None) -> Report | None:
     """Claim and run a unit, or return None if it has already been claimed.
 
     If this raises, the unit may still be marked as running. The caller must then have it recovered.
     """
     with working_for(worker.repository, worker.owner):
         claimed = claims.claim(worker.repository, unit_id, attempt, worker.owner)
-    return claimed and run_claimed(worker, *claimed)
+    return claimed and run_claimed(worker, *claimed, around)
 
 
-def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
+def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool, around: Around | None = None) -> Report:
+    def run() -> Report:
+        return _unless_superseded(worker, unit, lambda: _run_to_conclusion(worker, unit, stop_asked))
+
+    def refuse(error: Exception) -> Report:
+        return _unless_superseded(worker, unit, lambda: error_handling.refuse_start(worker.repository, unit, error))
+
     with working_for(worker.repository, worker.owner):
-        try:
-            return _run_to_conclusion(worker, unit, stop_asked)
-        except Superseded as error:
-            log.warning("%s", error)
-            # The error may have come from the fence in the step's own database. The repository then still has this
-            # claim as the owner, and nobody else would ever recover the unit.
-            with suppress(Superseded, NotFound):
-                worker.repository.transact(partial(recovery.owner_lost, unit=unit, reason=str(error).rstrip(".")))
-            return Report(unit, "superseded", Counts())
+        if not tracing.is_on():
+            return around(unit, run, refuse) if around else run()
+        with tracing.claim_span(worker.repository, unit) as span:
+            report = around(unit, run, refuse) if around else run()
+            tracing.record_result(span, report.result, report.counts, report.outcome)
+            return report
+
+
+def _unless_superseded(worker: WorkerContext, unit: Unit, work: Callable[[], Report]) -> Report:
+    try:
+        return work()
+    except Superseded as error:
+        log.warning("%s", error)
+        # The error may have come from the fence in the step's own database. The repository then still has this
+        # claim as the owner, and nobody else would ever recover the unit.
+        with suppress(Superseded, NotFound):
+            worker.repository.transact(partial(recovery.owner_lost, unit=unit, reason=str(error).rstrip(".")))
+        return Report(unit, "superseded", Counts())
 
 
 @contextmanager

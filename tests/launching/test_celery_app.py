@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from celery import Celery, chain
 
-from batch_celery import AlreadyRunning, Batch, BatchError, ConfigurationError, InvalidParameters, RepositoryUnavailable
+from batch_celery import Batch, BatchError, ConfigurationError, InvalidParameters, RepositoryUnavailable
 from tests.flows.scripted import step
 from tests.launching.test_instances import Plain
 
@@ -115,12 +115,12 @@ def test_an_unreachable_database_is_named_without_its_password():
     assert "hunter2" not in str(error.value)
 
 
-def test_with_no_broker_a_signature_launches_at_once(sqlite_batch):
+def test_with_no_broker_a_signature_launches_at_once(sqlite_batch, caplog):
     signature = sqlite_batch.job("job", step("a")).s({"day": date(2026, 1, 2)})
 
     assert sqlite_batch.execution(signature.delay().get()).params == {"day": date(2026, 1, 2)}
-    with pytest.raises(AlreadyRunning):
-        signature.delay()
+    assert [signature.delay().get()] == [each.id for each in sqlite_batch.executions()]
+    assert [(each.levelname, "is already running" in each.message) for each in caplog.records] == [("WARNING", True)]
 
 
 def test_with_no_broker_a_canvas_or_a_delay_is_refused_and_launches_nothing(sqlite_batch):

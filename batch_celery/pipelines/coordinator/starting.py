@@ -61,7 +61,12 @@ def _launch(evaluation: ReadOnlyEvaluation, execution: LockedExecution, member: 
         name: value for name, value in params.values.items() if member.params.values.get(name, ...) != value
     }
     request = Launch(
-        job.name, job.graph, params, key=_key(evaluation, execution, member, job.graph, params), runner=execution.runner
+        job.name,
+        job.graph,
+        params,
+        key=_key(evaluation, execution, member, job.graph, params),
+        runner=execution.runner,
+        trace_context=execution.trace_context,
     )
     try:
         # These refusals come before anything is written that would have to be rolled back.

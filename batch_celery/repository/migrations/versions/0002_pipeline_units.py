@@ -1,4 +1,4 @@
-"""Give the units of pipelines kinds of their own, drop a counter that nothing reads, and rename `external`.
+"""Give the units of pipelines kinds of their own, drop an unread counter, rename `external` and add `trace_context`.
 
 MySQL commits each statement of DDL, so this may be the second try after a crash. Every part can be repeated.
 """
@@ -23,6 +23,8 @@ def upgrade(op: Operations, parts: set[str]) -> None:
     may_be_pipelines = sa.select(definitions.c.id).where(definitions.c.graph.contains('"pipeline"'))
     for definition_id in connection.scalars(may_be_pipelines).all():
         _upgrade_pipeline(connection, definition_id)
+    if "trace_context" not in {column["name"] for column in sa.inspect(connection).get_columns("batch_execution")}:
+        op.add_column("batch_execution", sa.Column("trace_context", sa.Text))
     columns = {column["name"] for column in sa.inspect(connection).get_columns("batch_unit")}
     if "remaining" in columns:
         op.drop_column("batch_unit", "remaining")

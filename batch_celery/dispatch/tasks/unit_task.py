@@ -1,4 +1,4 @@
-"""The Celery tasks that run units."""
+"""A task that claims one unit and runs it."""
 
 import logging
 from collections.abc import Sequence
@@ -12,17 +12,18 @@ from celery.exceptions import SoftTimeLimitExceeded
 from batch_celery.db.drivers.remote import sharing_heartbeat
 from batch_celery.dispatch import chunk_limit, messages
 from batch_celery.dispatch.internals import billiard_process
-from batch_celery.dispatch.internals.celery_task import NEVER_REDELIVERED, FixedTask
+from batch_celery.dispatch.internals.celery_task import NEVER_REDELIVERED, FixedTask, TracedTask, Tracer, TraceResult
 from batch_celery.dispatch.messages import Pointer
 from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.shared_state import SharedState
+from batch_celery.dispatch.tasks import base_task, failures
 from batch_celery.dispatch.worker.bootstep import NodeDispatcher
 from batch_celery.dispatch.worker.request import UnitRequest
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.repository import Reserver
-from batch_celery.errors import ConfigurationError, StepFailed
+from batch_celery.errors import ConfigurationError
 from batch_celery.model.jobs import JobDefinition
-from batch_celery.runtime.execute import Report, run_unit
+from batch_celery.runtime.execute import Around, Report, run_unit
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
 
@@ -38,7 +39,7 @@ class TaskDispatcher(NodeDispatcher, Protocol):
     def pool_shared_state(self) -> SharedState: ...
 
 
-class UnitTask(FixedTask):
+class UnitTask(FixedTask, TracedTask):
     dispatcher: TaskDispatcher
     fixed: ClassVar[dict[str, Any]] = {
         **FixedTask.fixed,
@@ -49,6 +50,14 @@ class UnitTask(FixedTask):
         "store_errors_even_if_ignored": False,
         "track_started": False,
     }
+
+    def around_trace(
+        self, trace: Tracer, task_id: str, args: list[Any], kwargs: dict[str, Any], headers: dict[str, Any]
+    ) -> TraceResult:
+        return failures.for_main_process(trace(task_id, args, kwargs, headers))
+
+    def under_base_task(self) -> Around:
+        return partial(base_task.run_claim, self.app, self)
 
     def execute(self, pointer: Pointer) -> Report | str:
         """Run the unit, or return the reason why this task did not."""
@@ -74,7 +83,7 @@ class UnitTask(FixedTask):
         if reason := self._reason_not_to_claim(worker, pointer):
             return f"left for another worker: {reason}"
         with self.sharing_heartbeat():
-            return run_unit(worker, pointer.unit_id, pointer.attempt) or "already claimed"
+            return run_unit(worker, pointer.unit_id, pointer.attempt, self.under_base_task()) or "already claimed"
 
     def sharing_heartbeat(self) -> AbstractContextManager[None]:
         """Tell the step's connections when the node's heartbeat last reached the database, to judge a silence by."""
@@ -111,19 +120,13 @@ def register(app: Celery, dispatcher: TaskDispatcher, name: str, base: type[Unit
 
 def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt: int) -> dict[str, Any] | str:
     report = task.execute(Pointer(repository_id, job_name, unit_id, attempt))
-    return report if isinstance(report, str) else _result(report)
+    if isinstance(report, str):
+        return report
+    if (error := failures.error_of(report)) is not None:
+        raise error
+    return failures.result_of(report)
 
 
 @lru_cache(maxsize=256)
 def _keys_of(job: JobDefinition) -> frozenset[str]:
     return frozenset(job.unit_keys())
-
-
-def _result(report: Report) -> dict[str, Any]:
-    counts = {name: getattr(report.counts, name) for name in ("read", "written", "filtered", "skipped")}
-    if report.outcome is None:
-        return {"status": report.result, **counts}
-    if (error := report.outcome.error) is not None:
-        # Raise the stored text rather than the step's exception. The text has no passwords, and can always be pickled.
-        raise StepFailed(f"{error}\n\n{error.traceback or ''}".rstrip())
-    return {"status": report.outcome.status.value, "exit_code": report.outcome.exit_code, **counts}
