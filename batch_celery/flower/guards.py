@@ -1,12 +1,14 @@
 """Who may see and do what. Authentication is Flower's own."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+from flower.utils import strtobool
 from flower.views import BaseHandler
 from tornado import web
 
@@ -30,6 +32,9 @@ class Page(BaseHandler):  # type: ignore[misc]
     @web.authenticated
     def prepare(self) -> None:
         """Authenticate every request in this one place, so that no page can forget to."""
+        # Flower 2.0 lacks the setting that has Tornado make this check.
+        if not self.settings.get("xsrf_cookies") and self.request.method not in ("GET", "HEAD", "OPTIONS"):
+            self.check_xsrf_cookie()
 
     def set_default_headers(self) -> None:
         # Leave out Flower's CORS headers. Another site must neither read these pages nor put their buttons in a frame.
@@ -48,9 +53,11 @@ class Page(BaseHandler):  # type: ignore[misc]
     def why_no_actions(self) -> tuple[int, str] | None:
         """The HTTP status and the reason if Flower's own API would refuse changes, and otherwise None."""
         options = self.application.options
-        if not (options.basic_auth or options.auth or self.unauthenticated_api):
+        is_open = strtobool(os.environ.get("FLOWER_UNAUTHENTICATED_API") or "false")
+        if not (options.basic_auth or options.auth or is_open):
             return 401, "Actions are off until Flower has authentication, or FLOWER_UNAUTHENTICATED_API is true."
-        return (403, "Actions are off, because Flower is read-only.") if options.read_only else None
+        is_read_only = getattr(options, "read_only", False)  # Flower 2.0 has no such option.
+        return (403, "Actions are off, because Flower is read-only.") if is_read_only else None
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         """All SQL goes through here, so that none holds up the rest of Flower."""

@@ -14,26 +14,26 @@ _FAILURE = "Flower runs without its Batch section, which could not be attached: 
 
 
 def install() -> None:
-    """Have every Flower attach the section just before it opens its port."""
+    """Have every Flower attach the section just before it starts to serve."""
     try:
         flower = sys.modules["flower.app"].Flower
-        listen = flower.start_http_server
+        start = flower.start
     except AttributeError as error:
         log.warning(_FAILURE, type(error).__name__, f"{error}. Install batch-celery with its [flower] extra.")
         return
-    if getattr(listen, "attaches_batch", False):
+    if getattr(start, "attaches_batch", False):
         return
 
-    @wraps(listen)
-    def attach_and_listen(application: Any, *args: Any, **options: Any) -> Any:
+    @wraps(start)
+    def attach_and_start(application: Any, *args: Any, **options: Any) -> Any:
         try:
             _attach(application)
         except Exception as error:
             log.warning(_FAILURE, type(error).__name__, error)
-        return listen(application, *args, **options)
+        return start(application, *args, **options)
 
-    attach_and_listen.attaches_batch = True  # type: ignore[attr-defined]
-    flower.start_http_server = attach_and_listen
+    attach_and_start.attaches_batch = True  # type: ignore[attr-defined]
+    flower.start = attach_and_start
 
 
 def _attach(application: Any) -> None:

@@ -10,6 +10,7 @@ import sys
 import threading
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 from selenium import webdriver
 from tornado.web import RequestHandler
@@ -36,6 +37,11 @@ class Site:
             connection.request(method, path, body, headers or {})
             response = connection.getresponse()
             return Response(response.status, response.headers, response.read().decode(errors="replace"))
+
+    def answers(self):
+        with contextlib.suppress(ConnectionRefusedError):
+            return bool(self.get("/healthcheck"))
+        return False
 
     def get(self, path, headers=None):
         return self.request("GET", path, headers)
@@ -68,7 +74,7 @@ def flower_process(folder, env, *args, app="tests.flower.app"):
         site = Site(port)
         site.process = process
         try:
-            wait_until(lambda: "Visit me" in process.log() or not process.running, what="Flower to start")
+            wait_until(lambda: site.answers() or not process.running, what="Flower to start")
             assert process.running, process.log()
             yield site
         finally:
@@ -84,24 +90,29 @@ def flower_thread(app, **given):
     from flower.urls import settings
 
     options = SimpleNamespace(**{name.replace("-", "_"): value for name, value in default_options.items()})
-    vars(options).update(address=HOST, port=0, **given)
+    vars(options).update(address=HOST, **given)
     running = SimpleNamespace(site=None)
     RequestHandler._template_loaders.clear()  # Tornado keeps them for the process, which in real use has one Flower.
 
     async def serve():
         flower = Flower(capp=app, options=options, **settings)
         running.loop, running.stop = asyncio.get_running_loop(), asyncio.Event()
-        running.site = Site(flower.start_http_server())
+        if hasattr(flower, "start_http_server"):  # In Flower 2.0, `start` opens the port.
+            flower.start_http_server()
+        with mock.patch.multiple(flower, events=mock.DEFAULT, io_loop=mock.DEFAULT, update_workers=mock.DEFAULT):
+            flower.start()
+        running.site = Site(options.port)
         await running.stop.wait()
 
     thread = threading.Thread(target=lambda: asyncio.run(serve()))
-    thread.start()
-    wait_until(lambda: running.site or not thread.is_alive(), what="Flower to start")
-    try:
-        yield running.site
-    finally:
-        running.loop.call_soon_threadsafe(running.stop.set)
-        thread.join()
+    with Port() as options.port:
+        thread.start()
+        wait_until(lambda: running.site or not thread.is_alive(), what="Flower to start")
+        try:
+            yield running.site
+        finally:
+            running.loop.call_soon_threadsafe(running.stop.set)
+            thread.join()
 
 
 def chromium():

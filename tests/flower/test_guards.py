@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from flower.options import default_options
 from tornado.web import create_signed_value
 
 from batch_celery import Partitioned, Tasklet
@@ -94,6 +95,8 @@ def test_someone_who_has_signed_in_sees_and_acts(scene, serve, options, visitor,
     ],
 )
 def test_actions_are_off_wherever_flowers_api_is(scene, serve, monkeypatch, options, visitor, open_api, status):
+    if "read_only" in options and "read_only" not in default_options:
+        pytest.skip("This Flower has no read-only mode.")
     monkeypatch.setenv("FLOWER_UNAUTHENTICATED_API", open_api)
     site = serve(scene.batch, **options)
     assert site.post("/api/task/revoke/some-task", visitor).status == status

@@ -34,16 +34,16 @@ app.loader.import_default_modules()
 assert not {"flower", "tornado", "prometheus_client"} & set(sys.modules)
 import flower.app
 application = flower.app.Flower(capp=app)
-assert application.start_http_server.attaches_batch
+assert application.start.attaches_batch
 assert "batch_celery.flower.pages" not in sys.modules
 """
     python(MAKE_BATCH + late, tmp_path)
 
 
 def test_a_flower_without_the_method_leaves_the_app_working_and_logs_why(tmp_path):
-    log = python("import flower.app; del flower.app.Flower.start_http_server" + MAKE_BATCH, tmp_path).stderr
+    log = python("import flower.app; del flower.app.Flower.start" + MAKE_BATCH, tmp_path).stderr
     assert "Flower runs without its Batch section" in log
-    assert "start_http_server" in log
+    assert "has no attribute 'start'" in log
 
 
 def test_flower_starts_and_logs_why_when_its_templates_have_changed(sqlite_batch, serve, monkeypatch, caplog):
