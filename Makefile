@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-fast demo lint soak failover bench
+.PHONY: test test-fast compat demo lint soak failover bench
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
@@ -13,6 +13,11 @@ test: .venv/dev-installed
 # The tests that need no server or worker. tests/support/selection.py tells them by what they use.
 test-fast: .venv/dev-installed
 	$(BIN)/pytest -n logical --dist worksteal -m "not slow" $(ARGS)
+
+# The oldest and the newest versions of Python and the libraries, and some between: see tests/compat/runs.py.
+# It needs python3.11 to python3.14 on PATH, or in PYTHON3_11 and so on. ARGS="oldest -- -x" picks a run and options.
+compat: .venv/dev-installed
+	$(BIN)/python -m tests.compat $(ARGS)
 
 # Random faults against running jobs: five setups of about eight minutes each, as many at a time as there are cores.
 # ARGS="--faults 50 --seed 2 --jobs 1" changes that.

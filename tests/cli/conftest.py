@@ -13,7 +13,9 @@ def cli(sqlite_batch, tmp_path, monkeypatch):
 
     def invoke(*words):
         context = CLIContext(sqlite_batch.app, no_color=False, workdir=None)
-        result = CliRunner().invoke(group, list(map(str, words)), obj=context, catch_exceptions=False)
+        runner = CliRunner()
+        runner.mix_stderr = False  # Click 8.1 mixes the two streams otherwise.
+        result = runner.invoke(group, list(map(str, words)), obj=context, catch_exceptions=False)
         return Result(result.exit_code, result.stdout, result.stderr)
 
     return invoke
