@@ -151,6 +151,7 @@ def _end_job(execution: LockedExecution, outcome: Outcome) -> None:
     tx.connection.execute(
         ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
     )
+    execution.status, execution.verdict = outcome.status.value, None
     for extension in tx.repository.extensions:
         extension.ended(execution, outcome)
     if execution.parent_unit_id is not None:

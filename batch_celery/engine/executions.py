@@ -58,7 +58,9 @@ class LockedExecution:
         return self.status == Status.STOPPING
 
     def update(self, **values: object) -> None:
+        """Change columns of the row, and the attributes that stand for them."""
         self.tx.connection.execute(_UPDATE, {"execution": self.id, **values})
+        vars(self).update({name: value for name, value in values.items() if name in vars(self)})
 
 
 _COLUMNS = [executions.c[field.name] for field in fields(LockedExecution) if field.name != "tx"]

@@ -16,6 +16,7 @@ class Extension:
 
     Any process may advance any job, so a hook runs without the job's code, and runs again after a deadlock. It must
     call no user code, have no effect outside the transaction, and keep to the lock order in `engine.executions`.
+    A hook that raises undoes the change. While `ended` keeps raising, its job can neither end nor be recovered.
     """
 
     auxiliary_kinds: Collection[str] = ()
@@ -29,7 +30,10 @@ class Extension:
         """An execution was added, and has no unit yet. It is a restart if its `number` is above 1."""
 
     def stopping(self, execution: LockedExecution) -> None:
-        """An execution was asked to stop, and its queued steps have ended. Children are told before their parents."""
+        """An execution was asked to stop, and still has open work. One that could end at once gets only `ended`.
+
+        Children are told before their parents.
+        """
 
     def ended(self, execution: LockedExecution, outcome: Outcome) -> None:
         """An execution has ended. It is told again, with the status ABANDONED, if it is abandoned."""

@@ -178,7 +178,8 @@ def _may_be_meant(earlier: _EarlierInstance, fields: Fields, params: CheckedPara
         elif not is_omitted and any(_same(value, each) for each in lost_values):
             fits = True
         elif _default_is_computed(field) or ("computed" in field and _tells_runs_apart(value)):
-            # The value differs from run to run. If a finished instance matched it, every later run would be refused.
+            # A default such as today's date tells the runs apart. An old instance that lacks it may be resumed. But a
+            # finished one must not match, or every later launch would be refused as already complete.
             fits = is_omitted and not earlier.is_finished
         else:
             fits = is_omitted or _is_default(field, value) or ("computed" in field and value in ([], {}))

@@ -94,8 +94,10 @@ def _apply(execution_id: int, tx: RepositoryTransaction) -> list[int]:
             with suppress(Superseded):  # It was claimed just now, and its owner will see the status.
                 advance.end_unit(tx, step, STOPPED, began=step.attempt > 0)
     for relative in reversed(marked):
-        for extension in tx.repository.extensions:
-            extension.stopping(relative)
+        # It is read again, since ending its queued steps or its children may have ended it.
+        if (execution := lock(tx, relative.id, None)).stopping:
+            for extension in tx.repository.extensions:
+                extension.stopping(execution)
     return family
 
 
@@ -114,7 +116,8 @@ def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
         raise InvalidAction(f"Execution {execution_id} is {last.status}. Stop it and let it end before abandoning it.")
     if last.status == Status.COMPLETED:
         raise InvalidAction(f"Execution {execution_id} has completed, so there is nothing to abandon.")
-    mark_abandoned(lock(tx, execution_id, None), last.exit_code)
+    if last.status != Status.ABANDONED:
+        mark_abandoned(lock(tx, execution_id, None), last.exit_code)
 
 
 def mark_abandoned(execution: LockedExecution, exit_code: str) -> None:

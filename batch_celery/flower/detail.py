@@ -12,7 +12,7 @@ from batch_celery.model.results import Failure
 from batch_celery.model.status import Status
 from batch_celery.pipelines.definition.plan import is_pipeline
 from batch_celery.queries import timeline
-from batch_celery.queries.timeline import Span
+from batch_celery.queries.timeline import TimelineEntry
 
 _STEPS = 100
 _PARTITIONS = 20
@@ -50,7 +50,7 @@ class Axis(NamedTuple):
 class Row:
     """A line of the timeline."""
 
-    span: Span
+    span: TimelineEntry
     axis: Axis
     median: float | None = None
     """The median duration of its step's completed partitions."""

@@ -68,7 +68,7 @@ class Obstacles:
         """
         losses = sa.select(attempts.c.reason, attempts.c.ended_at, units.c.stalls, units.c.claimed_at)
         losses = losses.join_from(units, attempts, attempts.c.unit_id == units.c.id)
-        losses = losses.where(group.members, units.c.stalls > 0)
+        losses = losses.where(group.condition, units.c.stalls > 0)
         with self.repository.read() as connection:
             loss = connection.execute(losses.order_by(attempts.c.ended_at.desc()).limit(1)).first()
             # After this long, `_not_committing` reports the step instead.
@@ -119,7 +119,7 @@ class Obstacles:
         # A function needs the step's context to give the URL.
         if step is None or step.database is None or callable(step.database):
             return None
-        query = sa.select(units.c.id, units.c.attempt, units.c.node_id).where(group.members)
+        query = sa.select(units.c.id, units.c.attempt, units.c.node_id).where(group.condition)
         with self.repository.read() as connection:
             longest_quiet = connection.execute(query.order_by(units.c.offer_at).limit(1)).first()
         if longest_quiet is None:

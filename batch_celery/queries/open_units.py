@@ -41,7 +41,7 @@ class UnitGroup(NamedTuple):
         return [] if self.kind == LISTENER else [step_key(self.step_name, self.kind, self.partition_name)]
 
     @property
-    def members(self) -> sa.ColumnElement[bool]:
+    def condition(self) -> sa.ColumnElement[bool]:
         """The condition that finds the group's units again."""
         return sa.and_(*(units.c[name] == getattr(self, name) for name in _IDENTIFYING))
 

@@ -23,7 +23,7 @@ _URGENCY = sa.case((units.c.status == Status.FAILED.value, 0), (units.c.started_
 
 
 @dataclass(frozen=True)
-class Span:
+class TimelineEntry:
     """A step execution or a partition."""
 
     id: int
@@ -80,17 +80,19 @@ def totals(connection: sa.Connection, record: ExecutionRecord) -> tuple[Counts, 
     return found.pop(record.id, Counts()), sum(found.values(), Counts())
 
 
-def steps(connection: sa.Connection, record: ExecutionRecord, ids: Sequence[int]) -> list[Span]:
-    return _spans(connection, _SPANS.where(units.c.id.in_(ids), units.c.execution_id == record.id).order_by(units.c.id))
+def steps(connection: sa.Connection, record: ExecutionRecord, ids: Sequence[int]) -> list[TimelineEntry]:
+    return _entries(
+        connection, _ENTRIES.where(units.c.id.in_(ids), units.c.execution_id == record.id).order_by(units.c.id)
+    )
 
 
 def partitions(
     connection: sa.Connection, record: ExecutionRecord, step_id: int, limit: int, offset: int = 0
-) -> list[Span]:
+) -> list[TimelineEntry]:
     """The failed ones first, then the others from the slowest down, then those that have not started."""
     ranked = sa.select(units.c.id).where(partitions_of(record.instance_id, step_id))
     ids = connection.scalars(ranked.order_by(_URGENCY, _DURATION.desc(), units.c.id).limit(limit).offset(offset)).all()
-    found = {span.id: span for span in _spans(connection, _SPANS.where(units.c.id.in_(ids)))}
+    found = {entry.id: entry for entry in _entries(connection, _ENTRIES.where(units.c.id.in_(ids)))}
     return [found[each] for each in ids if each in found]
 
 
@@ -114,11 +116,11 @@ def skipped(
     return [(row.id, SkippedItem(*row[1:])) for row in rows]
 
 
-_OWN = [units.c[each.name] for each in fields(Span)[:-2]]
-_SPANS = sa.select(*_OWN, *_COUNTS)
+_OWN = [units.c[each.name] for each in fields(TimelineEntry)[:-2]]
+_ENTRIES = sa.select(*_OWN, *_COUNTS)
 
 
-def _spans(connection: sa.Connection, query: sa.Select[Any]) -> list[Span]:
+def _entries(connection: sa.Connection, query: sa.Select[Any]) -> list[TimelineEntry]:
     rows = connection.execute(query).all()
     earlier: dict[int, list[Attempt]] = {row.id: [] for row in rows}
     history = sa.select(attempts.c.unit_id, *(attempts.c[each.name] for each in fields(Attempt)))
@@ -126,4 +128,4 @@ def _spans(connection: sa.Connection, query: sa.Select[Any]) -> list[Span]:
     for row in connection.execute(history):
         earlier[row.unit_id].insert(0, Attempt(*row[1:]))
     own = len(_OWN)
-    return [Span(*row[:own], counts=Counts(*row[own:]), attempts=earlier[row.id]) for row in rows]  # type: ignore[misc]
+    return [TimelineEntry(*row[:own], counts=Counts(*row[own:]), attempts=earlier[row.id]) for row in rows]  # type: ignore[misc]

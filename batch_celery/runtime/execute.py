@@ -20,7 +20,7 @@ from batch_celery.errors import (
     SchemaMismatch,
     Superseded,
 )
-from batch_celery.model.flows import JobStep
+from batch_celery.model.flows import FlowStep, JobStep
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.params import Params
@@ -177,4 +177,6 @@ def _run_stage(claim: ClaimedUnit) -> Conclusion:
             return steps.plan_partitions(claim, step)
         case JobStep():
             return steps.launch_child(claim, step)
-    return OpenFlow()
+        case FlowStep():
+            return OpenFlow()
+    raise DefinitionError(f"Step {step.name!r} is a {type(step).__name__}, which is no kind of step that can be run.")

@@ -7,6 +7,7 @@ from pyarrow import parquet
 from batch_celery.errors import SchemaMismatch
 from batch_celery.items import CsvReader
 from batch_celery.items.arrow import ParquetReader
+from batch_celery.items.files import spans
 from tests.items.file_support import context, opened, save
 
 
@@ -41,3 +42,12 @@ def test_a_parquet_span_of_version_0_1_0_is_resumed_and_stored_with_keys(parquet
             assert running.checkpoint()["spans"] == [
                 {"v": 1, "path": old[0], "start": 0, "end": 3, "fingerprint": old[3]}
             ]
+
+
+def test_a_checkpoint_of_lists_keeps_what_it_says_of_the_committed_records():
+    stored = {"spans": [["in.csv", 4, 2, 8, "abc", "utf-8", 0, None, None]], "at": [0, 6, 3]}
+
+    [span] = spans.from_checkpoint(stored | {"read": [["head", "digest", {"decimal": "."}]]})
+
+    assert (span.header, span.digest, span.guesses) == ("head", "digest", {"decimal": "."})
+    assert spans.from_checkpoint(stored) == [span._replace(header=None, digest=None, guesses=None)]

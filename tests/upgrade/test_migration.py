@@ -134,3 +134,18 @@ def test_a_migration_that_was_cut_short_is_finished_by_the_next(old_database, cu
     assert rewritten_rows(interrupted) == rewritten_rows(whole)
     with open_batch(interrupted) as batch:
         assert batch.executions("waiting")[0].status == "STARTED"
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mysql"])
+def test_counts_of_submissions_move_to_the_checkpoints_extensions(old_database):
+    url = old_database()
+    engine = sa.create_engine(url, poolclass=sa.NullPool)
+    old = '{"state":{"submitted":1},"submitted":{"7.1":2}}'
+    with engine.begin() as connection:
+        connection.execute(sa.text("UPDATE batch_unit SET checkpoint = :old WHERE id = 1"), {"old": old})
+
+    migrate(url)
+
+    with engine.connect() as connection:
+        new = connection.exec_driver_sql("SELECT checkpoint FROM batch_unit WHERE id = 1").scalar_one()
+    assert new == '{"state":{"submitted":1},"extensions":{"pipeline_submissions":{"7.1":2}}}'

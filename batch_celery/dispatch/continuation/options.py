@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-HEADER = "batch_streak"
+HEADER = "batch_continuation"
 """Holds the `Options`. A task without this header does not continue."""
 
 MAX_SECONDS = 0.25

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
@@ -35,6 +36,8 @@ _FORMAT = RecordFormat(
 )
 _LIST_KEYS = ("path", "start", "line", "end", "fingerprint", "framing", "footer", "date_format", "decimal")
 """Version 0.1.0 stored a span as a list, in this order."""
+_READ_KEYS = ("header", "digest", "guesses")
+"""The same for the lists that a checkpoint with no version may have under "read", one for each span."""
 
 StoredSpan: TypeAlias = Mapping[str, Any] | Sequence[Any]
 
@@ -94,7 +97,8 @@ def to_checkpoint(spans: Sequence[Span], at: Sequence[int]) -> dict[str, Any]:
 
 
 def from_checkpoint(checkpoint: Mapping[str, Any]) -> list[Span]:
-    return list(map(load_span, checkpoint["spans"]))
+    pairs = zip_longest(checkpoint["spans"], checkpoint.get("read", ()), fillvalue=())
+    return [load_span({**_with_keys(span), **dict(zip(_READ_KEYS, read, strict=False))}) for span, read in pairs]
 
 
 def framing(file: TextFile, layout: Layout) -> str:

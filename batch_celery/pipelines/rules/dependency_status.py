@@ -48,8 +48,8 @@ class DependencyChecker:
             return DependencyState.FAILED, f"it ended {state}, but the condition said no"
         states = required.with_extras(str(state), alone=own) if spec["states"] else [str(state)]
         reason = f"it ended {' and '.join(states)}"
-        # If `states` has the state of a plain success, it lists the warnings that are tolerated, and all must be among
-        # them. Otherwise it lists the states to act on, and one is enough.
+        # A member can end in several states at once. states=["COMPLETED", "SKIPS"] lists the warnings to tolerate, so
+        # all of its states must be there. states=["SKIPS"] lists a warning to act on, so one is enough.
         enough = all if required.profile.clean in spec["states"] else any
         selected = {each: _selects(spec, required, each) for each in states}
         if not enough(selected.values()):

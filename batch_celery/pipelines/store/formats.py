@@ -255,7 +255,8 @@ def load_notice(row: Row) -> Notice:
 def _load_submission(stored: Mapping[str, Any]) -> Submission:
     values = _SUBMISSION.load(stored)
     if values["receipt"] is not None:
-        values["receipt"] = Receipt(*values["receipt"])
+        instance_id, claim_id, number = values["receipt"]
+        values["receipt"] = Receipt(instance_id=instance_id, claim_id=claim_id, number=number)
     return Submission(**values)
 
 

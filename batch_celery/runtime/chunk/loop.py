@@ -46,7 +46,8 @@ class ChunkLoop:
         self.keys = Keys(claim, step, self.reader)
         self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
-        # Only the processor's tables watch their members. Between two reads or writes, the members rightly change.
+        # For the processor, also notice changes to the objects inside a lookup table. For the reader and the writer
+        # that would be a false alarm, since the processor changes those objects between their calls.
         self.tables["process"] = SharedTables(contents_of, members_of)
         self.sizes = pacing.SizeEstimator()
         self.slices = pacing.Slices()

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from batch_celery.errors import StepError
 from batch_celery.items.files.running_step import RunningStep
 from batch_celery.items.files.writing.partition_files import partition_path
-from batch_celery.items.files.writing.runs_file import OutputRun, RunsFile
+from batch_celery.items.files.writing.runs_file import PathWriter, RunsFile
 from batch_celery.items.reading import share_names
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
@@ -64,7 +64,7 @@ class OutputPath:
                 if not self.check():
                     self._register()
 
-    def _check_published(self, own: OutputRun) -> None:
+    def _check_published(self, own: PathWriter) -> None:
         """Fail if the file of a completed partition is missing, unless an `after_step` listener may have moved it."""
         if self._step.has_after_step_listener:
             return
@@ -119,7 +119,7 @@ class OutputPath:
         """Whether the file of one of these partitions is this step's own input."""
         return any(os.path.abspath(partition_path(self._path, name)) in self._step.files_read for name in names)
 
-    def _stale_names(self, connection: Connection, own: OutputRun, earlier: set[str]) -> set[str]:
+    def _stale_names(self, connection: Connection, own: PathWriter, earlier: set[str]) -> set[str]:
         """The numbered files to remove. That includes those that this run will replace, so a failure leaves no mix."""
         if not earlier:
             return earlier
@@ -128,7 +128,7 @@ class OutputPath:
             return earlier - partition_plans.names(connection, own.plan)
         return earlier
 
-    def _earlier_names(self, others: list[OutputRun]) -> set[str]:
+    def _earlier_names(self, others: list[PathWriter]) -> set[str]:
         names = {name for other in others if other.has_published for name in share_names(other.count, other.prefix)}
         return names.union(self._runs.old_names())
 
@@ -138,16 +138,16 @@ class OutputPath:
             "ended, which replaces its files. To keep both, put a parameter into the path."
         )
 
-    def _load(self) -> tuple[OutputRun, list[OutputRun]]:
+    def _load(self) -> tuple[PathWriter, list[PathWriter]]:
         """This step's entry, and the others."""
         step, runs = self._step, self._runs.load()
         plan = step.plan
-        own = OutputRun(step.repository_id, plan.instance_id, plan.step_name, plan.visit, self._ctx.job_name, 0, 0)
+        own = PathWriter(step.repository_id, plan.instance_id, plan.step_name, plan.visit, self._ctx.job_name, 0, 0)
         own = next((run for run in runs if (run.repository, run.plan) == (own.repository, own.plan)), own)
         return own, [run for run in runs if run is not own]
 
 
-def _status(connection: Connection, other: OutputRun, own: OutputRun) -> Status | None:
+def _status(connection: Connection, other: PathWriter, own: PathWriter) -> Status | None:
     """The status of a run, or None if it can never write again."""
     if other.repository != own.repository:
         # Another repository cannot be queried. Treat its run as failed: it is then marked as replaced, and fails if it
@@ -157,7 +157,7 @@ def _status(connection: Connection, other: OutputRun, own: OutputRun) -> Status 
     return None if status in (Status.COMPLETED, Status.ABANDONED) else status
 
 
-def _may_need_files(connection: Connection, other: OutputRun, own: OutputRun) -> bool:
+def _may_need_files(connection: Connection, other: PathWriter, own: PathWriter) -> bool:
     """Whether a running job may still need its files, as its later steps might.
 
     Only that same job or its child may replace them, and only after the step that wrote them has ended.
@@ -165,7 +165,7 @@ def _may_need_files(connection: Connection, other: OutputRun, own: OutputRun) ->
     return not other.is_part_of(own) or partition_plans.is_running(connection, other.plan)
 
 
-def _overlaps(connection: Connection, other: OutputRun, own: OutputRun, status: Status | None = None) -> bool:
+def _overlaps(connection: Connection, other: PathWriter, own: PathWriter, status: Status | None = None) -> bool:
     """Whether our run replaces or removes files of the other's partitions, or of those with this status."""
     if not other.has_published or other.replaced_by is not None:
         return False

@@ -39,7 +39,7 @@ _RUN = RecordFormat(
 
 
 @dataclass
-class OutputRun:
+class PathWriter:
     """A run, in this package: one step of one instance that writes to the path. It spans the step's restarts."""
 
     repository: str
@@ -61,7 +61,7 @@ class OutputRun:
     def plan(self) -> Plan:
         return Plan(self.instance_id, self.step_name, self.visit)
 
-    def is_part_of(self, other: OutputRun) -> bool:
+    def is_part_of(self, other: PathWriter) -> bool:
         """Whether both are steps of one instance, or of a job and its child."""
         is_related = self.instance_id == other.instance_id or self.root_id == other.root_id
         return self.repository == other.repository and is_related
@@ -80,16 +80,16 @@ class RunsFile:
     def exists(self) -> bool:
         return self._path.exists() or self._old_path.exists()
 
-    def load(self) -> list[OutputRun]:
+    def load(self) -> list[PathWriter]:
         try:
             stored = json.loads(self._path.read_text())
         except FileNotFoundError:
             return []
         # A file from before the format had a version is a bare list.
         entries = stored if isinstance(stored, list) else self._format.open(stored)["runs"]
-        return [OutputRun(**_RUN.load(entry)) for entry in entries]
+        return [PathWriter(**_RUN.load(entry)) for entry in entries]
 
-    def save(self, runs: list[OutputRun]) -> None:
+    def save(self, runs: list[PathWriter]) -> None:
         """Call it inside `locked`."""
         if runs:
             replace_text(self._path, json.dumps(self._format.stamp({"runs": list(map(_RUN.dump, runs))})))

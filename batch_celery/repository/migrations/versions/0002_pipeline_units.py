@@ -14,6 +14,7 @@ down_revision = "0001"
 definitions = sa.table("batch_definition", sa.column("id"), sa.column("graph"))
 executions = sa.table("batch_execution", sa.column("instance_id"), sa.column("id"), sa.column("definition_id"))
 units = sa.table("batch_unit", *map(sa.column, ("instance_id", "execution_id", "parent_id", "step_name", "kind")))
+checkpoints = sa.table("batch_unit", sa.column("id"), sa.column("checkpoint"))
 
 
 def upgrade(op: Operations, parts: set[str]) -> None:
@@ -23,6 +24,7 @@ def upgrade(op: Operations, parts: set[str]) -> None:
     may_be_pipelines = sa.select(definitions.c.id).where(definitions.c.graph.contains('"pipeline"'))
     for definition_id in connection.scalars(may_be_pipelines).all():
         _upgrade_pipeline(connection, definition_id)
+    _move_submission_counts(connection)
     columns = {column["name"] for column in sa.inspect(connection).get_columns("batch_unit")}
     if "remaining" in columns:
         op.drop_column("batch_unit", "remaining")
@@ -31,6 +33,16 @@ def upgrade(op: Operations, parts: set[str]) -> None:
     if "external" in columns:
         old_name = connection.dialect.identifier_preparer.quote_identifier("external")
         op.execute(f"ALTER TABLE batch_unit RENAME COLUMN {old_name} TO has_step_database")
+
+
+def _move_submission_counts(connection: sa.Connection) -> None:
+    """A checkpoint keeps what belongs to pipelines under "extensions"."""
+    may_have_counts = sa.select(checkpoints).where(checkpoints.c.checkpoint.contains('"submitted":'))
+    for unit_id, text in connection.execute(may_have_counts).all():
+        if "submitted" in (checkpoint := json.loads(text)):
+            checkpoint["extensions"] = {"pipeline_submissions": checkpoint.pop("submitted")}
+            text = json.dumps(checkpoint, separators=(",", ":"))
+            connection.execute(checkpoints.update().where(checkpoints.c.id == unit_id).values(checkpoint=text))
 
 
 def _upgrade_pipeline(connection: sa.Connection, definition_id: str) -> None:
