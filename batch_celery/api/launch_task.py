@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from celery import Signature, states
@@ -18,7 +17,7 @@ from batch_celery.dispatch import config
 from batch_celery.dispatch.internals import celery_base_task
 from batch_celery.dispatch.internals.celery_task import FixedTask
 from batch_celery.dispatch.tasks import base_task
-from batch_celery.engine.launching import derived_key
+from batch_celery.engine.launching import Launch, derived_key
 from batch_celery.errors import (
     AlreadyComplete,
     AlreadyRunning,
@@ -65,8 +64,7 @@ class LaunchTask(FixedTask):
             raise BatchError("On batch:// a launch cannot be delayed or be part of a canvas. Use a flow, or a broker.")
         task_id = task_id or str(uuid.uuid4())
         request = celery_base_task.local_request(task_id, [], kwargs)
-        launch = partial(self.launch, request, task_id, **kwargs)
-        return EagerResult(task_id, base_task.call(self.app, NAME, request, launch), states.SUCCESS, name=NAME)
+        return EagerResult(task_id, self.launch(request, task_id, **kwargs), states.SUCCESS, name=NAME)
 
     def launch(
         self,
@@ -78,14 +76,26 @@ class LaunchTask(FixedTask):
         computed: str | None = None,
     ) -> int | None:
         """The id of the new execution, or of the one that makes it needless. None if that one has been purged."""
-        if computed is not None:
-            params = _encode(_job(self.batch, job), _computed(_job(self.batch, job), computed)())
-        try:
-            return _launch(self.batch, message_id, job, params, new)
-        except (AlreadyRunning, AlreadyComplete) as refusal:
-            log.warning("Nothing was launched. %s", message_of(refusal))
-            self._drop_followers(request, refusal)
-            return refusal.execution_id
+        checked: list[Launch] = []
+
+        def check() -> None:
+            given = params
+            if computed is not None:
+                given = _encode(_job(self.batch, job), _computed(_job(self.batch, job), computed)())
+            # A signature carries its own JSON, so that dates keep their type. A typed-in schedule has a plain dict.
+            checked.append(self.batch.request(job, codec.loads(given) if isinstance(given, str) else given, new=False))
+
+        def store(_: None) -> int | None:
+            try:
+                return _launch(self.batch, message_id, checked[0], new)
+            except (AlreadyRunning, AlreadyComplete) as refusal:
+                log.warning("Nothing was launched. %s", message_of(refusal))
+                self._drop_followers(request, refusal)
+                return refusal.execution_id
+
+        # Only the user's code runs inside the base Task's `__call__`. That may hold a transaction on another database
+        # than the repository, and a launch inside such a transaction is refused.
+        return base_task.call(self.app, NAME, request, check, store, retried=(RepositoryUnavailable, Retry))
 
     def _drop_followers(self, request: celery_base_task.Request, refusal: LaunchRefused) -> None:
         """The rest of a chain has followed the launch that was accepted. It must not run again at each later tick."""
@@ -100,9 +110,8 @@ def register(batch: BaseBatch) -> None:
     def launch(
         task: LaunchTask, job: str, params: Any = None, new: bool = False, computed: str | None = None
     ) -> int | None:
-        work = partial(task.launch, task.request, _message_id(task), job, params, new, computed)
         try:
-            return base_task.call(batch.app, NAME, task.request, work, retried=(RepositoryUnavailable, Retry))
+            return task.launch(task.request, _message_id(task), job, params, new, computed)
         except Retry as asked:  # By the app's base Task, which has sent no message.
             when = {"eta" if isinstance(asked.when, datetime) else "countdown": asked.when}
             raise task.retry(exc=asked.exc, **when) from None
@@ -131,10 +140,7 @@ def _message_id(task: LaunchTask) -> str:
     return own if request.parent_id in (None, own) else f"{request.parent_id} {own}"
 
 
-def _launch(batch: BaseBatch, message_id: str, job: str, params: Any = None, new: bool = False) -> int:
-    # A signature carries its own JSON, so that dates keep their type. A schedule that was typed in has a plain dict.
-    params = codec.loads(params) if isinstance(params, str) else params
-    request = batch.request(job, params, new=False)
+def _launch(batch: BaseBatch, message_id: str, request: Launch, new: bool) -> int:
     if not new:
         return batch.launcher.launch(request)
     try:

@@ -38,7 +38,8 @@ def awaited_in_own_database(repository: Repository, url: str | sa.URL, unit: sa.
     """`awaited_by` for a running unit in its step database. None if this process has no access to that database."""
     with suppress(BatchError, ImportError, SQLAlchemyError):
         parsed = connections.parse_url(repository.framework.database_url(url), _SETTING)
-        if parsed != repository.main.url and dialect_named(parsed.get_backend_name()).has_server:
+        is_another = connections.without_driver(parsed) != connections.without_driver(repository.main.url)
+        if is_another and dialect_named(parsed.get_backend_name()).has_server:
             with closing(Database(parsed, _SETTING, repository.settings)) as database:
                 return awaited_by(database, unit.node_id, eviction.claim_tag(unit.id, unit.attempt))
     return None

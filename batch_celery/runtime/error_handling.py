@@ -6,7 +6,7 @@ from functools import partial
 
 from sqlalchemy.exc import DBAPIError
 
-from batch_celery.db.faults import is_contention, is_disconnect
+from batch_celery.db.faults import is_disconnect
 from batch_celery.engine import advance, recovery
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit
@@ -18,6 +18,7 @@ from batch_celery.runtime import steps
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import End
 from batch_celery.runtime.report import Report
+from batch_celery.runtime.transaction.django_errors import is_lock_conflict
 
 log = logging.getLogger("batch_celery")
 log.addFilter(hide_passwords)
@@ -58,14 +59,14 @@ def _log_failure(unit: Unit, outcome: Outcome, error: BaseException) -> BaseExce
     return error
 
 
-def _lock_conflict(claim: ClaimedUnit, error: BaseException) -> DBAPIError | None:
+def _lock_conflict(claim: ClaimedUnit, error: BaseException) -> BaseException | None:
     """The deadlock or lock time-out that ended the step's transaction, if that is what happened."""
     # MySQL rolls everything back. The error that arrives here is then about a missing savepoint, so look at its causes.
     links = list(causes(error)) if claim.transaction.is_broken else [error]
     others: tuple[type[BaseException], ...] = (RepositoryUnavailable, *claim.worker.time_limit_errors)
     if any(is_disconnect(link) or isinstance(link, others) for link in links):
         return None
-    return next((link for link in links if isinstance(link, DBAPIError) and is_contention(link)), None)
+    return next(filter(is_lock_conflict, links), None)
 
 
 def _is_loss(claim: ClaimedUnit, error: BaseException) -> bool:
@@ -75,7 +76,7 @@ def _is_loss(claim: ClaimedUnit, error: BaseException) -> bool:
     return claim.transaction.is_broken or isinstance(error, RepositoryUnavailable)
 
 
-def _repeat(claim: ClaimedUnit, conflict: DBAPIError) -> Report:
+def _repeat(claim: ClaimedUnit, conflict: BaseException) -> Report:
     unit = claim.unit
     claim.transaction.disconnect()
     reason = f"its transaction lost out to another ({_first_line(conflict)})"

@@ -27,6 +27,7 @@ from batch_celery.runtime.execute import Around, Report
 log = logging.getLogger("batch_celery")
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 _METHODS = ("__call__", "before_start", "on_success", "on_failure", "on_retry", "after_return")
 _work: ContextVar[Callable[[], object]] = ContextVar("batch_work")
@@ -58,32 +59,36 @@ def applies(app: Celery) -> bool:
 
 
 def call(
-    app: Celery, name: str, request: Request, work: Callable[[], T], retried: tuple[type[Exception], ...] = ()
-) -> T:
-    """Call `work` as the body of a task of the base class. The caller will retry the errors in `retried`.
+    app: Celery,
+    name: str,
+    request: Request,
+    work: Callable[[], T],
+    finish: Callable[[T], U],
+    retried: tuple[type[Exception], ...] = (),
+) -> U:
+    """Run as a task of the base class: `work` inside its `__call__`, then `finish` with the result, then its hooks.
 
     The base class can raise an error of its own. It cannot change the result of `work`, or hide its error.
+    The caller will retry the errors in `retried`.
     """
     if not applies(app):
-        return work()
-    task, once = _task(app, app.Task, name), _Once(work)
+        return finish(work())
+    task = _task(app, app.Task, name)
     ids = (request.id, request.args, request.kwargs)
-    token = _work.set(once)
-    try:
-        with celery_base_task.running(task, request):
-            if (error := _call(task, request, once)) is None:
-                _call_hook(task.on_success, once.results[0], *ids)
-                _call_hook(task.after_return, states.SUCCESS, once.results[0], *ids, None)
-                return once.results[0]
+    with celery_base_task.running(task, request):
+        try:
+            result = finish(_inside_call(task, request, _Once(work)))
+        except retried as error:
+            _call_hook(task.on_retry, error, *ids, celery_base_task.exception_info(error))
+            raise
+        except Exception as error:
             info = celery_base_task.exception_info(error)
-            if isinstance(error, retried):
-                _call_hook(task.on_retry, error, *ids, info)
-            else:
-                _call_hook(task.on_failure, error, *ids, info)
-                _call_hook(task.after_return, states.FAILURE, error, *ids, info)
-            raise error
-    finally:
-        _work.reset(token)
+            _call_hook(task.on_failure, error, *ids, info)
+            _call_hook(task.after_return, states.FAILURE, error, *ids, info)
+            raise
+        _call_hook(task.on_success, result, *ids)
+        _call_hook(task.after_return, states.SUCCESS, result, *ids, None)
+        return result
 
 
 def run_claim(
@@ -102,7 +107,7 @@ def run_claim(
 
     name, request = (task.name, task.request) if task else (messages.BROKER_TASK, _local_request(unit))
     try:
-        call(app, name, request, body)
+        call(app, name, request, body, lambda result: result)
     except Exception as error:
         if once.error is not None:
             raise
@@ -117,8 +122,8 @@ def under_job_run(app: Celery) -> Around:
     return partial(run_claim, app, None)
 
 
-def _call(task: Task, request: Request, once: _Once[Any]) -> BaseException | None:
-    """Return the error of the work, or else that of the base class."""
+def _inside_call(task: Task, request: Request, once: _Once[T]) -> T:
+    token = _work.set(once)
     try:
         task.before_start(request.id, request.args, request.kwargs)
         task(*request.args, **request.kwargs)
@@ -129,10 +134,12 @@ def _call(task: Task, request: Request, once: _Once[Any]) -> BaseException | Non
             )
     except Exception as error:
         if once.error is None:
-            return error
+            raise
         if not any(link is once.error for link in causes(error)):
             log.warning("The app's base Task raised an error of its own too: %s", describe(error))
-    return once.error
+    finally:
+        _work.reset(token)
+    return once()
 
 
 def _call_hook(hook: Callable[..., object], *arguments: object) -> None:
