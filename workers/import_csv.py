@@ -71,6 +71,7 @@ class RowWriter(TableWriter):
     """Without `skip_bad`, ends that search at the first bad row. If a file is loaded twice, every row is bad."""
 
     is_searching = False
+    """A write has failed. Without `skip_bad` the step is about to end, so this never needs to be reset."""
 
     def write(self, items: Sequence[object]) -> None:
         try:

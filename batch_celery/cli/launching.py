@@ -16,6 +16,7 @@ from batch_celery.cli.session import Exit, Session, command, execution_argument
 from batch_celery.errors import AlreadyRunning, InvalidParameters
 from batch_celery.model.status import Status
 from batch_celery.model.text import redact
+from batch_celery.pipelines import MemberState, PipelineExecution
 
 params_argument = click.argument("words", metavar="[KEY=VALUE]...", nargs=-1)
 workers_option = click.option(
@@ -143,17 +144,31 @@ def _adopt(session: Session, refusal: AlreadyRunning, slots: int, interrupt: Int
         "Going on with it, under the parameters of its launch."
     )
     was_stopping = execution.status is Status.STOPPING
-    cut_off = {step.name for step in execution.steps if step.started_at and step.status.is_running}
+    cut_off = _started_steps(execution)
     with OwnWorker(session, slots, [execution.job_name], execution.id) as worker:
         follow(session, execution, interrupt, worker)
-        status, error = execution.status, execution.error
+        status = execution.status
+        was_lost = any((error := each.error) and error.lost and error.step in steps for each, steps in cut_off.items())
         # The worker may only have recorded that the earlier command was stopped or killed. Then the user's restart has
         # yet to happen.
-        must_restart = (was_stopping and status is Status.STOPPED) or (error and error.lost and error.step in cut_off)
+        must_restart = (was_stopping and status is Status.STOPPED) or (was_lost and status is Status.FAILED)
         if interrupt.asked or not must_restart:
             return _report(session, execution)
     session.out.say(f"Execution {execution.id} was cut off, and has ended {status}.")
     return None
+
+
+def _started_steps(execution: Execution) -> dict[Execution, set[str]]:
+    """The steps that have started and not ended, in an execution and in those of a pipeline's members."""
+    pipeline = PipelineExecution.of(execution)
+    running = [] if pipeline is None else [each for each in pipeline.members if each.state is MemberState.RUNNING]
+    jobs = [
+        execution.batch.execution(each.execution_id) for each in running if each.kind == "job" and each.execution_id
+    ]
+    return {
+        each: {step.name for step in each.steps if step.started_at and step.status.is_running}
+        for each in (execution, *jobs)
+    }
 
 
 def _report(session: Session, execution: Execution, *, detached: bool = False) -> Exit:

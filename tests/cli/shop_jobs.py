@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, JobStep, tasklet
 from batch_celery.items import CsvReader, TableWriter
+from batch_celery.pipelines import Pipeline
 from tests.cli.shop import app, batch
 
 print("The jobs are being imported.")
@@ -51,7 +52,7 @@ def send(ctx):
 
 load = Chunk("load", reader=count_up, resume="count", writer=TableWriter("numbers"), size=10, transferable=True)
 batch.job("count", Flow(create, load))
-batch.job("hold", hold)
+Pipeline(batch, "night", [batch.job("hold", hold)])
 batch.job("parent", JobStep("child", batch.job("send", send)))
 
 

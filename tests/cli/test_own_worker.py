@@ -110,6 +110,18 @@ def test_a_dead_worker_ends_the_command_and_the_same_command_restarts_a_step_tha
     assert finish(shop, HOLD).json["id"] == 2
 
 
+def test_the_same_command_also_restarts_a_pipeline_whose_member_was_cut_off(shop):
+    night = ("run", "night", "--workers", 1)
+    command = midway(shop, *night)
+    processes = family(command)
+
+    command.children()[0].children()[0].kill()
+
+    assert command.result().code == 1
+    wait_until_gone(processes)
+    assert finish(shop, night).json["id"] == 3
+
+
 def test_a_live_run_is_refused_to_a_second_command_and_its_worker_does_not_outlive_kill_9(shop):
     command = midway(shop, *COUNT)
     processes = family(command)
