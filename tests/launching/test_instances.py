@@ -125,7 +125,7 @@ def test_a_default_is_the_same_instance_as_that_value_typed_in(sqlite_batch):
 
 def test_a_pydantic_model_goes_through_its_validators_once(sqlite_batch):
     class Prefixed(pydantic.BaseModel):
-        table: Annotated[str, pydantic.AfterValidator("raw_{}".format)]
+        table: Annotated[str, pydantic.AfterValidator(lambda text: f"raw_{text}")]
 
     job = sqlite_batch.job("job", step("a"), params=Prefixed)
 
