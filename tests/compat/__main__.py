@@ -23,7 +23,9 @@ def passes(run, options):
     names = sorted({Requirement(line).name for line in environment.libraries})
     print(f"{environment.python_version()},", ", ".join(f"{name} {versions[name]}" for name in names), flush=True)
     command = [environment.interpreter, "-m", "pytest", "-q", "-n4", "--dist=worksteal", *run.tests, *options]
-    return subprocess.run(command, cwd=ROOT, env=os.environ | run.variables).returncode == 0
+    # mysqlclient takes "localhost" for the default socket, where a developer's own server may be listening.
+    variables = run.variables | {"MYSQL_UNIX_PORT": str(environment.folder / "no-socket")}
+    return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode == 0
 
 
 def main(words):
