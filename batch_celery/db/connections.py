@@ -58,7 +58,8 @@ def parse_url(value: str | sa.URL, setting: str) -> sa.URL:
 
 def without_driver(url: sa.URL) -> sa.URL:
     """What to compare checked URLs by. Two that differ only in their scheme lead to the same database."""
-    return url.set(drivername=dialect_named(url.get_backend_name()).names[0])
+    dialect = dialect_named(url.get_backend_name())
+    return dialect.normalize_url(url.set(drivername=dialect.names[0]), "The URL")
 
 
 def describe(url: sa.URL) -> str:

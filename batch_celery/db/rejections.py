@@ -34,7 +34,7 @@ def is_environmental(error: BaseException) -> bool:
         if isinstance(link, ConnectionError | MemoryError | RepositoryUnavailable) or is_disconnect(link):
             return True
         if isinstance(link, DBAPIError):
-            return _class_of(link) not in (DataError, IntegrityError)
+            return class_of(link) not in (DataError, IntegrityError)
     return False
 
 
@@ -50,7 +50,7 @@ def _reclassify(context: sa.engine.ExceptionContext) -> BaseException | None:
         return None
     kind: ErrorClass
     if isinstance(error, DBAPIError):
-        kind = _class_of(error)
+        kind = class_of(error)
     else:
         # SQLAlchemy wraps what a type raises, but not what a driver raises as it encodes a value.
         unfit = CONVERSION_ERRORS if isinstance(error, StatementError) else (UnicodeEncodeError, OverflowError)
@@ -65,7 +65,7 @@ def _says_unfit(cause: BaseException | None) -> bool:
     return any(text in str(cause) for text in _UNFIT_MESSAGES)
 
 
-def _class_of(error: DBAPIError) -> ErrorClass:
+def class_of(error: DBAPIError) -> ErrorClass:
     """The class that the error should have, or None for a fault whose class may stay."""
     # The error may be from a connection of the user's own, so any dialect may be the one that knows it.
     codes = next((dialect.errors for dialect in DIALECTS if dialect.errors.recognises(error.orig)), None)

@@ -191,7 +191,11 @@ def test_a_soft_time_limit_inside_the_driver_leaves_no_answer_for_the_next_state
 
     def interrupted(ctx):
         connection = ctx.connection
-        monkeypatch.setattr("pymysql.connections.Connection._read_query_result", time_is_up)
+        reading = {
+            "pymysql": "pymysql.connections.Connection._read_query_result",
+            "mysqldb": "MySQLdb.cursors.BaseCursor._do_get_result",
+        }
+        monkeypatch.setattr(reading[connection.dialect.driver], time_is_up)
         with contextlib.suppress(SoftTimeLimitExceeded):  # to clean up, as Celery's manual suggests
             connection.exec_driver_sql("SELECT 1")
         answers.append(connection.exec_driver_sql("SELECT 2").scalar())

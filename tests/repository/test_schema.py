@@ -98,7 +98,7 @@ def test_a_user_who_may_not_create_tables_is_told_to_migrate(db, database_url, b
         assert job.run().status == "COMPLETED"
 
 
-@pytest.mark.parametrize("scheme", ["postgresql+psycopg", "mysql+pymysql"])
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql"])
 def test_a_server_that_is_down_is_named(scheme):
     with Port() as port, open_batch(f"{scheme}://shop@127.0.0.1:{port}/shop") as batch:  # noqa: SIM117
         with pytest.raises(RepositoryUnavailable, match=f"{port}/shop.*batch_database_url"):

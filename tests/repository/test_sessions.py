@@ -192,6 +192,10 @@ def test_statements_that_refuse_a_transaction_run_under_the_steps_settings(place
     )
     statements = ["SET search_path = acme", "CREATE INDEX CONCURRENTLY i ON t (n)", "CALL fill()", "VACUUM t"]
 
+    if place.db.driver == "psycopg2" and place.batch.settings.database_url != place.url:
+        step = Tasklet("work", lambda ctx: [through_connection(ctx, each) for each in statements], transactional=False)
+        assert "bypasses the pooler" in place.run(step).error.message
+        return
     assert place.answers("SELECT count(*) FROM t", first=statements, transactional=False) == ["1"] * 3
 
 

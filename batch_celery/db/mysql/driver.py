@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from batch_celery.db.drivers.effects import ChangeScope
 from batch_celery.db.drivers.remote import RemoteDriver, Server
@@ -50,6 +50,11 @@ class MySQLDriver(RemoteDriver):
     _aborted_by: tuple[Any, ...] | None = None
     """The error with which the server rolled back the transaction. It is kept until the caller rolls back too."""
 
+    @classmethod
+    def open_with(cls, server: Server, arguments: dict[str, Any], timeout: float) -> Self:
+        """Connect in autocommit. `arguments` may have an `ssl_mode`."""
+        raise NotImplementedError
+
     def server_has_transaction(self) -> bool:
         """What the server said with its last answer that was not an error."""
         raise NotImplementedError
@@ -70,13 +75,19 @@ class MySQLDriver(RemoteDriver):
     def is_refusal(cls, error: Exception) -> bool:
         return isinstance(error, cls.OperationalError) and error.args[0] not in _CLIENT_ERRORS
 
-    def attach(self, server: Server) -> None:
-        """Call this once the connection is open."""
-        self.server, self.routines = server, server.routines
-        # Some versions of both drivers go on without TLS if the server does not offer it.
-        if tls.is_required(server.arguments) and not self.server_capabilities & _OFFERS_TLS:
+    @classmethod
+    def open_to(cls, server: Server, timeout: float) -> Self:
+        arguments = tls.with_mode(server.arguments)
+        self = cls.open_with(server, arguments, timeout)
+        # Depending on their versions, both drivers take TLS for optional, and PREFERRED for DISABLED.
+        offers_tls = self.server_capabilities & _OFFERS_TLS
+        if tls.is_required(arguments) and not offers_tls:
             self.close()
-            raise self.OperationalError(_TLS_FAILED, "The URL asks for TLS, which the server does not offer")
+            raise cls.OperationalError(_TLS_FAILED, "The URL asks for TLS, which the server does not offer")
+        if arguments.get("ssl_mode") == tls.PREFERRED and offers_tls:
+            self.close()
+            return cls.open_with(server, arguments | {"ssl_mode": tls.REQUIRED}, timeout)
+        return self
 
     def set_up(self) -> None:
         self._time_limit = "max_statement_time" if "MariaDB" in self.get_server_info() else "max_execution_time"

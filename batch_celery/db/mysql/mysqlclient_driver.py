@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Self, TypeVar
 
-import MySQLdb
-import MySQLdb.connections
-import MySQLdb.cursors
+import MySQLdb  # type: ignore[import-untyped]
+import MySQLdb.connections  # type: ignore[import-untyped]
+import MySQLdb.cursors  # type: ignore[import-untyped]
 
 from batch_celery.db.drivers.blocking import BlockingDriver
 from batch_celery.db.drivers.call_threads import call_in_thread
@@ -46,8 +46,8 @@ class Connection(MySQLdb.connections.Connection, MySQLDriver, BlockingDriver):  
         super().__init__(**arguments)
 
     @classmethod
-    def open_to(cls, server: Server, timeout: float) -> Self:
-        arguments = {"connect_timeout": math.ceil(timeout)} | tls.for_mysqlclient(server.arguments)
+    def open_with(cls, server: Server, arguments: dict[str, Any], timeout: float) -> Self:
+        arguments = {"connect_timeout": math.ceil(timeout)} | tls.for_mysqlclient(arguments)
         # connect_timeout does not cover the statements that mysqlclient sends as it connects.
         deadline = time.monotonic() + (arguments["connect_timeout"] or math.inf) + 1
 
@@ -56,7 +56,7 @@ class Connection(MySQLdb.connections.Connection, MySQLDriver, BlockingDriver):  
                 raise cls.lost("the server did not answer in time")
 
         self = call_in_thread(partial(cls, **arguments | {"autocommit": True}), watch)
-        self.attach(server)
+        self.server, self.routines = server, server.routines
         self.watch_socket(self.fileno())
         return self
 
@@ -113,6 +113,10 @@ class Connection(MySQLdb.connections.Connection, MySQLDriver, BlockingDriver):  
     def select_db(self, db: Any) -> None:
         self.note("USE")
         self._command(partial(super().select_db, db))
+
+    def set_character_set(self, charset: str, *collation: Any, **options: Any) -> None:
+        self.note(f"SET NAMES {charset}")
+        self._command(partial(super().set_character_set, charset, *collation, **options))
 
     def close(self) -> None:
         self.close_unless_given_up()

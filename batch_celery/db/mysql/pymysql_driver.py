@@ -37,12 +37,12 @@ class Connection(pymysql.Connection, MySQLDriver):  # type: ignore[misc]
         super().__init__(**arguments)
 
     @classmethod
-    def open_to(cls, server: Server, timeout: float) -> Self:
+    def open_with(cls, server: Server, arguments: dict[str, Any], timeout: float) -> Self:
         # PyMySQL's connect_timeout does not cover the server's greeting.
-        timeout = server.arguments.get("connect_timeout", timeout)
+        timeout = arguments.get("connect_timeout", timeout)
         limits = dict.fromkeys(("connect_timeout", "read_timeout", "write_timeout"), timeout)
-        self = cls(**tls.for_pymysql(server.arguments) | limits | {"autocommit": True})
-        self.attach(server)
+        self = cls(**tls.for_pymysql(arguments) | limits | {"autocommit": True})
+        self.server, self.routines = server, server.routines
         self._sock = _WatchedSocket(self)
         self._rfile = io.BufferedReader(self._sock)
         return self

@@ -6,13 +6,26 @@ from typing import Any
 MODES = ("DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY")
 """From the weakest to the strongest."""
 DISABLED, PREFERRED, REQUIRED, VERIFY_CA, VERIFY_IDENTITY = MODES
+IN_PYMYSQL = {
+    DISABLED: ("ssl_disabled", "true"),
+    REQUIRED: ("ssl_verify_cert", "false"),
+    VERIFY_CA: ("ssl_verify_cert", "true"),
+    VERIFY_IDENTITY: ("ssl_verify_identity", "true"),
+}
+"""The option that stands for each mode in PyMySQL's URLs."""
+
+
+def with_mode(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The connection arguments, with `ssl_mode` in place of PyMySQL's options."""
+    for mode, (name, value) in IN_PYMYSQL.items():
+        if arguments.get(name) == value:
+            return _without(arguments, name) | {"ssl_mode": mode}
+    return arguments
 
 
 def is_required(arguments: dict[str, Any]) -> bool:
     mode = arguments.get("ssl_mode")
-    if mode is None:
-        return bool(arguments.get("ssl")) and not arguments.get("ssl_disabled")
-    return mode not in (DISABLED, PREFERRED)
+    return bool(arguments.get("ssl")) if mode is None else mode not in (DISABLED, PREFERRED)
 
 
 def for_mysqlclient(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -23,10 +36,11 @@ def for_mysqlclient(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def for_pymysql(arguments: dict[str, Any]) -> dict[str, Any]:
-    rest = {name: value for name, value in arguments.items() if name != "ssl_mode"}
-    if "ssl_mode" not in arguments or not is_required(arguments):
+    rest, mode, files = _without(arguments, "ssl_mode"), arguments.get("ssl_mode"), arguments.get("ssl", {})
+    if mode is None:
         return rest
-    mode, files = arguments["ssl_mode"], arguments.get("ssl", {})
+    if not is_required(arguments):
+        return rest | {"ssl_disabled": True}
     # PyMySQL's own context checks no host name against the system's authorities.
     context = ssl.create_default_context(cafile=files.get("ca"), capath=files.get("capath"))
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The certificates that MySQL generates fail this check.
@@ -38,6 +52,10 @@ def for_pymysql(arguments: dict[str, Any]) -> dict[str, Any]:
     if "cipher" in files:
         context.set_ciphers(files["cipher"])
     return rest | {"ssl": context}
+
+
+def _without(arguments: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key != name}
 
 
 def _has_authority(files: dict[str, Any]) -> bool:

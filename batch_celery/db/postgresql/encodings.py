@@ -17,7 +17,7 @@ def encodable(connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dic
 
 
 def _psycopg2_codec(raw: Any) -> str:
-    from psycopg2.extensions import encodings
+    from psycopg2.extensions import encodings  # type: ignore[import-untyped]
 
     return codecs.lookup(encodings[raw.encoding]).name
 

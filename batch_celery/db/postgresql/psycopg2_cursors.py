@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-import psycopg2.errors
+import psycopg2.errors  # type: ignore[import-untyped]
 from psycopg2 import extensions
 
 from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
-import psycopg2
+import psycopg2  # type: ignore[import-untyped]
 from psycopg2 import extensions, sql
 
 from batch_celery.db.drivers.blocking import BlockingDriver
@@ -18,8 +18,22 @@ from batch_celery.db.postgresql.driver import IDENTITY, PostgreSQLDriver
 from batch_celery.db.postgresql.pinning import Pin
 
 
+def _session_attribute(name: str) -> Any:
+    """In autocommit, psycopg2 applies this attribute with a SET of its own."""
+    native = getattr(extensions.connection, name)
+
+    def change(self: "Connection", value: object) -> None:
+        if self.autocommit:
+            self.change_session(partial(native.__set__, self, value), read_only=name == "readonly" and bool(value))
+        else:
+            native.__set__(self, value)
+
+    return property(native.__get__, change)
+
+
 class Connection(extensions.connection, PostgreSQLDriver, BlockingDriver):  # type: ignore[misc]
     failure = psycopg2.Error
+    readonly, deferrable, isolation_level = map(_session_attribute, ("readonly", "deferrable", "isolation_level"))
     _listener: Any = None
     """Takes this connection's place from `listen` on. Only an asynchronous connection can ping without waiting."""
 
@@ -49,6 +63,16 @@ class Connection(extensions.connection, PostgreSQLDriver, BlockingDriver):  # ty
 
     def set_isolation_level(self, level: int | None) -> None:
         self.blocking(partial(super().set_isolation_level, level))
+
+    def set_session(self, *arguments: Any, **options: Any) -> None:
+        self.change_session(partial(super().set_session, *arguments, **options), read_only=options.get("readonly"))
+
+    def set_client_encoding(self, encoding: str) -> None:
+        self.change_session(partial(super().set_client_encoding, encoding))
+
+    def change_session(self, native: Callable[[], None], *, read_only: bool | None = False) -> None:
+        """Call a method of psycopg2's that changes the session. It counts as a statement that is not understood."""
+        self.run("psycopg2 read only" if read_only else "psycopg2", lambda _: self.blocking(native))
 
     def close(self) -> None:
         if self._listener is not None:

@@ -60,4 +60,4 @@ def _translated(error: BaseException) -> exc.DBAPIError | None:
     if kind is None and error.__cause__ is None:
         return None
     found = (kind or exc.DBAPIError)(None, None, error.__cause__ or error)
-    return (rejections._class_of(found) or type(found))(None, None, error.__cause__ or error)
+    return (rejections.class_of(found) or type(found))(None, None, error.__cause__ or error)

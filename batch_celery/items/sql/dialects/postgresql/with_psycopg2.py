@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
-from psycopg2 import _psycopg, extensions, extras
+from psycopg2 import _psycopg, extensions, extras  # type: ignore[import-untyped]
 
 DUMPER_MAY_QUERY = True
 
