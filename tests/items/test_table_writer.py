@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.dialects import postgresql
 
+from batch_celery.db import rejections
 from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.items import TableWriter, UnfitValue
 from tests.items.owners import Owner, execute, query, write
@@ -333,6 +334,8 @@ def test_copy_and_insert_agree_on_the_types_of_postgresql(db):
 @on_postgres
 def test_copy_and_insert_raise_the_same_errors(db):
     execute(db, "CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY, a varchar(2), b smallint CHECK (b > 0))")
+    if db.driver == "psycopg2":
+        rejections.watch(db)  # As in a job. By itself, this driver raises a plain ValueError for a NUL.
     cases = [({"a": "abc"}, "Data"), ({"a": "\0"}, "Data"), ({"b": 10**6}, "Data"), ({"b": 0}, "Integrity")]
     for copy, (item, kind) in itertools.product([True, False], [*cases, ({"id": 1}, "Programming")]):
         with pytest.raises(getattr(sa.exc, f"{kind}Error")):

@@ -30,7 +30,7 @@ def check_size(raw: Any, statement: str | bytes) -> None:
 
 def longest_insert(raw: Any) -> int:
     """The bytes after which further rows go into another statement."""
-    return min(_LONGEST_INSERT, int(raw.max_packet) - _HEADER)
+    return min(_LONGEST_INSERT, int(getattr(raw, "max_packet", HIGHEST_LIMIT)) - _HEADER)
 
 
 def fit_inserts(connection: sa.Connection, row_bytes: int) -> None:
