@@ -74,15 +74,19 @@ def test_a_soft_time_limit_interrupts_a_statement_and_ends_its_session(site):
 
     def work(ctx):
         threading.Thread(target=interrupt).start()
-        ctx.connection.exec_driver_sql(site.sleep(600))
+        try:
+            ctx.connection.exec_driver_sql(site.sleep(600))
+        except SoftTimeLimitExceeded:
+            caught.append(True)
+            raise
 
-    usual = signal.signal(signal.SIGUSR1, time_is_up)
+    caught, usual = [], signal.signal(signal.SIGUSR1, time_is_up)
     try:
         execution = site.batch.job("slow", Tasklet("work", work)).run()
     finally:
         signal.signal(signal.SIGUSR1, usual)
 
-    assert execution.error.type == "SoftTimeLimitExceeded"
+    assert (execution.status, caught) == ("FAILED", [True])
     wait_until(lambda: not site.sql(running))
 
 
@@ -149,9 +153,10 @@ def test_a_streamed_read_goes_on_while_its_connection_writes(site):
 
 
 def test_a_commit_through_the_drivers_cursor_is_noticed(site):
-    step = Tasklet("work", lambda ctx: ctx.connection.connection.cursor().execute("COMMIT"))
+    def work(ctx):
+        ctx.connection.connection.cursor().execute("COMMIT")
 
-    assert site.batch.job("job", step).run().error.type == "TransactionEnded"
+    assert site.batch.job("job", Tasklet("work", work)).run().error.type == "TransactionEnded"
 
 
 @only("mysql")
@@ -163,6 +168,16 @@ def test_executemany_copes_with_a_wide_insert_that_cannot_be_batched(site):
     completes(site, lambda ctx: ctx.connection.exec_driver_sql(statement, [dict.fromkeys(names, 1)] * 2).close())
 
     assert site.sql("SELECT note FROM wide") == ["a%", "a%"]
+
+
+@only("mysql")
+def test_localhost_with_a_port_does_not_mean_the_default_socket(url, tmp_path):
+    # The library reads MYSQL_UNIX_PORT only once, so an option file keeps it away from a developer's own server.
+    (options := tmp_path / "my.cnf").write_text(f"[client]\nsocket={tmp_path / 'no-socket'}\n")
+    named = sa.make_url(url).set(host="localhost", query={"read_default_file": str(options)})
+
+    with open_batch(str(named)) as batch, batch.repository.main.connect() as connection:
+        assert connection.exec_driver_sql("SELECT @@port").scalar() == named.port
 
 
 @only("postgres")
@@ -181,7 +196,7 @@ def test_copy_stores_what_insert_does(site):
 
     for name, copy in (("copied", True), ("inserted", False)):
         site.sql(f"CREATE TABLE {name} ({columns})")
-        rows, writer = [row, dict.fromkeys(row)], TableWriter(name, copy=copy)
+        rows, writer = lambda ctx: [row, dict.fromkeys(row)], TableWriter(name, copy=copy)
         execution = site.batch.job(name, Chunk("load", reader=rows, resume="count", writer=writer)).run()
         assert execution.status == "COMPLETED", execution.error.traceback
 
@@ -216,7 +231,8 @@ def test_a_session_that_psycopg2_itself_has_changed_reaches_no_other_step(site):
 
     seen = []
 
-    assert site.batch.job("job", Tasklet("change", change), Tasklet("look", look)).run().status == "COMPLETED"
+    for work in (change, look):
+        assert site.batch.job(work.__name__, Tasklet("work", work)).run().status == "COMPLETED"
     assert seen == ["on", "off"]
 
 

@@ -107,6 +107,7 @@ def test_a_server_without_tls_is_refused_if_the_url_asks_for_it(request, driver)
         batch.nodes()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_the_tls_modes_of_mysql_mean_the_same_with_both_drivers(tmp_path):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"

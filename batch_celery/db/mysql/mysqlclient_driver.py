@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import MySQLdb  # type: ignore[import-untyped]
 import MySQLdb.connections  # type: ignore[import-untyped]
 import MySQLdb.cursors  # type: ignore[import-untyped]
+import sqlalchemy as sa
 
 from batch_celery.db.drivers.blocking import BlockingDriver
 from batch_celery.db.drivers.call_threads import call_in_thread
@@ -44,6 +45,14 @@ class Connection(MySQLdb.connections.Connection, MySQLDriver, BlockingDriver):  
     def __init__(self, **arguments: Any) -> None:
         self.streams = OpenCursors()
         super().__init__(**arguments)
+
+    @classmethod
+    def prepare_engine(cls, engine: sa.Engine) -> None:
+        # mysqlclient takes "localhost" for the default Unix socket and ignores the port, so it could reach another
+        # server. A `host` in the query is passed on as it is.
+        url = engine.url
+        if url.host == "localhost" and url.port and not {"host", "unix_socket"} & set(url.query):
+            sa.event.listen(engine, "do_connect", lambda dialect, record, _, options: options.update(host="127.0.0.1"))
 
     @classmethod
     def open_with(cls, server: Server, arguments: dict[str, Any], timeout: float) -> Self:

@@ -17,6 +17,8 @@ from batch_celery.items.sql.dialects.postgresql.copying import Copier
 from batch_celery.items.sql.dialects.postgresql.sequences import find_sequences
 from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, TextCheck
 
+_BYTEA_OID = 17
+
 
 class PostgreSqlTables(TableDialect):
     stores_nan = True
@@ -30,6 +32,8 @@ class PostgreSqlTables(TableDialect):
         return not (isinstance(sql_type, sa.REAL) or 0 < (sql_type.precision or 53) <= 24)
 
     def key_processor(self, type_code: object) -> Callable[[object], object] | None:
+        if type_code == _BYTEA_OID:
+            return _as_bytes
         return repeated_hour.with_fixed_offset if type_code == repeated_hour.TIMESTAMPTZ_OID else None
 
     def distinct_primary_keys(
@@ -81,3 +85,7 @@ class PostgreSqlTables(TableDialect):
         self, table: sa.Table, key: Sequence[Column], changed: Sequence[str], also_set: Mapping[str, object]
     ) -> sa.Insert:
         return update_on_conflict(postgresql.insert(table), key, changed, also_set)
+
+
+def _as_bytes(value: object) -> object:
+    return bytes(value) if isinstance(value, memoryview) else value  # psycopg2 gives a memoryview.
