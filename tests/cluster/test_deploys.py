@@ -64,7 +64,7 @@ def test_a_stop_ends_a_step_that_no_worker_has_even_if_only_a_worker_can_end_it(
     assert "has no tasklet step named 'b'" in error.message
 
 
-def test_a_worker_that_lists_only_its_jobs_is_taken_to_have_their_steps(make_cluster):
+def test_the_row_of_a_0_1_0_worker_opens_but_the_worker_is_not_counted_on(make_cluster):
     cluster = make_cluster()
     execution = cluster.launch("abc")
     row = "'old', 'old@host', 1, true, 'ACTIVE', 1, 0, '[\"celery\"]', true, :jobs, NULL, now(), now()"
@@ -72,7 +72,8 @@ def test_a_worker_that_lists_only_its_jobs_is_taken_to_have_their_steps(make_clu
         connection.execute(sa.text(f"INSERT INTO batch_node VALUES ({row})"), {"jobs": json.dumps(["abc", "load"])})
 
     assert cluster.batch.nodes()[0].jobs == ["abc", "load"]
-    assert not any("because" in each for each in execution.waiting_for)
+    # It cannot claim from migrated tables, so taking it for able would hide why the job waits.
+    assert any("because" in each for each in execution.waiting_for)
 
 
 @pytest.mark.parametrize(("database", "broker"), [("postgresql", "redis"), ("mysql", None), ("sqlite", None)])

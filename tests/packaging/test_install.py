@@ -83,7 +83,7 @@ def test_the_readme_works_from_a_wheel(source, python, tmp_path):
 
     outputs = []
     for line in re.findall(r"^celery -A shop .*", README, re.MULTILINE):
-        command = Command([python, "-m", *line.split()], tmp_path / "project", os.environ)
+        command = Command([python, "-m", *line.split()], tmp_path / "project", os.environ, forked=False)
         try:
             result = command.result()
         finally:

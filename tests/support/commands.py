@@ -25,11 +25,11 @@ class Result:
 class Command(Process):
     """Standard output goes to `out_path`, and standard error to the log."""
 
-    def __init__(self, words, folder, env):
+    def __init__(self, words, folder, env, *, forked=True):
         self.out_path = Path(folder) / f"command-{uuid.uuid4().hex[:8]}.out"
         self.out_path.touch()
         log_path = self.out_path.with_suffix(".err")
-        super().__init__(words, log_path, forked=True, out_path=self.out_path, cwd=folder, env=env)
+        super().__init__(words, log_path, forked=forked, out_path=self.out_path, cwd=folder, env=env)
 
     def wait_for(self, text):
         def said():

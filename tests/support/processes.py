@@ -22,15 +22,18 @@ for _signum in (signal.SIGINT, signal.SIGQUIT):
 
 
 class Process:
-    def __init__(self, command, log_path, *, abort_signal=signal.SIGKILL, forked=False, **options):
-        """With `forked`, a `python -m` command starts with the libraries already imported. `Fork` has its options."""
+    def __init__(self, command, log_path, *, abort_signal=signal.SIGKILL, forked=False, out_path=None, **options):
+        """With `forked`, a `python -m` command starts with the libraries already imported. `Fork` has its options.
+
+        Standard output goes to `out_path` if that is given, and otherwise to the log.
+        """
         self.log_path = Path(log_path)
         command = [str(word) for word in command]
-        with self.log_path.open("ab") as log:
+        with self.log_path.open("ab") as log, open(out_path or log_path, "ab") as out:
             if forked:
-                self._popen = Fork(command, self.log_path, **options)
+                self._popen = Fork(command, self.log_path, out_path=out_path, **options)
             else:
-                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": log}
                 self._popen = subprocess.Popen(command, start_new_session=True, **streams, **options)
         self.pid = self._popen.pid
         self._killed = False
