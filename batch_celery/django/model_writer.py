@@ -92,8 +92,10 @@ class ModelWriter(Writer[Any]):
         claim = claim_of(ctx)
         self._alias, self._is_item_by_item = alias, claim.checkpoint.item_by_item
         wrap_models()
-        if (tracker := tracking.get()) is None:
-            tracking.set(tracker := Tracker(keeps_copies=self._is_item_by_item))
+        # A step may call job.run, whose steps then run in the same thread.
+        if (tracker := tracking.get()) is None or tracker.claim is not claim:
+            tracker = Tracker(claim, keeps_copies=self._is_item_by_item)
+        self._token = tracking.set(tracker)
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -119,7 +121,7 @@ class ModelWriter(Writer[Any]):
 
     def close(self) -> None:
         if self._tracker is not None:
-            tracking.set(None)
+            tracking.reset(self._token)
 
     def write(self, items: Sequence[Any]) -> None:
         assert self._tracker is not None

@@ -74,7 +74,7 @@ class QuerySetReader(BulkReader[Any]):
                 f"Every partition of step {ctx.step_name!r} would read all of the rows. Leave the partitioner out, or "
                 "give QuerySetReader a function of ctx that filters by ctx.partition."
             )
-        stored = checkpoint or (ctx.partition if self._share else self._first_checkpoint())
+        stored: Mapping[str, Any] = checkpoint or (ctx.partition if self._share else self._first_checkpoint())
         start = Position.load(stored, "QuerySetReader")
         start.check_key(keyset.names, ctx.step_name)
         self._after, self._through, self._last_id = start.after, start.through, stored.get("last_id")
@@ -153,7 +153,7 @@ class QuerySetReader(BulkReader[Any]):
     def locate(self, index: int) -> Origin:
         row = list(self._delivered)[index]
         names = (self._keyset.names[place].removesuffix(" desc") for place in self._keyset.identity_places)
-        return Origin(", ".join(f"{name}={value}" for name, value in zip(names, row, strict=True)))
+        return Origin(", ".join(f"{name}={value!s}" for name, value in zip(names, row, strict=True)))
 
     def progress(self) -> float:
         is_finished = self._pages.is_last and not self._pages.keys

@@ -21,7 +21,8 @@ from batch_celery.items.sql.reading.stored import StoredKey, StoredValue, stored
 Identity = tuple[StoredValue, ...]
 """The values that tell a row from all others."""
 
-NOTHING = Q(pk__in=[])
+NOTHING = Q(batch_key_0__in=[])
+"""It names a key, because Django groups by every column of a HAVING. Any other column would split the groups."""
 
 
 class Raw(models.Func):

@@ -94,8 +94,8 @@ class MovedRows:
             for place in self._shared_places:
                 if key[place] != before[place]:
                     raise InputError(
-                        f"The job changed {keyset.names[place]} from {before[place]} to {key[place]}. Other rows are "
-                        f"ordered by that value too, and could be left out or read twice. {_REMEDY}"
+                        f"The job changed {keyset.names[place]} from {before[place]!s} to {key[place]!s}. Other rows "
+                        f"are ordered by that value too, and could be left out or read twice. {_REMEDY}"
                     )
 
     def _with_only(self, terms: list[Any], alias: str) -> Rows:

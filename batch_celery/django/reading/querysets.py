@@ -59,8 +59,10 @@ def sort_keys(rows: Rows) -> list[Key]:
     rows.query.get_initial_alias()
     if not rows.ordered:
         return []
-    keys = []
-    for term, _ in rows.query.get_compiler(rows.db).get_order_by():
+    keys, compiler = [], rows.query.get_compiler(rows.db)
+    if rows._fields is not None:  # A foreign key among the values() sorts by its id, not by its model's ordering.
+        compiler.select = compiler.get_select()[0]
+    for term, _ in compiler.get_order_by():
         is_default = not (term.nulls_first or term.nulls_last)
         nulls_last = default_nulls_last(rows, term.descending) if is_default else bool(term.nulls_last)
         keys += [Key(each, term.descending, nulls_last) for each in _columns(term.expression)]
@@ -80,7 +82,7 @@ def group_columns(rows: Rows, keys: list[Key]) -> list[Any] | None:
     query = rows.query
     if rows._fields is None or not (query.distinct or isinstance(query.group_by, tuple)):
         return None
-    grouped = [each.source if isinstance(each, Ref) else each for each in query.group_by or ()]
+    grouped = query.group_by or ()
     ordered = [key.expression for key in keys]  # Django groups by these too.
     plain = [column for each in (*_selected(query), *grouped, *ordered) for column in _columns(each)]
     found = list(dict.fromkeys(each for each in plain if not each.contains_aggregate))
@@ -148,6 +150,7 @@ def _selected(query: Any) -> list[Any]:
 
 
 def _columns(expression: Any) -> list[Any]:
+    expression = expression.get_source_expressions()[0] if isinstance(expression, Ref) else expression
     return list(expression.get_cols()) if isinstance(expression, ColPairs) else [expression]
 
 

@@ -35,7 +35,8 @@ class AsRead(NamedTuple):
 class Tracker:
     """Records the instances that the running step loads. All the writers of a claim share one."""
 
-    def __init__(self, *, keeps_copies: bool) -> None:
+    def __init__(self, claim: object, *, keeps_copies: bool) -> None:
+        self.claim = claim
         self.name = uuid4().hex
         self.chunk = 0
         self.copies: dict[tuple[object, object], list[Any]] | None = {} if keeps_copies else None
@@ -78,6 +79,16 @@ tracking: ContextVar[Tracker | None] = ContextVar("batch_django_tracker", defaul
 
 def as_read(instance: Any) -> AsRead | None:
     return getattr(instance._state, "batch_as_read", None)
+
+
+def note_unknown(instance: Any) -> None:
+    """Record an instance that the step did not load, so that a change to it is refused instead of lost."""
+    if as_read(instance) is None and not instance._state.adding:
+        instance._state.batch_as_read = AsRead("", _present_values(instance, instance._meta.concrete_fields))
+
+
+def _forget(instance: Any) -> None:
+    vars(instance._state).pop("batch_as_read", None)
 
 
 def row_of(instance: Any) -> tuple[object, object]:
@@ -150,11 +161,15 @@ def wrap_models() -> None:
         refresh_from_db(self, using, fields, *arguments, **options)
         if (tracker := tracking.get()) is not None:
             tracker.note_stored(self, fields, is_saved=False)
+        else:
+            _forget(self)
 
     @wraps(save_base)
     def save(self: Any, *arguments: Any, **options: Any) -> None:
         save_base(self, *arguments, **options)
         if (tracker := tracking.get()) is not None:
             tracker.note_stored(self, options.get("update_fields"), is_saved=True)
+        else:
+            _forget(self)
 
     base.from_db, base.refresh_from_db, base.save_base = classmethod(load), refresh, save

@@ -7,7 +7,7 @@ from typing import Any
 
 from django.db.models import Model
 
-from batch_celery.django.writing.as_read import changed_fields
+from batch_celery.django.writing.as_read import changed_fields, note_unknown
 from batch_celery.errors import StepError
 
 
@@ -62,8 +62,10 @@ class Sources:
 
     def watching(self, processor: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def process(item: object) -> object:
+            for instance in (given := instances_in(item)):
+                note_unknown(instance)
             result = processor(item)
-            if result is not item and (given := instances_in(item)):
+            if result is not item and given:
                 if result is None:
                     self._filtered += given
                 else:

@@ -166,6 +166,9 @@ class RowWriter:
         for name in names:
             if name in row.values and name not in self._key_names:
                 setattr(instance, name, row.values[name])
+        if row.instance is not None:  # Other new instances may refer to it.
+            self._saver.remember(row.instance)
+            row.instance.pk = instance.pk
         check_primary_key(change := Change(instance, changed_fields(instance)))
         return change
 
@@ -180,7 +183,8 @@ class RowWriter:
         return None if None in key else key
 
     def _match(self, keys: Sequence[str]) -> dict[str, Any]:
-        model, matched = self._model.__name__, {}
+        model = self._model.__name__
+        matched: dict[Any, str] = {}
         for key in keys:
             field = find_field(self._model, key)
             if matched.setdefault(field, key) != key:

@@ -24,7 +24,7 @@ from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import is_ours
 
 T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
+K = TypeVar("K")
 
 
 def has_save_code(model: Any) -> bool:
@@ -167,7 +167,7 @@ class Saver:
         """Make another instance of the row load the saved fields again. Its item may be yet to come."""
         own = changed_fields(other)
         if stale := [each for each in fields if each not in own and each.attname in vars(other)]:
-            self._remember(other)
+            self.remember(other)
             for field in stale:
                 if field not in saved._meta.pk_fields and not field.primary_key:
                     del vars(other)[field.attname]
@@ -194,9 +194,9 @@ class Saver:
                 )
             self._checked.add(model)
         for instance in instances:
-            self._remember(instance)
+            self.remember(instance)
 
-    def _remember(self, instance: Any) -> None:
+    def remember(self, instance: Any) -> None:
         state = vars(instance._state).copy()
         if "fields_cache" in state:
             state["fields_cache"] = state["fields_cache"].copy()

@@ -49,7 +49,8 @@ def _update(connection: Any, meta: Any, fields: Sequence[Any], instances: Sequen
     columns = [quote(each.column) for each in meta.pk_fields]
     keys = [[f.get_db_prep_value(getattr(each, f.attname), connection) for f in meta.pk_fields] for each in instances]
     is_row = " AND ".join(f"{column} = %s" for column in columns)
-    assignments, parameters = [], []
+    assignments: list[str] = []
+    parameters: list[object] = []
     for field in fields:
         cases = []
         for key, instance in zip(keys, instances, strict=True):
@@ -70,7 +71,8 @@ def _update(connection: Any, meta: Any, fields: Sequence[Any], instances: Sequen
 
 def _value(compiler: Any, field: Any, value: Any) -> tuple[str, Sequence[object]]:
     if is_expression(value):
-        value = value.expression if isinstance(value, DatabaseDefault) else value
+        default: Any = value
+        value = default.expression if isinstance(value, DatabaseDefault) else value
         value = value.resolve_expression(compiler.query, allow_joins=False, for_save=True)
         if value.contains_aggregate or value.contains_over_clause:
             raise StepError(f"{field.model.__name__}.{field.name} cannot be set to {value!r}. Use a Subquery.")

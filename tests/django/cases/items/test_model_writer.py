@@ -26,7 +26,17 @@ from tests.django.cases.items.item_jobs import (
     run,
     vendor,
 )
-from tests.django.project.billing.models import Article, Category, Company, Country, Product, Seat, Ticket
+from tests.django.project.billing.models import (
+    Article,
+    Category,
+    Company,
+    Country,
+    Customer,
+    Product,
+    Seat,
+    Subscription,
+    Ticket,
+)
 
 REJECTED = Skip(db.IntegrityError, db.DataError, limit=20)
 VALUES = {
@@ -312,6 +322,13 @@ def test_an_upsert_applies_rows_in_order_and_keeps_what_they_leave_out(batch):
     assert column(Product, "sku", "price", "stock")[1 :: len(expected) - 1] == [("b", 9, 2), ("d", None, 0)]
 
 
+@one_database
+def test_a_new_row_can_refer_to_an_upserted_instance(batch):
+    old, again = Customer.objects.create(email="a"), Customer(email="a", name="new")
+    run(batch, [[Subscription(customer=again), again]], ModelWriter(Customer, upsert="email", fields=["name"]))
+    assert column(Subscription, "customer", "customer__name") == [(old.pk, "new")]
+
+
 def test_an_upsert_does_not_replace_a_row_whose_id_it_generated(batch):
     following = Category.objects.create(name="old").pk + 1
     items = [{"id": "", "name": "a"}, {"id": following, "name": "b"}]
@@ -359,6 +376,8 @@ def test_what_would_be_lost_in_silence_is_refused(batch, products):
     assert "has auto_now_add" in refusal(batch, [{"created_at": VALUES["sold_at"]}], writer)
     assert "both name Product.category" in refusal(batch, [{"category": 1, "category_id": 1}], writer)
     assert "cannot tell what has changed" in refusal(batch, list(products), writer, processor=restock)
+    copy = lambda product: Category(points=restock(product).stock)  # noqa: E731
+    assert "cannot tell what has changed" in refusal(batch, list(products.all()), writer, processor=copy)
     assert "then returned None" in refusal(batch, reader, writer, processor=filter_late)
     assert "primary key of Product" in refusal(batch, reader, writer, processor=renumber)
     assert "return a new Category" in refusal(batch, reader, ModelWriter(Category))

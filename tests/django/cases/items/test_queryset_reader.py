@@ -76,12 +76,19 @@ def test_items_have_the_querysets_shape(batch, products):
         Category.objects.annotate(n=Count("products")).order_by("-n", "pk").values("name", "n"),
         products.values("category", "is_active")
         .annotate(total=Sum("stock"))
-        .order_by("-total", "category", "category_id", "is_active"),
+        .order_by("-total", "category", "is_active"),
         products.values_list("price", "released").distinct().order_by("price", "-released"),
     ]:
         assert read(batch, rows) == list(rows), rows.query
     named = doubled.values_list("sku", "twice", named=True)
     assert [row._asdict() for row in read(batch, named)] == [row._asdict() for row in named]
+
+
+def test_groups_stay_whole_wherever_a_page_or_a_partition_ends(batch, products):
+    groups = products.values("category", "released").annotate(total=Sum("stock"), dearest=Max("price"))
+    for order in [("total", "category", "-released"), ("-category", "dearest", "released")]:
+        rows = groups.order_by(*order)
+        assert read(batch, rows, page_size=1) == read(batch, rows, grid_size=4) == list(rows), order
 
 
 def test_related_rows_stay_loaded_and_deferred_fields_stay_out(batch, products):
