@@ -10,8 +10,11 @@ from django.db.models import F
 from batch_celery import Retry
 from batch_celery.django import ModelWriter, QuerySetReader
 from batch_celery.items import date_ranges
+from tests.django.cases.items import billing_app
+from tests.django.cases.items.billing_app import advance
 from tests.django.cases.items.item_jobs import (
     column,
+    errors_of,
     failing_at,
     job_of,
     one_database,
@@ -31,12 +34,6 @@ def due(database_url):
     """Most are so far behind that they are still due after one bill."""
     Subscription.objects.bulk_create(Subscription(next_bill=TODAY - timedelta(n * 7 % 100)) for n in range(COUNT))
     return Subscription.objects.filter(next_bill__lte=TODAY).order_by("next_bill")
-
-
-def advance(subscription):
-    subscription.next_bill += timedelta(30)
-    subscription.times_billed += 1
-    return Invoice(subscription_id=subscription.pk)
 
 
 def bill(subscription):
@@ -60,6 +57,19 @@ def test_billing_raises_the_order_column_and_bills_each_once(batch, due, grid_si
             break
     assert execution.status == "COMPLETED"
     assert_billed_once()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("database_url", ["postgresql", "mysql"], indirect=True)
+def test_partitions_that_run_side_by_side_move_rows_into_each_other(batch, workers):
+    Subscription.objects.bulk_create(Subscription(next_bill=TODAY - timedelta(n * 7 % 100)) for n in range(400))
+    workers.start("tests.django.cases.items.billing_app", concurrency=4)
+
+    execution = billing_app.define(batch).launch().wait(60)
+
+    assert execution.status == "COMPLETED", errors_of(execution)
+    assert column(Subscription, "times_billed") == [1] * 400
+    assert Invoice.objects.count() == 400
 
 
 def test_a_processor_that_saves_meets_no_row_again_in_its_chunk(batch, due):
