@@ -38,6 +38,12 @@ def is_installed() -> bool:
     return any(name.startswith("batch_celery.django") for name in settings.INSTALLED_APPS)
 
 
+def is_testing() -> bool:
+    """Whether setup_test_environment() has been called, as every test runner for Django does."""
+    utils = sys.modules.get("django.test.utils")
+    return hasattr(getattr(utils, "_TestState", None), "saved_data")
+
+
 def find_framework() -> Framework:
     if not is_installed():
         return Framework()

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS
 
-from batch_celery.django import databases, launching, test_runs
+from batch_celery.django import databases, detection, launching, test_runs
 from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.errors import ConfigurationError
@@ -22,7 +22,7 @@ class Django(Framework):
         if given is not None:
             return self.database_url(given)
         url = self.database_url(DEFAULT_DB_ALIAS)
-        if not test_runs.is_running():
+        if not detection.is_testing():
             _require_no_earlier_file(sa.make_url(url))
         return url
 

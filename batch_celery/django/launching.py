@@ -1,5 +1,6 @@
 """Launching inside `atomic()`."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,13 +20,20 @@ from batch_celery.runtime import context
 
 
 class _Launched:
-    """The on_commit callback of a launch. Django keeps it for just as long as the launch is uncommitted."""
+    """The on_commit callback of a launch."""
 
-    def __init__(self, tx: RepositoryTransaction, execution_id: int) -> None:
-        self.tx, self.execution_id = tx, execution_id
+    def __init__(self, tx: RepositoryTransaction, execution_id: int, connection: Any) -> None:
+        self.tx, self.connection = tx, connection
+        self._key = (tx.repository, execution_id)
+        _uncommitted[self._key] = self
 
     def __call__(self) -> None:
+        _uncommitted.pop(self._key, None)
         self.tx.after_commit()
+
+
+_uncommitted: weakref.WeakValueDictionary[tuple[Repository, int], _Launched] = weakref.WeakValueDictionary()
+"""A rollback makes Django drop the callback, which removes it here too."""
 
 
 class _AnotherDatabase(Exception):
@@ -37,7 +45,8 @@ def launch(repository: Repository, work: Callable[[RepositoryTransaction], int])
         return None
     ours = next((each for each in in_transaction if _holds(each, repository)), None)
     for other in in_transaction:
-        if other is not ours and not _is_only_in_test_case(other):
+        # In a step, all aliases of its database share one connection.
+        if not (ours and other.connection is ours.connection) and not _is_only_in_test_case(other):
             using = "" if other.alias == DEFAULT_DB_ALIAS else f", using={other.alias!r}"
             raise ConfigurationError(
                 f"This launch is inside a transaction on DATABASES[{other.alias!r}], but it is stored in "
@@ -53,18 +62,17 @@ def launch(repository: Repository, work: Callable[[RepositoryTransaction], int])
         execution_id = work(tx)
         tx.before_commit()
     if sees_commit:
-        ours.on_commit(_Launched(tx, execution_id))
+        ours.on_commit(_Launched(tx, execution_id, ours))
     return execution_id
 
 
 def uncommitted(repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
-    for connection in _in_transaction():
-        for _, callback, _ in connection.run_on_commit:
-            is_launch = isinstance(callback, _Launched) and callback.tx.repository is repository
-            if is_launch and callback.execution_id == execution_id:
-                connection.validate_no_broken_transaction()
-                return borrowed(connection)
-    return None
+    launched = _uncommitted.get((repository, execution_id))
+    # Each thread has connections of its own.
+    if launched is None or launched.connection is not connections[launched.connection.alias]:
+        return None
+    launched.connection.validate_no_broken_transaction()
+    return borrowed(launched.connection)
 
 
 def require_no_transaction() -> None:

@@ -32,7 +32,7 @@ def upgrade(apps: object, schema_editor: Any) -> None:
 
 def after_migrate(using: str, **signal: Any) -> None:
     """A test database needs the tables even if migrations are switched off. `flush` sends this too, with no plan."""
-    if test_runs.is_running() and "plan" in signal:
+    if detection.is_testing() and "plan" in signal:
         test_runs.adopt(connections[using])
         if router.allow_migrate(using, "batch_celery"):
             _upgrade(using)
@@ -48,7 +48,7 @@ def flush(alias: str) -> None:
 
 def _upgrade(alias: str) -> None:
     connection: Any = connections[alias]
-    if test_runs.is_running() and (connection.vendor == "sqlite" and connection.is_in_memory_db()):
+    if detection.is_testing() and (connection.vendor == "sqlite" and connection.is_in_memory_db()):
         return  # The project's other tests must still run. One that uses a job is told what to set.
     for app in [dispatcher.app for dispatcher in detection.dispatchers] or [current_app]:
         if _is_repository(alias, config.setting(app, "batch_database_url")):

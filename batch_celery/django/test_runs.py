@@ -2,13 +2,13 @@
 
 import copy
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from batch_celery.db.connections import parse_url
@@ -27,11 +27,6 @@ def remember_real_databases() -> None:
         _real.setdefault(alias, {key: entry[key] for key in ADDRESS})
 
 
-def is_running() -> bool:
-    """Whether setup_test_environment() has been called, as every test runner for Django does."""
-    return "django.test.utils" in sys.modules and hasattr(sys.modules["django.test.utils"]._TestState, "saved_data")
-
-
 def is_real(alias: str) -> bool:
     """Whether the alias still names the database in the settings, and the settings do not give that one to tests."""
     entry = connections.settings.get(alias)
@@ -41,24 +36,36 @@ def is_real(alias: str) -> bool:
 
 
 def require_test_database(alias: str) -> None:
-    if is_running() and is_real(alias):
-        raise ConfigurationError(
-            f"This test has no test database for DATABASES[{alias!r}], and jobs may not use the real one. List "
-            f"{alias!r} in the `databases` of a TransactionTestCase, or of pytest.mark.django_db(transaction=True)."
-        )
+    if detection.is_testing() and is_real(alias):
+        raise no_test_database(alias)
+
+
+def no_test_database(alias: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"This test has no test database for DATABASES[{alias!r}] that jobs can reach, and they may not use the real "
+        f"one. List {alias!r} in the `databases` of a TransactionTestCase, or of "
+        'pytest.mark.django_db(transaction=True). For SQLite, also name a file in the entry\'s "TEST": {"NAME": ...}.'
+    )
+
+
+def real_urls() -> dict[str, sa.URL]:
+    """The database that the settings gave each alias. Replicas, and those that jobs cannot use, are left out."""
+    found = {}
+    for alias in _real:
+        if alias in connections and not connections.settings[alias]["TEST"]["MIRROR"]:
+            with suppress(ConfigurationError, ImproperlyConfigured):
+                real = copy.copy(connections[alias])
+                real.settings_dict = real.settings_dict | _real[alias]
+                found[alias] = databases.url_from(real, alias)
+    return found
 
 
 def alias_of_real(given: str | sa.URL) -> str | None:
     """In a test run: the alias whose real database a URL names. Its test database is used instead."""
-    if not is_running():
-        return None
-    for alias in _real.keys() & connections.settings.keys():
-        with suppress(ConfigurationError):  # Jobs cannot use one of the two.
-            real = copy.copy(connections[alias])
-            real.settings_dict = real.settings_dict | _real[alias]
-            is_same = databases.identity(databases.url_from(real, alias)) == databases.identity(parse_url(given, alias))
-            if is_same and not real.settings_dict["TEST"]["MIRROR"]:
-                return alias
+    if detection.is_testing():
+        with suppress(ConfigurationError):  # Its user reports that, with the setting's name.
+            wanted = databases.identity(parse_url(given, "the URL"))
+            return next((alias for alias, url in real_urls().items() if databases.identity(url) == wanted), None)
     return None
 
 

@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
+from batch_celery.django import detection
+from batch_celery.testing import worker
 from batch_celery.testing.failures import InjectedFailure
 from batch_celery.testing.process import LocalProcess
 from batch_celery.testing.sandbox import Sandbox
@@ -30,8 +32,13 @@ def batch_app() -> str:
 
 
 @pytest.fixture
-def batch_database_url(tmp_path_factory: pytest.TempPathFactory) -> str:
-    """A new SQLite file. Override this to give each test an empty database on a server."""
+def batch_database_url(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> str:
+    """A new SQLite file, or Django's test database. Override this to give each test an empty database on a server."""
+    if detection.is_testing():
+        from batch_celery.testing import django_databases
+
+        if url := django_databases.repository_url(worker.load(request.getfixturevalue("batch_app")).app):
+            return url.render_as_string(hide_password=False)
     return f"sqlite:///{tmp_path_factory.mktemp('batch-database') / 'batch.sqlite3'}"
 
 
@@ -62,10 +69,21 @@ def batch_worker(batch_sandbox: Sandbox) -> LocalProcess:
     return batch_sandbox.start_worker()
 
 
+@pytest.hookimpl(tryfirst=True)  # pytest-django then orders the tests by their marks.
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Under pytest-django, a sandbox needs the test database, and rows that are really committed."""
+    if config.pluginmanager.has_plugin("django") and detection.is_installed():
+        for item in items:
+            if "batch_sandbox" in getattr(item, "fixturenames", ()):
+                mark = item.get_closest_marker("django_db") or pytest.mark.django_db.mark
+                options = {name: value for name, value in mark.kwargs.items() if name != "transaction"}
+                item.add_marker(pytest.mark.django_db(True, *mark.args[1:], **options), append=False)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     if report.failed and _SANDBOX in item.stash:
-        for worker in item.stash[_SANDBOX].workers:
-            report.sections.append((f"Log of {worker.name}", worker.log()[-_LOG_CHARACTERS:]))
+        for process in item.stash[_SANDBOX].workers:
+            report.sections.append((f"Log of {process.name}", process.log()[-_LOG_CHARACTERS:]))
     return report

@@ -20,6 +20,7 @@ from batch_celery.db.dialects import dialect_named
 from batch_celery.dispatch import config
 from batch_celery.dispatch.config import SCHEME
 from batch_celery.dispatch.internals import celery_app
+from batch_celery.django import detection
 from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, StepError
@@ -130,7 +131,10 @@ class StandIns:
         open_database = Repository.step_database
 
         def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
-            url = connections.parse_url(value, setting)
+            named = repository.framework.database_url(value)
+            if named is not value and detection.is_testing():  # It is one of Django's test databases.
+                return open_database(repository, named, setting, *rest)
+            url = connections.parse_url(named, setting)
             if not self._url_file(url).exists():
                 raise StepError(
                     f"A test may not use {connections.describe(url)}, which is {setting}. "

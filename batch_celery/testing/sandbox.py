@@ -12,10 +12,12 @@ import sqlalchemy as sa
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
 from batch_celery.db import connections
+from batch_celery.django import detection
 from batch_celery.errors import DefinitionError
 from batch_celery.model.flows import Flow
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Step, Tasklet
+from batch_celery.repository import schema
 from batch_celery.testing import isolation, worker
 from batch_celery.testing.failures import Failures
 from batch_celery.testing.process import LocalProcess
@@ -36,18 +38,40 @@ class Sandbox:
     def __enter__(self) -> Self:
         batch, app = self.batch, self.batch.app
         self._real = isolation.real_databases(app)
-        isolation.check_database(self._url, self._real)
+        djangos = self._djangos_databases()
+        isolation.check_database(self._url, [*self._real, *djangos])
         isolation.check_broker(app, self._broker_url)
         for url in (*self._real, self._url):
             self._stand_ins.add(url, self._url)
+        for real, test in djangos.items():
+            if test is not None:
+                self._stand_ins.add(real, test)
+        self._real += djangos
         variables = isolation.environment(app, self._url, self._broker_url)
         (self._folder / worker.VARIABLES).write_text(json.dumps(variables))
         self._exits = ExitStack()
         self._exits.enter_context(worker.sandboxed(batch, self._folder))
+        if self._url in djangos.values():
+            self._exits.callback(self._forget_workers)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+
+    def _djangos_databases(self) -> dict[sa.URL, sa.URL | None]:
+        """In a Django test run: each real database, with its test database. Workers are told of the latter."""
+        if not detection.is_testing():
+            return {}
+        from batch_celery.testing import django_databases
+
+        (self._folder / worker.DJANGO_DATABASES).write_text(django_databases.for_worker())
+        return dict(django_databases.real_and_test())
+
+    def _forget_workers(self) -> None:
+        """Django's test database serves the next test too, where the killed workers would still count as nodes."""
+        if self.workers:
+            with self.batch.repository.connect_live() as connection:
+                connection.execute(schema.nodes.delete())
 
     def stand_in(self, url: str | sa.URL, test_url: str | sa.URL | None = None) -> sa.Engine:
         """Give steps whose `database=` is `url` another one: `test_url`, or a new SQLite file."""

@@ -1,6 +1,7 @@
 """Starts a test's worker. The test's own process loads and isolates the app with the same functions."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from batch_celery.testing.failures import Failures
 
 READY = "The test worker is ready."
 VARIABLES = "variables.json"
+DJANGO_DATABASES = "django-databases.json"
 
 
 def load(app_name: str) -> Batch:
@@ -29,9 +31,24 @@ def sandboxed(batch: Batch, folder: Path) -> Iterator[None]:
         yield
 
 
+def _load_on_djangos_databases(app_name: str, databases: str) -> Batch:
+    from batch_celery.testing import django_databases
+
+    # If the settings are known already, even what the app does while it is imported is kept from the real databases.
+    knows_settings = "DJANGO_SETTINGS_MODULE" in os.environ
+    if knows_settings:
+        django_databases.use_in_worker(databases)
+    batch = load(app_name)
+    if not knows_settings:
+        django_databases.use_in_worker(databases)
+    django_databases.set_up_environment()
+    return batch
+
+
 def main(text: str) -> None:
     plan = json.loads(text)
-    batch = load(plan["app"])
+    djangos = Path(plan["folder"], DJANGO_DATABASES)
+    batch = _load_on_djangos_databases(plan["app"], djangos.read_text()) if djangos.exists() else load(plan["app"])
     app = batch.app
     steps = [step for job in batch.dispatcher.jobs.values() for step in job.graph["steps"].values()]
     queues = {step["queue"] for step in steps if "queue" in step}
