@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -90,6 +91,7 @@ def _after_closing(connection: Any, method: Callable[..., Any]) -> Callable[...,
             entry = connection.creation.get_test_db_clone_settings(suffix) if suffix else connection.settings_dict
             for ending in ("-live", "-live-wal", "-live-shm"):
                 Path(f"{entry['NAME']}{ending}").unlink(missing_ok=True)
+            shutil.rmtree(f"{entry['NAME']}-nodes", ignore_errors=True)
         return method(*arguments, **options)
 
     return call

@@ -9,11 +9,12 @@ from tests.support.processes import ROOT, Process
 SELECTIONS = {"sqlite": "not postgresql and not mysql", "postgresql": "postgresql", "mysql": "mysql and not postgresql"}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", SELECTIONS)
 def test_cases(kind, tmp_path):
     command = [sys.executable, "-m", "pytest", "tests/django/cases", "-q", "-k", SELECTIONS[kind]]
-    options = ["-p", "no:django", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
+    options = ["-p", "no:cacheprovider", f"--basetemp={tmp_path / 'cases'}"]
     child = Process([*command, *options], tmp_path / "pytest.log", cwd=ROOT)
     try:
         assert child.wait(880) == 0, child.log()[-30_000:]

@@ -5,10 +5,11 @@ import threading
 
 import django.db
 import pytest
+from django.core.handlers.base import BaseHandler
 from django.db import connection, transaction
 from django.test import override_settings
 
-from batch_celery import Status, Tasklet
+from batch_celery import Chunk, Status, Tasklet
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, ConfigurationError, InvalidAction, NotFound
 from batch_celery.pipelines import Pipeline
 from tests.django.project.billing.models import Customer
@@ -179,3 +180,37 @@ def test_broker_mode_publishes_on_commit(database_url, make_batch):
             job.launch()
             assert queue.qsize() == 0
         assert queue.qsize() == 1
+
+
+def test_a_launch_from_a_step_commits_with_its_chunk(batch, job):
+    failures, seen = [ValueError("once")], []
+
+    def write(numbers, ctx):
+        for n in numbers:
+            seen.append(job.launch({"n": n}).status)
+            with rolled_back():
+                job.launch({"n": -n})
+        if numbers == [3, 4] and failures:
+            raise failures.pop()
+
+    parent = batch.job("parent", Chunk("launch", reader=[1, 2, 3, 4], resume="count", writer=write, size=2))
+    assert "once" in str(parent.run().error)
+    assert [each.params["n"] for each in batch.executions("greet")] == [2, 1]
+    assert parent.run().status == "COMPLETED"
+    assert [each.params["n"] for each in batch.executions("greet")] == [4, 3, 2, 1]
+    assert seen == [Status.STARTING] * 6
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_atomic_requests(batch, job, monkeypatch):
+    def view(fails):
+        job.launch({"fails": fails})
+        if fails:
+            raise Undo
+
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    handle = BaseHandler().make_view_atomic(view)
+    with pytest.raises(Undo):
+        handle(True)
+    handle(False)
+    assert [each.params["fails"] for each in batch.executions()] == [False]
