@@ -75,7 +75,8 @@ def test_a_test_run_on_postgresql_never_reaches_the_real_databases(project, post
     other = {"ENGINE": "django.db.backends.sqlite3", "NAME": "other.sqlite3"}
     # The setting names the real database by its URL, as a host's environment would.
     real = url.set(drivername="postgresql").render_as_string()
-    project.write("shop/settings.py", f"DATABASES = {dict(default=entry, other=other)}")
+    databases = {"default": entry, "other": other}
+    project.write("shop/settings.py", f"DATABASES = {databases}")
     project.write("shop/settings.py", f"CELERY_BATCH_DATABASE_URL = {real!r}")
     project.write("customers/tasks.py", "from customers import more_jobs")
     shutil.copy(Path(__file__).with_name("users_jobs.py"), project.folder / "customers" / "more_jobs.py")

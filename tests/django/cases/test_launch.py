@@ -190,10 +190,10 @@ def test_a_launch_from_a_step_commits_with_its_chunk(batch, job):
             seen.append(job.launch({"n": n}).status)
             with rolled_back():
                 job.launch({"n": -n})
-        if numbers == [3, 4] and failures:
+        if 4 in numbers and failures:
             raise failures.pop()
 
-    parent = batch.job("parent", Chunk("launch", reader=[1, 2, 3, 4], resume="count", writer=write, size=2))
+    parent = batch.job("parent", Chunk("launch", reader=lambda ctx: range(1, 5), resume="count", writer=write, size=2))
     assert "once" in str(parent.run().error)
     assert [each.params["n"] for each in batch.executions("greet")] == [2, 1]
     assert parent.run().status == "COMPLETED"

@@ -17,7 +17,7 @@ def entry(url):
     if url.host:
         found |= {"HOST": url.host, "PORT": url.port, "USER": url.username}
     if url.get_backend_name() == "mysql":
-        found["OPTIONS"] = {"ssl_disabled": True} if "pymysql" in DRIVERS else {}
+        found["OPTIONS"] = {"ssl_disabled": True} if "pymysql" in DRIVERS else {"ssl_mode": "DISABLED"}
     return found
 
 
@@ -31,7 +31,8 @@ def _use_psycopg2():
         sys.modules["psycopg"] = hidden
 
 
-DRIVERS = os.environ.get("BILLING_DRIVERS", "pymysql").split(",")
+# Left to itself, Django takes psycopg 3 before psycopg2, and mysqlclient.
+DRIVERS = (os.environ.get("BILLING_DRIVERS") or os.environ.get("TEST_DRIVERS", "")).split(",")
 if "psycopg2" in DRIVERS:
     _use_psycopg2()
 if "pymysql" in DRIVERS:
