@@ -47,7 +47,7 @@ def test_each_subscription_gets_one_invoice(batch, workers, tmp_path):
     wait_for_hold()
     worker.terminate()
     assert worker.wait(PATIENCE) == 0
-    assert Invoice.objects.count() < ROWS
+    assert "handed over" in worker.log() and execution.status.is_running
     start_worker()
 
     assert execution.wait(PATIENCE).status == "COMPLETED", execution.error
