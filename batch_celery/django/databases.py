@@ -85,6 +85,8 @@ def _server_url(connection: Any, entry: str) -> sa.URL:
     # A socket's folder or a list of hosts fits only in the query.
     if not {"/", ",", "@"} & set(arguments.get("host", "")):
         parts |= {"host": arguments.pop("host", None), "port": int(arguments.pop("port", 0)) or None}
+    if connection.vendor == "mysql" and parts.get("host") == "localhost":
+        arguments["host"] = "localhost"  # mysqlclient then uses its Unix socket, as it does for Django.
     # A driver would take the text "False" for true.
     query = {name: _text(value, name, entry) for name, value in arguments.items() if not _is_unset(value)}
     return sa.URL.create(scheme_of(connection), query=query, **parts)

@@ -39,6 +39,9 @@ class Django(Framework):
     def uncommitted(self, repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
         return launching.uncommitted(repository, execution_id)
 
+    def between_transactions(self) -> AbstractContextManager[None]:
+        return launching.between_transactions()
+
     def before_run(self) -> None:
         launching.require_no_transaction()
 

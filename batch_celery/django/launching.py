@@ -1,8 +1,8 @@
 """Launching inside `atomic()`."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -89,6 +89,22 @@ def require_no_transaction() -> None:
             f"job.run() commits as it goes, so it cannot be in the transaction on DATABASES[{connection.alias!r}]. "
             "Call it outside atomic(), or use job.launch(). In a migration, set atomic = False."
         )
+
+
+@contextmanager
+def between_transactions() -> Iterator[None]:
+    """Leave this thread's atomic() blocks, which commits them, and enter them again afterwards.
+
+    Around a step, such a block would hold SQLite's write lock for good. It would also keep the writes of a step with
+    `transactional=False` uncommitted until after the step had completed.
+    """
+    # Inside another step, which has called job.run, the blocks belong to that step's transaction.
+    connected = [] if context.running.get(None) else _in_transaction()
+    with ExitStack() as stack:
+        for block in reversed([block for connection in connected for block in connection.atomic_blocks]):
+            stack.callback(block.__enter__)
+            block.__exit__(None, None, None)
+        yield
 
 
 def _in_transaction() -> list[Any]:

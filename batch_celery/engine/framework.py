@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
@@ -30,6 +30,10 @@ class Framework:
     def uncommitted(self, repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
         """The connection of this thread's open transaction, if that has launched the execution."""
         return None
+
+    def between_transactions(self) -> AbstractContextManager[None]:
+        """End the transactions that the app's base Task has open, and begin them again after the block."""
+        return nullcontext()
 
     def before_run(self) -> None:
         """Raise if `job.run` cannot work in this thread now."""

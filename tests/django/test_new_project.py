@@ -93,8 +93,10 @@ def test_a_test_run_on_postgresql_never_reaches_the_real_databases(project, post
 
 def test_a_process_without_django_imports_none_of_it(tmp_path):
     script = """if True:
-        import sys, celery, batch_celery, batch_celery.testing
+        import sys, celery, kombu.utils.json
+        kombus = set(sys.modules)  # It imports a little of Django if that is installed.
+        import batch_celery, batch_celery.testing
         batch = batch_celery.Batch(celery.Celery(broker="batch://"))
         assert batch.job("greet", batch_celery.Tasklet("greet", lambda ctx: None)).run().status == "COMPLETED"
-        assert "django" not in sys.modules"""
+        assert not [name for name in set(sys.modules) - kombus if name.startswith("django")]"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})

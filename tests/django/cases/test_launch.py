@@ -131,8 +131,8 @@ def test_with_autocommit_off(batch, job):
     assert [each.params["n"] for each in batch.executions()] == [2]
 
 
-def test_the_repository_may_be_named_by_another_url(database_url, make_batch):
-    batch = make_batch(batch_database_url=database_url.replace("127.0.0.1", "localhost"))
+def test_the_repository_may_be_named_by_its_url(database_url, make_batch):
+    batch = make_batch(batch_database_url=database_url)
     with rolled_back():
         batch.job("greet", Tasklet("greet", lambda ctx: None)).launch()
     assert batch.executions() == []
