@@ -24,7 +24,11 @@ _POSITION_KEYS = {"key", "after", "through"}
 
 def stored_key(values: Sequence[object]) -> StoredKey:
     """Make the driver's values fit to be stored. Other types, such as inet, become text that the database parses."""
-    return [value if isinstance(value, StoredValue) else str(value) for value in values]
+    return [value if isinstance(value, StoredValue) else _storable(value) for value in values]
+
+
+def _storable(value: object) -> bytes | str:
+    return bytes(value) if isinstance(value, memoryview) else str(value)  # psycopg2 gives binary values so.
 
 
 @dataclass(frozen=True)
