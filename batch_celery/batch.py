@@ -1,5 +1,7 @@
 """`Batch`, which puts the API together with the features that are built on it."""
 
+from collections.abc import Iterable
+
 from celery import Celery
 
 from batch_celery import flower
@@ -7,14 +9,24 @@ from batch_celery.api.batch import BaseBatch
 from batch_celery.django import detection
 from batch_celery.django.joining import join_django
 from batch_celery.pipelines.extension import PipelineExtension
+from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 
 class Batch(BaseBatch):
-    """Adds batch jobs to `app`. Its settings are read on first use, so they may be set afterwards."""
+    """Adds batch jobs to `app`. Its settings are read on first use, so they may be set afterwards.
 
-    def __init__(self, app: Celery) -> None:
+    `sessions` lists the app's own `sessionmaker` or `scoped_session` objects, to join each step's transaction.
+    """
+
+    def __init__(self, app: Celery, *, sessions: Iterable[object] = ()) -> None:
+        participants: list[ParticipantFactory] = [join_django]
+        if sessions:
+            # SQLAlchemy's ORM is slow to import.
+            from batch_celery.runtime.app_sessions.participant import joining
+
+            participants.append(joining(sessions))
         # Every process gets every extension, since any process may end a job that another one's pipeline waits for.
-        super().__init__(app, [PipelineExtension()], participants=[join_django])
+        super().__init__(app, [PipelineExtension()], participants=participants)
         detection.install(self.dispatcher)
         # Flower has no plugin API and loads only the user's app.
         flower.install(app)

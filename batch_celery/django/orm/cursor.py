@@ -13,8 +13,8 @@ from sqlalchemy.exc import DBAPIError, PendingRollbackError
 
 from batch_celery.db.connections import driver_of, interruptions
 from batch_celery.db.database import as_statements
-from batch_celery.django.orm import statements
 from batch_celery.django.orm.sessions import Session
+from batch_celery.runtime.transaction import statements
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 _BATCH = 2000

@@ -89,6 +89,14 @@ class Joined:
             return driver_connection(transaction.connection if may_write else transaction.live())
 
     @property
+    def run_on_commit(self) -> list[Any]:
+        return [(set(), callback, True) for callback in self.batch_participant.transaction.commit_callbacks]
+
+    @run_on_commit.setter
+    def run_on_commit(self, kept: list[Any]) -> None:
+        """Django drops the callbacks of a savepoint that it has rolled back to. The step has done that already."""
+
+    @property
     def Database(self) -> Any:
         return self.batch_participant.transaction.database.engine.dialect.loaded_dbapi
 

@@ -6,8 +6,7 @@ Such a write would commit by itself. A retry, a skip or a takeover would then re
 from collections.abc import Callable
 from typing import Any
 
-from batch_celery.django.orm import statements
-from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
+from batch_celery.runtime.transaction import statements
 
 
 class Outside:
@@ -32,8 +31,7 @@ class Outside:
 
             return check_and_send
 
-        # A job's own listeners have no database= to set.
-        if transaction.step not in (BEFORE_JOB, AFTER_JOB):
+        if not transaction.may_write_elsewhere:
             prepared.execute, prepared.executemany = checking(prepared.execute), checking(prepared.executemany)
         return prepared
 

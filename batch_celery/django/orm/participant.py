@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
 from django.db.models.signals import pre_save
 
-from batch_celery.django.orm import probe
+from batch_celery.django.orm import probe, threads
 from batch_celery.django.orm.joined import AtomicState, Joined
 from batch_celery.django.orm.outside import Outside
 from batch_celery.django.orm.sessions import Session
@@ -48,6 +48,8 @@ class DjangoParticipant(Participant):
         self._added_hooks: list[tuple[Any, object]] = []
         # A step may call job.run, whose steps then run in the same thread.
         self._outer, _running.participant = _running.participant, self
+        self.thread = threading.get_ident()
+        threads.working_for.set(self)
         self._resumes_outer = self._outer is not None and self._outer.is_active
         if self._outer is not None:
             self._outer.suspend()
@@ -107,6 +109,7 @@ class DjangoParticipant(Participant):
         for wrapper, _ in self._wrappers:
             vars(wrapper).pop("batch_participant", None)
         _running.participant = self._outer
+        threads.working_for.set(self._outer)
         if self._outer is not None and self._resumes_outer:
             self._outer.resume()
 

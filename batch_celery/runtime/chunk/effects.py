@@ -35,6 +35,7 @@ _IN_MEMORY = ("StringIO", "BytesIO")
 _HARMLESS_CALLERS = (
     *("logging", "warnings", "traceback", "importlib", "_frozen_importlib", "zoneinfo", "pytz", "gettext"),
     *("batch_celery.runtime.context", "batch_celery.runtime.transaction", "batch_celery.db.step_connections"),
+    "batch_celery.runtime.app_sessions.probe",
     *("batch_celery.django.orm.cursor", "batch_celery.django.orm.joined", "batch_celery.django.orm.probe"),
 )
 

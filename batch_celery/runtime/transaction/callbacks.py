@@ -59,8 +59,11 @@ class Callbacks:
         finally:
             self._pending = pending
 
+    def waiting_for_commit(self) -> list[Callback]:
+        return [on_commit for on_commit, _ in self._pending if on_commit]
+
     def note_commit(self) -> None:
-        self._due.extend(on_commit for on_commit, _ in self._pending if on_commit)
+        self._due += self.waiting_for_commit()
         self._pending.clear()
         self._savepoints.clear()
 

@@ -34,6 +34,7 @@ class SavepointScopes:
         self._connection, self._participants, self._roll_back_all = connection, participants, roll_back_all
         self.is_touched = False
         """Something has happened that `keep` or `undo` must deal with. Until then, `keep` may be left out."""
+        self._is_always_touched = False
         self._is_on = False
         self._has_savepoint = False
         self._began_transaction = False
@@ -55,13 +56,14 @@ class SavepointScopes:
         for participant in self._participants:
             participant.flush()
 
-    def touch(self) -> None:
+    def touch(self, *, always: bool = False) -> None:
         """Note that a participant has work to flush.
 
         This counts while scopes are off too. Each item's work is then still flushed by itself, so that a later item's
-        `ctx.session.rollback()` cannot drop it.
+        `ctx.session.rollback()` cannot drop it. Pass `always` if later work would go unnoticed.
         """
         self.is_touched = True
+        self._is_always_touched |= always
 
     def protect(self, key: object, snapshot: Callable[[], Callable[[], None]]) -> None:
         if self._is_on and key not in self._restores:
@@ -104,7 +106,7 @@ class SavepointScopes:
 
     def reset(self) -> None:
         """Forget the scope that has ended."""
-        self.is_touched = self._has_savepoint = self._began_transaction = False
+        self.is_touched, self._has_savepoint, self._began_transaction = self._is_always_touched, False, False
         self._restores.clear()
         self._callbacks_before = len(self._callbacks)
 

@@ -12,6 +12,7 @@ from batch_celery.db.database import Database
 from batch_celery.db.sql_text import starting_with
 from batch_celery.db.step_connections import library_sql, shared_connection
 from batch_celery.errors import StepError
+from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
 from batch_celery.runtime.transaction.callbacks import Callbacks
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.guard import Guard
@@ -113,6 +114,15 @@ class StepTransaction:
         if self._connection.has_begun or self._guard.violation is not None or self._callbacks:
             return True
         return any(participant.is_used for participant in self._participants)
+
+    @property
+    def may_write_elsewhere(self) -> bool:
+        """Whether an ORM may write outside this transaction. A job's own listeners have no database= to set."""
+        return self.step in (BEFORE_JOB, AFTER_JOB)
+
+    @property
+    def commit_callbacks(self) -> list[Callable[[], object]]:
+        return self._callbacks.waiting_for_commit()
 
     @property
     def has_begun(self) -> bool:

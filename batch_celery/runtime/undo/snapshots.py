@@ -27,6 +27,8 @@ from batch_celery.errors import StepError
 from batch_celery.runtime.undo.shared_tables import LARGE, Members, SharedTables
 
 IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
+RESTORES_OBJECTS = "batch_restores_objects"
+"""The key in `Session.info` that says of one of the app's sessions what `RestoringSession` says of ours."""
 _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _SIZED = (*_CONTAINERS, tuple, frozenset)
@@ -270,7 +272,8 @@ def _refuse(value: object) -> NoReturn:
 
 
 def _is_in_step_session(state: Any) -> bool:
-    return isinstance(state.session, RestoringSession)
+    session = state.session
+    return isinstance(session, RestoringSession) or (session is not None and RESTORES_OBJECTS in session.info)
 
 
 def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:

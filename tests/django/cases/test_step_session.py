@@ -1,5 +1,6 @@
 """Which of Django's databases join a step, and what their statements find there."""
 
+import asyncio
 import contextlib
 import datetime as dt
 import decimal
@@ -9,6 +10,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 import sqlalchemy as sa
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import DatabaseError, InterfaceError, connection, connections, transaction
 from django.db.backends.signals import connection_created
 from django.db.models import F, TimeField, Value
@@ -240,3 +242,58 @@ def test_the_victim_of_a_deadlock_is_repeated(batch):
         executions = list(pool.map(lambda job: job.run(), [bill(keys), bill(keys[::-1])]))
     assert [each.status for each in executions] == ["COMPLETED"] * 2
     assert list(Subscription.objects.values_list("times_billed", flat=True)) == [2, 2]
+
+
+def in_a_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (names(), add("first")))
+        pool.submit(connections.close_all)
+
+
+def in_a_loop():
+    async def write():
+        try:
+            await Customer.objects.acreate(name="first")
+        finally:
+            await sync_to_async(connections.close_all)()
+
+    asyncio.run(write())
+
+
+@pytest.mark.parametrize("write", [in_a_pool, in_a_loop])
+def test_a_write_from_another_thread_is_refused(batch, write):
+    fails(batch, Tasklet("step", lambda ctx: write()), "from another thread")
+    assert names() == []
+
+
+def test_async_code_joins_through_async_to_sync(batch):
+    async def work():
+        await Customer.objects.acreate(name="first")
+        raise ValueError("written")
+
+    fails(batch, Tasklet("step", lambda ctx: async_to_sync(work)()), "written")
+    assert names() == []
+
+
+def test_a_launch_in_a_step_commits_with_it(batch):
+    child, launched = batch.job("child", Tasklet("step", lambda ctx: None)), []
+
+    def write(items, ctx):
+        launched.append(child.launch({"first": items[0]}).id)
+        assert items[0] == 0, "second chunk"
+
+    fails(batch, numbers(write), "second chunk")
+    assert [each.id for each in batch.executions(job="child")] == launched[:1]
+
+
+def test_a_job_that_a_step_runs_has_a_transaction_of_its_own(batch):
+    inner = batch.job("inner", Tasklet("step", lambda ctx: add("inner") and None))
+
+    def work(ctx):
+        assert not names()
+        inner.run()
+        add("outer")
+        raise ValueError("late")
+
+    fails(batch, Tasklet("step", work), "late")
+    assert names() == ["inner"]

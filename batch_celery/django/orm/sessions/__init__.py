@@ -11,7 +11,7 @@ from typing import Any
 
 from batch_celery.db.database import Database
 from batch_celery.db.drivers.effects import effect_of
-from batch_celery.django.orm import statements
+from batch_celery.runtime.transaction import statements
 
 
 class Session:

@@ -1,4 +1,4 @@
-"""Whether one of Django's statements writes, judged by its text."""
+"""Whether a statement of the app's ORM writes, judged by its text."""
 
 import re
 from functools import lru_cache
