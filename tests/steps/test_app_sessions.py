@@ -106,7 +106,8 @@ def test_a_retry_saves_changes_and_deletions_again(run, engine):
         if flaky:
             raise TimeoutError(flaky.pop())
 
-    step = Chunk("step", reader=SqlReader(sa.select(Note)), processor=process, writer=write, retry=Retry(TimeoutError))
+    options = {"processor": process, "writer": write, "retry": Retry(TimeoutError), "size": 2}
+    step = Chunk("step", reader=SqlReader(sa.select(Note)), **options)
     assert run(session, step) == "COMPLETED"
     assert texts(engine) == ["changed"]
 
