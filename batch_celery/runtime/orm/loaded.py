@@ -11,6 +11,7 @@ from batch_celery.runtime.orm.graph import State, family, reachable, shared, sta
 from batch_celery.runtime.orm.history import changed_column, has_changes, is_from_reader, is_sql, note_if_new
 from batch_celery.runtime.orm.mementos import Memento, revert
 from batch_celery.runtime.orm.unsaved import Unsaved
+from batch_celery.runtime.undo.snapshots import is_in_app_session
 
 if TYPE_CHECKING:
     from batch_celery.runtime.orm.saving import SavingSession
@@ -166,4 +167,4 @@ class LoadedObjects:
 
     def _is_attached(self, state: State) -> bool:
         """Such an object is put back by the session's rollback."""
-        return self.session is not None and state in self.session.attached
+        return (self.session is not None and state in self.session.attached) or is_in_app_session(state)

@@ -271,9 +271,13 @@ def _refuse(value: object) -> NoReturn:
     )
 
 
+def is_in_app_session(state: Any) -> bool:
+    """Whether a mapped object is in one of the app's sessions that has joined the step."""
+    return (session := state.session) is not None and RESTORES_OBJECTS in session.info
+
+
 def _is_in_step_session(state: Any) -> bool:
-    session = state.session
-    return isinstance(session, RestoringSession) or (session is not None and RESTORES_OBJECTS in session.info)
+    return isinstance(state.session, RestoringSession) or is_in_app_session(state)
 
 
 def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from batch_celery.db.connections import interruptions
 from batch_celery.db.database import Database
 from batch_celery.db.drivers.effects import effect_of
 from batch_celery.runtime.transaction import statements
@@ -64,6 +65,8 @@ class Session:
         ours = self.swap(driver, self.settings)
         try:
             yield
+        except tuple(interruptions):  # The connection may still be busy, and is about to be dropped.
+            raise
         except Exception:
             # This fails if the connection is lost, or if only a rollback can follow. Either puts the settings back.
             with suppress(Exception):

@@ -51,8 +51,7 @@ class PostgreSQLSession(Session):
     def cursor(self, driver: Any, name: str | None) -> Any:
         cursor: Any
         if self._adapters is None:
-            kind = combined(driver.cursor_factory, self._cursor_class)
-            cursor = driver.cursor(name, cursor_factory=kind, withhold=name is not None)
+            cursor = driver.cursor(name, cursor_factory=self._cursor_class)
             cursor.tzinfo_factory = (lambda offset: self._timezone) if settings.USE_TZ else None
             for caster in self._casters:
                 import_module("psycopg2.extensions").register_type(caster, cursor)
