@@ -182,7 +182,9 @@ def test_another_database_of_the_same_server_does_not_join(batch, add_alias, req
 
 @on_postgresql
 def test_a_stricter_isolation_level_is_not_lowered_in_silence(batch, database_url, add_alias):
-    add_alias("strict", database_url, OPTIONS={"isolation_level": 4})
+    from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+    add_alias("strict", database_url, OPTIONS={"isolation_level": int(IsolationLevel.SERIALIZABLE)})
     fails(batch, Tasklet("step", lambda ctx: Customer.objects.using("strict").create()), "SERIALIZABLE")
 
 
