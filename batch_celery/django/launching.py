@@ -109,7 +109,7 @@ def between_transactions() -> Iterator[None]:
 
 def _in_transaction() -> list[Any]:
     """This thread's connections that have a transaction open, the default one first. Replicas do not count."""
-    found: list[Any] = connections.all(initialized_only=True)
+    found: list[Any] = list(connections.all(initialized_only=True))
     found = [each for each in found if each.in_atomic_block or not _autocommits(each)]
     found = [each for each in found if not each.settings_dict["TEST"]["MIRROR"]]
     return sorted(found, key=lambda each: each.alias != DEFAULT_DB_ALIAS)

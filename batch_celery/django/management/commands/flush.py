@@ -9,7 +9,7 @@ from batch_celery.django import tables
 
 
 class Command(flush.Command):
-    def handle(self, **options: Any) -> None:  # type: ignore[override]
+    def handle(self, **options: Any) -> None:
         confirmed = not options["interactive"]
 
         def confirm(**_: object) -> None:
