@@ -161,13 +161,13 @@ def _note_new_instance(instance: Any, using: str, **rest: object) -> None:
     """If a skip or a retry undoes the INSERT, make the instance new again. Its key may be given to another row."""
     participant = _running.participant
     if participant and participant.transaction.scopes.is_on and instance._state.adding and has_joined(using):
-        keys = {each.attname: getattr(instance, each.attname) for each in _key_fields(type(instance))}
+        keys = {each.attname: getattr(instance, each.attname) for each in _key_fields(instance._meta)}
         participant.transaction.on_undo(partial(_make_new, weakref.ref(instance), keys, instance._state.db))
 
 
 @cache
-def _key_fields(model: Any) -> list[Any]:
-    return [field for field in model._meta.concrete_fields if field.primary_key]
+def _key_fields(options: Any) -> list[Any]:
+    return [field for field in options.concrete_fields if field.primary_key]
 
 
 def _make_new(reference: Callable[[], Any], keys: dict[str, object], alias: str | None) -> None:

@@ -213,7 +213,7 @@ def _note_connection(session: Session, _: object, connection: sa.Connection) -> 
 def _note_attached(session: Session, instance: object) -> None:
     """Once it is detached again, the item's snapshot gives it back the changes that it came with."""
     if (participant := _participant_of(session)) and participant.transaction.scopes.is_on:
-        participant.transaction.on_undo(lambda: instance in session and session.expunge(instance))
+        participant.transaction.on_undo(partial(_detach, session, instance))
 
 
 def _note_flush(session: Session, *rest: object) -> None:
@@ -222,6 +222,11 @@ def _note_flush(session: Session, *rest: object) -> None:
             participant.transaction.on_undo(partial(_make_new, instance, vars(instance).copy()))
         for instance in session.deleted:
             participant.transaction.on_undo(partial(_bring_back, session, instance))
+
+
+def _detach(session: Session, instance: object) -> None:
+    if instance in session:
+        session.expunge(instance)
 
 
 def _make_new(instance: object, fields: dict[str, Any]) -> None:

@@ -56,7 +56,8 @@ class SQLiteSession(Session):
                 if schema not in present:
                     _rows(driver, "ATTACH ? AS ?", file, schema)
             done.append(self._calls)
-        return driver.cursor(combined(self._cursor_class, type(driver.cursor())))
+        classes: list[Any] = [self._cursor_class, type(driver.cursor())]
+        return driver.cursor(combined(*classes))
 
     def execute(self, cursor: Any, sql: Any, params: Any, *, is_raw: bool) -> Any:
         cursor.row_factory = None
