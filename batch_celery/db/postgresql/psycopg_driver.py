@@ -1,6 +1,7 @@
 """psycopg 3's connection."""
 
 import math
+import selectors
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,9 @@ from psycopg import sql
 from batch_celery.db.drivers.remote import Server
 from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE, PostgreSQLDriver
 from batch_celery.db.postgresql.pinning import Pin
+
+_TICK = 0.1
+_RESUMES_WHILE_SILENT = not psycopg.__version__.startswith("3.1.")
 
 
 class Cursor(psycopg.Cursor[Any]):
@@ -98,6 +102,8 @@ class Connection(psycopg.Connection[Any], PostgreSQLDriver):
         (self.pin.rollback if self.pin.is_taken else super().rollback)()
 
     def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        if not _RESUMES_WHILE_SILENT:
+            return _wait(self._watched(gen), self.pgconn.socket)
         return super().wait(self._watched(gen), *arguments, **options)
 
     def listen(self, channels: Iterable[str]) -> int:
@@ -135,6 +141,20 @@ class Connection(psycopg.Connection[Any], PostgreSQLDriver):
                 wanted = steps.send(ready)
         except StopIteration as end:
             return end.value
+
+
+def _wait(steps: Generator[int, int, Any], descriptor: int) -> Any:
+    """Wait as psycopg does from 3.2 on. Earlier versions resume an operation only once its socket is ready."""
+    try:
+        wanted = next(steps)
+        with selectors.DefaultSelector() as selector:
+            while True:
+                selector.register(descriptor, wanted)
+                ready = selector.select(_TICK)
+                selector.unregister(descriptor)
+                wanted = steps.send(ready[0][1] if ready else 0)
+    except StopIteration as end:
+        return end.value
 
 
 def _last_rows(cursor: psycopg.Cursor[Any]) -> list[Any]:
