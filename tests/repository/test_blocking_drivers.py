@@ -184,13 +184,12 @@ def test_localhost_with_a_port_does_not_mean_the_default_socket(url, tmp_path):
 def test_copy_stores_what_insert_does(site):
     row = {
         "texts": ['a"b', "c\\d,{}", None, "NULL", "it's"],
-        "grid": [[1, None], [-3, 4]],
+        "grid": [["a", None], ["", " "]],
         "data": b"\x00\\\xff",
         "document": {"a": ["\\", "'\n"]},
         "duration": timedelta(days=-1, microseconds=5),
-        "span": sa.dialects.postgresql.Range(1, None),
     }
-    columns = "texts text[], grid int[], data bytea, document jsonb, duration interval, span int4range"
+    columns = "texts text[], grid text[][], data bytea, document jsonb, duration interval"
     statements = []
     sa.event.listen(site.batch.repository.main.engine, "before_cursor_execute", lambda *it: statements.append(it[2]))
 

@@ -67,9 +67,6 @@ class _Dumper:
             return "{" + ",".join(map(self._element, value)) + "}"
         if isinstance(adapter, extras.HstoreAdapter):
             return ",".join(f"{self._element(key)}=>{self._element(each)}" for key, each in value.items())
-        if isinstance(value, extras.Range):
-            bounds = ",".join("" if each is None else self._element(each) for each in (value.lower, value.upper))
-            return "empty" if value.isempty else f"{'(['[value.lower_inc]}{bounds}{')]'[value.upper_inc]}"
         return self._evaluated(self._cursor.mogrify("%s", [value]).decode(self._encoding).strip())
 
     def _element(self, value: object) -> str:
