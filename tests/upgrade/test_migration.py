@@ -51,7 +51,9 @@ def schema_of(url):
         with engine.connect() as connection:
             for table, text in definitions(connection):
                 if table.startswith("batch_"):
-                    lines = re.sub(r" AUTO_INCREMENT=\d+", "", text or "").splitlines()
+                    text = re.sub(r" AUTO_INCREMENT=\d+", "", text or "")
+                    # SQLite puts an added column on the line of the column before it.
+                    lines = re.sub(r", (?=\w+ TEXT\b)", ",\n", text).splitlines()
                     found |= {(name, table, line.strip(", \t")) for line in lines}
     return found
 
