@@ -54,7 +54,7 @@ class Launcher:
             self.dispatcher.repository,
             self.dispatcher.jobs,
             self.dispatcher.participants,
-            base_task.under_job_run(self.dispatcher.app),
+            base_task.under_job_run(self.dispatcher.app, self.dispatcher.repository.framework),
             lambda node_id: self.launch(replace(request, runner=node_id)),
         )
 

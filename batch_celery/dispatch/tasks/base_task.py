@@ -18,6 +18,7 @@ from batch_celery.dispatch import messages
 from batch_celery.dispatch.internals import celery_base_task
 from batch_celery.dispatch.internals.celery_base_task import Request
 from batch_celery.dispatch.tasks import failures
+from batch_celery.engine.framework import Framework
 from batch_celery.engine.units import Unit
 from batch_celery.errors import ConfigurationError
 from batch_celery.model.results import causes, describe
@@ -92,7 +93,12 @@ def call(
 
 
 def run_claim(
-    app: Celery, task: Task | None, unit: Unit, run: Callable[[], Report], refuse: Callable[[Exception], Report]
+    app: Celery,
+    framework: Framework,
+    task: Task | None,
+    unit: Unit,
+    run: Callable[[], Report],
+    refuse: Callable[[Exception], Report],
 ) -> Report:
     """An `execute.Around`. `task` is the worker's task, or None under `job.run`."""
     if not applies(app):
@@ -101,7 +107,9 @@ def run_claim(
     failure = _Once(lambda: failures.error_of(once()))
 
     def body() -> dict[str, Any]:
-        if (error := failure()) is not None:
+        with framework.between_transactions():
+            error = failure()
+        if error is not None:
             raise error
         return failures.result_of(once())
 
@@ -109,17 +117,16 @@ def run_claim(
     try:
         call(app, name, request, body, lambda result: result)
     except Exception as error:
-        if once.error is not None:
-            raise
-        if not once.results:
+        # If `run` has raised, the last line raises that error again.
+        if once.error is None and not once.results:
             return refuse(error)
-        if error is not failure():
+        if once.results and error is not failure():
             log.error("The app's base Task raised an error after %s had committed.", unit, exc_info=shown(error))
     return replace(once(), error=failure())
 
 
-def under_job_run(app: Celery) -> Around:
-    return partial(run_claim, app, None)
+def under_job_run(app: Celery, framework: Framework) -> Around:
+    return partial(run_claim, app, framework, None)
 
 
 def _inside_call(task: Task, request: Request, once: _Once[T]) -> T:

@@ -57,7 +57,7 @@ class UnitTask(FixedTask, TracedTask):
         return failures.for_main_process(trace(task_id, args, kwargs, headers))
 
     def under_base_task(self) -> Around:
-        return partial(base_task.run_claim, self.app, self)
+        return partial(base_task.run_claim, self.app, self.dispatcher.repository.framework, self)
 
     def execute(self, pointer: Pointer) -> Report | str:
         """Run the unit, or return the reason why this task did not."""
