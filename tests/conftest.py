@@ -27,6 +27,8 @@ def clear_settings():
 def pytest_configure():
     # Imports and wider fixtures come before any test, and must not find a developer's real database either.
     clear_settings()
+    # MySQL's C library takes "localhost" for its default socket, which leads to the developer's own server.
+    os.environ["MYSQL_UNIX_PORT"] = os.devnull
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -6,7 +6,7 @@ asks it a JSON line at a time to start a module or to say how one has ended.
 
 import functools
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -20,10 +20,11 @@ from tests.support.waiting import wait_until
 _LIBRARIES = """
     batch_celery.public celery.bin.celery celery.apps.worker celery.app.amqp celery.app.log celery.concurrency.prefork
     celery.worker.components celery.worker.consumer celery.worker.strategy kombu.transport.pyamqp kombu.transport.redis
-    psycopg pymysql sqlalchemy.dialects.postgresql.psycopg sqlalchemy.dialects.mysql.pymysql
+    sqlalchemy.dialects.postgresql sqlalchemy.dialects.mysql
     batch_celery.cli batch_celery.items batch_celery.pipelines
     alembic.config alembic.migration alembic.operations alembic.script
 """
+_DRIVERS = ("psycopg", "psycopg2", "pymysql", "MySQLdb")
 _lock = threading.Lock()
 
 
@@ -67,7 +68,7 @@ def _ask(question):
 
 def _serve():
     """Returns only in a child, with what it is to run."""
-    for name in _LIBRARIES.split():
+    for name in (*_LIBRARIES.split(), *filter(importlib.util.find_spec, _DRIVERS)):
         importlib.import_module(name)
     gc.freeze()
     for line in sys.stdin:

@@ -7,6 +7,7 @@ ours, all empty. Nothing runs inside a test transaction. Workers inherit the dat
 import contextlib
 import json
 import os
+import shutil
 
 import django
 import pytest
@@ -60,11 +61,21 @@ def server_databases():
     return {}
 
 
+@pytest.fixture(scope="session")
+def migrated_sqlite(tmp_path_factory):
+    """A folder with migrated SQLite files, for each test to copy."""
+    folder = tmp_path_factory.mktemp("migrated")
+    with alias_on("default", f"sqlite:///{folder / 'project.sqlite3'}"):
+        call_command("migrate", run_syncdb=True, verbosity=0)
+    return folder
+
+
 @pytest.fixture(params=["sqlite", *SERVERS])
 def database_url(request, server_databases, tmp_path):
     kind = request.param
-    is_new = kind not in server_databases
+    is_new = kind in SERVERS and kind not in server_databases
     if kind == "sqlite":
+        shutil.copytree(request.getfixturevalue("migrated_sqlite"), tmp_path, dirs_exist_ok=True)
         url = f"sqlite:///{tmp_path / 'project.sqlite3'}"
     else:
         server = request.getfixturevalue(SERVERS[kind]).start()
@@ -72,7 +83,7 @@ def database_url(request, server_databases, tmp_path):
     with alias_on("default", url) as connection:
         if is_new:
             call_command("migrate", run_syncdb=True, verbosity=0)
-        else:
+        elif kind in SERVERS:
             _empty(connection)
         yield url
 
