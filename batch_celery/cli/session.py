@@ -4,7 +4,7 @@ import functools
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -40,13 +40,21 @@ _REFUSED = (errors.LaunchRefused, errors.InvalidAction)
 execution_argument = click.argument("execution_id", metavar="ID", type=int)
 
 
+def _app_name(root: click.Context) -> str | None:
+    """What the user gave after -A."""
+    name = root.params.get("app")
+    if isinstance(name, Celery):  # Older versions of Celery keep only the app that they have loaded.
+        with suppress(click.UsageError):
+            name = root.command.make_parser(root).parse_args(sys.argv[1:])[0].get("app")
+    return name if isinstance(name, str) else None
+
+
 class Session:
     def __init__(self, ctx: click.Context, *, as_json: bool) -> None:
         self.app: Celery = ctx.obj.app
         self.out = Output(as_json=as_json, no_color=ctx.obj.no_color)
         self._ctx = ctx
-        name = ctx.find_root().params.get("app")
-        self.app_option = ["-A", name] if isinstance(name, str) else []
+        self.app_option = ["-A", name] if (name := _app_name(ctx.find_root())) else []
         self.worker_option = ["--workers", str(slots)] if (slots := ctx.params.get("workers")) else []
 
     @cached_property

@@ -23,6 +23,7 @@ _NEWEST = [*newest(*_ALL, "psycopg", "pymysql"), *EXTRAS["redis"]]
 # What is most likely to differ between versions: Celery's internals, a kill on each database, and a deploy.
 _LIGHT = [
     "tests/dispatch/test_contract.py",
+    "tests/cli/test_own_worker.py::test_ctrl_c_stops_at_a_commit_and_the_same_command_goes_on",
     "tests/cluster/test_kills.py::test_a_killed_pool_process_is_taken_over_from_the_checkpoint",
     "tests/cluster/test_shutdown.py::test_a_rolling_deploy_fails_no_chunk_step[prefork-postgresql-redis]",
     "tests/cluster/test_shutdown.py::test_a_soft_shutdown_hands_over_a_tasklet_that_watches_stopping",
@@ -40,6 +41,7 @@ _FULL = [
     "tests/cluster/test_outages.py::test_jobs_survive_a_restart_of_rabbitmq",
     "tests/launching/test_workers.py",
     "tests/cli/test_commands.py",
+    "tests/cli/test_own_worker.py",
     "tests/flower/test_hook.py",
     "tests/items/test_arrow.py",
     *_SQL,
