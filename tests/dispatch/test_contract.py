@@ -14,6 +14,7 @@ import pytest
 from billiard.einfo import ExceptionInfo
 from celery import Celery, version_info
 from celery.app.trace import build_tracer
+from celery.concurrency import prefork
 from celery.exceptions import Terminated
 from celery.result import allow_join_result
 from celery.worker import state
@@ -213,3 +214,9 @@ print(app.finalized, app.configured, len(app._tasks), names == [task.name for ta
 
 def test_the_transport_is_found_by_its_scheme():
     assert kombu.transport.get_transport_cls("batch").driver_type == "batch"
+
+
+def test_a_worker_whose_pool_is_not_running_still_has_its_slots():
+    worker = SimpleNamespace(pool=prefork.TaskPool(3), concurrency=3)
+
+    assert celery_worker.slots(worker) == 3

@@ -26,7 +26,10 @@ ControlQueueLocked = amqp.exceptions.ResourceLocked
 def slots(worker: Worker) -> int:
     """How many tasks the worker can run at once."""
     scaler = getattr(worker, "autoscaler", None)
-    return int((scaler.max_concurrency if scaler else worker.pool.num_processes) or 1)
+    try:
+        return int((scaler.max_concurrency if scaler else worker.pool.num_processes) or 1)
+    except AttributeError:  # The pool has stopped, and the heartbeat goes on a little longer.
+        return int(worker.concurrency or 1)
 
 
 def reserved_count() -> int:
