@@ -133,6 +133,7 @@ def test_the_tls_modes_of_mysql_mean_the_same_with_both_drivers(tmp_path):
             assert not is_encrypted(f"{with_mode}DISABLED")
             assert is_encrypted(f"{with_mode}PREFERRED")
             assert is_encrypted(f"{with_mode}REQUIRED")
-            for mode in ("VERIFY_CA", f"VERIFY_IDENTITY&ssl-ca={certificate}"):
+            checks_name = f"REQUIRED&ssl_check_hostname=true&ssl_ca={certificate}"
+            for mode in ("VERIFY_CA", f"VERIFY_IDENTITY&ssl-ca={certificate}", checks_name):
                 with pytest.raises(RepositoryUnavailable, match=r"(?i)certificate"):
                     is_encrypted(with_mode + mode)

@@ -26,6 +26,9 @@ _SPELLINGS = {"ssl_ca": "ssl_ca", "ssl_cert": "ssl_cert", "ssl_key": "ssl_key", 
 def normalize(url: sa.URL, setting: str) -> sa.URL:
     options = Options(url, setting)
     modes = [mode for name, meanings in _TLS_OPTIONS.items() for mode in options.translate(name, meanings)]
+    # mysqlclient ignores this option. PyMySQL reads it only if there is no mode, where "false" must still reach it.
+    if str(options.query.get("ssl_check_hostname")).lower() in YES:
+        modes += options.translate("ssl_check_hostname", dict.fromkeys(YES, VERIFY_IDENTITY))
     if mode := max(filter(None, modes), key=MODES.index, default=None):
         # Plain SQLAlchemy must be able to open the URL too, and PyMySQL has no ssl_mode.
         spelling = tls.IN_PYMYSQL if url.drivername.endswith("+pymysql") else {}
