@@ -10,6 +10,7 @@ from batch_celery.model.results import describe, message_of
 from batch_celery.model.text import redact
 
 _MAX_DEPTH = 50
+_HOLD_PASSWORDS = {"batch_celery", "sqlalchemy", "psycopg", "psycopg2", "pymysql", "MySQLdb"}
 
 
 def shown(error: BaseException) -> BaseException:
@@ -28,8 +29,11 @@ def shown(error: BaseException) -> BaseException:
 
 
 def hide_passwords(record: logging.LogRecord) -> bool:
-    """A logging filter. A traceback quotes lines of source code, and one of those may hold a password too."""
+    """A logging filter. It puts `shown` of the record's exception in its place."""
     if record.exc_info and (error := record.exc_info[1]) is not None:
+        error = shown(error)
+        record.exc_info = (type(error), error, error.__traceback__)
+        # A traceback quotes lines of source code, and one of those may hold a password too.
         text = "".join(traceback.format_exception(error)).rstrip()
         if (hidden := redact(text)) != text:
             record.exc_text = hidden
@@ -37,11 +41,11 @@ def hide_passwords(record: logging.LogRecord) -> bool:
 
 
 def clear_own_frames(error: BaseException) -> None:
-    """Error trackers send the local variables of each frame. The library's hold parameters and database URLs."""
+    """Error trackers send the local variables of each frame. Ours and the drivers' hold database passwords."""
     for link in _with_causes(error):
         entry = link.__traceback__
         while entry is not None:
-            if str(entry.tb_frame.f_globals.get("__name__")).startswith("batch_celery."):
+            if str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] in _HOLD_PASSWORDS:
                 try:
                     entry.tb_frame.clear()
                 except RuntimeError:  # This frame caught the error and is still running, so leave it out instead.

@@ -1,12 +1,15 @@
+import logging
 import subprocess
 import sys
 import traceback
 from dataclasses import dataclass
 
 import pytest
+import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
 
 from batch_celery import Partitioned, Tasklet
+from batch_celery.model.results import causes
 from tests.monitoring.journal import PASSWORD
 
 URL = f"postgresql://app:{PASSWORD}@db/one"
@@ -73,3 +76,25 @@ assert batch.job("job", batch_celery.Tasklet("work", lambda ctx: None)).run().st
 assert not [name for name in sys.modules if name.startswith(("opentelemetry", "sentry_sdk"))]
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_the_frames_of_a_driver_lose_their_variables(sqlite_batch, caplog, postgres_url):
+    """Sentry sends them, and those of a failed connection hold the password."""
+    url = sa.make_url(postgres_url).set(password=PASSWORD, database="missing")
+
+    def work(ctx):
+        rows = 3  # noqa: F841
+        sa.create_engine(url).connect()
+
+    assert sqlite_batch.job("job", Tasklet("work", work)).run().error.type == "OperationalError"
+
+    links = causes(caplog.records[0].exc_info[1])
+    variables = [frame.f_locals for link in links for frame, _ in traceback.walk_tb(link.__traceback__)]
+    assert PASSWORD not in repr(variables)
+    assert 3 in [each.get("rows") for each in variables]
+
+
+def test_any_exception_that_the_library_logs_loses_its_password(caplog):
+    logging.getLogger("batch_celery").error("It failed.", exc_info=OSError(URL))
+
+    assert str(caplog.records[0].exc_info[1]) == "postgresql://app:***@db/one"
