@@ -59,7 +59,9 @@ class BaseBatch:
 
     @property
     def repository(self) -> Repository:
-        return self.dispatcher.repository
+        repository = self.dispatcher.repository
+        repository.framework.before_use()
+        return repository
 
     @property
     def settings(self) -> Settings:

@@ -206,7 +206,7 @@ class Execution:
 
     def abandon(self) -> Self:
         """Give up a failed or stopped execution. Its instance can never be launched again."""
-        self.batch.repository.transact(partial(stopping.abandon, execution_id=self.id))
+        self.batch.repository.transact_for_caller(partial(stopping.abandon, execution_id=self.id), self.id)
         return self.refresh()
 
     def restart(

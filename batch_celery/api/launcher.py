@@ -32,6 +32,7 @@ class Launcher:
         repository = self.dispatcher.repository
         if self.starts_own_worker:
             request = replace(request, keeps_graph=True)
+        repository.framework.before_use()
         if connection is not None:
             with callers_transaction.joining(repository, _connection_of(connection)) as tx:
                 return launching.launch(tx, request)
@@ -49,6 +50,7 @@ class Launcher:
         return launch()
 
     def run(self, request: Launch) -> int:
+        self.dispatcher.repository.framework.before_use()
         self.dispatcher.repository.framework.before_run()
         return local.run_here(
             self.dispatcher.repository,

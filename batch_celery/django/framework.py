@@ -18,7 +18,12 @@ from batch_celery.repository import schema
 
 
 class Django(Framework):
+    _opened_outside_tests: str | sa.URL | None = None
+    """The repository's alias or URL, if no test run had begun when it was read."""
+
     def repository_url(self, given: str | sa.URL | None) -> str | sa.URL:
+        if not detection.is_testing():
+            self._opened_outside_tests = given or DEFAULT_DB_ALIAS
         if given is not None:
             return self.database_url(given)
         url = self.database_url(DEFAULT_DB_ALIAS)
@@ -36,8 +41,20 @@ class Django(Framework):
     def launch(self, repository: Repository, work: Callable[[RepositoryTransaction], int]) -> int | None:
         return launching.launch(repository, work)
 
-    def uncommitted(self, repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
+    def change(
+        self, repository: Repository, execution_id: int | None
+    ) -> AbstractContextManager[RepositoryTransaction] | None:
+        return launching.change(repository, execution_id)
+
+    def uncommitted(
+        self, repository: Repository, execution_id: int | None
+    ) -> AbstractContextManager[sa.Connection] | None:
         return launching.uncommitted(repository, execution_id)
+
+    def before_use(self) -> None:
+        # pytest imports the project before the test run begins. Making a test database opens the repository afresh.
+        if self._opened_outside_tests and detection.is_testing() and (alias := alias_named(self._opened_outside_tests)):
+            raise test_runs.no_test_database(alias)
 
     def between_transactions(self) -> AbstractContextManager[None]:
         return launching.between_transactions()

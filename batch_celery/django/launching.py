@@ -1,5 +1,6 @@
-"""Launching inside `atomic()`."""
+"""Launching, abandoning and purging inside `atomic()`."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,21 +20,25 @@ from batch_celery.repository import schema
 from batch_celery.runtime import context
 
 
-class _Launched:
-    """The on_commit callback of a launch."""
+class _Change:
+    """What Django's transaction has done to an execution. It is that transaction's on_commit callback."""
 
-    def __init__(self, tx: RepositoryTransaction, execution_id: int, connection: Any) -> None:
-        self.tx, self.connection = tx, connection
-        self._key = (tx.repository, execution_id)
-        _uncommitted[self._key] = self
+    def __init__(self, tx: RepositoryTransaction, connection: Any, execution_id: int | None) -> None:
+        self.tx, self.connection, self.execution_id = tx, connection, execution_id
 
     def __call__(self) -> None:
-        _uncommitted.pop(self._key, None)
+        _uncommitted.changes.discard(self)
         self.tx.after_commit()
 
 
-_uncommitted: weakref.WeakValueDictionary[tuple[Repository, int], _Launched] = weakref.WeakValueDictionary()
-"""A rollback makes Django drop the callback, which removes it here too."""
+class _Uncommitted(threading.local):
+    """Each thread has connections of its own. A rollback makes Django drop a callback, which removes it here too."""
+
+    def __init__(self) -> None:
+        self.changes: weakref.WeakSet[_Change] = weakref.WeakSet()
+
+
+_uncommitted = _Uncommitted()
 
 
 class _AnotherDatabase(Exception):
@@ -55,24 +60,44 @@ def launch(repository: Repository, work: Callable[[RepositoryTransaction], int])
             )
     if ours is None:
         return None
-    sees_commit = ours.in_atomic_block and ours.commit_on_exit
-    # With Django's own savepoint, Django also learns if an error has ended the whole transaction.
-    with transaction.atomic(ours.alias), borrowed(ours) as connection:
-        tx = RepositoryTransaction(repository, connection, can_publish=sees_commit)
-        execution_id = work(tx)
-        tx.before_commit()
-    if sees_commit:
-        ours.on_commit(_Launched(tx, execution_id, ours))
-    return execution_id
+    with _joining(repository, ours, None) as launched:
+        launched.execution_id = work(launched.tx)
+    return launched.execution_id
 
 
-def uncommitted(repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
-    launched = _uncommitted.get((repository, execution_id))
-    # Each thread has connections of its own.
-    if launched is None or launched.connection is not connections[launched.connection.alias]:
+def change(repository: Repository, execution_id: int | None) -> AbstractContextManager[RepositoryTransaction] | None:
+    @contextmanager
+    def joined(connection: Any) -> Iterator[RepositoryTransaction]:
+        with _joining(repository, connection, execution_id) as made:
+            yield made.tx
+
+    # A step's own transaction is not joined, or a step that purges a long history would have to commit it all at once.
+    if (step := context.running.get(None)) is not None and context.claim_of(step).transaction.transactional:
         return None
-    launched.connection.validate_no_broken_transaction()
-    return borrowed(launched.connection)
+    return next((joined(each) for each in _in_transaction() if _holds(each, repository)), None)
+
+
+def uncommitted(repository: Repository, execution_id: int | None) -> AbstractContextManager[sa.Connection] | None:
+    for made in _uncommitted.changes:
+        is_wanted = made.tx.repository is repository and execution_id in (None, made.execution_id)
+        # Under gevent or asyncio, one thread may serve several requests.
+        if is_wanted and made.connection is connections[made.connection.alias]:
+            made.connection.validate_no_broken_transaction()
+            return borrowed(made.connection)
+    return None
+
+
+@contextmanager
+def _joining(repository: Repository, connection: Any, execution_id: int | None) -> Iterator[_Change]:
+    sees_commit = connection.in_atomic_block and connection.commit_on_exit
+    # With Django's own savepoint, Django also learns if an error has ended the whole transaction.
+    with transaction.atomic(connection.alias), borrowed(connection) as ours:
+        made = _Change(RepositoryTransaction(repository, ours, can_publish=sees_commit), connection, execution_id)
+        yield made
+        made.tx.before_commit()
+    if sees_commit:
+        _uncommitted.changes.add(made)
+        connection.on_commit(made)
 
 
 def require_no_transaction() -> None:

@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any
 
-from celery import current_app
+from celery import Celery, current_app
 from django.core.management import CommandError
 from django.core.management.color import no_style
 from django.db import DEFAULT_DB_ALIAS, connections, router
@@ -50,10 +50,19 @@ def _upgrade(alias: str) -> None:
     connection: Any = connections[alias]
     if detection.is_testing() and (connection.vendor == "sqlite" and connection.is_in_memory_db()):
         return  # The project's other tests must still run. One that uses a job is told what to set.
-    for app in [dispatcher.app for dispatcher in detection.dispatchers] or [current_app]:
+    for app in [dispatcher.app for dispatcher in detection.dispatchers] or [_app_without_batch()]:
         if _is_repository(alias, config.setting(app, "batch_database_url")):
             with closing(Storage(config.load_settings(app, Django()))) as storage:
                 storage.upgrade()
+
+
+def _app_without_batch() -> Celery:
+    """`manage.py` may not have imported the project's Celery app. Its settings are then read from Django's."""
+    if config.setting(current_app, "batch_database_url") is not None:
+        return current_app
+    app = Celery(set_as_current=False, fixups=[])
+    app.config_from_object("django.conf:settings", namespace="CELERY")
+    return app
 
 
 def _is_repository(alias: str, given: Any) -> bool:

@@ -27,9 +27,20 @@ class Framework:
         """Do `work` in the transaction that this thread has open, and return its execution's id. None if none is."""
         return None
 
-    def uncommitted(self, repository: Repository, execution_id: int) -> AbstractContextManager[sa.Connection] | None:
-        """The connection of this thread's open transaction, if that has launched the execution."""
+    def change(
+        self, repository: Repository, execution_id: int | None
+    ) -> AbstractContextManager[RepositoryTransaction] | None:
+        """Join the transaction that this thread has open on the repository's database, if it has one."""
         return None
+
+    def uncommitted(
+        self, repository: Repository, execution_id: int | None
+    ) -> AbstractContextManager[sa.Connection] | None:
+        """The connection of this thread's open transaction, if that has changed the execution. None stands for any."""
+        return None
+
+    def before_use(self) -> None:
+        """Raise if the repository may no longer be used."""
 
     def between_transactions(self) -> AbstractContextManager[None]:
         """End the transactions that the app's base Task has open, and begin them again after the block."""

@@ -28,8 +28,8 @@ def purge(repository: Repository, age: float, job_name: str | None, *, dry_run: 
         if not candidates:
             return deleted
         for instance_id in candidates:
-            count = repository.transact(partial(_close_instance, instance_id, age, dry_run))
-            while count and not dry_run and repository.transact(partial(_delete_some, instance_id)):
+            count = repository.transact_for_caller(partial(_close_instance, instance_id, age, dry_run))
+            while count and not dry_run and repository.transact_for_caller(partial(_delete_some, instance_id)):
                 pass
             deleted += count
         after = candidates[-1]

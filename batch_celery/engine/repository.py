@@ -53,8 +53,8 @@ class Repository(Storage):
     def step_database(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
         return super().step_database(self.framework.database_url(value), setting, prepare)
 
-    def read_execution(self, execution_id: int) -> AbstractContextManager[sa.Connection]:
-        """Like `read`, but the connection also sees the execution if this thread has yet to commit its launch."""
+    def read_execution(self, execution_id: int | None = None) -> AbstractContextManager[sa.Connection]:
+        """Like `read`, but it also sees what this thread has yet to commit of that execution, or else of any."""
         return self.framework.uncommitted(self, execution_id) or self.read()
 
     def require_committed(self, execution_id: int, action: str) -> None:
@@ -63,6 +63,16 @@ class Repository(Storage):
                 f"Cannot {action} execution {execution_id} inside the transaction that launched it, because it starts "
                 "only when that commits. Do this after the transaction."
             )
+
+    def transact_for_caller(self, work: Callable[[RepositoryTransaction], T], execution_id: int | None = None) -> T:
+        """Like `transact`, but in the caller's transaction if there is one. Another could wait for its locks for ever.
+
+        `execution_id` names the execution that `work` changes, so that the caller can read the change.
+        """
+        if (joined := self.framework.change(self, execution_id)) is None:
+            return self.transact(work)
+        with joined as tx:
+            return work(tx)
 
     def transact(self, work: Callable[[RepositoryTransaction], T], *, wait: bool = True) -> T:
         """Run `work` in a transaction, again if it loses a deadlock, and then offer the units that it made ready."""

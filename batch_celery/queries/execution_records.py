@@ -70,7 +70,7 @@ def has_ended(repository: Repository, execution_id: int) -> bool:
 
 def get_many(repository: Repository, execution_ids: Collection[int]) -> dict[int, ExecutionRecord]:
     """Leaves out those that do not exist."""
-    with repository.read() as connection:
+    with repository.read_execution() as connection:
         rows = connection.execute(_RECORDS.where(executions.c.id.in_(execution_ids))).all()
         return {record.id: record for record in _records(repository, connection, rows)}
 

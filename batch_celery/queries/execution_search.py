@@ -43,7 +43,7 @@ class Search:
     def _matches(self, repository: Repository, size: int) -> Iterator[tuple[int, str]]:
         query, before = self._query().limit(size), self.before
         while True:
-            with repository.read() as connection:
+            with repository.read_execution() as connection:
                 rows = connection.execute(query if before is None else query.where(executions.c.id < before)).all()
             for row in rows:
                 if not self.params or self.params.matches(row.job_name, row.params):

@@ -11,7 +11,7 @@ from django.db.migrations.loader import MigrationLoader
 from django.test import override_settings
 
 from batch_celery import Tasklet
-from batch_celery.django import detection
+from batch_celery.django import detection, test_runs
 from batch_celery.errors import ConfigurationError
 from batch_celery.repository import migrate
 
@@ -107,3 +107,25 @@ def test_only_a_confirmed_flush_deletes_the_history(batch, monkeypatch):
     manage("flush")
     assert batch.executions() == []
     assert job.run().status == "COMPLETED"
+
+
+def test_migrate_follows_the_settings_although_nothing_has_imported_the_celery_app(empty, add_alias, tmp_path):
+    add_alias("jobs", f"sqlite:///{tmp_path / 'jobs.sqlite3'}")
+    with override_settings(CELERY_BATCH_DATABASE_URL="jobs"):
+        manage("migrate")
+        manage("migrate", "--database=jobs")
+    assert (has_tables(), has_tables("jobs")) == (False, True)
+
+
+def test_a_repository_that_was_opened_before_the_tests_began_is_not_used(empty, make_batch, monkeypatch):
+    manage("migrate")
+    batch = make_batch()
+    job = batch.job("greet", Tasklet("greet", lambda ctx: None))
+    assert batch.executions() == []  # As a module might, while pytest collects the tests.
+    monkeypatch.setattr(test_runs, "_real", {})
+    test_runs.remember_real_databases()
+    monkeypatch.setattr(detection, "is_testing", lambda: True)
+
+    for use in (job.launch, job.run, batch.executions):
+        with pytest.raises(ConfigurationError, match="no test database"):
+            use()

@@ -214,3 +214,27 @@ def test_atomic_requests(batch, job, monkeypatch):
         handle(True)
     handle(False)
     assert [each.params["fails"] for each in batch.executions()] == [False]
+
+
+def test_a_search_sees_the_launches_of_its_own_transaction(batch, job):
+    with rolled_back():
+        execution = job.launch({"n": 1})
+        assert batch.executions("greet", params={"n": 1}) == [execution]
+        assert batch.executions()[0].status == "STARTING"
+    assert batch.executions() == []
+
+
+def test_abandon_and_purge_are_part_of_the_transaction(batch):
+    """On a connection of their own, they would wait for ever for SQLite's write lock, which the caller holds."""
+    failed = batch.job("fail", Tasklet("fail", fail)).run()
+    with rolled_back():
+        Customer.objects.create(name="Ada")
+        assert failed.abandon().status == "ABANDONED"
+    assert failed.status == "FAILED"
+
+    with transaction.atomic():
+        failed.abandon()
+    with rolled_back():
+        Customer.objects.create(name="Ada")
+        assert batch.purge(0) == 1
+    assert [each.status for each in batch.executions()] == ["ABANDONED"]
