@@ -68,14 +68,11 @@ def hand_over(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
     _requeue_or_stop(tx, execution, unit)
 
 
-def repeat(tx: RepositoryTransaction, unit: Unit, reason: str, outcome: Outcome) -> None:
-    """The owner has rolled back, and a second try may succeed. After too many in a row, the unit ends as `outcome`."""
+def repeat(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
+    """The owner has rolled back, and a second try may succeed. It counts towards `batch_max_takeovers`."""
     execution = _lock_unchanged(tx, unit)
-    stalls = get_unit(tx.connection, unit.id).stalls + 1
-    if stalls > tx.repository.settings.max_takeovers:
-        return end_from_outside(tx, unit, outcome, reason)
     _record_attempt(tx, unit, "yielded", reason)
-    return _requeue_or_stop(tx, execution, unit, stalls=stalls)
+    _requeue_or_stop(tx, execution, unit, stalls=get_unit(tx.connection, unit.id).stalls + 1)
 
 
 def owner_lost(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:

@@ -80,6 +80,11 @@ class ClaimedUnit:
         return self.orm.objects
 
     @property
+    def stalls(self) -> int:
+        """How many earlier claims were lost or repeated since the unit last made progress."""
+        return 0 if self.counts.commits else self.unit.stalls
+
+    @property
     def in_doubt(self) -> bool:
         """Whether the step's own database may hold a commit that the repository lacks."""
         return self._committer.in_doubt

@@ -35,8 +35,13 @@ def end_claim(claim: ClaimedUnit, error: BaseException) -> Report:
     """End a claim whose work has raised `error` and has been rolled back."""
     if (conflict := _lock_conflict(claim, error)) is not None:
         # The victim of a deadlock has done nothing wrong, so its work is repeated if that is allowed.
-        if claim.unit.transferable:
+        if claim.unit.transferable and claim.stalls < claim.worker.repository.settings.max_takeovers:
             return _repeat(claim, conflict)
+        if claim.unit.transferable:
+            conflict.add_note(
+                f"The step had already gone back to its last commit {claim.stalls} times. Have steps that run side by "
+                "side change shared rows in one order, or cut the partitions by the shared row's key. Then restart."
+            )
         error = conflict
     elif _is_loss(claim, error):
         return _lose(claim, error)
@@ -81,8 +86,7 @@ def _repeat(claim: ClaimedUnit, conflict: BaseException) -> Report:
     claim.transaction.disconnect()
     reason = f"its transaction lost out to another ({_first_line(conflict)})"
     log.warning("%s goes back to its last commit: %s.", unit, reason)
-    outcome = _failure(unit, conflict)
-    claim.worker.repository.transact(partial(recovery.repeat, unit=unit, reason=reason, outcome=outcome))
+    claim.worker.repository.transact(partial(recovery.repeat, unit=unit, reason=reason))
     return Report(unit, "handed over", claim.counts)
 
 

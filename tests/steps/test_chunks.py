@@ -1,3 +1,4 @@
+import sqlite3
 from collections import Counter
 
 import pytest
@@ -220,3 +221,43 @@ def test_an_iterable_that_cannot_be_resumed_writes_nothing(sqlite_batch, items, 
 
     assert remedy in sqlite_batch.job("job", step).run().error.message
     assert written == []
+
+
+@pytest.mark.parametrize("skipped", [(ValueError,), (ValueError, TimeoutError)])
+def test_an_item_is_retried_while_a_failed_chunk_is_written_item_by_item(sqlite_batch, skipped):
+    written, timeouts = [], [TimeoutError()]
+
+    def write(items, ctx):
+        if 1 in items:
+            raise ValueError("bad")
+        if 2 in items and timeouts:
+            raise timeouts.pop()
+        written.extend(items)
+
+    policies = {"skip": Skip(*skipped, limit=5), "retry": Retry(TimeoutError)}
+    step = Chunk("load", lambda ctx: [1, 2, 3], write, resume="count", size=3, **policies)
+    execution = sqlite_batch.job("job", step).run()
+
+    assert (execution.status, written) == ("COMPLETED", [2, 3])
+    assert (execution.counts.skipped, execution.counts.retries) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("fits", "status", "expected"), [(4, "COMPLETED", [16, 16, 16, 4, 16]), (0, "FAILED", [16, 16, 16, 4, 1, 1])]
+)
+def test_a_chunk_that_keeps_losing_its_lock_is_made_smaller(sqlite_batch, fits, status, expected):
+    sizes = []
+
+    def write(items, ctx):
+        sizes.append(len(items))
+        if len(items) > fits and items[0] == 0:
+            busy = sqlite3.OperationalError("database is locked")
+            busy.sqlite_errorname = "SQLITE_BUSY"
+            raise sa.exc.OperationalError("UPDATE", None, busy)
+
+    step = Chunk("load", lambda ctx: range(20), write, resume="count", size=16, transferable=True)
+
+    execution = sqlite_batch.job("job", step).run()
+
+    assert (execution.status, sizes) == (status, expected)
+    assert ("last commit 5 times" in str(execution.error)) == (status == "FAILED")

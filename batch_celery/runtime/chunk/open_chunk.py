@@ -4,6 +4,7 @@ An item's *index* counts what the reader has delivered in this chunk. Its *posit
 and includes records that could not be read.
 """
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -25,6 +26,9 @@ from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.undo.shared_tables import SharedTables
 from batch_celery.runtime.undo.snapshots import Snapshot
+
+NO_RETRY = sys.maxsize
+"""As the number of the next retry, it is past any limit."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,8 @@ class OpenChunk:
         self._unread: list[int] = []
         """For each skipped read, how many items had been delivered before it."""
         self._has_policy = bool(self.step.skip or self.step.retry)
+        self._given_up: set[type[Exception]] = set()
+        """The errors that a call has still raised after its last retry."""
         self._deferred_error: Exception | None = None
         self._known_violations: list[Any] = []
         self.claim.key_suffix = str(self._first)
@@ -207,11 +213,12 @@ class OpenChunk:
         """Run `action` with retries, and undo each call that fails. Returns the last error, or None on success.
 
         `changes` are the items that it may change in place. `retry` is the number of the next retry.
-        With None, there is no retry.
+        It is None for a part of a call that has failed. An error that used up its retries there gets no more.
         """
         # Code that uses `ctx.idempotency_key` nearly always does so at once, so later chunks need no snapshot.
         restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
         snapshot = Snapshot(changes if restores else (), tables)
+        given_up, retry = (self._given_up, 1) if retry is None else (set(), retry)
         while True:
             try:
                 action()
@@ -227,10 +234,11 @@ class OpenChunk:
                 if not self._has_policy:
                     return error
                 self.scopes.undo()
-                again = retry is not None and self.policy.retries_after(error, retry)
+                again = type(error) not in given_up and self.policy.retries_after(error, retry)
                 if again or self.policy.is_skippable(error):
                     snapshot.restore()
-                if retry is None or not again:
+                if not again:
+                    self._given_up.add(type(error))
                     return error
                 retry += 1
 

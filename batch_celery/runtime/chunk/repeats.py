@@ -20,6 +20,7 @@ from batch_celery.runtime.orm.conflicts import Conflict
 
 _MOST_IN_A_ROW = 30
 _AT_FULL_SIZE = 3
+_STALLS_AT_FULL_SIZE = 2
 _LONGEST_PAUSE = 0.25
 
 
@@ -43,7 +44,9 @@ class Repeats:
 
     def size(self, usual: int) -> int:
         checkpoint = self._claim.checkpoint
-        size = max(1, usual >> 2 * max(0, checkpoint.conflicts - _AT_FULL_SIZE))
+        # A smaller chunk locks fewer rows and needs less memory, so it may commit where the last claims could not.
+        stalls = self._claim.stalls
+        size = max(1, usual >> 2 * max(0, checkpoint.conflicts - _AT_FULL_SIZE, stalls - _STALLS_AT_FULL_SIZE))
         return min(size, checkpoint.repeat["until"] - checkpoint.consumed) if checkpoint.repeat else size
 
     def calling(self, name: str) -> AbstractContextManager[None]:

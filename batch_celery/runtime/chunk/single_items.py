@@ -12,6 +12,7 @@ from batch_celery.runtime.chunk.batch_chunk import BatchChunk, rows_of, split
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
+from batch_celery.runtime.chunk.open_chunk import NO_RETRY
 from batch_celery.runtime.undo.snapshots import Snapshot
 
 
@@ -37,7 +38,7 @@ class SingleItemChunk(ItemChunk):
             (result,) = self._process(self._processor, [item], index)
             if result is None:
                 with self._in_scopes():
-                    if error := self._try(self._check_deferred, retry=None):
+                    if error := self._try(self._check_deferred, retry=NO_RETRY):
                         self._reject("process", index, item, error)
                 self._dropped.add(index)
                 self.counts.filtered += skips == self.counts.process_skips

@@ -12,7 +12,7 @@ def test_each_invoice_is_written_once_through_retries_a_skip_and_a_kill(batch, d
     log, pool = tmp_path / "callbacks.log", POOLS[db.dialect.name]
     log.touch()
     first = workers.start(JOBS, pool=pool)
-    execution = batch.launch("billing", {"log": str(log)})
+    execution = batch.launch("dying", {"log": str(log)})
     wait_until(lambda: "stuck" in log.read_text())
     first.kill()
     workers.start(JOBS, pool=pool)

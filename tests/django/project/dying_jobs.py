@@ -43,4 +43,4 @@ def subscriptions(ctx):
 
 policies = {"retry": Retry(TimeoutError), "skip": Skip(ValueError, limit=1)}
 step = Chunk("bill", reader=subscriptions, writer=bill, size=5, resume="count", transferable=True, **policies)
-batch.job("billing", step)
+batch.job("dying", step)

@@ -22,7 +22,7 @@ def advance(subscription):
 def define(batch):
     reader = QuerySetReader(Subscription.objects.order_by("next_bill"), page_size=7)
     step = Chunk("bill", reader=reader, processor=advance, writer=ModelWriter(Invoice), size=10)
-    return batch.job("billing", Partitioned(step, grid_size=4))
+    return batch.job("moving", Partitioned(step, grid_size=4))
 
 
 define(batch)
