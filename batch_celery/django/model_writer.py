@@ -10,7 +10,7 @@ from django.db import models, transaction
 
 from batch_celery.django.queries import forget_queries, step_alias
 from batch_celery.django.writing import checks
-from batch_celery.django.writing.as_read import Tracker, changed_fields, tracking, wrap_models
+from batch_celery.django.writing.as_read import Tracker, changed_fields, model_patches, tracking
 from batch_celery.django.writing.checks import Change
 from batch_celery.django.writing.fields import find_field
 from batch_celery.django.writing.instances import Sources, instances_in, name_of, reachable
@@ -91,11 +91,11 @@ class ModelWriter(Writer[Any]):
             )
         claim = claim_of(ctx)
         self._alias, self._is_item_by_item = alias, claim.checkpoint.item_by_item
-        wrap_models()
         # A step may call job.run, whose steps then run in the same thread.
         if (tracker := tracking.get()) is None or tracker.claim is not claim:
             tracker = Tracker(claim, keeps_copies=self._is_item_by_item)
         self._token = tracking.set(tracker)
+        model_patches.acquire()
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -121,6 +121,8 @@ class ModelWriter(Writer[Any]):
 
     def close(self) -> None:
         if self._tracker is not None:
+            self._tracker = None
+            model_patches.release()
             tracking.reset(self._token)
 
     def write(self, items: Sequence[Any]) -> None:

@@ -31,7 +31,8 @@ _COMPARED_PARTITIONS = 3
 class QuerySetReader(BulkReader[Any]):
     """Reads a QuerySet, a manager, a model, or `fn(ctx)` giving one. Its items are those that the QuerySet gives.
 
-    Each row is read once, in the QuerySet's order, even if the job changes it, deletes it or inserts others.
+    Each row is read once, even if the job changes it, deletes it or inserts others. Rows come in the order of
+    `order_by()`, or else by primary key. `Meta.ordering` is not used.
     """
 
     def __init__(

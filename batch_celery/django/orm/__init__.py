@@ -8,4 +8,5 @@ waits are bounded, and a takeover can evict it. Django's own connections stay as
 - `probe` finds out whether an alias is the step's database, and `sessions` what Django would have set up there.
 - `joined` and `cursor` serve an alias that is the step's database. `outside` serves all others.
 - `threads` refuses writes from the threads that a step starts.
+- `patches` keeps the process-wide hooks in place only while a step runs.
 """

@@ -120,7 +120,7 @@ class Joined:
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
         if not callable(func):
             raise TypeError("on_commit()'s callback must be a callable.")
-        self.batch_participant.transaction.on_commit(func)
+        self.batch_participant.on_commit(func)
 
     def validate_no_atomic_block(self) -> NoReturn:
         raise self.batch_participant.transaction.refuse(

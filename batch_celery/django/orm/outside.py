@@ -3,10 +3,20 @@
 Such a write would commit by itself. A retry, a skip or a takeover would then repeat it, and the job would complete.
 """
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 from batch_celery.runtime.transaction import statements
+
+_MAY_REPEAT = ("logging", "django.core.cache.backends.db")
+
+
+def is_refused_write(sql: Any, driver: Any) -> bool:
+    """Whether the statement writes. Log handlers and the database cache may, since repeating that does no harm."""
+    if not statements.writes(statements.text_of(sql, driver)):
+        return False
+    return not any(frame.f_globals.get("__name__") in _MAY_REPEAT for frame, _ in traceback.walk_stack(None))
 
 
 class Outside:
@@ -21,7 +31,7 @@ class Outside:
 
         def checking(send: Callable[..., Any]) -> Callable[..., Any]:
             def check_and_send(sql: Any, *rest: Any, **options: Any) -> Any:
-                if statements.writes(statements.text_of(sql, self.connection)):
+                if is_refused_write(sql, self.connection):
                     raise transaction.refuse(
                         f"wrote to Django's database {self.alias!r} outside its transaction, so a retry or a restart "
                         f"could write the same rows twice. {reason} For a write that need not commit with the "
@@ -41,6 +51,6 @@ class Outside:
         if not callable(func):
             raise TypeError("on_commit()'s callback must be a callable.")
         if len(self.atomic_blocks) > participant.callers_blocks.get(self.alias, 0):
-            super().on_commit(lambda: participant.transaction.on_commit(func))  # type: ignore[misc]
+            super().on_commit(lambda: participant.on_commit(func))  # type: ignore[misc]
         else:
-            participant.transaction.on_commit(func)
+            participant.on_commit(func)

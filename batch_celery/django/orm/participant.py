@@ -9,11 +9,13 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import Error, connections
+from django.db.backends.signals import connection_created
 from django.db.models.signals import pre_save
 
 from batch_celery.django.orm import probe, threads
 from batch_celery.django.orm.joined import AtomicState, Joined
 from batch_celery.django.orm.outside import Outside
+from batch_celery.django.orm.patches import Patches, connected, wrapped
 from batch_celery.django.orm.sessions import Session
 from batch_celery.runtime.transaction.participant import Participant
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
@@ -24,6 +26,13 @@ class _Running(threading.local):
 
 
 _running = _Running()
+_patches = Patches(
+    lambda: [
+        wrapped(threading.Thread, "start", threads.noting_starter),
+        connected(connection_created, threads.watch),
+        connected(pre_save, _note_new_instance),
+    ]
+)
 
 
 def has_joined(alias: str) -> bool:
@@ -46,6 +55,7 @@ class DjangoParticipant(Participant):
         self.callers_blocks: dict[str, int] = {}
         """For each alias that was connected before the step: how many atomic() blocks were open."""
         self._added_hooks: list[tuple[Any, object]] = []
+        self._has_callbacks = False
         # A step may call job.run, whose steps then run in the same thread.
         self._outer, _running.participant = _running.participant, self
         self.thread = threading.get_ident()
@@ -59,6 +69,7 @@ class DjangoParticipant(Participant):
                 self._wrappers.append((wrapper, type(wrapper)))
                 if wrapper.connection is not None:
                     self.callers_blocks[alias] = len(wrapper.atomic_blocks)
+        _patches.acquire()
         self.resume()
 
     def decide(self, wrapper: Any) -> None:
@@ -73,6 +84,10 @@ class DjangoParticipant(Participant):
             wrapper.execute_wrappers += verdict.execute_wrappers
             self._added_hooks += [(wrapper, hook) for hook in verdict.execute_wrappers]
 
+    def on_commit(self, callback: Callable[[], object]) -> None:
+        self._has_callbacks = True
+        self.transaction.on_commit(callback)
+
     def flush(self) -> None:
         self.state.check()
 
@@ -83,6 +98,12 @@ class DjangoParticipant(Participant):
 
     def after_commit(self) -> None:
         self.state.note_transaction_ended()
+        # Callbacks use Django's own connections. Those sit idle during the step, so a server may have closed them.
+        for wrapper, _ in self._wrappers if self._has_callbacks else ():
+            with suppress(Error):
+                if wrapper.connection is not None and not wrapper.in_atomic_block and not wrapper.is_usable():
+                    wrapper.close()
+        self._has_callbacks = False
 
     def after_rollback(self) -> None:
         self.state.note_transaction_ended()
@@ -100,6 +121,7 @@ class DjangoParticipant(Participant):
             wrapper.batch_participant, wrapper.__class__ = self, _subclass(own, mixin)
 
     def close(self) -> None:
+        _patches.release()
         self.suspend()
         # Under job.run, no signal of Celery's or Django's closes what the step has opened.
         self._tidy(lambda wrapper: wrapper.alias not in self.callers_blocks)
@@ -174,6 +196,3 @@ def _make_new(reference: Callable[[], Any], keys: dict[str, object], alias: str 
     if (instance := reference()) is not None:
         vars(instance).update(keys)
         instance._state.adding, instance._state.db = True, alias
-
-
-pre_save.connect(_note_new_instance)

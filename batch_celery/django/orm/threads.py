@@ -1,7 +1,7 @@
 """Refuses Django's writes from a thread that works for a step. They would commit apart from the checkpoint.
 
 Django gives each thread its own connections. Python does not record who started a thread, so `Thread.start` is wrapped
-to note it. Async code needs no such note, because `sync_to_async` passes its context on.
+to note it while a step runs. Async code needs no such note, because `sync_to_async` passes its context on.
 """
 
 import threading
@@ -11,15 +11,12 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any
 
-from django.db.backends.signals import connection_created
-
-from batch_celery.runtime.transaction import statements
+from batch_celery.django.orm.outside import is_refused_write
 
 working_for: ContextVar[Any] = ContextVar("batch_django_step", default=None)
 """The participant of the running step."""
 
 _starters: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Any]] = weakref.WeakKeyDictionary()
-_start = threading.Thread.start
 
 
 def _served_step() -> Any:
@@ -30,18 +27,23 @@ def _served_step() -> Any:
     return participant if is_served else None
 
 
-@wraps(_start)
-def _start_and_note(thread: threading.Thread) -> None:
-    participant = _served_step() or working_for.get()
-    if participant is not None and participant.is_active:
-        _starters[thread] = weakref.ref(participant)
-    _start(thread)
+def noting_starter(start: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `Thread.start`."""
+
+    @wraps(start)
+    def start_and_note(thread: threading.Thread, *arguments: Any, **options: Any) -> None:
+        participant = _served_step() or working_for.get()
+        if participant is not None and participant.is_active:
+            _starters[thread] = weakref.ref(participant)
+        start(thread, *arguments, **options)
+
+    return start_and_note
 
 
 def _refuse_writes(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
     participant, wrapper = _served_step(), context["connection"]
     is_checked = participant is not None and not participant.transaction.may_write_elsewhere
-    if is_checked and statements.writes(statements.text_of(sql, wrapper.connection)):
+    if is_checked and is_refused_write(sql, wrapper.connection):
         raise participant.transaction.refuse(
             f"wrote to Django's database {wrapper.alias!r} from another thread, which is outside its transaction. A "
             "retry or a restart could write the same rows twice. Have the thread return its results, and save them in "
@@ -50,10 +52,7 @@ def _refuse_writes(execute: Callable[..., Any], sql: Any, params: Any, many: boo
     return execute(sql, params, many, context)
 
 
-def _watch(connection: Any, **rest: object) -> None:
+def watch(connection: Any, **rest: object) -> None:
+    """Receives `connection_created`."""
     if _served_step() is not None and _refuse_writes not in connection.execute_wrappers:
         connection.execute_wrappers.insert(0, _refuse_writes)  # Django removes the app's own from the end.
-
-
-threading.Thread.start = _start_and_note  # type: ignore[method-assign, assignment]
-connection_created.connect(_watch)

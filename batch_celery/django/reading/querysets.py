@@ -35,6 +35,9 @@ def as_queryset(given: object) -> Rows:
         )
     rows: Rows = given.all()
     query = rows.query
+    # Meta.ordering often names a field that changes, and paging by that loses rows. Only reverse() asks for it.
+    if query.standard_ordering:
+        query.default_ordering = False
     if query.is_sliced:
         raise DefinitionError("QuerySetReader pages the queryset itself. Remove the slice, and limit it with filter().")
     if query.combinator or query.distinct_fields:

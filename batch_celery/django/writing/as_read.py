@@ -1,7 +1,7 @@
 """Remembers the values with which a step loaded each model instance, so that its changes can be found.
 
-Django keeps no such record, and has no signal for loading or refreshing. So three methods of `Model` are wrapped when
-the first `ModelWriter` opens. Outside the step of such a writer they do nothing more than before.
+Django keeps no such record, and has no signal for loading or refreshing. So two methods of `Model` are wrapped while
+a `ModelWriter` is open. They record nothing for other threads.
 """
 
 from __future__ import annotations
@@ -10,12 +10,14 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from enum import Enum
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from django.db.models import Model
+from django.db.models.signals import post_save
 
+from batch_celery.django.orm.patches import Patches, connected, wrapped
 from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 _UNKNOWN = object()
@@ -87,10 +89,6 @@ def note_unknown(instance: Any) -> None:
         instance._state.batch_as_read = AsRead("", _present_values(instance, instance._meta.concrete_fields))
 
 
-def _forget(instance: Any) -> None:
-    vars(instance._state).pop("batch_as_read", None)
-
-
 def row_of(instance: Any) -> tuple[object, object]:
     return instance._meta.concrete_model, instance.pk
 
@@ -142,11 +140,8 @@ def _present_values(instance: Any, fields: Iterable[Any]) -> dict[str, object]:
     return {each.attname: comparable(each, now[each.attname]) for each in fields if each.attname in now}
 
 
-@cache
-def wrap_models() -> None:
-    base: Any = Model
-    from_db: Callable[..., Any] = base.from_db.__func__
-    refresh_from_db, save_base = base.refresh_from_db, base.save_base
+def _noting_loads(method: Any) -> object:
+    from_db = method.__func__
 
     @wraps(from_db)
     def load(*arguments: Any, **options: Any) -> Any:
@@ -155,21 +150,29 @@ def wrap_models() -> None:
             tracker.note_loaded(instance)
         return instance
 
+    return classmethod(load)
+
+
+def _noting_refreshes(refresh_from_db: Callable[..., None]) -> object:
     @wraps(refresh_from_db)
     def refresh(self: Any, using: str | None = None, fields: Any = None, *arguments: Any, **options: Any) -> None:
         fields = None if fields is None else list(fields)
         refresh_from_db(self, using, fields, *arguments, **options)
         if (tracker := tracking.get()) is not None:
             tracker.note_stored(self, fields, is_saved=False)
-        else:
-            _forget(self)
 
-    @wraps(save_base)
-    def save(self: Any, *arguments: Any, **options: Any) -> None:
-        save_base(self, *arguments, **options)
-        if (tracker := tracking.get()) is not None:
-            tracker.note_stored(self, options.get("update_fields"), is_saved=True)
-        else:
-            _forget(self)
+    return refresh
 
-    base.from_db, base.refresh_from_db, base.save_base = classmethod(load), refresh, save
+
+def _note_save(instance: Any, update_fields: Iterable[str] | None, **rest: object) -> None:
+    if (tracker := tracking.get()) is not None:
+        tracker.note_stored(instance, update_fields, is_saved=True)
+
+
+model_patches = Patches(
+    lambda: [
+        wrapped(Model, "from_db", _noting_loads),
+        wrapped(Model, "refresh_from_db", _noting_refreshes),
+        connected(post_save, _note_save),
+    ]
+)

@@ -41,7 +41,8 @@ def check_origin(instance: Any, tracker: Tracker, alias: str) -> None:
     if record is None or record.tracker != tracker.name:
         raise StepError(
             f"{name_of(instance)} was not loaded by this run of the step, so ModelWriter cannot tell what has "
-            "changed. Read it with QuerySetReader or load it in the processor, and keep it in no cache."
+            "changed. Read it with QuerySetReader or load it in the processor, and keep it in no cache. In place of "
+            "a related manager such as customer.orders, read Order.objects.filter(customer=customer)."
         )
     if origin == alias:
         return

@@ -59,10 +59,12 @@ class Sources:
         self._sources: dict[int, list[object]] = {}
         self._results: list[object] = []
         self._filtered: list[Any] = []
+        self._seen: dict[int, Any] = {}
 
     def watching(self, processor: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def process(item: object) -> object:
-            for instance in (given := instances_in(item)):
+            given = instances_in(item)
+            for instance in reachable(given, self._seen)[0]:
                 note_unknown(instance)
             result = processor(item)
             if result is not item and given:
@@ -83,6 +85,7 @@ class Sources:
         filtered, self._filtered = self._filtered, []
         self._sources.clear()
         self._results.clear()
+        self._seen.clear()
         own = {id(each): each for each in filtered}
         for instance in reachable((other for each in filtered for other in related(each)), own)[0]:
             for field in changed_fields(instance):

@@ -62,9 +62,9 @@ class Repeats:
             raise self._failure(
                 f"would overwrite a change that it has not seen: {conflict}. The chunk was read {_MOST_IN_A_ROW} "
                 "times, and none of it was saved. If the row is that busy, set the column to a SQL expression, such as "
-                "Account.balance + 1. If the step itself changes it in two ways, keep to one. If the object comes "
-                "from a cache, load it with ctx.session. If it comes from another database, call "
-                "sqlalchemy.orm.make_transient() on it before merging it."
+                'Account.balance + 1, or F("balance") + 1 in Django. If the step itself changes it in two ways, keep '
+                "to one. If a SQLAlchemy object comes from a cache, load it with ctx.session. If it comes from another "
+                "database, call sqlalchemy.orm.make_transient() on it before merging it."
             ) from None
         repeat = {
             "calls": sorted(self._calls.union(checkpoint.repeat.get("calls", ()))),

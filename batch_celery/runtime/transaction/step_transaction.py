@@ -28,7 +28,7 @@ class StepTransaction:
     def __init__(self, database: Database, step: str, *, transactional: bool = True) -> None:
         self.database, self.step, self.transactional = database, step, transactional
         self.writes = 0
-        """How many statements of user code may have changed something."""
+        """How many statements of user code may have changed something, and how many commit callbacks it has added."""
         self._participants: list[Participant] = []
         self._guard = Guard(database.dialect, step)
         self._connection = StepConnection(database, self._guard)
@@ -74,6 +74,7 @@ class StepTransaction:
     def on_commit(self, callback: Callable[[], object]) -> None:
         """Call it after the next commit, unless the work that is being done now is undone."""
         self._callbacks.add(on_commit=callback)
+        self.writes += 1
         self.scopes.touch()
 
     def on_undo(self, callback: Callable[[], object]) -> None:

@@ -189,3 +189,15 @@ def test_a_replica_is_read_and_the_primary_is_written(batch, due, add_alias, tmp
     run(batch, legacy, ModelWriter(Invoice), processor=advance, size=5, database="legacy")
     assert read(batch, Subscription.objects.using("legacy").values_list("times_billed", flat=True)) == [1] * COUNT
     assert_billed_once()
+
+
+@one_database
+def test_changes_to_the_fields_of_meta_ordering_lose_no_row(batch):
+    keys, seen = [Category.objects.create(name=name).pk for name in "cba"], []
+
+    def write(items, ctx):
+        seen.extend(each.pk for each in items)
+        Category.objects.filter(pk=keys[-1]).update(name="z")
+
+    run(batch, QuerySetReader(Category.objects.all(), page_size=1), write, size=1)
+    assert seen == keys

@@ -1,6 +1,7 @@
 """ModelWriter stores what create() and save() would, or refuses."""
 
 import dataclasses
+import inspect
 import uuid
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -387,3 +388,41 @@ def test_what_would_be_lost_in_silence_is_refused(batch, products):
     with pytest.raises(DefinitionError, match="not both"):
         ModelWriter(Product, upsert=True, update=True)
     assert (column(Product, "stock"), column(Category, "points")) == ([5] * 8, [0, 0])
+
+
+@one_database
+def test_a_change_to_a_parent_that_was_loaded_before_the_writer_opened_is_refused(batch, products):
+    @changing
+    def reward(product):
+        product.category.points += 1
+
+    reader = QuerySetReader(lambda ctx: Category.objects.get(name="a").products.all())
+    assert "cannot tell what has changed" in refusal(batch, reader, ModelWriter(Product), processor=reward)
+    run(batch, reader, ModelWriter(Product), processor=restock)
+    assert column(Product, "stock") == [6, 5] * 4
+
+
+@one_database
+def test_a_save_is_noticed_if_a_library_has_wrapped_the_models_save_base(batch, products, monkeypatch):
+    save_base = inspect.unwrap(Product.save_base)
+    monkeypatch.setattr(Product, "save_base", lambda self, **options: save_base(self, **options))
+
+    @changing
+    def process(product):
+        product.stock = F("stock") + 1
+        product.save()
+
+    run(batch, QuerySetReader(Product), ModelWriter(Product), processor=process)
+    assert column(Product, "stock") == [6] * 8
+
+
+@one_database
+def test_the_callback_of_an_item_that_is_skipped_at_the_write_does_not_run(batch):
+    called = []
+
+    def process(number):
+        db.transaction.on_commit(lambda: called.append(number))
+        return Product(sku=str(number % 2))
+
+    run(batch, [0, 1, 2], ModelWriter(Product), processor=process, skip=REJECTED)
+    assert (column(Product, "sku"), called) == (["0", "1"], [0, 1])

@@ -60,7 +60,8 @@ def test_rows_come_in_the_querysets_order(batch, products):
     for order in orders:
         assert read(batch, products.order_by(*order)) == list(products.order_by(*order, "pk")), order
     assert read(batch, products.order_by("stock").reverse()) == list(products.order_by("-stock", "pk"))
-    assert read(batch, Category) == list(Category.objects.order_by("-name", "pk"))
+    assert read(batch, Category) == list(Category.objects.order_by("pk"))
+    assert read(batch, Category.objects.reverse()) == list(Category.objects.order_by("name", "pk"))
 
 
 def test_items_have_the_querysets_shape(batch, products):
@@ -108,7 +109,7 @@ def test_related_rows_stay_loaded_and_deferred_fields_stay_out(batch, products):
 def test_a_row_that_a_filters_join_repeats_is_read_once(batch, products):
     rows = Category.objects.filter(products__stock__gte=1)
     assert rows.count() > 4
-    assert read(batch, rows) == read(batch, rows.distinct()) == list(Category.objects.order_by("-name", "pk"))
+    assert read(batch, rows) == read(batch, rows.distinct()) == list(Category.objects.order_by("pk"))
 
 
 def test_other_kinds_of_primary_key(batch):
