@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,7 +11,7 @@ from django.db import models, transaction
 
 from batch_celery.django.queries import forget_queries, step_alias
 from batch_celery.django.writing import checks
-from batch_celery.django.writing.as_read import Tracker, changed_fields, model_patches, tracking
+from batch_celery.django.writing.as_read import Tracker, changed_fields, tracked
 from batch_celery.django.writing.checks import Change
 from batch_celery.django.writing.fields import find_field
 from batch_celery.django.writing.instances import Sources, instances_in, name_of, reachable
@@ -91,11 +92,9 @@ class ModelWriter(Writer[Any]):
             )
         claim = claim_of(ctx)
         self._alias, self._is_item_by_item = alias, claim.checkpoint.item_by_item
-        # A step may call job.run, whose steps then run in the same thread.
-        if (tracker := tracking.get()) is None or tracker.claim is not claim:
-            tracker = Tracker(claim, keeps_copies=self._is_item_by_item)
-        self._token = tracking.set(tracker)
-        model_patches.acquire()
+        self._tracking = ExitStack()
+        tracker = self._tracking.enter_context(tracked(claim))
+        tracker.add_writer()
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -121,9 +120,7 @@ class ModelWriter(Writer[Any]):
 
     def close(self) -> None:
         if self._tracker is not None:
-            self._tracker = None
-            model_patches.release()
-            tracking.reset(self._token)
+            self._tracking.close()
 
     def write(self, items: Sequence[Any]) -> None:
         assert self._tracker is not None

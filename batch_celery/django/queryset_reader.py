@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from batch_celery.django.reading.moved_rows import MovedRows
 from batch_celery.django.reading.pages import Pages
 from batch_celery.django.reading.passed_rows import PassedRows
 from batch_celery.django.reading.querysets import field_name
+from batch_celery.django.writing.as_read import tracked
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
@@ -35,6 +37,8 @@ class QuerySetReader(BulkReader[Any]):
     `order_by()`, or else by primary key. `Meta.ordering` is not used.
     """
 
+    loads_on_demand = True
+
     def __init__(
         self,
         queryset: Late[models.QuerySet[Any, Any] | models.Manager[Any] | type[models.Model]],
@@ -46,6 +50,7 @@ class QuerySetReader(BulkReader[Any]):
         self.queryset = queryset
         self.page_size = page_size
         self._moved: MovedRows | None = None
+        self._tracking: ExitStack | None = None
 
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
         keyset = self._keyset_of(ctx)
@@ -66,6 +71,8 @@ class QuerySetReader(BulkReader[Any]):
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx, self._step_alias = ctx, step_alias(ctx)
+        self._tracking = ExitStack()
+        self._tracker = self._tracking.enter_context(tracked(claim_of(ctx)))
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = self._keyset_of(cast(StepContext, given))
         self._share = KeyShare.find(ctx.partition)
@@ -136,6 +143,7 @@ class QuerySetReader(BulkReader[Any]):
             self._note_passed(self._moved.moved(self._delivered, self._ahead()))
         self._delivered = {}
         self._moved.writes.end_chunk()
+        self._tracker.end_chunk()
         forget_queries(self._moved.aliases)
         position = Position(self._keyset.names, self._after, self._through).dump()
         return position | {"last_id": self._last_id, "done": self._done, "total": self._total} | self._passed.dump()
@@ -161,6 +169,8 @@ class QuerySetReader(BulkReader[Any]):
         return 1.0 if is_finished else min(1.0, self._done / max(self._total, 1))
 
     def close(self) -> None:
+        if self._tracking is not None:
+            self._tracking.close()
         if self._moved is not None:
             self._moved.writes.close()
 

@@ -1,23 +1,27 @@
 """Remembers the values with which a step loaded each model instance, so that its changes can be found.
 
 Django keeps no such record, and has no signal for loading or refreshing. So two methods of `Model` are wrapped while
-a `ModelWriter` is open. They record nothing for other threads.
+a `QuerySetReader` or a `ModelWriter` is open. They record nothing for other threads.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from enum import Enum
 from functools import wraps
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from django.db.models import Model
-from django.db.models.signals import post_save
+from django.db.models.signals import post_save, pre_save
 
+from batch_celery.django.orm.participant import has_joined
 from batch_celery.django.orm.patches import Patches, connected, wrapped
+from batch_celery.django.writing.stale_saves import StaleSaves
+from batch_celery.django.writing.values import comparable, row_of, same
+from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 _UNKNOWN = object()
@@ -35,21 +39,32 @@ class AsRead(NamedTuple):
 
 
 class Tracker:
-    """Records the instances that the running step loads. All the writers of a claim share one."""
+    """Records the instances that the running step loads. The reader and the writers of a claim share one."""
 
-    def __init__(self, claim: object, *, keeps_copies: bool) -> None:
+    def __init__(self, claim: ClaimedUnit) -> None:
         self.claim = claim
+        self.stale_saves = StaleSaves()
+        self.has_writer = False
+        """Only a `ModelWriter` needs `AsRead`, which is slow to make for JSON."""
         self.name = uuid4().hex
         self.chunk = 0
-        self.copies: dict[tuple[object, object], list[Any]] | None = {} if keeps_copies else None
+        self.copies: dict[tuple[object, object], list[Any]] | None = None
         """The instances of each row that were loaded in the open chunk."""
+
+    def add_writer(self) -> None:
+        self.has_writer = True
+        self.copies = {} if self.claim.checkpoint.item_by_item else None
 
     def end_chunk(self) -> None:
         self.chunk += 1
+        self.stale_saves.end_chunk()
         if self.copies:
             self.copies.clear()
 
     def note_loaded(self, instance: Any) -> None:
+        self.stale_saves.note_loaded(instance)
+        if not self.has_writer:
+            return
         values = vars(instance).copy()
         del values["_state"]
         if not IMMUTABLE.issuperset(map(type, values.values())):
@@ -58,8 +73,11 @@ class Tracker:
         if self.copies is not None:
             self.copies.setdefault(row_of(instance), []).append(instance)
 
-    def note_stored(self, instance: Any, names: Iterable[str] | None, *, is_saved: bool) -> None:
+    def note_stored(self, instance: Any, names: Collection[str] | None, *, is_saved: bool) -> None:
         """These fields, or all, have just been saved or refreshed."""
+        self.stale_saves.note_stored(instance, names, is_saved=is_saved)
+        if not self.has_writer:
+            return
         fields = instance._meta.concrete_fields
         if names is not None:
             wanted = set(names)
@@ -79,6 +97,21 @@ class Tracker:
 tracking: ContextVar[Tracker | None] = ContextVar("batch_django_tracker", default=None)
 
 
+@contextmanager
+def tracked(claim: ClaimedUnit) -> Iterator[Tracker]:
+    # A step may call job.run, whose steps then run in the same thread.
+    if (tracker := tracking.get()) is not None and tracker.claim is claim:
+        yield tracker
+        return
+    token = tracking.set(tracker := Tracker(claim))
+    _patches.acquire()
+    try:
+        yield tracker
+    finally:
+        _patches.release()
+        tracking.reset(token)
+
+
 def as_read(instance: Any) -> AsRead | None:
     return getattr(instance._state, "batch_as_read", None)
 
@@ -87,10 +120,6 @@ def note_unknown(instance: Any) -> None:
     """Record an instance that the step did not load, so that a change to it is refused instead of lost."""
     if as_read(instance) is None and not instance._state.adding:
         instance._state.batch_as_read = AsRead("", _present_values(instance, instance._meta.concrete_fields))
-
-
-def row_of(instance: Any) -> tuple[object, object]:
-    return instance._meta.concrete_model, instance.pk
 
 
 def changed_fields(instance: Any) -> list[Any]:
@@ -106,33 +135,6 @@ def changed_fields(instance: Any) -> list[Any]:
         and not field.generated
         and not same(old, comparable(field, value))
     ]
-
-
-def comparable(field: Any, value: Any) -> object:
-    """A stand-in for the value that does not change when the value is changed in place."""
-    if type(value) in IMMUTABLE or is_expression(value):
-        return value
-    if not getattr(value, "_committed", True):  # A new file, which may have the name of the old one.
-        return object()
-    value = field.get_prep_value(value.value if isinstance(value, Enum) else value)
-    if type(value) in IMMUTABLE:
-        return value
-    if isinstance(value, memoryview | bytearray):
-        return bytes(value)
-    try:
-        return (json.dumps(value, sort_keys=True, default=str),)
-    except TypeError:  # Keys that cannot be sorted, or that JSON does not have.
-        return (str(value),)
-
-
-def same(one: object, other: object) -> bool:
-    if is_expression(one) or is_expression(other):
-        return one is other  # An equal expression that was set anew is to be applied again.
-    return (one == other and isinstance(one, bool) == isinstance(other, bool)) or (one != one and other != other)
-
-
-def is_expression(value: object) -> bool:
-    return type(value) not in IMMUTABLE and hasattr(value, "resolve_expression")
 
 
 def _present_values(instance: Any, fields: Iterable[Any]) -> dict[str, object]:
@@ -164,15 +166,25 @@ def _noting_refreshes(refresh_from_db: Callable[..., None]) -> object:
     return refresh
 
 
-def _note_save(instance: Any, update_fields: Iterable[str] | None, **rest: object) -> None:
+def _check_save(instance: Any, update_fields: Collection[str] | None, using: str, **rest: object) -> None:
+    """Once items are written one at a time, the step does what a plain loop would."""
+    if (tracker := tracking.get()) is None or tracker.claim.checkpoint.item_by_item:
+        return
+    if (name := tracker.stale_saves.stale_field(instance, update_fields)) and has_joined(using):
+        row = f"{type(instance).__name__} {instance.pk}"
+        raise Conflict(f"save() would undo a change to {name} of {row}, which was loaded twice", item_by_item=True)
+
+
+def _note_save(instance: Any, update_fields: Collection[str] | None, **rest: object) -> None:
     if (tracker := tracking.get()) is not None:
         tracker.note_stored(instance, update_fields, is_saved=True)
 
 
-model_patches = Patches(
+_patches = Patches(
     lambda: [
         wrapped(Model, "from_db", _noting_loads),
         wrapped(Model, "refresh_from_db", _noting_refreshes),
+        connected(pre_save, _check_save),
         connected(post_save, _note_save),
     ]
 )

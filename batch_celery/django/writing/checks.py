@@ -9,8 +9,9 @@ from django import db
 
 from batch_celery.db.faults import is_contention
 from batch_celery.django.queries import Rows, batches, is_same_database, primary_of
-from batch_celery.django.writing.as_read import Tracker, as_read, comparable, is_expression, row_of, same
+from batch_celery.django.writing.as_read import Tracker, as_read
 from batch_celery.django.writing.instances import name_of
+from batch_celery.django.writing.values import comparable, is_expression, row_of, same
 from batch_celery.errors import StepError
 from batch_celery.runtime.orm.conflicts import Conflict
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from django import db
 from django.utils.functional import Promise
 
-from batch_celery.django.writing.as_read import is_expression
+from batch_celery.django.writing.values import is_expression
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.mappings import normalized_name
 from batch_celery.items.sql.columns import HALF_UP, UnfitValue

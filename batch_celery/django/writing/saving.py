@@ -13,10 +13,11 @@ from django.db import models
 from django.db.models import signals
 
 from batch_celery.django.queries import is_same_database
-from batch_celery.django.writing.as_read import Tracker, changed_fields, is_expression, row_of
+from batch_celery.django.writing.as_read import Tracker, changed_fields
 from batch_celery.django.writing.checks import Change
 from batch_celery.django.writing.fields import Converter
 from batch_celery.django.writing.statements import small_parts, update_rows
+from batch_celery.django.writing.values import is_expression, row_of
 from batch_celery.errors import StepError
 from batch_celery.items.sql.writing.sequences import Sequences
 from batch_celery.items.values import Formats
@@ -149,6 +150,8 @@ class Saver:
         for field in fields:
             if field not in change.fields:
                 setattr(instance, field.attname, getattr(stored, field.attname))
+        # The changed fields have been compared with the locked row, so none of the fields is stale.
+        self._tracker.stale_saves.note_stored(instance, None, is_saved=False)
         instance.save(using=self._alias)
         self._note_updated(instance, fields)
 

@@ -14,7 +14,7 @@ from django.db.models.expressions import DatabaseDefault
 from django.db.models.sql import UpdateQuery
 
 from batch_celery.django.queries import batches
-from batch_celery.django.writing.as_read import is_expression
+from batch_celery.django.writing.values import is_expression
 from batch_celery.errors import StepError
 
 _MOST_CHARACTERS = 1 << 20

@@ -19,7 +19,8 @@ from batch_celery.runtime.undo.snapshots import Snapshot
 class SingleItemChunk(ItemChunk):
     def take(self, limit: int) -> int:
         first = self.counts.read
-        items = self._read(limit)
+        # Such a reader loads each item when it is asked for, so the item shows what the earlier ones have written.
+        items = self._read(1 if getattr(self.reader, "loads_on_demand", False) else limit)
         for index, item in enumerate(items, first):
             with self.scopes.around_item() as undo_item:
                 as_read, since = Snapshot((item,), self.tables["process"]), len(self._objects.mementos)

@@ -217,6 +217,13 @@ class StepTransaction:
         self._prepare_next(connection)
 
     def disconnect(self) -> None:
+        """End the step's work without a commit. A log handler that uses an ORM must not begin another transaction."""
+        try:
+            self._disconnect()
+        finally:
+            self.suspend_participants()
+
+    def _disconnect(self) -> None:
         """Give the connection back to the pool, and drop what has not committed. A later use connects again."""
         self._guard.is_paused = True
         self._callbacks.undo()
@@ -233,7 +240,6 @@ class StepTransaction:
     def close(self) -> None:
         try:
             self.disconnect()
-            self.suspend_participants()
             # The step's database may have committed, although the repository then failed to.
             self._callbacks.run_due()
         finally:
@@ -247,7 +253,7 @@ class StepTransaction:
 
     def _prepare_next(self, connection: sa.Connection) -> None:
         if connection.closed or connection.invalidated:
-            self.disconnect()
+            self._disconnect()
         else:
             # This sends nothing. Without it, an ORM session that user code has kept would begin the next transaction
             # itself, and would then commit it too.

@@ -12,7 +12,7 @@ from django.db.models import Model, signals
 from batch_celery import Chunk, Tasklet
 from batch_celery.django import ModelWriter, QuerySetReader
 from tests.django.cases.items.item_jobs import in_another_session, one_database
-from tests.django.cases.test_step_session import elsewhere, fetch, on_postgresql  # noqa: F401
+from tests.django.cases.test_step_session import elsewhere, end_own_session, fetch, on_postgresql  # noqa: F401
 from tests.django.cases.test_step_transaction import add, completes, fails, names, numbers
 from tests.django.project.billing.models import Customer, Tag
 
@@ -40,6 +40,12 @@ def test_a_log_handler_saves_the_failure_of_a_step(batch, saved_logs):
     fails(batch, numbers(write), "second chunk")
     assert names() == ["0"]
     assert {"CRITICAL", "ERROR"} <= set(saved_logs())
+
+
+@on_postgresql
+def test_a_log_handler_saves_the_loss_of_a_connection(batch, saved_logs):
+    completes(batch, Tasklet("step", lambda ctx: end_own_session() if ctx.attempt == 1 else None, transferable=True))
+    assert "WARNING" in saved_logs()
 
 
 @one_database
