@@ -18,7 +18,7 @@ from django.db.models.signals import post_save, pre_save
 
 from batch_celery.django.orm.participant import has_joined
 from batch_celery.django.orm.patches import Patches, connected, wrapped
-from batch_celery.django.writing.stale_saves import StaleSaves
+from batch_celery.django.writing.stale_saves import StaleSaves, changed_number
 from batch_celery.django.writing.values import comparable, row_of, same
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.orm.conflicts import Conflict
@@ -167,12 +167,14 @@ def _noting_refreshes(refresh_from_db: Callable[..., None]) -> object:
 
 
 def _check_save(instance: Any, update_fields: Collection[str] | None, using: str, **rest: object) -> None:
-    """Once items are written one at a time, the step does what a plain loop would."""
-    if (tracker := tracking.get()) is None or tracker.claim.checkpoint.item_by_item:
+    if (tracker := tracking.get()) is None or instance._state.adding or not has_joined(using):
         return
-    if (name := tracker.stale_saves.stale_field(instance, update_fields)) and has_joined(using):
-        row = f"{type(instance).__name__} {instance.pk}"
+    row, claim = f"{type(instance).__name__} {instance.pk}", tracker.claim
+    # Once items are written one at a time, the chunk does what a plain loop would.
+    if not claim.checkpoint.item_by_item and (name := tracker.stale_saves.stale_field(instance, update_fields)):
         raise Conflict(f"save() would undo a change to {name} of {row}, which was loaded twice", item_by_item=True)
+    if claim.unit.is_partition and (name := changed_number(instance, update_fields, using)):
+        raise Conflict(f"{name} of {row} has changed since it was loaded, and save() would undo that")
 
 
 def _note_save(instance: Any, update_fields: Collection[str] | None, **rest: object) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from django import db
 
-from batch_celery.db.faults import is_contention
-from batch_celery.django.queries import Rows, batches, is_same_database, primary_of
+from batch_celery.django.queries import batches, is_same_database, primary_of
 from batch_celery.django.writing.as_read import Tracker, as_read
 from batch_celery.django.writing.instances import name_of
+from batch_celery.django.writing.locks import fetch_locked, locking
 from batch_celery.django.writing.values import comparable, is_expression, row_of, same
 from batch_celery.errors import StepError
 from batch_celery.runtime.orm.conflicts import Conflict
@@ -19,21 +19,6 @@ from batch_celery.runtime.orm.conflicts import Conflict
 class Change(NamedTuple):
     instance: Any
     fields: list[Any]
-
-
-def locking(model: Any, alias: str) -> Rows:
-    """Every process locks in the same order. The weaker lock lets others insert rows that refer to these."""
-    no_key = db.connections[alias].features.has_select_for_no_key_update
-    return model._base_manager.using(alias).select_for_update(no_key=no_key).order_by("pk")
-
-
-def fetch_locked(rows: Rows) -> list[Any]:
-    try:
-        return list(rows)
-    except db.OperationalError as error:
-        if error.__cause__ is not None and is_contention(error.__cause__):
-            raise Conflict(f"the database refused to lock its rows ({str(error).splitlines()[0]})") from error
-        raise
 
 
 def check_origin(instance: Any, tracker: Tracker, alias: str) -> None:

@@ -11,8 +11,9 @@ from django.db import models, transaction
 
 from batch_celery.django.queries import among, batches
 from batch_celery.django.writing.as_read import changed_fields
-from batch_celery.django.writing.checks import Change, check_primary_key, fetch_locked, locking
+from batch_celery.django.writing.checks import Change, check_primary_key
 from batch_celery.django.writing.fields import find_field
+from batch_celery.django.writing.locks import fetch_locked, locking
 from batch_celery.django.writing.saving import Saver, auto_column, grouped, rounds
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.sql.writing.generated_ids import GeneratedIds

@@ -151,7 +151,7 @@ class Saver:
             if field not in change.fields:
                 setattr(instance, field.attname, getattr(stored, field.attname))
         # The changed fields have been compared with the locked row, so none of the fields is stale.
-        self._tracker.stale_saves.note_stored(instance, None, is_saved=False)
+        self._tracker.stale_saves.note_stored(instance, None, is_saved=True)
         instance.save(using=self._alias)
         self._note_updated(instance, fields)
 

@@ -11,7 +11,7 @@ from django.db.models import Model, signals
 
 from batch_celery import Chunk, Tasklet
 from batch_celery.django import ModelWriter, QuerySetReader
-from tests.django.cases.items.item_jobs import in_another_session, one_database
+from tests.django.cases.items.item_jobs import one_database
 from tests.django.cases.test_step_session import elsewhere, end_own_session, fetch, on_postgresql  # noqa: F401
 from tests.django.cases.test_step_transaction import add, completes, fails, names, numbers
 from tests.django.project.billing.models import Customer, Tag
@@ -55,7 +55,9 @@ def test_logs_and_the_cache_may_be_in_another_database(elsewhere, saved_logs):  
 
     def work(ctx):
         ctx.log.critical("from the step")
-        in_another_session(lambda: ctx.log.critical("from a thread"))
+        thread = threading.Thread(target=lambda: (ctx.log.critical("from a thread"), connection.close()))
+        thread.start()
+        thread.join()
         cache.set("rate", 3)
 
     completes(elsewhere, Tasklet("step", work))

@@ -1,5 +1,6 @@
 """Runs one-step jobs for the tests of QuerySetReader and ModelWriter."""
 
+import contextvars
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,7 +80,8 @@ def in_another_session(action):
             connections.close_all()
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(act).result()
+        # A thread that a step starts may not write. In an empty context, this one counts as another program's.
+        contextvars.Context().run(pool.submit, act).result()
 
 
 def column(model, *names):

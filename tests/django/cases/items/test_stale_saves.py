@@ -5,7 +5,7 @@ from django.db import transaction
 from django.db.models import F, signals
 
 from batch_celery.django import ModelWriter, QuerySetReader
-from tests.django.cases.items.item_jobs import column, one_database, run
+from tests.django.cases.items.item_jobs import column, in_another_session, one_database, run
 from tests.django.project.billing.models import Category, Invoice, Product, Subscription
 
 pytestmark = one_database
@@ -44,6 +44,21 @@ def test_a_writer_adds_to_a_selected_parent(batch, products):
 
     run(batch, products, write, size=5)
     assert column(Category, "points") == [4, 4]
+
+
+def test_a_partition_keeps_what_another_has_added(batch, products):
+    others = [lambda: Category.objects.update(points=F("points") + 10)]
+
+    def process(product):
+        if others:
+            in_another_session(others.pop())
+        product.category.points += 1
+        product.category.save()
+        product.stock += 1
+        return product
+
+    run(batch, products, ModelWriter(Product), processor=process, grid_size=2)
+    assert (column(Category, "points"), column(Product, "stock")) == ([14, 14], [6] * 8)
 
 
 def test_saves_that_lose_nothing_are_not_repeated(batch, products):
