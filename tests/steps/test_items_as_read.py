@@ -129,7 +129,8 @@ def test_a_large_table_that_items_share_is_not_searched_for_each(sqlite_batch):
         written.extend(item["own"][-1][0] for item in items)
 
     Rate.looks = 0
-    step = Chunk("load", lambda ctx: items, write, process, resume="count", retry=Retry(TimeoutError))
+    # Each chunk searches the table a few times. Without a size, a busy machine would make more chunks.
+    step = Chunk("load", lambda ctx: items, write, process, resume="count", retry=Retry(TimeoutError), size=100)
 
     assert sqlite_batch.job("job", step).run().status == "COMPLETED"
     assert (written, log[200:]) == ([1] * 300, list(range(300)))

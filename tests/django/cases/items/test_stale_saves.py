@@ -8,8 +8,6 @@ from batch_celery.django import ModelWriter, QuerySetReader
 from tests.django.cases.items.item_jobs import column, in_another_session, one_database, run
 from tests.django.project.billing.models import Category, Invoice, Product, Subscription
 
-pytestmark = one_database
-
 
 @pytest.fixture
 def products(database_url):
@@ -18,6 +16,7 @@ def products(database_url):
     return QuerySetReader(Product.objects.select_related("category"))
 
 
+@one_database
 def test_a_signal_adds_to_a_parent_that_the_processor_has_loaded(batch):
     subscription = Subscription.objects.create()
 
@@ -36,6 +35,7 @@ def test_a_signal_adds_to_a_parent_that_the_processor_has_loaded(batch):
     assert (column(Subscription, "times_billed"), Invoice.objects.count()) == ([3], 3)
 
 
+@one_database
 def test_a_writer_adds_to_a_selected_parent(batch, products):
     def write(items, ctx):
         for product in items:
@@ -61,6 +61,7 @@ def test_a_partition_keeps_what_another_has_added(batch, products):
     assert (column(Category, "points"), column(Product, "stock")) == ([14, 14], [6] * 8)
 
 
+@one_database
 def test_saves_that_lose_nothing_are_not_repeated(batch, products):
     seen = []
 
