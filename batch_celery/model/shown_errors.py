@@ -6,8 +6,9 @@ import traceback
 from typing import Any
 
 from batch_celery.errors import StepFailed
+from batch_celery.model import limits
 from batch_celery.model.results import describe, message_of
-from batch_celery.model.text import redact
+from batch_celery.model.text import redact, storable
 
 _MAX_DEPTH = 50
 _HOLD_PASSWORDS = {"batch_celery", "sqlalchemy", "psycopg", "psycopg2", "pymysql", "MySQLdb"}
@@ -16,12 +17,14 @@ _HOLD_PASSWORDS = {"batch_celery", "sqlalchemy", "psycopg", "psycopg2", "pymysql
 def shown(error: BaseException) -> BaseException:
     """`error` itself if that is safe, or else a stand-in with its class, attributes, traceback and causes.
 
-    It is not safe if it or one of its causes shows a password. Nor is it if it cannot be pickled, since Celery would
-    then replace it with an exception of another class.
+    It is not safe if it or one of its causes shows a password, or has text that a log cannot take. Nor is it if it
+    cannot be pickled, since Celery would then replace it with an exception of another class.
     """
     clear_own_frames(error)
     try:
-        if _can_be_pickled(error) and not any(map(_shows_password, _with_causes(error))):
+        if _can_be_pickled(error) and not any(
+            _shows_password(each) or _breaks_logs(each) for each in _with_causes(error)
+        ):
             return error
         return _stand_in(error, {})
     except Exception:  # The class cannot be subclassed, or its own code has raised.
@@ -78,6 +81,11 @@ def _shows_password(error: BaseException) -> bool:
     # Sentry shows `message` or `detail` in the place of `str(error)`, if there is one.
     parts = [error, repr(error), *(getattr(error, name, "") for name in ("message", "detail", "__notes__"))]
     return any(redact(text) != text for text in map(str, parts))
+
+
+def _breaks_logs(error: BaseException) -> bool:
+    """Whether its text is huge, or has a NUL or a lone surrogate, which a log file cannot encode."""
+    return storable(text := str(error), limits.ERROR_CHARACTERS) != text
 
 
 def _stand_in(error: BaseException, made: dict[int, BaseException], depth: int = 0) -> BaseException:

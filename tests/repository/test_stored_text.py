@@ -21,7 +21,7 @@ def everything_stored(db):
         return repr([connection.execute(table.select()).all() for table in tables.tables.values()])
 
 
-def test_any_error_text_is_stored_and_keeps_its_root_cause(batch):
+def test_any_error_text_is_stored_and_keeps_its_root_cause(batch, caplog):
     failures = [AWKWARD + "é💶" * 1_000_000]
 
     def step(ctx):
@@ -37,6 +37,7 @@ def test_any_error_text_is_stored_and_keeps_its_root_cause(batch):
     assert (error.type, error.root_cause) == ("ValueError", "KeyError: 'the root'")
     assert error.message.startswith(r"\x00 \ud800 💶 %s %(x)s {0} '; --") and "characters cut" in error.message
     assert "the root" in error.traceback and len(error.traceback) < 2 * limits.TRACEBACK_CHARACTERS
+    assert len(caplog.text.encode()) < 2 * limits.TRACEBACK_CHARACTERS
     assert job.run().status == "COMPLETED"
 
 

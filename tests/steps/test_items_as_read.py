@@ -185,20 +185,3 @@ def test_a_chunk_is_bounded_although_only_some_items_are_large(sqlite_batch):
 
     assert sqlite_batch.job("job", Chunk("load", read, write, resume="count")).run().status == "COMPLETED"
     assert max(weights) < 150_000_000
-
-
-def test_an_item_is_retried_after_another_has_split_the_write(sqlite_batch):
-    passing, written = [TimeoutError()], []
-
-    def write(items, ctx):
-        if 1 in items:
-            raise ValueError
-        if 2 in items and passing:
-            raise passing.pop()
-        written.extend(items)
-
-    policies = {"retry": Retry(TimeoutError), "skip": Skip(ValueError, TimeoutError, limit=5)}
-    step = Chunk("load", lambda ctx: [1, 2, 3], write, resume="count", **policies)
-
-    assert sqlite_batch.job("job", step).run().status == "COMPLETED"
-    assert written == [2, 3]

@@ -13,7 +13,6 @@ from batch_celery.runtime.chunk.idempotency import OneItemACall
 from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.orm.graph import states_in
-from batch_celery.runtime.transaction.django_errors import is_one_of
 from batch_celery.runtime.undo.snapshots import Snapshot, are_flat_dicts, is_flat
 
 
@@ -101,9 +100,7 @@ class ItemChunk(OpenChunk):
             raise error
         if self.cannot_split_write or self._objects.share_changes(self._items):
             raise replay_item_by_item()
-        # An error that Retry names has used up the write's retries. After any other, the parts still have theirs.
-        was_retried = self.step.retry is not None and is_one_of(error, self.step.retry.errors)
-        self._write_apart(indexes, self._halves(0, len(indexes)), retry=None if was_retried else 1)
+        self._write_apart(indexes, self._halves(0, len(indexes)), retry=None)
 
     def _write_apart(self, indexes: Sequence[int], parts: list[tuple[int, int]], retry: int | None) -> None:
         """Write these ranges of the items, narrowing a failure down to the items that cause it."""
