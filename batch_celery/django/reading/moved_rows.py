@@ -41,7 +41,12 @@ class MovedRows:
         self._primary = primary_of(keyset.chosen_alias or written)
         by_key = [querysets.shared_columns(rows.query, key.expression) for key in keyset.keys]
         self._shared_places = [place for place, columns in enumerate(by_key) if columns]
-        self.writes = OwnWrites(rows.model, self._primary, [each.target for columns in by_key for each in columns])
+        order = [key for place, key in enumerate(keyset.keys) if place not in keyset.identity_places]
+        own = [each.target for key in order for each in querysets.own_columns(rows.query, key.expression)]
+        shared = [each.target for columns in by_key for each in columns]
+        self.writes = OwnWrites(rows.model, self._primary, shared, [] if keyset.is_grouped else own, self._note_keys)
+        self._before_update: dict[Identity, StoredKey] = {}
+        """The rows whose order fields the open chunk has assigned, with the keys that they had."""
         self.aliases = {keyset.alias, self._primary, written, step_alias or DEFAULT_DB_ALIAS}
 
     def inserted(self, ahead: Q) -> set[Identity]:
@@ -73,6 +78,7 @@ class MovedRows:
                 f"The job changed the primary key of {self._rows.model.__name__}, by which it reads, so a row could "
                 "be read twice. Write the new values to another field, and move them over in a later step."
             )
+        self._check_outside(delivered)
         # A replica does not show the chunk's changes yet.
         for alias in {self._primary, *self.writes.updated_aliases}:
             if self.writes.has_set_shared:
@@ -85,6 +91,23 @@ class MovedRows:
 
     def among(self, rows: Rows, identities: Iterable[Identity]) -> set[Identity]:
         return set(map(self._keyset.identity, self._keyset.keys_among(rows, list(identities))))
+
+    def _note_keys(self, updated: Rows) -> None:
+        keyset, rows = self._keyset, self._with_only([], updated.db)
+        for key in map(keyset.stored, keyset.select(rows.filter(pk__in=updated.values("pk")))):
+            self._before_update.setdefault(keyset.identity(key), key)
+
+    def _check_outside(self, delivered: Mapping[Identity, StoredKey]) -> None:
+        """Only the chunk's own rows may move. Of any other, we cannot tell whether it has been read."""
+        keyset, before, self._before_update = self._keyset, self._before_update, {}
+        outside = [row for row in before if row not in delivered]
+        for key in keyset.keys_among(self._rows.using(self._primary), outside):
+            for name, old, new in zip(keyset.names, before[keyset.identity(key)], key, strict=True):
+                if old != new:
+                    raise InputError(
+                        f"The job changed {name} from {old!s} to {new!s} in a row that is not in the open chunk, so "
+                        f"that row could be left out or read twice. {_REMEDY}"
+                    )
 
     def _check_shared(self, alias: str, delivered: Mapping[Identity, StoredKey]) -> None:
         """Changing a related row moves every row that refers to it, including those that are not in the chunk."""

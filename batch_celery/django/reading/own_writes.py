@@ -10,17 +10,30 @@ from typing import Any
 
 import sqlalchemy as sa
 from django.db import connections
-from django.db.models.sql.compiler import SQLInsertCompiler
+from django.db.models import QuerySet
+from django.db.models.sql import Query
+from django.db.models.sql.compiler import SQLCompiler, SQLInsertCompiler, SQLUpdateCompiler
 
-from batch_celery.django.queries import batches, is_same_database
+from batch_celery.django.queries import Rows, batches, is_same_database
 from batch_celery.items.sql.reading.changed_keys import assigns_to
 
 
 class OwnWrites:
-    """`primary` is the alias whose rows are read, perhaps through a replica. `shared` are fields of other models."""
+    """`primary` is the alias whose rows are read, perhaps through a replica. `shared` are fields of other models.
 
-    def __init__(self, model: Any, primary: str, shared: Iterable[Any]) -> None:
+    Before the ORM updates one of the model's own fields in `order`, `before_reorder` gets the rows that it will change.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        primary: str,
+        shared: Iterable[Any],
+        order: Iterable[Any],
+        before_reorder: Callable[[Rows], None],
+    ) -> None:
         self._model, self._primary = model, primary
+        self._sets_order, self._before_reorder = _assigns_to(order), before_reorder
         self._inserts = _statement(r"(?:INSERT|REPLACE)\b[\w\s]*?\bINTO", [model])
         self._updates = _statement("UPDATE", [model, *model._meta.all_parents])
         self._sets_primary_key, self._sets_shared = _assigns_to(model._meta.pk_fields), _assigns_to(shared)
@@ -67,7 +80,10 @@ class OwnWrites:
 
     def _execute(self, alias: str, execute: Callable[..., object], statement: object, *rest: object) -> object:
         text = str(statement)
-        query = _running_insert() if self._adds_rows(alias, text) else None
+        is_reorder = self._updates(text) and self._sets_order(text) and is_same_database(alias, self._primary)
+        if is_reorder and (update := _running_query(SQLUpdateCompiler)) is not None:
+            self._before_reorder(QuerySet(update.model, update.chain(Query), alias))
+        query = _running_query(SQLInsertCompiler) if self._adds_rows(alias, text) else None
         if query is None or (query.on_conflict and not all(_is_value(each.pk) for each in query.objs)):
             self.note(alias, text)
             return execute(statement, *rest)
@@ -86,13 +102,11 @@ class OwnWrites:
         return {key for batch in batches(keys, len(self._model._meta.pk_fields)) for key in rows.filter(pk__in=batch)}
 
 
-def _running_insert() -> Any:
-    """The ORM's query that is being sent, or None for raw SQL. bulk_create() shows its objects to no signal or hook."""
+def _running_query(compiler: type[SQLCompiler]) -> Any:
+    """The ORM's query that is being sent, or None for raw SQL. Bulk writes show their rows to no signal or hook."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "execute_sql" and isinstance(
-            caller := frame.f_locals.get("self"), SQLInsertCompiler
-        ):
+        if frame.f_code.co_name == "execute_sql" and isinstance(caller := frame.f_locals.get("self"), compiler):
             return caller.query
         frame = frame.f_back
     return None

@@ -120,6 +120,12 @@ def shared_columns(query: Any, expression: Any) -> list[Any]:
     return [each for each in _parts(expression) if isinstance(each, Col) and _crosses(query, each.alias, to_many=False)]
 
 
+def own_columns(query: Any, expression: Any) -> list[Any]:
+    """The other columns in an expression."""
+    shared = shared_columns(query, expression)
+    return [each for each in _parts(expression) if isinstance(each, Col) and each not in shared]
+
+
 def describe(rows: Rows, expression: Any) -> str:
     if isinstance(expression, Col):
         return f"{expression.alias}.{expression.target.column}"

@@ -201,3 +201,31 @@ def test_changes_to_the_fields_of_meta_ordering_lose_no_row(batch):
 
     run(batch, QuerySetReader(Category.objects.all(), page_size=1), write, size=1)
     assert seen == keys
+
+
+@pytest.mark.parametrize("how", ["update", "save", "bulk_update"])
+def test_moving_a_row_outside_the_chunk_fails_before_it_commits(batch, due, how):
+    last = due.last()
+    was, last.next_bill = last.next_bill, TODAY - timedelta(500)
+    moves = {
+        "update": lambda: Subscription.objects.filter(pk=last.pk).update(next_bill=last.next_bill),
+        "save": last.save,
+        "bulk_update": lambda: Subscription.objects.bulk_update([last], ["next_bill"]),
+    }
+
+    assert "not in the open chunk" in refusal(batch, QuerySetReader(due), lambda items, ctx: moves[how](), size=5)
+    assert Subscription.objects.get(pk=last.pk).next_bill == was
+
+
+def test_a_row_outside_the_chunk_may_be_saved_in_place_or_leave_the_filter(batch, due):
+    *_, kept, dropped = due.order_by("next_bill", "pk")
+    seen = []
+
+    def write(items, ctx):
+        seen.extend(each.pk for each in items)
+        Subscription.objects.get(pk=kept.pk).save()
+        Subscription.objects.filter(pk=dropped.pk).update(next_bill=TODAY + timedelta(1))
+
+    run(batch, QuerySetReader(due), write, size=5)
+
+    assert sorted(seen) == sorted(set(column(Subscription, "pk")) - {dropped.pk})
