@@ -58,6 +58,8 @@ class Keyset:
         self.rows.query.standard_ordering = True
         for label, key in zip(self.labels, self.keys, strict=True):
             self.rows.query.add_annotation(Raw(key.expression), label, select=False)
+            # In the first release of Django 5.2, values() selects it all the same.
+            (self.rows.query.selected or {}).pop(label, None)
         self._is_sqlite = connections[self.alias].vendor == "sqlite"
 
     @staticmethod
