@@ -59,7 +59,7 @@ def _between(name, python, libraries, tests):
 
 _RUNS = [
     Run(Environment("oldest", oldest_python(), _OLDEST), _FULL, _LARGE_BILLING | _COMPILED_DRIVERS),
-    Run(Environment("newest", newest_python(), _NEWEST), _FULL),
+    Run(Environment("newest", newest_python(), _NEWEST), _FULL, {"BILLING_DRIVERS": "pymysql"}),
     _between(
         "celery-5.4",
         "3.11",

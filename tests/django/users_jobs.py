@@ -9,7 +9,9 @@ from batch_celery import Tasklet
 
 
 def add(ctx):
-    Customer.objects.create(email=settings.EMAIL_BACKEND)
+    # From Django 6.1, a new project has MAILERS in place of EMAIL_BACKEND.
+    backend = settings.MAILERS["default"]["BACKEND"] if hasattr(settings, "MAILERS") else settings.EMAIL_BACKEND
+    Customer.objects.create(email=backend)
 
 
 def touch_other(ctx):
