@@ -67,10 +67,10 @@ _RUNS = [
         _LIGHT,
     ),
     _between(
-        "celery-5.5", "3.12", ["celery==5.5.*", "sqlalchemy==2.0.*", *oldest("psycopg", "pymysql")], _LIGHT + _SQL
+        "celery-5.5", "3.12", ["celery>=5.5,<5.6", "sqlalchemy==2.0.*", *oldest("psycopg", "pymysql")], _LIGHT + _SQL
     ),
     _between(
-        "celery-5.6", "3.13", ["celery==5.6.*", "sqlalchemy==2.1.0", *newest("psycopg", "pymysql")], _LIGHT + _SQL
+        "celery-5.6", "3.13", ["celery>=5.6,<5.7", "sqlalchemy==2.1.0", *newest("psycopg", "pymysql")], _LIGHT + _SQL
     ),
 ]
 DEFAULT = [run.environment.name for run in _RUNS]
