@@ -89,6 +89,7 @@ def test_pymysql_may_pose_as_mysqlclient(monkeypatch):
     assert parse_url("mysql+mysqldb://host/shop", "url").drivername == "mysql+pymysql"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", MODULES)
 def test_a_server_without_tls_is_refused_if_the_url_asks_for_it(request, driver):
     pytest.importorskip(MODULES[driver])
