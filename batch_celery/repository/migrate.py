@@ -13,7 +13,7 @@ from batch_celery.db.drivers.silence import no_time_limit
 from batch_celery.db.faults import is_contention, is_disconnect
 from batch_celery.errors import ConfigurationError, SchemaMismatch
 
-REVISION = "0002"
+REVISION = "0003"
 VERSION_TABLE = "batch_version"
 
 
