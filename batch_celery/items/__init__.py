@@ -4,8 +4,10 @@ from batch_celery.items.composite import MultiWriter, RoutingWriter
 from batch_celery.items.files.csv.params import CsvOptions, ExistingFile
 from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.file_partitioners import byte_ranges, one_per_file
+from batch_celery.items.files.fixed_width.records import RecordLayout
 from batch_celery.items.files.fixed_width_reader import FixedWidthReader
 from batch_celery.items.files.jsonl_reader import JsonLinesReader
+from batch_celery.items.files.writing.fixed_width_writer import FixedWidthWriter
 from batch_celery.items.files.writing.writers import CsvWriter, JsonLinesWriter
 from batch_celery.items.paged import PagedReader
 from batch_celery.items.sql.columns import UnfitValue
@@ -15,6 +17,7 @@ from batch_celery.items.sql.sql_reader import SqlReader
 from batch_celery.items.sql.table_writer import TableWriter
 from batch_celery.items.table_import import TableName, prepare_table
 from batch_celery.items.table_types import find_table, row_type_of
+from batch_celery.items.totals import Totals
 from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, Writer
 
 __all__ = [
@@ -25,6 +28,7 @@ __all__ = [
     "CsvWriter",
     "ExistingFile",
     "FixedWidthReader",
+    "FixedWidthWriter",
     "JsonLinesReader",
     "JsonLinesWriter",
     "MultiWriter",
@@ -32,10 +36,12 @@ __all__ = [
     "OrmWriter",
     "PagedReader",
     "Reader",
+    "RecordLayout",
     "RoutingWriter",
     "SqlReader",
     "TableName",
     "TableWriter",
+    "Totals",
     "UnfitValue",
     "Writer",
     "byte_ranges",

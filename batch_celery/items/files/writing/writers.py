@@ -10,71 +10,42 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from decimal import Decimal
 from types import NoneType
-from typing import Any
+from typing import Any, Unpack
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.files.writing.output_path import OutputPath
-from batch_celery.items.files.writing.partition_files import partition_path
-from batch_celery.items.files.writing.staged_file import StagedFile
+from batch_celery.items.files.writing.file_writer import FileOptions, FileWriter, Header
 from batch_celery.items.mappings import as_mappings, as_rows
-from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.formulas import is_formula
-from batch_celery.model.item_protocols import Late, Writer, resolve
+from batch_celery.model.item_protocols import Late
 
 
-class _FileWriter(Writer[Any]):
-    _file: StagedFile
-
-    def __init__(self, path: Late[str | os.PathLike[str]]) -> None:
-        self.path = path
-
-    def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
-        given: Any = resolve(self.path, ctx)
-        path = partition_path(given, ctx.partition_name)
-        if path.suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
-            raise StepError(f"{type(self).__name__} does not compress, so it cannot write {path}. Use a later step.")
-        self._file, self._output = StagedFile(path, ctx), OutputPath(given, ctx)
-        self._output.check()
-        self._file.open(checkpoint)
-
-    def checkpoint(self) -> dict[str, object]:
-        return self._file.checkpoint()
-
-    def rewind(self, checkpoint: Mapping[str, Any]) -> None:
-        self._file.rewind(checkpoint["size"], checkpoint["crc"])
-
-    def flush(self) -> None:
-        self._file.flush()
-
-    def finish(self) -> None:
-        self._output.reserve()
-        self._file.publish()
-
-    def files_written(self) -> dict[str, str]:
-        fingerprint = fingerprints.of_path(path := str(self._file.path))
-        return {path: fingerprint} if fingerprint else {}
-
-    def close(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
-
-
-class JsonLinesWriter(_FileWriter):
+class JsonLinesWriter(FileWriter):
     """Writes one JSON value a line, in UTF-8. Dates, decimals and UUIDs become strings."""
 
-    def write(self, items: Sequence[object]) -> None:
+    def __init__(
+        self, path: Late[str | os.PathLike[str]], *, header: Header | None = None, **options: Unpack[FileOptions]
+    ) -> None:
+        super().__init__(path, header, "utf-8", **options)
+
+    def _records(self, items: Sequence[object]) -> bytes:
         rows = (row._asdict() if hasattr(row, "_asdict") else row for row in as_rows(items))
-        self._file.append(b"\n".join(map(_json, rows)) + b"\n")
+        return b"\n".join(map(_json, rows)) + b"\n"
+
+    def _own_record(self, given: object) -> bytes:
+        return self._records([given])
 
 
-class CsvWriter(_FileWriter):
+class CsvWriter(FileWriter):
     """Writes dicts, dataclasses or models as CSV.
 
     `columns` picks and orders the columns; without it they are those of the first item. Text that a spreadsheet
     would run as a formula gets an apostrophe in front, unless `escape_formulas` is False.
+
+    `header=False` leaves the line of column names out. A function in its place gives a record to write above that
+    line, which `column_names=False` then leaves out.
     """
 
     def __init__(
@@ -82,22 +53,22 @@ class CsvWriter(_FileWriter):
         path: Late[str | os.PathLike[str]],
         columns: Sequence[str] | None = None,
         *,
-        header: bool = True,
+        header: bool | Header = True,
+        column_names: bool = True,
         delimiter: str = ",",
         encoding: str = "utf-8",
         escape_formulas: bool = True,
+        **options: Unpack[FileOptions],
     ) -> None:
-        super().__init__(path)
+        super().__init__(path, None if isinstance(header, int) else header, encoding, **options)
         if isinstance(columns, str) or (columns is not None and not columns):
             raise DefinitionError(f"CsvWriter's columns must be a list of names, not {columns!r}.")
         if len(delimiter) != 1 or delimiter in '"\r\n':
             raise DefinitionError(f"CsvWriter's delimiter must be one character such as ';', not {delimiter!r}.")
         self.columns = columns
-        self.header = header
+        self.column_names = column_names and bool(header)
         self.delimiter = delimiter
-        self.encoding = encoding
         self.escape_formulas = escape_formulas
-        self._bom = "".encode(encoding)
 
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
         self._layout = [self.delimiter, self.encoding]
@@ -112,7 +83,7 @@ class CsvWriter(_FileWriter):
             self._columns = checkpoint["columns"]
         super().open(ctx, checkpoint)
 
-    def write(self, items: Sequence[object]) -> None:
+    def _records(self, items: Sequence[object]) -> bytes:
         records = as_mappings(items)
         columns = self._columns or list(records[0])
         if self.columns is None and (extra := set().union(*records).difference(columns)):
@@ -121,8 +92,8 @@ class CsvWriter(_FileWriter):
                 "List the columns to write with CsvWriter(path, columns=[...])."
             )
         cells = [self._cells([record.get(name) for record in records]) for name in columns]
-        self._append(columns, zip(*cells, strict=True))
         self._columns = columns
+        return self._lines(zip(*cells, strict=True))
 
     def checkpoint(self) -> dict[str, object]:
         return super().checkpoint() | {"columns": self._columns, "layout": self._layout}
@@ -131,19 +102,30 @@ class CsvWriter(_FileWriter):
         super().rewind(checkpoint)
         self._columns = checkpoint["columns"]
 
-    def finish(self) -> None:
-        if self._columns and not self._file.size:
-            self._append(self._columns, [])
-        super().finish()
+    def _own_record(self, given: object) -> bytes:
+        if isinstance(given, str):
+            if "\n" in given or "\r" in given:
+                raise ValueError(f"{given!r:.80} holds a line end. Return one line, or a list of cells")
+            return self._encode(f"{given}\r\n")
+        if isinstance(given, list | tuple):
+            return self._lines([self._cells(given)])
+        (record,) = as_mappings([given])
+        # With no items, only `columns` can say where each value belongs.
+        columns = self._columns or list(record)
+        if extra := [name for name in record if name not in columns]:
+            raise ValueError(f"{extra[0]!r} is not among the columns. Return a list of cells instead")
+        return self._lines([self._cells([record.get(name) for name in columns])])
 
-    def _append(self, columns: list[str], rows: Iterable[Sequence[object]]) -> None:
+    def _head(self) -> bytes:
+        if not (self._columns or self.make_header or self.make_trailer):
+            return b""
+        names = self._lines([self._cells(self._columns)]) if self._columns and self.column_names else b""
+        return super()._head() + names
+
+    def _lines(self, rows: Iterable[Sequence[object]]) -> bytes:
         text = io.StringIO()
-        writer = csv.writer(text, delimiter=self.delimiter)
-        if self.header and not self._file.size:
-            writer.writerow(self._cells(columns))
-        writer.writerows(rows)
-        data = text.getvalue().encode(self.encoding)
-        self._file.append(data.removeprefix(self._bom) if self._file.size else data)
+        csv.writer(text, delimiter=self.delimiter).writerows(rows)
+        return self._encode(text.getvalue())
 
     def _cells(self, values: Sequence[Any]) -> Sequence[object]:
         types = set(map(type, values))

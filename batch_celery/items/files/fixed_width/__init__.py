@@ -1,0 +1,1 @@
+"""What the reader and the writer of fixed-width files are built from."""
