@@ -39,6 +39,7 @@ from batch_celery.model.results import Counts, Failure, Outcome, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Step, Tasklet, decider, tasklet
+from batch_celery.model.waits import Wait
 from batch_celery.runtime.context import current_step
 
 __all__ = [
@@ -92,6 +93,7 @@ __all__ = [
     "Superseded",
     "Tasklet",
     "TransactionEnded",
+    "Wait",
     "WaitTimeout",
     "current_step",
     "decider",

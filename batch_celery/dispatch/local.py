@@ -9,10 +9,11 @@ from contextlib import closing, suppress
 from functools import partial
 
 from batch_celery.db.drivers.remote import sharing_heartbeat
+from batch_celery.db.faults import Busy
 from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.heartbeat import Heartbeat
 from batch_celery.dispatch.shared_state import SharedState
-from batch_celery.engine import offers, recovery, stopping
+from batch_celery.engine import offers, recovery, sleeping, stopping
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.sweeping import Sweep
@@ -24,6 +25,7 @@ from batch_celery.runtime.execute import Around, run_unit
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
 
+_SHORTEST_IDLE = 0.002
 _NODE_FIELDS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
 
 
@@ -55,7 +57,7 @@ def run_here(
                 _run_all(worker, around)
                 # A step may be waiting for another run, an operator or a time.
                 while execution_records.get(repository, execution_id).status.is_running:
-                    time.sleep(repository.settings.poll_interval)
+                    _idle(repository)
                     _run_all(worker, around)
             except KeyboardInterrupt:
                 _stop(worker, around, execution_id)
@@ -70,6 +72,20 @@ def run_here(
 def recover_runners(repository: Repository) -> None:
     """Fail the executions of `job.run` processes that have died. There may be no worker whose sweep would do it."""
     Sweep(repository, repository.main.uptime, runners_only=True).run()
+
+
+def _idle(repository: Repository) -> None:
+    """Wait for a poll interval, or until a sleeping unit is due. There may be no worker to wake it, or to stop it."""
+    wake_in, interval = sleeping.wake_in(repository), repository.settings.poll_interval
+    time.sleep(interval if wake_in is None else min(interval, max(wake_in, _SHORTEST_IDLE)))
+    if wake_in is None:
+        return
+    with repository.read() as connection:
+        stops = stopping.requests(repository, connection)
+    stopping.apply_requests(repository, stops)
+    if wake_in <= interval:
+        with suppress(Busy):
+            sleeping.wake_due(repository)
 
 
 def _run_all(worker: WorkerContext, around: Around) -> None:

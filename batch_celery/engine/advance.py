@@ -16,7 +16,7 @@ from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, executions, units
 
 _AUXILIARY_KIND = Format("auxiliary unit's kind")
-_END = units.update().where(queueing.UNCHANGED).values(phase=None, ended_at=now())
+_END = units.update().where(queueing.UNCHANGED).values(phase=None, wake_at=None, ended_at=now())
 
 
 def begin_job(execution: LockedExecution) -> None:

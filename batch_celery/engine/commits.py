@@ -21,6 +21,7 @@ class Commit:
     counts: Counts = field(default_factory=Counts)
     skipped: list[SkippedItem] = field(default_factory=list)
     progress: float | None = None
+    """None leaves it as it is."""
     total_skip_limit: int | None = None
 
 
@@ -32,6 +33,7 @@ _COMMIT = (
     .values(stalls=sa.case((sa.bindparam("advances", type_=sa.Boolean), 0), else_=units.c.stalls))
     # A running unit is not on offer, so this column holds the time of its last commit. `waiting_for` reads it.
     .values(offer_at=now())
+    .values(progress=sa.func.coalesce(sa.bindparam("share", type_=sa.Double), units.c.progress))
 )
 _COMMIT_RETURNING = _COMMIT.returning(stopping.IS_ASKED)
 _OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
@@ -41,7 +43,7 @@ def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
     """Store a checkpoint behind the fence, and return whether the job is stopping."""
     connection = tx.connection
     values = {name: getattr(work.counts, name) for name in COUNT_COLUMNS} | queueing.fence(unit)
-    values |= {"checkpoint": work.checkpoint, "progress": work.progress, "advances": work.counts.commits > 0}
+    values |= {"checkpoint": work.checkpoint, "share": work.progress, "advances": work.counts.commits > 0}
     if tx.repository.main.dialect.can_select_and_update_at_once:
         if (stopping_now := connection.scalar(_COMMIT_RETURNING, values)) is None:
             raise queueing.superseded(unit)

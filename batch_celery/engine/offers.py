@@ -7,12 +7,13 @@ runs it, so an offer that is dropped or taken twice costs nothing but time.
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from batch_celery.engine.extensions import Extension, awaited_executions
 from batch_celery.engine.repository import Repository
+from batch_celery.engine.sleeping import WAKE_IN
 from batch_celery.engine.units import OFFER_COLUMNS, Offer
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
@@ -102,18 +103,32 @@ def _roots_under(root_id: int, extensions: Sequence[Extension]) -> sa.Select[int
     return sa.select(roots.union(below.correlate(None)).c.id)
 
 
+class Taken(NamedTuple):
+    offers: list[Offer]
+    wake_in: float | None
+    """The seconds until a sleeping unit is due. The same statement finds it out, so an idle node runs no other."""
+
+
 _HIDE = units.update().values(offer_at=now(sa.bindparam("hide_for", type_=sa.Double)))
 
 
 @lru_cache(maxsize=8)
-def _take_at_once(due: sa.Select[Any]) -> sa.Update:
+def _take_at_once(due: sa.Select[Any]) -> sa.Executable:
+    """Each row has an offer and then `wake_in`. Without offers there is one row, whose offer is all NULLs."""
     chosen = due.with_for_update(skip_locked=True, key_share=True).cte("chosen")
-    return _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS)
+    taken = _HIDE.where(units.c.id == chosen.c.id).returning(*OFFER_COLUMNS).cte("taken")
+    alarm = sa.select(WAKE_IN.label("wake_in")).subquery("alarm")
+    return sa.select(taken, alarm.c.wake_in).select_from(alarm.outerjoin(taken, sa.true()))
+
+
+@lru_cache(maxsize=8)
+def _look(due: sa.Select[Any]) -> sa.Executable:
+    return sa.select(due.limit(1).scalar_subquery(), WAKE_IN)
 
 
 def take(
     repository: Repository, claim_filter: ClaimFilter, handler: str, count: int, after: Offer | None = None
-) -> list[Offer]:
+) -> Taken:
     """Take up to `count` offers, by priority and then by age. With `after`, only later ones of its priority."""
     due = due_units(claim_filter, repository.extensions, after=after is not None)
     values = {"by_handler": handler, "count": count}
@@ -122,18 +137,20 @@ def take(
     hidden = {"hide_for": repository.settings.rescue_after}
     with repository.read() as connection:
         if repository.main.dialect.can_select_and_update_at_once:
-            rows = connection.execute(_take_at_once(due), values | hidden)
-            return sorted((Offer(*row) for row in rows), key=lambda offer: (-offer.priority, offer.id))
+            rows = connection.execute(_take_at_once(due), values | hidden).all()
+            offers = [Offer(*row[:-1]) for row in rows if row.id is not None]
+            return Taken(sorted(offers, key=lambda offer: (-offer.priority, offer.id)), rows[0].wake_in)
         # Look first, so that a poll which finds nothing begins no transaction.
-        if connection.execute(due, values).first() is None:
-            return []
+        first, wake_in = connection.execute(_look(due), values).one()
+        if first is None:
+            return Taken([], wake_in)
     with repository.main.transaction(wait=not repository.main.dialect.has_one_writer) as connection:
         query = due.with_only_columns(*OFFER_COLUMNS).with_for_update(skip_locked=True)
         offers = [Offer(*row) for row in connection.execute(query, values)]
         # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
         for offer in offers:
             connection.execute(_HIDE.where(units.c.id == offer.id), hidden)
-    return offers
+    return Taken(offers, wake_in)
 
 
 # In the order of the index, so that finding the first reads no other.

@@ -83,7 +83,7 @@ def stop_queued(connection: sa.Connection, step: Unit) -> int:
         partitions_of(step.instance_id, step.id), STOPPABLE | (units.c.phase == Phase.WAITING)
     )
     stopped = queued.values(status=STOPPED.status.value, exit_code=STOPPED.exit_code, phase=None, ended_at=now())
-    return connection.execute(stopped).rowcount
+    return connection.execute(stopped.values(wake_at=None)).rowcount
 
 
 def outcome(connection: sa.Connection, step: Unit) -> Outcome:

@@ -19,6 +19,7 @@ from batch_celery.repository.columns import new_id, now
 from batch_celery.repository.schema import Phase, attempts, units
 
 _INSERT = units.insert().values(created_at=now(), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+_INSERT_ASLEEP = _INSERT.values(wake_at=now(sa.bindparam("sleep", type_=sa.Double)))
 _NEW_UNIT = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": Phase.READY, "stage": RUN}
 _INHERITED = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
 """What a partition or an auxiliary unit shares with its step."""
@@ -32,7 +33,7 @@ UNCHANGED = sa.and_(
 """The fence: the unit has the attempt number and phase that the caller last saw. `fence` gives the parameters."""
 
 _UPDATE = units.update().where(UNCHANGED)
-_REQUEUE = _UPDATE.values(phase=Phase.READY, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+_REQUEUE = _UPDATE.values(phase=Phase.READY, wake_at=None, offer_at=now(sa.bindparam("delay", type_=sa.Double)))
 
 
 def fence(unit: Unit) -> dict[str, Any]:
@@ -46,6 +47,11 @@ def superseded(unit: Unit) -> Superseded:
 def update_fenced(tx: RepositoryTransaction, unit: Unit, statement: sa.Update = _UPDATE, /, **values: object) -> None:
     if tx.connection.execute(statement, fence(unit) | values).rowcount != 1:
         raise superseded(unit)
+
+
+def asleep(seconds: float, reason: str) -> dict[str, Any]:
+    """The values of a unit that becomes ready after `seconds`; see `sleeping`."""
+    return {"phase": Phase.SLEEPING, "delay": seconds, "sleep": seconds, "wait_reason": reason}
 
 
 def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start) -> None:
@@ -103,7 +109,8 @@ def add_auxiliary(
     where = _route(tx, runner, spec if delay is None else {**spec, "handler": DATABASE})
     values = {name: getattr(step, name) for name in (*_INHERITED, "queue")} | _NEW_UNIT | where
     values |= {"parent_id": step.id, "kind": kind, "stage": stage, "transferable": True, "has_step_database": False}
-    unit_id = new_id(tx.connection.execute(_INSERT, values if delay is None else values | {"delay": delay}))
+    insert, values = (_INSERT, values) if delay is None else (_INSERT_ASLEEP, values | asleep(delay, ""))
+    unit_id = new_id(tx.connection.execute(insert, values))
     _announce(tx, where["handler"], [step.offer._replace(id=unit_id, attempt=0, kind=kind)])
 
 

@@ -7,12 +7,12 @@ import sqlalchemy as sa
 
 from batch_celery.db.database import SelfDeadlock
 from batch_celery.db.faults import Busy
-from batch_celery.engine import advance
+from batch_celery.engine import advance, sleeping
 from batch_celery.engine.executions import LockedExecution, lock, no_such_execution
 from batch_celery.engine.extensions import awaited_executions
 from batch_celery.engine.launching import latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
-from batch_celery.engine.units import STOPPABLE, find_units, steps_of
+from batch_celery.engine.units import IS_AUXILIARY, STOPPABLE, find_units, steps_of
 from batch_celery.errors import InvalidAction, Superseded
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.results import STOPPED, Outcome
@@ -93,6 +93,8 @@ def _apply(execution_id: int, tx: RepositoryTransaction) -> list[int]:
         for step in find_units(connection, *own, STOPPABLE, units.c.step_name != AFTER_JOB):
             with suppress(Superseded):  # It was claimed just now, and its owner will see the status.
                 advance.end_unit(tx, step, STOPPED, began=step.attempt > 0)
+        # Those that still sleep have listeners to call.
+        sleeping.wake_now(tx, units.c.instance_id == relative.instance_id, ~IS_AUXILIARY)
     for relative in reversed(marked):
         # It is read again, since ending its queued steps or its children may have ended it.
         if (execution := lock(tx, relative.id, None)).stopping:

@@ -22,14 +22,18 @@ from batch_celery.repository.schema import Phase, stop_requests, units
 
 log = logging.getLogger("batch_celery")
 
-_HOLDINGS = (
-    sa.select(units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
+_HOLDING = (units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
+_HELD = (
+    sa.select(*_HOLDING)
     .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None))
-    .distinct()
+    .distinct(),
+    # Of the sleeping units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
+    sa.select(*_HOLDING).where(units.c.phase == Phase.SLEEPING, units.c.handler == LOCAL).distinct(),
 )
+_HOLDINGS: sa.Executable = sa.union_all(*_HELD)
 # A row of NULLs is added if there is any stop request. That saves a statement when there is none.
 _HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
-    _HOLDINGS, sa.select(*(sa.null() for _ in _HOLDINGS.selected_columns)).where(sa.exists(stop_requests.select()))
+    *_HELD, sa.select(*(sa.null() for _ in _HOLDING)).where(sa.exists(stop_requests.select()))
 )
 
 
@@ -107,7 +111,8 @@ class Sweep:
                 return
 
     def _owned_by(self, node_id: str, only_transferable: bool) -> list[Unit]:
-        owned = sa.or_(units.c.phase == Phase.RUNNING, sa.and_(units.c.phase == Phase.READY, units.c.handler == LOCAL))
+        kept = sa.and_(units.c.phase.in_([Phase.READY, Phase.SLEEPING]), units.c.handler == LOCAL)
+        owned = sa.or_(units.c.phase == Phase.RUNNING, kept)
         with self.repository.read() as connection:
             found = find_units(connection, owned, units.c.node_id == node_id)
         return [unit for unit in found if unit.transferable or not only_transferable]

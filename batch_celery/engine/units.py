@@ -15,13 +15,15 @@ from batch_celery.repository.schema import Phase, units
 
 # A unit's stage says what its next claim does. An auxiliary unit has the stages that its extension gives it.
 RUN = "run"
+RESUME = "resume"
+"""Like RUN, for a unit that has slept and has `after_step` listeners. To stop it, a worker must call those."""
 CLOSE = "close"
 """Its partitions, flow or child job have ended as `verdict`. User code runs once more, and may change the outcome."""
 SETTLE = "settle"
 """It is to end as `verdict`. First a worker must fence its last owner out of the step database."""
 
 _STAGE = Format("unit's stage")
-_STAGES = {stage: stage for stage in (RUN, CLOSE, SETTLE)}
+_STAGES = {stage: stage for stage in (RUN, RESUME, CLOSE, SETTLE)}
 
 
 class Offer(NamedTuple):
@@ -113,9 +115,11 @@ OFFER_COLUMNS = [units.c[name] for name in Offer._fields]
 UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
 
 # The units that a stop can end without a worker. One that has run on a step database is not among them, since it may
-# have committed more there than the repository knows.
+# have committed more there than the repository knows, unless its last commit put it to sleep.
 STOPPABLE = sa.and_(
-    units.c.phase == Phase.READY, units.c.stage == RUN, sa.or_(~units.c.has_step_database, units.c.attempt == 0)
+    units.c.phase.in_([Phase.READY, Phase.SLEEPING]),
+    units.c.stage == RUN,
+    sa.or_(~units.c.has_step_database, units.c.attempt == 0, units.c.wake_at.is_not(None)),
 )
 
 IS_AUXILIARY = sa.and_(units.c.parent_id.is_not(None), units.c.partition_name.is_(None))

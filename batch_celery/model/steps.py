@@ -16,6 +16,7 @@ from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, chec
 from batch_celery.model.policies import Retry, Skip, check_count
 from batch_celery.model.settings import BROKER, DATABASE, Duration, Handler, seconds
 from batch_celery.model.step_keys import step_key
+from batch_celery.model.waits import Wait
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -28,7 +29,7 @@ class Repeat(Enum):
 REPEAT = Repeat.REPEAT
 """Returned by a tasklet: commit, and call it again."""
 
-TaskletFunction: TypeAlias = "Callable[[StepContext], str | Repeat | None]"
+TaskletFunction: TypeAlias = "Callable[[StepContext], str | Repeat | Wait | None]"
 DeciderFunction: TypeAlias = "Callable[[StepContext], str]"
 DatabaseOption: TypeAlias = "str | URL | Callable[[StepContext], str | URL] | None"
 
@@ -121,7 +122,7 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Tasklet(Step):
-    """A step that is one function of `ctx`. It may return an exit code, or REPEAT.
+    """A step that is one function of `ctx`. It may return an exit code, REPEAT or a Wait.
 
     With `transactional=False` each statement on `ctx.connection` commits by itself, as DDL on MySQL must.
     """

@@ -11,7 +11,7 @@ from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.nodes import Node
 from batch_celery.model.settings import LOCAL
-from batch_celery.queries import availability, locks, open_units
+from batch_celery.queries import availability, locks, open_units, sleepers
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import UnitGroup
 from batch_celery.queries.unattended import name_nodes, without_owner, without_worker
@@ -30,12 +30,13 @@ class Obstacles:
         self.repository, self.settings, self.jobs = repository, repository.settings, jobs or {}
         with repository.read() as connection:
             self.groups = open_units.groups_of(connection, record)
+            self._sleeping = sleepers.sentences(connection, record)
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}
         self._long_silence = timedelta(seconds=min(self.settings.remove_after, _LONGEST_SILENCE))
 
     def all(self) -> list[str]:
-        sentences = sorted({sentence for group in self.groups for sentence in self._explain(group)})
+        sentences = sorted({sentence for group in self.groups for sentence in self._explain(group)}) + self._sleeping
         if not any(map(self._unattended, self.groups)):
             return sentences
         # Workers that cannot write their heartbeats look dead, and starting another would not help.
@@ -158,7 +159,8 @@ class Obstacles:
         if group.parent_id is not None and group.partition_name is None:
             return group.offer_at  # An auxiliary unit may have been queued with a delay.
         same_step = sa.and_(*(units.c[name] == getattr(group, name) for name in ("instance_id", "execution_id")))
-        moments = (units.c.created_at, units.c.claimed_at, units.c.ended_at, attempts.c.ended_at)
+        woken = sa.case((units.c.wait_reason.is_not(None) & (units.c.phase == Phase.READY), units.c.offer_at))
+        moments = (units.c.created_at, units.c.claimed_at, units.c.ended_at, attempts.c.ended_at, woken)
         query = sa.select(*map(sa.func.max, moments)).outerjoin_from(units, attempts, attempts.c.unit_id == units.c.id)
         with self.repository.read() as connection:
             latest = connection.execute(query.where(same_step, units.c.step_name == group.step_name)).one()

@@ -65,10 +65,10 @@ _GROUPS = (
 
 
 def groups_of(connection: sa.Connection, record: ExecutionRecord) -> list[UnitGroup]:
-    return [UnitGroup(**row._asdict()) for row in connection.execute(_GROUPS.where(_in_family(connection, record)))]
+    return [UnitGroup(**row._asdict()) for row in connection.execute(_GROUPS.where(in_family(connection, record)))]
 
 
-def _in_family(connection: sa.Connection, record: ExecutionRecord) -> sa.ColumnElement[bool]:
+def in_family(connection: sa.Connection, record: ExecutionRecord) -> sa.ColumnElement[bool]:
     if record.root_id is None:
         return units.c.root_id == record.id
     family, children = [], [record.id]

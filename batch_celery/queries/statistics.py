@@ -59,6 +59,7 @@ def waiting(repository: Repository) -> tuple[int, float]:
     # An auxiliary unit may have been queued with a delay. It is not waiting for a worker until that is over.
     since = sa.case(
         (IS_AUXILIARY, units.c.offer_at),
+        (units.c.wait_reason.is_not(None), units.c.offer_at),
         (units.c.attempt == 0, units.c.created_at),
         (units.c.stage == CLOSE, units.c.offer_at),
         else_=sa.func.coalesce(given_up, units.c.offer_at),

@@ -23,6 +23,8 @@ class Phase:
     READY: Final = "ready"
     RUNNING: Final = "running"
     WAITING: Final = "waiting"
+    SLEEPING: Final = "sleeping"
+    """It becomes ready at `wake_at`, which is NULL in every other phase."""
 
 
 COUNT_COLUMNS = {
@@ -172,6 +174,8 @@ units = table(
     sa.Column("started_at", Timestamp),
     sa.Column("claimed_at", Timestamp),
     sa.Column("ended_at", Timestamp),
+    sa.Column("wake_at", Timestamp),
+    sa.Column("wait_reason", sa.Text),
     sa.Index("batch_unit_by_instance", "instance_id", "parent_id", "step_name"),
 )
 sa.Index(
@@ -182,6 +186,12 @@ sa.Index(
     units.c.id,
     postgresql_where=units.c.phase.is_not(None),
     sqlite_where=units.c.phase.is_not(None),
+)
+sa.Index(
+    "batch_unit_sleeping",
+    units.c.wake_at,
+    postgresql_where=units.c.wake_at.is_not(None),
+    sqlite_where=units.c.wake_at.is_not(None),
 )
 
 attempts = table(

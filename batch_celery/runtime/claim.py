@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from batch_celery.db.database import Database
 from batch_celery.engine import commits, step_database
 from batch_celery.engine.commits import Commit
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import Unit
+from batch_celery.engine.units import RESUME, RUN, Unit
 from batch_celery.model.context import StepContext
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.listeners import hooks
@@ -21,7 +22,7 @@ from batch_celery.model.steps import Step, Tasklet
 from batch_celery.queries import execution_records
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.committers import Committer, RepositoryCommitter, StepDatabaseCommitter, open_step_database
-from batch_celery.runtime.conclusions import Conclusion, End, HandOver
+from batch_celery.runtime.conclusions import Conclusion, End, HandOver, Sleep
 from batch_celery.runtime.extension_steps import ExtensionStep
 from batch_celery.runtime.interruptions import Interruptions
 from batch_celery.runtime.job_state import JobState
@@ -54,7 +55,7 @@ class ClaimedUnit:
         self.checkpoint = Checkpoint.load(unit.checkpoint)
         self.counts = Counts()
         """What this claim has committed."""
-        self.key_suffix = unit.stage
+        self.key_suffix = RUN if unit.stage == RESUME else unit.stage
         """The end of `ctx.idempotency_key`. It names the open chunk or the current call."""
         self.name_items: Callable[[], str] | None = None
         """Set while a processor or a writer runs. It names their items, and replaces `key_suffix`."""
@@ -155,6 +156,8 @@ class ClaimedUnit:
         """End the claim. Without `save`, the stored checkpoint stays as it is."""
         if isinstance(conclusion, End):
             self.checkpoint.settings = []  # No later owner needs them, and they may hold a secret.
+        if isinstance(conclusion, Sleep):
+            conclusion = replace(conclusion, has_listeners=bool(self.hooks("after_step")))
         work = Commit(self._next_checkpoint()) if save and not isinstance(conclusion, HandOver) else None
         # A step that failed or was stopped is not finished: a restart goes on with its work.
         is_finished = not isinstance(conclusion, End) or conclusion.outcome.status is Status.COMPLETED
@@ -167,7 +170,7 @@ class ClaimedUnit:
         )
         with suppress(*self.worker.time_limit_errors):  # The claim has ended, so nothing is left to fail.
             self.transaction.after_commit()
-        if work and is_finished:
+        if work and is_finished and not isinstance(conclusion, Sleep):
             self._committer.work_finished()
 
     def roll_back(self) -> None:

@@ -5,20 +5,21 @@ They are plain data, so that a step database can store one for a later owner to 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from batch_celery.engine import advance, commits, composites, recovery
+from batch_celery.engine import advance, commits, composites, queueing, recovery, sleeping
 from batch_celery.engine.commits import Commit
 from batch_celery.engine.executions import LockedExecution, lock, merge_job_state
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import Unit
+from batch_celery.engine.units import RESUME, RUN, Unit
 from batch_celery.model import codec
 from batch_celery.model.flows import JobStep
 from batch_celery.model.partitions import PlannedPartition
-from batch_celery.model.results import Outcome
+from batch_celery.model.results import STOPPED, Counts, Outcome
 from batch_celery.model.status import Status
 from batch_celery.model.steps import Step
+from batch_celery.model.waits import Wait
 from batch_celery.runtime.checkpoint import Checkpoint, load_child_params
 
 
@@ -49,6 +50,30 @@ class HandOver:
         self, tx: RepositoryTransaction, unit: Unit, step: Step | None, saved: Checkpoint, work: Commit | None
     ) -> None:
         recovery.hand_over(tx, unit, self.reason)
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """The open transaction and the checkpoint commit as they stand, and the unit is offered again after the wait."""
+
+    wait: Wait
+    ends_call: bool = False
+    """A tasklet's call has returned. That counts as a commit, and so as progress."""
+    has_listeners: bool = False
+    """Whether `after_step` must be called if the step is stopped meanwhile. `ClaimedUnit.conclude` sets this."""
+
+    def apply(
+        self, tx: RepositoryTransaction, unit: Unit, step: Step | None, saved: Checkpoint, work: Commit | None
+    ) -> None:
+        assert work is not None
+        execution = lock(tx, unit.execution_id, unit.root_id)
+        is_stopping = commits.commit(tx, unit, replace(work, counts=Counts(commits=int(self.ends_call))))
+        if not (is_stopping or execution.stopping):
+            sleeping.put_to_sleep(tx, unit, self.wait, RESUME if self.has_listeners else RUN)
+        elif self.has_listeners:
+            queueing.requeue(tx, execution, unit, stage=RESUME)
+        else:
+            advance.end_unit(tx, unit, STOPPED)
 
 
 class _Opening:
@@ -98,4 +123,4 @@ class OpenJob(_Opening):
         composites.open_job(execution, unit, request)
 
 
-Conclusion = End | HandOver | OpenPartitions | OpenFlow | OpenJob
+Conclusion = End | HandOver | Sleep | OpenPartitions | OpenFlow | OpenJob

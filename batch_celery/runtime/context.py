@@ -63,7 +63,7 @@ class ClaimContext(StepContext):
         self._params = params
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         # A restart has a higher unit id, and a takeover has a higher attempt.
-        self.fence = unit.id << 20 | unit.attempt
+        self.fence = (unit.id << 20) + unit.attempt
 
     @cached_property
     def params(self) -> Params:

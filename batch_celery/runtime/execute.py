@@ -12,7 +12,7 @@ from batch_celery.engine import claims, recovery, tracing
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.launching import NEW_PREFIX
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import CLOSE, RUN, SETTLE, Unit
+from batch_celery.engine.units import CLOSE, RESUME, RUN, SETTLE, Unit
 from batch_celery.errors import (
     DefinitionError,
     InputError,
@@ -33,7 +33,7 @@ from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.runtime import changed_files, context, error_handling, steps
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow
+from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow, Sleep
 from batch_celery.runtime.extension_steps import ExtensionStep
 from batch_celery.runtime.report import Report as Report
 from batch_celery.runtime.worker_context import WorkerContext
@@ -118,6 +118,8 @@ def _run_to_conclusion(worker: WorkerContext, unit: Unit, stop_asked: bool) -> R
         claim.close()
     if isinstance(conclusion, End):
         return Report(unit, "ended", claim.counts, conclusion.outcome)
+    if isinstance(conclusion, Sleep):
+        return Report(unit, "sleeping", claim.counts)
     return Report(unit, "handed over" if isinstance(conclusion, HandOver) else "opened", claim.counts)
 
 
@@ -182,6 +184,8 @@ def _run_stage(claim: ClaimedUnit) -> Conclusion:
         if unit.stage == CLOSE and isinstance(step, Partitioned):
             return steps.aggregate_partitions(claim, step, unit.verdict)
         return End(unit.verdict)
+    if unit.stage == RESUME and claim.interruptions.stop_asked:
+        return End(STOPPED)
     if step is None:
         return steps.run_job_listeners(claim)
     steps.call_before_step(claim)

@@ -12,7 +12,7 @@ class Report:
     """Error trackers may send its repr. That leaves out the name of the partition, which can hold a password."""
 
     unit: Unit = field(repr=False)
-    result: Literal["ended", "opened", "handed over", "lost", "superseded"]
+    result: Literal["ended", "opened", "handed over", "sleeping", "lost", "superseded"]
     """"opened" means that the unit waits for partitions, a flow or a child job, or that an extension has run it."""
     counts: Counts
     outcome: Outcome | None = field(default=None, repr=False)

@@ -16,13 +16,14 @@ from batch_celery.model.results import COMPLETED, Counts, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
+from batch_celery.model.waits import Wait
 from batch_celery.queries import execution_records
 from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
 from batch_celery.runtime.checkpoint import dump_child_params
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions
+from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions, Sleep
 from batch_celery.runtime.replanning import partitions_left
 
 AFTER_STEP_SUFFIX = "end"
@@ -56,6 +57,9 @@ def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         claim.key_suffix = str(claim.checkpoint.calls)
         result: object = step.fn(claim.ctx)
+        if isinstance(result, Wait):
+            # The call has not done what it was meant to, so the next one keeps its idempotency key.
+            return Sleep(result, ends_call=True)
         if result is not REPEAT and (result is not None or not claim.interruptions.told_to_stop):
             return End(completed(step.name, result))
         # A call that was told to stop may not have finished, so the next one keeps its idempotency key.
@@ -130,7 +134,7 @@ def completed(step_name: str, exit_code: object) -> Outcome:
     if not isinstance(exit_code, str):
         raise StepError(
             f"Step {step_name!r} returned {exit_code!r:.80}, but a step returns None, an exit code or REPEAT. "
-            "Pass results on through ctx.state or ctx.job_state."
+            "A tasklet may also return a Wait. Pass results on through ctx.state or ctx.job_state."
         )
     code = check_name(exit_code, f"The exit code of step {step_name!r}", StepError)
     return Outcome(Status.COMPLETED, combine(Status.COMPLETED, code))

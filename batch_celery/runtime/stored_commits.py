@@ -10,14 +10,15 @@ from batch_celery.engine.commits import Commit
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.stored import Format, Key, RecordFormat
+from batch_celery.model.waits import Wait
 from batch_celery.repository.formats import dump_outcome, load_outcome
-from batch_celery.runtime.conclusions import Conclusion, End, OpenFlow, OpenJob, OpenPartitions
+from batch_celery.runtime.conclusions import Conclusion, End, OpenFlow, OpenJob, OpenPartitions, Sleep
 
 
 class StepCommit(NamedTuple):
     work: Commit
     conclusion: Conclusion | None = None
-    """Set if the commit finishes the work of the unit's stage."""
+    """Set if the commit finishes the work of the unit's stage, or puts the unit to sleep."""
 
 
 _COMMIT = Format("commit in batch_checkpoint")
@@ -84,6 +85,9 @@ def _dump_conclusion(conclusion: Conclusion) -> list[object]:
             # The placement is left out, because its nodes may be gone when a later owner reads this.
             rows = [[p.name, p.values, p.transferable, p.checkpoint, p.progress] for p in conclusion.plan]
             return ["OpenPartitions", {"kind": conclusion.kind, "plan": rows, "ordered": conclusion.ordered}]
+        case Sleep():
+            wait = conclusion.wait
+            return ["Sleep", {"seconds": wait.seconds, "reason": wait.reason, "ends_call": conclusion.ends_call}]
         case OpenFlow():
             return ["OpenFlow", {}]
         case OpenJob():
@@ -102,6 +106,7 @@ def _load_partitions(values: Mapping[str, Any]) -> OpenPartitions:
 _LOADERS: dict[str, Callable[[Mapping[str, Any]], Conclusion]] = {
     "End": lambda values: End(load_outcome(values["outcome"])),
     "OpenPartitions": _load_partitions,
+    "Sleep": lambda values: Sleep(Wait(values["seconds"], values["reason"]), values["ends_call"]),
     "OpenFlow": lambda values: OpenFlow(),
     "OpenJob": lambda values: OpenJob(values["params"]),
 }

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from batch_celery import Flow, Tasklet, end, fail
+from batch_celery.engine import sleeping
 from batch_celery.engine.claims import Owner
 from batch_celery.pipelines import Pipeline, Profile, State
 from batch_celery.repository.columns import now
@@ -57,6 +58,8 @@ class Night:
             run_unit(self.worker, *due[0])
 
     def ready(self, *conditions):
+        if (due_in := sleeping.wake_in(self.batch.repository)) is not None and due_in <= 0:
+            sleeping.wake_due(self.batch.repository)
         query = sa.select(units.c.id, units.c.attempt).where(units.c.phase == "ready", units.c.offer_at <= now())
         with self.batch.repository.read() as connection:
             return connection.execute(query.where(*conditions).order_by(units.c.id)).all()

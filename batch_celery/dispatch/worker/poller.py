@@ -1,10 +1,13 @@
 """Feeds a worker's pool from the database."""
 
+import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from batch_celery.db import connections
+from batch_celery.db.faults import Busy
 from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch import config, messages
 from batch_celery.dispatch.background_loop import BackgroundLoop
@@ -14,7 +17,7 @@ from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.wakeup import WakeupPipe
 from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.search import Search
-from batch_celery.engine import offers
+from batch_celery.engine import offers, sleeping
 from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Offer
@@ -51,6 +54,9 @@ class Poller:
         self._wakeup = WakeupPipe()
         self._look_at = {BROKER: 0.0, DATABASE: 0.0}
         """When to look next, for each handler. BROKER is first, or database-mode units could take every slot."""
+        self._wake_at = math.inf
+        """When the first sleeping unit is due, as of the last search."""
+        self._woke_none_at = -math.inf
         self._search = Search(repository)
         self._submitted: dict[int, float] = {}
         """The units on their way to the event loop, and since when."""
@@ -96,13 +102,17 @@ class Poller:
     def _take(self, *, listening: bool) -> float:
         """Fill the free slots, and return how long to wait before looking again."""
         moment = time.monotonic()
+        if moment >= self._wake_at:
+            self._wake_sleepers()
         if self._free_slots() > 0:
             self._had_free_slot_at = moment
         elif moment - self._had_free_slot_at > 2 * self.settings.rescue_after and self._has_no_taken_unit():
             # The user's own tasks may never leave a slot free, so now and then a unit joins their queue.
             self._had_free_slot_at = moment
             self._take_overdue()
-            self._submit(offers.take(self.repository, self.claim_filter(), DATABASE, 1))
+            found, wake_in = offers.take(self.repository, self.claim_filter(), DATABASE, 1)
+            self._submit(found)
+            self._set_alarm(wake_in)
         elif self._is_behind and self._has_no_taken_unit():
             self._take_overdue()
 
@@ -115,17 +125,36 @@ class Poller:
             messages_arrive = handler == BROKER and moment - self.last_message_at <= _BROKER_QUIET
             if handler == DATABASE:
                 found = self._search.take(self.claim_filter(), free, listening=listening)
+                wake_in = self._search.wake_in
             else:
-                found = offers.take(self.repository, self.claim_filter(), handler, 1 if messages_arrive else free)
+                count = 1 if messages_arrive else free
+                found, wake_in = offers.take(self.repository, self.claim_filter(), handler, count)
             self._submit(found)
+            self._set_alarm(wake_in)
             if messages_arrive or len(found) < free:
                 polls = handler == DATABASE and not listening
                 self._look_at[handler] = moment + (self.settings.poll_interval if polls else long_interval)
         # Nothing tells us when one of the user's own tasks ends, so a full pool is checked often.
-        return max(min(self._look_at.values()) - time.monotonic(), 0.0 if self._free_slots() > 0 else _SLOT_CHECK)
+        next_look = min(*self._look_at.values(), self._wake_at)
+        return max(next_look - time.monotonic(), 0.0 if self._free_slots() > 0 else _SLOT_CHECK)
+
+    def _set_alarm(self, wake_in: float | None) -> None:
+        # A unit that is due may be locked, as when another node is waking it. That must not make this node spin.
+        soonest = self._woke_none_at + _SLOT_CHECK
+        self._wake_at = math.inf if wake_in is None else max(time.monotonic() + wake_in, soonest)
+
+    def _wake_sleepers(self) -> None:
+        woken = 0
+        with suppress(Busy):
+            woken = sleeping.wake_due(self.repository)
+        if not woken:
+            self._woke_none_at = time.monotonic()
+        # The next search sets the alarm again. It starts at the head, since the units that woke are old ones.
+        self._wake_at, self._look_at[DATABASE] = math.inf, 0.0
+        self._search.start_over()
 
     def _take_overdue(self) -> None:
-        found = offers.take(self.repository, self.claim_filter(), BROKER, 1)
+        found = offers.take(self.repository, self.claim_filter(), BROKER, 1).offers
         self._submit(found)
         self._is_behind = self._steps_rank_last and bool(found)
 

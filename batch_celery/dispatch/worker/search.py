@@ -21,15 +21,17 @@ class Search:
         self._repository = repository
         self._last: Offer | None = None
         self._head_due = 0.0
+        self.wake_in: float | None = None
+        """The seconds from the last search until a sleeping unit is due."""
 
     def start_over(self) -> None:
         """Search from the head next time. Call this for new work, which may rank before the last unit taken."""
         self._last = None
 
     def take(self, claim_filter: ClaimFilter, count: int, *, listening: bool) -> list[Offer]:
-        found = []
+        found: list[Offer] = []
         if self._last is not None and time.monotonic() < self._head_due:
-            found = offers.take(self._repository, claim_filter, DATABASE, count, after=self._last)
+            found, self.wake_in = offers.take(self._repository, claim_filter, DATABASE, count, after=self._last)
         if len(found) < count:
             found += self._from_head(claim_filter, count - len(found), listening)
         self._last = found[-1] if len(found) == count else None
@@ -37,7 +39,7 @@ class Search:
 
     def _from_head(self, claim_filter: ClaimFilter, count: int, listening: bool) -> list[Offer]:
         settings, began = self._repository.settings, time.monotonic()
-        found = offers.take(self._repository, claim_filter, DATABASE, count)
+        found, self.wake_in = offers.take(self._repository, claim_filter, DATABASE, count)
         usual = settings.heartbeat_interval if listening else settings.poll_interval
         # A slow search delays the next one. The delay has a limit, since the search may only have waited for a lock.
         self._head_due = began + max(

@@ -46,8 +46,9 @@ def delete_queued(tx: RepositoryTransaction, step: Unit, stages: Collection[str]
 
     Call this before reading the inbox. Each was committed together with its notice, so the inbox then has them all.
     """
-    queued = (units.c.phase == Phase.READY, units.c.stage.in_(list(stages)), units.c.attempt == 0)
+    phases = (Phase.READY, Phase.SLEEPING)
+    queued = (units.c.phase.in_(phases), units.c.stage.in_(list(stages)), units.c.attempt == 0)
     query = sa.select(units.c.id, units.c.phase, units.c.stage).where(auxiliaries_of(step))
-    found = [row.id for row in tx.connection.execute(query) if row.phase == Phase.READY and row.stage in stages]
+    found = [row.id for row in tx.connection.execute(query) if row.phase in phases and row.stage in stages]
     for unit_id in found:
         tx.connection.execute(units.delete().where(units.c.id == unit_id, *queued))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from alembic.operations import Operations
 from sqlalchemy.schema import SchemaItem
 
-from batch_celery.repository.columns import TABLE_OPTIONS
+from batch_celery.repository.columns import TABLE_OPTIONS, Timestamp
 
 revision = "0003"
 down_revision = "0002"
@@ -37,7 +37,11 @@ def _add_column(op: Operations, table: str, column: sa.Column[Any]) -> None:
 
 
 def _add_waits(op: Operations) -> None:
-    pass
+    _add_column(op, "batch_unit", sa.Column("wake_at", Timestamp))
+    _add_column(op, "batch_unit", sa.Column("wait_reason", sa.Text))
+    if not sa.inspect(op.get_bind()).has_index("batch_unit", "batch_unit_sleeping"):
+        asleep = sa.text("wake_at IS NOT NULL")
+        op.create_index("batch_unit_sleeping", "batch_unit", ["wake_at"], postgresql_where=asleep, sqlite_where=asleep)
 
 
 def _add_limits(op: Operations) -> None:

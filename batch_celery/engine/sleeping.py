@@ -1,0 +1,67 @@
+"""Units that become ready at a later time, and hold no slot until then.
+
+They have a phase and an index of their own, so that no search for ready units passes over them.
+"""
+
+import sqlalchemy as sa
+
+from batch_celery.engine import queueing
+from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.units import Unit, phase_of
+from batch_celery.model.settings import DATABASE, LOCAL
+from batch_celery.model.waits import Wait
+from batch_celery.repository.columns import now, seconds_between
+from batch_celery.repository.schema import Phase, units
+
+_MOST_AT_ONCE = 500
+
+_SLEEPERS = units.alias("sleeper")
+WAKE_IN = seconds_between(
+    now(), sa.select(sa.func.min(_SLEEPERS.c.wake_at)).where(_SLEEPERS.c.wake_at.is_not(None)).scalar_subquery()
+)
+"""In SQL: the seconds until the first unit is due, or NULL if none sleeps. It reads one entry of an index."""
+
+_SLEEP = (
+    units.update()
+    .where(queueing.UNCHANGED)
+    .values(wake_at=now(sa.bindparam("sleep", type_=sa.Double)), offer_at=now(sa.bindparam("delay", type_=sa.Double)))
+)
+_DUE = sa.select(units.c.id).where(units.c.wake_at <= now()).order_by(units.c.wake_at).limit(_MOST_AT_ONCE)
+_WAKE = (
+    units.update()
+    .where(units.c.id == sa.bindparam("unit"), phase_of(units) == Phase.SLEEPING)
+    .values(phase=Phase.READY, wake_at=None, offer_at=now())
+)
+
+
+def put_to_sleep(tx: RepositoryTransaction, unit: Unit, wait: Wait, stage: str) -> None:
+    """End a claim. The caller has locked the unit's execution, and has seen that it is not stopping."""
+    # Brokers do not delay messages reliably, so a poller takes the unit when it is due.
+    where = {} if unit.handler == LOCAL else {"handler": DATABASE, "node_id": None}
+    [values] = tx.repository.main.dialect.encodable(tx.connection, [queueing.asleep(wait.seconds, wait.reason)])
+    queueing.update_fenced(tx, unit, _SLEEP, stage=stage, **where, **values)
+    tx.wakes_nodes |= unit.handler != LOCAL  # So that they learn the time.
+
+
+def wake_in(repository: Repository) -> float | None:
+    with repository.read() as connection:
+        seconds = connection.scalar(sa.select(WAKE_IN))
+    return None if seconds is None else float(seconds)
+
+
+def wake_due(repository: Repository) -> int:
+    """Make ready some of the units that are due, and return how many. Raises Busy instead of waiting for a lock."""
+    return repository.transact(lambda tx: _wake(tx, _DUE.with_for_update(skip_locked=True)), wait=False)
+
+
+def wake_now(tx: RepositoryTransaction, *conditions: sa.ColumnElement[bool]) -> int:
+    """Make some sleeping units ready before their time, and return how many."""
+    return _wake(tx, sa.select(units.c.id).where(units.c.phase == Phase.SLEEPING, *conditions))
+
+
+def _wake(tx: RepositoryTransaction, chosen: sa.Select[int]) -> int:
+    # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
+    if rows := [{"unit": unit_id} for unit_id in tx.connection.scalars(chosen)]:
+        tx.connection.execute(_WAKE, rows)
+        tx.wakes_nodes = True
+    return len(rows)

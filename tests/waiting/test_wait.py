@@ -1,0 +1,142 @@
+"""A tasklet that returns a `Wait`, under `job.run` and with a worker that is cranked by hand."""
+
+import threading
+import time
+from datetime import timedelta
+from itertools import pairwise
+
+import pytest
+import sqlalchemy as sa
+
+from batch_celery import REPEAT, Listener, Partitioned, StepError, Tasklet, Wait
+from batch_celery.engine import commits, sleeping
+from batch_celery.errors import RepositoryUnavailable
+from tests.support.waiting import wait_until
+from tests.waiting.crank import Crank
+
+
+class Calls(Listener):
+    def __init__(self):
+        self.seen = []
+
+    def before_step(self, ctx):
+        self.seen.append("before")
+
+    def after_step(self, ctx, outcome):
+        self.seen.append(str(outcome.status))
+
+
+def an_hour(ctx):
+    return Wait(timedelta(hours=1), reason="the bank is closed")
+
+
+def test_a_wait_commits_keeps_the_state_and_is_neither_a_loss_nor_a_start(batch, db):
+    with db.begin() as connection:
+        connection.exec_driver_sql("CREATE TABLE looks (n INTEGER)")
+    calls, times, keys = Calls(), [], []
+
+    def look(ctx):
+        times.append(time.monotonic())
+        keys.append(ctx.idempotency_key)
+        ctx.state["looks"] = looks = ctx.state.get("looks", 0) + 1
+        ctx.connection.execute(sa.text("INSERT INTO looks VALUES (:n)"), {"n": looks})
+        return REPEAT if looks == 7 else Wait(0.03) if looks < 9 else "FOUND"
+
+    step = batch.job("look", Tasklet("look", look, listeners=[calls], start_limit=1)).run().steps["look"]
+
+    assert (step.status, step.exit_code, step.state, step.attempts) == ("COMPLETED", "FOUND", {"looks": 9}, [])
+    assert calls.seen == ["before", "COMPLETED"]
+    assert min(later - earlier for earlier, later in pairwise(times[:7])) >= 0.028
+    assert keys == [keys[0]] * 7 + [keys[7]] * 2 and keys[0] != keys[7]
+    with db.connect() as connection:
+        assert sorted(connection.scalars(sa.text("SELECT n FROM looks"))) == list(range(1, 10))
+
+
+def test_waiting_for_says_why_and_until_when_and_a_stop_needs_no_worker(batch):
+    crank = Crank(batch)
+    alone = batch.job("alone", Tasklet("pay", an_hour)).launch()
+    many = batch.job("many", Partitioned(Tasklet("pay", an_hour), lambda ctx, _: {"a": {}, "b": {}})).launch()
+    crank.run()
+
+    [sentence] = alone.waiting_for
+    assert sentence.startswith("Step 'pay' is waiting until 2") and sentence.endswith(": the bank is closed.")
+    assert many.waiting_for[0].startswith("2 partitions of step 'pay' are waiting, the first until")
+    assert 3500 < sleeping.wake_in(batch.repository) <= 3600
+
+    alone.stop(), many.stop()
+    assert (alone.status, many.status) == ("STOPPED", "STOPPED")
+    assert sleeping.wake_in(batch.repository) is None
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_a_stop_calls_the_after_step_of_a_waiting_step(sqlite_batch, partitioned):
+    calls, crank = Calls(), Crank(sqlite_batch)
+    step = Tasklet("pay", an_hour, listeners=[calls])
+    execution = sqlite_batch.job("pay", Partitioned(step, lambda ctx, _: {"a": {}}) if partitioned else step).launch()
+    crank.run()
+    execution.stop()
+    crank.run()
+    assert (execution.status, calls.seen) == ("STOPPED", ["before", "STOPPED"])
+
+
+@pytest.mark.parametrize("listeners", [0, 1])
+def test_a_stop_during_the_call_is_not_slept_through(sqlite_batch, listeners):
+    calls = Calls()
+
+    def stop_then_wait(ctx):
+        sqlite_batch.execution(ctx.execution_id).stop()
+        ctx.state["seen"] = True
+        return an_hour(ctx)
+
+    execution = sqlite_batch.job("pay", Tasklet("pay", stop_then_wait, listeners=[calls] * listeners)).run()
+    assert (execution.status, execution.steps["pay"].state) == ("STOPPED", {"seen": True})
+    assert calls.seen == ["before", "STOPPED"] * listeners
+
+
+def test_a_run_that_waits_is_stopped_from_another_thread(sqlite_batch):
+    def stop():
+        wait_until(lambda: [each for each in sqlite_batch.executions() if each.waiting_for])[0].stop()
+
+    job = sqlite_batch.job("pay", Tasklet("pay", an_hour))
+    thread = threading.Thread(target=stop)
+    thread.start()
+    assert job.run().status == "STOPPED"
+    thread.join()
+
+
+def test_a_wait_that_only_the_step_database_has_committed_is_taken_over(sqlite_batch, tmp_path, monkeypatch):
+    def look(ctx):
+        ctx.state["looks"] = ctx.state.get("looks", 0) + 1
+        return an_hour(ctx)
+
+    def cut_off(connection):
+        if connection.info.pop("doomed", False):
+            raise RepositoryUnavailable("cut off")
+
+    def doom(tx, unit, work, commit=commits.commit):
+        tx.connection.info["doomed"] = unit.attempt == 1
+        return commit(tx, unit, work)
+
+    crank = Crank(sqlite_batch)
+    step = Tasklet("look", look, database=f"sqlite:///{tmp_path}/data.db", transferable=True)
+    execution = sqlite_batch.job("look", step).launch()
+    monkeypatch.setattr(commits, "commit", doom)
+    sa.event.listen(sqlite_batch.repository.main.engine, "commit", cut_off)
+    crank.run()
+
+    step = execution.steps["look"]
+    assert (step.state, step.attempt, step.counts.commits) == ({"looks": 1}, 2, 1)
+    assert "the bank is closed" in execution.waiting_for[0]
+    execution.stop()
+    assert execution.status == "STOPPED"
+
+
+@pytest.mark.parametrize("seconds", [None, "soon", float("nan"), True, 1.8e9])
+def test_a_wait_refuses_what_is_no_duration(seconds):
+    with pytest.raises(StepError, match="number of seconds or a timedelta"):
+        Wait(seconds)
+
+
+def test_a_time_that_has_passed_is_no_wait_and_a_reason_keeps_no_password():
+    assert Wait(-0.2).seconds == 0
+    assert Wait(1, reason="no answer from\nsftp://me:secret@bank").reason == "no answer from sftp://me:***@bank"

@@ -1,0 +1,64 @@
+"""Waits on real workers."""
+
+import json
+import os
+from contextlib import closing
+from itertools import pairwise
+
+import pytest
+
+from tests.support.waiting import wait_until
+from tests.waiting.app import build
+
+SLEEPERS = int(os.environ.get("WAITING_STEPS", 20))
+# So long that a step which had to wait for a heartbeat or a rescue would fail the test.
+SLOW = {
+    "batch_heartbeat_interval": 100,
+    "batch_rescue_after": 100,
+    "batch_unreachable_after": 300,
+    "batch_remove_after": 600,
+}
+
+
+def start(workers, **conf):
+    workers.start("tests.waiting.app", env={"WAITING_CONF": json.dumps(conf)})
+    return closing(build(conf))
+
+
+@pytest.mark.parametrize(
+    ("database", "broker"), [("postgres", None), ("postgres", "redis"), ("mysql", None), ("sqlite", "redis")]
+)
+def test_one_slot_serves_many_waiting_steps_and_wakes_each_in_time(request, workers, database, broker):
+    url = request.getfixturevalue(f"{database}_url")
+    broker_url = request.getfixturevalue("redis_url") if broker else "batch://"
+    with start(workers, batch_database_url=url, broker_url=broker_url, **SLOW) as batch:
+        long = batch.jobs["naps"].launch({"seconds": 3600, "count": 3})
+        wait_until(lambda: "3 partitions" in "".join(long.waiting_for))
+
+        step = batch.jobs["nap"].launch({"seconds": 0.2}).wait(40).steps["nap"]
+
+        assert (step.status, step.attempts) == ("COMPLETED", [])
+        assert all(later - earlier > 0.19 for earlier, later in pairwise(step.state["times"]))
+        assert batch.jobs["naps"].launch({"seconds": 0.05, "count": 3}).wait(40).status == "COMPLETED"
+        long.stop()
+        assert long.status == "STOPPED"
+
+
+def test_waiting_steps_use_no_slot_and_add_no_statement_to_an_idle_node(workers, sqlite_url):
+    log = workers.folder / "statements"
+
+    def idle_statements():
+        """The different statements of a stretch that has at least two heartbeats."""
+        seen = len(log.read_text().splitlines())
+        wait_until(lambda: "".join(log.read_text().splitlines()[seen:]).count("UPDATE batch_node") >= 3)
+        return set(log.read_text().splitlines()[seen:-1])
+
+    conf = {"batch_heartbeat_interval": 0.3, "batch_poll_interval": 0.1}
+    with start(workers, batch_database_url=sqlite_url, broker_url="batch://", **conf) as batch:
+        wait_until(batch.nodes)
+        before = idle_statements()
+        execution = batch.jobs["naps"].launch({"seconds": 3600, "count": SLEEPERS})
+        wait_until(lambda: f"{SLEEPERS:,} partitions" in "".join(execution.waiting_for), timeout=300)
+        wait_until(lambda: [node.busy for node in batch.nodes()] == [0])
+
+        assert {each for each in idle_statements() - before if "batch_unit" in each} == set()
