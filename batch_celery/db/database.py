@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
 from batch_celery.db import connections, forking
-from batch_celery.db.dialects import dialect_of
+from batch_celery.db.dialects import dialect_named, dialect_of
 from batch_celery.db.drivers.effects import ChangeScope
 from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.silence import Bounds, time_left
@@ -39,10 +39,12 @@ class SelfDeadlock(BatchError):
 
 
 class Database:
-    def __init__(self, url: sa.URL, setting: str, settings: Settings) -> None:
-        self.url, self.setting = url, setting
+    def __init__(self, url: sa.URL, setting: str, settings: Settings, *, read_only: bool = False) -> None:
+        self.url, self.setting, self.read_only = url, setting, read_only
         driver = connections.load_driver(url)
-        self.engine = connections.create_engine(url, driver)
+        self.engine = connections.create_engine(
+            dialect_named(url.get_backend_name()).for_reading(url) if read_only else url, driver
+        )
         self.dialect = dialect_of(self.engine)
         self.claim: ContextVar[str | None] = ContextVar("batch_claim", default=None)
         """In a step database: the tag of the claim that this thread works on. A later owner evicts by that tag."""
@@ -194,7 +196,8 @@ class Database:
         reason = redact(str(error.orig)).strip().partition("\n")[0]
         if is_read_only(error):
             return ReadOnly(f"Cannot write to the database {self}: {reason}. Point {self.setting} at the primary.")
-        remedy = "the server is running" if self.dialect.has_server else "its folder exists and is writable"
+        of_file = "the file exists and is readable" if self.read_only else "its folder exists and is writable"
+        remedy = "the server is running" if self.dialect.has_server else of_file
         return RepositoryUnavailable(
             f"Cannot use the database {self}: {reason}. Check {self.setting}, and that {remedy}."
         )

@@ -16,13 +16,13 @@ _DRIVERS = {"MySQLdb": "mysqldb", "sqlite3.dbapi2": "pysqlite"}
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306}
 
 
-def url_of(alias: str) -> sa.URL:
+def url_of(alias: str, *, read_only: bool = False) -> sa.URL:
     """The database that `alias` names at this moment. While Django's tests run, that is the test database."""
     if alias not in connections:
         raise ConfigurationError(f"DATABASES has no alias {alias!r}. Its aliases are: {', '.join(connections)}.")
     connection: Any = connections[alias]
     entry = f"DATABASES[{alias!r}]"
-    if primary := connection.settings_dict["TEST"]["MIRROR"]:
+    if (primary := connection.settings_dict["TEST"]["MIRROR"]) and not read_only:
         raise ConfigurationError(f"{entry} is a replica of {primary!r}, and jobs must write. Use {primary!r}.")
     return url_from(connection, entry)
 

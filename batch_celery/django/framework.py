@@ -31,12 +31,12 @@ class Django(Framework):
             _require_no_earlier_file(sa.make_url(url))
         return url
 
-    def database_url(self, given: str | sa.URL) -> str | sa.URL:
+    def database_url(self, given: str | sa.URL, *, read_only: bool = False) -> str | sa.URL:
         alias = alias_named(given)
         if alias is None:
             return given
         test_runs.require_test_database(alias)
-        return databases.url_of(alias)
+        return databases.url_of(alias, read_only=read_only)
 
     def launch(self, repository: Repository, work: Callable[[RepositoryTransaction], int]) -> int | None:
         return launching.launch(repository, work)

@@ -19,8 +19,8 @@ class Framework:
         """The repository's database. `given` is the value of batch_database_url."""
         return given
 
-    def database_url(self, given: str | sa.URL) -> str | sa.URL:
-        """The database that a step's `database=` names."""
+    def database_url(self, given: str | sa.URL, *, read_only: bool = False) -> str | sa.URL:
+        """The database that a `database=` names. That of a reader is `read_only`, so it may be a replica."""
         return given
 
     def launch(self, repository: Repository, work: Callable[[RepositoryTransaction], int]) -> int | None:

@@ -53,6 +53,9 @@ class Repository(Storage):
     def step_database(self, value: str | sa.URL, setting: str, prepare: Callable[[Database], None]) -> Database:
         return super().step_database(self.framework.database_url(value), setting, prepare)
 
+    def source_database(self, value: str | sa.URL, setting: str) -> Database:
+        return super().source_database(self.framework.database_url(value, read_only=True), setting)
+
     def read_execution(self, execution_id: int | None = None) -> AbstractContextManager[sa.Connection]:
         """Like `read`, but it also sees what this thread has yet to commit of that execution, or else of any."""
         return self.framework.uncommitted(self, execution_id) or self.read()

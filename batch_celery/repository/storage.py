@@ -30,6 +30,7 @@ class Storage:
             # A second file, so that a step's long transaction holds up no heartbeat.
             self.live = Database(url.set(database=f"{url.database}-live"), _SETTING, settings)
         self._others: dict[sa.URL, Database] = {}
+        self._sources: dict[sa.URL, Database] = {}
         self._id: str | None = None
 
     @property
@@ -77,8 +78,15 @@ class Storage:
             self._others.setdefault(key, database)
         return self._others[key]
 
+    def source_database(self, value: str | sa.URL, setting: str) -> Database:
+        """A database that is only read. Nothing is set up in it."""
+        url = connections.parse_url(value, setting)
+        if url not in self._sources:
+            self._sources.setdefault(url, Database(url, setting, self.settings, read_only=True))
+        return self._sources[url]
+
     def close(self) -> None:
-        for database in {self.main, self.live, *self._others.values()}:
+        for database in {self.main, self.live, *self._others.values(), *self._sources.values()}:
             database.close()
 
     def _require_no_live_nodes(self) -> None:

@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -128,10 +128,14 @@ class StandIns:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        open_database = Repository.step_database
+        with self._replacing("step_database", read_only=False), self._replacing("source_database", read_only=True):
+            yield
+
+    def _replacing(self, method: str, *, read_only: bool) -> AbstractContextManager[object]:
+        open_database: Callable[..., Database] = getattr(Repository, method)
 
         def stand_in(repository: Repository, value: str | sa.URL, setting: str, *rest: Any) -> Database:
-            named = repository.framework.database_url(value)
+            named = repository.framework.database_url(value, read_only=read_only)
             if named is not value and detection.is_testing():  # It is one of Django's test databases.
                 return open_database(repository, named, setting, *rest)
             url = connections.parse_url(named, setting)
@@ -142,8 +146,7 @@ class StandIns:
                 )
             return open_database(repository, self.default_for(url), setting, *rest)
 
-        with mock.patch.object(Repository, "step_database", stand_in):
-            yield
+        return mock.patch.object(Repository, method, stand_in)
 
     def _url_file(self, url: sa.URL) -> Path:
         return self.folder / f"{hashlib.sha256(repr(_identity(url)).encode()).hexdigest()[:16]}.url"

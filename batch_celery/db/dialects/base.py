@@ -107,6 +107,10 @@ class Dialect:
         actual = getattr(sys.modules.get(named.module), "__name__", None) if named else None
         return next((driver for driver in self.drivers if driver.module == actual), named)
 
+    def for_reading(self, url: sa.URL) -> sa.URL:
+        """A form of a checked URL with which connecting neither creates nor changes the database."""
+        return url
+
     def normalize_url(self, url: sa.URL, setting: str) -> sa.URL:
         """The URL in the form in which it is compared and used. Raises ConfigurationError if it cannot serve."""
         return url

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -36,6 +37,9 @@ class SQLite(Dialect):
                 f"{setting} must name a SQLite file that processes can share: sqlite:///batch.sqlite3"
             )
         return url.set(drivername="sqlite", database=os.path.realpath(url.database))
+
+    def for_reading(self, url: sa.URL) -> sa.URL:
+        return url.set(database=Path(url.database or "").as_uri()).update_query_dict({"mode": "ro", "uri": "true"})
 
     def file_of(self, connection: sa.Connection) -> str:
         return str(connection.exec_driver_sql("PRAGMA database_list").all()[0].file)

@@ -41,12 +41,16 @@ class Connection(sqlite3.Connection, Driver):
     @classmethod
     def prepare_engine(cls, engine: sa.Engine) -> None:
         sa.event.listen(engine, "connect", lambda raw, _: raw.set_up())
+        if engine.url.query.get("mode") != "ro":
+            sa.event.listen(engine, "connect", lambda raw, _: raw.switch_to_wal())
         sa.event.listen(engine, "handle_error", _note_rollback)
 
     def set_up(self) -> None:
         self.routines, self.reads = Routines(), OpenCursors()
         self._pragma("foreign_keys = ON")
         self._usual = {name: self._pragma(name) for name in _PRAGMAS}
+
+    def switch_to_wal(self) -> None:
         deadline = time.monotonic() + 3 * SQLite.write_lock_wait
         while True:
             try:

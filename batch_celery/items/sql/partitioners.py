@@ -10,43 +10,58 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError, StepError
-from batch_celery.items.reading import Partitioner, numbered_partitions
+from batch_celery.items.reading import Partitioner, Plan, numbered_partitions
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.mysql import repeated_hour
 from batch_celery.items.sql.reading.keyset import Keyset, bind_stored, check_comparable, raw
+from batch_celery.items.sql.reading.source import ReadsDatabase, Source, SourceOption, check_option
 from batch_celery.items.sql.reading.stored import ColumnRange, StoredKey, stored_key
 from batch_celery.items.values import parser
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
+from batch_celery.runtime.context import claim_of, running
 
 
-def key_ranges(column: Any, *, where: Any = None) -> Partitioner:
+def key_ranges(column: Any, *, where: Any = None, database: SourceOption = None) -> Partitioner:
     """Cut `column` into ranges that hold equally many of the rows that match `where`, a condition or `fn(ctx)`.
 
     A partition has `start` (included) and `end` (not included). The first and last ranges are open, marked by None.
+    The rows are counted in `database`, which by default is the one that the step's reader reads.
     """
     column = _column(column)
+    check_option(database)
 
     def partitioner(ctx: StepContext, grid_size: int) -> dict[str, dict[str, object]]:
-        rows = sa.select(raw(column).label("value")).where(column.is_not(None))
-        if where is not None:
-            rows = rows.where(resolve(where, ctx))
-        with ctx.read_connection() as connection:
-            check_comparable(connection, column, rows)
-            if in_seconds := bool(table_dialect(connection).local_time_columns(connection, rows, [column])):
-                rows = rows.add_columns(raw(repeated_hour.seconds(column)).label("seconds"))
-            least = connection.execute(rows.order_by(column).limit(1)).first()
-            found = quantiles(connection, rows, [column], grid_size, offset=1)
-        cuts = [stored_key(row) for row in dict.fromkeys(found) if row != least]
-        open_side: StoredKey = [None, None]
-        ranges = [
-            ColumnRange(str(column), start[0], end[0], [start[1], end[1]] if in_seconds else None)
-            for start, end in pairwise([open_side, *cuts, open_side])
-        ]
-        return numbered_partitions([each.dump() for each in ranges])
+        rows = sa.select(column) if where is None else sa.select(column).where(resolve(where, ctx))
+        with Source(database or _readers_database(), ctx).connect() as connection:
+            return column_ranges(connection, rows, column, grid_size)
 
     return partitioner
+
+
+def column_ranges(connection: sa.Connection, select: Select, column: Expression, parts: int) -> Plan:
+    """Cut the rows of `select` into about `parts` ranges of `column`."""
+    rows = select.with_only_columns(raw(column).label("value"), maintain_column_froms=True).where(column.is_not(None))
+    check_comparable(connection, column, rows)
+    if in_seconds := bool(table_dialect(connection).local_time_columns(connection, rows, [column])):
+        rows = rows.add_columns(raw(repeated_hour.seconds(column)).label("seconds"))
+    least = connection.execute(rows.order_by(column).limit(1)).first()
+    found = quantiles(connection, rows, [column], parts, offset=1)
+    cuts = [stored_key(row) for row in dict.fromkeys(found) if row != least]
+    open_side: StoredKey = [None, None]
+    ranges = [
+        ColumnRange(str(column), start[0], end[0], [start[1], end[1]] if in_seconds else None)
+        for start, end in pairwise([open_side, *cuts, open_side])
+    ]
+    return numbered_partitions([each.dump() for each in ranges])
+
+
+def _readers_database() -> SourceOption:
+    """The `database` of the reader of the step that is being partitioned, if it has one."""
+    step = None if (ctx := running.get(None)) is None else getattr(claim_of(ctx).step, "step", None)
+    reader = getattr(step, "reader", None)
+    return reader.database if isinstance(reader, ReadsDatabase) else None
 
 
 def date_ranges(

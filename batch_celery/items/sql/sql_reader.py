@@ -22,35 +22,45 @@ from batch_celery.items.sql.reading.moved_rows import MovedRows
 from batch_celery.items.sql.reading.other_partitions import OtherPartitions
 from batch_celery.items.sql.reading.pages import Pages
 from batch_celery.items.sql.reading.selects import field_name, source_columns
+from batch_celery.items.sql.reading.self_copies import check_not_self_copy
+from batch_celery.items.sql.reading.source import ReadsDatabase, Source, SourceOption, check_option
 from batch_celery.items.sql.reading.stored import ColumnRange, KeyShare, Position, StoredKey, stored_key
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
 from batch_celery.model.params import Params
 
 
-class SqlReader(BulkReader[Any]):
+class SqlReader(ReadsDatabase, BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
     Each page begins after the last row's key, so the job may change or delete the rows that it reads. A change that
     would make it read a row twice fails the chunk. The key is `key` or the ORDER BY, and then the primary key.
+
+    `database` is a URL, an alias of Django's or `fn(ctx)` giving one. It is only read. By default the reader reads
+    the database that the step writes to.
     """
 
-    def __init__(self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 2000) -> None:
+    def __init__(
+        self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 2000, database: SourceOption = None
+    ) -> None:
         if page_size < 1:
             raise DefinitionError(f"SqlReader's page_size must be at least 1, not {page_size}.")
+        check_option(database)
         self.select = select
+        self.database = database
         self.key = list(key) if isinstance(key, list | tuple) else [key]
         self.page_size = page_size
 
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
         keyset = Keyset.of(resolve(self.select, ctx), self.key)
-        with ctx.read_connection() as connection:
+        source = self._source_of(keyset, ctx)
+        with source.connect() as connection:
             keyset.find_timestamps(connection)
             keyset.check(connection)
             ends = share_ends(connection, keyset, grid_size)
             last = _last_key(connection, keyset)
         starts = [Position(keyset.names, after, through) for after, through in pairwise([None, *ends, last])]
-        return numbered_partitions([KeyShare(start, last).dump() for start in starts])
+        return numbered_partitions([KeyShare(start, last).dump() | source.dump() for start in starts])
 
     def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
         keyset = self._keyset_of(ctx, partition)
@@ -72,7 +82,7 @@ class SqlReader(BulkReader[Any]):
         statement = self._keyset_of(ctx, partition).statement
         found: dict[str, str] = {}
         columns = source_columns(statement)
-        with ctx.read_connection() as connection:
+        with Source(self.database, _as_partition(ctx, partition)).connect() as connection:
             for table in {each.table for each in columns if isinstance(each.table, sa.Table)}:
                 loose = table_dialect(connection).loose_collations(connection, table)
                 found |= {field_name(statement, each): loose[each.name] for each in table.c if each.name in loose}
@@ -84,9 +94,12 @@ class SqlReader(BulkReader[Any]):
         self._keyset = keyset = Keyset.of(resolve(self.select, cast(StepContext, given)), self.key)
         self._share = share = KeyShare.find(ctx.partition)
         column = _range_column(keyset, ctx.partition) if share is None else None
-        with ctx.read_connection() as connection:
+        # Partitions may each read all of a database of their own.
+        self._source = source = self._source_of(keyset, cast(StepContext, given))
+        with source.connect() as connection:
             keyset.find_timestamps(connection, *([] if column is None else [column]))
-        self._moved = MovedRows(keyset, column)
+        # The step's writes cannot move a row of another database.
+        self._moved = MovedRows(replace(keyset, identity=[]) if source.is_other else keyset, column)
         whole = replace(keyset)
         # The user's own function must pick the partition's rows if the reader cannot.
         user_picks_rows = ctx.partition_name is not None and share is None and column is None
@@ -99,14 +112,21 @@ class SqlReader(BulkReader[Any]):
             )
         start = self._starting_position(checkpoint)
         self._after, self._through = start.after, start.through
-        self._pages = Pages(ctx, keyset, self._moved.labels, self._through, self.page_size)
+        self._pages = Pages(source, keyset, self._moved.labels, self._through, self.page_size)
         self._delivered: list[Sequence[object]] = []
         """For each item since the last checkpoint, the values that `MovedRows` watches and then its key."""
-        self._others = OtherPartitions(ctx, keyset, partial(self._keyset_of, ctx)) if user_picks_rows else None
+        may_move = user_picks_rows and not source.is_other
+        self._others = OtherPartitions(ctx, keyset, partial(self._keyset_of, ctx)) if may_move else None
         unread = None if user_picks_rows else partial(self._rows_left, whole, column)
         self._changed = ChangedKeys(keyset, self._after, unread)
 
-    def _starting_position(self, checkpoint: object) -> Position:
+    def _source_of(self, keyset: Keyset, ctx: StepContext) -> Source:
+        source = Source(self.database, ctx)
+        if not source.is_other:
+            check_not_self_copy(keyset.statement)
+        return source
+
+    def _starting_position(self, checkpoint: Any) -> Position:
         keyset = self._keyset
         if checkpoint is not None:
             start = Position.load(checkpoint)
@@ -114,14 +134,16 @@ class SqlReader(BulkReader[Any]):
             start = self._share.start
         else:
             # Rows added later are left for the next run, so a job that adds to its own source still ends.
-            with self._ctx.read_connection() as connection:
+            with self._source.connect() as connection:
                 keyset.check(connection)
                 return Position(keyset.names, None, _last_key(connection, keyset))
+        self._source.check_same(self._ctx.partition if checkpoint is None else checkpoint)
         start.check_key(keyset.names, self._ctx.step_name)
         return start
 
     def before_statement(self, connection: sa.Connection, statement: str) -> None:
-        self._changed.before_statement(connection, statement)
+        if not self._source.is_other:
+            self._changed.before_statement(connection, statement)
         if self._others is not None:
             self._others.before_statement(statement)
 
@@ -145,7 +167,7 @@ class SqlReader(BulkReader[Any]):
             self._others.check(list(map(self._key_of, self._delivered)))
         self._pages.end_chunk(len(self._delivered))
         self._delivered = []
-        return Position(self._keyset.names, self._after, self._through).dump()
+        return Position(self._keyset.names, self._after, self._through).dump() | self._source.dump()
 
     def locate(self, index: int) -> Origin:
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
@@ -167,8 +189,7 @@ class SqlReader(BulkReader[Any]):
 
     def _keyset_of(self, ctx: StepContext, partition: Mapping[str, object], name: str | None = None) -> Keyset:
         """The keyset that the partition with these values would have."""
-        as_partition = cast(StepContext, PartitionContext(ctx, Params(dict(partition)), name))
-        return Keyset.of(resolve(self.select, as_partition), self.key)
+        return Keyset.of(resolve(self.select, _as_partition(ctx, partition, name)), self.key)
 
     def _shown(self, column: Expression, value: Any) -> object:
         in_seconds = value is not None and column in self._keyset.timestamps
@@ -183,6 +204,10 @@ class SqlReader(BulkReader[Any]):
 
     def _key_of(self, tracked: Sequence[object]) -> Sequence[object]:
         return tracked[-len(self._keyset.keys) :]
+
+
+def _as_partition(ctx: StepContext, partition: Mapping[str, object], name: str | None = None) -> StepContext:
+    return cast(StepContext, PartitionContext(ctx, Params(dict(partition)), name))
 
 
 def _range_column(keyset: Keyset, partition: Mapping[str, object]) -> Expression | None:

@@ -14,6 +14,7 @@ from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 UNKNOWN: Any = object()
 FROM_READER = "batch_celery.from_reader"
+FROM_OTHER_DATABASE = "batch_celery.from_other_database"
 _COPIES = "batch_celery.copies"
 
 

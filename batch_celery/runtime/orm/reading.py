@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.session import _sessions
 
-from batch_celery.runtime.orm.history import FROM_READER, note_as_read
+from batch_celery.runtime.orm.history import FROM_OTHER_DATABASE, FROM_READER, note_as_read
 
 
 class ReadingSession(Session):
@@ -18,9 +18,10 @@ class ReadingSession(Session):
     instead would take quadratic time.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_other_database: bool = False) -> None:
         super().__init__(autoflush=False, expire_on_commit=False, join_transaction_mode="rollback_only")
         del _sessions[self.hash_key]
+        self.is_other_database = is_other_database
 
     @contextmanager
     def on(self, connection: sa.Connection) -> Iterator[None]:
@@ -40,6 +41,8 @@ class ReadingSession(Session):
 
 
 @sa.event.listens_for(ReadingSession, "loaded_as_persistent", raw=True)
-def _note_loaded(session: Session, state: Any) -> None:
+def _note_loaded(session: ReadingSession, state: Any) -> None:
+    if session.is_other_database:
+        state.__dict__[FROM_OTHER_DATABASE] = True
     state.__dict__[FROM_READER] = True
     note_as_read(state)

@@ -9,9 +9,10 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.attributes import flag_dirty, flag_modified
 
+from batch_celery.errors import StepError
 from batch_celery.runtime.orm.checks import stored_values
 from batch_celery.runtime.orm.graph import State, reachable, state_of
-from batch_celery.runtime.orm.history import changed_in_place, note_as_read
+from batch_celery.runtime.orm.history import FROM_OTHER_DATABASE, changed_in_place, note_as_read
 from batch_celery.runtime.orm.mementos import Memento
 
 _STORED_AS_GIVEN = (type(None), bool, int, date, UUID)
@@ -35,6 +36,7 @@ class Attached:
 
     def attach(self, states: Sequence[State], merged: Sequence[State] | None = None) -> list[Memento]:
         """Where `merged` names the roots of a merge, a new object whose primary key exists updates that row."""
+        _refuse_other_database(states)
         existing = {} if merged is None else self._existing(states)
         # Begun first, so that its rollback is known to cover these objects.
         self.session._autobegin_t()
@@ -126,6 +128,17 @@ class SavingSession(Protocol):
     def has_pending(self) -> bool: ...
     def release(self) -> None: ...
     def undo_attached(self) -> None: ...
+
+
+def _refuse_other_database(states: Sequence[State]) -> None:
+    for state in states:
+        if state.key is not None and FROM_OTHER_DATABASE in state.__dict__:
+            name = state.class_.__name__
+            raise StepError(
+                f"{name} {', '.join(map(str, state.identity))} was read from another database. The ORM would save "
+                f"only what was changed on it, and so copy nothing. Copy such objects with TableWriter({name}, "
+                "upsert=True), or have the processor make new ones."
+            )
 
 
 def _flag_changes(state: State) -> None:

@@ -3,12 +3,14 @@
 import ssl
 
 import pytest
+import sqlalchemy as sa
 from django.db import connections
 from django.test import override_settings
 
-from batch_celery import Tasklet
+from batch_celery import Chunk, Tasklet
 from batch_celery.django.databases import url_of
 from batch_celery.errors import AlreadyComplete, ConfigurationError
+from batch_celery.items import SqlReader
 from tests.django.project.billing.models import Customer
 
 only_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
@@ -97,3 +99,20 @@ def test_jobs_in_the_default_file_are_not_left_behind(database_url, make_batch, 
     with pytest.raises(AlreadyComplete):
         job(batch_database_url=file).launch()
     assert job(batch_database_url="default").run().status == "COMPLETED"
+
+
+@only_sqlite
+def test_a_sql_reader_may_name_the_alias_of_a_replica(batch, add_alias, tmp_path):
+    replica = sa.create_engine(f"sqlite:///{tmp_path / 'replica.sqlite3'}", poolclass=sa.NullPool)
+    people = sa.Table("people", sa.MetaData(), sa.Column("name", sa.String(9), primary_key=True))
+    with replica.begin() as connection:
+        people.create(connection)
+        connection.execute(people.insert().values(name="Ada"))
+    add_alias("replica", str(replica.url), TEST={"MIRROR": "default"})
+
+    def save(items, ctx):
+        Customer.objects.bulk_create(Customer(**item) for item in items)
+
+    batch.job("copy", Chunk("copy", reader=SqlReader(sa.select(people), database="replica"), writer=save)).run()
+    assert [each.name for each in Customer.objects.all()] == ["Ada"]
+    assert sa.inspect(replica).get_table_names() == ["people"]

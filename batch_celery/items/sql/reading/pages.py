@@ -12,8 +12,8 @@ from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.reading.keyset import Keyset
 from batch_celery.items.sql.reading.page_ends import PAGE_BYTES, page_ends
 from batch_celery.items.sql.reading.selects import is_entity
+from batch_celery.items.sql.reading.source import Source
 from batch_celery.items.sql.reading.stored import StoredKey, stored_key
-from batch_celery.model.context import StepContext
 from batch_celery.runtime.chunk.pacing import weigh
 from batch_celery.runtime.orm.graph import links, states_in
 from batch_celery.runtime.orm.reading import ReadingSession
@@ -26,13 +26,13 @@ class Pages:
     """With each item come its tracking values: those of the `extra` columns, followed by the row's key."""
 
     def __init__(
-        self, ctx: StepContext, keyset: Keyset, extra: Sequence[Expression], through: StoredKey | None, page_size: int
+        self, source: Source, keyset: Keyset, extra: Sequence[Expression], through: StoredKey | None, page_size: int
     ) -> None:
-        self._ctx, self._keyset, self._through, self._page_size = ctx, keyset, through, page_size
+        self._source, self._keyset, self._through, self._page_size = source, keyset, through, page_size
         self._statement = keyset.statement.add_columns(*extra, *keyset.labels()).order_by(*keyset.order())
         self._tracked_count = len(extra) + len(keyset.keys)
         self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
-        self._session = ReadingSession() if any(self._entities) else None
+        self._session = self._new_session() if any(self._entities) else None
         self._items: list[object] = []
         self._tracked: list[Sequence[object]] = []
         self._ends: list[StoredKey] = []
@@ -69,13 +69,16 @@ class Pages:
         if self._items and not self._are_independent and self._session.was_changed():
             self._items, self._tracked, self._is_at_end, self._wanted = [], [], False, taken
         if self._are_independent or not self._items:
-            self._session = ReadingSession()
+            self._session = self._new_session()
+
+    def _new_session(self) -> ReadingSession:
+        return ReadingSession(is_other_database=self._source.is_other)
 
     def _fetch(self, after: StoredKey | None, size: int) -> None:
         """Fetch the next page. It is safe to call this again after a failure."""
         keyset = self._keyset
         assert self._through is not None
-        with self._ctx.read_connection() as connection:
+        with self._source.connect() as connection:
             self._ends = self._ends or page_ends(connection, keyset, after, self._through, self._page_size)
             unread = keyset.between(table_dialect(connection), after, self._ends[-1])
             # One more row shows whether the next page would begin with the same key that this one ends with.
