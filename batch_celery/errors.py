@@ -85,6 +85,10 @@ class InputError(StepError):
     """The input as a whole cannot be read: it is missing, has changed, or is ambiguous."""
 
 
+class StorageUnavailable(StepError):
+    """The server behind a file's URL cannot be reached, or keeps failing. The file itself may be fine."""
+
+
 class Superseded(StepError):
     """The unit has another owner now, so this one commits nothing."""
 

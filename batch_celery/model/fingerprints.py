@@ -13,7 +13,10 @@ _known: dict[str, str] = {}
 
 def stamp(fd: int) -> str:
     """A cheap value that every write changes, as do a copy and a touch."""
-    status = os.fstat(fd)
+    return stamp_of(os.fstat(fd))
+
+
+def stamp_of(status: os.stat_result) -> str:
     return f"{status.st_size:x}.{status.st_ino:x}.{status.st_mtime_ns:x}.{status.st_ctime_ns:x}"
 
 
@@ -28,10 +31,19 @@ def fingerprint(fd: int) -> str:
         digest = hasher.hexdigest()[:24]
     if not settled or stamp(fd) != before:
         return f"{digest}/"
+    return f"{remember(before, digest)}/{before}"
+
+
+def known(stamp: str) -> str | None:
+    return _known.get(stamp)
+
+
+def remember(stamp: str, sha1: str) -> str:
+    """Keep the digest of the file with this stamp, and return it as fingerprints have it."""
     if len(_known) >= 1000:
         _known.clear()
-    _known[before] = digest
-    return f"{digest}/{before}"
+    _known[stamp] = digest = sha1[:24]
+    return digest
 
 
 def matches(fd: int, earlier: str) -> bool:

@@ -150,6 +150,13 @@ class Reader(Generic[T]):
         """Return the fingerprint of each input file, by its absolute path. Called after the last item."""
         return {}
 
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        """Return the present fingerprint of one of the `files_read`, if it has changed. Called without `open`.
+
+        A restart asks this only about a name that is no local path, such as a URL.
+        """
+        return None
+
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
         """Return new checkpoints, by partition name, if their files have changed. Called on a restart, without `open`.
 

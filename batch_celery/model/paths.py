@@ -2,8 +2,14 @@
 
 import glob
 import os
+import re
 from pathlib import Path, PurePath
 from typing import Any
+
+
+def is_url(path: str) -> bool:
+    """Chained URLs, as in `simplecache::s3://`, count too, so that they can be refused by name."""
+    return re.match(r"[A-Za-z][\w+.:-]*://", path) is not None
 
 
 def is_paths(value: object) -> bool:
@@ -17,6 +23,8 @@ def absolute(value: Any) -> Any:
         return [absolute(each) for each in value]
     if isinstance(value, PurePath):
         return Path(absolute(str(value)))
+    if is_url(value):
+        return value
     path = os.path.expanduser(value)
     is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)

@@ -15,8 +15,8 @@ from batch_celery.items.arrow.csv_columns import ArrowColumns, arrow_can_split, 
 from batch_celery.items.files.csv.header import Header
 from batch_celery.items.files.csv.reader import CsvLayout, CsvReader
 from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.storage.settings import Paths
 from batch_celery.items.files.text_columns import Columns
-from batch_celery.items.files.text_files import Paths
 from batch_celery.model.item_protocols import BatchReader, Late
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import pyarrow as pa
 from pyarrow import parquet
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.spans import START_OVER, StoredSpan
-from batch_celery.items.files.text_files import Paths, TextFile, follow_path, own_files
+from batch_celery.items.files.storage.base import InputFile, OpenFile
+from batch_celery.items.files.storage.finding import InputFiles
+from batch_celery.items.files.storage.settings import Paths, Storage, StorageOptions
 from batch_celery.items.reading import Plan, find_delivered, numbered_partitions, share_read
-from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
 from batch_celery.model.stored import Key, RecordFormat
@@ -48,14 +48,17 @@ def _load_span(stored: StoredSpan) -> _Span:
 class ParquetReader(BatchReader):
     """Reads a Parquet file, a pattern or a list of them, or only their `columns`. It splits them by row number."""
 
-    def __init__(self, path: Late[Paths], columns: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, path: Late[Paths], columns: Sequence[str] | None = None, **storage: Unpack[StorageOptions]
+    ) -> None:
         self.path = self.local_files = path
+        self.storage = Storage(**storage)
         self.columns = None if columns is None else list(columns)
         self._batches: Generator[pa.RecordBatch, None, None] | None = None
         self._index = self._row = 0
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Plan:
-        files = self._scan_files(ctx)
+        files = self._scan_files(InputFiles(self.path, self.storage, ctx))
         total, spans = sum(file.end for file in files) or 1, []
         for file in files:
             parts = max(1, min(file.end, round(grid_size * file.end / total)))
@@ -67,19 +70,23 @@ class ParquetReader(BatchReader):
         name, values, checkpoint, _ = partitions[0]
         if checkpoint is None:
             return {} if "row_span" in values else {name: None}  # Its files had no rows.
-        _check_unchanged(list(map(_load_span, checkpoint["spans"])))
+        _check_unchanged(InputFiles(self.path, self.storage, ctx), list(map(_load_span, checkpoint["spans"])))
         return {}
 
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        return InputFiles(self.path, self.storage, ctx).changed(name, fingerprint)
+
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
+        files = self._files = InputFiles(self.path, self.storage, ctx)
         if checkpoint is not None:
             self._spans = list(map(_load_span, checkpoint["spans"]))
         else:
             self._spans = (
-                [_load_span(ctx.partition["row_span"])] if "row_span" in ctx.partition else self._scan_files(ctx)
+                [_load_span(ctx.partition["row_span"])] if "row_span" in ctx.partition else self._scan_files(files)
             )
-        self._spans = follow_path(self._spans, self.path, ctx)
+        self._spans = files.follow(self._spans)
         self._index, self._row = (0, self._spans[0].start) if checkpoint is None else checkpoint["at"]
-        _check_unchanged(self._spans[: self._index])
+        _check_unchanged(files, self._spans[: self._index])
         self._rest: pa.RecordBatch | tuple[()] = ()
         self._delivered: list[tuple[str, int, int]] = []
 
@@ -121,22 +128,23 @@ class ParquetReader(BatchReader):
             self._batches.close()
             self._batches = None
 
-    def _scan_files(self, ctx: StepContext) -> list[_Span]:
+    def _scan_files(self, files: InputFiles) -> list[_Span]:
         spans = []
-        for path in own_files(self.path, ctx):
-            with self._opened(path, None) as (file, content):
-                spans.append(_Span(path, 0, content.metadata.num_rows, fingerprints.fingerprint(file.fd)))
+        for each in files.own():
+            with self._opened(each, None) as (file, content):
+                spans.append(_Span(each.name, 0, content.metadata.num_rows, file.fingerprint()))
         return spans
 
     def _read(self, span: _Span) -> Generator[pa.RecordBatch, None, None]:
-        _check_unchanged([span])
-        with self._opened(span.path, span.fingerprint) as (file, content):
+        _check_unchanged(self._files, [span])
+        with self._opened(self._files.named(span.path), span.fingerprint) as (file, content):
             row, most = 0, _GROWTH
             for group in range(content.num_row_groups):
                 sizes = content.metadata.row_group(group)
                 if row + sizes.num_rows <= span.start:
                     row += sizes.num_rows
                     continue
+                file.read_ahead_to(0)  # Arrow reads the columns in turn, each through a buffer of its own.
                 # Parquet stores a repeated value once, so the stored size can be far below the size in memory. Start
                 # with a small batch, and grow by the measured size.
                 by_stored_size = _rows_that_fit(sizes.num_rows, sizes.total_byte_size)
@@ -150,13 +158,14 @@ class ParquetReader(BatchReader):
         raise InputError(f"{span.path} holds fewer rows than it claims. Fetch it again.")
 
     @contextmanager
-    def _opened(self, path: str, fingerprint: str | None) -> Iterator[tuple[TextFile, parquet.ParquetFile]]:
-        with closing(TextFile(path, "utf-8")) as file, os.fdopen(file.fd, "rb", 0, closefd=False) as stream:
+    def _opened(self, source: InputFile, fingerprint: str | None) -> Iterator[tuple[OpenFile, parquet.ParquetFile]]:
+        path = source.name
+        with source.open() as file:
             if fingerprint is not None:
                 file.expect(fingerprint)
             try:
                 content = parquet.ParquetFile(
-                    stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                    file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
                 names = content.schema_arrow.names
                 if missing := [name for name in self.columns or () if name not in names]:
@@ -171,10 +180,10 @@ def _rows_that_fit(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, size)))
 
 
-def _check_unchanged(spans: Sequence[_Span]) -> None:
+def _check_unchanged(files: InputFiles, spans: Sequence[_Span]) -> None:
     """A finished file may have been archived, so a missing one is left to `_read`."""
     for span in spans:
-        if os.access(span.path, os.R_OK) and not fingerprints.holds(span.path, [span.fingerprint]):
+        if files.changed(span.path, span.fingerprint):
             raise InputError(
                 f"{span.path} has changed since this job began to read it, so going on could lose or repeat rows. "
                 f"Put the earlier file back and restart. Or {START_OVER}."

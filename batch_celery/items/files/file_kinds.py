@@ -2,17 +2,19 @@
 
 import re
 import zipfile
+from collections.abc import Sequence
 from contextlib import suppress
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.storage.base import OpenFile
 
 _EXPORT = "Save the sheet as CSV, and give that file"
 _UNPACK = "Unpack it, and give what it holds"
 _KINDS = [
-    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", _UNPACK),
+    (rb"PK(\x03\x04|\x05\x06)", "a zip archive", "Give it a name that ends in .zip"),
     (rb"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "an Excel workbook (xls) or another Office file", _EXPORT),
-    (rb"BZh[1-9](1AY&SY|\x17rE8P)", "compressed with bzip2 (bz2)", _UNPACK),
-    (rb"\xfd7zXZ\x00", "compressed with xz", _UNPACK),
+    (rb"BZh[1-9](1AY&SY|\x17rE8P)", "compressed with bzip2 (bz2)", "Give it a name that ends in .bz2"),
+    (rb"\xfd7zXZ\x00", "compressed with xz", "Give it a name that ends in .xz"),
     (rb"\x28\xb5\x2f\xfd", "compressed with Zstandard (zst)", _UNPACK),
     (rb"7z\xbc\xaf\x27\x1c", "a 7z archive", _UNPACK),
     (rb"\x1f\x8b\x08", "compressed with gzip", "Give it a name that ends in .gz"),
@@ -25,18 +27,18 @@ _WORKBOOKS = {"xl/": "an Excel workbook (xlsx)", "content.xml": "an OpenDocument
 SIGNATURE_SIZE = 512
 
 
-def check_is_text(path: str, start: bytes) -> None:
-    """Fail if `start`, the first bytes of the file, is the signature of another format."""
+def check_is_text(file: OpenFile, start: bytes, *, is_unpacked: bool = False) -> None:
+    """Fail if `start`, the first bytes of the file or of what it unpacks to, is the signature of another format."""
     for signature, kind, advice in _KINDS:
         if re.match(signature, start):
-            if workbook := _workbook(path):
-                kind, advice = workbook, _EXPORT
-            raise InputError(f"{path} is {kind}, not text. {advice}.")
+            if is_unpacked:
+                raise InputError(f"What {file.name} holds is {kind}, not text. {_UNPACK}.")
+            with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+                if workbook := workbook_kind(archive.namelist()):
+                    kind, advice = workbook, "Read it with ExcelReader" if "xlsx" in workbook else _EXPORT
+            raise InputError(f"{file.name} is {kind}, not text. {advice}.")
 
 
-def _workbook(path: str) -> str | None:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        for part, kind in _WORKBOOKS.items():
-            if any(name.startswith(part) for name in archive.namelist()):
-                return kind
-    return None
+def workbook_kind(members: Sequence[str]) -> str | None:
+    """What a zip with these members is, if it is a workbook."""
+    return next((kind for part, kind in _WORKBOOKS.items() if any(name.startswith(part) for name in members)), None)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +23,8 @@ from batch_celery.items.files.spans import (
     load_span,
     to_checkpoint,
 )
-from batch_celery.items.files.text_files import TextFile, follow_path
+from batch_celery.items.files.storage.finding import InputFiles
+from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.reading import BulkReader, find_delivered, numbered_partitions, share_read
 from batch_celery.items.values import AmbiguousValue
 from batch_celery.model.caching import cached_property
@@ -65,26 +64,31 @@ class FileReader(FileSource, BulkReader[Any]):
     """The index, in the current block, of the next record to deliver."""
 
     def partitions(self, ctx: StepContext, grid_size: int) -> Mapping[str, Mapping[str, object]]:
-        return numbered_partitions([{"file_span": dump_span(span)} for span in self.scan_files(ctx, grid_size)], "part")
+        spans = self.bound(ctx).scan_files(grid_size)
+        return numbered_partitions([{"file_span": dump_span(span)} for span in spans], "part")
+
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        return InputFiles(self.path, self.storage, ctx).changed(name, fingerprint)
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, object]:
         name, values, checkpoint, _ = partitions[0]
         if "file_span" in values:
-            return refit_partitions(self, ctx, partitions)
+            return refit_partitions(self.bound(ctx), partitions)
         if checkpoint is None:
             return {name: None}  # Its files had no rows.
         spans = from_checkpoint(checkpoint)
-        checkpoint = refit_files(self, spans, checkpoint["at"], is_completed=True)
+        checkpoint = refit_files(self.bound(ctx), spans, checkpoint["at"], is_completed=True)
         return {} if checkpoint is None else {name: checkpoint}
 
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
+        self.files = InputFiles(self.path, self.storage, ctx)
         if checkpoint is not None:
             spans = from_checkpoint(checkpoint)
         elif "file_span" in ctx.partition:
             spans = [load_span(ctx.partition["file_span"])]
         else:
-            spans = self.scan_files(ctx, 1)
-        spans = follow_path(spans, self.path, ctx)
+            spans = self.scan_files(1)
+        spans = self.files.follow(spans)
         self._execution = ctx.execution_id
         # Only a restart accepts a changed file. At a takeover, the file may still be being written. "by" is the
         # execution that made the checkpoint, so it differs only on a restart.
@@ -96,8 +100,8 @@ class FileReader(FileSource, BulkReader[Any]):
         self._delivered: list[tuple[_ParsedBlock, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
         for span in spans[:index]:
-            if os.path.exists(span.path):  # A finished file may have been archived.
-                with closing(TextFile(span.path, self.encoding)) as file:
+            if (finished := self.files.named(span.path)).exists():  # A finished file may have been archived.
+                with finished.open() as file:
                     file.expect(span.fingerprint)
         self._open_span(index, offset, line)
         self._check_formats(offset, is_shared="file_span" in ctx.partition)
@@ -153,8 +157,9 @@ class FileReader(FileSource, BulkReader[Any]):
 
     def outcomes(self, ctx: StepContext) -> Iterator[Outcome]:
         """Go through the whole input, without `open`: each record's line, with its item or else its error."""
-        for span in self.scan_files(ctx, 1):
-            yield from outcomes(self, [span])
+        reader = self.bound(ctx)
+        for span in reader.scan_files(1):
+            yield from outcomes(reader, [span])
 
     def _check_formats(self, offset: int, *, is_shared: bool) -> None:
         """Go on with another `date_format` or `decimal` only if the rows that may be loaded still read the same."""
@@ -171,7 +176,7 @@ class FileReader(FileSource, BulkReader[Any]):
     def _open_span(self, index: int, offset: int, line: int) -> None:
         span = self._spans[index]
         self.close()
-        file = self._file = TextFile(span.path, self.encoding)
+        file = self._file = self.open_text(span.path)
         file.expect(span.fingerprint)
         layout = self.layout(file)
         now, footer = framing(file, layout), self.footer or 0

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from typing import Self
+from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.checks.left_out import check_header
@@ -16,7 +16,9 @@ from batch_celery.items.files.scanning import scan
 from batch_celery.items.files.spans import (
     Span,
 )
-from batch_celery.items.files.text_files import Paths, TextFile, own_files
+from batch_celery.items.files.storage.finding import InputFiles
+from batch_celery.items.files.storage.settings import Paths, Storage, StorageOptions
+from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.values import Formats
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
@@ -31,9 +33,18 @@ class FileSource:
     allow_subtotals = drop_records = False
     skips_header = False
     """Whether the options say which line is the header. That line is then left out, whatever it holds."""
+    files: InputFiles
+    """Set by `bound`, and by a reader's `open`."""
 
     def __init__(
-        self, path: Late[Paths], row: RowType | None, formats: Formats, encoding: str, footer: int | None, limit: int
+        self,
+        path: Late[Paths],
+        row: RowType | None,
+        formats: Formats,
+        encoding: str,
+        footer: int | None,
+        limit: int,
+        **storage: Unpack[StorageOptions],
     ) -> None:
         try:
             "text".encode(encoding)
@@ -44,11 +55,22 @@ class FileSource:
         if limit < 1:
             raise DefinitionError(f"max_record_size must be at least 1 byte, not {limit}.")
         self.path = self.local_files = path
+        self.storage = Storage(**storage)
         self.row_spec = None if row is None else RowSpec(row)
         self.formats = formats
         self.encoding = encoding
         self.footer = footer
         self.max_record_size = limit
+
+    def bound(self, ctx: StepContext) -> Self:
+        """A copy that can open the files of this running step."""
+        reader = copy.copy(self)
+        reader.files = InputFiles(self.path, self.storage, ctx)
+        return reader
+
+    def open_text(self, name: str) -> TextFile:
+        """Every file of the reader is opened here."""
+        return TextFile(self.files.named(name), self.encoding)
 
     def layout(self, file: TextFile) -> Layout:
         """Inspect the head of the file. Each format implements this."""
@@ -58,27 +80,28 @@ class FileSource:
         """Copies of this reader without `escapechar`, `null` or both, since a restart may have added these options."""
         return ()
 
-    def scan_files(self, ctx: StepContext, grid_size: int) -> list[Span]:
+    def scan_files(self, grid_size: int) -> list[Span]:
         """Check the files, and split them into about `grid_size` spans, with at least one for each file."""
-        paths = own_files(self.path, ctx)
-        sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
+        inputs = self.files.own()
+        sizes = [each.size() for each in inputs]
         total, spans = sum(sizes) or 1, []
-        for path, size in zip(paths, sizes, strict=True):
-            with closing(TextFile(path, self.encoding)) as file:
+        for each, size in zip(inputs, sizes, strict=True):
+            with closing(self.open_text(each.name)) as file:
                 spans += self.scan_file(file, max(1, round(grid_size * size / total)))
-        check_alike(spans, self.encoding, self.layout)
+        check_alike(spans, self.open_text, self.layout)
         return spans
 
-    def compare_files(self, paths: Sequence[str]) -> None:
+    def compare_files(self, files: InputFiles, names: Sequence[str]) -> None:
         """Fail if `header_line` fits only some of these files, each of which gets its own partition."""
         if not self.skips_header:
             return
-        spans = []
-        for path in paths:
+        reader, spans = copy.copy(self), []
+        reader.files = files
+        for name in names:
             # An unreadable file should fail only its own partition.
-            with suppress(InputError), closing(TextFile(path, self.encoding)) as file:
-                spans += self.scan_file(file, 1)
-        check_alike(spans, self.encoding, self.layout)
+            with suppress(InputError), closing(reader.open_text(name)) as file:
+                spans += reader.scan_file(file, 1)
+        check_alike(spans, reader.open_text, reader.layout)
 
     def scan_file(self, file: TextFile, parts: int) -> list[Span]:
         layout, limit = self.layout(file), self.max_record_size

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Unpack
 
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import Faults, Layout
 from batch_celery.items.files.rows import Field, RowSpec, RowType
+from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.items.files.text_columns import as_fault, build_all
-from batch_celery.items.files.text_files import Paths, TextFile
+from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.values import Formats, parser
 from batch_celery.model.item_protocols import Late
 
@@ -32,8 +33,9 @@ class JsonLinesReader(FileReader):
         date_format: str | None = None,
         decimal: str | None = None,
         max_record_size: int = MAX_RECORD_SIZE,
+        **storage: Unpack[StorageOptions],
     ) -> None:
-        super().__init__(path, row, Formats(date_format, decimal), encoding, 0, max_record_size)
+        super().__init__(path, row, Formats(date_format, decimal), encoding, 0, max_record_size, **storage)
 
     def layout(self, file: TextFile) -> Layout:
         return _JsonLayout(file.head()[0], self.row_spec, self.formats)

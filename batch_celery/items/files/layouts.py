@@ -110,7 +110,7 @@ def read_blocks(
     file: TextFile, layout: Layout, offset: int, line: int, *, end: int | None, size: int, limit: int
 ) -> Iterator[Block]:
     """Blocks of about `size` bytes from `offset`, where a record starts. No record may be longer than `limit`."""
-    file.seek(offset)
+    file.seek(offset, end)
     data = b""
     while True:
         # Doubling keeps the cost of a long record linear.

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Reversible
-from concurrent.futures import ThreadPoolExecutor
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.checks.left_out import check_footer, is_end_mark
@@ -16,7 +14,6 @@ from batch_celery.items.files.checks.totals import MOST_ROWS, check_for_totals
 from batch_celery.items.files.layouts import Block, Layout, RecordIndex, count_lines, read_blocks
 from batch_celery.items.files.spans import Span, framing
 from batch_celery.items.files.text_files import TextFile
-from batch_celery.model import fingerprints
 
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
@@ -37,12 +34,11 @@ def scan(
     """Split the file's records, less the last `footer`, into at most `parts` spans of about equal size."""
     if not file.is_plain:
         parts = min(parts, _MOST_PARTS_WITHOUT_SEEK)
-    size = max(1, min(1 << 20, os.fstat(file.fd).st_size // (parts * 32)))
+    size = max(1, min(1 << 20, file.source.size // (parts * 32)))
     block_starts, end = [(layout.start, layout.line)], layout.start
     tail: deque[Block] = deque(maxlen=(footer or 0) + (MOST_ROWS if size < 1 << 16 else 2))
-    before = fingerprints.stamp(file.fd)
-    with file.translating_errors(), ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(fingerprints.fingerprint, file.fd)  # Hashing frees the GIL, so it runs beside the scan.
+    file.source.begin_fingerprint()
+    with file.translating_errors():
         for block in read_blocks(file, layout, layout.start, layout.line, end=None, size=size, limit=limit):
             if not block.data.isascii():
                 block.data.decode()
@@ -50,8 +46,8 @@ def scan(
             end = block.offset + len(block.data)
             if _WORD.search(block.data) or layout.extents(block.data):
                 tail.append(block)
-        fingerprint = hashing.result()
-    if fingerprints.stamp(file.fd) != before:
+    fingerprint = file.source.fingerprint()
+    if file.source.has_changed():
         raise InputError(f"{file.path} changed while it was being read. Restart once it is written in full.")
 
     last = [] if footer == 0 else _last_records(tail, layout, (footer or 0) + MOST_ROWS)

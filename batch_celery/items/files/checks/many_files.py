@@ -11,7 +11,9 @@ from batch_celery.items.files.spans import Span
 from batch_celery.items.files.text_files import TextFile
 
 
-def check_alike(spans: Sequence[Span], encoding: str, layout_of: Callable[[TextFile], Layout]) -> None:
+def check_alike(
+    spans: Sequence[Span], open_text: Callable[[str], TextFile], layout_of: Callable[[TextFile], Layout]
+) -> None:
     """Fail if a line that `header_line` skips as a title is the header of another file."""
     first_lines = {span.path: span.line for span in reversed(spans)}
     if len(first_lines) < 2 or max(first_lines.values()) <= 2:
@@ -19,7 +21,7 @@ def check_alike(spans: Sequence[Span], encoding: str, layout_of: Callable[[TextF
     headers: dict[str, str] = {}
     titles: dict[str, list[str]] = {}
     for path in sorted(first_lines):
-        with closing(TextFile(path, encoding)) as file:
+        with closing(open_text(path)) as file:
             if isinstance(layout := layout_of(file), TableLayout) and layout.header and layout.line > 2:
                 headers[path] = layout.header
                 titles[path] = [line.rstrip("\r\n") for line in file.head()[1][: layout.line - 2]]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Self, Unpack
 
 import pydantic
 
@@ -12,7 +12,7 @@ from batch_celery.errors import DefinitionError
 from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.rows import RowType
-from batch_celery.items.files.text_files import Paths
+from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.model.item_protocols import Late
 from batch_celery.model.params import NotIdentifying
 
@@ -59,11 +59,13 @@ class CsvOptions(pydantic.BaseModel):
         """Pick the options out of `ctx.params`. One that is missing gets its default."""
         return CsvOptions.model_validate({name: params[name] for name in CsvOptions.model_fields if name in params})
 
-    def make_reader(self, path: Late[Paths], row: RowType | None = None) -> CsvReader:
+    def make_reader(
+        self, path: Late[Paths], row: RowType | None = None, **storage: Unpack[StorageOptions]
+    ) -> CsvReader:
         options = self.model_dump(include=set(CsvOptions.model_fields))
         options["delimiter"] = "\t" if self.delimiter in (r"\t", "tab") else self.delimiter
         options["columns"] = [name.strip() for name in self.columns.split(",")] if self.columns else None
-        return CsvReader(path, row, **options)
+        return CsvReader(path, row, **options, **storage)
 
     @pydantic.model_validator(mode="after")
     def _check_reader_options(self) -> Self:

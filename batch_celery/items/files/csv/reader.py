@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
-from typing import Self
+from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.files.csv.fields import Record
@@ -18,8 +18,9 @@ from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import NULL, Faults, Layout, TableLayout
 from batch_celery.items.files.rows import RowType
+from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.items.files.text_columns import Columns
-from batch_celery.items.files.text_files import Paths, TextFile, find_files
+from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.values import Formats
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
@@ -30,7 +31,8 @@ _ESCAPES = set(string.punctuation) - set(DELIMITERS)
 class CsvReader(FileReader):
     """Reads CSV as dicts of text, or typed by `row`: a dataclass, a pydantic model or a mapping of names to types.
 
-    `path` is a file, a pattern or a list; a name that ends in .gz is decompressed. Options left at None are taken from
+    `path` is a file, a URL, a pattern or a list; a name that ends in .gz, .bz2, .xz or .zip is unpacked. `Storage`
+    describes `storage_options`, `within` and `max_unpacked_size`. Options left at None are taken from
     the file, and where it is ambiguous the error names the one to set. `columns` names the columns of a file that
     has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
     `escapechar` makes the next character plain text, and an unquoted value that equals `null` is None.
@@ -59,8 +61,9 @@ class CsvReader(FileReader):
         date_format: str | None = None,
         decimal: str | None = None,
         max_record_size: int = MAX_RECORD_SIZE,
+        **storage: Unpack[StorageOptions],
     ) -> None:
-        super().__init__(path, row, Formats(date_format, decimal), encoding, footer, max_record_size)
+        super().__init__(path, row, Formats(date_format, decimal), encoding, footer, max_record_size, **storage)
         if len(quotechar.encode()) > 1 or quotechar.isspace() or quotechar.isalnum():
             raise DefinitionError(f"quotechar must be one ASCII sign, or '' for no quoting, not {quotechar!r}.")
         if delimiter is not None and (len(delimiter) != 1 or delimiter in f"\r\n{quotechar}" or delimiter.isalnum()):
@@ -88,8 +91,9 @@ class CsvReader(FileReader):
 
     def column_names(self, ctx: StepContext) -> list[str]:
         """The names in the header of the first file that is not empty, without `open`."""
-        for path in find_files(self.path, ctx):
-            with closing(TextFile(path, self.encoding)) as file:
+        reader = self.bound(ctx)
+        for each in reader.files.find():
+            with closing(reader.open_text(each.name)) as file:
                 if names := Header(file, self.options, self.row_spec).names:
                     return [name for name in names if name]
         return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
@@ -23,13 +22,10 @@ from batch_celery.items.files.spans import (
     load_span,
     to_checkpoint,
 )
-from batch_celery.items.files.text_files import TextFile, follow_path
-from batch_celery.model import fingerprints
-from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import StoredPartition
 
 
-def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[StoredPartition]) -> dict[str, object]:
+def refit_partitions(reader: FileSource, partitions: Sequence[StoredPartition]) -> dict[str, object]:
     """New checkpoints for the partitions of one file that have rows left. Empty if nothing has changed."""
     path = load_span(partitions[0].values["file_span"]).path
     spans, positions = [], []
@@ -37,7 +33,7 @@ def refit_partitions(reader: FileSource, ctx: StepContext, partitions: Sequence[
         spans.append(span := from_checkpoint(checkpoint)[0] if checkpoint else load_span(values["file_span"]))
         positions.append(checkpoint["at"][1:] if checkpoint else span.position)
     if partitions[0].values.get("first_of") == len(partitions):
-        path = follow_path([spans[0]._replace(path=path)], reader.path, ctx)[0].path
+        path = reader.files.follow([spans[0]._replace(path=path)])[0].path
 
     if _needs_refit(reader, path, spans):
         progress = zip(spans, positions, partitions, strict=True)
@@ -88,13 +84,13 @@ def refit_files(
 
 def _needs_refit(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
     """Whether the file has changed, or the reader has gained an option that may move the ends of records."""
-    if not os.path.isfile(path):
+    if not (source := reader.files.named(path)).exists():
         return False  # The reader reports a missing file. A finished one may have been archived.
-    if not fingerprints.holds(path, {span.fingerprint for span in spans}):
+    if not source.holds({span.fingerprint for span in spans}):
         return True
     if not reader.with_fewer_markers():
         return False
-    with closing(TextFile(path, reader.encoding)) as file:
+    with closing(reader.open_text(path)) as file:
         now = framing(file, reader.layout(file))
     return any(span.framing != now for span in spans)
 
@@ -111,7 +107,7 @@ def _part(span: Span, reached: int, *, is_finished: bool) -> SpanProgress:
 
 
 def _refit(reader: FileSource, path: str, parts: list[SpanProgress]) -> list[SpanProgress]:
-    with closing(TextFile(path, reader.encoding)) as file:
+    with closing(reader.open_text(path)) as file:
         (whole,) = reader.scan_file(file, 1)
         file.expect(whole.fingerprint)
         layout = reader.layout(file)
@@ -123,7 +119,7 @@ def _refit(reader: FileSource, path: str, parts: list[SpanProgress]) -> list[Spa
             check_framing(span._replace(path=path), whole.framing, span.footer)
         if span.header != header:
             refuse_change(path, f"its header, above line {whole.line}")
-    with closing(Search(whole, layout, reader.encoding, reader.max_record_size)) as search:
+    with closing(Search(whole, layout, reader.open_text, reader.max_record_size)) as search:
         fitted = fit(parts, whole, search)
     fitted = [part._replace(span=part.span._replace(path=path, digest=part.digest.dump())) for part in fitted]
     committed = [part.span._replace(end=part.span.position[0]) for part in fitted if part.digest.prefixes]

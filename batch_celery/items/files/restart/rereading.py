@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -31,7 +30,7 @@ _WITH_GUESS: dict[str, Callable[[Span, str], Formats]] = {
 
 def outcomes(reader: FileSource, spans: Sequence[Span]) -> Iterator[Outcome]:
     """Read the `spans` of one file."""
-    with closing(TextFile(spans[0].path, reader.encoding)) as file:
+    with closing(reader.open_text(spans[0].path)) as file:
         layout = reader.layout(file)
         for span in spans:
             for block in reader.blocks_of(file, layout, span.start, span.line, span.end):
@@ -51,7 +50,7 @@ def check_formats(reader: FileSource, committed: Sequence[Span], guesses: Mappin
         for formats in dict.fromkeys(_earlier_formats(span, reader.formats, guesses)):
             by_formats[formats].append(span)
     for before, spans in by_formats.items():
-        if os.path.exists(spans[0].path) and (
+        if reader.files.named(spans[0].path).exists() and (
             line := first_change(*(outcomes(_with_formats(reader, each), spans) for each in (before, reader.formats)))
         ):
             raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain, islice
 from typing import NamedTuple
@@ -25,12 +25,12 @@ class Position(NamedTuple):
 class Search:
     """The records of a file as it is now. `whole` is the span of all of them."""
 
-    def __init__(self, whole: Span, layout: Layout, encoding: str, limit: int) -> None:
+    def __init__(self, whole: Span, layout: Layout, open_text: Callable[[str], TextFile], limit: int) -> None:
         self.start, self.end = Position(whole.start, whole.line), whole.end
         self._layout, self._limit = layout, limit
         # A search reads at up to three places at once.
         with ExitStack() as stack:
-            files = [stack.enter_context(closing(TextFile(whole.path, encoding))) for _ in range(3)]
+            files = [stack.enter_context(closing(open_text(whole.path))) for _ in range(3)]
             for file in files:
                 file.expect(whole.fingerprint)
             self._file, self._ahead, self._compared = files
