@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from batch_celery.errors import DefinitionError
+from batch_celery.errors import DefinitionError, StepError
+from batch_celery.model.context import StepContext
+from batch_celery.model.item_protocols import Late, Param, resolve
 from batch_celery.model.limits import check_name
 from batch_celery.model.settings import Duration, seconds
 
@@ -14,19 +16,20 @@ class Skip:
     """Leave out items that raise one of `errors`, and record them.
 
     `limit` is per execution of a step or partition, and `total_limit` is over all of them. Give at least one.
+    Either may be a `Param` or `fn(ctx)`. With 0, the step finds the first bad item, names it and fails.
     `exit_code` is the step's exit code if anything was skipped.
     """
 
     errors: tuple[type[Exception], ...]
-    limit: int | None
-    total_limit: int | None
+    limit: "Late[int] | None"
+    total_limit: "Late[int] | None"
     exit_code: str | None
 
     def __init__(
         self,
         *errors: type[Exception],
-        limit: int | None = None,
-        total_limit: int | None = None,
+        limit: "Late[int] | None" = None,
+        total_limit: "Late[int] | None" = None,
         exit_code: str | None = None,
     ) -> None:
         _check_errors("Skip", errors)
@@ -34,11 +37,33 @@ class Skip:
             raise DefinitionError(
                 "Skip needs limit= or total_limit=, so that wholly bad input fails instead of loading nothing."
             )
-        check_count(limit, "Skip's limit", least=0)
-        check_count(total_limit, "Skip's total_limit", least=0)
+        for option, value in (("limit", limit), ("total_limit", total_limit)):
+            if not (isinstance(value, Param) or callable(value)):
+                check_count(value, f"Skip's {option}", least=0)
         if exit_code is not None:
             check_name(exit_code, "Skip's exit_code")
         self.__dict__.update(errors=errors, limit=limit, total_limit=total_limit, exit_code=exit_code)
+
+
+@dataclass(frozen=True)
+class SkipLimit:
+    """One of the limits of a `Skip`, for a running step."""
+
+    count: int
+    remedy: str
+
+    @staticmethod
+    def of(given: "Late[int] | None", ctx: StepContext) -> "SkipLimit | None":
+        if given is None:
+            return None
+        value: object = resolve(given, ctx)
+        source = f"the parameter {given.name}" if isinstance(given, Param) else "the limit"
+        # A job with no model for its parameters gets them from the command line as text.
+        if not str(value).isdecimal():
+            raise StepError(
+                f"The Skip of step {ctx.step_name!r} needs a whole number from 0, but {source} is {value!r}."
+            )
+        return SkipLimit(int(str(value)), f"Mend the cause or raise {source}, then restart.")
 
 
 @dataclass(frozen=True, init=False)

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import BadRecord, Chunk, Counts, Retry, Skip, current_step
+from batch_celery import BadRecord, Chunk, Counts, Param, Retry, Skip, current_step
 from batch_celery.items import Reader, Writer
 from tests.steps.ledger import Entry, add, insert, numbers
 
@@ -164,6 +164,17 @@ def test_total_limit_is_not_renewed_by_a_restart(batch, stored):
 
     assert [job.run().error.type for _ in range(2)] == ["SkipLimitExceeded"] * 2
     assert stored() == [1, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("option", ["limit", "total_limit"])
+def test_a_skip_limit_may_be_a_parameter(sqlite_batch, option):
+    step = numbers(9, failing_on({2, 7}, write=lambda ids, ctx: None), skip=Skip(ValueError, **{option: Param("most")}))
+    job = sqlite_batch.job("job", step)
+
+    assert "may skip no items, and one has failed" in job.run({"most": 0}).error.message
+    assert "raise the parameter most" in job.run({"most": 1}).error.message
+    assert "the parameter most is None" in job.run({"most": None}).error.message
+    assert job.run({"most": "2"}).counts.skipped == 2
 
 
 def test_a_lost_connection_is_never_skipped(batch, stored):

@@ -8,6 +8,7 @@ from typing import Literal
 from batch_celery.errors import SkipLimitExceeded, StepError
 from batch_celery.model import limits
 from batch_celery.model.item_protocols import BadRecord, Origin
+from batch_celery.model.policies import SkipLimit
 from batch_celery.model.results import SkippedItem, causes, describe, message_of
 from batch_celery.model.steps import Chunk
 from batch_celery.model.text import redact, storable
@@ -48,6 +49,9 @@ class FaultPolicy:
     def __init__(self, claim: ClaimedUnit, step: Chunk, skipped_before: int) -> None:
         self.claim, self.step, self.skipped = claim, step, skipped_before
         self.retries = 0
+        self.total_limit = SkipLimit.of(step.skip and step.skip.total_limit, claim.ctx)
+        own_limit = SkipLimit.of(step.skip and step.skip.limit, claim.ctx)
+        self._limit = own_limit or self.total_limit
         checkpoint = claim.checkpoint
         self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == claim.unit.id else ())
 
@@ -88,13 +92,12 @@ class FaultPolicy:
         return False
 
     def count_skip(self, error: Exception, where: str) -> None:
-        assert self.step.skip is not None
         self.skipped += 1
-        limit = self.step.skip.limit if self.step.skip.limit is not None else self.step.skip.total_limit
-        if limit is not None and self.skipped > limit:
+        if (limit := self._limit) is not None and self.skipped > limit.count:
+            allowed = f"{limit.count} items, and one more" if limit.count else "no items, and one"
             raise SkipLimitExceeded(
-                f"Step {self.step.name!r} may skip {limit} items, and one more has failed{where}: "
-                f"{describe(error).rstrip('.')}. Mend the cause or raise the limit, then restart."
+                f"Step {self.step.name!r} may skip {allowed} has failed{where}: "
+                f"{describe(error).strip().rstrip('.')}. {limit.remedy}"
             ) from error
         # The error is kept until the commit. Thousands of tracebacks would keep all of their frames alive too.
         if not self.claim.hooks("on_skip"):

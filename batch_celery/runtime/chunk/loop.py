@@ -227,7 +227,8 @@ class ChunkLoop:
         claim = self.claim
         self.writer.flush()
         claim.checkpoint.reader, claim.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
-        total_limit, progress = self.step.skip.total_limit if self.step.skip else None, self.reader.progress()
+        total_limit = self.policy.total_limit.count if self.policy.total_limit else None
+        progress = self.reader.progress()
         claim.commit(counts, skipped, progress, total_limit, while_fenced=while_fenced)
         self._progress = progress
 
