@@ -65,6 +65,7 @@ def step(found: StepExecution, *, partitions: bool = False) -> Document:
         "execution_id": found.execution_id,
         **_outcome(found),
         "progress": found.progress,
+        "seconds_left": None if found.time_left is None else round(found.time_left.total_seconds(), 3),
         "counts": _counts(found.counts),
         "totals": _counts(found.totals),
         "node": found.node_name,

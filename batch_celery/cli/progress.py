@@ -66,8 +66,9 @@ class Progress:
         was, when = self._logged.get(step_id, (Status.STARTING, now))
         if step["status"] != was or (was is not Status.STARTING and now - when >= _LOG_INTERVAL):
             self._logged[step_id] = step["status"], now
-            share = f"{step['progress']:.0%}" if step["status"].is_running and step["progress"] else ""
+            share = views.share_done(step) if step["status"].is_running and step["progress"] else ""
             facts = [status(step["status"], step["exit_code"]).plain, share, views.partitions_done(step), _counts(step)]
+            facts.append(views.time_left(step))
             self._out.say(line(f"{datetime.now():%H:%M:%S} {step['name']}: {', '.join(filter(None, facts))}"))
 
     def _bars(self) -> Table:
@@ -88,8 +89,10 @@ class Progress:
         mark = self._spinner if state.is_running else marks.get(state, Text("■", "yellow"))
         unknown = share is None and state is Status.STARTED
         bar = ProgressBar(1, share or 0, _BAR_WIDTH, pulse=unknown, complete_style="cyan", finished_style="green")
-        facts = "queued" if state is Status.STARTING else _counts(step)
-        percent = "" if share is None else f"{share:.0%}"
+        facts = (
+            "queued" if state is Status.STARTING else ", ".join(filter(None, [views.time_left(step), _counts(step)]))
+        )
+        percent = views.share_done(step)
         return [mark, line(step["name"]), bar, Text(percent), Text(duration(step["seconds"]), "dim"), Text(facts)]
 
 

@@ -48,6 +48,15 @@ def partitions_done(step: Document) -> str:
     return f"{statuses.get(Status.COMPLETED, 0):,}/{plural(sum(statuses.values()), 'partition')}" if statuses else ""
 
 
+def share_done(step: Document) -> str:
+    """Rounded down, so that a step with work left never shows 100%."""
+    return "" if step["progress"] is None else f"{int(step['progress'] * 100 + 1e-9)}%"
+
+
+def time_left(step: Document) -> str:
+    return "" if step["seconds_left"] is None else f"about {duration(step['seconds_left'])} left"
+
+
 def member_state(member: Document) -> Text:
     """A member's exit state if its work has ended, and otherwise its MemberState."""
     state, exit_state = member["state"], member["exit_state"]
@@ -80,12 +89,16 @@ def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[
     counted = step["kind"] == "chunk" or any(step["totals"][count] for count in COUNTS)
     counts = [step["totals"][count] if counted else None for count in COUNTS]
     time = duration(step["seconds"]) if step["execution_id"] == execution_id else Text("earlier", "dim")
-    yield [name, status(step["status"], step["exit_code"]), *counts, time]
+    state = status(step["status"], step["exit_code"])
+    if step["progress"] and step["status"] is not Status.COMPLETED:
+        state = Text.assemble(state, (f" {share_done(step)}", "dim"))
+    yield [name, state, *counts, time]
     for partition in step.get("partitions", ()):
         yield from _rows(partition, execution_id, "  ")
 
 
 def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
+    yield from (line(f"Step {step['name']!r} has {left}.") for step in steps if (left := time_left(step)))
     if any(step["counts"] != step["totals"] for step in steps):
         now = document["counts"]
         yield text(f"Counts include earlier executions. This one read {now['read']:,} and wrote {now['written']:,}.")

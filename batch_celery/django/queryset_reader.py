@@ -20,6 +20,7 @@ from batch_celery.django.writing.as_read import tracked
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
+from batch_celery.items.row_count import RowCount
 from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey
 from batch_celery.model import codec
 from batch_celery.model.context import StepContext
@@ -87,9 +88,8 @@ class QuerySetReader(BulkReader[Any]):
         start.check_key(keyset.names, ctx.step_name)
         self._after, self._through, self._last_id = start.after, start.through, stored.get("last_id")
         self._rows = rows = _up_to(keyset, self._last_id)
-        self._done: int = stored.get("done", 0)
-        self._total: int = stored.get("total") or keyset.select(rows.filter(self._unread())).count()
         self._pages = Pages(keyset, rows, self._through, self.page_size)
+        self._count = RowCount(checkpoint, self._pages.count, self.page_size)
         self._passed = PassedRows(ctx, f"{keyset.chosen_alias or ''}:{rows.model._meta.db_table}", stored)
         self._delivered: dict[Identity, StoredKey] = {}
         others = self._other_keysets if user_picks_rows else None
@@ -109,6 +109,7 @@ class QuerySetReader(BulkReader[Any]):
 
     def read_into(self, items: list[Any], limit: int) -> None:
         pages, passed = self._pages, self._passed.all
+        self._count.count_ahead(self._after)
         while limit and (pages.keys or not pages.is_last):
             if not pages.keys:
                 self._fetch()
@@ -122,7 +123,8 @@ class QuerySetReader(BulkReader[Any]):
                 self._delivered[row] = wanted[row]
                 limit -= 1
             del pages.keys[: len(keys)]
-            self._after, self._done = keys[-1], self._done + len(wanted)
+            self._after = keys[-1]
+            self._count.note_read(len(keys), len(pages.keys) if pages.is_last else None)
 
     def _fetch(self) -> None:
         assert self._moved is not None
@@ -146,7 +148,7 @@ class QuerySetReader(BulkReader[Any]):
         self._tracker.end_chunk()
         forget_queries(self._moved.aliases)
         position = Position(self._keyset.names, self._after, self._through).dump()
-        return position | {"last_id": self._last_id, "done": self._done, "total": self._total} | self._passed.dump()
+        return position | {"last_id": self._last_id} | self._count.dump() | self._passed.dump()
 
     def _note_passed(self, rows: set[Identity]) -> None:
         claim = claim_of(self._ctx)
@@ -164,9 +166,8 @@ class QuerySetReader(BulkReader[Any]):
         names = (self._keyset.names[place].removesuffix(" desc") for place in self._keyset.identity_places)
         return Origin(", ".join(f"{name}={value!s}" for name, value in zip(names, row, strict=True)))
 
-    def progress(self) -> float:
-        is_finished = self._pages.is_last and not self._pages.keys
-        return 1.0 if is_finished else min(1.0, self._done / max(self._total, 1))
+    def progress(self) -> float | None:
+        return self._count.share()
 
     def close(self) -> None:
         if self._tracking is not None:

@@ -1,6 +1,7 @@
 """Committing as a unit's owner: its checkpoint, its counts and its skipped items, all behind the fence."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -13,6 +14,13 @@ from batch_celery.repository.columns import now
 from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, skips, units
 
 
+class Pace(NamedTuple):
+    """How long it took to gain how much progress. The sums give the time left."""
+
+    seconds: float = 0.0
+    progress: float = 0.0
+
+
 @dataclass
 class Commit:
     """What a chunk or a tasklet's call adds to its unit."""
@@ -23,6 +31,7 @@ class Commit:
     progress: float | None = None
     """None leaves it as it is."""
     total_skip_limit: int | None = None
+    pace: Pace = field(default_factory=Pace)
 
 
 _COMMIT = (
@@ -34,6 +43,8 @@ _COMMIT = (
     # A running unit is not on offer, so this column holds the time of its last commit. `waiting_for` reads it.
     .values(offer_at=now())
     .values(progress=sa.func.coalesce(sa.bindparam("share", type_=sa.Double), units.c.progress))
+    .values(timed_seconds=units.c.timed_seconds + sa.bindparam("took", type_=sa.Double))
+    .values(timed_progress=units.c.timed_progress + sa.bindparam("gained", type_=sa.Double))
 )
 _COMMIT_RETURNING = _COMMIT.returning(stopping.IS_ASKED)
 _OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
@@ -44,6 +55,7 @@ def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
     connection = tx.connection
     values = {name: getattr(work.counts, name) for name in COUNT_COLUMNS} | queueing.fence(unit)
     values |= {"checkpoint": work.checkpoint, "share": work.progress, "advances": work.counts.commits > 0}
+    values |= {"took": work.pace.seconds, "gained": work.pace.progress}
     if tx.repository.main.dialect.can_select_and_update_at_once:
         if (stopping_now := connection.scalar(_COMMIT_RETURNING, values)) is None:
             raise queueing.superseded(unit)

@@ -88,6 +88,7 @@ class Unit:
     task_id: str | None
     checkpoint: str | None
     claimed_at: datetime | None
+    progress: float | None
 
     @property
     def is_partition(self) -> bool:

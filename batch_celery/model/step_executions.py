@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from batch_celery.model.results import Counts, Failure
@@ -83,6 +83,11 @@ class StepExecution(ABC):
     @abstractmethod
     def progress(self) -> float | None:
         """The share that is done, from 0 to 1, where that is known."""
+
+    @property
+    @abstractmethod
+    def time_left(self) -> timedelta | None:
+        """An estimate, with the rest of a current wait. None if it is unknown, or the step is queued or has ended."""
 
     @property
     @abstractmethod

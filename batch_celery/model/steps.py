@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypedDict, Unpack, overload
 
 from batch_celery.errors import DefinitionError
 from batch_celery.model.context import StepContext
-from batch_celery.model.item_protocols import Reader, Writer, is_ours
+from batch_celery.model.item_protocols import Late, Param, Reader, Writer, is_ours
 from batch_celery.model.limits import check_name
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, check_listeners, check_methods
 from batch_celery.model.policies import Retry, Skip, check_count
@@ -174,6 +174,10 @@ class Chunk(Step):
     resume: Literal["count", "start"] | None = None
     all_or_nothing: bool = False
     """A call of the writer has its outside effects for all of its items or for none. Items may then share a key."""
+    throttle: Callable[[StepContext], Wait | None] | None = field(default=None, kw_only=True)
+    """Asked before each chunk. With a `Wait`, the step frees its slot, and asks again when that is over."""
+    total: Late[int | None] = field(default=None, kw_only=True)
+    """How many items the reader gives, for progress and the time left."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -198,6 +202,28 @@ class Chunk(Step):
                 )
         if self.resume is not None or inspect.isgeneratorfunction(self.reader):
             self.check_resume()
+        if self.throttle is not None:
+            self._check_throttle()
+        if callable(self.total):
+            self._check_action("total", self.total, "ctx")
+        elif not isinstance(self.total, Param):
+            check_count(self.total, f"The total of step {self.name!r}", least=0)
+
+    def _check_throttle(self) -> None:
+        """The reader and the writer are closed for each wait, so both must be able to go on from a checkpoint."""
+        self._check_action("throttle", self.throttle, "ctx")
+        if self.resume == "start":
+            raise DefinitionError(
+                f"Step {self.name!r} has a throttle and resume='start', so its reader would begin again after each "
+                "wait, and give the items that were filtered or skipped again. Use SqlReader or QuerySetReader, "
+                "which go on where they were, or an iterable with resume='count'."
+            )
+        if (writer := _forgetful(self.writer)) is not None:
+            raise DefinitionError(
+                f"Step {self.name!r} has a throttle, so its writer is closed for each wait and opened again. But "
+                f"{type(writer).__name__} has no checkpoint(), so it could lose what it has written. Add one that "
+                "tells open() where to go on. It may return None if the writer keeps nothing between chunks."
+            )
 
     @property
     def is_built_in(self) -> bool:
@@ -215,6 +241,17 @@ class Chunk(Step):
                 "resume='count' if it gives the same items in the same order every time, or resume='start' if it "
                 f"gives only what is left to do. It has resume={self.resume!r}."
             )
+
+
+def _forgetful(writer: object) -> Writer[Any] | None:
+    """A user's writer, perhaps inside another, that has something to close or to finish but has no checkpoint."""
+    if not isinstance(writer, Writer) or writer.sql_only:
+        return None
+    kind = type(writer)
+    if is_ours(kind):
+        return next(filter(None, map(_forgetful, getattr(writer, "writers", {}).values())), None)
+    holds_something = kind.close is not Writer.close or kind.finish is not Writer.finish
+    return writer if holds_something and kind.checkpoint is Writer.checkpoint else None
 
 
 def _is_built_in(part: object) -> bool:

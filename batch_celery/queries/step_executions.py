@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt, StepExecution
 from batch_celery.model.step_keys import LISTENER
+from batch_celery.queries import time_left
 from batch_celery.repository.columns import AnyRow
 from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, attempts, skips, units
@@ -75,6 +77,15 @@ class StoredStepExecution(StepExecution):
             return self._row.progress  # type: ignore[no-any-return]
         done = sum(count if status is Status.COMPLETED else share for status, (count, share) in self._plan.items())
         return done / sum(self.partition_statuses.values())
+
+    @cached_property
+    def time_left(self) -> timedelta | None:
+        if self._row.phase is None or (self.kind != "partitioned" and self._row.timed_progress <= 0):
+            return None
+        with self._repository.read() as connection:
+            if self.kind == "partitioned":
+                return time_left.of_partitions(connection, self._row.instance_id, self.id)
+            return time_left.of_unit(connection, self.id)
 
     @cached_property
     def attempts(self) -> list[Attempt]:

@@ -176,6 +176,8 @@ units = table(
     sa.Column("ended_at", Timestamp),
     sa.Column("wake_at", Timestamp),
     sa.Column("wait_reason", sa.Text),
+    _counter("timed_seconds", sa.Double),
+    _counter("timed_progress", sa.Double),
     sa.Index("batch_unit_by_instance", "instance_id", "parent_id", "step_name"),
 )
 sa.Index(

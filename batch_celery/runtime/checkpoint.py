@@ -49,6 +49,13 @@ class Checkpoint:
     outputs: dict[str, str] = field(default_factory=dict)
     """The fingerprints of the files that the step has published, by path."""
 
+    # Chunk steps: what their progress and time left go by; see `chunk.progress`.
+    total: int | None = None
+    """What `total=` gave."""
+    waited: float = 0.0
+    """The seconds of all waits since the last chunk. They count as one wait."""
+    longest_wait: float = 0.0
+
     # Chunk steps with resume="start"; see `chunk.fault_policy` and `chunk.written_again`.
     skipped_items: list[str] = field(default_factory=list)
     """Digests of the items that the unit with the id `skipped_in` has skipped."""
@@ -119,6 +126,9 @@ FORMAT = RecordFormat(
         "has_written": Key("has_written", False),
         "files": Key("files", {}),
         "outputs": Key("outputs", {}),
+        "total": Key("total", None),
+        "waited": Key("waited", 0.0),
+        "longest_wait": Key("longest_wait", 0.0),
         "skipped_items": Key("skipped_items", []),
         "skipped_in": Key("skipped_in", 0),
         "first_written": Key("first_written", []),

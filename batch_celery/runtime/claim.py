@@ -9,7 +9,7 @@ from typing import Any
 
 from batch_celery.db.database import Database
 from batch_celery.engine import commits, step_database
-from batch_celery.engine.commits import Commit
+from batch_celery.engine.commits import Commit, Pace
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import RESUME, RUN, Unit
 from batch_celery.model.context import StepContext
@@ -138,10 +138,11 @@ class ClaimedUnit:
         progress: float | None = None,
         total_skip_limit: int | None = None,
         *,
+        pace: Pace | None = None,
         while_fenced: Callable[[], None] = lambda: None,
     ) -> None:
         """Commit user code's writes with the checkpoint. `while_fenced` runs when no other owner can take over."""
-        work = Commit(self._next_checkpoint(), counts, list(skipped), progress, total_skip_limit)
+        work = Commit(self._next_checkpoint(), counts, list(skipped), progress, total_skip_limit, pace or Pace())
 
         def store(tx: RepositoryTransaction) -> bool:
             stop_asked = commits.commit(tx, self.unit, work)
@@ -158,6 +159,8 @@ class ClaimedUnit:
             self.checkpoint.settings = []  # No later owner needs them, and they may hold a secret.
         if isinstance(conclusion, Sleep):
             conclusion = replace(conclusion, has_listeners=bool(self.hooks("after_step")))
+            if self.unit.kind == "chunk":
+                self.checkpoint.waited += conclusion.wait.seconds
         work = Commit(self._next_checkpoint()) if save and not isinstance(conclusion, HandOver) else None
         # A step that failed or was stopped is not finished: a restart goes on with its work.
         is_finished = not isinstance(conclusion, End) or conclusion.outcome.status is Status.COMPLETED

@@ -106,7 +106,7 @@ def _load_partitions(values: Mapping[str, Any]) -> OpenPartitions:
 _LOADERS: dict[str, Callable[[Mapping[str, Any]], Conclusion]] = {
     "End": lambda values: End(load_outcome(values["outcome"])),
     "OpenPartitions": _load_partitions,
-    "Sleep": lambda values: Sleep(Wait(values["seconds"], values["reason"]), values["ends_call"]),
     "OpenFlow": lambda values: OpenFlow(),
     "OpenJob": lambda values: OpenJob(values["params"]),
+    "Sleep": lambda values: Sleep(Wait(values["seconds"], values["reason"]), values["ends_call"]),
 }

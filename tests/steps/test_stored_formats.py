@@ -23,7 +23,8 @@ FULL_CHECKPOINT = (
     '{"v":1,"state":{"day":{"$type":"date","value":"2026-01-02"}},"job_state":{"set":[1],"removed":[]},"sequence":2,'
     '"announced":3,"settings":[["SET x",null]],"extensions":{"e":1},"calls":4,"planned":true,"child_params":{},'
     '"reader":[5],"writer":0,"consumed":6,"size":7,"has_skipped":true,"has_written":true,"files":{"/in":"a/"},'
-    '"outputs":{"/out":"b/"},"skipped_items":["c"],"skipped_in":8,"first_written":["d"],"first_length":9,'
+    '"outputs":{"/out":"b/"},"total":13,"waited":1.5,"longest_wait":2.5,'
+    '"skipped_items":["c"],"skipped_in":8,"first_written":["d"],"first_length":9,'
     '"pinned":true,"open_calls":["w1"],"keyed":true,"singly":true,"checks_deferred":true,"alone_until":10,'
     '"conflicts":11,"repeat":{"until":12},"disjoint_keys":[["id"]]}'
 )

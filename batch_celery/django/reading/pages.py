@@ -36,6 +36,13 @@ class Pages:
             self.keys = list(map(keyset.stored, keyset.ordered(keyset.select(unread))[: self._page_size]))
         self.is_last = len(self.keys) < self._page_size
 
+    def count(self, after: StoredKey | None, most: int) -> tuple[int, StoredKey | None]:
+        """A `CountSlice`."""
+        keyset = self._keyset
+        rows = keyset.select(self._rows.filter(keyset.between(after, self._through)))
+        last = next(map(keyset.stored, keyset.ordered(rows)[most - 1 : most]), None)
+        return (rows.count(), None) if last is None else (most, last)
+
     def load(self, identities: Sequence[Identity]) -> dict[Identity, object]:
         """The items of those of the page's rows that still match the queryset."""
         if self._keyset.is_grouped:

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
+from batch_celery.items.row_count import RowCount
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import TableDialect, table_dialect
 from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
@@ -88,7 +89,7 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
                 found |= {field_name(statement, each): loose[each.name] for each in table.c if each.name in loose}
         return found
 
-    def open(self, ctx: StepContext, checkpoint: object) -> None:
+    def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = Keyset.of(resolve(self.select, cast(StepContext, given)), self.key)
@@ -113,6 +114,7 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
         start = self._starting_position(checkpoint)
         self._after, self._through = start.after, start.through
         self._pages = Pages(source, keyset, self._moved.labels, self._through, self.page_size)
+        self._count = RowCount(checkpoint, self._pages.count, self.page_size)
         self._delivered: list[Sequence[object]] = []
         """For each item since the last checkpoint, the values that `MovedRows` watches and then its key."""
         may_move = user_picks_rows and not source.is_other
@@ -149,11 +151,16 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
 
     def read_into(self, items: list[Any], limit: int) -> None:
         self._check_keys()
+        self._count.count_ahead(self._after)
         while limit and (tracked := self._pages.take(items, self._after, limit)):
             self._delivered += tracked
             self._after = stored_key(self._key_of(tracked[-1]))
             self._changed.note_read(len(tracked), self._after)
+            self._count.note_read(len(tracked), self._pages.rows_left)
             limit -= len(tracked)
+
+    def progress(self) -> float | None:
+        return self._count.share()
 
     def checkpoint(self) -> dict[str, object]:
         # This runs after the chunk's writes and before its commit. If a check fails, the writes are rolled back.
@@ -167,7 +174,8 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
             self._others.check(list(map(self._key_of, self._delivered)))
         self._pages.end_chunk(len(self._delivered))
         self._delivered = []
-        return Position(self._keyset.names, self._after, self._through).dump() | self._source.dump()
+        position = Position(self._keyset.names, self._after, self._through)
+        return position.dump() | self._source.dump() | self._count.dump()
 
     def locate(self, index: int) -> Origin:
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from itertools import islice
 from typing import Any
 
@@ -37,6 +37,7 @@ class IterableReader(Reader[Any]):
 
     def open(self, ctx: StepContext, checkpoint: list[Any] | None) -> None:
         self.iterator = iter(self.items)
+        self.length = len(self.items) if isinstance(self.items, Sized) else None
         self.position: int = checkpoint[0] if checkpoint and self.counts else 0
         # Version 0.1.0 stored the mark of the last item in place of the sums.
         saved = checkpoint[1] if checkpoint and self.counts else None
@@ -66,7 +67,7 @@ class IterableReader(Reader[Any]):
         return [self.position, self.passed.sums.copy() or None]
 
     def progress(self) -> float | None:
-        return self.position / len(self.items) if isinstance(self.items, Sequence) and self.items else None
+        return min(1.0, self.position / self.length) if self.length else None
 
     def close(self) -> None:
         if close := getattr(getattr(self, "iterator", None), "close", None):

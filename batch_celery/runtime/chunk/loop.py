@@ -15,7 +15,7 @@ from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.results import Counts, Outcome, SkippedItem
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
-from batch_celery.runtime.chunk import pacing
+from batch_celery.runtime.chunk import pacing, throttle
 from batch_celery.runtime.chunk.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.chunk.batch_chunk import BatchChunk
 from batch_celery.runtime.chunk.effects import OutsideEffect
@@ -23,6 +23,7 @@ from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Interrupted, Ph
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
 from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts
+from batch_celery.runtime.chunk.progress import Progress
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.chunk.single_items import SingleBatchChunk, SingleItemChunk
 from batch_celery.runtime.chunk.statements import watching
@@ -53,16 +54,20 @@ class ChunkLoop:
         self.slices = pacing.Slices()
         self.repeats = Repeats(claim, self._save)
         self.written_again = WrittenAgain(claim, step, self.reader, self.writer)
-        self._progress: float | None = None
+        self.progress = Progress(claim, step)
 
     def run(self) -> Conclusion:
         claim = self.claim
+        if sleep := throttle.ask(claim, self.step):
+            return sleep
         with closing(self.reader), closing(self.writer):
+            with self._limited():
+                self.progress.ask_total()
             self.reader.open(claim.ctx, claim.checkpoint.reader)
             self.writer.open(claim.ctx, claim.checkpoint.writer)
             try:
                 while self._next_chunk() or claim.interruptions.told_to_stop:
-                    if interruption := claim.interruptions.conclusion():
+                    if interruption := claim.interruptions.conclusion() or throttle.ask(claim, self.step):
                         return interruption
             except Interrupted:
                 interruption = claim.interruptions.conclusion()
@@ -219,7 +224,7 @@ class ChunkLoop:
         claim = self.claim
         claim.roll_back()
         vars(claim.checkpoint).update(changes)
-        claim.commit(Counts(), progress=self._progress)
+        claim.commit(Counts())
 
     def _commit(
         self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
@@ -228,9 +233,9 @@ class ChunkLoop:
         self.writer.flush()
         claim.checkpoint.reader, claim.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
         total_limit = self.policy.total_limit.count if self.policy.total_limit else None
-        progress = self.reader.progress()
-        claim.commit(counts, skipped, progress, total_limit, while_fenced=while_fenced)
-        self._progress = progress
+        throttle.check_position(self.step, claim.checkpoint.reader)
+        progress, pace = self.progress.measure(self.reader)
+        claim.commit(counts, skipped, progress, total_limit, pace=pace, while_fenced=while_fenced)
 
     def _call(self, name: str, *arguments: object) -> None:
         for hook in self.claim.hooks(name):

@@ -62,6 +62,25 @@ class Pages:
         del self._items[:limit], self._tracked[:limit]
         return tracked
 
+    @property
+    def rows_left(self) -> int | None:
+        """Known once the last page has been fetched."""
+        is_last = self._is_finished or (self._is_at_end and self._ends[-1] is self._through)
+        return len(self._items) if is_last else None
+
+    def count(self, after: StoredKey | None, most: int) -> tuple[int, StoredKey | None]:
+        """A `CountSlice`."""
+        if self._through is None:
+            return 0, None
+        keyset = self._keyset
+        with self._source.connect() as connection:
+            rows = keyset.select(*keyset.labels()).where(
+                keyset.between(table_dialect(connection), after, self._through)
+            )
+            if last := connection.execute(rows.order_by(*keyset.order()).offset(most - 1).limit(1)).first():
+                return most, stored_key(last)
+            return connection.execute(sa.select(sa.func.count()).select_from(rows.subquery())).scalar_one(), None
+
     def end_chunk(self, taken: int) -> None:
         """Drop the objects that were fetched ahead if they may share a changed object with those just saved."""
         if self._session is None or not taken:

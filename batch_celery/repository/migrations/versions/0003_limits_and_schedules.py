@@ -39,6 +39,8 @@ def _add_column(op: Operations, table: str, column: sa.Column[Any]) -> None:
 def _add_waits(op: Operations) -> None:
     _add_column(op, "batch_unit", sa.Column("wake_at", Timestamp))
     _add_column(op, "batch_unit", sa.Column("wait_reason", sa.Text))
+    for name in ("timed_seconds", "timed_progress"):
+        _add_column(op, "batch_unit", sa.Column(name, sa.Double, nullable=False, server_default=sa.text("0")))
     if not sa.inspect(op.get_bind()).has_index("batch_unit", "batch_unit_sleeping"):
         asleep = sa.text("wake_at IS NOT NULL")
         op.create_index("batch_unit_sleeping", "batch_unit", ["wake_at"], postgresql_where=asleep, sqlite_where=asleep)
