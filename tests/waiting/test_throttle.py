@@ -1,7 +1,5 @@
 """`throttle=` on chunk steps. The reader and the writer are closed for each wait."""
 
-from itertools import count
-
 import pytest
 import sqlalchemy as sa
 
@@ -96,9 +94,9 @@ def test_waits_change_no_idempotency_key(sqlite_batch):
 
 
 def test_an_iterable_that_has_changed_during_a_wait_fails_the_step(sqlite_batch):
-    starts, written = count(0, 100), []
+    written = []
     options = {"size": 2, "resume": "count", "throttle": before_every_chunk}
-    step = Chunk("copy", lambda ctx: range(next(starts), 200), lambda items, ctx: written.extend(items), **options)
+    step = Chunk("copy", lambda ctx: range(len(written), 200), lambda items, ctx: written.extend(items), **options)
     assert "other items in their place" in sqlite_batch.job("copy", step).run().error.message
     assert written == [0, 1]
 
