@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from celery import Celery
 
 from batch_celery import flower
+from batch_celery.alerts.extension import AlertExtension
 from batch_celery.api.batch import BaseBatch
 from batch_celery.django import detection
 from batch_celery.django.joining import join_django
@@ -26,7 +27,7 @@ class Batch(BaseBatch):
 
             participants.append(joining(sessions))
         # Every process gets every extension, since any process may end a job that another one's pipeline waits for.
-        super().__init__(app, [PipelineExtension()], participants=participants)
+        super().__init__(app, [PipelineExtension(), AlertExtension(self.execution)], participants=participants)
         detection.install(self.dispatcher)
         # Flower has no plugin API and loads only the user's app.
         flower.install(app)

@@ -16,6 +16,7 @@ from batch_celery.cluster import nodes
 from batch_celery.dispatch.dispatcher import Dispatcher
 from batch_celery.engine import definitions, purging
 from batch_celery.engine.extensions import Extension
+from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
@@ -80,9 +81,10 @@ class BaseBatch:
         params: type | None = None,
         restartable: bool = True,
         listeners: Sequence[object] = (),
+        deadline: Duration | None = None,
     ) -> Job:
         """Define a job. `params` is a dataclass or a pydantic model; `listeners` apply to the job and all its steps."""
-        job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners)
+        job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners, deadline=deadline)
         for step in job.steps.values():
             if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:
                 raise DefinitionError(
@@ -100,10 +102,18 @@ class BaseBatch:
         self._handles[name] = handle
 
     def launch(
-        self, name: str, params: Any = None, *, connection: Transaction | None = None, new: bool = False
+        self,
+        name: str,
+        params: Any = None,
+        *,
+        connection: Transaction | None = None,
+        new: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> Execution:
         """Launch a job by name. This process needs none of its code, once a worker that has it has been started."""
-        execution_id = self.launcher.launch(self.request(name, params, new=new), connection)
+        with acting(by, reason):
+            execution_id = self.launcher.launch(self.request(name, params, new=new), connection)
         return self._handles.get(name, Execution)(self, execution_id)
 
     def request(self, name: str, params: Any, *, new: bool) -> Launch:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 from batch_celery.db.drivers.silence import time_limit
 from batch_celery.db.faults import TablesLocked, WaitUnanswered
 from batch_celery.engine import definitions, stopping
+from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
 from batch_celery.model.graph import Graph
@@ -20,9 +21,10 @@ from batch_celery.model.results import Counts, Failure, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
-from batch_celery.queries import availability, execution_records, step_executions
+from batch_celery.queries import availability, execution_records, history_entries, step_executions
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.execution_search import RecordPages
+from batch_celery.queries.history_entries import HistoryEntry
 from batch_celery.queries.obstacles import Obstacles
 
 if TYPE_CHECKING:
@@ -159,6 +161,11 @@ class Execution:
         """Why it is not moving, in sentences. It may wait for a worker, a free slot, a lock or a slow step."""
         return self._explained(lambda: Obstacles(self.batch.repository, self.record, self.batch.jobs).all())
 
+    @property
+    def history(self) -> list[HistoryEntry]:
+        """Who launched, stopped, restarted or changed any execution of this instance, oldest first."""
+        return history_entries.of_instance(self.batch.repository, self.record.instance_id, self.id)
+
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""
         return step_executions.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
@@ -198,19 +205,27 @@ class Execution:
             # The pause grows slowly, so that noticing the end adds at most 2.5% to the time waited.
             pause = min(pause * 1.025, self.batch.settings.poll_interval)
 
-    def stop(self) -> Self:
+    def stop(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Ask it to stop: open chunks commit, nothing further starts, and a restart goes on from there."""
         self.batch.repository.require_committed(self.id, "stop")
-        stopping.stop(self.batch.repository, self.id)
+        with acting(by, reason):
+            stopping.stop(self.batch.repository, self.id)
         return self.refresh()
 
-    def abandon(self) -> Self:
+    def abandon(self, *, by: str | None = None, reason: str | None = None) -> Self:
         """Give up a failed or stopped execution. Its instance can never be launched again."""
-        self.batch.repository.transact_for_caller(partial(stopping.abandon, execution_id=self.id), self.id)
+        with acting(by, reason):
+            self.batch.repository.transact_for_caller(partial(stopping.abandon, execution_id=self.id), self.id)
         return self.refresh()
 
     def restart(
-        self, params: Mapping[str, Any] | None = None, *, here: bool = False, accept_changed_files: bool = False
+        self,
+        params: Mapping[str, Any] | None = None,
+        *,
+        here: bool = False,
+        accept_changed_files: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> Self:
         """Go on from this execution, and return the new one. `params` changes non-identifying parameters.
 
@@ -243,7 +258,8 @@ class Execution:
             restarts=self.id,
             accepts_changed_files=accept_changed_files,
         )
-        return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
+        with acting(by, reason):
+            return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
 
     def _explained(self, reasons: Callable[[], list[str]]) -> list[str]:
         try:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.launcher import Transaction
+from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch
 from batch_celery.model.flows import FlowElement
 from batch_celery.model.jobs import JobDefinition
@@ -27,17 +28,29 @@ class Job(JobDefinition):
         self.computed: list[Callable[[], Any]] = []
         """The functions that were passed to `s`, which compute a signature's parameters."""
 
-    def launch(self, params: Any = None, *, connection: Transaction | None = None, new: bool = False) -> Execution:
+    def launch(
+        self,
+        params: Any = None,
+        *,
+        connection: Transaction | None = None,
+        new: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Execution:
         """Queue the job for the workers and return at once. A refusal raises a subclass of `LaunchRefused`.
 
         With `connection`, the launch is part of that transaction, as it is inside Django's `atomic()`. `new` makes a
-        new instance whatever the parameters.
+        new instance whatever the parameters. `by` and `reason` are for the history.
         """
-        return Execution(self.batch, self.batch.launcher.launch(self.request(params, new=new), connection))
+        with acting(by, reason):
+            return Execution(self.batch, self.batch.launcher.launch(self.request(params, new=new), connection))
 
-    def run(self, params: Any = None, *, new: bool = False) -> Execution:
+    def run(
+        self, params: Any = None, *, new: bool = False, by: str | None = None, reason: str | None = None
+    ) -> Execution:
         """Run the job to its end in this thread, with no worker. A failure is in the result and is not raised."""
-        return self.batch.execution(self.batch.launcher.run(self.request(params, new=new)))
+        with acting(by, reason):
+            return self.batch.execution(self.batch.launcher.run(self.request(params, new=new)))
 
     def s(self, params: Any = None, *, new: bool = False) -> Signature:
         """A Celery signature that launches the job and returns the execution's id, for beat or a canvas.

@@ -17,6 +17,7 @@ from batch_celery.dispatch import config
 from batch_celery.dispatch.internals import celery_base_task
 from batch_celery.dispatch.internals.celery_task import FixedTask
 from batch_celery.dispatch.tasks import base_task
+from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch, derived_key
 from batch_celery.errors import (
     AlreadyComplete,
@@ -87,7 +88,8 @@ class LaunchTask(FixedTask):
 
         def store(_: None) -> int | None:
             try:
-                return _launch(self.batch, message_id, checked[0], new)
+                with acting(f"task {NAME}"):
+                    return _launch(self.batch, message_id, checked[0], new)
             except (AlreadyRunning, AlreadyComplete) as refusal:
                 log.warning("Nothing was launched. %s", message_of(refusal))
                 self._drop_followers(request, refusal)

@@ -52,13 +52,22 @@ class Launcher:
     def run(self, request: Launch) -> int:
         self.dispatcher.repository.framework.before_use()
         self.dispatcher.repository.framework.before_run()
-        return local.run_here(
+        execution_id = local.run_here(
             self.dispatcher.repository,
             self.dispatcher.jobs,
             self.dispatcher.participants,
             base_task.under_job_run(self.dispatcher.app, self.dispatcher.repository.framework),
             lambda node_id: self.launch(replace(request, runner=node_id)),
         )
+        # Its last act was to fail the jobs of any `job.run` that had died.
+        self.run_errands()
+        return execution_id
+
+    def run_errands(self, *, every: bool = False) -> None:
+        """Run the errands that are due in this thread. Without `every`, only those that follow runs."""
+        dispatcher = self.dispatcher
+        around = base_task.under_job_run(dispatcher.app, dispatcher.repository.framework)
+        local.run_errands(dispatcher.repository, dispatcher.jobs, around, every=every)
 
 
 def _connection_of(transaction: Transaction) -> Connection:

@@ -19,6 +19,7 @@ _MODULES = {
     "ignore": "members",
     "set-state": "members",
     "show": "reporting",
+    "history": "history",
     "skips": "skips",
     "jobs": "reporting",
     "list": "reporting",

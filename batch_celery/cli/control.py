@@ -6,7 +6,7 @@ import click
 
 from batch_celery.cli import documents
 from batch_celery.cli.output import plural
-from batch_celery.cli.session import Session, command, execution_argument
+from batch_celery.cli.session import Session, command, execution_argument, reason_option
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _MAX_AGE = 36_500 * _UNITS["d"]
@@ -15,6 +15,7 @@ _MAX_AGE = 36_500 * _UNITS["d"]
 @command("stop")
 @execution_argument
 @click.option("--wait", is_flag=True, help="Return only when it has ended.")
+@reason_option
 def stop_command(session: Session, execution_id: int, wait: bool) -> None:
     """Stop an execution at its next commit."""
     execution = session.batch.execution(execution_id).stop()
@@ -29,6 +30,7 @@ def stop_command(session: Session, execution_id: int, wait: bool) -> None:
 
 @command("abandon")
 @execution_argument
+@reason_option
 def abandon_command(session: Session, execution_id: int) -> None:
     """Give up a failed or stopped execution for good."""
     document = documents.execution(session, session.batch.execution(execution_id).abandon())

@@ -10,6 +10,8 @@ from batch_celery.api.execution import Execution
 from batch_celery.cli import documents, progress
 from batch_celery.cli.own_worker import OwnWorker, serves_another
 from batch_celery.cli.session import Session
+from batch_celery.engine import errands
+from batch_celery.engine.extensions import errands_of
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
 from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import message_of
@@ -61,6 +63,8 @@ def follow(session: Session, execution: Execution, interrupt: Interrupt, worker:
     """
     try:
         _watch(session, execution, interrupt, worker)
+        if worker is not None:
+            _wait_for_signals(session, worker)
     except KeyboardInterrupt:
         if worker is None:
             raise
@@ -68,6 +72,21 @@ def follow(session: Session, execution: Execution, interrupt: Interrupt, worker:
         raise WorkerDied(
             f"Killed the worker of execution {execution.id}. {_restart_hint(session, execution)}", execution.id
         ) from None
+
+
+def _wait_for_signals(session: Session, worker: OwnWorker) -> None:
+    """The worker ends with the command, and there may be no other to send them."""
+    repository = session.batch.repository
+    wanted = errands_of(repository.extensions, {name: session.batch.jobs[name] for name in worker.jobs}, every=False)
+
+    def unsent() -> set[int]:
+        with repository.read() as connection:
+            return {*errands.due(connection, wanted), *errands.running(connection, wanted)}
+
+    awaited = unsent() if wanted else set()
+    while awaited and worker.alive:
+        time.sleep(_POLL)
+        awaited &= unsent()
 
 
 def _restart_hint(session: Session, execution: Execution) -> str:

@@ -12,7 +12,7 @@ from batch_celery.cli import documents, own_worker, views
 from batch_celery.cli.following import Interrupt, follow, interruptible, is_orphan
 from batch_celery.cli.output import line
 from batch_celery.cli.own_worker import OwnWorker
-from batch_celery.cli.session import Exit, Session, command, execution_argument
+from batch_celery.cli.session import Exit, Session, command, execution_argument, reason_option
 from batch_celery.errors import AlreadyRunning, InvalidParameters
 from batch_celery.model.status import Status
 from batch_celery.model.text import redact
@@ -31,6 +31,7 @@ detach_option = click.option("--detach", is_flag=True, help="Only launch, and le
 @workers_option
 @detach_option
 @click.option("--new", is_flag=True, help="Do all of the work again as a new instance, if these parameters have run.")
+@reason_option
 def run_command(session: Session, job: str, words: Sequence[str], workers: int | None, detach: bool, new: bool) -> Exit:
     """Launch a job and follow it.
 
@@ -54,6 +55,7 @@ def run_command(session: Session, job: str, words: Sequence[str], workers: int |
     is_flag=True,
     help="Go on although a file has changed since a completed step read it. Its new content is not read.",
 )
+@reason_option
 def restart_command(
     session: Session,
     execution_id: int,

@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, TextIO
 
+import click
 import pydantic_core
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
+
+from batch_celery.model import times
 
 # Control characters but the newline, those that reorder or break a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -107,7 +110,8 @@ def duration(seconds: float | None) -> str:
 
 
 def moment(when: datetime | None) -> str:
-    return "" if when is None else f"{when.astimezone():%Y-%m-%d %H:%M:%S}"
+    """A time in the zone of the running command's app."""
+    return "" if when is None else times.show(when, click.get_current_context().obj.app.timezone)
 
 
 def _cell(value: Any) -> RenderableType:

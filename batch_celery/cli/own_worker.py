@@ -74,7 +74,7 @@ class OwnWorker:
     """
 
     def __init__(self, session: Session, slots: int, jobs: Iterable[str], execution_id: int | None = None) -> None:
-        names = jobs_within(session, jobs)
+        names = self.jobs = jobs_within(session, jobs)
         queues = {step["queue"] for name in names for step in session.graph(name)["steps"].values() if "queue" in step}
         queues.add(routing.default_queue(session.app, messages.BROKER_TASK))
         self._command = [sys.executable, "-m", "celery", *session.app_option, "--workdir", os.getcwd(), "--quiet"]

@@ -16,7 +16,7 @@ from batch_celery import errors
 from batch_celery.api.batch import BaseBatch
 from batch_celery.cli import ARGUMENTS
 from batch_celery.cli.output import Output
-from batch_celery.engine import definitions
+from batch_celery.engine import definitions, history
 from batch_celery.model.caching import cached_property
 from batch_celery.model.graph import Graph
 from batch_celery.model.results import describe, message_of
@@ -38,6 +38,15 @@ _USAGE = (errors.NotFound, errors.InvalidParameters, errors.ConfigurationError, 
 _REFUSED = (errors.LaunchRefused, errors.InvalidAction)
 
 execution_argument = click.argument("execution_id", metavar="ID", type=int)
+
+
+def _give_reason(ctx: click.Context, option: click.Parameter, reason: str | None) -> None:
+    ctx.with_resource(history.acting(reason=reason))
+
+
+reason_option = click.option(
+    "--reason", callback=_give_reason, expose_value=False, metavar="TEXT", help="Why. The history records it."
+)
 
 
 def _app_name(root: click.Context) -> str | None:

@@ -1,11 +1,12 @@
 """`job.run`: the same claims and commits as on a worker, one unit after another in the calling thread."""
 
 import contextvars
+import math
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 from batch_celery.db.drivers.remote import sharing_heartbeat
@@ -13,8 +14,10 @@ from batch_celery.db.faults import Busy
 from batch_celery.db.listening import ListeningSession
 from batch_celery.dispatch.heartbeat import Heartbeat
 from batch_celery.dispatch.shared_state import SharedState
-from batch_celery.engine import offers, recovery, sleeping, stopping
+from batch_celery.engine import errands, offers, recovery, sleeping, stopping
 from batch_celery.engine.claims import Owner
+from batch_celery.engine.errands import Errands
+from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.sweeping import Sweep
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
@@ -36,10 +39,32 @@ def run_here(
     around: Around,
     launch: Callable[[str], int],
 ) -> int:
-    """Register this call as a node, call `launch` with the node's id, and run the execution that it returns.
+    """Register this call as a node, call `launch` with the node's id, and run the execution that it returns."""
+    with _as_node(repository, jobs, participants) as worker:
+        execution_id = launch(worker.owner.node_id)
+        try:
+            _run_all(worker, around)
+            # A step may be waiting for another run, an operator or a time.
+            while execution_records.get(repository, execution_id).status.is_running:
+                _idle(repository)
+                _run_all(worker, around)
+        except KeyboardInterrupt:
+            _stop(worker, around, execution_id)
+            raise
+    return execution_id
 
-    The node sends heartbeats like any other, so that a job whose process is killed does not stay STARTED.
-    """
+
+def run_errands(repository: Repository, jobs: Mapping[str, JobDefinition], around: Around, *, every: bool) -> None:
+    if _due(repository, errands_of(repository.extensions, jobs, every=every)):
+        with _as_node(repository, jobs, ()) as worker:
+            _run_all(worker, around, every_errand=every)
+
+
+@contextmanager
+def _as_node(
+    repository: Repository, jobs: Mapping[str, JobDefinition], participants: Sequence[ParticipantFactory]
+) -> Iterator[WorkerContext]:
+    """The node sends heartbeats like any other, so that a job whose process is killed does not stay STARTED."""
     name = f"job.run@{socket.gethostname()}"
     shared_state = SharedState.create()
     with (
@@ -51,22 +76,11 @@ def run_here(
         heartbeat.loop.start(contextvars.copy_context().run(heartbeat.beat))
         try:
             assert heartbeat.node_id is not None
-            worker = WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None), participants)
-            execution_id = launch(worker.owner.node_id)
-            try:
-                _run_all(worker, around)
-                # A step may be waiting for another run, an operator or a time.
-                while execution_records.get(repository, execution_id).status.is_running:
-                    _idle(repository)
-                    _run_all(worker, around)
-            except KeyboardInterrupt:
-                _stop(worker, around, execution_id)
-                raise
+            yield WorkerContext(repository, jobs, Owner(heartbeat.node_id, heartbeat.name, None), participants)
         finally:
             with suppress(RepositoryUnavailable):
                 heartbeat.leave()
                 recover_runners(repository)
-    return execution_id
 
 
 def recover_runners(repository: Repository) -> None:
@@ -88,12 +102,37 @@ def _idle(repository: Repository) -> None:
             sleeping.wake_due(repository)
 
 
-def _run_all(worker: WorkerContext, around: Around) -> None:
+def _run_all(worker: WorkerContext, around: Around, *, every_errand: bool = False) -> None:
+    """Run this node's units. There may be no worker, so it also takes the errands that come due meanwhile."""
+    repository = worker.repository
+    wanted = errands_of(repository.extensions, worker.jobs, every=every_errand)
+    while True:
+        is_done = _run_units(
+            worker, around, time.monotonic() + repository.settings.poll_interval if wanted else math.inf
+        )
+        if due := _due(repository, wanted):
+            repository.transact(partial(errands.keep_for, node_id=worker.owner.node_id, unit_ids=due))
+        elif is_done:
+            return
+
+
+def _due(repository: Repository, wanted: Errands) -> list[int]:
+    if not wanted:
+        return []
+    with repository.read() as connection:
+        return errands.due(connection, wanted)
+
+
+def _run_units(worker: WorkerContext, around: Around, until: float) -> bool:
+    """Whether none is left. It starts none after the time `until`, apart from the first."""
     repository, node_id = worker.repository, worker.owner.node_id
     offer = offers.next_local(repository, node_id)
     while offer is not None:
         run_unit(worker, offer.id, offer.attempt, around)
+        if time.monotonic() > until:
+            return False
         offer = offers.next_local_partition(repository, node_id, offer) or offers.next_local(repository, node_id)
+    return True
 
 
 def _stop(worker: WorkerContext, around: Around, execution_id: int) -> None:

@@ -3,7 +3,7 @@
 import uuid
 from typing import Any, NamedTuple
 
-from batch_celery.engine.units import Offer
+from batch_celery.engine.units import ERRAND, Offer
 from batch_celery.model.text import redact
 
 BROKER_TASK = "batch.run"
@@ -37,7 +37,7 @@ def labels(offer: Offer) -> dict[str, str]:
     partition = "" if offer.partition_name is None else f", partition={redact(offer.partition_name)!r}"
     return {
         "shadow": f"{offer.job_name}.{offer.step_name}",
-        "argsrepr": f"(execution={offer.execution_id}{partition})",
+        "argsrepr": "()" if offer.kind == ERRAND else f"(execution={offer.execution_id}{partition})",
         "kwargsrepr": "{}",
     }
 

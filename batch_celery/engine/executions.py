@@ -20,7 +20,7 @@ from batch_celery.model.position import Position
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository.formats import load_status
-from batch_celery.repository.schema import executions
+from batch_celery.repository.schema import executions, subscriptions
 
 _BY_ID = executions.c.id == sa.bindparam("execution")
 _UPDATE = executions.update().where(_BY_ID)
@@ -45,6 +45,8 @@ class LockedExecution:
     position: Position
     started_at: datetime | None
     trace_context: str | None
+    has_subscriptions: bool
+    """Whether its job has any; see `subscriptions`."""
 
     def __post_init__(self) -> None:
         self.root_id = self.root_id or self.id
@@ -64,8 +66,9 @@ class LockedExecution:
         vars(self).update({name: value for name, value in values.items() if name in vars(self)})
 
 
-_COLUMNS = [executions.c[field.name] for field in fields(LockedExecution) if field.name != "tx"]
-_LOCK = sa.select(*_COLUMNS).where(_BY_ID).with_for_update(key_share=True)
+_COLUMNS = [executions.c[field.name] for field in fields(LockedExecution) if field.name in executions.c]
+_SUBSCRIBED = sa.select(sa.func.count() > 0).where(subscriptions.c.job_name == executions.c.job_name).scalar_subquery()
+_LOCK = sa.select(*_COLUMNS, _SUBSCRIBED).where(_BY_ID).with_for_update(key_share=True)
 
 
 def lock_tree(tx: RepositoryTransaction, root_id: int) -> None:

@@ -1,13 +1,15 @@
 """The hooks through which a feature that is built on the engine hears what the engine does."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import sqlalchemy as sa
 
+from batch_celery.engine.errands import Errand, Errands
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit
 from batch_celery.model.graph import Graph
+from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import Outcome
 
 
@@ -48,12 +50,36 @@ class Extension:
     def purged(self, tx: RepositoryTransaction, instance_id: int) -> None:
         """The executions of an instance are being deleted."""
 
+    def purged_older(self, tx: RepositoryTransaction, age: float, job_name: str | None) -> None:
+        """A purge is ending. Delete what belongs to no instance and is more than `age` seconds old."""
+
+    def errands(self, job: JobDefinition) -> Mapping[str, Errand]:
+        """The errands of a job that this process has the code for, by name. A worker takes only those."""
+        return {}
+
+    def registered(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition], *, temporary: bool) -> None:
+        """A worker that has these jobs has started. It is `temporary` if it ends with a command."""
+
+    def upkeep(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition]) -> None:
+        """A worker that has these jobs, and is not temporary, has run for another hour."""
+
     def awaited_executions(self) -> sa.Select[int, int] | None:
         """A query for the live executions that its steps wait for, as `instance_id` of the step and `execution_id`.
 
         They are stopped with the step's own execution, and a worker that serves only that execution runs them too.
         """
         return None
+
+
+def errands_of(extensions: Sequence[Extension], jobs: Mapping[str, JobDefinition], *, every: bool) -> Errands:
+    """The errands that this process has the code for. Without `every`, only those that follow runs."""
+    return {
+        (job.name, name): errand
+        for extension in extensions
+        for job in jobs.values()
+        for name, errand in extension.errands(job).items()
+        if every or errand.follows_runs
+    }
 
 
 def awaited_executions(extensions: Sequence[Extension]) -> sa.Subquery | None:

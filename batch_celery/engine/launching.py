@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from batch_celery.engine import advance, definitions, instance_keys, tracing, versions
+from batch_celery.engine import advance, definitions, history, instance_keys, tracing, versions
 from batch_celery.engine.executions import lock
 from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
 from batch_celery.engine.repository import RepositoryTransaction
@@ -93,6 +93,7 @@ def launch(tx: RepositoryTransaction, request: Launch) -> int:
     except IntegrityError:
         # This happens only in a caller's own transaction, whose old snapshot hid the other launch.
         raise AlreadyRunning(f"{_describe(request)} was launched by someone else a moment ago.") from None
+    history.record(tx, history.RESTART if last else history.LAUNCH, request.job_name, (instance.id, execution_id))
     execution = lock(tx, execution_id, None)
     for extension in tx.repository.extensions:
         extension.launched(execution)

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from batch_celery.engine.extensions import Extension, awaited_executions
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.sleeping import WAKE_IN
-from batch_celery.engine.units import OFFER_COLUMNS, Offer
+from batch_celery.engine.units import ERRAND, OFFER_COLUMNS, Offer
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status
 from batch_celery.model.step_keys import LISTENER
@@ -83,7 +83,9 @@ def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, a
         sa.or_(units.c.node_id.is_(None), units.c.node_id == claim_filter.node_id),
     )
     if claim_filter.root_id is not None:
-        query = query.where(units.c.root_id.in_(_roots_under(claim_filter.root_id, extensions)))
+        query = query.where(
+            units.c.root_id.in_(_roots_under(claim_filter.root_id, extensions)) | (units.c.kind == ERRAND)
+        )
     if after:
         query = query.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
     return query.order_by(units.c.priority.desc(), units.c.id).limit(sa.bindparam("count", type_=sa.Integer))

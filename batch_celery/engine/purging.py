@@ -4,13 +4,13 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from batch_celery.engine import definitions
+from batch_celery.engine import definitions, last_runs
 from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import now
 from batch_celery.repository.formats import load_status
-from batch_celery.repository.schema import attempts, executions, instances, skips, units
+from batch_celery.repository.schema import attempts, executions, history, instances, skips, units
 
 _BATCH = 500
 _CLOSED = (Status.COMPLETED, Status.ABANDONED)
@@ -26,6 +26,8 @@ def purge(repository: Repository, age: float, job_name: str | None, *, dry_run: 
         with repository.read() as connection:
             candidates = list(connection.scalars(page))
         if not candidates:
+            if not dry_run:
+                repository.transact_for_caller(partial(_delete_loose_rows, age, job_name))
             return deleted
         for instance_id in candidates:
             count = repository.transact_for_caller(partial(_close_instance, instance_id, age, dry_run))
@@ -33,6 +35,15 @@ def purge(repository: Repository, age: float, job_name: str | None, *, dry_run: 
                 pass
             deleted += count
         after = candidates[-1]
+
+
+def _delete_loose_rows(age: float, job_name: str | None, tx: RepositoryTransaction) -> None:
+    """Delete the old rows that belong to no instance."""
+    old = sa.select(history.c.id).where(history.c.instance_id.is_(None), history.c.created_at < now(-age))
+    for entry_id in tx.connection.scalars(old if job_name is None else old.filter_by(job_name=job_name)).all():
+        tx.connection.execute(history.delete().filter_by(id=entry_id))
+    for extension in tx.repository.extensions:
+        extension.purged_older(tx, age, job_name)
 
 
 def _close_instance(instance_id: int, age: float, dry_run: bool, tx: RepositoryTransaction) -> int:
@@ -91,6 +102,8 @@ def _delete_some(instance_id: int, tx: RepositoryTransaction) -> bool:
                 return True
     for extension in tx.repository.extensions:
         extension.purged(tx, instance_id)
+    last_runs.purging(tx, instance_id)
+    connection.execute(history.delete().where(history.c.instance_id == instance_id))
     connection.execute(executions.delete().where(executions.c.instance_id == instance_id))
     # The instance's row stays, so that launching it again is still refused. One that was forced to be new can go.
     connection.execute(

@@ -6,7 +6,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from batch_celery.engine import advance, queueing
+from batch_celery.engine import advance, errands, queueing
 from batch_celery.engine.executions import LockedExecution, lock
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import RUN, SETTLE, Unit, find_units, get_unit
@@ -49,7 +49,8 @@ def recover_owned(
             continue
         if found.phase == Phase.RUNNING and found.pid is not None:
             tx.repository.dying_processes.expect(which.node_id, found.pid)
-        lock(tx, found.execution_id, found.root_id)
+        if not found.is_errand:
+            lock(tx, found.execution_id, found.root_id)
         tx.connection.execute(sa.select(units.c.id).where(units.c.id == found.id).with_for_update())
         for unit in find_units(tx.connection, units.c.id == found.id, left):
             if outcome is None:
@@ -75,8 +76,11 @@ def repeat(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
     _requeue_or_stop(tx, execution, unit, stalls=get_unit(tx.connection, unit.id).stalls + 1)
 
 
-def owner_lost(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> None:
-    """The owner was cut off in the middle of its work."""
+def owner_lost(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gone: bool = False) -> Failure | None:
+    """The owner was cut off in the middle of its work. Returns the failure, unless the unit will be taken over."""
+    if unit.is_errand:
+        errands.repeat(tx, unit)
+        return None
     execution = _lock_unchanged(tx, unit)
     stalls = get_unit(tx.connection, unit.id).stalls + 1
     if runner_gone:
@@ -90,14 +94,19 @@ def owner_lost(tx: RepositoryTransaction, unit: Unit, reason: str, *, runner_gon
         )
     else:
         _record_attempt(tx, unit, "lost", reason)
-        return _requeue_or_stop(tx, execution, unit, stalls=stalls)
+        _requeue_or_stop(tx, execution, unit, stalls=stalls)
+        return None
     message = f"{unit} lost its owner: {reason}. {remedy}."
     failure = Failure(OWNER_LOST, message, step=unit.step_name, partition=unit.partition_name, lost=True)
-    return end_from_outside(tx, unit, Outcome.failed(failure), reason)
+    end_from_outside(tx, unit, Outcome.failed(failure), reason)
+    return failure
 
 
 def end_from_outside(tx: RepositoryTransaction, unit: Unit, outcome: Outcome, reason: str) -> None:
-    """End a unit on behalf of an owner that cannot do so itself."""
+    """End a unit on behalf of an owner that cannot do so itself. An errand is queued again."""
+    if unit.is_errand:
+        errands.repeat(tx, unit)
+        return
     execution = _lock_unchanged(tx, unit)
     # The step database may hold a commit that the repository lacks. A worker must look there before the unit ends.
     if unit.has_step_database and unit.attempt > 0 and unit.stage != SETTLE and unit.handler != LOCAL:

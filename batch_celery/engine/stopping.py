@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from batch_celery.db.database import SelfDeadlock
 from batch_celery.db.faults import Busy
-from batch_celery.engine import advance, sleeping
+from batch_celery.engine import advance, history, sleeping
 from batch_celery.engine.executions import LockedExecution, lock, no_such_execution
 from batch_celery.engine.extensions import awaited_executions
 from batch_celery.engine.launching import latest_execution
@@ -17,7 +17,7 @@ from batch_celery.errors import InvalidAction, Superseded
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.status import Status
-from batch_celery.repository.columns import upsert
+from batch_celery.repository.columns import now, upsert
 from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import Phase, executions, instances, stop_requests, units
 
@@ -42,9 +42,11 @@ def stop(repository: Repository, execution_id: int) -> None:
         if not load_status(status).is_running:
             raise InvalidAction(f"Execution {execution_id} has already ended as {status}, so there is nothing to stop.")
         family = _family(repository, connection, execution_id)
+    by, reason = history.who()
+    request = {"actor": by, "reason": reason, "created_at": now()}
     with repository.connect_live() as connection:
         for relative in family:
-            upsert(connection, stop_requests, {"execution_id": relative}, {})
+            upsert(connection, stop_requests, {"execution_id": relative}, request)
     apply_requests(repository, [execution_id])
 
 
@@ -83,6 +85,7 @@ def _apply(execution_id: int, tx: RepositoryTransaction) -> list[int]:
     lock(tx, execution_id, root_id)
     family = _family(tx.repository, connection, execution_id)
     marked = [lock(tx, relative, None) for relative in family]
+    _record_requests(tx, {relative.id: relative for relative in marked})
     marked = [relative for relative in marked if relative.status in (Status.STARTING, Status.STARTED)]
     for relative in marked:
         relative.update(status=Status.STOPPING.value)
@@ -101,6 +104,17 @@ def _apply(execution_id: int, tx: RepositoryTransaction) -> list[int]:
             for extension in tx.repository.extensions:
                 extension.stopping(execution)
     return family
+
+
+def _record_requests(tx: RepositoryTransaction, family: dict[int, LockedExecution]) -> None:
+    """The process that applies a request need not be the one that made it, so the request says who did."""
+    asked = sa.select(stop_requests).where(stop_requests.c.execution_id.in_(family), stop_requests.c.actor.is_not(None))
+    with tx.repository.live_beside(tx.connection) as live:
+        rows = live.execute(asked).all()
+    for row in rows:
+        execution, asker = family[row.execution_id], history.Actor(row.actor, row.reason)
+        ids = (execution.instance_id, execution.id)
+        history.record_request(tx, history.STOP, execution.job_name, ids, asker, row.created_at)
 
 
 def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
@@ -125,6 +139,7 @@ def abandon(tx: RepositoryTransaction, execution_id: int) -> None:
 def mark_abandoned(execution: LockedExecution, exit_code: str) -> None:
     """Make an execution that has ended the last of its instance."""
     execution.update(status=Status.ABANDONED.value)
+    history.record(execution.tx, history.ABANDON, execution.job_name, (execution.instance_id, execution.id))
     for extension in execution.tx.repository.extensions:
         extension.ended(execution, Outcome(Status.ABANDONED, exit_code))
 

@@ -120,7 +120,7 @@ class Sweep:
     def _lose(self, unit: Unit, reason: str) -> bool:
         lose = partial(recovery.owner_lost, unit=unit, reason=reason, runner_gone=unit.handler == LOCAL)
         try:
-            self.repository.transact(lose, wait=False)
+            failure = self.repository.transact(lose, wait=False)
         except (Busy, Superseded):
             return False
         except RepositoryUnavailable:
@@ -130,7 +130,11 @@ class Sweep:
             # cluster.
             log.error("%s lost its owner, and cannot be recovered: %s", unit, describe(error))
             return False
-        log.warning("%s lost its owner: %s.", unit, reason)
+        if failure is None:
+            log.warning("%s lost its owner: %s.", unit, reason)
+        else:
+            # No task is left to fail. Error trackers make an event of each ERROR.
+            log.error("%s", failure.message)
         return True
 
 

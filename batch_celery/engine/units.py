@@ -22,6 +22,9 @@ CLOSE = "close"
 SETTLE = "settle"
 """It is to end as `verdict`. First a worker must fence its last owner out of the step database."""
 
+ERRAND = "errand"
+"""The kind of an auxiliary unit that belongs to no execution; see `errands`."""
+
 _STAGE = Format("unit's stage")
 _STAGES = {stage: stage for stage in (RUN, RESUME, CLOSE, SETTLE)}
 
@@ -98,6 +101,10 @@ class Unit:
     def is_auxiliary(self) -> bool:
         """Whether an extension queued it for one of its steps. The job's flow does not wait for such a unit."""
         return self.parent_id is not None and self.partition_name is None
+
+    @property
+    def is_errand(self) -> bool:
+        return self.kind == ERRAND
 
     @property
     def offer(self) -> Offer:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from batch_celery.model.last_run import LastRun
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
 from batch_celery.model.step_executions import StepExecution
@@ -43,6 +44,11 @@ class StepContext(ABC):
     @abstractmethod
     def job_state(self) -> MutableMapping[str, Any]:
         """Values shared by the job's steps. This step's changes merge when it completes; a partition only reads."""
+
+    @property
+    @abstractmethod
+    def last_run(self) -> LastRun | None:
+        """The job's latest completed instance before this one. All steps, partitions and restarts get the same."""
 
     @property
     @abstractmethod

@@ -77,6 +77,8 @@ class Graph(TypedDict):
     params: dict[str, Any] | None
     files: NotRequired[dict[str, bool]]
     """The parameters that name input files, each with whether every run needs it."""
+    deadline: NotRequired[float]
+    """The seconds after its first launch by which an instance should have completed."""
 
 
 def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:

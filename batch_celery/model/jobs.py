@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from batch_celery.errors import DefinitionError
 from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
 from batch_celery.model.file_params import file_params
 from batch_celery.model.flows import FlowElement
 from batch_celery.model.graph import Graph, StepSpec
-from batch_celery.model.limits import check_name
+from batch_celery.model.limits import NO_TIME_LIMIT, check_name
 from batch_celery.model.listeners import check_listeners
 from batch_celery.model.params import ParamsModel
+from batch_celery.model.settings import Duration, seconds
 
 
 class JobDefinition:
@@ -21,9 +23,11 @@ class JobDefinition:
         params: type | None = None,
         restartable: bool = True,
         listeners: Sequence[object] = (),
+        deadline: Duration | None = None,
     ) -> None:
         self.name = check_name(name, "The name of a job")
         self.listeners = check_listeners(listeners, f"job {name!r}")
+        self._deadline = None if deadline is None else _check_deadline(deadline, name)
         self._compiled, self._restartable = Compiler(name, flow, self.listeners), restartable
         self.steps, self.flows = self._compiled.steps, self._compiled.flows
         self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]))
@@ -51,7 +55,16 @@ class JobDefinition:
         graph = Graph(flows=self.flows, steps=steps, restartable=self._restartable, params=self._described)
         if self.params.files:
             graph["files"] = dict(self.params.files)
+        if self._deadline is not None:
+            graph["deadline"] = self._deadline
         return graph
 
     def __repr__(self) -> str:
         return f"<Job {self.name}>"
+
+
+def _check_deadline(deadline: Duration, job_name: str) -> float:
+    what = f"The deadline of job {job_name!r}, which counts from its launch,"
+    if (length := seconds(deadline, what)) > NO_TIME_LIMIT:
+        raise DefinitionError(f"{what} is {deadline!r}. Give one of a year at most.")
+    return length

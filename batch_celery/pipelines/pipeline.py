@@ -11,6 +11,7 @@ from batch_celery.api.job import Job
 from batch_celery.api.launcher import Transaction
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import DefinitionError, InvalidParameters
+from batch_celery.model.settings import Duration
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.coordinator.call_cache import CallCache
 from batch_celery.pipelines.coordinator.step import PipelineStep
@@ -45,9 +46,10 @@ class Pipeline(Job):
         triggers: Sequence[Submit] = (),
         profile: Profile | None = None,
         queue: str | None = None,
+        deadline: Duration | None = None,
     ) -> None:
         step = PipelineStep(self, transferable=True, queue=queue)
-        super().__init__(batch, name, step, params=params)
+        super().__init__(batch, name, step, params=params, deadline=deadline)
         self.contents = Contents(as_list(members), after, as_list(triggers), profile)
         compiled = Compiler(self)
         self.plan, self.code = compiled.plan, compiled.code
@@ -69,13 +71,23 @@ class Pipeline(Job):
         return f"<Pipeline {self.name}>"
 
     def launch(
-        self, params: Any = None, *, connection: Transaction | None = None, new: bool = False
+        self,
+        params: Any = None,
+        *,
+        connection: Transaction | None = None,
+        new: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> PipelineExecution:
-        return PipelineExecution(self.batch, super().launch(params, connection=connection, new=new).id)
+        return PipelineExecution(
+            self.batch, super().launch(params, connection=connection, new=new, by=by, reason=reason).id
+        )
 
-    def run(self, params: Any = None, *, new: bool = False) -> PipelineExecution:
+    def run(
+        self, params: Any = None, *, new: bool = False, by: str | None = None, reason: str | None = None
+    ) -> PipelineExecution:
         """Run it to its end in this thread, one job at a time. It waits for external runs and operators if it must."""
-        return cast(PipelineExecution, super().run(params, new=new))
+        return cast(PipelineExecution, super().run(params, new=new, by=by, reason=reason))
 
     def request(self, params: Any, *, new: bool) -> Launch:
         request = super().request(params, new=new)

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import CLOSE, IS_AUXILIARY
+from batch_celery.engine.units import CLOSE, ERRAND, IS_AUXILIARY
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, attempts, executions, units
 
@@ -65,7 +65,8 @@ def waiting(repository: Repository) -> tuple[int, float]:
         else_=sa.func.coalesce(given_up, units.c.offer_at),
     )
     query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == Phase.READY)
-    query = query.where(sa.or_(~IS_AUXILIARY, units.c.offer_at <= now()))
+    # An errand may be a signal that no worker has a receiver for.
+    query = query.where(sa.or_(~IS_AUXILIARY, units.c.offer_at <= now()), units.c.kind != ERRAND)
     with repository.read() as connection:
         count, oldest, moment = connection.execute(query).one()
     return count, 0.0 if oldest is None else max(0.0, (moment - oldest).total_seconds())

@@ -84,6 +84,10 @@ AnyRow = sa.Row[*tuple[Any, ...]]
 """A row of any number of columns."""
 
 
+def clock(connection: sa.Connection) -> datetime:
+    return connection.execute(sa.select(now())).scalar_one()
+
+
 def new_id(result: sa.CursorResult[Any]) -> int:
     assert result.inserted_primary_key is not None
     return int(result.inserted_primary_key[0])

@@ -251,5 +251,49 @@ nodes = table(
 stop_requests = table(
     "batch_stop_request",
     sa.Column("execution_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("actor", LONG_TEXT),
+    sa.Column("reason", LONG_TEXT),
+    sa.Column("created_at", Timestamp),
     live=True,
+)
+
+history = table(
+    "batch_history",
+    sa.Column("id", ID, primary_key=True),
+    required("job_name", NAME),
+    sa.Column("instance_id", ID),
+    sa.Column("execution_id", ID),
+    required("action", WORD),
+    sa.Column("detail", LONG_TEXT),
+    required("actor", LONG_TEXT),
+    sa.Column("reason", LONG_TEXT),
+    required("created_at", Timestamp),
+    sa.Index("batch_history_by_instance", "instance_id"),
+)
+
+subscriptions = table(
+    "batch_subscription",
+    sa.Column("job_name", NAME, primary_key=True),
+    sa.Column("topic", WORD, primary_key=True),
+    required("renewed_at", Timestamp),
+)
+
+# It is live, because a step adds its row while that step's own transaction is open.
+last_runs = table(
+    "batch_last_run",
+    sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("params", LONG_TEXT),
+    sa.Column("job_state", LONG_TEXT),
+    sa.Column("ended_at", Timestamp),
+    live=True,
+)
+
+kept_runs = table(
+    "batch_kept_run",
+    sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+    required("job_name", NAME),
+    required("identifying", LONG_TEXT),
+    required("params", LONG_TEXT),
+    required("job_state", LONG_TEXT),
+    required("ended_at", Timestamp),
 )

@@ -11,11 +11,12 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.cluster import nodes
-from batch_celery.engine import commits, partitions
+from batch_celery.engine import commits, last_runs, partitions
 from batch_celery.errors import BatchError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
+from batch_celery.model.last_run import LastRun
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
 from batch_celery.model.step_executions import StepExecution
@@ -80,6 +81,10 @@ class ClaimContext(StepContext):
         job_state = self._claim.job_state()
         self._claim.transaction.protect("job_state", job_state.snapshot)
         return job_state
+
+    @cached_property
+    def last_run(self) -> LastRun | None:
+        return last_runs.of_instance(self._claim.worker.repository, self.job_name, self._unit.instance_id)
 
     @cached_property
     def steps(self) -> Mapping[str, StepExecution]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from batch_celery.db import connections
 from batch_celery.db.database import reconnect_timeout
-from batch_celery.engine import claims, recovery, tracing
+from batch_celery.engine import claims, history, recovery, tracing
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.launching import NEW_PREFIX
 from batch_celery.engine.repository import Repository
@@ -30,7 +30,7 @@ from batch_celery.model.results import STOPPED, Counts
 from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.queries import execution_records
 from batch_celery.queries.execution_records import ExecutionRecord
-from batch_celery.runtime import changed_files, context, error_handling, steps
+from batch_celery.runtime import changed_files, context, errands, error_handling, steps
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow, Sleep
@@ -56,18 +56,37 @@ def run_unit(worker: WorkerContext, unit_id: int, attempt: int, around: Around |
 
 def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool, around: Around | None = None) -> Report:
     def run() -> Report:
-        return _unless_superseded(worker, unit, lambda: _run_to_conclusion(worker, unit, stop_asked))
+        work = (
+            partial(errands.run, worker, unit)
+            if unit.is_errand
+            else partial(_run_to_conclusion, worker, unit, stop_asked)
+        )
+        token = history.actor.set(history.Actor(_actor(worker, unit)))
+        try:
+            return _unless_superseded(worker, unit, work)
+        finally:
+            history.actor.reset(token)
 
     def refuse(error: Exception) -> Report:
+        if unit.is_errand:
+            return errands.fail(worker, unit, error)
         return _unless_superseded(worker, unit, lambda: error_handling.refuse_start(worker.repository, unit, error))
 
     with working_for(worker.repository, worker.owner):
-        if not tracing.is_on():
+        if unit.is_errand or not tracing.is_on():
             return around(unit, run, refuse) if around else run()
         with tracing.claim_span(worker.repository, unit) as span:
             report = around(unit, run, refuse) if around else run()
             tracing.record_result(span, report.result, report.counts, report.outcome)
             return report
+
+
+def _actor(worker: WorkerContext, unit: Unit) -> str:
+    """Who the history names for what a unit's code launches or stops."""
+    if unit.is_errand:
+        return f"{unit.step_name} of {unit.job_name}"
+    step = worker.jobs[unit.job_name].steps.get(unit.step_name)
+    return f"{step.kind if isinstance(step, ExtensionStep) else 'job'} {unit.job_name} (execution {unit.execution_id})"
 
 
 def _unless_superseded(worker: WorkerContext, unit: Unit, work: Callable[[], Report]) -> Report:

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from celery import signals
@@ -25,13 +24,16 @@ from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
 from batch_celery.dispatch.worker.poller import Poller
-from batch_celery.engine import definitions
+from batch_celery.engine import definitions, errands
+from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.offers import ClaimFilter, list_steps
-from batch_celery.engine.repository import CHANNEL, Repository
+from batch_celery.engine.repository import CHANNEL, Repository, RepositoryTransaction
 from batch_celery.engine.sweeping import Sweep
+from batch_celery.engine.units import ERRAND
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
+from batch_celery.model.step_keys import step_key
 
 log = logging.getLogger("batch_celery")
 
@@ -39,6 +41,7 @@ SCOPE_VARIABLE = "_BATCH_CELERY_SCOPE"
 """Limits a worker to some jobs or one execution. `batch run --workers` sets it, as its worker ends with the command."""
 _WATCH_INTERVAL = 0.5
 _JOIN_WAIT = 10.0
+_UPKEEP_INTERVAL = 3600.0
 
 
 class WorkerNode:
@@ -65,7 +68,8 @@ class WorkerNode:
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
         self._known_filter: ClaimFilter | None = None
         self._steps: dict[str, list[str]] = {}
-        self._sweep_at = 0.0
+        self._queues: tuple[str, ...] = ()
+        self._sweep_at, self._upkeep_at = 0.0, time.monotonic() + _UPKEEP_INTERVAL
         self._registered = self._left = False
         self._pid = os.getpid()
 
@@ -126,17 +130,24 @@ class WorkerNode:
         queues = tuple(celery_worker.consumed_queues(self.worker))
         jobs = tuple(sorted(self.jobs.keys() & self._scope.get("jobs", self.jobs)))
         known, node_id = self._known_filter, self.shared_state.node_id
-        if known is None or (known.node_id, known.jobs, known.queues) != (node_id, jobs, queues):
+        if known is None or (known.node_id, known.jobs, self._queues) != (node_id, jobs, queues):
             steps = {name: self.jobs[name].unit_keys() for name in jobs}
             self._steps = {name: steps[name] + self.jobs[name].version_keys() for name in jobs}
             takes_default, root_id = self._default_queue in queues, self._scope.get("execution")
-            known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), queues, takes_default, root_id)
+            own = errands_of(
+                self.repository.extensions, {name: self.jobs[name] for name in jobs}, every=not self._scope
+            )
+            for job_name, name in own:
+                steps[job_name].append(step_key(name, ERRAND, None))
+            served = (*queues, errands.QUEUE) if own else queues
+            known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), served, takes_default, root_id)
+            self._queues = queues
         return known
 
     def _node_fields(self) -> dict[str, Any]:
         self.broker.request_ping()
         claim_filter, slots = self.claim_filter(), celery_worker.slots(self.worker)
-        where = {"jobs": self._steps, "queues": claim_filter.queues, "takes_default": claim_filter.takes_default}
+        where = {"jobs": self._steps, "queues": self._queues, "takes_default": claim_filter.takes_default}
         return {
             "slots": slots,
             "busy": min(slots, celery_worker.reserved_count()),
@@ -163,14 +174,25 @@ class WorkerNode:
         try:
             self.lost_tasks.settle()
             if not self._registered:
-                graphs = {name: job.graph for name, job in self.jobs.items()}
-                self.repository.transact(partial(definitions.register, graphs=graphs), wait=False)
+                self.repository.transact(self._register, wait=False)
                 self._registered = True
+            if time.monotonic() >= self._upkeep_at and not self._scope:
+                self.repository.transact(self._keep_up, wait=False)
+                self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
         finally:
             # Sweep even if a lock made the above fail. The sweep may be what evicts the lock's holder.
             if time.monotonic() >= self._sweep_at:
                 self._sweep(node_id)
         return min(_WATCH_INTERVAL, max(0.0, self._sweep_at - time.monotonic()))
+
+    def _register(self, tx: RepositoryTransaction) -> None:
+        definitions.register(tx, {name: job.graph for name, job in self.jobs.items()})
+        for extension in self.repository.extensions:
+            extension.registered(tx, self.jobs, temporary=bool(self._scope))
+
+    def _keep_up(self, tx: RepositoryTransaction) -> None:
+        for extension in self.repository.extensions:
+            extension.upkeep(tx, self.jobs)
 
     def _acknowledge_waiting(self, requests: list[HookedRequest]) -> None:
         """Acknowledge messages that wait behind long steps, or RabbitMQ's consumer timeout would end the worker."""

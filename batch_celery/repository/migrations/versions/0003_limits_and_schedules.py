@@ -9,13 +9,15 @@ import sqlalchemy as sa
 from alembic.operations import Operations
 from sqlalchemy.schema import SchemaItem
 
-from batch_celery.repository.columns import TABLE_OPTIONS, Timestamp
+from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timestamp
 
 revision = "0003"
 down_revision = "0002"
 
 
 def upgrade(op: Operations, parts: set[str]) -> None:
+    if "live" in parts:
+        _add_live_history(op)
     if "main" not in parts:
         return
     _add_waits(op)
@@ -55,7 +57,68 @@ def _add_rates(op: Operations) -> None:
 
 
 def _add_history(op: Operations) -> None:
-    pass
+    name, word = sa.String(200), sa.String(16)
+    _add_table(
+        op,
+        "batch_history",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("job_name", name, nullable=False),
+        sa.Column("instance_id", ID),
+        sa.Column("execution_id", ID),
+        sa.Column("action", word, nullable=False),
+        sa.Column("detail", LONG_TEXT),
+        sa.Column("actor", LONG_TEXT, nullable=False),
+        sa.Column("reason", LONG_TEXT),
+        sa.Column("created_at", Timestamp, nullable=False),
+    )
+    _add_table(
+        op,
+        "batch_subscription",
+        sa.Column("job_name", name, primary_key=True),
+        sa.Column("topic", word, primary_key=True),
+        sa.Column("renewed_at", Timestamp, nullable=False),
+    )
+    _add_table(
+        op,
+        "batch_kept_run",
+        sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("job_name", name, nullable=False),
+        *(sa.Column(each, LONG_TEXT, nullable=False) for each in ("identifying", "params", "job_state")),
+        sa.Column("ended_at", Timestamp, nullable=False),
+    )
+    _add_table(
+        op,
+        "batch_deadline",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("job_name", name, nullable=False),
+        sa.Column("instance_id", ID),
+        sa.Column("due_at", Timestamp),
+        sa.Column("deadline_at", Timestamp, nullable=False),
+        sa.Column("is_met", sa.Boolean, nullable=False),
+        sa.Column("closed_at", Timestamp),
+        sa.UniqueConstraint("instance_id", name="batch_deadline_instance"),
+        sa.UniqueConstraint("job_name", "due_at", name="batch_deadline_due"),
+    )
+    for table, index, columns in (
+        ("batch_history", "batch_history_by_instance", ["instance_id"]),
+        ("batch_deadline", "batch_deadline_unmet", ["is_met", "deadline_at"]),
+    ):
+        if not sa.inspect(op.get_bind()).has_index(table, index):
+            op.create_index(index, table, columns)
+
+
+def _add_live_history(op: Operations) -> None:
+    _add_column(op, "batch_stop_request", sa.Column("actor", LONG_TEXT))
+    _add_column(op, "batch_stop_request", sa.Column("reason", LONG_TEXT))
+    _add_column(op, "batch_stop_request", sa.Column("created_at", Timestamp))
+    _add_table(
+        op,
+        "batch_last_run",
+        sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("params", LONG_TEXT),
+        sa.Column("job_state", LONG_TEXT),
+        sa.Column("ended_at", Timestamp),
+    )
 
 
 def _add_schedules(op: Operations) -> None:

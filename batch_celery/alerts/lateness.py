@@ -1,0 +1,66 @@
+"""Late runs, for pages and metrics."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from batch_celery.alerts.tables import deadlines
+from batch_celery.engine.repository import Repository
+from batch_celery.repository.columns import now
+from batch_celery.repository.schema import executions
+
+_IS_LATE = sa.and_(deadlines.c.is_met == sa.false(), deadlines.c.deadline_at <= now())
+_LATEST_EXECUTION = sa.select(sa.func.max(executions.c.id)).where(executions.c.instance_id == deadlines.c.instance_id)
+_DEADLINES = sa.select(
+    deadlines.c.job_name,
+    _LATEST_EXECUTION.scalar_subquery(),
+    deadlines.c.due_at,
+    deadlines.c.deadline_at,
+    deadlines.c.closed_at,
+    _IS_LATE,
+)
+
+
+@dataclass(frozen=True)
+class Deadline:
+    job_name: str
+    execution_id: int | None
+    """The run's latest execution. None if a schedule has not launched it."""
+    due: datetime | None
+    at: datetime
+    closed_at: datetime | None
+    """When the run completed or was abandoned."""
+    is_late: bool
+
+
+class Overdue(NamedTuple):
+    """A job's late runs that have neither completed nor been abandoned."""
+
+    runs: int
+    seconds: float
+    """How far the oldest is past its deadline."""
+
+
+def late_runs(repository: Repository, job_name: str | None = None, limit: int = 50) -> list[Deadline]:
+    """The latest deadlines that were missed, newest first."""
+    query = _DEADLINES.where(_IS_LATE).order_by(deadlines.c.deadline_at.desc()).limit(limit)
+    return _read(repository, query if job_name is None else query.where(deadlines.c.job_name == job_name))
+
+
+def of_instance(repository: Repository, instance_id: int) -> Deadline | None:
+    return next(iter(_read(repository, _DEADLINES.where(deadlines.c.instance_id == instance_id))), None)
+
+
+def overdue(repository: Repository) -> dict[str, Overdue]:
+    query = sa.select(deadlines.c.job_name, sa.func.count(), sa.func.min(deadlines.c.deadline_at), now())
+    query = query.where(_IS_LATE, deadlines.c.closed_at.is_(None)).group_by(deadlines.c.job_name)
+    with repository.read() as connection:
+        rows = connection.execute(query).all()
+    return {job: Overdue(count, (moment - oldest).total_seconds()) for job, count, oldest, moment in rows}
+
+
+def _read(repository: Repository, query: sa.Executable) -> list[Deadline]:
+    with repository.read() as connection:
+        return [Deadline(*row) for row in connection.execute(query)]

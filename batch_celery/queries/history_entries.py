@@ -1,0 +1,42 @@
+"""The history, as users and operators read it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from batch_celery.engine.repository import Repository
+from batch_celery.repository.schema import history
+
+
+@dataclass(frozen=True)
+class HistoryEntry:
+    """One thing that somebody did to a run, or to a job as a whole."""
+
+    at: datetime
+    action: str
+    """launch, restart, stop or abandon, or the name of another command, such as rerun."""
+    by: str
+    reason: str | None
+    detail: str | None
+    """What the action was applied to, such as a pipeline's member."""
+    job_name: str
+    execution_id: int | None
+
+
+_ENTRIES = sa.select(
+    *(history.c[name] for name in ("created_at", "action", "actor", "reason", "detail", "job_name", "execution_id"))
+)
+
+
+def of_instance(repository: Repository, instance_id: int, execution_id: int) -> list[HistoryEntry]:
+    query = _ENTRIES.where(history.c.instance_id == instance_id).order_by(history.c.created_at, history.c.id)
+    with repository.read_execution(execution_id) as connection:
+        return [HistoryEntry(*row) for row in connection.execute(query)]
+
+
+def of_job(repository: Repository, job_name: str, limit: int) -> list[HistoryEntry]:
+    """The latest entries, oldest first."""
+    query = _ENTRIES.where(history.c.job_name == job_name).order_by(history.c.id.desc()).limit(limit)
+    with repository.read_execution() as connection:
+        return sorted((HistoryEntry(*row) for row in reversed(connection.execute(query).all())), key=lambda e: e.at)

@@ -1,0 +1,102 @@
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+import sqlalchemy as sa
+
+from batch_celery import Flow, Partitioned, Tasklet
+from batch_celery.repository.schema import kept_runs, last_runs
+
+
+@dataclass
+class Day:
+    day: date
+
+
+def marking(batch, **options):
+    """A function that runs a job, and returns the mark that this found in its last run."""
+
+    def mark(ctx):
+        ctx.connection.execute(sa.select(1))  # Its own transaction is open.
+        ctx.job_state["found"] = ctx.last_run and ctx.last_run.job_state["mark"]
+        ctx.job_state["mark"] = " ".join(map(str, ctx.params.values()))
+
+    job = batch.job("sync", Tasklet("mark", mark), **options)
+
+    def run(new=False, **params):
+        execution = job.run(params, new=new)
+        return execution.error.message if execution.error else execution.job_state["found"]
+
+    return run
+
+
+def rows(batch, table):
+    with batch.repository.connect_live() if table.info["live"] else batch.repository.read() as connection:
+        return connection.scalar(sa.select(sa.func.count()).select_from(table))
+
+
+def test_runs_follow_one_another_through_a_purge(batch):
+    run = marking(batch)
+    batch.job("other", Tasklet("mark", lambda ctx: ctx.job_state.update(mark="other"))).run()
+    assert rows(batch, last_runs) == 0
+
+    assert [run(file="b"), run(file="a"), run(file="c")] == [None, "b", "a"]
+    assert batch.purge(0) == 4
+
+    assert (rows(batch, last_runs), rows(batch, kept_runs)) == (0, 2)
+    assert [run(file="d"), run(file="d", new=True), run(file="e")] == ["c", "d", "d"]
+
+
+@pytest.mark.parametrize("params", [Day, None])
+def test_an_old_day_neither_sees_a_later_one_nor_moves_the_mark_back(sqlite_batch, params):
+    run = marking(sqlite_batch, params=params)
+    run(day="2026-03-02")
+    run(day="2026-03-05")
+
+    assert [run(day="2026-03-03"), run(day="2026-03-01")] == ["2026-03-02", None]
+    assert run(day="2026-03-05", new=True) == "2026-03-03"
+    assert run(day="2026-03-06") == "2026-03-05"
+
+    run(day="2026-02-01")
+    sqlite_batch.purge(0)
+    assert run(day="2026-03-07") == "2026-03-06"
+    assert "2026" in (message := run(day="2026-03-04")) and "has been purged" in message
+
+
+def test_every_step_partition_and_restart_gets_the_same_answer(batch):
+    seen, broken = [], {"second"}
+
+    def look(ctx):
+        if ctx.params.name == "second":
+            seen.append((ctx.last_run.params.name, dict(ctx.last_run.job_state)))
+            ctx.last_run.job_state["scribble"] = 1
+        if ctx.params.name in broken:
+            raise ValueError
+
+    def mark(ctx):
+        look(ctx)
+        ctx.job_state["mark"] = date(2026, 3, len(ctx.params.name))
+
+    spread = Partitioned(Tasklet("look", look), lambda ctx, size: {"a": {}, "b": {}})
+    job = batch.job("sync", Flow(Tasklet("mark", mark), spread))
+    job.run({"name": "first"})
+    failed = job.run({"name": "second"})
+    job.run({"name": "the third"})
+    batch.purge(0)
+    broken.clear()
+
+    assert failed.restart(here=True).status == "COMPLETED"
+    assert seen == [("first", {"mark": date(2026, 3, 5)})] * 4
+
+
+def test_only_a_completed_run_counts(sqlite_batch):
+    def look(ctx):
+        ctx.job_state["last"] = ctx.last_run and (ctx.last_run.params.n, ctx.last_run.ended_at)
+        assert ctx.params.n != 2
+
+    job = sqlite_batch.job("sync", Tasklet("look", look))
+    first = job.run({"n": 1})
+    job.run({"n": 2}).abandon()
+    job.launch({"n": 3})
+
+    assert job.run({"n": 4}).job_state["last"] == [1, first.ended_at]
