@@ -3,12 +3,15 @@
 from batch_celery.items.composite import MultiWriter, RoutingWriter
 from batch_celery.items.files.csv.params import CsvOptions, ExistingFile
 from batch_celery.items.files.csv.reader import CsvReader
+from batch_celery.items.files.excel.reader import ExcelReader
 from batch_celery.items.files.file_partitioners import byte_ranges, one_per_file
 from batch_celery.items.files.fixed_width.records import RecordLayout
 from batch_celery.items.files.fixed_width_reader import FixedWidthReader
 from batch_celery.items.files.jsonl_reader import JsonLinesReader
+from batch_celery.items.files.uploads import FileOrUrl, UploadOptions
 from batch_celery.items.files.writing.fixed_width_writer import FixedWidthWriter
 from batch_celery.items.files.writing.writers import CsvWriter, JsonLinesWriter
+from batch_celery.items.files.xml.reader import XmlReader
 from batch_celery.items.paged import PagedReader
 from batch_celery.items.sql.columns import UnfitValue
 from batch_celery.items.sql.orm_writer import OrmWriter
@@ -26,7 +29,9 @@ __all__ = [
     "CsvOptions",
     "CsvReader",
     "CsvWriter",
+    "ExcelReader",
     "ExistingFile",
+    "FileOrUrl",
     "FixedWidthReader",
     "FixedWidthWriter",
     "JsonLinesReader",
@@ -43,7 +48,9 @@ __all__ = [
     "TableWriter",
     "Totals",
     "UnfitValue",
+    "UploadOptions",
     "Writer",
+    "XmlReader",
     "byte_ranges",
     "date_ranges",
     "find_table",

@@ -1,7 +1,8 @@
-"""Gets a table ready for a CSV file of unknown columns."""
+"""Gets a table ready for a file of unknown columns."""
 
 import os
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Unpack
 
 import pydantic
 import sqlalchemy as sa
@@ -11,8 +12,11 @@ from batch_celery.errors import InputError, StepError
 from batch_celery.items.files.csv.params import CsvOptions
 from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.restart.rereading import first_change
+from batch_celery.items.files.storage.settings import StorageOptions
 from batch_celery.items.table_types import find_table, row_type_of
 from batch_celery.model.context import StepContext
+from batch_celery.model.paths import is_url
+from batch_celery.model.urls import Url
 
 _MAX_NAME_BYTES = 63
 """PostgreSQL silently cuts a longer name."""
@@ -32,24 +36,35 @@ TableName = Annotated[str, pydantic.AfterValidator(_check_table_name)]
 
 
 def prepare_table(
-    ctx: StepContext, path: str | os.PathLike[str], name: str, options: CsvOptions, *, state_key: str
+    ctx: StepContext,
+    path: str | os.PathLike[str],
+    name: str,
+    options: CsvOptions,
+    *,
+    state_key: str,
+    **storage: Unpack[StorageOptions],
 ) -> None:
-    """Create the table `name` if it is missing, with a text column for each column of the CSV file.
+    """Create the table `name` if it is missing, with a text column for each column of the file.
 
     On a restart, fail if the table was dropped, or if `options` would change a row that may already be loaded. For
     that check, `ctx.job_state[state_key]` lists the options that the instance has used. Call this in every execution,
     from a tasklet with `transactional=False` and `allow_start_if_complete=True`.
     """
+    shown = str(Url.parse(path)) if isinstance(path, str) and is_url(path) else path
     if not sa.inspect(ctx.connection).has_table(name):
         if state_key in ctx.job_state:
             raise StepError(f"Table {name!r} was dropped, so the load cannot go on. Run with --new.")
-        _create_table(ctx, path, name, options.make_reader(path))
+        _create_table(ctx, shown, name, options.reader_for(ctx, path, **storage))
     table = find_table(ctx.connection, name)
     has_rows = ctx.connection.execute(sa.select(sa.literal(1)).select_from(table).limit(1)).first()
-    current = options.model_dump(include=set(CsvOptions.model_fields))
+    current = options.model_dump(include=set(options.options_class().model_fields))
     earlier = [each for each in ctx.job_state.get(state_key, []) if each != current] if has_rows else []
+
+    def reader_with(values: dict[str, object]) -> CsvReader:
+        return options.from_params(values).reader_for(ctx, path, row_type_of(table), **storage)
+
     for each in earlier:
-        _check_same_values(ctx, path, table, each, current)
+        _check_same_values(ctx, shown, table, reader_with, each, current)
     ctx.job_state[state_key] = [*earlier, current]
 
 
@@ -83,17 +98,22 @@ def _check_column_names(path: str | os.PathLike[str], names: list[str]) -> None:
 
 
 def _check_same_values(
-    ctx: StepContext, path: str | os.PathLike[str], table: sa.Table, before: dict[str, object], now: dict[str, object]
+    ctx: StepContext,
+    path: str | os.PathLike[str],
+    table: sa.Table,
+    reader_with: Callable[[dict[str, object]], CsvReader],
+    before: dict[str, object],
+    now: dict[str, object],
 ) -> None:
     """Fail if any row of the file gives other values with the options `now` than with those `before`.
 
     A reader makes a like check, but it knows only the options that its own partition has used.
     """
     # The reader checks `escapechar` and `null` itself, on the committed rows alone. The other two change no value.
-    before = before | {name: now[name] for name in ("escapechar", "null", "allow_subtotals", "drop_records")}
+    before = now | before | {name: now[name] for name in ("escapechar", "null", "allow_subtotals", "drop_records")}
     if before == now:
         return
-    old, new = (CsvOptions.from_params(each).make_reader(path, row_type_of(table)) for each in (before, now))
+    old, new = reader_with(before), reader_with(now)
     if line := first_change(old.outcomes(ctx), new.outcomes(ctx)):
         changed = ", ".join(f"{name}={value!r}" for name, value in before.items() if value != now[name])
         raise InputError(

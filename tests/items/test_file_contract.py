@@ -14,8 +14,18 @@ import pytest
 
 from batch_celery import Chunk, Param, Partitioned, Skip
 from batch_celery.errors import InputError
-from batch_celery.items import BadRecord, CsvReader, FixedWidthReader, JsonLinesReader, byte_ranges, one_per_file
+from batch_celery.items import (
+    BadRecord,
+    CsvReader,
+    ExcelReader,
+    FixedWidthReader,
+    JsonLinesReader,
+    XmlReader,
+    byte_ranges,
+    one_per_file,
+)
 from tests.items.file_support import context, opened, read_all, read_chunk, read_records, save
+from tests.items.workbooks import workbook
 
 ROW = {"id": int, "name": str}
 IDS = range(1, 24)
@@ -38,7 +48,20 @@ def many_files(folder):
     return CsvReader(folder / "*.csv", ROW)
 
 
+def many_workbooks(folder):
+    for name, ids in {"b.xlsx": IDS[9:], "a.xlsx": IDS[:9], "ab.xlsx": []}.items():
+        rows = [row for n in ids for row in [["?" if n == BAD else n, f"é{n}", "a\nb"], []][: 1 + (n % 4 == 3)]]
+        workbook(folder, [["Title"], ["id", "name", "note"], *rows, ["End"]], name)
+    return ExcelReader(folder / "*.xlsx", ROW, header_line=2, footer=1)
+
+
+def xml_text():
+    return '<all xmlns="urn:a">' + lines("<row id='{id}'>\n<name>{name}</name></row>") + "</all>"
+
+
 READERS = {
+    "excel": many_workbooks,
+    "xml": lambda folder: XmlReader(save(folder, xml_text(), "in.xml"), "row", ROW),
     "csv": lambda folder: CsvReader(save(folder, csv_text()), ROW),
     "gzip": lambda folder: CsvReader(save(folder, gzip.compress(csv_text().encode()), "in.csv.gz"), ROW),
     "utf-16": lambda folder: CsvReader(save(folder, csv_text()[1:].encode("utf-16")), ROW, encoding="utf-16"),

@@ -46,12 +46,13 @@ class _ParsedBlock:
         return RecordIndex(self.block, self.layout, self.count)
 
     def origin(self, index: int) -> Origin:
-        record = self.records[index]
-        return Origin(self.path, record.line, record.data.decode().rstrip("\r\n"), self.layout.header)
+        record, layout = self.records[index], self.layout
+        header = layout.header and layout.as_shown(layout.header.encode())
+        return Origin(self.path, layout.source_line(record.line), layout.as_shown(record.data), header)
 
     def error(self, index: int, fault: Exception) -> Exception:
         origin = self.origin(index)
-        message = f"{self.path}, line {origin.line}: {str(fault).rstrip('.')}."
+        message = f"{self.path}, {self.layout.place(self.records[index].line)}: {str(fault).rstrip('.')}."
         is_about_record = isinstance(fault, ValueError) and not isinstance(fault, AmbiguousValue)
         return BadRecord(message, origin) if is_about_record else InputError(message)
 

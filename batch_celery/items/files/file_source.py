@@ -76,6 +76,11 @@ class FileSource:
         """Inspect the head of the file. Each format implements this."""
         raise NotImplementedError
 
+    def source_line(self, name: str, line: int) -> int:
+        """`Layout.source_line`, for a message about a file that is not open."""
+        with closing(self.open_text(name)) as file:
+            return self.layout(file).source_line(line)
+
     def with_fewer_markers(self) -> Sequence[Self]:
         """Copies of this reader without `escapechar`, `null` or both, since a restart may have added these options."""
         return ()

@@ -41,6 +41,18 @@ class Layout:
         """
         return f"records from line {self.line}"
 
+    def as_shown(self, data: bytes) -> str:
+        """A record or the header, as messages and skips give it."""
+        return data.decode().rstrip("\r\n")
+
+    def source_line(self, line: int) -> int:
+        """The line in the user's file. It differs only in a rendering."""
+        return line
+
+    def place(self, line: int) -> str:
+        """Where a record is, for a message."""
+        return f"line {line}"
+
     def cut(self, data: bytes, end: int) -> int:
         """The length of the whole records in `data[:end]`."""
         return line_start(data, end)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any, NotRequired, TypeAlias, get_args, get_origin
 
@@ -51,17 +51,19 @@ class Field:
 class RowSpec:
     """The fields of a row type, and the function that builds an item from their values."""
 
-    def __init__(self, row: RowType) -> None:
+    def __init__(self, row: RowType, not_text: Collection[str] = ()) -> None:
+        """`not_text` names the fields, such as lists, whose values the reader makes itself."""
         self.build: Callable[[dict[str, object]], object] | None = None
         """Makes the item from a dict of its values. None if that dict is the item."""
         if isinstance(row, Mapping):
-            self.fields = [_field(name, hint) for name, hint in row.items()]
+            self.fields = [_field(name, hint, None, name not in not_text) for name, hint in row.items()]
         elif isinstance(row, type) and issubclass(row, pydantic.BaseModel):
             self.fields = _model_fields(row)
             self.build = partial(row.model_validate, by_alias=True)
         elif isinstance(row, type) and dataclasses.is_dataclass(row):
             hints = typing.get_type_hints(row, include_extras=True)
-            self.fields = [_field(f.name, hints[f.name], _default(f)) for f in dataclasses.fields(row) if f.init]
+            given = [each for each in dataclasses.fields(row) if each.init]
+            self.fields = [_field(f.name, hints[f.name], _default(f), f.name not in not_text) for f in given]
             self.build = lambda values: row(**values)
         else:
             raise DefinitionError(f"row must be a dataclass, a pydantic model or a mapping of names to types: {row!r}.")
@@ -107,19 +109,21 @@ def _model_fields(model: type[pydantic.BaseModel]) -> list[Field]:
     for name, info in model.model_fields.items():
         column = info.validation_alias if isinstance(info.validation_alias, str) else name
         default = None if info.is_required() else partial(info.get_default, call_default_factory=True)
-        base, nullable, extras = _unwrap(info.annotation)
+        base, nullable, extras = unwrap(info.annotation)
         extras += info.metadata
         kind = None if raw & {name, "*"} else _kind(base, extras)
         fields.append(Field(column, kind, None, nullable, default is None, default, _has_thousandths(extras)))
     return fields
 
 
-def _field(name: str, hint: Any, default: Callable[[], object] | None = None) -> Field:
+def _field(name: str, hint: Any, default: Callable[[], object] | None, is_text: bool) -> Field:
     required = default is None and get_origin(hint) is not NotRequired
     hint = get_args(hint)[0] if get_origin(hint) is NotRequired else hint
     if isinstance(hint, types.FunctionType | types.BuiltinFunctionType | types.MethodType | partial):
         return Field(name, None, hint, True, required, default)
-    base, nullable, extras = _unwrap(hint)
+    base, nullable, extras = unwrap(hint)
+    if not is_text:
+        return Field(name, None, None, nullable, required, default)
     kind = _kind(base, extras)
     has_checks = any(not isinstance(extra, Scale) for extra in extras)
     try:
@@ -144,15 +148,15 @@ def _kind(base: Any, extras: list[object]) -> type | None:
     return base if base in TYPES and not any(isinstance(extra, early) for extra in extras) else None
 
 
-def _unwrap(hint: Any) -> tuple[Any, bool, list[object]]:
+def unwrap(hint: Any) -> tuple[Any, bool, list[object]]:
     """The bare type, whether None is allowed beside it, and what `Annotated` adds."""
     if get_origin(hint) is Annotated:
-        base, nullable, extras = _unwrap(get_args(hint)[0])
+        base, nullable, extras = unwrap(get_args(hint)[0])
         return base, nullable, [*extras, *get_args(hint)[1:]]
     if isinstance(hint, typing.NewType):
-        return _unwrap(hint.__supertype__)
+        return unwrap(hint.__supertype__)
     if get_origin(hint) in (typing.Union, types.UnionType) and type(None) in get_args(hint):
         others = [member for member in get_args(hint) if member is not type(None)]
-        base, _, extras = _unwrap(others[0]) if len(others) == 1 else (hint, True, [])
+        base, _, extras = unwrap(others[0]) if len(others) == 1 else (hint, True, [])
         return base, True, extras
     return hint, False, []

@@ -29,7 +29,7 @@ class Columns:
         self.fields = row_spec.match(names) if row_spec else {}
         self._used = list(self.fields) if row_spec else [index for index, name in enumerate(names) if name]
         self._make = _dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
-        self._parsers: dict[int, _Parser] = {}
+        self._parsers: dict[int, ColumnParser] = {}
         self._row_spec = row_spec
         self.guesses: dict[str, str] = {}
         """What `choose_parsers` inferred from the sample, in the form of `Layout.guesses`."""
@@ -71,7 +71,7 @@ class Columns:
                 own = formats.with_inferred_dates(cells(index)) if field.kind in (date, datetime) else formats
                 self.guesses |= {f"date_format {index} {shown}": shown for shown in own.shown_dates}
                 own = replace(own, has_thousandths=field.has_thousandths)
-                self._parsers[index] = _Parser(field, own, self.has_nulls)
+                self._parsers[index] = ColumnParser(field, own, self.has_nulls)
         except AmbiguousValue as conflict:
             raise InputError(f"{path}, {conflict}.") from None
 
@@ -107,7 +107,7 @@ def as_fault(error: Exception, column: str | None = None) -> Exception:
     return fault
 
 
-class _Parser:
+class ColumnParser:
     """Converts one column: all at once if it is clean, else value by value."""
 
     def __init__(self, field: Field, formats: Formats, has_nulls: bool) -> None:

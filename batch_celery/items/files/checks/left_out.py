@@ -38,9 +38,9 @@ def check_footer(path: str, layout: Layout, last: Sequence[Block], footer: int) 
         ):
             raise InputError(
                 f"{path} ends with a record, which footer={footer} would leave out: line {record.line}, "
-                f"{record.data.decode().strip()[:60]!r}. Check that the file is complete. If it only lacks its footer, "
-                "add a line 'End' for each missing row, so that all files end alike, or read it without footer. If "
-                "that line is the footer, set drop_records=True."
+                f"{layout.as_shown(record.data).strip()[:60]!r}. Check that the file is complete. If it only lacks "
+                "its footer, add a line 'End' for each missing row, so that all files end alike, or read it without "
+                "footer. If that line is the footer, set drop_records=True."
             )
 
 

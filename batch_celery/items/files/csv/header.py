@@ -62,8 +62,7 @@ class Header:
         self._above = options.header_line - 1 if options.header_line else int(hint is not None)
         self._text = "".join(lines[self._above :])
 
-        delimiter = self._find_delimiter(options.delimiter or (hint[1] if hint else DELIMITERS))
-        self.syntax = Syntax(delimiter, options.quotechar, self._has_spaces(delimiter), options.escapechar)
+        self.syntax = self.find_syntax(options.delimiter or (hint[1] if hint else DELIMITERS))
         records = self._records(self.syntax)
         if not records and (bool(lines) if self._is_all else options.columns is None):
             limit = "" if self._is_all else f" in the first {HEAD_SIZE:,} bytes"
@@ -91,6 +90,11 @@ class Header:
         trim = sum(padded) * 2 > len(padded) if options.trim is None else options.trim
         self.syntax = replace(self.syntax, null=options.null, trim=trim)
         self.sample = {self._line(record): record.cells for record in records if len(record.cells) == len(self.names)}
+
+    def find_syntax(self, delimiters: str) -> Syntax:
+        """How the text is split into cells. The header of a sheet overrides this."""
+        delimiter, options = self._find_delimiter(delimiters), self._options
+        return Syntax(delimiter, options.quotechar, self._has_spaces(delimiter), options.escapechar)
 
     def _records(self, syntax: Syntax) -> list[Record]:
         records = syntax.records(self._text, _SAMPLE_ROWS)

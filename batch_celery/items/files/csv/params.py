@@ -13,11 +13,12 @@ from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.storage.settings import Paths, StorageOptions
+from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
 from batch_celery.model.params import NotIdentifying
 
 
-def _existing_file(path: Path) -> Path:
+def existing_file(path: Path) -> Path:
     # Workers run in another folder, and two spellings of one file must be one instance.
     path = path.expanduser().resolve()
     if not path.is_file():
@@ -25,7 +26,7 @@ def _existing_file(path: Path) -> Path:
     return path
 
 
-ExistingFile = Annotated[Path, pydantic.AfterValidator(_existing_file)]
+ExistingFile = Annotated[Path, pydantic.AfterValidator(existing_file)]
 """A parameter that must name a file at launch. It is made absolute, and its links are resolved."""
 
 
@@ -54,10 +55,22 @@ class CsvOptions(pydantic.BaseModel):
     decimal: Annotated[str | None, NotIdentifying] = None
     max_record_size: Annotated[int, NotIdentifying] = MAX_RECORD_SIZE
 
-    @staticmethod
-    def from_params(params: Mapping[str, object]) -> CsvOptions:
+    @classmethod
+    def from_params(cls, params: Mapping[str, object]) -> CsvOptions:
         """Pick the options out of `ctx.params`. One that is missing gets its default."""
-        return CsvOptions.model_validate({name: params[name] for name in CsvOptions.model_fields if name in params})
+        options = cls.options_class()
+        return options.model_validate({name: params[name] for name in options.model_fields if name in params})
+
+    @staticmethod
+    def options_class() -> type[CsvOptions]:
+        """The class that has the options alone, without the other parameters of a job."""
+        return CsvOptions
+
+    def reader_for(
+        self, ctx: StepContext, path: Late[Paths], row: RowType | None = None, **storage: Unpack[StorageOptions]
+    ) -> CsvReader:
+        """The reader that suits the file. `UploadOptions` looks at the file to choose it."""
+        return self.make_reader(path, row, **storage)
 
     def make_reader(
         self, path: Late[Paths], row: RowType | None = None, **storage: Unpack[StorageOptions]

@@ -94,7 +94,7 @@ class CsvReader(FileReader):
         reader = self.bound(ctx)
         for each in reader.files.find():
             with closing(reader.open_text(each.name)) as file:
-                if names := Header(file, self.options, self.row_spec).names:
+                if names := self.read_header(file).names:
                     return [name for name in names if name]
         return []
 
@@ -105,8 +105,11 @@ class CsvReader(FileReader):
             reader.options = replace(self.options, escapechar=escapechar, null=null)
         return readers
 
+    def read_header(self, file: TextFile) -> Header:
+        return Header(file, self.options, self.row_spec)
+
     def layout(self, file: TextFile) -> Layout:
-        header = Header(file, self.options, self.row_spec)
+        header = self.read_header(file)
         if not header.names:
             return Layout(header.start, header.line)  # The file is empty, so there is nothing to parse.
         columns = self.bind_columns(header.names)
@@ -163,20 +166,8 @@ class CsvLayout(TableLayout):
         return [["" if cell == NULL else cell for cell in each.cells] for each in self.syntax.records(data.decode())]
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
-        text = data.decode()
-        columns: Sequence[Sequence[str]] = self.syntax.columns(text, self.width)
-        # If some column has a value in every row, no row is blank.
-        if not any(all(map(str.strip, column)) for column in columns):
-            records = self.syntax.records(text)
-            rows = [record.cells for record in records]
-            notes = self._count_notes(data, records)
-            for index, record in enumerate(records):
-                if record.fault or len(record.cells) != self.width:
-                    footer = notes if index >= len(records) - notes else 0
-                    faults[index] = record.fault or self._wrong_width(len(record.cells), footer)
-                    rows[index] = [""] * self.width
-            if not (columns := list(zip(*rows, strict=True))):
-                return []
+        if not (columns := self.split(data, faults)):
+            return []
         if self.header and self.may_repeat_header(data):
             names = _bare(self.rows(self.header.encode())[0])
             for index, row in enumerate(zip(*columns, strict=True)):
@@ -189,6 +180,23 @@ class CsvLayout(TableLayout):
                 if cell.strip() and cell != NULL:
                     faults[index] = ValueError(f"column {position + 1} has no name, but holds {cell[:40]!r}")
         return self.columns.items(columns, faults)
+
+    def split(self, data: bytes, faults: Faults) -> Sequence[Sequence[str]]:
+        """The cells of the records by column, or no columns if there is no record."""
+        text = data.decode()
+        columns: Sequence[Sequence[str]] = self.syntax.columns(text, self.width)
+        # If some column has a value in every row, no row is blank.
+        if not any(all(map(str.strip, column)) for column in columns):
+            records = self.syntax.records(text)
+            rows = [record.cells for record in records]
+            notes = self._count_notes(data, records)
+            for index, record in enumerate(records):
+                if record.fault or len(record.cells) != self.width:
+                    footer = notes if index >= len(records) - notes else 0
+                    faults[index] = record.fault or self._wrong_width(len(record.cells), footer)
+                    rows[index] = [""] * self.width
+            return list(zip(*rows, strict=True))
+        return columns
 
     def _count_notes(self, data: bytes, records: list[Record]) -> int:
         """How many text-only rows end the file. Only such rows justify the advice to set `footer`."""

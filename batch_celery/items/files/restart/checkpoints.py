@@ -69,8 +69,9 @@ def refit_files(
             (part,) = _refit(reader, span.path, [_part(span, reached, is_finished=is_completed or number < index)])
             spans[number] = part.span
             if not part.is_finished and number < index and later_rows:
+                line = reader.source_line(span.path, part.span.position[1])
                 raise InputError(
-                    f"{span.path} has changed: it has new rows from line {part.span.position[1]} on, and this job "
+                    f"{span.path} has changed: it has new rows from line {line} on, and this job "
                     f"has already committed rows of {later_rows[0]}, which comes after it. Move the new rows to the "
                     f"end of {spans[-1].path} and restart. Or {START_OVER}."
                 )
@@ -118,7 +119,7 @@ def _refit(reader: FileSource, path: str, parts: list[SpanProgress]) -> list[Spa
         if span.framing not in earlier:
             check_framing(span._replace(path=path), whole.framing, span.footer)
         if span.header != header:
-            refuse_change(path, f"its header, above line {whole.line}")
+            refuse_change(path, f"its header, above line {layout.source_line(whole.line)}")
     with closing(Search(whole, layout, reader.open_text, reader.max_record_size)) as search:
         fitted = fit(parts, whole, search)
     fitted = [part._replace(span=part.span._replace(path=path, digest=part.digest.dump())) for part in fitted]

@@ -79,7 +79,7 @@ def _find(
     digests = [part.digest for part in run]
     if is_first:
         if lines := search.difference(after, digests):
-            refuse_change(whole.path, _lines(lines))
+            refuse_change(whole.path, _lines(lines, search))
         return after
 
     count, length = sum(each.whole.lines for each in digests), sum(each.whole.length for each in digests)
@@ -101,12 +101,13 @@ def _where_changed(run: list[SpanProgress], after: Position, search: Search) -> 
     beginnings = islice(search.candidates(after, first.lines, first.length, first.adler), 10)
     found = [(position, lines) for position in beginnings if (lines := search.difference(position, digests))]
     if found:
-        return _lines(max(found, key=lambda each: each[1].start - each[0].line)[1])
-    return f"what was {_lines(range(line, line + first.lines))}"
+        return _lines(max(found, key=lambda each: each[1].start - each[0].line)[1], search)
+    return f"what was {_lines(range(line, line + first.lines), search)}"
 
 
-def _lines(lines: range) -> str:
-    return f"line {lines[0]}" if len(lines) == 1 else f"lines {lines[0]} to {lines[-1]}"
+def _lines(lines: range, search: Search) -> str:
+    first, last = search.source_line(lines[0]), search.source_line(lines[-1])
+    return f"line {first}" if first == last else f"lines {first} to {last}"
 
 
 def _divide_unread(parts: list[SpanProgress], start: Position, end: int, search: Search) -> list[SpanProgress]:

@@ -54,9 +54,9 @@ def check_formats(reader: FileSource, committed: Sequence[Span], guesses: Mappin
             line := first_change(*(outcomes(_with_formats(reader, each), spans) for each in (before, reader.formats)))
         ):
             raise InputError(
-                f"{spans[0].path}, line {line}: this row may already be loaded as it read with date_format="
-                f"{before.date_format!r}, decimal={before.decimal!r}, and now it reads otherwise. Restart with those "
-                f"options, or {START_OVER}."
+                f"{spans[0].path}, line {reader.source_line(spans[0].path, line)}: this row may already be loaded as "
+                f"it read with date_format={before.date_format!r}, decimal={before.decimal!r}, and now it reads "
+                f"otherwise. Restart with those options, or {START_OVER}."
             )
 
 

@@ -27,7 +27,7 @@ class Search:
 
     def __init__(self, whole: Span, layout: Layout, open_text: Callable[[str], TextFile], limit: int) -> None:
         self.start, self.end = Position(whole.start, whole.line), whole.end
-        self._layout, self._limit = layout, limit
+        self._layout, self._limit, self.source_line = layout, limit, layout.source_line
         # A search reads at up to three places at once.
         with ExitStack() as stack:
             files = [stack.enter_context(closing(open_text(whole.path))) for _ in range(3)]

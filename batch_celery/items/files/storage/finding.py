@@ -25,6 +25,7 @@ from batch_celery.model.urls import Url
 from batch_celery.runtime import missing_outputs
 
 _ZIP = re.compile(r"\.zip(?=/.)", re.IGNORECASE)
+_LOCK_FILE = re.compile(r"/~\$[^/]*\.xls[xmb]?$", re.IGNORECASE)
 
 
 class _InFile(Protocol):
@@ -58,14 +59,14 @@ class InputFiles:
             shown = entry if is_url(entry) else os.path.abspath(entry)
             if self._is_pattern(entry) and not is_url(entry):
                 missing_outputs.check_pattern(partial(_would_match, shown))
-            if not (matches := self._matches(entry)):
+            if not (matches := self._inputs(entry)):
                 raise InputError(f"No file matches {shown}. Check the pattern, and that workers can see it.")
             found += matches
         return list({file.name: file for file in found}.values())
 
     def existing(self) -> list[InputFile]:
         """Like `find`, but only the files that are there now, which may be none."""
-        found = {file.name: file for entry in self._entries for file in self._matches(entry)}
+        found = {file.name: file for entry in self._entries for file in self._inputs(entry)}
         return [file for file in found.values() if file.exists()]
 
     def own(self) -> list[InputFile]:
@@ -156,6 +157,11 @@ class InputFiles:
         if ("*" not in entry and "?" not in entry) or isinstance(self._exact.get(entry), InputFile):
             return False
         return not (self._whole_file(entry).exists() if is_url(entry) else os.path.exists(entry))
+
+    def _inputs(self, entry: str) -> list[InputFile]:
+        """A pattern leaves out the lock file that Excel keeps beside an open workbook."""
+        files = self._matches(entry)
+        return [each for each in files if not _LOCK_FILE.search(each.name)] if self._is_pattern(entry) else files
 
     def _matches(self, entry: str) -> list[InputFile]:
         if not self._is_pattern(entry):

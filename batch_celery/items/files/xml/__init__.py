@@ -1,0 +1,1 @@
+"""Reads XML files, with the standard library's Expat."""

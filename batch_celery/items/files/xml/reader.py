@@ -1,0 +1,150 @@
+"""Reads the records of XML files."""
+
+from __future__ import annotations
+
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from typing import IO, NamedTuple, Unpack
+from xml.etree import ElementTree
+
+from batch_celery.errors import InputError
+from batch_celery.items.files.file_reader import FileReader
+from batch_celery.items.files.file_source import MAX_RECORD_SIZE
+from batch_celery.items.files.layouts import Faults, Layout
+from batch_celery.items.files.rendering import RenderedFile, Spool
+from batch_celery.items.files.rows import RowType
+from batch_celery.items.files.storage.base import OpenFile
+from batch_celery.items.files.storage.settings import Paths, StorageOptions
+from batch_celery.items.files.text_files import TextFile
+from batch_celery.items.files.xml.decoding import utf8_blocks
+from batch_celery.items.files.xml.fields import Binding, Shape
+from batch_celery.items.files.xml.names import Outline, RecordPath, show
+from batch_celery.items.files.xml.splitting import LINE_END, Splitter
+from batch_celery.items.values import Formats
+from batch_celery.model.item_protocols import Late
+from batch_celery.model.text import suggest
+
+XML_FRAMING = "XML records"
+
+_LINE = struct.Struct("Q")
+
+
+class _Details(NamedTuple):
+    outline: Outline
+    lines: Spool
+    """The line of each record in the file. They are not in the rendering, since a mend further up would change them."""
+
+
+class XmlReader(FileReader):
+    """Reads the elements named `record`, typed by `row`: a dataclass, a pydantic model or a mapping of names to types.
+
+    A field is the child element or attribute of its name, or what a path such as "price/@currency" leads to. `paths`
+    gives those by field. A name matches in any namespace, unless it has a prefix from `namespaces`. A list field
+    collects repeated elements. A file with no records is refused unless `allow_empty` is set. `encoding` overrides
+    what the file declares. The other options are those of `CsvReader`.
+    """
+
+    def __init__(
+        self,
+        path: Late[Paths],
+        record: str,
+        row: RowType,
+        *,
+        paths: Mapping[str, str] | None = None,
+        namespaces: Mapping[str, str] | None = None,
+        allow_empty: bool = False,
+        encoding: str | None = None,
+        ignore_extra: bool | None = None,
+        date_format: str | None = None,
+        decimal: str | None = None,
+        max_record_size: int = MAX_RECORD_SIZE,
+        **storage: Unpack[StorageOptions],
+    ) -> None:
+        # A line of the rendering is a little longer than its record. The splitter applies the user's limit.
+        limit = max_record_size + MAX_RECORD_SIZE if max_record_size > 0 else max_record_size
+        super().__init__(path, None, Formats(date_format, decimal), encoding or "utf-8", 0, limit, **storage)
+        self.record = RecordPath.parse(record, namespaces or {})
+        self.shape = Shape(row, paths or {}, namespaces or {})
+        self.row_spec = self.shape.row_spec
+        self.allow_empty, self.ignore_extra = allow_empty, ignore_extra
+        self._given_encoding, self._longest_record = encoding, max_record_size
+
+    def open_text(self, name: str) -> TextFile:
+        options = self.record, self._given_encoding, self._longest_record
+        return RenderedFile(self.files.named(name), self._render, options)
+
+    def layout(self, file: TextFile) -> Layout:
+        assert isinstance(file, RenderedFile) and self.row_spec is not None
+        framing = f"{XML_FRAMING} {self.record.text!r}, encoding={self._given_encoding!r}"
+        if (outline := self._outline_of_records(file.path, file.details.outline)) is None:
+            return _XmlLayout(None, framing, file.details.lines, None)
+        where = f"{file.path}: no <{self.record.steps[-1].local}>"
+        binding = Binding(self.shape, outline, self.formats, where, self.ignore_extra)
+        binding.build = self.row_spec.build
+        return _XmlLayout(file.head()[1][0], framing, file.details.lines, binding)
+
+    def _render(self, source: OpenFile, out: IO[bytes]) -> _Details:
+        with tempfile.TemporaryFile() as lines:
+            splitter = Splitter(
+                source.name, self.record, self._longest_record, out, lambda line: lines.write(_LINE.pack(line))
+            )
+            splitter.split(utf8_blocks(source, self._given_encoding))
+            return _Details(splitter.outline, Spool(lines))
+
+    def _outline_of_records(self, path: str, document: Outline) -> Outline | None:
+        """What the records hold. Fails if `record` matches nothing, or elements of different kinds."""
+        elements = {place: below for place, below in document.walk() if not place[-1].is_attribute}
+        found = {place: below for place, below in elements.items() if below.is_record}
+        if not found and self.allow_empty:
+            return None
+        if not found:
+            likely = [place for place, below in elements.items() if below.children or below.attributes]
+            hint = suggest(self.record.steps[-1].local, {place[-1].local for place in elements})
+            uris = sorted({place[-1].namespace or "" for place in elements})
+            spaces = f" Its namespaces are {uris[:5]}." if any(step.namespace for step in self.record.steps) else ""
+            raise InputError(
+                f"{path} has no element {self.record.text!r}.{hint} It has {show(likely or list(elements))}.{spaces} "
+                "Mend record or, if a file may have no records, set allow_empty=True."
+            )
+        is_nested = any(place[:length] in found for place in found for length in range(len(place)))
+        if len(found) > 1 and (is_nested or not self.record.is_anywhere):
+            everywhere = "" if is_nested else f" Or set record='//{self.record.text.lstrip('/')}' to read them all."
+            raise InputError(
+                f"{path} has elements {self.record.text!r} in several places: {show(list(found))}. Set record to the "
+                f"path of one, with a / before it.{everywhere}"
+            )
+        return Outline.union(found.values())
+
+
+class _XmlLayout(Layout):
+    def __init__(self, header: str | None, framing: str, lines: Spool, binding: Binding | None) -> None:
+        super().__init__(len((header or "").encode()), 2, (header or "").rstrip("\n") or None)
+        self._framing, self._lines, self._binding = framing, lines, binding
+
+    def framing(self) -> str:
+        return self._framing
+
+    def as_shown(self, data: bytes) -> str:
+        return data.rstrip(b"\n").replace(LINE_END, b"\n").decode()
+
+    def source_line(self, line: int) -> int:
+        # A mended file may have lost the record that was on this line of the rendering. Its last one is then nearest.
+        offset = min((line - self.line) * _LINE.size, self._lines.size - _LINE.size)
+        return 1 if offset < 0 else int(_LINE.unpack(self._lines.read_at(offset, _LINE.size))[0])
+
+    def place(self, line: int) -> str:
+        # Many files are a single line.
+        return f"line {self.source_line(line)}, record {line - self.line + 1}"
+
+    def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
+        assert self._binding is not None
+        elements = []
+        for index, record in enumerate(data.splitlines()):
+            try:
+                elements.append(ElementTree.fromstring(record.replace(LINE_END, b"\n")))
+            except ElementTree.ParseError:
+                # The whole file is well formed. But in an attribute, Expat passes over an entity that it does not know.
+                faults[index] = ValueError("an entity is declared outside the file. Write the character itself")
+                elements.append(ElementTree.Element("bad"))
+        return self._binding.items(elements, faults)

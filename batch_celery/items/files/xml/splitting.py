@@ -1,0 +1,173 @@
+"""Splits an XML file into its records, in one pass that also checks all of it.
+
+The rendering has the tags that enclose the records on its first line. Each further line is one record as it stood in
+the file, with the namespaces that it inherits. Checkpoints hold offsets and digests of this text, so
+it must not change.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import IO, NoReturn
+from xml.parsers import expat
+
+from batch_celery.errors import InputError
+from batch_celery.items.files.xml.names import Outline, Path, RecordPath, found_name
+
+LINE_END = b"\x1e"
+"""Stands for a line end within a record. XML cannot hold this character."""
+
+_MOST_NAMES = 100_000
+_DEEPEST = 100
+_TAG = re.compile(rb"""(<[^\s/>]+)(?:[^>"']|"[^"]*"|'[^']*')*+>""")
+_CUT_OFF = {
+    expat.errors.codes[each]
+    for each in (
+        expat.errors.XML_ERROR_NO_ELEMENTS,
+        expat.errors.XML_ERROR_UNCLOSED_TOKEN,
+        expat.errors.XML_ERROR_UNCLOSED_CDATA_SECTION,
+    )
+}
+
+
+class Splitter:
+    """Writes the rendering to `out`, and calls `on_record` with the line on which each record starts."""
+
+    def __init__(
+        self, path: str, record: RecordPath, limit: int, out: IO[bytes], on_record: Callable[[int], object]
+    ) -> None:
+        self._path, self._record, self._limit, self._out, self._on_record = path, record, limit, out, on_record
+        self.outline = Outline()
+        self._open = [self.outline]
+        self._paths: dict[Outline, Path] = {self.outline: ()}
+        self._names = 0
+        self._namespaces: dict[str | None, list[tuple[str, int]]] = {}
+        """For each prefix, the URIs that it has been given and the depths of the elements that gave them."""
+        self._data, self._offset = b"", 0
+        """The bytes that may still be needed, and where in the file they begin."""
+        self._depth = self._start = self._line = 0
+        """Those of the open record. The depth is 0 between records."""
+        self._has_header, self._default_in_header = False, ""
+        # Expat itself opens no file or URL, and no handler is set that would do so.
+        parser = self._parser = expat.ParserCreate("utf-8", namespace_separator="}")
+        parser.StartElementHandler, parser.EndElementHandler = self._enter, self._leave
+        parser.StartNamespaceDeclHandler, parser.EndNamespaceDeclHandler = self._declare, self._undeclare
+        parser.StartDoctypeDeclHandler, parser.SkippedEntityHandler = self._check_doctype, self._refuse_entity
+
+    def split(self, blocks: Iterable[bytes]) -> None:
+        try:
+            for block in blocks:
+                self._data += block
+                self._parser.Parse(block, False)
+                needed = self._start if self._depth else max(self._offset, self._parser.CurrentByteIndex)
+                self._data, self._offset = self._data[needed - self._offset :], needed
+                if len(self._data) > self._limit + 2 * len(block):
+                    self._refuse_size()
+            self._parser.Parse(b"", True)
+        except expat.ExpatError as error:
+            raise InputError(f"{self._path}, line {error.lineno}: {self._explain(error)}.") from None
+
+    def _explain(self, error: expat.ExpatError) -> str:
+        inside = self._paths[self._open[-1]]
+        if error.code in _CUT_OFF and inside:
+            return f"the file ends inside <{inside[-1].local}>, so it is cut off. Fetch it again"
+        if not self.outline.children and error.code in _CUT_OFF:
+            return "the file has no XML element. Check the export that made it"
+        problem = f"the XML is not well formed at column {error.offset + 1} ({expat.ErrorString(error.code)})"
+        return f"{problem}. Mend the file. In text, & is written as &amp; and < as &lt;"
+
+    def _enter(self, name: str, attributes: dict[str, str]) -> None:
+        parent = self._open[-1]
+        node = parent.children.get(name) or self._add(parent, name)
+        if attributes and not node.attributes.issuperset(attributes):
+            self._count_names(len(attributes.keys() - node.attributes))
+            node.attributes.update(attributes)
+        self._open.append(node)
+        if node.is_record and not self._depth:
+            parser = self._parser
+            self._depth, self._start, self._line = len(self._open), parser.CurrentByteIndex, parser.CurrentLineNumber
+
+    def _leave(self, name: str) -> None:
+        if len(self._open) == self._depth:
+            self._write_record()
+            self._depth = 0
+        self._open.pop()
+
+    def _add(self, parent: Outline, name: str) -> Outline:
+        path = (*self._paths[parent], found_name(name))
+        self._count_names(1)
+        if len(path) > _DEEPEST:
+            self._fail(f"elements are nested more than {_DEEPEST} deep. Check the export that made the file")
+        node = parent.children[name] = Outline(self._record.matches(path))
+        self._paths[node] = path
+        return node
+
+    def _count_names(self, more: int) -> None:
+        self._names += more
+        if self._names > _MOST_NAMES:
+            self._fail(f"the file has more than {_MOST_NAMES:,} different names, so its records are not alike")
+
+    def _write_record(self) -> None:
+        data, start = self._data, self._start - self._offset
+        tag = _TAG.match(data, start)
+        assert tag is not None
+        is_empty = tag[0].endswith(b"/>")
+        end = tag.end() if is_empty else data.index(b">", self._parser.CurrentByteIndex - self._offset) + 1
+        if end - start > self._limit:
+            self._refuse_size()
+        if not self._has_header:
+            self._write_header()
+        inherited = self._inherited(data[start:end]) if self._namespaces else b""
+        self._out.write(tag[1] + inherited + data[tag.end(1) : end].replace(b"\n", LINE_END) + b"\n")
+        self._on_record(self._line)
+
+    def _write_header(self) -> None:
+        self._has_header, header, default = True, "", ""
+        for local, namespace, _ in self._paths[self._open[-2]]:
+            header += f"<{local}>" if namespace == default else f"<{local} xmlns={_quoted(namespace or '')}>"
+            default = namespace or ""
+        self._default_in_header = default
+        self._out.write(f"{header}\n".encode())
+
+    def _inherited(self, record: bytes) -> bytes:
+        """The declarations that the record needs in order to stand alone, or below the header."""
+        declarations = [] if self._namespaces.get(None) or not self._default_in_header else [' xmlns=""']
+        for prefix, given in self._namespaces.items():
+            if given and given[-1][1] < self._depth and (prefix is None or f"{prefix}:".encode() in record):
+                declarations.append(f" xmlns{f':{prefix}' if prefix else ''}={_quoted(given[-1][0])}")
+        return "".join(declarations).encode()
+
+    def _declare(self, prefix: str | None, uri: str | None) -> None:
+        if prefix not in self._namespaces:
+            self._count_names(1)
+        self._namespaces.setdefault(prefix, []).append((uri or "", len(self._open) + 1))
+
+    def _undeclare(self, prefix: str | None) -> None:
+        self._namespaces[prefix].pop()
+
+    def _check_doctype(self, name: str, system: str | None, public: str | None, has_declarations: bool) -> None:
+        if has_declarations:
+            self._fail(
+                "the DOCTYPE has declarations of its own. They are never applied, since an entity can expand without "
+                "limit or name a file on the worker. Ask for a file without them"
+            )
+
+    def _refuse_entity(self, name: str, is_parameter: bool) -> NoReturn:
+        self._fail(f"&{name[:40]}; is declared outside the file, which is never read. Write the character itself")
+
+    def _refuse_size(self) -> NoReturn:
+        what = "the record" if self._depth else "a tag or comment"
+        self._fail(
+            f"{what} is longer than the limit of {self._limit:,} bytes. Check that record names the element that is "
+            "repeated or, if it does, raise max_record_size",
+            self._line if self._depth else None,
+        )
+
+    def _fail(self, problem: str, line: int | None = None) -> NoReturn:
+        raise InputError(f"{self._path}, line {line or self._parser.CurrentLineNumber}: {problem}.")
+
+
+def _quoted(uri: str) -> str:
+    return '"' + re.sub(r"[\t\n\r]", lambda space: f"&#{ord(space[0])};", escape(uri)) + '"'
