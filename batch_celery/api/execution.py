@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, SupportsIndex, overload
 
 from batch_celery.db.drivers.silence import time_limit
 from batch_celery.db.faults import TablesLocked, WaitUnanswered
@@ -17,7 +19,7 @@ from batch_celery.engine.launching import Launch
 from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams, Params
-from batch_celery.model.results import Counts, Failure, SkippedItem
+from batch_celery.model.results import Counts, Failure, SkipExport, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
@@ -169,6 +171,28 @@ class Execution:
     def skips(self, step: str | None = None) -> Iterator[SkippedItem]:
         """The items that this execution, and the ones that it continues, have skipped."""
         return step_executions.skipped_items(self.batch.repository, self.record.instance_id, self.id, step)
+
+    def export_skips(
+        self,
+        file: IO[bytes],
+        *,
+        format: Literal["text", "xlsx"] | None = None,
+        step: str | None = None,
+        source: str | os.PathLike[str] | None = None,
+        verbatim: bool = False,
+    ) -> SkipExport:
+        """Write the skipped records to an open binary file, which can be mended and loaded like the original.
+
+        Without `format`, a file whose name ends in .xlsx gets a workbook, and any other gets text.
+        """
+        from batch_celery.api import skips  # Importing the readers would slow the start of every app.
+
+        if isinstance(file, io.TextIOBase) or not hasattr(file, "write"):
+            raise InvalidAction(f"export_skips needs a file that is open with the mode 'wb', not {file!r:.200}.")
+        format = format or skips.format_for(getattr(file, "name", ""))
+        export, write = skips.prepare_export(self, skips.chosen_skips(self, step, source), format, verbatim)
+        write(file)
+        return export
 
     def wait(self, timeout: Duration | None = None) -> Self:
         """Wait until the execution has ended with any status, even through a database outage. Raises `WaitTimeout`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from batch_celery.model import limits
 from batch_celery.model.status import Status
@@ -105,6 +106,14 @@ class SkippedItem:
     line: int | None = None
     record: str | None = None
     header: str | None = None
+
+
+class SkipExport(NamedTuple):
+    """What an export of skips holds. Paths in `source` and `error` are cut to the names of their files."""
+
+    records: list[SkippedItem]
+    left_out: list[SkippedItem]
+    """Items that came from no file, and records that are too long."""
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

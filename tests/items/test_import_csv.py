@@ -1,14 +1,17 @@
 """The `import_csv` job of the example app, on every database."""
 
 import re
+import zipfile
 from datetime import date
 from decimal import Decimal
 
+import fsspec
 import pytest
 import sqlalchemy as sa
 
 from batch_celery.errors import AlreadyComplete, InvalidParameters
 from tests.items.file_support import save
+from tests.items.workbooks import workbook
 from workers.import_csv import ImportParams, flow
 
 HEADER = "id,name,amount,paid_on,active\n"
@@ -79,7 +82,7 @@ def test_a_bad_row_stops_the_load_until_it_may_be_skipped(load, db, payments, ba
     failed = load(HEADER + clean_rows(range(1, 41)) + bad + clean_rows(range(42, 60)))
     assert failed.status == "FAILED"
     assert re.search(rf"in\.csv, {message}", str(failed.error))
-    assert "skip_bad=true" in str(failed.error)
+    assert "raise the parameter skip_bad" in str(failed.error)
 
     finished = load(skip_bad="true")
     assert (finished.status, finished.exit_code) == ("COMPLETED", "COMPLETED")
@@ -185,3 +188,27 @@ def test_a_grouped_whole_amount_is_not_taken_for_cents(load, db, payments):
 def test_an_empty_file_is_zero_rows_but_cannot_make_a_table(load, db, payments):
     assert load("").status == "COMPLETED"
     assert "is empty, so it gives no names" in str(load(table="other").error)
+
+
+@only_sqlite
+@pytest.mark.parametrize("name", ["in.xlsx", "upload", "csv.zip", "xlsx.zip", "memory://in.xlsx", "memory://csv.zip"])
+def test_a_workbook_a_zip_and_a_url_load_like_a_csv_file(load, db, payments, tmp_path, name):
+    book = workbook(tmp_path, [HEADER.strip().split(","), [1, "n1", 1.5, date(2024, 1, 31), True]])
+    for archive, member in {"csv.zip": save(tmp_path, HEADER + clean_rows([1])), "xlsx.zip": book}.items():
+        with zipfile.ZipFile(tmp_path / archive, "w") as packed:
+            packed.write(member, member.name)
+    save(tmp_path, book.read_bytes(), "upload")
+    path = str(tmp_path / name.removeprefix("memory://"))
+    if name.startswith("memory://"):
+        fsspec.filesystem("memory").put(path, path := f"memory:/{path}")
+
+    assert load(path=path).status == "COMPLETED"
+    assert rows(db, payments) == [(1, "n1", Decimal("1.50"), date(2024, 1, 31), True, "file")]
+
+
+@only_sqlite
+def test_a_workbook_makes_a_table_once_it_has_the_sheet_that_it_asked_for(load, db, tmp_path):
+    path = str(workbook(tmp_path, {"Notes": [["Hello"]], "May": [["zip", "day"], [(501, "00000"), date(2024, 5, 1)]]}))
+    assert "Set sheet" in str(load(path=path).error)
+    assert load(path=path, sheet="may").status == "COMPLETED"
+    assert rows(db, sa.Table("payments", sa.MetaData(), autoload_with=db)) == [("00501", "2024-05-01")]

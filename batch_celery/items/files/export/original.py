@@ -1,0 +1,73 @@
+"""What the file of some skipped records looked like, so that their export loads with the same options."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import re
+from collections.abc import Sequence
+from typing import IO
+
+from batch_celery.items.files.checks.left_out import END_MARK
+from batch_celery.items.files.csv.header import DELIMITERS
+from batch_celery.items.files.csv.syntax import Syntax
+from batch_celery.items.files.excel.layout import SHEET_FRAMING
+from batch_celery.items.files.layouts import NULL
+from batch_celery.items.files.spans import Span
+from batch_celery.items.files.xml.reader import XML_FRAMING
+from batch_celery.model.results import SkippedItem
+
+_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_CSV_FRAMING = re.compile(
+    rf"separated by (?P<delimiter>{_TEXT})(?P<spaces> and spaces)?, quoted by (?P<quotechar>{_TEXT})"
+    rf"(?:, escapechar=(?P<escapechar>{_TEXT}))?(?:, null=(?P<null>{_TEXT}))?"
+)
+
+
+class Original:
+    """It is known from one skip, and from the spans that its reader stored. A reader of the user's own stores none."""
+
+    def __init__(self, skip: SkippedItem, spans: Sequence[Span]) -> None:
+        framing = spans[0].framing if spans else ""
+        self.header = skip.header
+        self.is_xml = XML_FRAMING in framing if spans else bool(re.fullmatch(r"(?s)<.*>", skip.record or ""))
+        is_sheet = SHEET_FRAMING in framing
+        self._syntax = Syntax(",", '"', skip_spaces=False) if is_sheet else _syntax(framing)
+        if not spans and self.header and not self.is_xml:
+            self._syntax = Syntax(max(DELIMITERS, key=self.header.count), '"', skip_spaces=False)
+        self.title_lines = 0
+        """How many empty lines stand for the title, so that the job's `header_line` also fits the export."""
+        if spans and self.header and not self.is_xml:
+            header_lines = 1 if is_sheet else len(f"{self.header}\n".encode().splitlines())
+            self.title_lines = min(span.line for span in spans) - 1 - header_lines
+        self.footer = [END_MARK] if any(span.footer for span in spans) else []
+
+    @property
+    def is_table(self) -> bool:
+        return self._syntax is not None
+
+    def cells(self, record: str) -> list[str]:
+        assert self._syntax is not None
+        cells = [cell for each in self._syntax.records(record) for cell in each.cells]
+        return [self._syntax.null or "" if cell == NULL else cell for cell in cells]
+
+    def write_text(self, file: IO[bytes], records: Sequence[str]) -> None:
+        if self.is_xml:
+            header = self.header or "<records>"
+            closing = "".join(f"</{name}>" for name in reversed(re.findall(r"<([^\s>]+)", header)))
+            lines = ['<?xml version="1.0" encoding="UTF-8"?>', header, *records, closing]
+        else:
+            lines = [*[""] * self.title_lines, *filter(None, [self.header]), *records, *self.footer]
+            # Without a byte order mark, Excel reads the file in the local code page.
+            if self.header and not all(line.isascii() for line in lines):
+                file.write(codecs.BOM_UTF8)
+        for line in lines:
+            file.write(f"{line}\n".encode())
+
+
+def _syntax(framing: str) -> Syntax | None:
+    """Read `CsvLayout.framing`, whose wording is fixed."""
+    if not (match := _CSV_FRAMING.search(framing)):
+        return None
+    options = {name: ast.literal_eval(text) for name, text in match.groupdict().items() if text and name != "spaces"}
+    return Syntax(skip_spaces=bool(match["spaces"]), **options)

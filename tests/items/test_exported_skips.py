@@ -1,0 +1,99 @@
+"""Skipped records are exported from Python, as text or as a workbook, and load again with the job's options."""
+
+import io
+from datetime import date
+from decimal import Decimal
+
+import openpyxl
+import pytest
+
+from batch_celery import Chunk, Partitioned, Skip
+from batch_celery.errors import InvalidAction
+from batch_celery.items import CsvReader, ExcelReader, JsonLinesReader, XmlReader
+from tests.items.file_support import read_all, save
+from tests.items.workbooks import workbook
+
+
+@pytest.fixture
+def skip_all(sqlite_batch):
+    def refuse(item):
+        raise ValueError("not in '/srv/app/rates/eur.json' or s3://private/rates/usd.json on 31/01/2024")
+
+    def run(reader):
+        step = Chunk("load", reader=reader, processor=refuse, writer=print, skip=Skip(ValueError, limit=99))
+        execution = sqlite_batch.job("load", Partitioned(step, grid_size=2)).run()
+        assert execution.status == "COMPLETED", execution.error
+        return execution
+
+    return run
+
+
+def export(execution, path, **options):
+    with path.open("wb") as file:
+        execution.export_skips(file, **options)
+    return path
+
+
+def test_a_workbook_of_skips_has_only_text_and_loads_unchanged(skip_all, tmp_path):
+    notes = ["=1+1", "@SUM(A1)", "007", "#N/A", " a;\r\n\tb ", "\x01_x0041_x0042_é", "1/2", "TRUE"]
+    text = "".join(f'r{n};"{note}"\n' for n, note in enumerate(notes))
+    options = {"header_line": 3, "footer": 1, "null": "NULL"}
+    reader = CsvReader(save(tmp_path, f"Notes\nMay\nid;note\n{text}none;NULL\nEnd\n"), **options)
+    execution = skip_all(reader)
+
+    path = export(execution, tmp_path / "bad.xlsx")
+
+    assert read_all(ExcelReader(path, sheet="Any name", **options)) == read_all(reader)
+    records, reasons = openpyxl.load_workbook(path)
+    cells = [cell for sheet in (records, reasons) for row in sheet for cell in row if cell.value is not None]
+    assert {(cell.data_type, cell.number_format) for cell in cells} == {("s", "@")}
+    assert [*reasons.values][1] == ("4", "in.csv", "4", "not in 'eur.json' or usd.json on 31/01/2024")
+    with pytest.raises(InvalidAction, match=r"of in\.csv:4 has '=1\+1'.*workbook.*verbatim=True"):
+        execution.export_skips(text_file := io.BytesIO())
+    assert text_file.getvalue() == b""
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_the_values_of_a_sheet_survive_both_exports(skip_all, tmp_path, decimal):
+    row = {"zip": str, "rate": Decimal, "weight": float, "day": date}
+    rows = [["Title"], ["zip", "rate", "weight", "day"], [(501, "00000"), (0.075, "0.0%"), 1.234, date(2024, 1, 2)]]
+    options = {"header_line": 2, "decimal": decimal}
+    execution = skip_all(ExcelReader(workbook(tmp_path, rows), row, **options))
+
+    expected = [{"zip": "00501", "rate": Decimal("0.075"), "weight": 1.234, "day": date(2024, 1, 2)}]
+    assert read_all(ExcelReader(export(execution, tmp_path / "bad.xlsx"), row, **options)) == expected
+    assert read_all(CsvReader(export(execution, tmp_path / "bad.csv"), row, **options)) == expected
+
+
+def test_xml_records_are_exported_as_a_document(skip_all, tmp_path):
+    text = '<a xmlns="urn:a" xmlns:p="urn:p"><p:b><r p:id="1">\n<n>é,=1</n></r><r p:id="2"><n/></r></p:b></a>'
+
+    def reader(path):
+        return XmlReader(path, "/{urn:a}a/{urn:p}b/{urn:a}r", {"{urn:p}id": int, "n": str})
+
+    execution = skip_all(reader(save(tmp_path, text, "in.xml")))
+    assert read_all(reader(export(execution, tmp_path / "bad.xml"))) == [
+        {"{urn:p}id": 1, "n": "é,=1"},
+        {"{urn:p}id": 2, "n": ""},
+    ]
+
+
+def test_the_result_names_no_folder_and_lists_what_a_sheet_cannot_hold(skip_all, tmp_path):
+    execution = skip_all(CsvReader(save(tmp_path, f"id,note\nx,a\n1,{'b' * 40_000}\n"), {"id": int}))
+
+    (record,), (too_long,) = execution.export_skips(file := io.BytesIO(), format="xlsx", source="in.csv")
+
+    assert (record.source, record.error) == ("in.csv", "in.csv, line 2: column 'id': 'x' is not a number.")
+    assert (too_long.line, read_all(ExcelReader(lambda ctx: io.BytesIO(file.getvalue())))) == (
+        3,
+        [{"id": "x", "note": "a"}],
+    )
+
+
+def test_what_cannot_be_exported_is_refused(skip_all, tmp_path):
+    execution = skip_all(JsonLinesReader(save(tmp_path, '{"a": 1}\n')))
+    with pytest.raises(InvalidAction, match="Export as text"):
+        execution.export_skips(io.BytesIO(), format="xlsx")
+    with pytest.raises(InvalidAction, match="mode 'wb'"):
+        execution.export_skips(io.StringIO())
+    assert export(execution, tmp_path / "bad.jsonl").read_text() == '{"a": 1}\n'
