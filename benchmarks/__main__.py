@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import growth, overhead, races
+from benchmarks import formats, growth, overhead, races
 from benchmarks.rig import Rig
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
         overhead.idle,
         growth.history,
         growth.memory,
+        formats.formats,
         growth.nodes,
         growth.plans,
     )

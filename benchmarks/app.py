@@ -8,7 +8,7 @@ from decimal import Decimal
 from celery import Celery
 
 from batch_celery import REPEAT, Batch, Chunk, Flow, Param, Partitioned, Tasklet
-from batch_celery.items import CsvReader, TableWriter
+from batch_celery.items import CsvReader, ExcelReader, TableWriter, XmlReader
 from benchmarks.data import STEPS
 
 ROW = {"id": int, "account": str, "amount": Decimal, "day": date, "memo": str}
@@ -69,6 +69,8 @@ def make(broker, database_url, mode):
     batch = Batch(app)
     batch.job("rows", load(CsvReader(Param("path"), ROW), tidy_row))
     batch.job("arrow", load(arrow_reader, tidy_batch))
+    batch.job("xml", load(XmlReader(Param("path"), "payment", ROW), tidy_row))
+    batch.job("xlsx", load(ExcelReader(Param("path"), ROW), tidy_row))
     batch.job("fan", Flow(Partitioned(Tasklet("part", nothing), numbered), Tasklet("join", nothing)))
     batch.job("sequence", Flow(*(Tasklet(f"step{number}", nothing) for number in range(STEPS))))
     batch.job("naps", Partitioned(Tasklet("nap", nap), numbered))

@@ -76,13 +76,17 @@ def memory(rig, rounds):
             for rows, path in files.items():
                 seconds, _ = ours.run(job, path=path)
                 check_table(ours.db, rows)
-                pids = [pid for worker in ours.workers for pid in (worker.pid, *(c.pid for c in worker.children()))]
-                peak = max(map(_peak_megabytes, pids))
+                peak = largest_process(ours)
                 report(
                     f"Largest process after {rows:,} {job}",
                     f"{peak:.0f} MB, {seconds:.1f} s",
                     at_most(peak, limit, " MB"),
                 )
+
+
+def largest_process(cluster):
+    pids = [pid for worker in cluster.workers for pid in (worker.pid, *(each.pid for each in worker.children()))]
+    return max(map(_peak_megabytes, pids))
 
 
 def _peak_megabytes(pid):
