@@ -1,5 +1,6 @@
 """The names that `batch_celery` exports."""
 
+from batch_celery.api.arrivals.step import WaitForFile
 from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
 from batch_celery.api.task_step import task_step
@@ -96,6 +97,7 @@ __all__ = [
     "Tasklet",
     "TransactionEnded",
     "Wait",
+    "WaitForFile",
     "WaitTimeout",
     "current_step",
     "decider",

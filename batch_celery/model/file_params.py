@@ -33,6 +33,6 @@ def _read_by(step: Step) -> Mapping[str, bool]:
         # A partitioner may give its reader's `Param` a value of its own.
         source = step.partitioner or getattr(step.step, "reader", None)
     else:
-        source = getattr(step, "reader", None)
+        source = getattr(step, "reader", step)
     files = getattr(source, "local_files", None)
     return {files.name: True} if isinstance(files, Param) else {}

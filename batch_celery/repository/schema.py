@@ -230,6 +230,24 @@ skips = table(
     sa.Index("batch_skip_by_step", "instance_id", "step_name", "visit"),
 )
 
+loaded_files = table(
+    "batch_loaded_file",
+    sa.Column("job_name", NAME, primary_key=True),
+    sa.Column("digest", TOKEN, primary_key=True),
+    required("name", sa.Text),
+    required("instance_id", ID),
+    required("step_key", TOKEN),
+    required("taken_at", Timestamp),
+)
+
+seen_files = table(
+    "batch_seen_file",
+    sa.Column("job_name", NAME, primary_key=True),
+    sa.Column("name_key", TOKEN, primary_key=True),
+    required("stamp", TOKEN),
+    required("digest", TOKEN),
+)
+
 nodes = table(
     "batch_node",
     sa.Column("id", TOKEN, primary_key=True),

@@ -57,6 +57,8 @@ def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         claim.key_suffix = str(claim.checkpoint.calls)
         result: object = step.fn(claim.ctx)
+        if isinstance(result, End):  # Only the library's own tasklets choose their status.
+            return result
         if isinstance(result, Wait):
             # The call has not done what it was meant to, so the next one keeps its idempotency key.
             return Sleep(result, ends_call=True)

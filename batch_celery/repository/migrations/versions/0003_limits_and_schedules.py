@@ -126,4 +126,21 @@ def _add_schedules(op: Operations) -> None:
 
 
 def _add_loaded_files(op: Operations) -> None:
-    pass
+    _add_table(
+        op,
+        "batch_loaded_file",
+        sa.Column("job_name", sa.String(200), primary_key=True),
+        sa.Column("digest", sa.String(64), primary_key=True),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("instance_id", ID, nullable=False),
+        sa.Column("step_key", sa.String(64), nullable=False),
+        sa.Column("taken_at", Timestamp, nullable=False),
+    )
+    _add_table(
+        op,
+        "batch_seen_file",
+        sa.Column("job_name", sa.String(200), primary_key=True),
+        sa.Column("name_key", sa.String(64), primary_key=True),
+        sa.Column("stamp", sa.String(64), nullable=False),
+        sa.Column("digest", sa.String(64), nullable=False),
+    )

@@ -1,0 +1,1 @@
+"""`WaitForFile`: a step that waits until a file has arrived whole, and that knows what its job has loaded."""

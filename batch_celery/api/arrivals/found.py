@@ -1,0 +1,67 @@
+"""Hands the files that a `WaitForFile` found to a later step."""
+
+from functools import partial
+
+import sqlalchemy as sa
+
+from batch_celery.api.arrivals import inbox, verdicts
+from batch_celery.api.arrivals.step import WaitForFile
+from batch_celery.engine import loaded_files
+from batch_celery.engine.loaded_files import Sighting
+from batch_celery.errors import InputError, StepError
+from batch_celery.items.files.storage.finding import InputFiles
+from batch_celery.items.files.storage.settings import Storage
+from batch_celery.model.context import StepContext
+from batch_celery.model.item_protocols import resolve
+from batch_celery.runtime.context import claim_of
+
+
+def found_files(step: WaitForFile, ctx: StepContext) -> list[str]:
+    """For a reader, it also checks that the files still hold what was found. Partitions rely on their plan for that."""
+    if (waited := ctx.steps.get(step.name)) is None or "files" not in waited.state:
+        raise StepError(
+            f"Step {ctx.step_name!r} needs the files of step {step.name!r}, which "
+            f"{'has not run' if waited is None else f'ended as {waited.exit_code}'}. "
+            "Put it after that step, on the transition for COMPLETED."
+        )
+    names: list[str] = list(waited.state["files"])
+    unit = claim_of(ctx).unit
+    if unit.is_partition or unit.kind not in ("chunk", "partitioned"):
+        return names
+    files = InputFiles(names, Storage(storage_options=step.storage_options, within=step.within), ctx)
+    is_restart = waited.execution_id != ctx.execution_id
+    found, changed = dict(zip(names, waited.state["versions"], strict=True)), []
+    stamps = {name: inbox.stamp_of(files.named(name)) for name in names}
+    for name, (stamp, digest) in found.items():
+        if (present := stamps[name]) is None or present == stamp:  # The reader reports a missing file.
+            continue
+        sighting = inbox.sight(files.named(name), present)
+        if sighting is None or (sighting.digest != digest and not is_restart):
+            raise InputError(
+                f"{name} has changed since step {step.name!r} found it, so it may be only partly written. Restart the "
+                "job once it is whole. If the sender pauses while writing, raise that step's stable_for."
+            )
+        changed.append(sighting)
+    if is_restart and None not in stamps.values():
+        originals = {digest for _, digest in found.values()}
+        inbox.record(claim_of(ctx), partial(_take_mended, step, ctx, waited.state["step_key"], originals, changed))
+    return names
+
+
+def _take_mended(
+    step: WaitForFile,
+    ctx: StepContext,
+    step_key: str,
+    originals: set[str],
+    changed: list[Sighting],
+    connection: sa.Connection,
+) -> None:
+    """A restart may read files that were mended. Their new content is then this instance's too."""
+    for file in sorted(changed, key=lambda file: file.digest):
+        taker = loaded_files.take(connection, claim_of(ctx).unit, step_key, file)
+        if taker.step_key != step_key and not resolve(step.allow_loaded, ctx):
+            problem = verdicts.taken(ctx.job_name, {file.name: taker}).problem
+            raise InputError(f"{problem} Put back the file that step {step.name!r} found, and restart.")
+    # An earlier restart may have met another day's file, which its reader refused. That one is still to be loaded.
+    loaded_files.keep_only(connection, ctx.job_name, step_key, originals | {file.digest for file in changed})
+    loaded_files.note_seen(connection, ctx.job_name, changed)
