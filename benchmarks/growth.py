@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+from batch_celery.flower.metrics import Exporter
 from benchmarks.data import PARTITIONS, ROWS, check_table, empty_table, write_file
 from benchmarks.races import race
 from benchmarks.rig import at_most, report
@@ -48,6 +49,13 @@ def history(rig, rounds):
             ratio = median(times["old"]) / median(times["fresh"])
             figure = f"{median(times['old']) * 1000:.2f} ms = {ratio:.2f} x"
             report(f"{name} with {LARGE:,} old executions against none", figure, at_most(ratio, 1.1, " x"))
+
+        exporter, scrapes = Exporter(old.batch), []
+        for _ in range(rounds):
+            began = time.perf_counter()
+            list(exporter.collect())
+            scrapes.append(time.perf_counter() - began)
+        report(f"Metrics with {LARGE:,} old executions", f"{median(scrapes):.2f} s", at_most(median(scrapes), 1, " s"))
 
 
 def _age(cluster):

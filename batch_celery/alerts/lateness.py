@@ -35,12 +35,11 @@ class Deadline:
     is_late: bool
 
 
-class Overdue(NamedTuple):
-    """A job's late runs that have neither completed nor been abandoned."""
-
+class Lateness(NamedTuple):
     runs: int
-    seconds: float
-    """How far the oldest is past its deadline."""
+    """All of a job's stored runs that have missed their deadline."""
+    overdue_by: float
+    """Of those that have neither completed nor been abandoned: how many seconds the oldest is past it, or 0."""
 
 
 def late_runs(repository: Repository, job_name: str | None = None, limit: int = 50) -> list[Deadline]:
@@ -53,14 +52,14 @@ def of_instance(repository: Repository, instance_id: int) -> Deadline | None:
     return next(iter(_read(repository, _DEADLINES.where(deadlines.c.instance_id == instance_id))), None)
 
 
-def overdue(repository: Repository) -> dict[str, Overdue]:
-    query = sa.select(deadlines.c.job_name, sa.func.count(), sa.func.min(deadlines.c.deadline_at), now())
-    query = query.where(_IS_LATE, deadlines.c.closed_at.is_(None)).group_by(deadlines.c.job_name)
+def by_job(repository: Repository) -> dict[str, Lateness]:
+    oldest_open = sa.func.min(sa.case((deadlines.c.closed_at.is_(None), deadlines.c.deadline_at)))
+    query = sa.select(deadlines.c.job_name, sa.func.count(), oldest_open, now()).where(_IS_LATE)
     with repository.read() as connection:
-        rows = connection.execute(query).all()
-    return {job: Overdue(count, (moment - oldest).total_seconds()) for job, count, oldest, moment in rows}
+        rows = connection.execute(query.group_by(deadlines.c.job_name)).all()
+    return {job: Lateness(count, (moment - (oldest or moment)).total_seconds()) for job, count, oldest, moment in rows}
 
 
 def _read(repository: Repository, query: sa.Executable) -> list[Deadline]:
-    with repository.read() as connection:
+    with repository.read_execution() as connection:
         return [Deadline(*row) for row in connection.execute(query)]

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
+from batch_celery.alerts import lateness
 from batch_celery.api.execution import Execution
 from batch_celery.cli.session import Session
 from batch_celery.model.results import Counts
@@ -33,7 +34,10 @@ def execution(session: Session, found: Execution, *, partitions: bool = False) -
     latest = found.instance_steps if record.number > 1 else {}
     earlier = [each for name in latest if name not in names and (each := latest[name]).execution_id < record.id]
     pipeline = PipelineExecution.of(found)
+    deadline = lateness.of_instance(found.batch.repository, record.instance_id)
     return summary(record) | {
+        "deadline": deadline and deadline.at,
+        "late": deadline is not None and deadline.is_late,
         "members": pipeline and [member(each) for each in pipeline.members],
         "counts": _counts(sum((each.counts for each in steps), Counts())),
         "steps": [step(each, partitions=partitions) for each in steps],

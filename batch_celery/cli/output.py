@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import datetime, tzinfo
 from typing import Any, TextIO
 
 import click
@@ -111,7 +111,16 @@ def duration(seconds: float | None) -> str:
 
 def moment(when: datetime | None) -> str:
     """A time in the zone of the running command's app."""
-    return "" if when is None else times.show(when, click.get_current_context().obj.app.timezone)
+    return "" if when is None else times.show(when, _zone())
+
+
+def time_of_day() -> str:
+    return f"{datetime.now(_zone()):%H:%M:%S %Z}"
+
+
+def _zone() -> tzinfo:
+    zone: tzinfo = click.get_current_context().obj.app.timezone
+    return zone
 
 
 def _cell(value: Any) -> RenderableType:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 
 from rich.console import RenderableType
 from rich.live import Live
@@ -15,7 +14,7 @@ from rich.text import Text
 from batch_celery.api.execution import Execution
 from batch_celery.cli import documents, views
 from batch_celery.cli.documents import Document
-from batch_celery.cli.output import Output, duration, line, status
+from batch_celery.cli.output import Output, duration, line, status, time_of_day
 from batch_celery.model.status import Status
 from batch_celery.pipelines import PipelineExecution
 
@@ -48,7 +47,7 @@ class Progress:
         for member in members:
             state = views.member_state(member).plain
             if self._live is None and self._states.get(member["path"], "WAITING") != state:
-                self._out.say(line(f"{datetime.now():%H:%M:%S} {member['path']}: {state}"))
+                self._out.say(line(f"{time_of_day()} {member['path']}: {state}"))
             self._states[member["path"]] = state
         if self._live is not None:
             grid = Table.grid(padding=(0, 1))
@@ -69,7 +68,7 @@ class Progress:
             share = views.share_done(step) if step["status"].is_running and step["progress"] else ""
             facts = [status(step["status"], step["exit_code"]).plain, share, views.partitions_done(step), _counts(step)]
             facts.append(views.time_left(step))
-            self._out.say(line(f"{datetime.now():%H:%M:%S} {step['name']}: {', '.join(filter(None, facts))}"))
+            self._out.say(line(f"{time_of_day()} {step['name']}: {', '.join(filter(None, facts))}"))
 
     def _bars(self) -> Table:
         grid = Table.grid(padding=(0, 1))

@@ -34,6 +34,8 @@ def execution(session: Session, document: Document, *, tracebacks: bool = False)
 
 def details(document: Document) -> Iterator[RenderableType]:
     yield line(f"Launched:   {moment(document['created_at'])}")
+    if document["deadline"]:
+        yield line(f"Deadline:   {moment(document['deadline'])}") + line(", missed" * document["late"], "red")
     if given := {name: value for name, value in document["params"].items() if value is not None}:
         yield line(f"Parameters: {pairs(given)}")
 

@@ -13,6 +13,7 @@ from batch_celery.model.status import Status
 from batch_celery.pipelines.definition.plan import is_pipeline
 from batch_celery.queries import timeline
 from batch_celery.queries.timeline import TimelineEntry
+from batch_celery.repository.columns import clock
 
 _STEPS = 100
 _PARTITIONS = 20
@@ -96,7 +97,7 @@ def execution(batch: BaseBatch, execution_id: int) -> dict[str, Any]:
     record, graph, every_step = handle.record, handle.graph, handle.steps
     steps = {step.id: step for step in every_step[-_STEPS:]}
     with batch.repository.read() as connection:
-        now = timeline.clock(connection)
+        now = clock(connection)
         axis = Axis(record.started_at or record.created_at, record.ended_at or now)
         rows = [Row(span, axis) for span in timeline.steps(connection, record, list(steps))]
         partitioned = [row for row in rows if row.span.kind == "partitioned"]
@@ -149,7 +150,7 @@ def partitions(batch: BaseBatch, execution_id: int, step_id: int, offset: int, l
         )
         if step is None:
             raise NotFound(f"Execution {execution_id} has no partitioned step with the id {step_id}.")
-        now = timeline.clock(connection)
+        now = clock(connection)
         axis = Axis(step.started_at or now, step.ended_at or now)
         count, median = timeline.partition_summary(connection, record, step_id)
         spans = timeline.partitions(connection, record, step_id, limit, offset)

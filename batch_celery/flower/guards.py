@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from base64 import b64decode
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -15,6 +16,7 @@ from tornado import web
 from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import BatchError, ConfigurationError, NotFound, RepositoryUnavailable, SchemaMismatch
 from batch_celery.flower import theme
+from batch_celery.model import times
 
 T = TypeVar("T")
 
@@ -59,6 +61,19 @@ class Page(BaseHandler):  # type: ignore[misc]
         is_read_only = getattr(options, "read_only", False)  # Flower 2.0 has no such option.
         return (403, "Actions are off, because Flower is read-only.") if is_read_only else None
 
+    @property
+    def actor(self) -> str:
+        """Who the history names for this request. Under basic authentication, Flower does not say who has signed in."""
+        if isinstance(self.current_user, str):
+            return f"{self.current_user} in Flower"
+        if self.application.options.basic_auth:
+            credentials = b64decode(self.request.headers["Authorization"].split()[1]).decode()
+            # Flower also accepts credentials that have no colon. Those are all secret.
+            name, colon, _ = credentials.partition(":")
+            if name and colon:
+                return f"{name} in Flower"
+        return "somebody in Flower"
+
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         """All SQL goes through here, so that none holds up the rest of Flower."""
         try:
@@ -87,6 +102,6 @@ class Page(BaseHandler):  # type: ignore[misc]
 
     def get_template_namespace(self) -> dict[str, Any]:
         def when(moment: datetime | None) -> str:
-            return "" if moment is None else f"{moment.astimezone(self.capp.timezone):%Y-%m-%d %H:%M:%S %Z}"
+            return "" if moment is None else times.show(moment, self.capp.timezone)
 
         return {**super().get_template_namespace(), **theme.FUNCTIONS, "link": self.link, "when": when}

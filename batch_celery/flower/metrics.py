@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from batch_celery.alerts import lateness
 from batch_celery.api.batch import BaseBatch
 from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
@@ -47,10 +48,11 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         repository = self.batch.repository
         figures: dict[str, Counter[str]] = {job: Counter() for job in [*sorted(self.batch.jobs), OTHER]}
-        for (job, status), count in statistics.executions_by_job_and_status(repository).items():
-            figures.get(job, figures[OTHER])[status] += count
+        stored = statistics.job_figures(repository, self._label)
+        for job, found in stored.items():
+            figures[job].update(found.statuses)
         for job, counts in self._totals.read().items():
-            figures.get(job, figures[OTHER]).update(counts)
+            figures[self._label(job)].update(counts)
 
         # Not "job", which is Prometheus's own label for the target.
         executions = GaugeMetricFamily("batch_executions", "Stored executions", labels=["job_name", "status"])
@@ -63,6 +65,7 @@ class Exporter(Collector):
                 items.add_metric([job, outcome], counts[outcome])
             takeovers.add_metric([job], counts[statistics.TAKEOVERS])
         yield from (executions, items, takeovers)
+        yield from self._timeliness(list(figures), stored)
 
         waiting, oldest = statistics.waiting(repository)
         yield GaugeMetricFamily("batch_waiting_units", "Units that are ready for a worker", waiting)
@@ -73,6 +76,41 @@ class Exporter(Collector):
         for state in NodeStatus:
             nodes.add_metric([state.value], workers[state])
         yield nodes
+
+    def _timeliness(self, jobs: list[str], stored: dict[str, statistics.JobFigures]) -> Iterator[Metric]:
+        late: defaultdict[str, list[lateness.Lateness]] = defaultdict(list)
+        for job, found in lateness.by_job(self.batch.repository).items():
+            late[self._label(job)].append(found)
+        yield _by_job(
+            "batch_last_success_timestamp_seconds",
+            "When the job last completed",
+            {job: each.last_success.timestamp() for job, each in sorted(stored.items()) if each.last_success},
+        )
+        yield _by_job(
+            "batch_oldest_running_seconds",
+            "Time since the launch of the oldest execution that has not ended",
+            {job: stored[job].running_for if job in stored else 0 for job in jobs},
+        )
+        yield _by_job(
+            "batch_late_runs",
+            "Stored runs that have missed their deadline",
+            {job: sum(each.runs for each in late[job]) for job in jobs},
+        )
+        yield _by_job(
+            "batch_overdue_seconds",
+            "How far the oldest unfinished run is past its deadline",
+            {job: max((each.overdue_by for each in late[job]), default=0) for job in jobs},
+        )
+
+    def _label(self, job_name: str) -> str:
+        return job_name if job_name in self.batch.jobs else OTHER
+
+
+def _by_job(name: str, meaning: str, values: dict[str, float]) -> Metric:
+    gauge = GaugeMetricFamily(name, meaning, labels=["job_name"])
+    for job, value in values.items():
+        gauge.add_metric([job], value)
+    return gauge
 
 
 class Metrics(monitor.Metrics):  # type: ignore[misc]

@@ -13,6 +13,7 @@ from batch_celery.flower import detail, metrics, pipelines
 from batch_celery.flower.guards import Page
 from batch_celery.model.status import RUNNING_STATUSES, Status
 from batch_celery.queries import statistics, timeline
+from batch_celery.repository.columns import clock
 
 PAGE_SIZE = 50
 
@@ -57,7 +58,7 @@ class Executions(Page):
         found = self.batch.executions(job or None, status=_FILTERS[status], before=before, limit=PAGE_SIZE + 1)
         counts = Counter(statistics.executions_by_status(self.batch.repository, job or None))
         with self.batch.repository.read() as connection:
-            now = timeline.clock(connection)
+            now = clock(connection)
         return {
             "records": [execution.record for execution in found[:PAGE_SIZE]],
             "more": len(found) > PAGE_SIZE,
@@ -122,5 +123,6 @@ class Action(Page):
         if refusal := self.why_no_actions:
             self.refuse(*refusal)
             return
-        execution = await self.in_thread(lambda: getattr(self.batch.execution(int(execution_id)), action)())
+        by = self.actor
+        execution = await self.in_thread(lambda: getattr(self.batch.execution(int(execution_id)), action)(by=by))
         self.redirect(self.link("executions", execution.id), status=303)

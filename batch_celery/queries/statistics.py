@@ -1,15 +1,17 @@
 """Figures about the whole repository, for metrics and overviews."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import CLOSE, ERRAND, IS_AUXILIARY
-from batch_celery.repository.columns import now
-from batch_celery.repository.schema import Phase, attempts, executions, units
+from batch_celery.model.status import RUNNING_STATUSES, Status
+from batch_celery.repository.columns import clock, now
+from batch_celery.repository.schema import Phase, attempts, executions, kept_runs, units
 
 TAKEOVERS = "takeovers"
 ITEMS = {
@@ -22,6 +24,7 @@ ITEMS = {
 _OVERLAP = timedelta(minutes=1)
 """Each reading looks back this much further, because `ended_at` is set some time before it is committed."""
 _PAGE = 500
+_KEPT_SUCCESSES = sa.select(kept_runs.c.job_name, kept_runs.c.ended_at)
 
 
 def job_names(repository: Repository) -> list[str]:
@@ -45,12 +48,31 @@ def executions_by_status(repository: Repository, job_name: str | None) -> dict[s
         return {row[0]: row[1] for row in rows}
 
 
-def executions_by_job_and_status(repository: Repository) -> dict[tuple[str, str], int]:
-    """Slower than `executions_by_status`, since no index has both columns."""
+class JobFigures(NamedTuple):
+    statuses: Counter[str]
+    last_success: datetime | None
+    """It outlasts a purge."""
+    running_for: float
+    """The seconds since the launch of the oldest execution that has not ended, or 0."""
+
+
+def job_figures(repository: Repository, label: Callable[[str], str]) -> dict[str, JobFigures]:
+    """Jobs that `label` gives one name are taken together. This reads every execution once, since no index would do."""
     keys = (executions.c.job_name, executions.c.status)
+    spans = (sa.func.min(executions.c.created_at), sa.func.max(executions.c.ended_at))
     with repository.read() as connection:
-        rows = connection.execute(sa.select(*keys, sa.func.count()).group_by(*keys))
-        return {(job, status): count for job, status, count in rows}
+        rows = connection.execute(sa.select(*keys, sa.func.count(), *spans).group_by(*keys)).all()
+        successes = [(row[0], row[-1]) for row in rows if row.status == Status.COMPLETED]
+        successes += [(row.job_name, row.ended_at) for row in connection.execute(_KEPT_SUCCESSES)]
+        moment = clock(connection)
+    statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    ages: defaultdict[str, float] = defaultdict(float)
+    for job, status, count, first_launch, _ in rows:
+        statuses[label(job)][status] += count
+        if status in RUNNING_STATUSES:
+            ages[label(job)] = max(ages[label(job)], (moment - first_launch).total_seconds())
+    latest = {label(job): ended_at for job, ended_at in sorted(successes, key=lambda success: success[1])}
+    return {name: JobFigures(statuses[name], latest.get(name), ages[name]) for name in {*statuses, *latest}}
 
 
 def waiting(repository: Repository) -> tuple[int, float]:
@@ -87,7 +109,7 @@ class RunningTotals:
 
     def read(self) -> dict[str, Counter[str]]:
         with self.repository.read() as connection:
-            moment = connection.execute(sa.select(now())).scalar_one()
+            moment = clock(connection)
             recent = sa.or_(
                 executions.c.ended_at.is_(None), executions.c.ended_at > (self._read_at or moment) - _OVERLAP
             )

@@ -53,10 +53,6 @@ class Latest(NamedTuple):
     exit_code: str
 
 
-def clock(connection: sa.Connection) -> datetime:
-    return connection.execute(sa.select(now())).scalar_one()
-
-
 def siblings(connection: sa.Connection, record: ExecutionRecord) -> dict[int, int]:
     """The ids of the instance's executions before and after this one, by their number."""
     near = executions.c.number.in_([record.number - 1, record.number + 1])

@@ -38,13 +38,13 @@ def test_a_run_is_late_once_whatever_kept_it_from_completing(batch, late):
     slow.run()
     restarted = slow.run()
     waiting = Pipeline(batch, "night", [quick], deadline=3600).launch()
-    assert (late, late_executions(batch), lateness.overdue(batch.repository)) == ([], [], {})
+    assert (late, late_executions(batch), lateness.by_job(batch.repository)) == ([], [], {})
 
     pass_deadlines(batch)
 
     assert late == [("slow", restarted, None), ("night", waiting, None)]
-    overdue = lateness.overdue(batch.repository)
-    assert sorted(overdue) == ["night", "slow"] and overdue["slow"].runs == 1 and overdue["slow"].seconds >= 3599
+    overdue = lateness.by_job(batch.repository)
+    assert sorted(overdue) == ["night", "slow"] and overdue["slow"].runs == 1 and overdue["slow"].overdue_by >= 3599
 
     slow.run()
     completed = slow.run()
@@ -53,7 +53,7 @@ def test_a_run_is_late_once_whatever_kept_it_from_completing(batch, late):
 
     assert len(late) == 2
     assert sorted(late_executions(batch)) == [waiting.id, completed.id]
-    assert lateness.overdue(batch.repository) == {}
+    assert lateness.by_job(batch.repository) == {"night": (1, 0), "slow": (1, 0)}
     batch.purge(0)
     with batch.repository.read() as connection:
         assert connection.execute(sa.select(table)).all() == []

@@ -83,6 +83,8 @@ def test_someone_who_has_signed_in_sees_and_acts(scene, serve, options, visitor,
     assert f'action="{scene.address(action)}"' in site.page(scene.address(action).rpartition("/")[0], visitor)
     assert site.post(scene.address(action), visitor).status == 303
     assert scene.statuses == statuses
+    last = (scene.queued if action == "stop" else scene.failed).history[-1]
+    assert (last.action, last.by) == (action, "ops in Flower" if options is BASIC else "ops@example.com in Flower")
 
 
 @pytest.mark.parametrize(

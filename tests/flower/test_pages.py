@@ -8,6 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, Partitioned, Skip, Tasklet
+from batch_celery.alerts.tables import deadlines
 from batch_celery.items import CsvReader
 from batch_celery.repository import schema
 from batch_celery.repository.columns import now
@@ -227,6 +228,27 @@ def test_metrics_count_each_item_once_and_survive_a_purge(batch, database_url, s
     assert batch.purge(0) == 2
     assert site.metrics()[written] == 9
     assert "flower_events_total" in site.page("/metrics")
+
+
+def test_metrics_tell_the_last_success_the_oldest_run_and_lateness(batch, serve):
+    job, site = batch.job("nightly", prepare, deadline=3600), serve(batch)
+
+    def figures():
+        metrics = site.metrics()
+        names = ("last_success_timestamp_seconds", "oldest_running_seconds", "late_runs", "overdue_seconds")
+        return [metrics.get(f'batch_{name}{{job_name="nightly"}}') for name in names]
+
+    assert figures() == [None, 0, 0, 0]
+    job.run(new=True)
+    success = pytest.approx(job.run(new=True).ended_at.timestamp(), abs=1e-3)
+    batch.purge(0)
+    stuck, _ = job.launch(new=True), job.launch(new=True)
+    change(batch, schema.executions.update().filter_by(id=stuck.id).values(created_at=now(-5000.0)))
+    change(batch, deadlines.update().filter_by(instance_id=stuck.record.instance_id).values(deadline_at=now(-1400.0)))
+    assert figures() == [success, pytest.approx(5100, abs=101), 1, pytest.approx(1500, abs=101)]
+
+    stuck.stop().abandon()
+    assert figures() == [success, pytest.approx(100, abs=100), 1, 0]
 
 
 def test_flower_outlasts_a_database_outage(postgres, postgres_url, serve):

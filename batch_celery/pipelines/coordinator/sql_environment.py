@@ -21,6 +21,7 @@ from batch_celery.pipelines.rules.environment import Candidate
 from batch_celery.pipelines.rules.records import MemberRecord
 from batch_celery.pipelines.rules.run_state import RunState
 from batch_celery.pipelines.store import execution_rows, outside_runs, plans, step_units, stored_run
+from batch_celery.repository.columns import clock
 from batch_celery.runtime.checkpoint import Checkpoint
 
 
@@ -39,7 +40,7 @@ class SqlEnvironment:
 
     @cached_property
     def now(self) -> datetime:
-        return execution_rows.clock(self.connection)
+        return clock(self.connection)
 
     def warnings(self, execution_id: int, status: str) -> set[str]:
         return execution_rows.warnings_of(self.repository, self.connection, execution_id, status)

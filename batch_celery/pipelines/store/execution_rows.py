@@ -10,7 +10,6 @@ from batch_celery.engine.repository import Repository
 from batch_celery.model.results import Failure, Outcome
 from batch_celery.model.status import Status
 from batch_celery.queries import warnings
-from batch_celery.repository.columns import now
 from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions, instances, units
 
@@ -46,10 +45,6 @@ class InstanceRow(NamedTuple):
 
 
 _EXECUTIONS = sa.select(*(executions.c[name] for name in ExecutionRow._fields))
-
-
-def clock(connection: sa.Connection) -> datetime:
-    return connection.execute(sa.select(now())).scalar_one()
 
 
 def find(connection: sa.Connection, execution_id: int) -> ExecutionRow | None:
