@@ -11,6 +11,8 @@ from batch_celery.django import detection
 from batch_celery.django.joining import join_django
 from batch_celery.pipelines.extension import PipelineExtension
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
+from batch_celery.schedules.control import Schedules
+from batch_celery.schedules.extension import ScheduleExtension
 
 
 class Batch(BaseBatch):
@@ -27,7 +29,10 @@ class Batch(BaseBatch):
 
             participants.append(joining(sessions))
         # Every process gets every extension, since any process may end a job that another one's pipeline waits for.
-        super().__init__(app, [PipelineExtension(), AlertExtension(self.execution)], participants=participants)
+        scheduling = ScheduleExtension()
+        extensions = [PipelineExtension(), AlertExtension(self.execution), scheduling]
+        super().__init__(app, extensions, participants=participants)
+        self.schedules = Schedules(self, scheduling)
         detection.install(self.dispatcher)
         # Flower has no plugin API and loads only the user's app.
         flower.install(app)

@@ -1,6 +1,7 @@
 """`close_day` is a pipeline: it reconciles a day, chases any breaks, and signs the day off.
 
-Its `reconcile` is the same instance as the one that beat launches. Whichever comes first does the work.
+`workers/schedule.py` has it run each business night. Its `reconcile` is the same instance as a launch by hand for that
+day. Whichever comes first does the work.
 """
 
 from collections.abc import Mapping

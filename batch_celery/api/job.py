@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Container
+from datetime import date, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.api import launch_task
 from batch_celery.api.execution import Execution
 from batch_celery.api.launcher import Transaction
+from batch_celery.api.schedule import DEFAULT_NAME, AfterPrevious, ParamsOfTime, Schedule
 from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch
 from batch_celery.model.flows import FlowElement
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.settings import Duration
 
 if TYPE_CHECKING:
     from celery import Signature
+    from celery.schedules import crontab
 
     from batch_celery.api.batch import BaseBatch
 
@@ -27,6 +32,7 @@ class Job(JobDefinition):
         self.batch = batch
         self.computed: list[Callable[[], Any]] = []
         """The functions that were passed to `s`, which compute a signature's parameters."""
+        self.schedules: dict[str, Schedule] = {}
 
     def launch(
         self,
@@ -51,6 +57,35 @@ class Job(JobDefinition):
         """Run the job to its end in this thread, with no worker. A failure is in the result and is not raised."""
         with acting(by, reason):
             return self.batch.execution(self.batch.launcher.run(self.request(params, new=new)))
+
+    def schedule(
+        self,
+        when: str | crontab | timedelta,
+        *,
+        params: ParamsOfTime = None,
+        timezone: str | tzinfo | None = None,
+        skip: Container[date] = (),
+        after_previous: AfterPrevious = "ended",
+        deadline: Duration | None = None,
+        name: str = DEFAULT_NAME,
+    ) -> Schedule:
+        """Have the workers launch the job once for each due time. It begins when a worker starts with it.
+
+        With a function of the due time as `params`, every missed time is made up, in order. Otherwise each time is a
+        new instance, and one run makes up for an outage. `deadline` counts from the time that was due.
+        """
+        self.schedules[name] = made = Schedule(
+            self,
+            when,
+            sys._getframe(1),
+            name=name,
+            params=params,
+            timezone=timezone,
+            skip=skip,
+            after_previous=after_previous,
+            deadline=deadline,
+        )
+        return made
 
     def s(self, params: Any = None, *, new: bool = False) -> Signature:
         """A Celery signature that launches the job and returns the execution's id, for beat or a canvas.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
@@ -50,6 +51,10 @@ class Launcher:
         return launch()
 
     def run(self, request: Launch) -> int:
+        return self.run_launched(lambda node_id: self.launch(replace(request, runner=node_id)))
+
+    def run_launched(self, launch: Callable[[str], int]) -> int:
+        """Run the execution that `launch` adds for the node whose id it is given."""
         self.dispatcher.repository.framework.before_use()
         self.dispatcher.repository.framework.before_run()
         execution_id = local.run_here(
@@ -57,7 +62,7 @@ class Launcher:
             self.dispatcher.jobs,
             self.dispatcher.participants,
             base_task.under_job_run(self.dispatcher.app, self.dispatcher.repository.framework),
-            lambda node_id: self.launch(replace(request, runner=node_id)),
+            launch,
         )
         # Its last act was to fail the jobs of any `job.run` that had died.
         self.run_errands()

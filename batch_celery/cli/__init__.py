@@ -21,6 +21,8 @@ _MODULES = {
     "show": "reporting",
     "history": "history",
     "skips": "skips",
+    "schedules": "schedules",
+    "backfill": "backfill",
     "jobs": "reporting",
     "list": "reporting",
     "graph": "reporting",

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from batch_celery.cluster import nodes
 from batch_celery.engine import definitions
 from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.units import ERRAND
 from batch_celery.model.graph import Graph
 from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.status import Status
@@ -59,4 +60,5 @@ def _has(worker: Node, job_name: str, graph: Graph) -> bool:
     """Whether a worker has the steps of this graph and no others."""
     wanted = {step_key(name, spec["kind"], None) for name, spec in graph["steps"].items() if spec["kind"] != LISTENER}
     of_partitions = {step_key(name, kind, "") for name in graph["steps"] for kind in ("chunk", "tasklet")}
-    return set(worker.steps.get(job_name, ())) - of_partitions == wanted
+    keys = {key for key in worker.steps.get(job_name, ()) if not key.endswith(step_key("", ERRAND, None))}
+    return keys - of_partitions == wanted

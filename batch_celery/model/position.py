@@ -76,6 +76,8 @@ class Position(TypedDict):
     """How often deciders and job listeners have been called in the instance."""
     accepts_changed_files: NotRequired[bool]
     """This restart goes on even if a file has changed since a completed step read it."""
+    scheduled: NotRequired[bool]
+    """A schedule or a backfill waits to hear of this execution's end."""
 
 
 def next_position(earlier: Position | None) -> Position:

@@ -3,7 +3,8 @@
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Step, Tasklet
 from batch_celery.repository import schema
 from batch_celery.testing import isolation, worker
+from batch_celery.testing.clock import SetClock
 from batch_celery.testing.failures import Failures
 from batch_celery.testing.process import LocalProcess
 
@@ -115,6 +117,20 @@ class Sandbox:
         if not isinstance(item, int) or item < 1:
             raise DefinitionError(f"fail_at counts items from 1, but got {item!r}.")
         return self._failures.planned(step if isinstance(step, str) else step.name, item, partition, kill=kill)
+
+    def set_time(self, moment: datetime | str) -> None:
+        """Move the clock of the app's schedules, which start at the first call. It stands still between calls.
+
+        What is due runs to its end in this process, unless the test has started a worker.
+        """
+        found: object = moment
+        with suppress(TypeError, ValueError):
+            found = datetime.fromisoformat(moment)  # type: ignore[arg-type]
+        if not isinstance(found, datetime) or found.tzinfo is None:
+            raise DefinitionError(
+                f"set_time takes a time with a zone, such as '2026-03-02 23:00+01:00', not {moment!r}."
+            )
+        SetClock(self.batch, self._folder).set(found, here=not self.workers)
 
     def start_worker(self, slots: int = 1) -> LocalProcess:
         """Start a prefork worker on every queue that the app's steps name, and wait until it is ready."""

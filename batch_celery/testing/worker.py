@@ -12,6 +12,7 @@ from batch_celery.batch import Batch
 from batch_celery.dispatch import messages, routing
 from batch_celery.dispatch.internals import celery_app
 from batch_celery.testing import isolation
+from batch_celery.testing.clock import SetClock
 from batch_celery.testing.failures import Failures
 
 READY = "The test worker is ready."
@@ -27,7 +28,12 @@ def load(app_name: str) -> Batch:
 @contextmanager
 def sandboxed(batch: Batch, folder: Path) -> Iterator[None]:
     variables = json.loads((folder / VARIABLES).read_text())
-    with isolation.redirected(batch, variables), isolation.StandIns(folder).enforced(), Failures(folder).enforced():
+    with (
+        isolation.redirected(batch, variables),
+        isolation.StandIns(folder).enforced(),
+        Failures(folder).enforced(),
+        SetClock(batch, folder).enforced(),
+    ):
         yield
 
 

@@ -6,7 +6,10 @@ from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PUBLIC_MODULES = {"batch_celery", "batch_celery.items", "batch_celery.items.arrow", "batch_celery.pipelines"}
+PUBLIC_MODULES = {
+    "batch_celery",
+    *(f"batch_celery.{name}" for name in ("items", "items.arrow", "pipelines", "signals")),
+}
 
 
 def imports_of(path):

@@ -10,6 +10,7 @@ from batch_celery.dispatch.internals import celery_worker
 from batch_celery.dispatch.internals.celery_worker import Worker
 from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.worker.node import WorkerNode
+from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.repository import Repository
 from batch_celery.model.jobs import JobDefinition
 
@@ -38,6 +39,7 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
         dispatcher = self.dispatcher
         for job in dispatcher.jobs.values():
             _ = job.graph  # A bad definition raises here and stops the worker. Later it would break the heartbeat.
+        errands_of(dispatcher.repository.extensions, dispatcher.jobs, every=True)  # The same goes for these.
         spawns = celery_worker.spawns(worker)
         shared_state = dispatcher.shared_state = SharedState.create(for_spawned_pool=spawns)
         if spawns:

@@ -139,6 +139,7 @@ class WorkerNode:
             )
             for job_name, name in own:
                 steps[job_name].append(step_key(name, ERRAND, None))
+                self._steps[job_name].append(step_key(name, ERRAND, None))
             served = (*queues, errands.QUEUE) if own else queues
             known = self._known_filter = ClaimFilter(node_id, jobs, list_steps(steps), served, takes_default, root_id)
             self._queues = queues

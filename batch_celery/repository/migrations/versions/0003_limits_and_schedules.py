@@ -122,7 +122,42 @@ def _add_live_history(op: Operations) -> None:
 
 
 def _add_schedules(op: Operations) -> None:
-    pass
+    name, word = sa.String(200), sa.String(16)
+    _add_table(
+        op,
+        "batch_cursor",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("job_name", name, nullable=False),
+        sa.Column("name", name, nullable=False),
+        sa.Column("token", sa.String(64), nullable=False),
+        sa.Column("state", word, nullable=False),
+        sa.Column("rules", LONG_TEXT, nullable=False),
+        sa.Column("versions", LONG_TEXT, nullable=False),
+        sa.Column("position", Timestamp, nullable=False),
+        sa.Column("watched_until", Timestamp, nullable=False),
+        sa.Column("next_due", Timestamp),
+        sa.Column("problem", LONG_TEXT),
+        sa.UniqueConstraint("job_name", "name", "token", name="batch_cursor_identity"),
+    )
+    _add_table(
+        op,
+        "batch_due_time",
+        sa.Column("cursor_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("due", Timestamp, primary_key=True),
+        sa.Column("status", word, nullable=False),
+        sa.Column("instance_id", ID),
+        sa.Column("execution_id", ID),
+        sa.Column("launched", sa.Boolean, nullable=False),
+        sa.Column("note", LONG_TEXT),
+        sa.Column("ended_at", Timestamp),
+    )
+    indexes = {
+        "batch_due_time_by_status": ["cursor_id", "status", "due"],
+        "batch_due_time_by_instance": ["instance_id"],
+    }
+    for index, columns in indexes.items():
+        if not sa.inspect(op.get_bind()).has_index("batch_due_time", index):
+            op.create_index(index, "batch_due_time", columns)
 
 
 def _add_loaded_files(op: Operations) -> None:
