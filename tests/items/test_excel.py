@@ -106,6 +106,12 @@ def test_a_formula_that_was_never_calculated_is_refused_before_any_row(tmp_path,
     assert read_all(ExcelReader(path, {"a": int})) == [{"a": 1}, {"a": 7}]
 
 
+def test_a_text_formula_without_a_value_is_not_taken_for_empty_text(tmp_path):
+    path = patched(workbook(tmp_path, [["a", "b"], ["x", "=A2"]]), "><f>A2</f><v>0</v>", ' t="str"><f>A2</f>')
+    with pytest.raises(InputError, match="never calculated"):
+        read_all(ExcelReader(patched(path, ' fullCalcOnLoad="1"', "", "xl/workbook.xml")))
+
+
 @pytest.mark.parametrize(("stored", "text"), [("><f>A2</f><v>0</v>", "0"), (' t="str"><f>A2</f><v></v>', "")])
 def test_a_calculated_formula_gives_its_value(tmp_path, stored, text):
     path = patched(workbook(tmp_path, [["a", "b"], ["x", "=A2"]]), "><f>A2</f><v>0</v>", stored)

@@ -88,6 +88,13 @@ def test_namespaces_are_needed_only_to_tell_names_apart(read):
         read(text, "{urn:c}r")
 
 
+def test_a_name_that_is_both_an_attribute_and_an_element_needs_a_path(read):
+    text = '<all><r id="1"><id>2</id></r></all>'
+    with pytest.raises(InputError, match="which is 'id': 'id', '@id'"):
+        read(text)
+    assert [read(text, paths={"id": path}) for path in ("@id", "./id")] == [[{"id": 1}], [{"id": 2}]]
+
+
 def test_records_in_several_places_are_read_only_on_request(read):
     text = '<all><old><r id="1"/></old><r id="2"/></all>'
     with pytest.raises(InputError, match=r"'all/old/r', 'all/r'.*'//r'"):

@@ -1,1 +1,1 @@
-"""Reads Excel workbooks. Only `workbook`, `cells` and `parts` need openpyxl, and they load when a file is read."""
+"""Reads Excel workbooks. `workbook`, `cells` and `parts` need openpyxl, so they load only when a file is read."""

@@ -97,9 +97,9 @@ def _other_kind(name: str, start: bytes, file: IO[bytes]) -> str:
         return f"an Excel 97-2003 workbook (xls) or another old Office file, not xlsx. {_SAVE}"
     text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
     if re.match(rb"(?s)mime-version:|(?=<).*<(!doctype html|html|table)\b", text) and b"<workbook" not in text:
-        return f"a web page (HTML), not a workbook. If it holds the table: {_SAVE.lower()}"
+        return f"a web page (HTML), not a workbook. {_SAVE}"
     if text.startswith(b"<"):
-        return f"XML, not an xlsx workbook. Read it with XmlReader or, if it is an Excel 2003 file: {_SAVE.lower()}"
+        return "XML, not an xlsx workbook. Read it with XmlReader or, if it is an Excel 2003 file, save it as xlsx"
     if text.startswith(b"%pdf-"):
         return "a PDF document, not a workbook. Ask for an export as xlsx or CSV"
     if not re.search(rb"[\x01-\x08\x0e-\x19]", text):

@@ -32,7 +32,7 @@ class SheetOptions:
 
 def choose_sheet(path: str, wanted: str | None, is_visible: Mapping[str, bool], has_rows: Callable[[str], bool]) -> str:
     """The sheet that is named, or else the only one that is visible and has rows."""
-    if list(is_visible) == [SKIPPED_SHEET, REASONS_SHEET]:
+    if is_visible.keys() - {REASONS_SHEET} == {SKIPPED_SHEET}:
         return SKIPPED_SHEET
     everything = ", ".join(f"{name!r}{'' if visible else ' (hidden)'}" for name, visible in is_visible.items())
     if wanted is not None:

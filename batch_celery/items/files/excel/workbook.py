@@ -125,7 +125,8 @@ class _Workbook:
 
     def _cell(self, source: Element, value: object, kind: str, style: int) -> Cell:
         if not value and (formula := source.find(_FORMULA)) is not None:
-            is_missing = value is None and kind != "str"
+            is_empty_text = kind in ("str", "inlineStr") and len(source) > 1
+            is_missing = value is None and not is_empty_text
             if is_missing or (self._is_uncalculated and kind != "b"):
                 return Flawed(f"={formula.text or ''}", "formula")
         if value is None:

@@ -57,6 +57,8 @@ class Shape:
             if _is_row(member):
                 prefix = f"{field.name}."
                 inner = {name.removeprefix(prefix): path for name, path in paths.items() if name.startswith(prefix)}
+                if label.rpartition("/")[2].startswith("@"):
+                    raise DefinitionError(f"Field {field.name!r} is a row itself, so {label!r} must be an element.")
                 shape = Shape(member, inner, namespaces, (*within, row))
             elif is_list:
                 (field,) = RowSpec({field.name: member}).fields
@@ -155,16 +157,17 @@ def _find(element: Element, path: Path) -> list[Any]:
 
 def _locate(wanted: _Wanted, outline: Outline, where: str) -> tuple[Path | None, Outline]:
     """The file's own names for a field's path. Case, hyphens and underscores count only to break a tie."""
+    paths = [wanted.path]
+    if len(wanted.path) == 1 and not (wanted.path[0].is_attribute or wanted.shape or wanted.label.startswith("./")):
+        paths.append((wanted.path[0]._replace(is_attribute=True),))
     for loosely in (False, True):
-        if len(found := list(_matches(wanted.path, outline, loosely))) > 1:
-            # A bare name may be an attribute, but an element of that name comes first.
-            found = [each for each in found if not each[0][-1].is_attribute] or found
+        found = [each for path in paths for each in _matches(path, outline, loosely)]
         if len(found) > 1:
-            choices = show([path for path, _ in found])
-            raise InputError(f"{where} makes clear which is {wanted.label!r}: {choices}. Give one as its path.")
+            raise InputError(
+                f"{where} makes clear which is {wanted.label!r}: {show([path for path, _ in found])}. Give the path of "
+                "one in paths, with ./ before an element."
+            )
         if found:
-            if wanted.shape and found[0][0] and found[0][0][-1].is_attribute:
-                break
             return found[0]
     return None, Outline()
 
@@ -174,7 +177,7 @@ def _matches(path: Path, outline: Outline, loosely: bool) -> Iterator[tuple[Path
         yield (), outline
         return
     for name, below in outline.below():
-        if path[0].accepts(name, loosely=loosely) and (name.is_attribute or not path[0].is_attribute):
+        if path[0].accepts(name, loosely=loosely):
             yield from (((name, *rest), end) for rest, end in _matches(path[1:], below, loosely))
 
 

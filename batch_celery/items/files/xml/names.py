@@ -27,7 +27,7 @@ class Name(NamedTuple):
         return f"{{{self.namespace}}}{self.local}" if self.namespace else self.local
 
     def accepts(self, found: Name, *, loosely: bool = False) -> bool:
-        if self.namespace not in (None, found.namespace):
+        if self.namespace not in (None, found.namespace) or self.is_attribute != found.is_attribute:
             return False
         return normalized_name(self.local) == normalized_name(found.local) if loosely else self.local == found.local
 
@@ -72,9 +72,9 @@ def found_name(key: str, *, is_attribute: bool = False) -> Name:
 
 
 def parse_path(text: str, namespaces: Mapping[str, str]) -> Path:
-    """Read a path such as "Amount/@currency". "." is the element itself."""
+    """Read a path such as "Amount/@currency". "." is the element itself, and "./id" a child."""
     path: list[Name] = []
-    for step in [] if text == "." else _SLASH.split(text):
+    for step in [] if text == "." else _SLASH.split(text.removeprefix("./")):
         if not (match := _STEP.fullmatch(step)) or (path and path[-1].is_attribute):
             raise DefinitionError(
                 f"{text!r} is not a path of element names that may end with an attribute, such as 'price/@currency'. "
@@ -119,4 +119,4 @@ class RecordPath(NamedTuple):
         if self.text.startswith("/") and not self.is_anywhere and len(path) != len(self.steps):
             return False
         last = path[-len(self.steps) :]
-        return len(last) == len(self.steps) and all(map(Name.accepts, self.steps, last)) and not last[-1].is_attribute
+        return len(last) == len(self.steps) and all(map(Name.accepts, self.steps, last))
