@@ -37,7 +37,7 @@ from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.params import NotIdentifying, Params
 from batch_celery.model.partitions import Partition, Partitioned, fixed_nodes, least_loaded, round_robin
 from batch_celery.model.policies import Retry, Skip
-from batch_celery.model.results import Counts, Failure, Outcome, SkippedItem
+from batch_celery.model.results import Counts, Failure, Outcome, SkipExport, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Step, Tasklet, decider, tasklet
@@ -83,6 +83,7 @@ __all__ = [
     "Retry",
     "SchemaMismatch",
     "Skip",
+    "SkipExport",
     "SkipLimitExceeded",
     "SkippedItem",
     "Split",

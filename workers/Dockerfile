@@ -3,7 +3,7 @@ FROM python:3.11-slim
 
 COPY pyproject.toml README.md /src/
 COPY batch_celery /src/batch_celery
-RUN pip install --no-cache-dir "/src[postgres,redis,flower]"
+RUN pip install --no-cache-dir "/src[postgres,redis,excel,flower]"
 
 # A new volume takes its owner from this folder.
 RUN useradd --uid 10001 --create-home batch && install -d -o batch -g batch /data
