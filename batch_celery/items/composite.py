@@ -28,6 +28,7 @@ class _Composite(Writer[Any]):
         self.writers = {name: w if isinstance(w, Writer) else FunctionWriter(w) for name, w in writers.items()}
         self.sql_only = all(writer.sql_only for writer in self.writers.values())
         self.calls_user_code = any(w.calls_user_code or not is_ours(type(w)) for w in self.writers.values())
+        self.merges = any(writer.merges for writer in self.writers.values())
         self._opened: dict[str, Writer[Any]] = {}
 
     def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
@@ -64,6 +65,24 @@ class _Composite(Writer[Any]):
     def flush(self) -> None:
         for writer in self._opened.values():
             writer.flush()
+
+    def before_finish(self) -> None:
+        for writer in self._opened.values():
+            writer.before_finish()
+
+    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> dict[str, object]:
+        self._opened, results = {name: copy.copy(writer) for name, writer in self.writers.items() if writer.merges}, {}
+        for name, writer in self._opened.items():
+            own = {partition: (part or {}).get(name) for partition, part in parts.items()}
+            results[name] = writer.merge(ctx, own, (merged or {}).get(name))
+        return results
+
+    def remove_parts(self) -> None:
+        for writer in self._opened.values():
+            writer.remove_parts()
+
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        return next(filter(None, (each.changed_file(ctx, name, fingerprint) for each in self.writers.values())), None)
 
     def finish(self) -> None:
         for writer in self._opened.values():

@@ -93,7 +93,7 @@ class Compiler:
         if isinstance(step, Partitioned | FlowStep | JobStep):
             spec["closes"] = bool(hooks([*step.listeners, *self.listeners], "after_step"))
         if isinstance(step, Partitioned):
-            spec["closes"] |= step.aggregate is not None
+            spec["closes"] |= step.aggregate is not None or step.merges
             if step.placement is not None:
                 spec["handler"] = DATABASE
         elif isinstance(step, Decider | FlowStep | JobStep):

@@ -192,6 +192,9 @@ class Writer(Generic[T]):
     calls_user_code: bool = False
     """Set by a built-in writer that calls a function with effects. Its step is then not transferable by default."""
 
+    merges: bool = False
+    """True if a partitioned step is to call `merge` once all of its partitions have completed."""
+
     def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
         """Name the key fields of each table in which a later item replaces an earlier one. Called without `open`.
 
@@ -220,12 +223,28 @@ class Writer(Generic[T]):
     def flush(self) -> None:
         """Make everything written durable. Called just before each commit."""
 
+    def before_finish(self) -> None:
+        """Do the slow part of `finish`, which runs inside a transaction. Change nothing that `checkpoint` returns."""
+
     def finish(self) -> None:
         """Publish the output. Called after the last chunk's commit, and again if a crash follows."""
 
     def files_written(self) -> Mapping[str, str]:
-        """Return the fingerprint of each output file, by its absolute path. Called after `finish`."""
+        """Return the fingerprint of each output file, by its absolute path. Called after `finish` or `merge`."""
         return {}
+
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        """As `Reader.changed_file`, for the `files_written`."""
+        return None
+
+    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> Any:
+        """Publish one output from `parts`, the last checkpoint of each partition in order. Called without `open`.
+
+        The result is committed. If `merge` is called again, after a crash or on a restart, it comes back as `merged`.
+        """
+
+    def remove_parts(self) -> None:
+        """Called after `merge`, once its result has been committed."""
 
     def close(self) -> None:
         """Release what `open` took. Called however the step ends, even when `open` raised."""

@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
 from batch_celery.model.caching import cached_property
-from batch_celery.model.paths import absolute, is_paths
+from batch_celery.model.paths import absolute, is_paths, url_problem
 from batch_celery.model.text import redact, suggest
 
 # The types that a process without the job's code can still convert to.
@@ -149,6 +149,8 @@ class ParamsModel:
                     raise InvalidParameters(
                         f"Job {self.job_name!r}: {name}={value!r:.200} must be a path, a pattern or a list of those."
                     )
+                if problem := url_problem(value):
+                    raise InvalidParameters(f"Job {self.job_name!r}: {name} {problem}.")
                 values[name] = absolute(value)
             elif needed:
                 raise InvalidParameters(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
 from batch_celery.model.context import StepContext
-from batch_celery.model.item_protocols import is_ours
+from batch_celery.model.item_protocols import Writer, is_ours
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, hooks
 from batch_celery.model.nodes import Node
 from batch_celery.model.policies import check_count
@@ -54,6 +54,11 @@ class Partitioned(Step):
     @property
     def name(self) -> str:
         return self.step.name
+
+    @property
+    def merges(self) -> bool:
+        """Whether the writer joins the partitions' output at the end."""
+        return isinstance(self.step, Chunk) and isinstance(self.step.writer, Writer) and self.step.writer.merges
 
     def __post_init__(self) -> None:
         if not isinstance(self.step, Tasklet | Chunk):

@@ -6,6 +6,8 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from batch_celery.model.urls import Url
+
 
 def is_url(path: str) -> bool:
     """Chained URLs, as in `simplecache::s3://`, count too, so that they can be refused by name."""
@@ -15,6 +17,19 @@ def is_url(path: str) -> bool:
 def is_paths(value: object) -> bool:
     paths = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(path, str | PurePath) and path != "" and "\0" not in str(path) for path in paths)
+
+
+def url_problem(value: Any) -> str | None:
+    """Why this path, or one in this list, cannot be stored as a parameter."""
+    for path in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(path, PurePath) and re.match(r"\w\w+:/", str(path)) and not os.path.lexists(path):
+            return "is a URL, but its type is Path, which drops a slash. Declare it as str"
+        if isinstance(path, str) and is_url(path) and (url := Url.parse(path)).secrets:
+            return (
+                f"names {url} with a password or a query, and parameters are stored and shown. Leave that out, and "
+                "use storage_options=, or a function of ctx that adds it"
+            )
+    return None
 
 
 def absolute(value: Any) -> Any:

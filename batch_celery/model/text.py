@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterable
 
 _PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)\S{1,512}(?=@)|((?i:passw(?:or)?d)=)[^&\s'\"]+")
+_SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|credential|token|accesskeyid))=)[^&\s'\"]+")
 
 
 def redact(text: str) -> str:
-    """Hide the passwords of any URLs in `text`."""
-    return _PASSWORDS.sub(r"\1\2***", text)
+    """Hide the passwords and signatures of any URLs in `text`."""
+    return _SIGNATURES.sub(r"\1***", _PASSWORDS.sub(r"\1\2***", text))
 
 
 def storable(text: str, limit: int) -> str:

@@ -47,6 +47,9 @@ class Url(NamedTuple):
         login = f"{self.user}{f':{self.password}' if self.password else ''}"
         return f"{self.protocol}://{f'{login}@' if login else ''}{self.host}{self.path}{self.query}"
 
+    def __truediv__(self, name: str) -> Url:
+        return self._replace(path=f"{self.path}/{name}")
+
     def __str__(self) -> str:
         return self.root + self.path
 

@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit, edit_checkpoint
 from batch_celery.errors import InputError
+from batch_celery.model.paths import is_url
 from batch_celery.queries import step_files
 from batch_celery.queries.step_files import MISSING, FileRecord
 from batch_celery.runtime import context
@@ -23,7 +24,8 @@ _CLOCK_TICK = timedelta(milliseconds=10)
 
 def mark(repository: Repository, unit: Unit, outputs: Sequence[FileRecord], *, accepts: bool) -> None:
     """At a restart, note which of these outputs have gone since the job last worked."""
-    if not outputs:
+    # A bucket has no folders whose time would tell when a file went.
+    if not (outputs := [each for each in outputs if not is_url(each.path)]):
         return
     with repository.read() as connection:
         completed, ended = step_files.last_ends(connection, unit.instance_id, unit.execution_id)

@@ -3,11 +3,10 @@
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 from batch_celery.engine import composites
-from batch_celery.errors import InputError
+from batch_celery.errors import InputError, StepError
 from batch_celery.model import codec, fingerprints
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, StoredPartition
@@ -19,6 +18,7 @@ from batch_celery.runtime import ordering
 from batch_celery.runtime.checkpoint import Checkpoint
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.remote_files import is_local_path
 
 
 class _Entry(NamedTuple):
@@ -35,7 +35,9 @@ def partitions_left(claim: ClaimedUnit, step: Partitioned) -> list[PlannedPartit
     plan = [_Entry(partition, Checkpoint.load(partition.checkpoint), completed) for partition, completed in stored]
     moved: dict[str, Any] = {}
     if isinstance(step.step, Chunk):
-        changed = _changed_files(plan)
+        if not step.merges and any('"part_of":' in codec.dumps(entry.saved.writer) for entry in plan):
+            raise StepError(f"Step {step.name!r} began its output with merge=True. Restore that and restart.")
+        changed = _changed_files(claim, step.step, plan)
         for group in _groups(plan, changed):
             if not all(entry.is_completed for entry in group):
                 moved |= _replan(claim, step.step, group)
@@ -71,7 +73,7 @@ def _replan_completed(
     if not (paths := sorted({path for entry in group for path in entry.saved.files if path in changed})):
         return _replan(claim, step, group)
     recorded = claim.checkpoint.files
-    if all(path in recorded and fingerprints.holds(path, [recorded[path]]) for path in paths):
+    if all(path in recorded and not _if_changed(claim, step, group[0], path, recorded[path]) for path in paths):
         return {}
     try:
         return _replan(claim, step, group, paths[0])
@@ -82,11 +84,17 @@ def _replan_completed(
         ) from None
 
 
-def _changed_files(plan: list[_Entry]) -> dict[str, str]:
+def _changed_files(claim: ClaimedUnit, step: Chunk, plan: list[_Entry]) -> dict[str, str]:
     """The present fingerprint of each file that differs from what a completed partition read."""
-    current = cache(fingerprints.of_path)
-    read = {file for entry in plan if entry.is_completed for file in entry.saved.files.items()}
-    return {path: now for path, then in read if not fingerprints.holds(path, [then]) and (now := current(path))}
+    read = {file: entry for entry in plan if entry.is_completed for file in entry.saved.files.items()}
+    return {path: now for (path, then), entry in read.items() if (now := _if_changed(claim, step, entry, path, then))}
+
+
+def _if_changed(claim: ClaimedUnit, step: Chunk, entry: _Entry, path: str, fingerprint: str) -> str | None:
+    if is_local_path(path):
+        return None if fingerprints.holds(path, [fingerprint]) else fingerprints.of_path(path)
+    ctx = _context_of(claim, entry.planned)
+    return make_reader(step, ctx).changed_file(ctx, path, fingerprint)
 
 
 def _groups(plan: list[_Entry], changed: Collection[str]) -> Iterator[list[_Entry]]:

@@ -24,6 +24,7 @@ from batch_celery.runtime.checkpoint import dump_child_params
 from batch_celery.runtime.chunk.adapters import make_reader
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions, Sleep
+from batch_celery.runtime.merging import merged_output
 from batch_celery.runtime.replanning import partitions_left
 
 AFTER_STEP_SUFFIX = "end"
@@ -113,11 +114,14 @@ def plan_partitions(claim: ClaimedUnit, step: Partitioned) -> Conclusion:
 
 
 def aggregate_partitions(claim: ClaimedUnit, step: Partitioned, outcome: Outcome) -> Conclusion:
-    if step.aggregate is None or outcome.status is not Status.COMPLETED:
+    if outcome.status is not Status.COMPLETED:
         return End(outcome)
-    partitions = LatestSteps(claim.worker.repository, claim.unit.instance_id)[step.name].partitions
-    result = step.aggregate(claim.ctx, partitions)
-    return End(outcome if result is None else completed(step.name, result))
+    with merged_output(claim, step):
+        if step.aggregate is None:
+            return End(outcome)
+        partitions = LatestSteps(claim.worker.repository, claim.unit.instance_id)[step.name].partitions
+        result = step.aggregate(claim.ctx, partitions)
+        return End(outcome if result is None else completed(step.name, result))
 
 
 def launch_child(claim: ClaimedUnit, step: JobStep) -> Conclusion:

@@ -82,6 +82,7 @@ class ChunkLoop:
                 raise self.repeats.refusal(effect) from effect
             claim.checkpoint.files = dict(self.reader.files_read())
             if type(self.writer).finish is not Writer.finish:
+                self.writer.before_finish()
                 self._commit(Counts(), [], while_fenced=self.writer.finish)
             claim.checkpoint.outputs = dict(self.writer.files_written())
         exit_code = self.step.skip.exit_code if self.step.skip and claim.checkpoint.has_skipped else None

@@ -64,6 +64,10 @@ class InputFile:
         except InputError:
             return False
 
+    def changed_from(self, fingerprint: str) -> str | None:
+        """The present fingerprint, if the file differs. None too if it is missing or cannot be read."""
+        return None if not self.exists() or self.holds([fingerprint]) else self.fingerprint()
+
     def with_member(self, member: str) -> Self:
         file = copy.copy(self)
         file.name, file.member = f"{self.name}/{member}", member

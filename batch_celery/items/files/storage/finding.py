@@ -16,7 +16,7 @@ from batch_celery.items.files.storage.local import GivenFile, LocalFile, matchin
 from batch_celery.items.files.storage.remote import RemoteFile
 from batch_celery.items.files.storage.settings import Paths, Storage
 from batch_celery.items.files.storage.stores import Store
-from batch_celery.items.files.storage.trust import check_chosen_url, check_within
+from batch_celery.items.files.storage.trust import check_path
 from batch_celery.items.files.storage.unpacking import members
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
@@ -90,8 +90,7 @@ class InputFiles:
 
     def changed(self, name: str, fingerprint: str) -> str | None:
         """See `Reader.changed_file`."""
-        file = self.named(name)
-        return None if not file.exists() or file.holds([fingerprint]) else file.fingerprint()
+        return self.named(name).changed_from(fingerprint)
 
     def needs_more_than_names(self) -> bool:
         """Whether a file is open, or has credentials in its URL."""
@@ -109,13 +108,11 @@ class InputFiles:
                 given.close()
         else:
             path = os.fspath(given)
-            check_within(path, self._storage.within)
+            check_path(path, self._storage, self._ctx)
             if not is_url(path):
                 self._entries.append(path)
                 return
             exact = Url.parse(path)
-            if self._storage.within is None:
-                check_chosen_url(path, self._ctx, "Give the reader within=[...], with the URLs that it may read")
         name = first = exact.name if isinstance(exact, InputFile) else str(exact)
         # Two files may differ only in what their names leave out.
         while self._exact.setdefault(name, exact) != exact:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 PAUSES = (0.2, 1.0, 3.0)
 """The seconds before each new try of a call."""
+BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
+"""With these, the worker's settings say which server is asked. With the others, the URL does."""
 _VERSION_KEYS = ("ETag", "etag", "generation")
 _TIME_KEYS = ("LastModified", "last_modified", "Last-Modified", "mtime", "modify", "updated", "created")
 # These take a local path, another URL or a program as their own location, which no check of ours would see.
@@ -65,7 +67,7 @@ class Store:
                 from_url |= {key: unquote(from_url[key]) for key in ("username", "password") if from_url.get(key)}
                 system = self._kind(**from_url | self._options)
                 system.invalidate_cache()  # A listing that was kept would hide a change.
-                return action(system, self._kind._strip_protocol(url.with_secrets))
+                return action(system, self.path_of(url))
             except BatchError:
                 raise
             except Exception as error:
@@ -79,11 +81,20 @@ class Store:
             time.sleep(pause)
         raise AssertionError
 
+    def path_of(self, url: Url) -> str:
+        path: str = self._kind._strip_protocol(url.with_secrets)
+        return path
+
     def info(self, url: Url) -> Mapping[str, Any] | None:
         """What fsspec knows of a file. None if it is missing, or is a folder."""
         with suppress(FileNotFoundError):
             info: Mapping[str, Any] = self.call(url, lambda system, path: system.info(path))
             return info if info["type"] == "file" else None
+        return None
+
+    def kind_of(self, url: Url) -> str | None:
+        with suppress(FileNotFoundError):
+            return str(self.call(url, lambda system, path: system.info(path))["type"])
         return None
 
     def stat(self, url: Url) -> FileStat | None:
@@ -104,6 +115,45 @@ class Store:
             return self.call(pattern, match)
         return []
 
+    def sizes(self, folder: Url) -> dict[str, int]:
+        """The files in a folder, by name."""
+        with suppress(FileNotFoundError):
+            found = self.call(folder, lambda system, path: system.ls(path, detail=True))
+            return {each["name"].rpartition("/")[2]: each["size"] for each in found if each["type"] == "file"}
+        return {}
+
+    def put(self, url: Url, data: bytes) -> None:
+        self.call(url, lambda system, path: system.pipe_file(path, data))
+
+    def make_folder(self, url: Url) -> None:
+        # A bucket has no folders, and fsspec would create the bucket itself if its name were misspelt.
+        if url.protocol not in BUCKET_PROTOCOLS:
+            with self.expecting(url):
+                self.call(url, lambda system, path: system.makedirs(path, exist_ok=True))
+
+    def remove(self, url: Url) -> None:
+        with suppress(FileNotFoundError):
+            self.call(url, lambda system, path: system.rm_file(path))
+
+    def remove_folder(self, url: Url) -> None:
+        with suppress(FileNotFoundError):
+            self.call(url, _remove_folder)
+
+    def remove_if_empty(self, folder: Url) -> None:
+        def remove(system: Any, path: str) -> None:
+            with suppress(OSError):
+                system.rmdir(path)
+
+        if folder.protocol not in BUCKET_PROTOCOLS:
+            self.call(folder, remove)
+
+    @contextmanager
+    def expecting(self, folder: Url) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise StepError(f"Cannot write to {folder}: its bucket or folder does not exist. Check the URL.") from None
+
     def _explain(self, url: Url, error: Exception) -> Exception:
         # For HTTP, fsspec reports every failure as a missing file, with the real one as its cause.
         cause = error.__cause__ if url.is_http and error.__cause__ else error
@@ -122,6 +172,17 @@ class Store:
         return StorageUnavailable(
             f"The storage of {url} cannot be reached, or fails ({reason}). Restart once it works."
         )
+
+
+def _remove_folder(system: Any, path: str) -> None:
+    if hasattr(system, "abort_mpu"):
+        # S3 keeps, and bills, the parts of an upload whose process was killed. No listing of files shows them.
+        bucket, key, _ = system.split_path(path)
+        with suppress(PermissionError):
+            for upload in system.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{key}/").get("Uploads", ()):
+                if upload["Key"].startswith(f"{key}/"):
+                    system.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+    system.rm(path, recursive=True)
 
 
 def stat_of(info: Mapping[str, Any]) -> FileStat:

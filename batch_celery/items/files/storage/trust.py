@@ -7,27 +7,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.storage.settings import Storage
+from batch_celery.items.files.storage.stores import BUCKET_PROTOCOLS
 from batch_celery.model.context import StepContext
-from batch_celery.model.paths import is_url
+from batch_celery.model.paths import is_url, url_problem
 from batch_celery.model.urls import Url
 
-# With these, the worker's settings say which server is asked. With the others, the URL does.
-_BUCKET_PROTOCOLS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
 
-
-def check_chosen_url(text: str, ctx: StepContext, remedy: str) -> None:
-    """Refuse a parameter that names a host. It could reach inside the network, or collect the `storage_options`."""
-    url = Url.parse(text)
-    if not (url.protocol in _BUCKET_PROTOCOLS and not url.user) and text in _texts(ctx.params):
+def check_path(path: str, storage: Storage, ctx: StepContext) -> None:
+    if storage.within is not None:
+        _check_within(path, storage.within)
+    if not is_url(path) or path not in _texts(ctx.params):
+        return
+    # A launch refuses this only where it knows that the parameter names a file.
+    if problem := url_problem(path):
+        raise InputError(f"A job parameter {problem}.")
+    # A stranger's host could lie inside the network, or collect the `storage_options`.
+    url = Url.parse(path)
+    if storage.within is None and (url.protocol not in BUCKET_PROTOCOLS or url.user):
         raise InputError(
-            f"{url} comes from a job parameter, so whoever launches the job would choose the host that workers "
-            f"call. {remedy}, such as '{url.root}/'."
+            f"{url} comes from a job parameter, so whoever launches the job would choose the host that workers call. "
+            f"Give the reader or writer the URLs that it may use, as in within='{url.root}/'."
         )
 
 
-def check_within(path: str, within: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None) -> None:
-    if within is None:
-        return
+def _check_within(path: str, within: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
     allowed = list(map(os.fspath, [within] if isinstance(within, str | os.PathLike) else within))
     place = _place(path)
     climbs = is_url(path) and ".." in unquote(place).replace("\\", "/").split("/")

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.files.storage.settings import Storage
 from batch_celery.items.files.writing.output_path import OutputPath
-from batch_celery.items.files.writing.partition_files import partition_path
-from batch_celery.items.files.writing.staged_file import StagedFile
+from batch_celery.items.files.writing.places import Ending, Staged
+from batch_celery.items.files.writing.staged_file import digest
+from batch_celery.items.files.writing.target import Target
 from batch_celery.items.mappings import as_mappings
 from batch_celery.items.sql.columns import UnfitValue
 from batch_celery.items.totals import Totals, exact_number, exact_sum
-from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
-from batch_celery.model.item_protocols import Late, Writer, resolve
+from batch_celery.model.item_protocols import Late, Writer
 
 Header: TypeAlias = Callable[[StepContext], object]
 Trailer: TypeAlias = Callable[[Totals, StepContext], object]
+
+_RESTORE = "Restore that and restart. Or launch a new instance, which repeats all of the work done so far."
 
 
 class FileOptions(TypedDict, total=False):
@@ -26,12 +30,17 @@ class FileOptions(TypedDict, total=False):
     """Gives the file's last record."""
     sums: Sequence[str]
     """The fields whose sums the trailer gets."""
+    merge: bool
+    """Whether a partitioned step publishes one file, and not one for each partition."""
+    storage_options: Late[Mapping[str, object]] | None
+    within: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    """These two are as for a reader."""
 
 
 class FileWriter(Writer[Any]):
     """A subclass turns items into bytes. `header` gives the file's first record."""
 
-    _file: StagedFile
+    _file: Staged
 
     def __init__(
         self,
@@ -41,6 +50,9 @@ class FileWriter(Writer[Any]):
         *,
         trailer: Trailer | None = None,
         sums: Sequence[str] = (),
+        merge: bool = False,
+        storage_options: Late[Mapping[str, object]] | None = None,
+        within: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     ) -> None:
         for option, function, takes in (("header", header, "ctx"), ("trailer", trailer, "totals, ctx")):
             if not (function is None or callable(function)):
@@ -48,6 +60,7 @@ class FileWriter(Writer[Any]):
         if sums and trailer is None:
             raise DefinitionError("sums are for a trailer. Add trailer=lambda totals, ctx: ...")
         self.path, self.encoding = path, encoding
+        self.merges, self.storage = merge, Storage(storage_options=storage_options, within=within)
         self.make_header, self.make_trailer = header, trailer
         self.sums = [sums] if isinstance(sums, str) else list(sums)
         try:
@@ -56,25 +69,38 @@ class FileWriter(Writer[Any]):
             raise DefinitionError(f"There is no encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
 
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
-        given: Any = resolve(self.path, ctx)
-        path = partition_path(given, ctx.partition_name)
+        self._target = target = Target(self.path, self.storage, ctx)
+        path = target.own_path(merges=self.merges)
+        self._name, self._is_part = target.name(path), self.merges and ctx.partition_name is not None
+        self._is_prepared = self._is_finished = False
         if path.suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
-            raise StepError(f"{type(self).__name__} does not compress, so it cannot write {path}. Use a later step.")
+            raise StepError(
+                f"{type(self).__name__} does not compress, so it cannot write {self._name}. Use a later step."
+            )
         self._ctx, self._totals = ctx, Totals.zero(self.sums)
         if checkpoint and checkpoint["size"]:
+            self._check_merging(checkpoint.get("part_of"), self._name if self._is_part else None)
             self._resume_totals(checkpoint)
-        self._file, self._output = StagedFile(path, ctx), OutputPath(given, ctx)
-        self._output.check()
+        self._output = OutputPath(target, ctx)
+        if self._is_part:
+            path = target.part_path(str(ctx.partition_name))
+        else:
+            if ctx.partition_name is not None and target.place.exists(target.parts_folder):
+                self._check_merging(target.name(target.path), None)
+            self._output.check()
+        self._file = target.place.stage(path, ctx, is_part=self._is_part)
         self._file.open(checkpoint)
 
     def write(self, items: Sequence[Any]) -> None:
         data = self._records(items)
         if self.make_trailer is not None:
             self._totals += self._totals_of(items)
-        self._file.append(data if self._file.size else self._head() + data)
+        self._file.append(data if self._file.size or self._is_part else self._head() + data)
 
     def checkpoint(self) -> dict[str, object]:
         stored = self._file.checkpoint()
+        if self._is_part:
+            stored["part_of"] = self._name
         if self.make_header is not None:
             stored["has_header"] = True
         if self.make_trailer is not None:
@@ -89,15 +115,55 @@ class FileWriter(Writer[Any]):
     def flush(self) -> None:
         self._file.flush()
 
+    def before_finish(self) -> None:
+        ending = b"" if self._is_part else (b"" if self._file.size else self._head()) + self._tail(self._totals)
+        self._prepare(lambda: [ending])
+
     def finish(self) -> None:
-        # No checkpoint includes these bytes, so an owner that goes on after a crash adds them once again.
-        self._file.append((b"" if self._file.size else self._head()) + self._tail(self._totals))
-        self._output.reserve()
+        if not self._is_prepared:
+            self.before_finish()
+        if not self._is_part:
+            self._output.reserve()
         self._file.publish()
+        self._is_finished = True
+
+    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> str:
+        self._target = target = Target(self.path, self.storage, ctx)
+        self._is_finished = False
+        mark = digest(json.dumps([[name, part and (part["size"], part["crc"])] for name, part in parts.items()]))
+        if merged == mark and (target.place.exists(target.path) or not target.place.exists(target.parts_folder)):
+            return mark
+        self.open(ctx, None)
+        totals = Totals.zero(self.sums)
+        for name, part in parts.items():
+            self._check_merging(part and part.get("part_of"), self._name)
+            if part["size"]:
+                self._accept_part(name, part)
+                self._resume_totals(part)
+                totals += self._totals
+        head, tail = self._head(), self._tail(totals)
+
+        def whole() -> Iterator[bytes]:
+            yield head
+            for name, part in parts.items():
+                yield from target.read_part(name, part)
+            yield tail
+
+        self._prepare(whole)
+        self.finish()
+        return mark
+
+    def remove_parts(self) -> None:
+        self._target.place.remove_folder(self._target.parts_folder)
 
     def files_written(self) -> dict[str, str]:
-        fingerprint = fingerprints.of_path(path := str(self._file.path))
-        return {path: fingerprint} if fingerprint else {}
+        fingerprint = self._file.fingerprint() if self._is_finished and not self._is_part else None
+        return {self._name: fingerprint} if fingerprint else {}
+
+    def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
+        target = Target(self.path, self.storage, ctx)
+        file = target.place.file(target.own_path(merges=self.merges))
+        return file.changed_from(fingerprint) if file.name == name else None
 
     def close(self) -> None:
         if hasattr(self, "_file"):
@@ -110,6 +176,25 @@ class FileWriter(Writer[Any]):
     def _own_record(self, given: object) -> bytes:
         """What a header or trailer function has returned, as a record."""
         raise NotImplementedError
+
+    def _accept_part(self, name: str, part: Mapping[str, Any]) -> None:
+        """Fail unless the records of this partition, whose checkpoint is `part`, fit the merged file."""
+        if part.get("layout") != (layout := self.checkpoint().get("layout")):
+            raise StepError(
+                f"Partition {name!r} wrote its part of {self._name} as {part.get('layout')}, and the writer now has "
+                f"{layout}. {_RESTORE}"
+            )
+
+    def _prepare(self, ending: Ending) -> None:
+        self._file.prepare(ending)
+        self._is_prepared = True
+
+    def _check_merging(self, before: str | None, now: str | None) -> None:
+        """Each is the name of the merged file, or None without `merge`."""
+        if before != now:
+            began = "without merge=True" if before is None else f"with merge=True, for {before}"
+            remedy = "The path of a merged file must be the same in every partition. " if before and now else ""
+            raise StepError(f"Step {self._ctx.step_name!r} began its output {began}. {remedy}{_RESTORE}")
 
     def _head(self) -> bytes:
         """All that precedes the first item."""

@@ -7,9 +7,7 @@ run can never complete.
 
 from __future__ import annotations
 
-import os
 import string
-from pathlib import Path
 
 from sqlalchemy import Connection
 
@@ -17,6 +15,7 @@ from batch_celery.errors import StepError
 from batch_celery.items.files.running_step import RunningStep
 from batch_celery.items.files.writing.partition_files import partition_path
 from batch_celery.items.files.writing.runs_file import PathWriter, RunsFile
+from batch_celery.items.files.writing.target import Target
 from batch_celery.items.reading import share_names
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
@@ -26,9 +25,10 @@ from batch_celery.runtime import missing_outputs
 
 
 class OutputPath:
-    def __init__(self, path: str | os.PathLike[str], ctx: StepContext) -> None:
-        self._path, self._ctx = Path(path).absolute(), ctx
-        self._runs = RunsFile(self._path)
+    def __init__(self, target: Target, ctx: StepContext) -> None:
+        self._path, self._ctx = target.path, ctx
+        self._place, self._name = target.place, target.name(target.path)
+        self._runs = RunsFile(target.place, self._path)
 
     @cached_property
     def _step(self) -> RunningStep:
@@ -41,7 +41,7 @@ class OutputPath:
         own, _ = self._load()
         if own.replaced_by is not None:
             raise StepError(
-                f"Files that step {own.step_name!r} had written to {self._path} have been replaced by "
+                f"Files that step {own.step_name!r} had written to {self._name} have been replaced by "
                 f"{own.replaced_by}, so the rest would mix with that run's. Abandon this execution. A new instance, "
                 "with --new, writes all of the files again and repeats all other work done so far. To keep the output "
                 "of both runs, put a parameter into the path."
@@ -73,8 +73,8 @@ class OutputPath:
                 return
             names = partition_plans.names(connection, own.plan, Status.COMPLETED)
         for name in sorted(names):
-            if not (path := partition_path(self._path, name)).exists():
-                raise missing_outputs.refusal(str(path), own.step_name, self._step.root_id)
+            if not self._place.exists(path := partition_path(self._path, name)):
+                raise missing_outputs.refusal(self._place.file(path).name, own.step_name, self._step.root_id)
 
     def _register(self) -> None:
         """Add this execution to the list, and remove the files of earlier runs that would mix with its own."""
@@ -108,7 +108,7 @@ class OutputPath:
             # between then loses nothing.
             self._runs.save([*others, *([own] if own.has_published else [])])
             for name in stale:
-                partition_path(self._path, name).unlink(missing_ok=True)
+                self._place.remove(partition_path(self._path, name))
         self._runs.forget_old_names()
         for other in others:
             other.count = 0
@@ -117,7 +117,7 @@ class OutputPath:
 
     def _reads(self, names: set[str]) -> bool:
         """Whether the file of one of these partitions is this step's own input."""
-        return any(os.path.abspath(partition_path(self._path, name)) in self._step.files_read for name in names)
+        return any(self._place.file(partition_path(self._path, name)).name in self._step.files_read for name in names)
 
     def _stale_names(self, connection: Connection, own: PathWriter, earlier: set[str]) -> set[str]:
         """The numbered files to remove. That includes those that this run will replace, so a failure leaves no mix."""
@@ -134,7 +134,7 @@ class OutputPath:
 
     def _in_use(self, by: str) -> StepError:
         return StepError(
-            f"{self._path} is in use by {by}, and the files of the two runs would mix. Restart this one once that has "
+            f"{self._name} is in use by {by}, and the files of the two runs would mix. Restart this one once that has "
             "ended, which replaces its files. To keep both, put a parameter into the path."
         )
 

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
-import os
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from batch_celery.errors import StepError
 from batch_celery.items.files.writing.partition_files import as_pattern, hidden_file
-from batch_celery.items.files.writing.staged_file import replace_text
+from batch_celery.items.files.writing.places import Place
 from batch_celery.model.stored import Format, Key, RecordFormat
 from batch_celery.queries.partition_plans import Plan
-
-_LOCK_SECONDS = 30
 
 _RUN = RecordFormat(
     "entry of a .runs file",
@@ -71,18 +64,19 @@ class PathWriter:
 
 
 class RunsFile:
-    def __init__(self, output: Path) -> None:
+    def __init__(self, place: Place, output: Path) -> None:
+        self._place = place
         self._path = hidden_file(as_pattern(output), ".runs")
-        self._format = Format(f"list of runs ({self._path})")
+        self._format = Format(f"list of runs ({place.file(self._path).name})")
         # Version 0.1.0 kept only a JSON list of the numbered partitions' names, in another file.
         self._old_path = hidden_file(output, ".partitions")
 
     def exists(self) -> bool:
-        return self._path.exists() or self._old_path.exists()
+        return self._place.exists(self._path) or self._place.exists(self._old_path)
 
     def load(self) -> list[PathWriter]:
         try:
-            stored = json.loads(self._path.read_text())
+            stored = json.loads(self._place.read_text(self._path))
         except FileNotFoundError:
             return []
         # A file from before the format had a version is a bare list.
@@ -92,37 +86,18 @@ class RunsFile:
     def save(self, runs: list[PathWriter]) -> None:
         """Call it inside `locked`."""
         if runs:
-            replace_text(self._path, json.dumps(self._format.stamp({"runs": list(map(_RUN.dump, runs))})))
+            self._place.replace_text(self._path, json.dumps(self._format.stamp({"runs": list(map(_RUN.dump, runs))})))
         else:
-            self._path.unlink(missing_ok=True)
+            self._place.remove(self._path)
 
     def old_names(self) -> list[str]:
         """The numbered partitions whose files version 0.1.0 has published."""
         with suppress(FileNotFoundError):
-            return list(json.loads(self._old_path.read_text()))
+            return list(json.loads(self._place.read_text(self._old_path)))
         return []
 
     def forget_old_names(self) -> None:
-        self._old_path.unlink(missing_ok=True)
+        self._place.remove(self._old_path)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        path, deadline = self._path.with_suffix(".lock"), time.monotonic() + _LOCK_SECONDS
-        while time.monotonic() < deadline:
-            with path.open("a") as file:
-                if _try_lock(file.fileno(), path):
-                    try:
-                        yield
-                    finally:
-                        path.unlink(missing_ok=True)
-                    return
-            time.sleep(0.01)
-        raise StepError(f"A process has held {path} for {_LOCK_SECONDS} s. It may be frozen. End it, and restart.")
-
-
-def _try_lock(descriptor: int, path: Path) -> bool:
-    with suppress(BlockingIOError, FileNotFoundError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last holder may have removed the file that we opened.
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    return False
+    def locked(self) -> AbstractContextManager[None]:
+        return self._place.locked(self._path.with_suffix(".lock"))

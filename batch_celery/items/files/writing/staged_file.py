@@ -15,12 +15,13 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from batch_celery.errors import StepError
+from batch_celery.model import fingerprints
 from batch_celery.model.context import StepContext
 
 _BLOCK = 1 << 20
@@ -68,20 +69,29 @@ class StagedFile:
     def flush(self) -> None:
         _sync(self._file)
 
+    def prepare(self, ending: Callable[[], Iterable[bytes]]) -> None:
+        committed = self.size, self.crc
+        for block in ending():
+            self.append(block)
+        self._whole, (self.size, self.crc) = (self.size, self.crc), committed
+
+    def fingerprint(self) -> str | None:
+        return fingerprints.of_path(str(self.path))
+
     def publish(self) -> None:
         if self._published:
             return
         self.flush()
         self._ctx.check_owner()
-        tail = self._tail(self._owner)
+        tail, (size, crc) = self._tail(self._owner), self._whole
         whole = self._head(self._owner) if self._head_size else tail
         try:
             if self._head_size:
                 with whole.open("r+b") as head:
-                    _copy(tail, head, self._head_size, self.size)
-                    if not _holds(head, 0, 0, self.size, self.crc):
+                    _copy(tail, head, self._head_size, size)
+                    if not _holds(head, 0, 0, size, crc):
                         raise self._damaged(self.size)
-            if whole.stat().st_size != self.size:
+            if whole.stat().st_size != size:
                 raise StepError(f"{whole} was changed while it was being written. Restart the job.")
             whole.replace(self.path)
         except FileNotFoundError:

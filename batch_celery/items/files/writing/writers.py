@@ -88,7 +88,7 @@ class CsvWriter(FileWriter):
         columns = self._columns or list(records[0])
         if self.columns is None and (extra := set().union(*records).difference(columns)):
             raise StepError(
-                f"An item has the keys {sorted(map(str, extra))}, which the first row of {self._file.path} lacks. "
+                f"An item has the keys {sorted(map(str, extra))}, which the first row of {self._name} lacks. "
                 "List the columns to write with CsvWriter(path, columns=[...])."
             )
         cells = [self._cells([record.get(name) for record in records]) for name in columns]
@@ -101,6 +101,15 @@ class CsvWriter(FileWriter):
     def rewind(self, checkpoint: Mapping[str, Any]) -> None:
         super().rewind(checkpoint)
         self._columns = checkpoint["columns"]
+
+    def _accept_part(self, name: str, part: Mapping[str, Any]) -> None:
+        super()._accept_part(name, part)
+        self._columns = self._columns or part["columns"]
+        if part["columns"] != self._columns:
+            raise StepError(
+                f"Partition {name!r} wrote the columns {part['columns']}, but {self._name} has {self._columns}. List "
+                "the columns with CsvWriter(path, columns=[...]), and launch a new instance."
+            )
 
     def _own_record(self, given: object) -> bytes:
         if isinstance(given, str):
