@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import pairwise
 from typing import Any, cast
@@ -11,27 +11,29 @@ from django.db import models
 from django.db.models import Max, Q
 
 from batch_celery.django.queries import Rows, forget_queries, step_alias
+from batch_celery.django.reading import fields as by_fields
 from batch_celery.django.reading.keyset import NOTHING, Identity, Keyset
 from batch_celery.django.reading.moved_rows import MovedRows
 from batch_celery.django.reading.pages import Pages
 from batch_celery.django.reading.passed_rows import PassedRows
-from batch_celery.django.reading.querysets import field_name
+from batch_celery.django.reading.querysets import as_queryset, field_name
 from batch_celery.django.writing.as_read import tracked
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
+from batch_celery.items.reading import BulkReader, PartitionContext, Plan, numbered_partitions
 from batch_celery.items.row_count import RowCount
 from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey
 from batch_celery.model import codec
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
+from batch_celery.model.keys import Peeking, Querying
 from batch_celery.model.params import Params
 from batch_celery.runtime.context import claim_of
 
 _COMPARED_PARTITIONS = 3
 
 
-class QuerySetReader(BulkReader[Any]):
+class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
     """Reads a QuerySet, a manager, a model, or `fn(ctx)` giving one. Its items are those that the QuerySet gives.
 
     Each row is read once, even if the job changes it, deletes it or inserts others. Rows come in the order of
@@ -52,6 +54,24 @@ class QuerySetReader(BulkReader[Any]):
         self.page_size = page_size
         self._moved: MovedRows | None = None
         self._tracking: ExitStack | None = None
+        self._leading: Sequence[str] = ()
+
+    def sort_by(self, ctx: StepContext, fields: Sequence[str]) -> bool:
+        rows = self._rows_of(ctx)
+        self._leading = fields if all(by_fields.column_for(rows, name) for name in fields) else ()
+        return bool(self._leading)
+
+    def ranges_of(self, ctx: StepContext, name: str, parts: int) -> Plan | None:
+        rows = self._rows_of(ctx)
+        # Selecting one column of grouped rows would group them otherwise.
+        if (
+            (column := by_fields.column_for(rows, name)) is None
+            or rows.query.group_by is not None
+            or rows.query.distinct
+        ):
+            return None
+        found = by_fields.ranges(rows, column, parts)
+        return None if found is None else numbered_partitions([{by_fields.RANGE: each} for each in found])
 
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
         keyset = self._keyset_of(ctx)
@@ -63,6 +83,8 @@ class QuerySetReader(BulkReader[Any]):
         return numbered_partitions([KeyShare(start, last).dump() | {"last_id": last_id} for start in starts])
 
     def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
+        if by_fields.RANGE in partition:
+            return [[partition[by_fields.RANGE][0]]]
         if KeyShare.find(partition) is None:
             return []
         keyset = self._keyset_of(_as_partition(ctx, partition, None))
@@ -75,10 +97,10 @@ class QuerySetReader(BulkReader[Any]):
         self._tracking = ExitStack()
         self._tracker = self._tracking.enter_context(tracked(claim_of(ctx)))
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
-        self._keyset = keyset = self._keyset_of(cast(StepContext, given))
+        self._keyset = keyset = self._keyset_of(cast(StepContext, given), ctx.partition)
         self._share = KeyShare.find(ctx.partition)
         user_picks_rows = ctx.partition_name is not None and self._share is None
-        if user_picks_rows and not given.partition_was_read:
+        if user_picks_rows and not (given.partition_was_read or by_fields.RANGE in ctx.partition):
             raise DefinitionError(
                 f"Every partition of step {ctx.step_name!r} would read all of the rows. Leave the partitioner out, or "
                 "give QuerySetReader a function of ctx that filters by ctx.partition."
@@ -106,6 +128,21 @@ class QuerySetReader(BulkReader[Any]):
     def before_statement(self, connection: object, statement: str) -> None:
         if self._moved is not None and self._step_alias is not None:
             self._moved.writes.note(self._step_alias, statement)
+            if not statement.startswith("SELECT"):
+                self._pages.forget_ahead()
+
+    def peek(self) -> list[Any]:
+        pages = self._pages
+        while pages.keys or not pages.is_last:
+            if not pages.keys:
+                self._fetch()
+                continue
+            row = self._keyset.identity(pages.keys[0])
+            if row not in self._passed.all and row not in self._delivered and (found := pages.peek()):
+                return found
+            self._after = pages.keys.pop(0)
+            self._count.note_read(1, len(pages.keys) if pages.is_last else None)
+        return []
 
     def read_into(self, items: list[Any], limit: int) -> None:
         pages, passed = self._pages, self._passed.all
@@ -144,6 +181,7 @@ class QuerySetReader(BulkReader[Any]):
         if self._delivered:
             self._note_passed(self._moved.moved(self._delivered, self._ahead()))
         self._delivered = {}
+        self._pages.forget_ahead()
         self._moved.writes.end_chunk()
         self._tracker.end_chunk()
         forget_queries(self._moved.aliases)
@@ -186,16 +224,22 @@ class QuerySetReader(BulkReader[Any]):
         earlier = NOTHING if start is None else self._keyset.between(None, start)
         return earlier | self._keyset.between(self._after, self._share.last)
 
-    def _keyset_of(self, ctx: StepContext) -> Keyset:
+    def _keyset_of(self, ctx: StepContext, partition: Mapping[str, Any] | None = None) -> Keyset:
+        rows = by_fields.led_by(self._rows_of(ctx), self._leading)
+        bounds = (partition or {}).get(by_fields.RANGE)
+        return Keyset(rows if bounds is None else by_fields.within(rows, *bounds))
+
+    def _rows_of(self, ctx: StepContext) -> Rows:
         # A related manager can be called, but is no function of ctx.
         given: Any = self.queryset
-        return Keyset(given if isinstance(given, models.Manager) else resolve(given, ctx))
+        return as_queryset(given if isinstance(given, models.Manager) else resolve(given, ctx))
 
     def _other_keysets(self) -> list[Keyset]:
         claim = claim_of(self._ctx)
         with claim.reads.read() as connection:
             plan = other_values(connection, claim.unit, _COMPARED_PARTITIONS)
-        return [self._keyset_of(_as_partition(self._ctx, codec.loads(values), name)) for name, values in plan.items()]
+        others = {name: codec.loads(values) for name, values in plan.items()}
+        return [self._keyset_of(_as_partition(self._ctx, values, name), values) for name, values in others.items()]
 
 
 def _as_partition(ctx: StepContext, values: Mapping[str, Any], name: str | None) -> StepContext:

@@ -1,6 +1,7 @@
 """Readers and writers."""
 
 from batch_celery.items.composite import MultiWriter, RoutingWriter
+from batch_celery.items.files.control import Control, FromHeader, FromTrailer
 from batch_celery.items.files.csv.params import CsvOptions, ExistingFile
 from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.excel.reader import ExcelReader
@@ -22,10 +23,13 @@ from batch_celery.items.table_import import TableName, prepare_table
 from batch_celery.items.table_types import find_table, row_type_of
 from batch_celery.items.totals import Totals
 from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, Writer
+from batch_celery.model.keys import Group
+from batch_celery.runtime.keyed.groups import Grouped
 
 __all__ = [
     "BadRecord",
     "BatchReader",
+    "Control",
     "CsvOptions",
     "CsvReader",
     "CsvWriter",
@@ -34,6 +38,10 @@ __all__ = [
     "FileOrUrl",
     "FixedWidthReader",
     "FixedWidthWriter",
+    "FromHeader",
+    "FromTrailer",
+    "Group",
+    "Grouped",
     "JsonLinesReader",
     "JsonLinesWriter",
     "MultiWriter",

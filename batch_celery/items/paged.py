@@ -12,11 +12,12 @@ from batch_celery.items.page_identity import PageIdentity
 from batch_celery.items.reading import BulkReader, find_delivered
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Origin
+from batch_celery.model.keys import Peeking
 
 T = TypeVar("T")
 
 
-class PagedReader(BulkReader[T]):
+class PagedReader(BulkReader[T], Peeking[T]):
     """Calls `fetch(cursor, ctx)`, which returns a page's items and the next cursor, or None after the last page.
 
     The first cursor is `start`. A cursor is any JSON value. To resume inside a page, the reader fetches it again,
@@ -42,25 +43,40 @@ class PagedReader(BulkReader[T]):
         self._previous: dict[str, Any] | None = saved.get("previous")
         """The page that was just finished, if pages go by number."""
         self._refetch_budget = page_shifts.RefetchBudget()
+        self._has_committed = True
+        """Whether the step may have changed the source since `peek` last fetched a page."""
+
+    def peek(self) -> list[T]:
+        # With no item to give, `_take` only moves on to the next page.
+        while not self._done and not (self._page and self._offset < len(self._page)):
+            self._take([], 0, may_have_shifted=self._has_committed)
+            self._has_committed = False
+        return [] if self._page is None else [self._page[self._offset]]
 
     def read_into(self, items: list[T], limit: int) -> None:
         may_have_shifted = True  # The step has run since the last fetch.
         while limit and not self._done:
-            if self._page is None:
-                page, following = self._fetch(self._cursor)
-                self._check_previous(page, is_due=may_have_shifted)
-                self._page, may_have_shifted = self._start_page(page, following), False
-            taken = self._page[self._offset : self._offset + limit]
-            items += taken
-            limit -= len(taken)
-            self._delivered.append((self._cursor, self._offset, len(taken)))
-            self._offset += len(taken)
-            if self._offset == len(self._page):
-                self._previous = self._describe_finished()
-                self._cursor, self._offset, self._page, self._done = self._next, 0, None, self._next is None
+            fetches = self._page is None
+            limit -= self._take(items, limit, may_have_shifted=may_have_shifted)
+            may_have_shifted &= not fetches
+
+    def _take(self, items: list[T], limit: int, *, may_have_shifted: bool) -> int:
+        """Append up to `limit` items of one page, and return their number."""
+        if self._page is None:
+            page, following = self._fetch(self._cursor)
+            self._check_previous(page, is_due=may_have_shifted)
+            self._page = self._start_page(page, following)
+        taken = self._page[self._offset : self._offset + limit]
+        items += taken
+        self._delivered.append((self._cursor, self._offset, len(taken)))
+        self._offset += len(taken)
+        if self._offset == len(self._page):
+            self._previous = self._describe_finished()
+            self._cursor, self._offset, self._page, self._done = self._next, 0, None, self._next is None
+        return len(taken)
 
     def checkpoint(self) -> dict[str, object]:
-        self._delivered = []
+        self._delivered, self._has_committed = [], True
         place = {"cursor": self._cursor, "offset": self._offset, "done": self._done}
         if self._previous is not None:
             place["previous"] = self._previous

@@ -8,6 +8,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader
 from batch_celery.model.params import Params
+from batch_celery.model.partition_names import numbered_partitions as numbered_partitions
+from batch_celery.model.partition_names import share_names as share_names
 
 T = TypeVar("T")
 Plan: TypeAlias = dict[str, dict[str, Any]]
@@ -60,18 +62,3 @@ def share_read(spans: Sequence[_Range], index: int, position: float) -> float:
     sizes = [span.end - span.start for span in spans]
     done = sum(sizes[:index]) + position - spans[index].start
     return min(1.0, done / sum(sizes)) if sum(sizes) else 1.0
-
-
-def numbered_partitions(partitions: Sequence[Mapping[str, Any]], prefix: str = "") -> Plan:
-    """Give numbered names to the partitions of one input.
-
-    The first also gets their count, as "first_of". File writers need it to remove the files of an earlier run that had
-    more partitions.
-    """
-    plan = {name: dict(each) for name, each in zip(share_names(len(partitions), prefix), partitions, strict=True)}
-    next(iter(plan.values()))["first_of"] = len(plan)
-    return plan
-
-
-def share_names(count: int, prefix: str) -> list[str]:
-    return [f"{prefix}{number:0{len(str(count))}}" for number in range(1, count + 1)]

@@ -11,6 +11,7 @@ from batch_celery.model.item_protocols import BatchReader, Reader, Writer
 from batch_celery.model.partitions import Partitioned, PlannedPartition
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.checkpoint import Checkpoint
+from batch_celery.runtime.keyed import plans
 
 
 def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) -> tuple[bool, list[PlannedPartition]]:
@@ -55,11 +56,13 @@ def _disjoint_fields(step: Chunk, partition: PlannedPartition, ctx: StepContext)
     if isinstance(step.reader, BatchReader) and step.processor is not None:
         return []
     values = codec.loads(partition.values)
-    keys = [key for key in step.reader.partition_keys(ctx, values) if key]
+    share = plans.share_of(values)
+    keys = [key for key in (step.reader.partition_keys(ctx, values) if share is None else [share["disjoint"]]) if key]
     if not (keys and isinstance(step.writer, Writer) and (loose := step.writer.key_collations(ctx))):
         return keys
     # Two texts that differ in the source may be equal under the target's collation.
-    own = {name.casefold(): collation for name, collation in step.reader.key_collations(ctx, values).items()}
+    kept_together = step.reader.key_collations(ctx, values) if share is None else {}
+    own = {name.casefold(): collation for name, collation in kept_together.items()}
     merged = {name.casefold() for name, collation in loose if own.get(name.casefold()) != collation}
     return [key for key in keys if merged.isdisjoint(map(str.casefold, key))]
 

@@ -15,6 +15,9 @@ from batch_celery.django.queries import Rows, among, batches
 from batch_celery.django.reading.keyset import Identity, Keyset
 from batch_celery.items.sql.reading.stored import StoredKey
 
+_FIRST_AHEAD = 8
+_MOST_AHEAD = 200
+
 
 class Pages:
     def __init__(self, keyset: Keyset, rows: Rows, through: StoredKey | None, page_size: int) -> None:
@@ -23,6 +26,9 @@ class Pages:
         """The keys that have been fetched and not yet passed."""
         self.is_last = through is None
         self._groups: dict[Identity, object] = {}
+        self._ahead: dict[Identity, list[object]] = {}
+        """What `peek` has loaded for the next keys. A row that no longer matches has an empty list."""
+        self._ahead_size = _FIRST_AHEAD
 
     def fetch(self, after: StoredKey | None) -> None:
         keyset = self._keyset
@@ -47,10 +53,27 @@ class Pages:
         """The items of those of the page's rows that still match the queryset."""
         if self._keyset.is_grouped:
             return self._groups
+        if identities and all(row in self._ahead for row in identities):
+            return {row: item for row in identities for item in self._ahead.pop(row)}
         labels = self._keyset.identity_labels
         rows = self._keyset.with_labels(self._rows, labels)
         parts = (rows.filter(among(labels, batch)) for batch in batches(identities, len(labels)))
         return {tuple(values): item for part in parts for values, item in self._split(part, labels)}
+
+    def peek(self) -> list[object]:
+        """The item of the first key, if it still has one. A few more are loaded with it, to save queries."""
+        identity = self._keyset.identity
+        if (first := identity(self.keys[0])) not in self._ahead:
+            self._ahead, rows = {}, list(map(identity, self.keys[: self._ahead_size]))
+            loaded = self.load(rows)
+            self._ahead = {row: [loaded[row]] if row in loaded else [] for row in rows}
+            self._ahead_size = min(2 * self._ahead_size, _MOST_AHEAD)
+        return self._ahead[first]
+
+    def forget_ahead(self) -> None:
+        """The step may have changed the rows that `peek` has loaded."""
+        if self._ahead:
+            self._ahead, self._ahead_size = {}, max(_FIRST_AHEAD, self._ahead_size // 4)
 
     def _split(self, rows: Rows, labels: Sequence[str]) -> Iterator[tuple[StoredKey, object]]:
         """Each row's values for the labels, and the item that the user's queryset would give."""

@@ -24,12 +24,14 @@ from batch_celery.items.files.spans import (
     to_checkpoint,
 )
 from batch_celery.items.files.storage.finding import InputFiles
+from batch_celery.items.files.text_columns import BadValue
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.reading import BulkReader, find_delivered, numbered_partitions, share_read
 from batch_celery.items.values import AmbiguousValue
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, Origin, StoredPartition
+from batch_celery.model.keys import Peeking, Unreadable
 
 
 @dataclass
@@ -57,7 +59,7 @@ class _ParsedBlock:
         return BadRecord(message, origin) if is_about_record else InputError(message)
 
 
-class FileReader(FileSource, BulkReader[Any]):
+class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
     _file: TextFile | None = None
@@ -74,11 +76,14 @@ class FileReader(FileSource, BulkReader[Any]):
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, object]:
         name, values, checkpoint, _ = partitions[0]
         if "file_span" in values:
-            return refit_partitions(self.bound(ctx), partitions)
+            moved = refit_partitions(reader := self.bound(ctx), partitions)
+            if moved and self.control is not None:
+                reader.scan_files(1)
+            return moved
         if checkpoint is None:
             return {name: None}  # Its files had no rows.
         spans = from_checkpoint(checkpoint)
-        checkpoint = refit_files(self.bound(ctx), spans, checkpoint["at"], is_completed=True)
+        checkpoint = self.bound(ctx)._refit(spans, checkpoint["at"], is_completed=True)
         return {} if checkpoint is None else {name: checkpoint}
 
     def open(self, ctx: StepContext, checkpoint: Mapping[str, Any] | None) -> None:
@@ -94,7 +99,7 @@ class FileReader(FileSource, BulkReader[Any]):
         # Only a restart accepts a changed file. At a takeover, the file may still be being written. "by" is the
         # execution that made the checkpoint, so it differs only on a restart.
         if checkpoint is not None and "file_span" not in ctx.partition and checkpoint.get("by") != self._execution:
-            checkpoint = refit_files(self, spans, checkpoint["at"])
+            checkpoint = self._refit(spans, checkpoint["at"])
             assert checkpoint is not None
             spans = from_checkpoint(checkpoint)
         self._spans = spans
@@ -106,6 +111,22 @@ class FileReader(FileSource, BulkReader[Any]):
                     file.expect(span.fingerprint)
         self._open_span(index, offset, line)
         self._check_formats(offset, is_shared="file_span" in ctx.partition)
+
+    def _refit(self, spans: list[Span], at: Sequence[int], *, is_completed: bool = False) -> dict[str, Any] | None:
+        checkpoint = refit_files(self, spans, at, is_completed=is_completed)
+        if self.control is not None and checkpoint is not None and from_checkpoint(checkpoint) != spans:
+            self.scan_files(1)  # A mended file must meet its control totals too.
+        return checkpoint
+
+    def peek(self) -> Sequence[object]:
+        if not self._advance_to_unread():
+            return ()
+        if not (self._faults and self._faults[-1][0] == self._next):
+            return (self._items[self._next],)
+        fault = self._faults[-1][1]
+        if isinstance(error := self._parsed.error(self._next, fault), BadRecord):
+            return (Unreadable(error, fault.fields if isinstance(fault, BadValue) else {}),)
+        raise error from (None if isinstance(fault, ValueError) else fault)
 
     def read_into(self, items: list[Any], limit: int) -> None:
         while limit > 0 and (run := self.read_run(limit)) is not None:

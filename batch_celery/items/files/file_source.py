@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.files.checks.control_totals import check_control, no_record
 from batch_celery.items.files.checks.left_out import check_header
 from batch_celery.items.files.checks.many_files import check_alike
+from batch_celery.items.files.control import Control
 from batch_celery.items.files.layouts import Block, Layout, read_blocks
 from batch_celery.items.files.rows import RowSpec, RowType
 from batch_celery.items.files.scanning import scan
@@ -33,6 +35,7 @@ class FileSource:
     allow_subtotals = drop_records = False
     skips_header = False
     """Whether the options say which line is the header. That line is then left out, whatever it holds."""
+    control: Control | None = None
     files: InputFiles
     """Set by `bound`, and by a reader's `open`."""
 
@@ -61,6 +64,27 @@ class FileSource:
         self.encoding = encoding
         self.footer = footer
         self.max_record_size = limit
+
+    def _use_control(self, control: Control | None) -> None:
+        if not isinstance(control, Control | None):
+            raise DefinitionError(f"control must be a Control(...), not {control!r:.80}.")
+        self.control = control
+        if control is not None and control.trailer is not None:
+            self.footer = self.footer or 1
+
+    def giving_dicts(self) -> Self:
+        """A copy whose items are dicts of the parsed values, whatever the row type."""
+        reader = copy.copy(self)
+        reader.row_spec = self.row_spec and self.row_spec.giving_dicts()
+        return reader
+
+    def code_of(self, layout: Layout, record: str) -> str:
+        """A record's code, as `control` spells it. Each format that has codes implements this."""
+        raise NotImplementedError
+
+    def fields_of(self, layout: Layout, record: str) -> Mapping[str | int, object]:
+        """The values of a header or a trailer record. Each format that has codes implements this."""
+        raise NotImplementedError
 
     def bound(self, ctx: StepContext) -> Self:
         """A copy that can open the files of this running step."""
@@ -94,14 +118,20 @@ class FileSource:
             with closing(self.open_text(each.name)) as file:
                 spans += self.scan_file(file, max(1, round(grid_size * size / total)))
         check_alike(spans, self.open_text, self.layout)
+        if self.control is not None:
+            check_control(self.giving_dicts(), self.control, spans, self.files.ctx)
         return spans
 
     def compare_files(self, files: InputFiles, names: Sequence[str]) -> None:
-        """Fail if `header_line` fits only some of these files, each of which gets its own partition."""
-        if not self.skips_header:
-            return
+        """Check files that each get a partition. Fail if `header_line` fits only some, or `control` not all."""
         reader, spans = copy.copy(self), []
         reader.files = files
+        if self.control is not None:
+            for name in names:
+                with closing(reader.open_text(name)) as file:
+                    check_control(reader.giving_dicts(), self.control, reader.scan_file(file, 1), None)
+        if not self.skips_header:
+            return
         for name in names:
             # An unreadable file should fail only its own partition.
             with suppress(InputError), closing(reader.open_text(name)) as file:
@@ -110,8 +140,14 @@ class FileSource:
 
     def scan_file(self, file: TextFile, parts: int) -> list[Span]:
         layout, limit = self.layout(file), self.max_record_size
-        if self.skips_header and not self.drop_records:
+        # Where a record has a code, `check_control` goes by that, and no guess is needed.
+        header, trailer = (None, None) if self.control is None else (self.control.header, self.control.trailer)
+        if self.skips_header and not (self.drop_records or header):
             check_header(file.path, layout)
+        if trailer and not any(
+            layout.extents(each.data) for each in self.blocks_of(file, layout, layout.start, layout.line, None)
+        ):
+            raise no_record(file.path, "trailer", trailer, "")
         spans = scan(
             file,
             layout,
@@ -119,7 +155,7 @@ class FileSource:
             footer=self.footer,
             limit=limit,
             allow_subtotals=self.allow_subtotals,
-            drop_records=self.drop_records,
+            drop_records=self.drop_records or (trailer is not None and self.footer == 1),
         )
         return [span.with_formats(self.formats) for span in spans]
 

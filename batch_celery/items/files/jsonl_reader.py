@@ -10,6 +10,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn, Unpack
 
+from batch_celery.errors import DefinitionError
+from batch_celery.items.files.control import Control
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import Faults, Layout
@@ -29,6 +31,7 @@ class JsonLinesReader(FileReader):
         path: Late[Paths],
         row: RowType | None = None,
         *,
+        control: Control | None = None,
         encoding: str = "utf-8",
         date_format: str | None = None,
         decimal: str | None = None,
@@ -36,6 +39,9 @@ class JsonLinesReader(FileReader):
         **storage: Unpack[StorageOptions],
     ) -> None:
         super().__init__(path, row, Formats(date_format, decimal), encoding, 0, max_record_size, **storage)
+        self._use_control(control)
+        if control is not None and (control.codes or control.counted_codes):
+            raise DefinitionError("JSON Lines has no header or trailer with a code. Give Control its totals as values.")
 
     def layout(self, file: TextFile) -> Layout:
         return _JsonLayout(file.head()[0], self.row_spec, self.formats)

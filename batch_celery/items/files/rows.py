@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import types
 import typing
@@ -55,6 +56,10 @@ class RowSpec:
         """`not_text` names the fields, such as lists, whose values the reader makes itself."""
         self.build: Callable[[dict[str, object]], object] | None = None
         """Makes the item from a dict of its values. None if that dict is the item."""
+        self.keeps_values = dataclasses.is_dataclass(row) and not (
+            hasattr(row, "__post_init__") or hasattr(row, "__pydantic_validator__")
+        )
+        """Whether `build` is sure to change no value."""
         if isinstance(row, Mapping):
             self.fields = [_field(name, hint, None, name not in not_text) for name, hint in row.items()]
         elif isinstance(row, type) and issubclass(row, pydantic.BaseModel):
@@ -69,6 +74,11 @@ class RowSpec:
             raise DefinitionError(f"row must be a dataclass, a pydantic model or a mapping of names to types: {row!r}.")
         if not self.fields:
             raise DefinitionError(f"row must have at least one field: {row!r}.")
+
+    def giving_dicts(self) -> RowSpec:
+        row_spec = copy.copy(self)
+        row_spec.build = None
+        return row_spec
 
     def match(self, names: Sequence[str]) -> dict[int, Field]:
         """The field for each name that has one, by position. Case, spaces and hyphens count only to break a tie."""

@@ -20,12 +20,23 @@ Sample: TypeAlias = Mapping[int, Sequence[str]]
 """The cells of the first records of a file, by line."""
 
 
+class BadValue(ValueError):
+    """One value of a record is bad. Its other values stand in their places."""
+
+    def __init__(self, message: str, column: str) -> None:
+        super().__init__(message)
+        self.column = column
+        self.fields: Mapping[str, object] = {}
+        """The values that the record's item would have had, with None for the bad ones. Empty if that is not known."""
+
+
 class Columns:
     """The columns of one file, matched to the fields of the row type. With no row type, items are dicts of text."""
 
     def __init__(self, names: Sequence[str], row_spec: RowSpec | None) -> None:
         self._names = names
         self._build = row_spec.build if row_spec else None
+        self._keeps_values = row_spec is None or row_spec.build is None or row_spec.keeps_values
         self.fields = row_spec.match(names) if row_spec else {}
         self._used = list(self.fields) if row_spec else [index for index, name in enumerate(names) if name]
         self._make = _dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
@@ -78,6 +89,9 @@ class Columns:
     def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> Sequence[object]:
         values = [self._values(index, columns[index], faults) for index in self._used]
         items = list(map(self._make, *values))
+        for index, fault in faults.items() if self._keeps_values else ():
+            if isinstance(fault, BadValue):
+                fault.fields = items[index]
         return items if self._build is None else build_all(self._build, items, faults)
 
     def _values(self, index: int, texts: Sequence[str], faults: Faults) -> Sequence[object]:
@@ -101,7 +115,9 @@ def as_fault(error: Exception, column: str | None = None) -> Exception:
     """Add the column to an error. Only a ValueError means a bad record. Any other is a bug, and stops the step."""
     message = reason(error) if column is None else f"column {column!r}: {reason(error)}"
     if isinstance(error, ValueError):
-        return AmbiguousValue(message) if isinstance(error, AmbiguousValue) else ValueError(message)
+        if isinstance(error, AmbiguousValue):
+            return AmbiguousValue(message)
+        return ValueError(message) if column is None else BadValue(message, column)
     fault = RuntimeError(message)
     fault.__cause__ = error
     return fault
@@ -131,14 +147,13 @@ class ColumnParser:
                 return [take() if text else field.empty() for text in texts]
         values: list[object] = [None] * len(texts)
         for index, text in enumerate(texts):
-            if index not in faults:
-                try:
-                    if text == NULL or not (takes_empty or (text if field.kind is str else text.strip())):
-                        values[index] = field.empty()
-                    else:
-                        values[index] = field.convert(self._one(text)) if field.convert else self._one(text)
-                except Exception as error:
-                    faults[index] = as_fault(error, name)
+            try:
+                if text == NULL or not (takes_empty or (text if field.kind is str else text.strip())):
+                    values[index] = field.empty()
+                else:
+                    values[index] = field.convert(self._one(text)) if field.convert else self._one(text)
+            except Exception as error:
+                faults.setdefault(index, as_fault(error, name))
         return values
 
     def _convert(self, texts: Sequence[str]) -> Sequence[object]:

@@ -21,6 +21,7 @@ from batch_celery.items.values import parser
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
 from batch_celery.runtime.context import claim_of, running
+from batch_celery.runtime.keyed.wrappers import innermost
 
 
 def key_ranges(column: Any, *, where: Any = None, database: SourceOption = None) -> Partitioner:
@@ -60,7 +61,7 @@ def column_ranges(connection: sa.Connection, select: Select, column: Expression,
 def _readers_database() -> SourceOption:
     """The `database` of the reader of the step that is being partitioned, if it has one."""
     step = None if (ctx := running.get(None)) is None else getattr(claim_of(ctx).step, "step", None)
-    reader = getattr(step, "reader", None)
+    reader = innermost(getattr(step, "reader", None))
     return reader.database if isinstance(reader, ReadsDatabase) else None
 
 

@@ -12,11 +12,11 @@ from typing import Any, cast
 import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.reading import BulkReader, PartitionContext, numbered_partitions
+from batch_celery.items.reading import BulkReader, PartitionContext, Plan, numbered_partitions
 from batch_celery.items.row_count import RowCount
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import TableDialect, table_dialect
-from batch_celery.items.sql.partitioners import in_range, ranged_columns, share_ends
+from batch_celery.items.sql.partitioners import column_ranges, in_range, ranged_columns, share_ends
 from batch_celery.items.sql.reading.changed_keys import ChangedKeys
 from batch_celery.items.sql.reading.keyset import Keyset
 from batch_celery.items.sql.reading.moved_rows import MovedRows
@@ -28,10 +28,11 @@ from batch_celery.items.sql.reading.source import ReadsDatabase, Source, SourceO
 from batch_celery.items.sql.reading.stored import ColumnRange, KeyShare, Position, StoredKey, stored_key
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
+from batch_celery.model.keys import Peeking, Querying
 from batch_celery.model.params import Params
 
 
-class SqlReader(ReadsDatabase, BulkReader[Any]):
+class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
     Each page begins after the last row's key, so the job may change or delete the rows that it reads. A change that
@@ -51,9 +52,25 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
         self.database = database
         self.key = list(key) if isinstance(key, list | tuple) else [key]
         self.page_size = page_size
+        self._leading: Sequence[str] = ()
+
+    def sort_by(self, ctx: StepContext, fields: Sequence[str]) -> bool:
+        keyset = self._keyset_for(ctx)
+        self._leading = fields if all(keyset.column_named(name) is not None for name in fields) else ()
+        return bool(self._leading)
+
+    def ranges_of(self, ctx: StepContext, name: str, parts: int) -> Plan | None:
+        keyset = self._keyset_for(ctx)
+        column = keyset.column_named(name)
+        # A partition finds its column again by its name, which only a table's column is sure to have.
+        if not (isinstance(column, sa.Column) and isinstance(column.table, sa.Table)):
+            return None
+        with self._source_of(keyset, ctx).connect() as connection:
+            is_comparable = table_dialect(connection).sorts_as_it_compares(column.type)
+            return column_ranges(connection, keyset.statement, column, parts) if is_comparable else None
 
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
-        keyset = Keyset.of(resolve(self.select, ctx), self.key)
+        keyset = self._keyset_for(ctx)
         source = self._source_of(keyset, ctx)
         with source.connect() as connection:
             keyset.find_timestamps(connection)
@@ -92,7 +109,7 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
-        self._keyset = keyset = Keyset.of(resolve(self.select, cast(StepContext, given)), self.key)
+        self._keyset = keyset = self._keyset_for(cast(StepContext, given))
         self._share = share = KeyShare.find(ctx.partition)
         column = _range_column(keyset, ctx.partition) if share is None else None
         # Partitions may each read all of a database of their own.
@@ -149,6 +166,10 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
         if self._others is not None:
             self._others.before_statement(statement)
 
+    def peek(self) -> list[Any]:
+        self._check_keys()
+        return self._pages.peek(self._after)
+
     def read_into(self, items: list[Any], limit: int) -> None:
         self._check_keys()
         self._count.count_ahead(self._after)
@@ -197,7 +218,10 @@ class SqlReader(ReadsDatabase, BulkReader[Any]):
 
     def _keyset_of(self, ctx: StepContext, partition: Mapping[str, object], name: str | None = None) -> Keyset:
         """The keyset that the partition with these values would have."""
-        return Keyset.of(resolve(self.select, _as_partition(ctx, partition, name)), self.key)
+        return self._keyset_for(_as_partition(ctx, partition, name))
+
+    def _keyset_for(self, ctx: StepContext) -> Keyset:
+        return Keyset.of(resolve(self.select, ctx), self.key).led_by(self._leading)
 
     def _shown(self, column: Expression, value: Any) -> object:
         in_seconds = value is not None and column in self._keyset.timestamps

@@ -12,9 +12,21 @@ from batch_celery.model.item_protocols import Reader, Writer
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.identity import mark
 from batch_celery.runtime.chunk.passed_items import FieldSums
+from batch_celery.runtime.context import claim_of
+from batch_celery.runtime.keyed import plans
+from batch_celery.runtime.keyed.shares import Share, ShareReader
 
 
 def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
+    source = make_source(step, ctx)
+    if (stored := plans.share_of(ctx.partition)) is not None:
+        share = Share(stored, getattr(claim_of(ctx).job.steps[step.name], "key", None), step.name)
+        source = ShareReader(source, share, step.skip) if isinstance(source, Reader) else share.among(source)
+    return source if isinstance(source, Reader) else IterableReader(source, counts=step.resume == "count")
+
+
+def make_source(step: Chunk, ctx: StepContext) -> Reader[Any] | Iterable[Any]:
+    """The step's whole input: a copy of its reader, or its iterable."""
     source = step.reader if isinstance(step.reader, Reader) else step.reader(ctx)
     if isinstance(source, Reader):
         return copy.copy(source)
@@ -28,7 +40,7 @@ def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
             f"The reader of step {step.name!r} gave a set, whose order differs between processes, so resume='count' "
             "would lose some items and repeat others. Use sorted()."
         )
-    return IterableReader(source, counts=step.resume == "count")
+    return source
 
 
 class IterableReader(Reader[Any]):

@@ -116,7 +116,8 @@ class Keys:
 
     def _row_key(self, index: int) -> str | None:
         """`SqlReader` names a row by a key that it has found to be unique."""
-        origin = self.reader.locate(index) if is_ours(type(self.reader)) else None
+        is_built_in = is_ours(type(self.reader)) and not self.reader.calls_user_code  # It may wrap a user's reader.
+        origin = self.reader.locate(index) if is_built_in else None
         return origin.source if origin is not None and origin.line is None else None
 
     def _identity(self, index: int) -> object:

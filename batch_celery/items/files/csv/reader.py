@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.files.control import Control
 from batch_celery.items.files.csv.fields import Record
 from batch_celery.items.files.csv.header import DELIMITERS, Header, HeaderOptions
 from batch_celery.items.files.file_reader import FileReader
@@ -37,7 +38,7 @@ class CsvReader(FileReader):
     has no header or, with `header_line`, replaces its names. `footer` is the number of last rows to leave out.
     `escapechar` makes the next character plain text, and an unquoted value that equals `null` is None.
     Subtotal rows are refused unless `allow_subtotals` is set, which reads them as data. A footer or header that looks
-    like a record is refused unless `drop_records` is set, which leaves it out.
+    like a record is refused unless `drop_records` is set, which leaves it out. `control` has the totals to check.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class CsvReader(FileReader):
         header_line: int | None = None,
         columns: Sequence[str] | None = None,
         footer: int | None = None,
+        control: Control | None = None,
         allow_subtotals: bool = False,
         drop_records: bool = False,
         ignore_extra: bool | None = None,
@@ -81,8 +83,11 @@ class CsvReader(FileReader):
             named = [name for name in columns if name]
             if isinstance(columns, str) or not named or len(set(named)) < len(named):
                 raise DefinitionError(f"columns must be a list of different names, not {columns!r}.")
+        self._use_control(control)
+        if control is not None and control.header is not None and header_line is None:
+            header_line = 1 if columns is not None else 2
         self.options = HeaderOptions(
-            delimiter, quotechar, escapechar, null, skip_spaces, trim, header_line, columns, footer or 0
+            delimiter, quotechar, escapechar, null, skip_spaces, trim, header_line, columns, self.footer or 0
         )
         self.ignore_extra = ignore_extra
         self.allow_subtotals = allow_subtotals
@@ -119,6 +124,20 @@ class CsvReader(FileReader):
         columns.choose_parsers(file.path, self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
         return self.make_layout(header, columns)
 
+    def code_of(self, layout: Layout, record: str) -> str:
+        assert self.control is not None
+        first = str(self.fields_of(layout, record).get(1, "")).casefold()
+        return next(
+            (code for code in (*self.control.codes, *self.control.counted_codes) if code.casefold() == first), ""
+        )
+
+    def fields_of(self, layout: Layout, record: str) -> Mapping[str | int, object]:
+        assert isinstance(layout, CsvLayout)
+        cells = [cell.strip() for row in layout.rows(record.encode())[:1] for cell in row]
+        fields: dict[str | int, object] = dict(zip(layout.names, cells, strict=False))
+        fields |= {field.name: cells[index] for index, field in layout.columns.fields.items() if index < len(cells)}
+        return fields | dict(enumerate(cells, 1))
+
     def bind_columns(self, names: Sequence[str]) -> Columns:
         """Make the object that turns cells into items. `ArrowCsvReader` overrides this."""
         return Columns(names, self.row_spec)
@@ -135,6 +154,7 @@ class CsvLayout(TableLayout):
         self.guesses = columns.guesses
         self._tail = header.file.tail()
         self.width = len(header.names)
+        self.names = header.names
         self.unnamed = [index for index, name in enumerate(header.names) if not name]
 
     def may_repeat_header(self, data: bytes) -> bool:

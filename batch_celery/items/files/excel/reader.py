@@ -10,6 +10,7 @@ from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items import dates
+from batch_celery.items.files.control import Control
 from batch_celery.items.files.csv.reader import CsvReader
 from batch_celery.items.files.excel.layout import SheetHeader, SheetLayout
 from batch_celery.items.files.excel.opening import NEEDS_OPENPYXL, render
@@ -44,6 +45,7 @@ class ExcelReader(CsvReader):
         header_line: int | None = None,
         columns: Sequence[str] | None = None,
         footer: int | None = None,
+        control: Control | None = None,
         allow_subtotals: bool = False,
         drop_records: bool = False,
         ignore_extra: bool | None = None,
@@ -62,6 +64,7 @@ class ExcelReader(CsvReader):
             header_line=header_line,
             columns=columns,
             footer=footer,
+            control=control,
             allow_subtotals=allow_subtotals,
             drop_records=drop_records,
             ignore_extra=ignore_extra,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -44,7 +45,7 @@ class RecordLayout:
                 raise DefinitionError(f"Column {name!r} needs a name, and a width or positions from 1, not {place!r}.")
             self.slices[name] = slice(first - 1, last)
         self.length: int = max(place.stop for place in self.slices.values())
-        self.row = row
+        self.columns, self.row = columns, row
         self.row_spec = None if row is None else RowSpec(row)
         self.implied_decimals = dict(implied_decimals or {})
         self.formats = dict(formats or {})
@@ -58,6 +59,24 @@ class RecordLayout:
             found = self.row_spec.match(list(columns)).values()
             if missing := [field.name for field in self.row_spec.fields if field not in found and field.required]:
                 raise DefinitionError(f"columns gives no place for {', '.join(map(repr, missing))}, which row needs.")
+
+    def with_row(self, row: RowType, code: str) -> RecordLayout:
+        try:
+            record = RecordLayout(self.columns, row, implied_decimals=self.implied_decimals, formats=self.formats)
+        except DefinitionError as error:
+            if not code:
+                raise
+            raise DefinitionError(
+                f"Layout {code!r}: {error} Is it a header or a trailer? Name it in control=Control(header=, trailer=). "
+                "Otherwise give it a row of its own with RecordLayout, or None to leave its records out."
+            ) from None
+        record.length = self.length
+        return record
+
+    def giving_dicts(self) -> RecordLayout:
+        record = copy.copy(self)
+        record.row_spec = self.row_spec and self.row_spec.giving_dicts()
+        return record
 
 
 Layouts: TypeAlias = Mapping[str, RecordLayout | Places | None]
@@ -89,6 +108,9 @@ class RecordTypes:
         for code in self.codes:
             if longer := [other for other in self.codes if other != code and other.startswith(code)]:
                 raise DefinitionError(f"A record {longer[0]!r} also starts like {code!r}. Give the codes one length.")
+        for code, record in self.layouts.items():
+            self.layouts[code] = record = copy.copy(record)
+            record.length = max(record.length, self.start + len(code))
         self.code_columns = {code: self._code_column(code) for code in self.layouts if code}
         """The column that holds each layout's code, if it has one."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -95,10 +94,8 @@ def _earlier_formats(span: Span, now: Formats, guesses: Mapping[str, str] | None
 
 def _with_formats(reader: FileSource, formats: Formats) -> FileSource:
     """A copy that gives dicts, since two instances of the user's row type may not compare equal."""
-    reader = copy.copy(reader)
-    reader.formats, reader.row_spec = formats, copy.copy(reader.row_spec)
-    if reader.row_spec is not None:
-        reader.row_spec.build = None
+    reader = reader.giving_dicts()
+    reader.formats = formats
     return reader
 
 

@@ -39,7 +39,7 @@ class InputFiles:
     """The files of one reader in one running step."""
 
     def __init__(self, path: Late[Paths], storage: Storage, ctx: StepContext) -> None:
-        self._storage, self._ctx = storage, ctx
+        self._storage, self.ctx = storage, ctx
         given: Any = resolve(path, ctx)
         self._is_list = not isinstance(given, str | os.PathLike) and not _is_open(given)
         self._entries: list[str] = []
@@ -71,7 +71,7 @@ class InputFiles:
 
     def own(self) -> list[InputFile]:
         """Like `find`, but without the files that belong to other partitions."""
-        among, own = self._ctx.partition.get("own_file", (None, None))
+        among, own = self.ctx.partition.get("own_file", (None, None))
         return [self.named(own)] if among and among == self.digest() else self.find()
 
     def named(self, name: str) -> InputFile:
@@ -108,7 +108,7 @@ class InputFiles:
                 given.close()
         else:
             path = os.fspath(given)
-            check_path(path, self._storage, self._ctx)
+            check_path(path, self._storage, self.ctx)
             if not is_url(path):
                 self._entries.append(path)
                 return
@@ -147,7 +147,7 @@ class InputFiles:
         return self._remote[name]
 
     def _store(self, url: Url) -> Store:
-        options: Mapping[str, object] | None = resolve(self._storage.storage_options, self._ctx)
+        options: Mapping[str, object] | None = resolve(self._storage.storage_options, self.ctx)
         return Store(url, options)
 
     def _is_pattern(self, entry: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -19,9 +19,12 @@ from batch_celery.items.sql.dialects.mysql import repeated_hour
 from batch_celery.items.sql.reading.selects import (
     Key,
     as_subquery,
+    bare,
     combines_rows,
+    field_name,
     identifying_columns,
     is_entity,
+    source_columns,
     sources,
     to_key,
 )
@@ -86,6 +89,20 @@ class Keyset:
             )
         taken = {each.column for each in named}
         return cls(statement, named + [Key(c) for c in identity if c not in taken], len(named), identity)
+
+    def column_named(self, name: str) -> Expression | None:
+        """The column behind one of an item's fields."""
+        columns = [*source_columns(self.statement), *map(bare, self.statement.selected_columns)]
+        return next((column for column in columns if field_name(self.statement, column) == name), None)
+
+    def led_by(self, fields: Sequence[str]) -> Keyset:
+        """The same rows, ordered by these fields first."""
+        leading = [column for name in fields if (column := self.column_named(name)) is not None]
+        first = [key for key in self.keys if any(bare(key.column).compare(bare(each)) for each in leading)]
+        first += [Key(each) for each in leading if not any(bare(key.column).compare(bare(each)) for key in first)]
+        rest = [(place, key) for place, key in enumerate(self.keys) if not any(key is each for each in first)]
+        named = len(first) + sum(place < self.named for place, _ in rest)
+        return replace(self, keys=first + [key for _, key in rest], named=named)
 
     @property
     def names(self) -> list[str]:

@@ -52,15 +52,22 @@ class Pages:
 
         An empty list means that no rows are left.
         """
+        self._fill(after, limit)
+        items += self._items[:limit]
+        tracked = self._tracked[:limit]
+        del self._items[:limit], self._tracked[:limit]
+        return tracked
+
+    def peek(self, after: StoredKey | None) -> list[object]:
+        self._fill(after, 1)
+        return self._items[:1]
+
+    def _fill(self, after: StoredKey | None, limit: int) -> None:
         while not (self._items or self._is_finished):
             if self._is_at_end:
                 self._is_at_end, self._is_finished = False, self._ends.pop() is self._through
             else:
                 self._fetch(after, min(self._page_size, max(limit, min(self._wanted, self._fitting))))
-        items += self._items[:limit]
-        tracked = self._tracked[:limit]
-        del self._items[:limit], self._tracked[:limit]
-        return tracked
 
     @property
     def rows_left(self) -> int | None:

@@ -89,13 +89,13 @@ def field_name(statement: Select, column: Expression) -> str:
         fields = {each.key: getattr(entity, each.key) for each in sa.inspect(entity).mapper.column_attrs}
     else:
         fields = {each["name"]: each["expr"] for each in described if not is_entity(each)}
-    return next((name for name, field in fields.items() if name and _bare(field).compare(_bare(column))), "")
+    return next((name for name, field in fields.items() if name and bare(field).compare(bare(column))), "")
 
 
-def _bare(column: Any) -> Expression:
+def bare(column: Any) -> Expression:
     """An expression without its labels and the ORM's annotations."""
     column = column.__clause_element__() if hasattr(column, "__clause_element__") else column
-    return _bare(column.element) if isinstance(column, sa.Label) else column._deannotate()
+    return bare(column.element) if isinstance(column, sa.Label) else column._deannotate()
 
 
 def sources(statement: Select) -> Sequence[sa.FromClause]:

@@ -1,0 +1,151 @@
+"""The keys by which items are grouped or partitioned, and what a reader may offer to make that cheap."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import MAX_PREC, Context, Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, Generic, TypeAlias, TypeVar
+from uuid import UUID
+
+from batch_celery.errors import DefinitionError, StepError
+from batch_celery.model.context import StepContext
+from batch_celery.model.item_protocols import BadRecord
+
+T = TypeVar("T")
+
+By: TypeAlias = str | Sequence[str] | Callable[[Any], object]
+"""A field's name, several names, or a function of the item."""
+
+_EXACT = Context(MAX_PREC)
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
+
+
+class ItemKey:
+    def __init__(self, by: By, owner: str) -> None:
+        self.function = by if callable(by) else None
+        self.fields: list[str] = [by] if isinstance(by, str) else list(by) if isinstance(by, list | tuple) else []
+        """Empty if a function gives the key."""
+        if self.function is None and not (self.fields and all(isinstance(name, str) for name in self.fields)):
+            raise DefinitionError(
+                f"The by= of {owner} must be a field's name, a list of names or a function of the item, not {by!r:.80}."
+            )
+        self._owner = owner
+
+    def of(self, item: object) -> object:
+        """The item's key. With several fields it is a tuple."""
+        try:
+            if self.function is not None:
+                key = self.function(item)
+                return tuple(key) if isinstance(key, list) else key
+            if len(self.fields) == 1:
+                return _field(item, self.fields[0])
+            return tuple(_field(item, name) for name in self.fields)
+        except Exception as error:
+            # This is never skipped, because nobody could say which group or partition has lost the item.
+            raise StepError(
+                f"The by= of {self._owner} finds no key in {item!r:.200}: {error!r}. Name fields that the reader's "
+                "items have, or give a function that works for every item."
+            ) from error
+
+    def named(self, key: Any) -> dict[str, object]:
+        """A key's values by their fields."""
+        return dict(zip(self.fields, key if len(self.fields) > 1 else [key], strict=False))
+
+    def show(self, key: object) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in (self.named(key) or {"key": key}).items())
+
+
+def _field(item: Any, name: str) -> object:
+    if type(item) is dict or isinstance(item, Mapping):
+        return item[name]
+    # A foreign key of Django's stands for its id, which takes no query.
+    relation = getattr(getattr(type(item), name, None), "field", None)
+    return getattr(item, getattr(relation, "attname", name))
+
+
+class Group(list[T]):
+    """The items of one key, in input order. It has that `key`, and an attribute for each field of it."""
+
+    key: Any
+
+    def __init__(self, items: Iterable[T] = (), key: object = None, fields: Mapping[str, object] | None = None) -> None:
+        super().__init__(items)
+        vars(self).update(fields or {}, key=key)
+
+
+def key_digest(key: object) -> str:
+    """A digest that equal keys share, in every process. Plans and checkpoints rely on it, so it must never change."""
+    return _digest(_plain(key, loosely=False))
+
+
+def partition_number(key: object, count: int) -> int:
+    """A key's partition, from 0. Keys that a database may take for equal, such as 7 and "007", share one.
+
+    A restart relies on it, so it must never change.
+    """
+    return int(_digest(_plain(key, loosely=True)), 16) % count
+
+
+def _digest(plain: object) -> str:
+    return hashlib.sha256(json.dumps(plain).encode()).hexdigest()[:24]
+
+
+def _plain(key: object, *, loosely: bool) -> object:
+    if isinstance(key, Enum):
+        key = key.value
+    if isinstance(key, tuple):
+        return [_plain(part, loosely=loosely) for part in key]
+    if isinstance(key, str) and loosely:
+        key = unicodedata.normalize("NFKC", key).strip().casefold()
+        key = Decimal(key) if _NUMBER.fullmatch(key) else key
+    if key is None or isinstance(key, str):
+        return key
+    if isinstance(key, int | float | Decimal):
+        kind, text = "number", format(Decimal(str(key) if isinstance(key, float) else key).normalize(_EXACT) or 0, "")
+    elif isinstance(key, bytes):
+        kind, text = "bytes", key.hex()
+    elif isinstance(key, date | time | timedelta | UUID | PurePath):
+        kind, text = "other", str(key.astimezone(UTC) if isinstance(key, datetime) and key.tzinfo else key)
+    else:
+        raise StepError(
+            f"A {type(key).__name__} cannot be a key, because it may differ between processes: {key!r:.80}. Give by= "
+            "a field or a function with text, a number, a date, a UUID, or a tuple of those."
+        )
+    return text if loosely else {kind: text}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A bad record that a reader has yet to move past."""
+
+    error: BadRecord
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """Those of its values that could be read, as its item would have had them."""
+
+
+class Peeking(Generic[T]):
+    """A built-in reader that can show its next item. A group then ends without reading into the next one."""
+
+    def peek(self) -> Sequence[T | Unreadable]:
+        """What the next read will meet: one thing, or nothing at the end. The checkpoint stays before it."""
+        raise NotImplementedError
+
+
+class Querying:
+    """A built-in reader whose database can sort and split its rows by a key."""
+
+    def sort_by(self, ctx: StepContext, fields: Sequence[str]) -> bool:
+        """From now on, order by these fields first. False if one is not a column. Call it on a copy, before `open`."""
+        raise NotImplementedError
+
+    def ranges_of(self, ctx: StepContext, name: str, parts: int) -> Mapping[str, Mapping[str, Any]] | None:
+        """Like `partitions`, with each value of this field in one partition. None if it cannot be compared so."""
+        raise NotImplementedError
