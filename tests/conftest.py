@@ -127,7 +127,7 @@ def mysql_template(mariadb):
 
 @pytest.fixture
 def first_use():
-    """Ask for this to have `batch` and `sqlite_batch` start with no tables."""
+    """Ask for this to have `batch`, `sqlite_batch` and a cluster start with no tables."""
 
 
 def wants_tables(request, kind):
@@ -222,19 +222,27 @@ def make_cluster(request, workers):
     """Makes a `Cluster` from the kinds of its servers. `data` is the kind of a second database, for `database=`."""
     from tests.support.cluster import QUICK, Cluster
 
-    def new_database(kind):
+    # Copies share their repository's id, so only the first cluster gets one.
+    may_copy = "first_use" not in request.fixturenames
+
+    def new_database(kind, copy=False):
         if kind == "sqlite":
             return f"sqlite:///{workers.folder / uuid.uuid4().hex[:8]}.sqlite3"
         server = request.getfixturevalue("mariadb" if kind == "mysql" else "postgres")
-        url = server.start().create_database()
+        template = (
+            request.getfixturevalue("mysql_template" if kind == "mysql" else "postgres_template") if copy else None
+        )
+        url = server.start().create_database(template)
         cleanup.callback(lambda: server.start().drop_database(url))
         return request.getfixturevalue("pgbouncer").url_for(url) if kind == "pgbouncer" else url
 
     def make(repository="postgresql", broker=None, *, data=None, conf=None, quick=True, **options):
+        nonlocal may_copy
+        url, may_copy = new_database(repository, may_copy), False
         broker_url = request.getfixturevalue(f"{broker}_url") if broker else "batch://"
         options |= {"database": new_database(data)} if data else {}
         conf = (QUICK if quick else {}) | (conf or {})
-        cluster = Cluster(workers, new_database(repository), broker_url, conf=conf, **options)
+        cluster = Cluster(workers, url, broker_url, conf=conf, **options)
         cleanup.callback(cluster.close)
         return cluster
 

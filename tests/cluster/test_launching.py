@@ -24,6 +24,7 @@ def race(cluster, runs):
 
 
 @pytest.mark.parametrize("database", ["postgresql", "mysql", "sqlite"])
+@pytest.mark.usefixtures("first_use")
 def test_of_twenty_racing_first_uses_one_launch_of_each_instance_wins(make_cluster, database):
     cluster = make_cluster(database, quick=False)
 

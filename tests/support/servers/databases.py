@@ -171,6 +171,11 @@ class MariaDB(Server):
         name = _new_name()
         with _connect(self.url) as connection:
             connection.exec_driver_sql(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
+            if copy_of:
+                template = make_url(copy_of).database
+                for table in connection.exec_driver_sql(f"SHOW TABLES FROM {template}").scalars().all():
+                    connection.exec_driver_sql(f"CREATE TABLE {name}.{table} LIKE {template}.{table}")
+                    connection.exec_driver_sql(f"INSERT INTO {name}.{table} SELECT * FROM {template}.{table}")
         return self._url(name)
 
     def drop_database(self, url):
