@@ -12,5 +12,4 @@ services:
   redis:
     profiles: [redis]
   worker: *no-broker
-  beat: *no-broker
   flower: *no-broker

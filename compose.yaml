@@ -3,6 +3,7 @@
 #   docker compose up --build --detach --scale worker=3
 #   docker compose exec worker celery -A workers batch run reconcile --new
 #
+# The workers launch close_day each business night, as workers/schedule.py says.
 # Flower is at http://127.0.0.1:5555/batch. To run with no Redis, add compose.no-redis.yaml.
 
 x-environment: &environment
@@ -46,7 +47,7 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    # A launched job survives losing Redis. A launch that beat has only just sent does not, and neither do other tasks.
+    # A launched job survives losing Redis. Your other tasks do not.
     command: [redis-server, --port, "6379", --appendonly, "yes"]
     volumes:
       - redis:/data
@@ -77,20 +78,6 @@ services:
       retries: 3
       start_period: 30s
 
-  beat:
-    <<: *app
-    command: [celery, -A, workers, beat, --max-interval=60, --loglevel=INFO]
-    # It remembers the last runs, so one that fell due while beat was down is made up.
-    volumes:
-      - beat:/data
-    healthcheck:
-      # Beat saves its schedule as it starts, and then on the first tick after every three minutes.
-      test: [CMD-SHELL, "find . -name 'celerybeat-schedule*' -mmin -6 | grep -q ."]
-      interval: 30s
-      timeout: 5s
-      retries: 3
-      start_period: 30s
-
   flower:
     <<: *app
     command: [celery, -A, workers, flower, --port=5555]
@@ -111,4 +98,3 @@ volumes:
   postgres:
   redis:
   files:
-  beat:

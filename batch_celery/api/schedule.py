@@ -112,6 +112,12 @@ def _checked_params(job: Job, params: object, what: str) -> ParamsOfTime:
         # The values are checked at each launch, since a file may not exist until then.
         if params is None or isinstance(params, dict):
             job.params.check_names(params or {})
+            for name, field in (job.params.describe() or {}).items():
+                if name not in (params or {}) and "default" not in field and "computed" not in field:
+                    raise DefinitionError(
+                        f"{what} gives no value for the parameter {name!r}. Add it to params=, which may be a "
+                        "function of the due time, as in lambda due: {'day': due.date()}."
+                    )
         elif job.params.model is None or not isinstance(params, job.params.model):
             job.params.check(params)
         return params

@@ -82,7 +82,7 @@ class Advance:
         if due is None:
             return outlook
         try:
-            request = replace(launching.request_for(self._schedule, cursor, due), runner=self._runner)
+            request = replace(launching.request_for(self._schedule, due), runner=self._runner)
         except Exception as error:
             return self._refused(cursor, due, outlook, error)
         try:

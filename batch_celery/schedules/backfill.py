@@ -82,7 +82,7 @@ def begin(tx: RepositoryTransaction, schedule: Schedule, rules: Rules) -> int:
     first, last = (
         rules.timetable.local(end).isoformat(" ") for end in (rules.range.after + INSTANT, rules.range.until)
     )
-    detail = f"backfill {cursor.id}: {first} to {last}{', again' * rules.range.again}"
+    detail = f"{cursor.id}: {first} to {last}{', again' * rules.range.again}"
     history.record(tx, "backfill", cursor.job_name, detail=detail)
     advancing.wake(tx, cursor)
     return cursor.id
@@ -164,7 +164,7 @@ class Backfill:
                 raise InvalidAction(f"{cursor} launches nothing more, so there is nothing to stop.")
             errands.remove(tx, cursor.job_name, cursor.errand_name, cursor.id)
             cursors.update(tx.connection, cursor, state=State.STOPPED, problem=None)
-            history.record(tx, "stop backfill", cursor.job_name, detail=f"backfill {cursor.id}")
+            history.record(tx, "stop backfill", cursor.job_name, detail=str(cursor.id))
 
         with history.acting(by, reason):
             self.batch.repository.transact_for_caller(work)

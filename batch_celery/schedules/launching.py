@@ -21,11 +21,11 @@ log = logging.getLogger("batch_celery")
 _FAR = timedelta(days=400)
 
 
-def request_for(schedule: Schedule, cursor: Cursor, due: datetime) -> Launch:
+def request_for(schedule: Schedule, due: datetime) -> Launch:
     """This calls the user's code, so no lock may be held."""
-    job, compute, timetable = schedule.job, schedule.params, cursor.rules.timetable
+    job, compute, timetable = schedule.job, schedule.params, schedule.timetable
     if not callable(compute):
-        key = launching.derived_key(f"{cursor.name} {due.isoformat()}")
+        key = launching.derived_key(f"{schedule.name} {due.isoformat()}")
         return replace(job.request(compute, new=False), key=key)
 
     def key_at(moment: datetime) -> str | None:

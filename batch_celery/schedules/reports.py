@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 
 import sqlalchemy as sa
@@ -12,7 +12,8 @@ from batch_celery.api.schedule import Bound, Schedule, instant
 from batch_celery.api.timetable import INSTANT
 from batch_celery.engine.repository import Repository
 from batch_celery.model.nodes import Node
-from batch_celery.schedules import order, registering
+from batch_celery.model.results import describe
+from batch_celery.schedules import launching, order, registering
 from batch_celery.schedules.rules import Rules
 from batch_celery.schedules.store import cursors, runs
 from batch_celery.schedules.store.cursors import Cursor, State
@@ -62,6 +63,8 @@ def report(
             if is_older
             else f"This code has a new version of it, {own.timetable}, which applies once a worker starts with it."
         )
+    elif own is not None and next_due is not None and cursor.problem is None:
+        sentences += _foreseen(own, next_due)
     return ScheduleReport(
         cursor.job_name,
         cursor.name,
@@ -80,7 +83,18 @@ def unregistered(own: Schedule, now: datetime) -> ScheduleReport:
     timetable, sentence = own.timetable, "It begins when a worker that has it starts."
     next_due = next(own.times(now, now + _HORIZON), None)
     about = (own.job.name, own.name, str(timetable), timetable.zone)
-    return ScheduleReport(*about, UNREGISTERED, next_due, waiting_for=[sentence])
+    return ScheduleReport(
+        *about, UNREGISTERED, next_due, waiting_for=[sentence, *(_foreseen(own, next_due) if next_due else ())]
+    )
+
+
+def _foreseen(own: Schedule, due: datetime) -> list[str]:
+    """A mistake in `params` should show after the deploy, and not only in the night."""
+    try:
+        launching.request_for(own, due.astimezone(UTC))
+    except Exception as error:
+        return [f"As things stand, it could not launch {own.timetable.local(due).isoformat(' ')}. {describe(error)}"]
+    return []
 
 
 def obstacles(connection: sa.Connection, cursor: Cursor, workers: Sequence[Node], *, is_due: bool) -> list[str]:

@@ -2,20 +2,21 @@
 
 import base64
 import json
-import shelve
 import tomllib
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from fnmatch import fnmatch
 
 import pytest
+import sqlalchemy as sa
 
 from tests.compose.stack import Stack, configuration, find_compose, instructions, volumes
 from tests.conftest import installed
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
+from workers.close_day import close_day
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def test_the_configuration_is_safe_to_start_as_it_is(compose, mode):
     config = configuration(compose, FILES[mode], WORKERS="3")
     services = config["services"]
 
-    assert services.keys() == {"postgres", "worker", "beat", "flower"} | ({"redis"} if mode == "broker" else set())
+    assert services.keys() == {"postgres", "worker", "flower"} | ({"redis"} if mode == "broker" else set())
     assert ("redis" in json.dumps(services)) == (mode == "broker")
     assert all(service["healthcheck"]["test"] for service in services.values())
     assert [name for name, service in services.items() if "ports" in service] == ["flower"]
@@ -63,9 +64,18 @@ def fetch(stack, path, login="ops:secret"):
         return response.read().decode()
 
 
-def miss_a_week(beat):
-    with shelve.open(str(beat.cwd / "celerybeat-schedule"), writeback=True) as saved:
-        saved["entries"]["reconcile"].last_run_at -= timedelta(days=7)
+def database(stack):
+    return sa.create_engine(sa.make_url(stack.postgres.url).set(database="batch"), poolclass=sa.NullPool).begin()
+
+
+def miss_a_night(stack):
+    """Leave the schedule as it would be if it had been paused just before the latest night."""
+    now = datetime.now(UTC)
+    night = max(close_day.schedules["default"].times(now - timedelta(days=10), now))
+    with database(stack) as connection:
+        pause = sa.text("UPDATE batch_cursor SET state = 'PAUSED', position = :before, next_due = NULL")
+        assert connection.execute(pause, {"before": night - timedelta(seconds=1)}).rowcount == 1
+    return night.date()
 
 
 @pytest.mark.parametrize("mode", FILES)
@@ -78,8 +88,7 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
         if "redis" in stack.services:
             stack.container("redis").start().wait_until_healthy()
         first, second = (stack.container("worker", number).start() for number in (1, 2))
-        beat, flower = stack.container("beat").start(), stack.container("flower").start()
-        beat.wait_until_healthy("beat: Starting")
+        flower = stack.container("flower").start()
         flower.wait_until_healthy("Visit me")
         first.wait_until_healthy("ready.")
         wait_until(lambda: "ready." in second.process.log(), what="the second worker")
@@ -88,20 +97,23 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
             stack.container("worker", 3).is_healthy
         )
 
-        assert beat.stop() == 0
-        miss_a_week(beat)
-        beat.start()
+        day = miss_a_night(stack)
+        resumed = first.execute("celery", "-A", "workers", "batch", "schedules", "--resume", "close_day")
+        assert "1 missed run will be made up" in resumed.stdout, resumed
         logs = {worker: worker.process.log for worker in (first, second)}
         leaving = wait_until(lambda: next((w for w in logs if "reconcile.generate" in logs[w]()), None), what="a step")
         assert leaving.stop() == 0
         staying = second if leaving is first else first
-        wait_until(lambda: '{job_name="reconcile",status="COMPLETED"} 1' in fetch(stack, "/metrics"), 120, "the job")
+        wait_until(lambda: '{job_name="close_day",status="COMPLETED"} 1' in fetch(stack, "/metrics"), 120, "the job")
 
-        execution = json.loads(staying.execute("celery", "-A", "workers", "batch", "show", "1", "--json").stdout)
+        execution = json.loads(staying.execute("celery", "-A", "workers", "batch", "show", "2", "--json").stdout)
         assert (execution["status"], execution["job_state"]["rejected_lines"]) == ("COMPLETED", 12)
         (report,) = staying.cwd.glob("reconciliations/*/breaks.csv")
         assert len(report.read_text().splitlines()) == 1 + execution["job_state"]["breaks"]
-        assert any("Task batch.launch" in log() for log in logs.values()) == (mode == "broker")
+        assert report.with_name("summary.txt").read_text().startswith(f"{day}: booked")
+        with database(stack) as connection:
+            handlers = set(connection.scalars(sa.text("SELECT handler FROM batch_unit")))
+        assert ("broker" in handlers) == (mode == "broker")
         assert "reconcile" in fetch(stack, "/batch")
         assert "reconcile.balance" in wait_until(
             lambda: fetch(stack, "/api/tasks?taskname=reconcile.balance").strip("{}")

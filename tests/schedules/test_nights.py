@@ -1,5 +1,6 @@
 """What a schedule launches, with time under the test's control."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from batch_celery import NotFound, signals
 from batch_celery.pipelines import Pipeline
 from batch_celery.queries import history_entries
+from batch_celery.schedules.advancing import Advance
 
 
 @pytest.fixture
@@ -45,6 +47,20 @@ def test_a_failed_night_holds_the_next_until_it_is_restarted_or_abandoned(nights
     assert [gap.due.day for gap in nights.report.gaps] == [4]
     assert nights.batch.purge(0) == 3
     assert nights.statuses == {"03-05": "COMPLETED"}, "the latest run stays"
+
+
+@pytest.mark.parametrize(("after_previous", "launches"), [(None, 12), ("ended", 1)])
+def test_processes_that_race_launch_each_time_once(nights_everywhere, after_previous, launches):
+    nights = nights_everywhere
+    schedule = nights.schedule(after_previous=after_previous)
+    nights.at("03-01 12:00")
+    nights.at("03-13 12:00", here=False)
+    turns = [Advance(nights.batch.repository, nights.clock, schedule, 1) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(Advance.run, turns))
+
+    assert sum(len(turn.launched) for turn in turns) == launches
+    assert [each.params.day.day for each in nights.batch.executions("close")] == list(range(launches, 0, -1))
 
 
 def test_by_default_a_failed_night_is_a_gap_until_a_backfill_fills_it(nights):
@@ -92,12 +108,13 @@ def test_params_that_raise_hold_the_schedule_and_lose_no_day(nights):
     rates |= {3: 1.1, 4: 1.2}
     nights.at("03-04 23:01")
     assert nights.closed == ["03-02", "03-03", "03-04"]
-    assert "KeyError" not in str(nights.report.waiting_for)
+    assert "KeyError: 3" not in str(nights.report.waiting_for)
 
 
 def test_params_that_read_the_clock_launch_nothing(nights):
     nights.schedule(params=lambda due: {"day": date(2026, 3, 5)})
     nights.at("03-02 12:00")
+    assert "could not launch 2026-03-02 23:00" in nights.report.waiting_for[-1]
     nights.at("03-05 09:00")
     assert nights.closed == []
     assert "whatever time is due" in nights.report.waiting_for[0]

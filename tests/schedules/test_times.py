@@ -1,5 +1,6 @@
 """When a schedule is due, and the declarations that are refused."""
 
+from dataclasses import make_dataclass
 from datetime import date, datetime, timedelta
 
 import pytest
@@ -82,6 +83,14 @@ def test_a_wrong_declaration_is_refused_at_import(job, when, options, said):
     job.schedule("0 1 * * *", name="taken")
     with pytest.raises(DefinitionError, match=said):
         job.schedule(when, **options)
+
+
+def test_fixed_parameters_must_name_all_that_the_job_needs(job):
+    daily = job.batch.job("daily", Tasklet("close", lambda ctx: None), params=make_dataclass("Day", [("day", date)]))
+    with pytest.raises(DefinitionError, match="no value for the parameter 'day'"):
+        daily.schedule("0 23 * * *")
+    with pytest.raises(InvalidParameters, match="Did you mean 'day'"):
+        daily.schedule("0 23 * * *", params={"days": date(2026, 3, 2)})
 
 
 @pytest.mark.parametrize(

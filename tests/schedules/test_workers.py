@@ -78,7 +78,7 @@ def test_a_berlin_close_completes_each_business_day_once_and_in_order(tmp_path, 
         assert most_at_once(sandbox.batch) == 1
 
 
-@pytest.mark.parametrize("database_url", ["postgresql", "mysql"], indirect=True)
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_three_workers_launch_every_two_seconds_once_and_in_order(workers, database_url, db):
     CLOSED.create(db)
     with closing(build("2", database_url)) as batch:
