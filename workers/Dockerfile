@@ -1,4 +1,4 @@
-# One image for the workers, beat and Flower. Build it from the root: docker build -f workers/Dockerfile .
+# One image for the workers and Flower. Build it from the root: docker build -f workers/Dockerfile .
 FROM python:3.11-slim
 
 COPY pyproject.toml README.md /src/
