@@ -15,6 +15,7 @@ from batch_celery.queries import availability, locks, open_units, sleepers
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import UnitGroup
 from batch_celery.queries.unattended import name_nodes, without_owner, without_worker
+from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, attempts, units
 
 _LONGEST_SILENCE = 30.0
@@ -30,7 +31,7 @@ class Obstacles:
         self.repository, self.settings, self.jobs = repository, repository.settings, jobs or {}
         with repository.read() as connection:
             self.groups = open_units.groups_of(connection, record)
-            self._sleeping = sleepers.sentences(connection, record)
+            self._sleeping = sleepers.sentences(connection, record, self.settings.timezone)
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}
         self._long_silence = timedelta(seconds=min(self.settings.remove_after, _LONGEST_SILENCE))
@@ -159,7 +160,8 @@ class Obstacles:
         if group.parent_id is not None and group.partition_name is None:
             return group.offer_at  # An auxiliary unit may have been queued with a delay.
         same_step = sa.and_(*(units.c[name] == getattr(group, name) for name in ("instance_id", "execution_id")))
-        woken = sa.case((units.c.wait_reason.is_not(None) & (units.c.phase == Phase.READY), units.c.offer_at))
+        is_due = units.c.wake_at.is_(None) | (units.c.wake_at <= now())
+        woken = sa.case((units.c.wait_reason.is_not(None) & (units.c.phase == group.phase) & is_due, units.c.offer_at))
         moments = (units.c.created_at, units.c.claimed_at, units.c.ended_at, attempts.c.ended_at, woken)
         query = sa.select(*map(sa.func.max, moments)).outerjoin_from(units, attempts, attempts.c.unit_id == units.c.id)
         with self.repository.read() as connection:

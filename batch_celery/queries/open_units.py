@@ -59,7 +59,8 @@ _GROUPS = (
         sa.func.max(units.c.stalls).label("stalls"),
         now().label("now"),
     )
-    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]))
+    # Only a node wakes a sleeping unit. One that is due therefore waits for a worker, like a ready one.
+    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]) | (units.c.wake_at <= now()))
     .group_by(*_GROUP_BY)
 )
 

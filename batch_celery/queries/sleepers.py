@@ -1,16 +1,20 @@
 """Sentences about the steps that have stepped aside until a later time."""
 
+from datetime import tzinfo
+
 import sqlalchemy as sa
 
 from batch_celery.engine.units import IS_AUXILIARY
+from batch_celery.model import times
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import in_family
-from batch_celery.repository.schema import Phase, units
+from batch_celery.repository.columns import now
+from batch_celery.repository.schema import units
 
 
-def sentences(connection: sa.Connection, record: ExecutionRecord) -> list[str]:
+def sentences(connection: sa.Connection, record: ExecutionRecord, zone: tzinfo) -> list[str]:
     """One for each step, with the reason of the partition that is due first."""
-    family = sa.and_(units.c.phase == Phase.SLEEPING, in_family(connection, record), ~IS_AUXILIARY)
+    family = sa.and_(units.c.wake_at > now(), in_family(connection, record), ~IS_AUXILIARY)
     step = (units.c.instance_id, units.c.parent_id, units.c.step_name)
     found = []
     for group in connection.execute(sa.select(*step, sa.func.count()).where(family).group_by(*step)).all():
@@ -18,7 +22,7 @@ def sentences(connection: sa.Connection, record: ExecutionRecord) -> list[str]:
         query = sa.select(units.c.wake_at, units.c.wait_reason).where(family, *same_step)
         if (first := connection.execute(query.order_by(units.c.wake_at).limit(1)).first()) is None:
             continue
-        until = f"until {first.wake_at:%Y-%m-%d %H:%M:%S} UTC"
+        until = f"until {times.show(first.wake_at, zone)}"
         if group.parent_id is None:
             text = f"Step {group.step_name!r} is waiting {until}"
         elif group[-1] == 1:

@@ -13,7 +13,7 @@ from batch_celery import Batch, Partitioned, Tasklet, Wait
 def nap(ctx):
     times = ctx.state.setdefault("times", [])
     times.append(time.time())
-    return Wait(ctx.params["seconds"], reason="it is too early") if len(times) < 3 else None
+    return Wait(float(ctx.params["seconds"]), reason="it is too early") if len(times) < 3 else None
 
 
 def build(conf):

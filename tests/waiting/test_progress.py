@@ -129,15 +129,15 @@ def test_short_partitions_go_by_how_often_one_ends_and_an_outage_does_not_count(
 
 def test_show_gives_the_share_the_time_left_and_the_wait(sqlite_batch, watch, cli):  # noqa: F811
     def throttle(ctx):
-        return Wait(0, reason="the shop is busy") if watch.written else None
+        return Wait(600, reason="the shop is busy") if watch.written else None
 
     step = Chunk("load", lambda ctx: range(100), watch, size=25, resume="count", throttle=throttle)
     execution = sqlite_batch.job("load", step).launch()
     Crank(sqlite_batch).run()
 
     shown = cli("show", execution.id).out
-    assert "STARTED 25%" in shown and "Step 'load' has about 1:15:00 left." in shown and "the shop is busy" in shown
-    assert cli("show", execution.id, "--json").json["steps"][0]["seconds_left"] == 4500
+    assert "STARTED 25%" in shown and "Step 'load' has about 1:2" in shown and "the shop is busy" in shown
+    assert cli("show", execution.id, "--json").json["steps"][0]["seconds_left"] == pytest.approx(4500 + 600, abs=60)
 
 
 def test_a_total_must_be_a_number(sqlite_batch, watch):

@@ -68,6 +68,13 @@ def test_waiting_for_says_why_and_until_when_and_a_stop_needs_no_worker(batch):
     assert sleeping.wake_in(batch.repository) is None
 
 
+def test_a_step_whose_wait_is_over_says_that_it_lacks_a_worker(batch):
+    execution = batch.job("pay", Tasklet("pay", lambda ctx: Wait(0))).launch()
+    Crank(batch).run()
+    [sentence] = execution.waiting_for
+    assert "no worker is running" in sentence
+
+
 @pytest.mark.parametrize("partitioned", [False, True])
 def test_a_stop_calls_the_after_step_of_a_waiting_step(sqlite_batch, partitioned):
     calls, crank = Calls(), Crank(sqlite_batch)

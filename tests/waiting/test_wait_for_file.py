@@ -12,7 +12,7 @@ import pytest
 from batch_celery import Chunk, DefinitionError, Flow, Listener, Param, Partitioned, Tasklet, WaitForFile, end, fail
 from batch_celery.api.arrivals import inbox as inbox_module
 from batch_celery.api.arrivals.looking import Look
-from batch_celery.items import CsvReader
+from batch_celery.items import CsvReader, one_per_file
 from tests.waiting.crank import Crank
 
 CODES = ("NO_FILE", "STILL_GROWING", "ALREADY_LOADED", "LOAD_UNFINISHED")
@@ -32,11 +32,11 @@ class Inbox:
 
         monkeypatch.setattr(Look, "_clock", clock)
 
-    def define(self, path="*.csv", *, routed=False, between=(), partitioned=False, **options):
+    def define(self, path="*.csv", *, routed=False, between=(), partitioned=0, **options):
         path = self.folder / path if isinstance(path, str) and "://" not in path else path
         wait = WaitForFile("wait", path, **{"stable_for": 0, "timeout": 0} | options)
         load = Chunk("load", CsvReader(wait.files), self.write, size=1)
-        load = Flow(*between, Partitioned(load, grid_size=2) if partitioned else load)
+        load = Flow(*between, Partitioned(load, grid_size=partitioned) if partitioned else load)
         routes = {"COMPLETED": load} | {code: end(code) for code in CODES}
         self.job = self.batch.job("load", Flow(wait).on(wait, routes) if routed else Flow(wait, load))
 
@@ -121,7 +121,7 @@ def test_a_time_out_that_is_routed_to_a_failure_can_be_restarted(inbox):
     assert inbox.restart(execution).status == "COMPLETED"
 
 
-@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize("partitioned", [0, 2])
 def test_a_pattern_gives_the_reader_only_new_content_that_was_there_at_the_time(inbox, partitioned):
     late = Tasklet("late", lambda ctx: inbox.put(f"late{inbox.runs}.csv", 100 * inbox.runs))
     inbox.define(between=[late], partitioned=partitioned)
@@ -166,7 +166,7 @@ def test_what_was_loaded_outlives_a_purge_and_counts_only_for_its_job_and_unless
     assert (inbox.launch(file=file, again=True).status, inbox.loaded) == ("COMPLETED", [1, 1])
 
 
-@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize("partitioned", [0, 1, 2])
 def test_a_failed_load_keeps_its_file_and_the_mended_content_counts_as_loaded(inbox, partitioned):
     inbox.define(routed=True, partitioned=partitioned)
     inbox.put("a.csv", 1, "two")
@@ -218,6 +218,17 @@ def test_a_file_that_changes_before_it_is_read_fails_the_load(inbox):
     inbox.define(between=[Tasklet("overwrite", lambda ctx: inbox.put("a.csv", 98))])
     inbox.put("a.csv", 1)
     assert "has changed since step 'wait' found it" in inbox.launch().error.message and inbox.loaded == []
+
+
+def test_a_file_that_changes_before_its_own_partition_starts_fails_that_partition(inbox):
+    def write(rows, ctx):
+        inbox.write(rows, ctx), inbox.put("b.csv", 98)
+
+    wait = WaitForFile("wait", inbox.folder / "*.csv", stable_for=0)
+    load = Partitioned(Chunk("load", CsvReader(wait.files), write), one_per_file(wait.files))
+    inbox.put("a.csv", 1), inbox.put("b.csv", 2)
+    assert "b.csv has changed since step 'wait'" in inbox.batch.job("load", Flow(wait, load)).run().error.message
+    assert inbox.loaded == [1]
 
 
 def test_each_entry_of_a_list_needs_a_new_file_and_none_is_taken_until_then(inbox):

@@ -2,11 +2,15 @@
 
 import json
 import os
+import sys
 from contextlib import closing
 from itertools import pairwise
 
 import pytest
 
+from batch_celery.engine import sleeping
+from tests.support.commands import Commands
+from tests.support.processes import ROOT, Process
 from tests.support.waiting import wait_until
 from tests.waiting.app import build
 
@@ -62,3 +66,29 @@ def test_waiting_steps_use_no_slot_and_add_no_statement_to_an_idle_node(workers,
         wait_until(lambda: [node.busy for node in batch.nodes()] == [0])
 
         assert {each for each in idle_statements() - before if "batch_unit" in each} == set()
+
+
+def test_the_worker_of_batch_run_waits_with_its_job(workers, sqlite_url):
+    conf = json.dumps({"batch_database_url": sqlite_url, "broker_url": "batch://", **SLOW})
+    with Commands("tests.waiting.app", workers.folder, WAITING_CONF=conf) as commands:
+        result = commands.start("run", "nap", "seconds=0.3", "--workers", "1", "--json").result()
+    assert (result.code, result.json["steps"][0]["attempt"]) == (0, 3), result.err
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_while_it_waits_does_not_stay_started(sqlite_url, tmp_path):
+    conf = {"batch_database_url": sqlite_url, "broker_url": "batch://"}
+    (tmp_path / "run.py").write_text(
+        f"from tests.waiting.app import *\nbuild({conf}).jobs['nap'].run({{'seconds': 3600}})"
+    )
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    process = Process([sys.executable, "run.py"], tmp_path / "log", cwd=tmp_path, env=env)
+    with closing(build(conf)) as batch:
+        try:
+            [execution] = wait_until(
+                lambda: [each for each in batch.executions() if "early" in "".join(each.waiting_for)]
+            )
+        finally:
+            process.kill()
+        wait_until(lambda: batch.jobs["nap"].run({"seconds": 0}, new=True) and not execution.status.is_running)
+        assert (execution.error.type, sleeping.wake_in(batch.repository)) == ("OwnerLost", None)

@@ -13,11 +13,12 @@ from batch_celery.items.files.storage.finding import InputFiles
 from batch_celery.items.files.storage.settings import Storage
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import resolve
+from batch_celery.repository.schema import Phase
 from batch_celery.runtime.context import claim_of
 
 
 def found_files(step: WaitForFile, ctx: StepContext) -> list[str]:
-    """For a reader, it also checks that the files still hold what was found. Partitions rely on their plan for that."""
+    """For a reader, it also checks that the files still hold what was found."""
     if (waited := ctx.steps.get(step.name)) is None or "files" not in waited.state:
         raise StepError(
             f"Step {ctx.step_name!r} needs the files of step {step.name!r}, which "
@@ -26,12 +27,16 @@ def found_files(step: WaitForFile, ctx: StepContext) -> list[str]:
         )
     names: list[str] = list(waited.state["files"])
     unit = claim_of(ctx).unit
-    if unit.is_partition or unit.kind not in ("chunk", "partitioned"):
+    # A unit that has ended is only being asked about the files that it read.
+    if unit.phase != Phase.RUNNING or unit.kind not in ("chunk", "partitioned"):
         return names
     files = InputFiles(names, Storage(storage_options=step.storage_options, within=step.within), ctx)
     is_restart = waited.execution_id != ctx.execution_id
     found, changed = dict(zip(names, waited.state["versions"], strict=True)), []
-    stamps = {name: inbox.stamp_of(files.named(name)) for name in names}
+    if unit.is_partition and not is_restart:
+        # The plan has checked them all just now, and has fingerprints unless it gave this partition a whole file.
+        found = {name: found[name] for name in found.keys() & {ctx.partition.get("own_file", (None, None))[1]}}
+    stamps = {name: inbox.stamp_of(files.named(name)) for name in found}
     for name, (stamp, digest) in found.items():
         if (present := stamps[name]) is None or present == stamp:  # The reader reports a missing file.
             continue

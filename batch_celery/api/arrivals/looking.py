@@ -13,6 +13,7 @@ from batch_celery.engine import loaded_files
 from batch_celery.engine.loaded_files import Sighting, Taker
 from batch_celery.errors import InputError, StorageUnavailable
 from batch_celery.items.files.storage.base import InputFile
+from batch_celery.model import times
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import resolve
 from batch_celery.model.results import message_of
@@ -161,10 +162,9 @@ class Look:
     def _wait(self, reason: str) -> Wait:
         if self._deadline is None:
             return Wait(self._every, reason)
+        until = times.show(self._deadline, self._claim.reads.settings.timezone)
         left = (self._deadline - self._now).total_seconds()
-        return Wait(
-            min(self._every, left), f"{reason.rstrip('.')}. It gives up at {self._deadline:%Y-%m-%d %H:%M:%S} UTC"
-        )
+        return Wait(min(self._every, left), f"{reason.rstrip('.')}. It gives up at {until}")
 
     def _clock(self) -> datetime:
         with self._claim.reads.read() as connection:
