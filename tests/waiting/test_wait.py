@@ -105,7 +105,7 @@ def test_a_run_that_waits_is_stopped_from_another_thread(sqlite_batch):
         wait_until(lambda: [each for each in sqlite_batch.executions() if each.waiting_for])[0].stop()
 
     job = sqlite_batch.job("pay", Tasklet("pay", an_hour))
-    thread = threading.Thread(target=stop)
+    thread = threading.Thread(target=stop, daemon=True)
     thread.start()
     assert job.run().status == "STOPPED"
     thread.join()
