@@ -86,7 +86,10 @@ def file_spans(connection: sa.Connection, execution_id: int, step_name: str) -> 
     spans: list[Any] = []
     for values, checkpoint in connection.execute(query.filter_by(instance_id=instance_id, step_name=step_name)):
         spans += filter(None, [codec.loads(values or "{}").get("file_span")])
-        if isinstance(reader := codec.loads(checkpoint or "{}").get("reader"), dict) and "at" in reader:
+        reader = codec.loads(checkpoint or "{}")
+        while isinstance(reader, dict) and "reader" in reader:  # `Grouped` wraps the checkpoint of its reader.
+            reader = reader["reader"]
+        if isinstance(reader, dict) and "at" in reader:
             spans += reader.get("spans", ())
     return spans
 

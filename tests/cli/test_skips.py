@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from batch_celery import Chunk, Param, Partitioned, Skip
-from batch_celery.items import CsvReader
+from batch_celery.items import CsvReader, ExcelReader
 from batch_celery.model import limits
+from tests.items.file_support import read_all
 
 
 @pytest.fixture
@@ -49,6 +50,14 @@ def test_a_formula_or_a_changed_value_is_exported_only_verbatim(cli, load, recor
 
     assert (result.code, Path("bad.csv").exists()) == (4, False)
     assert "in.csv:3" in result.err and "--verbatim" in result.err
+
+
+def test_a_formula_is_exported_as_text_in_a_workbook(cli, load):
+    Path("in.csv").write_text("id,note\n1,a\nx,=1+1\n")
+    load("in.csv")
+
+    assert cli("skips", 1, "--export", "bad.xlsx").code == 0
+    assert read_all(ExcelReader("bad.xlsx")) == [{"id": "x", "note": "=1+1"}]
 
 
 def test_signed_numbers_and_quoted_signs_are_exported_unchanged(cli, load):

@@ -11,7 +11,7 @@ import pytest
 
 from batch_celery import Chunk, Partitioned
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items import CsvReader, ExcelReader
+from batch_celery.items import Control, CsvReader, ExcelReader, FromTrailer
 from tests.items.file_support import opened, read_all, read_records, save
 from tests.items.workbooks import MAKERS, patched, workbook
 
@@ -158,6 +158,25 @@ def test_the_header_rules_and_errors_are_those_of_csv(tmp_path, rows, options):
 
     text = save(tmp_path, "".join(",".join(map(str, row)) + "\n" for row in rows))
     assert outcome(ExcelReader(workbook(tmp_path, rows), **options)) == outcome(CsvReader(text, **options))
+
+
+def test_a_date_may_be_stored_in_iso_form_or_have_an_asian_format(tmp_path):
+    path = workbook(tmp_path, [["a", "b"], [1, (45322, "0.00")]])
+    patched(path, '<c r="A2"><v>1</v>', '<c r="A2" t="d"><v>2024-01-31T00:00:00</v>')
+    patched(path, '<xf numFmtId="164"', '<xf numFmtId="31"', "xl/styles.xml")
+    assert read_all(ExcelReader(path, {"a": date, "b": date})) == [dict.fromkeys("ab", date(2024, 1, 31))]
+
+
+@pytest.mark.parametrize("decimal", [None, ","])
+def test_control_totals_are_checked(tmp_path, decimal):
+    def read(total):
+        path = workbook(tmp_path, [["name", "fee"], ["a", 1.25], ["b", 2.125], ["T", total]])
+        control = Control(trailer="T", sums={"fee": FromTrailer("fee")})
+        return read_all(ExcelReader(path, {"fee": Decimal}, control=control, decimal=decimal))
+
+    assert read(3.375) == [{"fee": Decimal("1.25")}, {"fee": Decimal("2.125")}]
+    with pytest.raises(InputError, match=r"a sum of 3\.375 in 'fee', but its trailer says 9\.5"):
+        read(9.5)
 
 
 def test_a_value_beside_the_table_is_not_dropped(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from batch_celery import Chunk, Partitioned, Skip
 from batch_celery.errors import InvalidAction
-from batch_celery.items import CsvReader, ExcelReader, JsonLinesReader, XmlReader
+from batch_celery.items import CsvReader, ExcelReader, Grouped, JsonLinesReader, XmlReader
 from tests.items.file_support import read_all, save
 from tests.items.workbooks import workbook
 
@@ -63,6 +63,16 @@ def test_the_values_of_a_sheet_survive_both_exports(skip_all, tmp_path, decimal)
     expected = [{"zip": "00501", "rate": Decimal("0.075"), "weight": 1.234, "day": date(2024, 1, 2)}]
     assert read_all(ExcelReader(export(execution, tmp_path / "bad.xlsx"), row, **options)) == expected
     assert read_all(CsvReader(export(execution, tmp_path / "bad.csv"), row, **options)) == expected
+
+
+def test_a_record_that_a_grouped_reader_skips_keeps_the_options_of_its_file(sqlite_batch, tmp_path):
+    options = {"header_line": 2, "footer": 1}
+    reader = CsvReader(save(tmp_path, "Title\nid;fee\na;1\nb;?\nc;5\nEnd\n"), {"id": str, "fee": int}, **options)
+    step = Chunk("load", reader=Grouped(reader, by="id"), writer=print, skip=Skip(ValueError, limit=9))
+
+    path = export(sqlite_batch.job("load", step).run(), tmp_path / "bad.xlsx")
+
+    assert read_all(ExcelReader(path, **options)) == [{"id": "b", "fee": "?"}]
 
 
 def test_xml_records_are_exported_as_a_document(skip_all, tmp_path):

@@ -229,6 +229,16 @@ def test_a_restart_takes_a_mended_file_but_not_changed_records(sqlite_batch, tmp
     assert (run({30: "\n\n30"}).status, sorted(ids)) == ("COMPLETED", list(range(60)))
 
 
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
+    path = save(tmp_path, "<all>" + '<r id="1"/>' * 5000 + "</all>", "in.xml")
+    with opened(XmlReader(path, "r", ID)) as running:
+        running.read_into(items := [], 10)
+        path.write_text(path.read_text().replace("1", "22"))
+        with pytest.raises(InputError, match="has changed"):
+            running.read_into(items, 5000)
+    assert {item["id"] for item in items} == {1}
+
+
 def test_memory_does_not_grow_with_the_file(tmp_path):
     text = "<all>" + f'<r id="1">{"x" * 5000}</r><other>{"y" * 5000}</other>' * 3000 + "</all>"
     reader, count = XmlReader(save(tmp_path, text, "in.xml"), "r", ID), 0

@@ -49,8 +49,8 @@ class FaultPolicy:
     def __init__(self, claim: ClaimedUnit, step: Chunk, skipped_before: int) -> None:
         self.claim, self.step, self.skipped = claim, step, skipped_before
         self.retries = 0
-        self.total_limit = SkipLimit.of(step.skip and step.skip.total_limit, claim.ctx)
-        own_limit = SkipLimit.of(step.skip and step.skip.limit, claim.ctx)
+        self.total_limit = SkipLimit.of(step.skip.total_limit if step.skip else None, claim.ctx)
+        own_limit = SkipLimit.of(step.skip.limit if step.skip else None, claim.ctx)
         self._limit = own_limit or self.total_limit
         checkpoint = claim.checkpoint
         self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == claim.unit.id else ())

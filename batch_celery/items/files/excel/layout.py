@@ -93,6 +93,10 @@ class SheetLayout(CsvLayout):
         csv.writer(out := io.StringIO()).writerow(texts)
         return out.getvalue().removesuffix("\r\n")
 
+    def with_numbers_as_text(self, record: str) -> str:
+        """The row with its numbers spelt like the sheet's text cells, for a control total, which is parsed as text."""
+        return lines.spell([self._text(cell, Decimal, "0") for cell in lines.cells_of(record)]).decode()
+
     def check_certain(self, block: Block) -> None:
         """Fail if a record needs an option, or the whole workbook needs to be saved again."""
         data = block.data

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,6 +16,7 @@ from batch_celery.items.files.excel.layout import SheetHeader, SheetLayout
 from batch_celery.items.files.excel.opening import NEEDS_OPENPYXL, render
 from batch_celery.items.files.excel.sheets import HiddenRows, MergedCells, SheetOptions
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
+from batch_celery.items.files.layouts import Layout
 from batch_celery.items.files.rendering import RenderedFile
 from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.spans import Span
@@ -98,6 +99,10 @@ class ExcelReader(CsvReader):
         # A number is often stored as text because it had another decimal mark than Excel expected. So none is assumed.
         columns.choose_parsers(file.path, self.formats, header.text_sample(), None)
         return SheetLayout(header, columns, replace(self.sheet_options, sheet=_sheet(file)), self.formats.decimal)
+
+    def fields_of(self, layout: Layout, record: str) -> Mapping[str | int, object]:
+        assert isinstance(layout, SheetLayout)
+        return super().fields_of(layout, layout.with_numbers_as_text(record))
 
     def scan_file(self, file: TextFile, parts: int) -> list[Span]:
         spans, layout = super().scan_file(file, parts), self.layout(file)

@@ -138,7 +138,7 @@ class _Workbook:
         if isinstance(value, date | time | timedelta):  # The workbook stores it in ISO form.
             if isinstance(value, date) and (value.year <= 1904 or not style):
                 return str(value)
-            value = to_excel(value, self._epoch)
+            value = to_excel(value, self._epoch)  # type: ignore[no-untyped-call]
         assert isinstance(value, int | float)
         return self._makers[style or 0](value)
 
