@@ -32,6 +32,7 @@ from batch_celery.errors import (
 from batch_celery.model.context import StepContext
 from batch_celery.model.flows import Flow, FlowStep, JobStep, Split, end, fail, stop
 from batch_celery.model.item_protocols import BadRecord, Param
+from batch_celery.model.job_limits import Limit
 from batch_celery.model.listeners import Listener
 from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.params import NotIdentifying, Params
@@ -67,6 +68,7 @@ __all__ = [
     "Job",
     "JobStep",
     "LaunchRefused",
+    "Limit",
     "Listener",
     "Node",
     "NodeStatus",

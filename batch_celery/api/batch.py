@@ -21,6 +21,7 @@ from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
 from batch_celery.model.flows import FlowElement, JobStep
+from batch_celery.model.job_limits import Limit, check_together
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import ParamsModel
 from batch_celery.model.settings import Duration, Settings, seconds
@@ -82,9 +83,19 @@ class BaseBatch:
         restartable: bool = True,
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
+        limits: Sequence[Limit] = (),
     ) -> Job:
         """Define a job. `params` is a dataclass or a pydantic model; `listeners` apply to the job and all its steps."""
-        job = Job(self, name, flow, params=params, restartable=restartable, listeners=listeners, deadline=deadline)
+        job = Job(
+            self,
+            name,
+            flow,
+            params=params,
+            restartable=restartable,
+            listeners=listeners,
+            deadline=deadline,
+            limits=limits,
+        )
         for step in job.steps.values():
             if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:
                 raise DefinitionError(
@@ -98,6 +109,7 @@ class BaseBatch:
         """Register a job or a pipeline. `handle` is the class of its executions."""
         if (name := job.name) in self._jobs:
             raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
+        check_together(job, self._jobs.values())
         self._jobs[name] = self.dispatcher.jobs[name] = job
         self._handles[name] = handle
 

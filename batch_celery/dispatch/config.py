@@ -1,6 +1,7 @@
 """Reading the settings from the Celery app and the environment."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from celery import Celery
@@ -24,7 +25,11 @@ def load_settings(app: Celery, framework: Framework) -> Settings:
         value = setting(app, name)
         return framework.repository_url(value) if name == "batch_database_url" else value
 
-    return Settings.load(lookup, has_broker=has_broker(app))
+    settings = Settings.load(lookup, has_broker=has_broker(app))
+    # Zero means that workers prefetch without limit.
+    return replace(
+        settings, prefetch_multiplier=int(app.conf.worker_prefetch_multiplier or settings.prefetch_multiplier)
+    )
 
 
 def serializer(app: Celery) -> str:

@@ -1,6 +1,7 @@
 """`job.run`: the same claims and commits as on a worker, one unit after another in the calling thread."""
 
 import contextvars
+import logging
 import math
 import os
 import socket
@@ -23,10 +24,12 @@ from batch_celery.engine.sweeping import Sweep
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import STOPPED
-from batch_celery.queries import execution_records
+from batch_celery.queries import execution_records, held
 from batch_celery.runtime.execute import Around, run_unit
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 from batch_celery.runtime.worker_context import WorkerContext
+
+log = logging.getLogger("batch_celery")
 
 _SHORTEST_IDLE = 0.002
 _NODE_FIELDS = {"slots": 1, "busy": 1, "jobs": (), "queues": (), "takes_default": False}
@@ -44,8 +47,15 @@ def run_here(
         execution_id = launch(worker.owner.node_id)
         try:
             _run_all(worker, around)
-            # A step may be waiting for another run, an operator or a time.
-            while execution_records.get(repository, execution_id).status.is_running:
+            sweep_at, told = 0.0, False
+            # A step may be waiting for another run, a limit, an operator or a time.
+            while (record := execution_records.get(repository, execution_id)).status.is_running:
+                if time.monotonic() >= sweep_at:
+                    # The holder of a permit may have died, and there may be no worker to notice.
+                    recover_runners(repository)
+                    sweep_at = time.monotonic() + repository.settings.heartbeat_interval
+                    if not told and (told := bool(reasons := held.reasons(repository, record))):
+                        log.warning("%s", " ".join(reasons))
                 _idle(repository)
                 _run_all(worker, around)
         except KeyboardInterrupt:

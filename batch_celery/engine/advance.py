@@ -2,10 +2,10 @@
 
 import sqlalchemy as sa
 
-from batch_celery.engine import partitions, queueing
+from batch_celery.engine import admission, partitions, queueing
 from batch_celery.engine.executions import LockedExecution, lock, lock_tree
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import CLOSE, Unit, get_unit, steps_of
+from batch_celery.engine.units import CLOSE, LIMITED, SENT, UNSENT, Unit, get_unit, steps_of
 from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
 from batch_celery.model.interpreter import JOB, Abandon, Finish, Start, Walk
 from batch_celery.model.results import Failure, Outcome
@@ -20,12 +20,15 @@ _END = units.update().where(queueing.UNCHANGED).values(phase=None, wake_at=None,
 
 
 def begin_job(execution: LockedExecution) -> None:
+    """Queue an execution's first units. If the job has limits, they are held until it is admitted."""
+    if is_limited := "limits" in execution.graph:
+        admission.request(execution.tx, execution.id)
     walk = _walk(execution)
     if BEFORE_JOB in execution.graph["steps"]:
         walk.ask(BEFORE_JOB)
     else:
         walk.begin()
-    _apply(execution, walk)
+    _apply(execution, walk, held=is_limited)
 
 
 def begin_flow(execution: LockedExecution, step: Unit) -> None:
@@ -82,9 +85,15 @@ def _auxiliary_ended(tx: RepositoryTransaction, unit: Unit, outcome: Outcome) ->
 
 
 def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcome) -> None:
-    """Start the next partition of an ordered plan, or end the step after its last."""
+    """Set the next partition going if the plan is paced or ordered, or end the step after its last."""
     assert partition.parent_id is not None
     connection = tx.connection
+    if partition.pacing == LIMITED and (waiting := partitions.first_waiting(connection, partition)):
+        queueing.requeue(tx, lock(tx, waiting.execution_id, waiting.root_id), waiting, node_id=waiting.node_id)
+        return
+    if partition.pacing in (SENT, UNSENT) and (unsent := partitions.take_unsent(connection, partition)):
+        tx.offers.append(unsent)
+        return
     if partitions.has_ready_successor(connection, partition):
         return
     step = get_unit(connection, partition.parent_id)
@@ -117,13 +126,13 @@ def _walk(execution: LockedExecution) -> Walk:
     return Walk(execution.graph, execution.position, stopping=execution.stopping)
 
 
-def _apply(execution: LockedExecution, walk: Walk) -> None:
+def _apply(execution: LockedExecution, walk: Walk, *, held: bool = False) -> None:
     tx = execution.tx
     # Saved first: an action may end another unit of this execution, which reads the position again.
     execution.update(position=walk.position)
     for action in walk.actions:
         if isinstance(action, Start):
-            queueing.add_step(tx, execution, action)
+            queueing.add_step(tx, execution, action, held=held)
         elif isinstance(action, Abandon):
             step = (steps_of(execution.instance_id), units.c.step_name == action.name, units.c.start == action.start)
             # By id, or MySQL would wait for the locks of the other rows that it scans.
@@ -152,6 +161,8 @@ def _end_job(execution: LockedExecution, outcome: Outcome) -> None:
         ended, {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": outcome.error}
     )
     execution.status, execution.verdict = outcome.status.value, None
+    if "limits" in execution.graph:
+        admission.request(tx, execution.id)
     for extension in tx.repository.extensions:
         extension.ended(execution, outcome)
     if execution.parent_unit_id is not None:

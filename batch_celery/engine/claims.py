@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.faults import is_contention
 from batch_celery.engine import queueing, stopping
-from batch_celery.engine.offers import ClaimFilter, due_units
+from batch_celery.engine.offers import ClaimFilter, Start, due_units, place_of
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import UNIT_COLUMNS, Unit
 from batch_celery.errors import RepositoryUnavailable
@@ -64,9 +64,9 @@ def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> t
 def claim_after(
     repository: Repository, claim_filter: ClaimFilter, last: Unit, owner: Owner
 ) -> tuple[Unit, bool] | None:
-    """Claim the next unit after `last` that has the database handler, the same priority and no time limit."""
-    due = due_units(claim_filter, repository.extensions, after=True)
-    place = {"by_handler": DATABASE, "count": 1, "of_priority": last.priority, "after": last.id}
+    """Claim the next unit after `last` that has the database handler, the same priority and turn, and no time limit."""
+    due = due_units(claim_filter, repository.extensions, Start.SAME_TURN)
+    place = {"by_handler": DATABASE, "count": 1, **place_of(last.offer)}
     if not repository.main.dialect.can_select_and_update_at_once:
         with repository.read() as connection:
             found = connection.execute(_offers_after(due), place).first()

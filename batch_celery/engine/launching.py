@@ -19,7 +19,7 @@ from batch_celery.errors import (
     LaunchRefused,
     NotRestartable,
 )
-from batch_celery.model import codec
+from batch_celery.model import codec, job_limits
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
@@ -57,6 +57,8 @@ class Launch:
 def launch(tx: RepositoryTransaction, request: Launch) -> int:
     """Add an execution and queue its first units. On a refusal, the caller must roll back."""
     connection = tx.connection
+    if request.restarts is None:
+        job_limits.check_params(request.job_name, request.graph, request.params.values)
     definition_id = definitions.save(connection, request.graph)
     identity = {"job_name": request.job_name, "params_key": _key(tx, request)}
     upsert(connection, instances, identity, {"params": codec.dumps(request.params.identifying)})

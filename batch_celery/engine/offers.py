@@ -6,6 +6,7 @@ runs it, so an offer that is dropped or taken twice costs nothing but time.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -63,13 +64,29 @@ class ClaimFilter:
         return listens and offer.job_name in self.jobs and has_step
 
 
-@lru_cache(maxsize=8)
-def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, after: bool) -> sa.Select[int]:
-    """A query for the ids of the ready units that a node can run, by priority and then by age.
+class Start(Enum):
+    """Where a search starts. All but HEAD refer to the last unit taken, and keep to its priority."""
 
-    With `after`, it gives only units later than a given one. That is faster, since it starts past the dead index
-    entries that ended units leave behind.
-    """
+    HEAD = auto()
+    SAME_TURN = auto()
+    """Later units of its turn. That is fast, since it starts past the dead index entries of ended units."""
+    NEXT_TURN = auto()
+    """Units of later turns, unless any unit of a higher priority is due."""
+
+
+def place_of(last: Offer) -> dict[str, int]:
+    """The parameters of a search that does not start at the head."""
+    return {"of_priority": last.priority, "in_turn": last.turn, "after": last.id}
+
+
+_ORDER = (units.c.priority.desc(), units.c.turn, units.c.id)
+_SAME_PRIORITY = units.c.priority == sa.bindparam("of_priority")
+_SAME_TURN = (_SAME_PRIORITY, units.c.turn == sa.bindparam("in_turn"), units.c.id > sa.bindparam("after"))
+
+
+@lru_cache(maxsize=16)
+def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], start: Start) -> sa.Select[int]:
+    """A query for the ids of the ready units that a node can run: by priority, then by turn, then by age."""
     on_queue = [units.c.queue == queue for queue in claim_filter.queues]
     on_queue += [units.c.queue.is_(None)] * claim_filter.takes_default
     query = sa.select(units.c.id).where(
@@ -86,9 +103,13 @@ def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], *, a
         query = query.where(
             units.c.root_id.in_(_roots_under(claim_filter.root_id, extensions)) | (units.c.kind == ERRAND)
         )
-    if after:
-        query = query.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
-    return query.order_by(units.c.priority.desc(), units.c.id).limit(sa.bindparam("count", type_=sa.Integer))
+    if start is Start.SAME_TURN:
+        query = query.where(*_SAME_TURN)
+    elif start is Start.NEXT_TURN:
+        higher = query.where(units.c.priority > sa.bindparam("of_priority")).order_by(*_ORDER).limit(1)
+        none_higher = higher.correlate(None).scalar_subquery().is_(None)
+        query = query.where(_SAME_PRIORITY, units.c.turn > sa.bindparam("in_turn"), none_higher)
+    return query.order_by(*_ORDER).limit(sa.bindparam("count", type_=sa.Integer))
 
 
 def _roots_under(root_id: int, extensions: Sequence[Extension]) -> sa.Select[int]:
@@ -129,19 +150,24 @@ def _look(due: sa.Select[Any]) -> sa.Executable:
 
 
 def take(
-    repository: Repository, claim_filter: ClaimFilter, handler: str, count: int, after: Offer | None = None
+    repository: Repository,
+    claim_filter: ClaimFilter,
+    handler: str,
+    count: int,
+    start: Start = Start.HEAD,
+    last: Offer | None = None,
 ) -> Taken:
-    """Take up to `count` offers, by priority and then by age. With `after`, only later ones of its priority."""
-    due = due_units(claim_filter, repository.extensions, after=after is not None)
+    """Take up to `count` offers, in the order of `due_units`. `last` is the unit that `start` refers to."""
+    due = due_units(claim_filter, repository.extensions, start)
     values = {"by_handler": handler, "count": count}
-    if after is not None:
-        values |= {"of_priority": after.priority, "after": after.id}
+    if last is not None and start is not Start.HEAD:
+        values |= place_of(last)
     hidden = {"hide_for": repository.settings.rescue_after}
     with repository.read() as connection:
         if repository.main.dialect.can_select_and_update_at_once:
             rows = connection.execute(_take_at_once(due), values | hidden).all()
             offers = [Offer(*row[:-1]) for row in rows if row.id is not None]
-            return Taken(sorted(offers, key=lambda offer: (-offer.priority, offer.id)), rows[0].wake_in)
+            return Taken(sorted(offers, key=lambda offer: (-offer.priority, offer.turn, offer.id)), rows[0].wake_in)
         # Look first, so that a poll which finds nothing begins no transaction.
         first, wake_in = connection.execute(_look(due), values).one()
         if first is None:
@@ -159,10 +185,10 @@ def take(
 _LOCAL = (
     sa.select(*OFFER_COLUMNS)
     .where(_IS_READY, units.c.handler == LOCAL, units.c.node_id == sa.bindparam("node"), units.c.offer_at <= now())
-    .order_by(units.c.priority.desc(), units.c.id)
+    .order_by(*_ORDER)
     .limit(1)
 )
-_LOCAL_AFTER = _LOCAL.where(units.c.priority == sa.bindparam("of_priority"), units.c.id > sa.bindparam("after"))
+_LOCAL_AFTER = _LOCAL.where(*_SAME_TURN)
 
 
 def next_local(repository: Repository, node_id: str) -> Offer | None:
@@ -177,8 +203,6 @@ def next_local_partition(repository: Repository, node_id: str, last: Offer) -> O
     if last.partition_name is None:
         return None
     with repository.read() as connection:
-        row = connection.execute(
-            _LOCAL_AFTER, {"node": node_id, "of_priority": last.priority, "after": last.id}
-        ).first()
+        row = connection.execute(_LOCAL_AFTER, {"node": node_id, **place_of(last)}).first()
     same_step = row is not None and (row.execution_id, row.step_name) == (last.execution_id, last.step_name)
     return Offer(*row) if row is not None and same_step else None

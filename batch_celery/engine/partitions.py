@@ -8,8 +8,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.engine.units import STOPPABLE, UNIT_COLUMNS, Unit, lineage, partitions_of
+from batch_celery.engine.units import (
+    OFFER_COLUMNS,
+    SENT,
+    STOPPABLE,
+    UNIT_COLUMNS,
+    UNSENT,
+    Offer,
+    Unit,
+    lineage,
+    partitions_of,
+)
 from batch_celery.model.results import STOPPED, Outcome
+from batch_celery.model.settings import BROKER, DATABASE
 from batch_celery.model.status import Status, combine, worst
 from batch_celery.repository.columns import now
 from batch_celery.repository.formats import load_status
@@ -25,6 +36,7 @@ def successors(table: sa.FromClause, phase: str) -> sa.Select[int]:
             table.c.phase == sa.literal_column(f"'{phase}'"),
             table.c.handler == sa.bindparam("by_handler"),
             table.c.priority == sa.bindparam("of_priority"),
+            table.c.turn == sa.bindparam("in_turn"),
             table.c.id > sa.bindparam("unit"),
             table.c.parent_id == sa.bindparam("parent"),
             table.c.partition_name.is_not(None),
@@ -37,6 +49,7 @@ def place(partition: Unit) -> dict[str, Any]:
     return {
         "by_handler": partition.handler,
         "of_priority": partition.priority,
+        "in_turn": partition.execution_id,
         "unit": partition.id,
         "parent": partition.parent_id,
     }
@@ -44,10 +57,29 @@ def place(partition: Unit) -> dict[str, Any]:
 
 _NEXT_READY = successors(units, Phase.READY).limit(1)
 _NEXT_WAITING = successors(units, Phase.WAITING).with_only_columns(*UNIT_COLUMNS).limit(1)
+_NEXT_UNSENT = _NEXT_READY.where(units.c.pacing == UNSENT).with_only_columns(*OFFER_COLUMNS)
+_MARK_SENT = units.update().where(units.c.id == sa.bindparam("unit")).values(pacing=SENT)
 
 
 def has_ready_successor(connection: sa.Connection, partition: Unit) -> bool:
     return connection.execute(_NEXT_READY, place(partition)).first() is not None
+
+
+def take_unsent(connection: sa.Connection, partition: Unit) -> Offer | None:
+    """The next partition whose message is yet to be sent. The caller must send it."""
+    if (row := connection.execute(_NEXT_UNSENT, place(partition) | {"by_handler": BROKER}).first()) is None:
+        return None
+    connection.execute(_MARK_SENT, {"unit": row.id})
+    return Offer(*row)
+
+
+def first_waiting(connection: sa.Connection, ended: Unit) -> Unit | None:
+    """The first partition that `max_parallel` still holds back."""
+    # The partition that ended may have changed its handler, as it does when it sleeps.
+    for handler in dict.fromkeys([ended.handler, BROKER, DATABASE]):
+        if row := connection.execute(_NEXT_WAITING, place(ended) | {"by_handler": handler}).first():
+            return Unit(*row)
+    return None
 
 
 def first_open(connection: sa.Connection, step: Unit, after: Unit | None = None) -> Unit | None:

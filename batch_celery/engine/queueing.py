@@ -6,9 +6,21 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.cluster import nodes
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.repository import RepositoryTransaction
-from batch_celery.engine.units import OFFER_COLUMNS, RUN, Offer, Unit, partitions_of, phase_of, steps_of
+from batch_celery.engine.units import (
+    LIMITED,
+    OFFER_COLUMNS,
+    RUN,
+    SENT,
+    UNSENT,
+    Offer,
+    Unit,
+    partitions_of,
+    phase_of,
+    steps_of,
+)
 from batch_celery.errors import Superseded
 from batch_celery.model.graph import StepSpec
 from batch_celery.model.interpreter import Start
@@ -24,6 +36,7 @@ _NEW_UNIT = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": P
 _INHERITED = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
 """What a partition or an auxiliary unit shares with its step."""
 _BATCH = 5_000
+_SMALLEST_WINDOW = 8
 
 UNCHANGED = sa.and_(
     units.c.id == sa.bindparam("unit"),
@@ -54,8 +67,8 @@ def asleep(seconds: float, reason: str) -> dict[str, Any]:
     return {"phase": Phase.SLEEPING, "delay": seconds, "sleep": seconds, "wait_reason": reason}
 
 
-def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start) -> None:
-    """Queue a step, a decider or a job listener."""
+def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start, *, held: bool = False) -> None:
+    """Queue a step, a decider or a job listener. One that is `held` is not ready until `requeue` makes it so."""
     spec = execution.graph["steps"][start.name]
     values: dict[str, Any] = {
         "execution_id": execution.id,
@@ -79,6 +92,9 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
             steps_of(execution.instance_id), units.c.step_name == start.name, units.c.start == start.start - 1
         )
         values |= tx.connection.execute(earlier).one()._asdict()
+    if held:
+        tx.connection.execute(_INSERT, values | {"phase": Phase.HELD})
+        return
     offer = Offer(id=0, **{name: values[name] for name in Offer._fields if name != "id"})
     may_reserve = values["handler"] == DATABASE and tx.reserved is None
     is_reserved = may_reserve and tx.reserver is not None and tx.reserver.wants(offer)
@@ -127,15 +143,20 @@ def add_partitions(
     """Queue a plan. `node_ids` has a node for each partition, or is empty if any node may take them.
 
     In an `ordered` plan only the first partition is ready. Each of the others waits for the one before it.
+    With `max_parallel` only that many are ready, and each of the others waits for any one to end.
     """
     spec = execution.graph["steps"][step.step_name]
     shared = {name: getattr(step, name) for name in (*_INHERITED, "previous_step")}
     shared |= {"parent_id": step.id, "kind": kind, **_options(spec), **_route(tx, execution.runner, spec), **_NEW_UNIT}
+    ready = 1 if ordered else min(spec.get("max_parallel", len(plan)), len(plan))
+    shared |= {"turn": execution.id, "pacing": LIMITED if ready < len(plan) and not ordered else None}
+    window = _window(tx, step, len(plan)) if shared["handler"] == BROKER and ready == len(plan) else len(plan)
     for first in range(0, len(plan), _BATCH):
         rows = [
             shared
             | {
-                "phase": Phase.WAITING if ordered and index else Phase.READY,
+                "phase": Phase.READY if index < ready else Phase.WAITING,
+                "pacing": shared["pacing"] if window >= len(plan) else SENT if index < window else UNSENT,
                 "partition_name": partition.name,
                 "partition_values": partition.values,
                 "transferable": partition.transferable,
@@ -149,8 +170,20 @@ def add_partitions(
     offers = []
     if shared["handler"] == BROKER:
         query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == Phase.READY)
-        offers = [Offer(*row) for row in tx.connection.execute(query.order_by(units.c.id))]
+        offers = [Offer(*row) for row in tx.connection.execute(query.order_by(units.c.id).limit(window))]
     _announce(tx, shared["handler"], offers)
+
+
+def _window(tx: RepositoryTransaction, step: Unit, partitions: int) -> int:
+    """How many of a plan's messages to keep in the broker: as many as the workers run and prefetch.
+
+    Any more would only stand in the way of other jobs. The partitions without a message are ready all the same, so a
+    worker that has nothing to do takes them from the database. That widens the window when the cluster grows.
+    """
+    if partitions <= _SMALLEST_WINDOW:
+        return partitions
+    slots = sum(node.slots for node in nodes.current(tx.repository) if node.can_run(step.job_name, step.queue))
+    return max(_SMALLEST_WINDOW, slots * (1 + tx.repository.settings.prefetch_multiplier))
 
 
 def requeue(tx: RepositoryTransaction, execution: LockedExecution, unit: Unit, **values: object) -> None:

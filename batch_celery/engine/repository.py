@@ -126,6 +126,8 @@ class RepositoryTransaction:
         self.reserved: Offer | None = None
         self.offers: list[Offer] = []
         self.wakes_nodes = False
+        self.follow_ups: set[Callable[[Repository], None]] = set()
+        """Called after the commit, if this process sees it. A sweep must make up for any that is not."""
 
     def before_commit(self) -> None:
         if self.wakes_nodes:
@@ -136,3 +138,5 @@ class RepositoryTransaction:
             self.reserver.reserve(self.reserved)
         if self.offers:
             self.repository.publish(self.offers)
+        for follow_up in self.follow_ups:
+            follow_up(self.repository)

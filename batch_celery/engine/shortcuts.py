@@ -7,26 +7,29 @@ import sqlalchemy as sa
 
 from batch_celery.engine import partitions, queueing
 from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import Unit, phase_of
+from batch_celery.engine.units import LIMITED, OFFER_COLUMNS, SENT, UNSENT, Offer, Unit, phase_of
 from batch_celery.model.results import Outcome
+from batch_celery.model.settings import BROKER
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, units
 
 # The ready partition to lock is up to this many places ahead, so that nobody is about to claim it.
 _AHEAD = 32
+_BY_BROKER = {"by_handler": BROKER}
 _LATER = partitions.successors(units.alias("later"), Phase.READY).limit(_AHEAD).subquery()
 _OTHER = units.alias("other")
+_IS_OWNED = sa.exists(sa.select(units.c.id).where(queueing.UNCHANGED).with_for_update(key_share=True).cte().select())
 # Lock a later partition that is still ready. It cannot end before this one has, so this one is not the step's last.
 _STILL_READY = (
     sa.select(_OTHER.c.id)
     .where(_OTHER.c.id == sa.select(sa.func.max(_LATER.c.id)).scalar_subquery(), phase_of(_OTHER) == Phase.READY)
-    .where(sa.exists(sa.select(units.c.id).where(queueing.UNCHANGED).with_for_update(key_share=True).cte().select()))
+    .where(_IS_OWNED)
     .with_for_update(read=True, skip_locked=True)
     .cte("still_ready")
 )
-_END_PARTITION = (
+_END = (
     units.update()
-    .where(units.c.id == sa.bindparam("unit"), sa.exists(_STILL_READY.select()))
+    .where(units.c.id == sa.bindparam("unit"))
     .values(
         phase=None,
         ended_at=now(),
@@ -35,6 +38,23 @@ _END_PARTITION = (
         checkpoint=sa.bindparam("end_checkpoint"),
     )
 )
+_END_PARTITION = _END.where(sa.exists(_STILL_READY.select()))
+
+# In a plan with a window, the later partition to lock is the one whose message is next.
+_NEXT_UNSENT = (
+    partitions.successors(_OTHER, Phase.READY)
+    .where(_OTHER.c.pacing == UNSENT, _IS_OWNED)
+    .limit(1)
+    .with_for_update(key_share=True, skip_locked=True)
+    .cte("next_unsent")
+)
+_END_AND_SEND = (
+    units.update()
+    .where(units.c.id == _NEXT_UNSENT.select().scalar_subquery())
+    .values(pacing=SENT)
+    .returning(*OFFER_COLUMNS)
+    .add_cte(_END.where(sa.exists(_NEXT_UNSENT.select())).cte("ended"))
+)
 
 
 def end_partition(repository: Repository, unit: Unit, outcome: Outcome, checkpoint: str) -> bool:
@@ -42,6 +62,12 @@ def end_partition(repository: Repository, unit: Unit, outcome: Outcome, checkpoi
 
     That does not advance the job, so it needs no lock on the execution.
     """
+    if unit.pacing == LIMITED:
+        return False
     values = {"end_status": outcome.status.value, "end_code": outcome.exit_code, "end_checkpoint": checkpoint}
+    values |= queueing.fence(unit) | partitions.place(unit)
     with repository.read() as connection:
-        return connection.execute(_END_PARTITION, queueing.fence(unit) | partitions.place(unit) | values).rowcount == 1
+        if unit.pacing is None or not (row := connection.execute(_END_AND_SEND, values | _BY_BROKER).first()):
+            return connection.execute(_END_PARTITION, values).rowcount == 1
+    repository.publish([Offer(*row)])
+    return True

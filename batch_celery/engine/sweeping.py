@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from batch_celery.cluster.failure_detector import FailureDetector
 from batch_celery.db import connections
 from batch_celery.db.faults import Busy
-from batch_celery.engine import recovery, stopping
+from batch_celery.engine import admission, recovery, stopping
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit, find_units
 from batch_celery.errors import RepositoryUnavailable, Superseded
@@ -27,8 +27,12 @@ _HELD = (
     sa.select(*_HOLDING)
     .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None))
     .distinct(),
-    # Of the sleeping units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
-    sa.select(*_HOLDING).where(units.c.phase == Phase.SLEEPING, units.c.handler == LOCAL).distinct(),
+    # Of these units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
+    sa.select(*_HOLDING).where(units.c.phase.in_([Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL).distinct(),
+    # A row with only a phase is added if admission is due.
+    sa.select(*(sa.literal(Phase.HELD) if each is units.c.phase else sa.null() for each in _HOLDING)).where(
+        admission.IS_DUE
+    ),
 )
 _HOLDINGS: sa.Executable = sa.union_all(*_HELD)
 # A row of NULLs is added if there is any stop request. That saves a statement when there is none.
@@ -65,23 +69,27 @@ class Sweep:
     def run(self) -> "Sweep":
         self.repository.dying_processes.evict_dead()
         # Units are read before nodes. A node registers before it claims, so an owner that is missing has really gone.
-        holdings, stops = self._read_holdings_and_stops()
+        holdings, stops, is_admission_due = self._read()
         self.running = {(each.node_id, each.pid) for each in holdings if each.phase == Phase.RUNNING}
         present = self._detector.remove_dead()
         holdings = [each for each in holdings if each.handler == LOCAL or not self.runners_only]
         self._recover_from_lost_owners({each.node_id for each in holdings}, present)
         self._lift_useless_placements(holdings, present)
         stopping.apply_requests(self.repository, stops)
+        if is_admission_due:
+            admission.run(self.repository)
         return self
 
-    def _read_holdings_and_stops(self) -> tuple[list[_Holding], list[int]]:
+    def _read(self) -> tuple[list[_Holding], list[int], bool]:
+        """The holdings, the stop requests, and whether admission is due."""
         repository = self.repository
         is_one_database = repository.live is repository.main
         with repository.read() as connection:
             rows = connection.execute(_HOLDINGS_AND_STOPS if is_one_database else _HOLDINGS).all()
             holdings = [_Holding(*row) for row in rows if row.node_id is not None]
-            may_have_stops = not is_one_database or len(holdings) < len(rows)
-            return holdings, stopping.requests(repository, connection) if may_have_stops else []
+            marks = {row.phase for row in rows if row.node_id is None}
+            stops = stopping.requests(repository, connection) if None in marks or not is_one_database else []
+        return holdings, stops, Phase.HELD in marks
 
     def _recover_from_lost_owners(self, node_ids: set[str], present: dict[str, Node]) -> None:
         processes = {connections.process_of(node_id) for node_id in present}
@@ -111,7 +119,7 @@ class Sweep:
                 return
 
     def _owned_by(self, node_id: str, only_transferable: bool) -> list[Unit]:
-        kept = sa.and_(units.c.phase.in_([Phase.READY, Phase.SLEEPING]), units.c.handler == LOCAL)
+        kept = sa.and_(units.c.phase.in_([Phase.READY, Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL)
         owned = sa.or_(units.c.phase == Phase.RUNNING, kept)
         with self.repository.read() as connection:
             found = find_units(connection, owned, units.c.node_id == node_id)

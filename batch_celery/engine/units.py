@@ -25,6 +25,13 @@ SETTLE = "settle"
 ERRAND = "errand"
 """The kind of an auxiliary unit that belongs to no execution; see `errands`."""
 
+# A partition's pacing says what its end sets going. It is None if the whole plan was offered at once, or is ordered.
+LIMITED = "limited"
+"""Its plan has a `max_parallel`. Its end makes the first waiting partition ready."""
+SENT = "sent"
+UNSENT = "unsent"
+"""Its plan has a window of messages. Its end sends the message of the first partition that is UNSENT."""
+
 _STAGE = Format("unit's stage")
 _STAGES = {stage: stage for stage in (RUN, RESUME, CLOSE, SETTLE)}
 
@@ -51,6 +58,11 @@ class Offer(NamedTuple):
     def step_key(self) -> str | None:
         """What a worker must have besides the job."""
         return None if self.kind == LISTENER else step_key(self.step_name, self.kind, self.partition_name)
+
+    @property
+    def turn(self) -> int:
+        """Ready units of one priority take turns by this column. All units that are not partitions share turn 0."""
+        return 0 if self.partition_name is None else self.execution_id
 
 
 @dataclass(slots=True)
@@ -92,6 +104,7 @@ class Unit:
     checkpoint: str | None
     claimed_at: datetime | None
     progress: float | None
+    pacing: str | None
 
     @property
     def is_partition(self) -> bool:
@@ -125,7 +138,7 @@ UNIT_COLUMNS = [units.c[field.name] for field in fields(Unit)]
 # The units that a stop can end without a worker. One that has run on a step database is not among them, since it may
 # have committed more there than the repository knows, unless its last commit put it to sleep.
 STOPPABLE = sa.and_(
-    units.c.phase.in_([Phase.READY, Phase.SLEEPING]),
+    units.c.phase.in_([Phase.READY, Phase.SLEEPING, Phase.HELD]),
     units.c.stage == RUN,
     sa.or_(~units.c.has_step_database, units.c.attempt == 0, units.c.wake_at.is_not(None)),
 )

@@ -96,6 +96,8 @@ class Compiler:
             spec["closes"] |= step.aggregate is not None or step.merges
             if step.placement is not None:
                 spec["handler"] = DATABASE
+            if step.max_parallel is not None:
+                spec["max_parallel"] = step.max_parallel
         elif isinstance(step, Decider | FlowStep | JobStep):
             # These units only ask a question or launch something in their own transaction, so they can run again.
             spec["transferable"] = True

@@ -48,6 +48,7 @@ class StepSpec(TypedDict, total=False):
     """tasklet, chunk, decider, partitioned, flow, job, listener, or the kind of an `ExtensionStep`."""
     flow: int
     job: str
+    max_parallel: int
     closes: bool
     """User code runs once the step's partitions, flow or child job have ended."""
     branches: list[list[str]]
@@ -69,6 +70,12 @@ class StepSpec(TypedDict, total=False):
     """What an extension stores about its own step. The engine does not look inside."""
 
 
+class LimitSpec(TypedDict):
+    size: int
+    per: list[str]
+    name: str | None
+
+
 class Graph(TypedDict):
     flows: list[GraphFlow]
     """The job's own flow is the first."""
@@ -79,6 +86,7 @@ class Graph(TypedDict):
     """The parameters that name input files, each with whether every run needs it."""
     deadline: NotRequired[float]
     """The seconds after its first launch by which an instance should have completed."""
+    limits: NotRequired[list[LimitSpec]]
 
 
 def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:

@@ -1,13 +1,14 @@
 """A job as it was defined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from batch_celery.errors import DefinitionError
 from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
 from batch_celery.model.file_params import file_params
-from batch_celery.model.flows import FlowElement
+from batch_celery.model.flows import FlowElement, JobStep
 from batch_celery.model.graph import Graph, StepSpec
+from batch_celery.model.job_limits import Limit, Limited, check_limits
 from batch_celery.model.limits import NO_TIME_LIMIT, check_name
 from batch_celery.model.listeners import check_listeners
 from batch_celery.model.params import ParamsModel
@@ -24,6 +25,7 @@ class JobDefinition:
         restartable: bool = True,
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
+        limits: Sequence[Limit] = (),
     ) -> None:
         self.name = check_name(name, "The name of a job")
         self.listeners = check_listeners(listeners, f"job {name!r}")
@@ -32,6 +34,7 @@ class JobDefinition:
         self.steps, self.flows = self._compiled.steps, self._compiled.flows
         self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]))
         self._described = self.params.describe()
+        self.limits = check_limits(name, limits, self._described)
 
     @cached_property
     def graph(self) -> Graph:
@@ -42,6 +45,10 @@ class JobDefinition:
     def outline(self) -> Graph:
         """The graph for checks at import. It may lack the options that steps take from the app's settings."""
         return self.graph if "graph" in vars(self) else self._graph_with(self._compiled.specs)
+
+    def children(self) -> Iterable[Limited]:
+        """The jobs that it launches and waits for."""
+        return [step.job for step in self.steps.values() if isinstance(step, JobStep)]
 
     def unit_keys(self) -> list[str]:
         """The keys of all the units that this version of the job can run."""
@@ -57,6 +64,8 @@ class JobDefinition:
             graph["files"] = dict(self.params.files)
         if self._deadline is not None:
             graph["deadline"] = self._deadline
+        if self.limits:
+            graph["limits"] = [limit.dump() for limit in self.limits]
         return graph
 
     def __repr__(self) -> str:

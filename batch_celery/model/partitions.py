@@ -50,6 +50,8 @@ class Partitioned(Step):
     aggregate: Callable[[StepContext, Sequence[StepExecution]], str | None] | None = None
     ordered: bool | None = None
     """Whether partitions run one after another. By default they do if two of them may upsert the same row."""
+    max_parallel: int | None = None
+    """At most this many partitions have begun and not ended, at any time."""
 
     @property
     def name(self) -> str:
@@ -68,6 +70,7 @@ class Partitioned(Step):
                 object.__setattr__(self, option, getattr(self.step, option))
         super().__post_init__()
         check_count(self.grid_size, f"The grid_size of step {self.name!r}")
+        check_count(self.max_parallel, f"The max_parallel of step {self.name!r}")
         if self.partitioner is None and isinstance(self.step, Tasklet):
             raise DefinitionError(f"Step {self.name!r} has no reader to split its input. Give it a partitioner=.")
         for option, *takes in (

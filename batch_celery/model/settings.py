@@ -48,6 +48,8 @@ class Settings:
     database_url: "str | URL" = field(repr=False)
     mode: Handler
     has_broker: bool
+    prefetch_multiplier: int = 4
+    """Celery's `worker_prefetch_multiplier`."""
     heartbeat_interval: float = 3.0
     unreachable_after: float = 10.0
     remove_after: float = 30.0
@@ -64,7 +66,7 @@ class Settings:
     @classmethod
     def load(cls, lookup: Callable[[str], Any], *, has_broker: bool) -> "Settings":
         """Build the settings from `lookup`, which gives None for a name that is not set."""
-        names = [item.name for item in fields(cls) if item.name != "has_broker"]
+        names = [item.name for item in fields(cls) if item.name not in ("has_broker", "prefetch_multiplier")]
         given = {name: value for name in names if (value := lookup(f"batch_{name}")) is not None}
         if has_broker and "database_url" not in given:
             raise ConfigurationError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from batch_celery.api.job import Job
 from batch_celery.api.launcher import Transaction
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import DefinitionError, InvalidParameters
+from batch_celery.model.job_limits import Limit, Limited
 from batch_celery.model.settings import Duration
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.coordinator.call_cache import CallCache
@@ -47,9 +48,10 @@ class Pipeline(Job):
         profile: Profile | None = None,
         queue: str | None = None,
         deadline: Duration | None = None,
+        limits: Sequence[Limit] = (),
     ) -> None:
         step = PipelineStep(self, transferable=True, queue=queue)
-        super().__init__(batch, name, step, params=params, deadline=deadline)
+        super().__init__(batch, name, step, params=params, deadline=deadline, limits=limits)
         self.contents = Contents(as_list(members), after, as_list(triggers), profile)
         compiled = Compiler(self)
         self.plan, self.code = compiled.plan, compiled.code
@@ -57,6 +59,11 @@ class Pipeline(Job):
             if batch.jobs.get(job.name) is not job:
                 raise DefinitionError(
                     f"Pipeline {name!r}: {key!r} belongs to another Batch. Define both on the same one."
+                )
+            if isinstance(job, Pipeline) and job.limits:
+                raise DefinitionError(
+                    f"Pipeline {name!r}: {key!r} has limits, but a nested pipeline has no execution of its own to "
+                    "count. Put the limits on its jobs, or launch it with a JobStep."
                 )
         cycles.check(compiled)
         cycles.allow_first_run(compiled)
@@ -103,6 +110,9 @@ class Pipeline(Job):
         if self.params.model is None:
             self._check_spelling(added.members)
         return request
+
+    def children(self) -> Iterable[Limited]:
+        return self.code.jobs.values()
 
     def version_keys(self) -> list[str]:
         return sorted(member_keys(self.plan))

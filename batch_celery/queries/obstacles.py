@@ -11,7 +11,7 @@ from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.nodes import Node
 from batch_celery.model.settings import LOCAL
-from batch_celery.queries import availability, locks, open_units, sleepers
+from batch_celery.queries import availability, held, locks, open_units, sleepers
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import UnitGroup
 from batch_celery.queries.unattended import name_nodes, without_owner, without_worker
@@ -32,12 +32,14 @@ class Obstacles:
         with repository.read() as connection:
             self.groups = open_units.groups_of(connection, record)
             self._sleeping = sleepers.sentences(connection, record, UTC)
+        self.record = record
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}
         self._long_silence = timedelta(seconds=min(self.settings.remove_after, _LONGEST_SILENCE))
 
     def all(self) -> list[str]:
         sentences = sorted({sentence for group in self.groups for sentence in self._explain(group)}) + self._sleeping
+        sentences += held.reasons(self.repository, self.record)
         if not any(map(self._unattended, self.groups)):
             return sentences
         # Workers that cannot write their heartbeats look dead, and starting another would not help.

@@ -23,6 +23,7 @@ class Phase:
     READY: Final = "ready"
     RUNNING: Final = "running"
     WAITING: Final = "waiting"
+    HELD: Final = "held"
     SLEEPING: Final = "sleeping"
     """It becomes ready at `wake_at`, which is NULL in every other phase."""
 
@@ -178,6 +179,8 @@ units = table(
     sa.Column("wait_reason", sa.Text),
     _counter("timed_seconds", sa.Double),
     _counter("timed_progress", sa.Double),
+    _counter("turn", ID),
+    sa.Column("pacing", WORD),
     sa.Index("batch_unit_by_instance", "instance_id", "parent_id", "step_name"),
 )
 sa.Index(
@@ -185,6 +188,7 @@ sa.Index(
     units.c.phase,
     units.c.handler,
     units.c.priority.desc(),
+    units.c.turn,
     units.c.id,
     postgresql_where=units.c.phase.is_not(None),
     sqlite_where=units.c.phase.is_not(None),
@@ -194,6 +198,22 @@ sa.Index(
     units.c.wake_at,
     postgresql_where=units.c.wake_at.is_not(None),
     sqlite_where=units.c.wake_at.is_not(None),
+)
+
+permits = table(
+    "batch_permit",
+    sa.Column("execution_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("scope", TOKEN, primary_key=True),
+    required("line", TOKEN),
+    required("state", WORD),
+    sa.Index("batch_permit_by_scope", "scope", "state", "execution_id"),
+    sa.Index("batch_permit_by_line", "line", "state", "execution_id"),
+)
+
+admission_requests = table(
+    "batch_admission_request",
+    sa.Column("id", ID, primary_key=True),
+    required("execution_id", ID),
 )
 
 attempts = table(

@@ -24,7 +24,7 @@ from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
 from batch_celery.dispatch.worker.poller import Poller
-from batch_celery.engine import definitions, errands
+from batch_celery.engine import admission, definitions, errands
 from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.offers import ClaimFilter, list_steps
 from batch_celery.engine.repository import CHANNEL, Repository, RepositoryTransaction
@@ -188,6 +188,8 @@ class WorkerNode:
 
     def _register(self, tx: RepositoryTransaction) -> None:
         definitions.register(tx, {name: job.graph for name, job in self.jobs.items()})
+        if any(job.limits for job in self.jobs.values()):
+            admission.reconsider(tx)
         for extension in self.repository.extensions:
             extension.registered(tx, self.jobs, temporary=bool(self._scope))
 

@@ -13,7 +13,7 @@ from functools import partial
 from batch_celery.engine import instance_keys, launching
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.launching import NEW_PREFIX, Launch
-from batch_celery.errors import AlreadyComplete, AlreadyRunning, LaunchRefused
+from batch_celery.errors import AlreadyComplete, AlreadyRunning, InvalidParameters, LaunchRefused
 from batch_celery.model import codec
 from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams, ParamsModel
@@ -39,7 +39,7 @@ def start(evaluation: ReadOnlyEvaluation, execution: LockedExecution, member: Me
     """`execution` is the pipeline's. A job that cannot be launched puts its member in ERROR."""
     try:
         execution_id, launched = _launch(evaluation, execution, member)
-    except (MemberError, LaunchRefused) as error:
+    except (MemberError, LaunchRefused, InvalidParameters) as error:
         return evaluation.rules.fail(member, f"Its job could not be launched. {error}")
     instance_id, number = execution_rows.instance_of(evaluation.connection, execution_id)
     # An instance that is older than the watch may have ended, or be ending now, without sending a notice.

@@ -49,7 +49,37 @@ def _add_waits(op: Operations) -> None:
 
 
 def _add_limits(op: Operations) -> None:
-    pass
+    big = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+    _add_table(
+        op,
+        "batch_permit",
+        sa.Column("execution_id", big, primary_key=True, autoincrement=False),
+        sa.Column("scope", sa.String(64), primary_key=True),
+        sa.Column("line", sa.String(64), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+    )
+    _add_table(
+        op,
+        "batch_admission_request",
+        sa.Column("id", big, primary_key=True),
+        sa.Column("execution_id", big, nullable=False),
+    )
+    _add_column(op, "batch_unit", sa.Column("turn", big, nullable=False, server_default=sa.text("0")))
+    _add_column(op, "batch_unit", sa.Column("pacing", sa.String(16)))
+    op.execute("UPDATE batch_unit SET turn = execution_id WHERE phase IS NOT NULL AND partition_name IS NOT NULL")
+
+    def indexes(table: str) -> dict[str | None, list[str | None]]:
+        return {index["name"]: index["column_names"] for index in sa.inspect(op.get_bind()).get_indexes(table)}
+
+    for column in ("scope", "line"):
+        if f"batch_permit_by_{column}" not in indexes("batch_permit"):
+            op.create_index(f"batch_permit_by_{column}", "batch_permit", [column, "state", "execution_id"])
+    if "turn" not in (found := indexes("batch_unit").get("batch_unit_open", [])):
+        if found:
+            op.drop_index("batch_unit_open", "batch_unit")
+        is_open = sa.text("phase IS NOT NULL")
+        columns: list[Any] = ["phase", "handler", sa.text("priority DESC"), "turn", "id"]
+        op.create_index("batch_unit_open", "batch_unit", columns, postgresql_where=is_open, sqlite_where=is_open)
 
 
 def _add_rates(op: Operations) -> None:
