@@ -8,6 +8,7 @@ import click
 from batch_celery.cli import documents, views
 from batch_celery.cli.session import Session, command, execution_argument
 from batch_celery.errors import InvalidAction
+from batch_celery.model.status import Status
 from batch_celery.pipelines import PipelineExecution
 
 member_argument = click.argument("member")
@@ -55,9 +56,12 @@ def cancel_command(session: Session, execution_id: int, member: str) -> None:
 @execution_argument
 @member_or_all
 @click.option("--recursive", is_flag=True, help="Also the failed children of a job.")
-def rerun_command(session: Session, execution_id: int, member: str, recursive: bool) -> None:
-    """Run failed members of a pipeline again."""
-    _act(session, execution_id, lambda run: run.rerun(member, recursive=recursive))
+@click.option(
+    "--downstream", is_flag=True, help="From its start, even if it has completed, with all that depends on it."
+)
+def rerun_command(session: Session, execution_id: int, member: str, recursive: bool, downstream: bool) -> None:
+    """Run members of a pipeline again: the failed ones, or one with its dependents."""
+    _act(session, execution_id, lambda run: run.rerun(member, recursive=recursive, downstream=downstream))
 
 
 @command("ignore")
@@ -89,4 +93,6 @@ def _act(session: Session, execution_id: int, action: Callable[[PipelineExecutio
     latest = action(run)
     document = documents.execution(session, latest)
     news = [] if latest.id == execution_id else [f"The pipeline goes on as execution {latest.id}."]
+    if news and latest.record.status is Status.STOPPED:
+        news.append(f"That is stopped. Start it with `batch restart {latest.id}`.")
     session.out.result(document, [*news, *views.execution(session, document)])

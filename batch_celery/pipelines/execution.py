@@ -11,12 +11,13 @@ from typing import Self, cast
 from batch_celery.api.execution import Execution
 from batch_celery.errors import InvalidAction, NotFound
 from batch_celery.model.text import suggest
-from batch_celery.pipelines.coordinator import actions
+from batch_celery.pipelines.coordinator import actions, unknown_names
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
 from batch_celery.pipelines.coordinator.read_only import ReadOnlyEvaluation
 from batch_celery.pipelines.definition.compiler import contents_of
 from batch_celery.pipelines.definition.dependencies import Named
-from batch_celery.pipelines.definition.plan import plan_of
+from batch_celery.pipelines.definition.plan import external_names, plan_of
+from batch_celery.pipelines.rules import downstream as downstream_rules
 from batch_celery.pipelines.rules import inputs, job_status, views
 from batch_celery.pipelines.rules.notices import StatusNotice
 from batch_celery.pipelines.rules.records import Activity, MemberRecord
@@ -82,8 +83,17 @@ class PipelineExecution(Execution):
         """Give up a member and its descendants for good. A running job is left to end, and its result is dropped."""
         return self._act(which, inputs.cancel)
 
-    def rerun(self, which: Which = "", *, recursive: bool = False) -> Self:
-        """Restart a job that is in a restartable state or in ERROR. For a pipeline, restart all such jobs in it."""
+    def rerun(self, which: Which = "", *, recursive: bool = False, downstream: bool = False) -> Self:
+        """Restart a job that is in a restartable state or in ERROR. For a pipeline, restart all such jobs in it.
+
+        With `downstream`, run a member again from its start, even a completed one, and then all that depends on it. A
+        pipeline that has completed goes on as a new instance.
+        """
+        if downstream and not str(getattr(which, "name", which)).strip():
+            # An unset shell variable must not repeat everything.
+            raise InvalidAction(f"Name the member to run again. For the whole pipeline, that is {self.job_name!r}.")
+        if downstream:
+            return self._act(which, partial(downstream_rules.rerun, recursive=recursive), repeats=True)
         return self._act(which, partial(inputs.rerun, recursive=recursive))
 
     def ignore(self, which: Which, dependency: str | Named, *, recursive: bool = True) -> Self:
@@ -95,16 +105,20 @@ class PipelineExecution(Execution):
         """Go on as if a job had ended in this exit state."""
         return self._act(which, partial(inputs.set_state, state=state))
 
-    def _act(self, which: Which, action: Callable[..., None], *, relaunches: bool = True) -> Self:
+    def _act(
+        self, which: Which, action: Callable[..., None], *, relaunches: bool = True, repeats: bool = False
+    ) -> Self:
         pipeline = cast(CompiledPipeline, self.batch.jobs.get(self.job_name))
         if contents_of(pipeline) is None:
             raise NotFound(f"That needs the code of pipeline {self.job_name!r}, which this process has not defined.")
 
         def apply(evaluation: ReadOnlyEvaluation) -> None:
+            if repeats:
+                evaluation.run.load_all()
             action(evaluation.rules, _find(evaluation.run, which))
 
         return type(self)(
-            self.batch, actions.act(pipeline, self.record.instance_id, apply, relaunches=relaunches)
+            self.batch, actions.act(pipeline, self.record.instance_id, apply, relaunches=relaunches, repeats=repeats)
         ).refresh()
 
     def _reasons(self, chosen: Callable[[MemberRecord], bool]) -> list[str]:
@@ -126,6 +140,7 @@ class PipelineExecution(Execution):
         with repository.read() as connection:
             unread = inbox.read(connection, pipeline_id).values()
             run = stored_run.whole_run(repository, connection, pipeline_id)
+            run.unknown_names = unknown_names.hints(connection, external_names(run.plan), self.batch.jobs)
             for notice in (each for each in unread if isinstance(each, StatusNotice)):
                 warnings = execution_rows.warnings_of(repository, connection, notice.execution_id, notice.status)
                 for member in run.members.find("instance_id", notice.instance_id):

@@ -30,7 +30,7 @@ def journal(folder):
 
 
 def load(ctx):
-    note("load", ctx.execution_id, os.getpid())
+    note("load", ctx.execution_id, os.getpgid(0))
     time.sleep(0.03)
 
 

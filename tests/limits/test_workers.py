@@ -64,18 +64,18 @@ def test_limits_hold_while_processes_launch_and_workers_are_killed(cluster, work
         for index in range(LAUNCHERS):
             share = json.dumps(imports[index * IMPORTS // LAUNCHERS : (index + 1) * IMPORTS // LAUNCHERS])
             launchers.append(
-                Process([sys.executable, "-m", APP, share], tmp_path / f"{index}.log", env=env, forked=True)
+                Process(
+                    [sys.executable, "-m", APP, share], tmp_path / f"{index}.log", env=env, cwd=tmp_path, forked=True
+                )
             )
             cleanup.callback(launchers[-1].kill)
 
         def is_loading(worker):
-            return any(os.getpgid(pid) == worker.pid for _, _, pid in journal(tmp_path)[-1:] if pid not in killed)
+            return any(group == worker.pid for _, _, group in journal(tmp_path))
 
-        killed = set()
         for kill in range(KILLS):
             wait_until(lambda victim=victim: is_loading(victim), what="the victim to run a step")
             victim.kill()
-            killed.update(pid for _, _, pid in journal(tmp_path) if not os.path.exists(f"/proc/{pid}"))
             victim = start(concurrency=2) if kill < KILLS - 1 else None
         assert [launcher.wait() for launcher in launchers] == [0] * LAUNCHERS, launchers[0].log()
 
@@ -130,7 +130,7 @@ def test_max_parallel_holds_through_a_stop_a_wait_a_failure_and_a_takeover(clust
         assert execution.wait(60).status == status
         begun = [each for each in execution.steps["gated"].partitions if each.started_at]
         assert most_at_once([(each.started_at, each.ended_at) for each in begun]) <= 2
-        return {int(each.partition_name): each.status for each in begun if each.started_at >= execution.created_at}
+        return {int(each.partition): each.status for each in begun if each.started_at >= execution.created_at}
 
     first = batch.launch("gated", {"n": 8})
     wait_until(lambda: len(journal(tmp_path)) == 2, what="two partitions to begin")

@@ -8,7 +8,7 @@ from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.units import Unit
 from batch_celery.model.results import STOPPED, Failure, Outcome
 from batch_celery.model.status import Status
-from batch_celery.pipelines.coordinator import starting
+from batch_celery.pipelines.coordinator import starting, unknown_names
 from batch_celery.pipelines.coordinator.call_cache import CallCache
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
 from batch_celery.pipelines.coordinator.read_only import MAX_LAUNCHES, ReadOnlyEvaluation
@@ -67,6 +67,8 @@ class Evaluation(ReadOnlyEvaluation):
             if self.watched:
                 # Tell the runs that wait for this pipeline. It may now wait for them too, which would be a deadlock.
                 changed.add(self.run.root.definition)
+            for hint in unknown_names.hints(connection, self.watched, self.pipeline.batch.jobs).values():
+                log.warning("Pipeline %r has a dependency that may be mistyped. %s", self.pipeline.name, hint)
             for name in sorted(self.watched):
                 watch_rows.add(connection, self.id, watch_rows.ANY, name)
         for instance_id in sorted(self.environment.kept):

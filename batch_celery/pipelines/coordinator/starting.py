@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import uuid
 from functools import partial
+from itertools import pairwise
 
 from batch_celery.engine import instance_keys, launching
 from batch_celery.engine.executions import LockedExecution
@@ -150,6 +151,8 @@ def _key(
             if member.own.needs_new_instance
             else execution_rows.instance(evaluation.connection, member.instance_id).params_key
         )
+    if any(child.path in parent.dropped for parent, child in pairwise(evaluation.run.path_to(member))):
+        return new
     if spec["shared"]:
         return instance_keys.find(execution.tx, member.definition, graph, params)
     # A job without identifying parameters would otherwise run on the first night only.

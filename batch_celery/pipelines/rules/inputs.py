@@ -13,6 +13,8 @@ from batch_celery.pipelines.rules.lifecycle import Rules
 from batch_celery.pipelines.rules.notices import StatusNotice
 from batch_celery.pipelines.rules.records import DependencyState, MemberRecord, MemberState
 
+_DOWNSTREAM = "To repeat work that has completed, and all that depends on it, add --downstream (downstream=True)."
+
 
 def job_changed(rules: Rules, member: MemberRecord, notice: StatusNotice) -> bool:
     """An execution of the member's instance has started, ended or been abandoned. False if that is already known."""
@@ -106,6 +108,8 @@ def cancel(rules: Rules, member: MemberRecord) -> None:
 
 
 def rerun(rules: Rules, member: MemberRecord, *, recursive: bool = False) -> None:
+    if member.state is MemberState.FINAL:
+        raise InvalidAction(f"{member.label!r} is FINAL, so it cannot be run again like that. {_DOWNSTREAM}")
     _check_open(member, "run again")
     if not rerun_all(rules, list(rules.run.subtree(member)) if recursive or member.kind != "job" else [member]):
         state = f"{member.state}" + (f" as {member.exit_state}" if member.exit_state else "")

@@ -19,7 +19,7 @@ AFTER_ABANDON = MemberState.CANCELLED
 
 def is_affected(member: MemberRecord, execution_id: int) -> bool:
     """Whether the status of this execution can still change the member."""
-    is_settled = member.state.is_closed or member.own.final_at is not None
+    is_settled = member.state.is_closed or member.own.final_at is not None or member.own.needs_new_instance
     return member.kind == "job" and not is_settled and execution_id >= (member.execution_id or 0)
 
 

@@ -35,6 +35,8 @@ class DependencyGroup:
     any: bool
     internal: Counter[str]
     external: list[DependencyRecord]
+    awaits_repeat: bool
+    """A member that it requires is being run again. It must not start on what another has done before."""
 
 
 def groups_of(run: RunState, member: MemberRecord) -> list[DependencyGroup]:
@@ -47,6 +49,11 @@ def groups_of(run: RunState, member: MemberRecord) -> list[DependencyGroup]:
             Counter(declarer.waits.internal_counts)
             - Counter(each.state for each in ignored if each.member_id == declarer.id and not each.external),
             [run.dependencies[each] for each in declarer.waits.external_ids if run.dependencies[each] not in ignored],
+            any(
+                dependency.state in (DependencyState.OPEN, DependencyState.DEFERRED) and dependency not in ignored
+                for each in declarer.waits.repeated_ids
+                for dependency in run.dependencies.find("id", each)
+            ),
         )
         for declarer in run.path_to(member)
         if declarer.waits.internal_counts or declarer.waits.external_ids
@@ -93,6 +100,8 @@ def _any(group: DependencyGroup) -> Readiness:
     states = group.internal + outside
     if states[DependencyState.BROKEN]:
         return Readiness.BROKEN
+    if group.awaits_repeat:
+        return Readiness.WAITS_INSIDE
     if states[DependencyState.FULFILLED]:
         return Readiness.MET
     for counts, decision in ((outside, Readiness.WAITS_OUTSIDE), (group.internal, Readiness.WAITS_INSIDE)):

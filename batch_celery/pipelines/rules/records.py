@@ -108,7 +108,7 @@ class OwnWork:
     runs: int = 0
     last_status: str | None = None
     needs_new_instance: bool = False
-    """Its job completed in a restartable state. A completed instance cannot be restarted, so a rerun needs another."""
+    """Its job completed in a restartable state, or is to run again from its start. Its instance no longer counts."""
 
 
 @dataclass
@@ -144,6 +144,8 @@ class Waits:
     """The dependencies that it and its descendants ignore."""
     ignore_count: int = 0
     """How often it or a descendant was told to ignore one of the dependencies that it declared."""
+    repeated_ids: list[int] = field(default_factory=list)
+    """The dependencies in its `AnyOf` whose members were run again. It waits for these, whatever else is met."""
 
 
 @dataclass
@@ -218,6 +220,8 @@ class MemberRecord:
     error: str | None = None
     note: str | None = None
     activities: list[Activity] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    """The paths of the children that a downstream rerun took away. If they come back, they run as new instances."""
 
     params: MemberParams = field(default_factory=MemberParams)
     own: OwnWork = field(default_factory=OwnWork)

@@ -40,7 +40,7 @@ def revise(rules: Rules, earlier: Plan, params: Mapping[str, Any], launched_at: 
         if key not in kept and not any(each.cancelling for each in run.path_to(member))
     ]
     reopened = {each for parent, _ in missing for each in rewiring.reopen(rules, parent)}
-    _recount(plan, run)
+    recount(plan, run)
     inputs.pass_down(rules, params)
     for parent, key in missing:
         path = path_of(parent.path, plan[key]["name"])
@@ -53,7 +53,7 @@ def revise(rules: Rules, earlier: Plan, params: Mapping[str, Any], launched_at: 
                 _inherit_history(rules, member, former, earlier[former.key])
         expansion.attach(run, parent, members)
     rewiring.rewire(rules, earlier, kept, reopened)
-    _recount(plan, run)
+    recount(plan, run)
 
 
 def wait_again(rules: Rules) -> None:
@@ -115,7 +115,7 @@ def _inherit_history(rules: Rules, member: MemberRecord, former: MemberRecord, w
         member.note = f"It was {former.path!r} in an earlier execution."
 
 
-def _recount(plan: Plan, run: RunState) -> None:
+def recount(plan: Plan, run: RunState) -> None:
     """Work out every member's counts again, from the members themselves."""
     members = sorted(run.members.known.values(), key=lambda member: member.id)
     for member in members:

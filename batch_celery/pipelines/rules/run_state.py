@@ -72,6 +72,8 @@ class RunState:
         load_dependencies: Callable[[str, object], list[DependencyRecord]] | None = None,
     ) -> None:
         self.plan = plan
+        self.unknown_names: dict[str, str] = {}
+        """For views: a sentence about each name that an external dependency requires, and that nothing has."""
         self.members = Records[MemberRecord](
             ("parent_id", "name", "definition", "path_key", "state", "instance_id"), load_members
         )

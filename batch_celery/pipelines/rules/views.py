@@ -134,7 +134,11 @@ def why_waiting(run: RunState) -> str:
 
 def sentences(run: RunState, member: MemberRecord) -> Iterator[str]:
     execution = f" (execution {member.execution_id})" if member.execution_id and member.kind == "job" else ""
-    return (f"{member.label}{execution} waits for {text.rstrip('.')}." for text in waiting_for(run, member))
+    return (f"{member.label}{execution} waits for {_with_stop(text)}" for text in waiting_for(run, member))
+
+
+def _with_stop(text: str) -> str:
+    return text if text.endswith("?") else f"{text.rstrip('.')}."
 
 
 def wanted(spec: DependencySpec) -> str:
@@ -179,6 +183,8 @@ def _describe(run: RunState, dependency: DependencyRecord) -> str:
     text = f"{subject} to {wanted(spec)}"
     if dependency.found is None and dependency.external and spec["within"] is not None:
         text += f", no more than {timedelta(seconds=spec['within'])} earlier"
+    if dependency.found is None and dependency.external and (hint := run.unknown_names.get(dependency.target)):
+        return f"{text}. {hint}"
     if dependency.state in _TROUBLED and dependency.reason:
         return f"{text}, but {dependency.reason}"
     if dependency.state is DependencyState.DEFERRED:

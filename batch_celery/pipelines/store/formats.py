@@ -54,6 +54,7 @@ _MEMBER = _member_part(
         "error": Key("error", None),
         "note": Key("note", None),
         "activities": Key("activities", []),
+        "dropped_children": Key("dropped", []),
     }
 )
 _PARAMS = _member_part({"params": Key("values", {}), "given": Key("submitted", {}), "typed": Key("converted", {})})
@@ -85,6 +86,7 @@ _WAITS = _member_part(
         "ignores": Key("ignored", []),
         "subtree_ignores": Key("ignored_in_subtree", []),
         "waivers": Key("ignore_count", 0),
+        "repeated_needs": Key("repeated_ids", []),
     }
 )
 _RANKING = _member_part(

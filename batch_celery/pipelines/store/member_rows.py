@@ -9,7 +9,7 @@ from batch_celery.pipelines.rules.records import ROOT_ID, MemberState
 from batch_celery.pipelines.store.formats import Row
 from batch_celery.pipelines.store.tables import dependencies, members
 from batch_celery.repository.columns import now
-from batch_celery.repository.schema import executions
+from batch_celery.repository.schema import executions, instances
 
 RUNNING_JOBS = (
     sa.select(members.c.pipeline_id.label("instance_id"), executions.c.id.label("execution_id"))
@@ -39,6 +39,24 @@ def save(
         for row in rows:
             row["pipeline"], row["row"] = row.pop("pipeline_id"), row.pop("id")
         connection.execute(table.update().where(*key), rows)
+
+
+def copy(connection: sa.Connection, source_id: int, pipeline_id: int, execution_id: int) -> list[tuple[int, str]]:
+    """Give a new instance the members of another. Returns the instance and the name of each job that has run."""
+    of_source = sa.select(members.c.instance_id).where(members.c.pipeline_id == source_id)
+    present = set(connection.scalars(sa.select(instances.c.id).where(instances.c.id.in_(of_source))))
+    rows = {
+        table: [{**row, "pipeline_id": pipeline_id} for row in find(connection, table, source_id)]
+        for table in (members, dependencies)
+    }
+    for row in rows[members]:
+        if row["id"] == ROOT_ID:
+            row.update(instance_id=pipeline_id, execution_id=execution_id)
+        elif row["instance_id"] not in present:  # It has never run, or has been purged.
+            row["instance_id"] = None
+    for table, copies in rows.items():
+        save(connection, table, copies, [], [])
+    return [(row["instance_id"], row["definition"]) for row in rows[members] if row["instance_id"] in present]
 
 
 def holding(connection: sa.Connection, instance_id: int) -> list[tuple[int, str]]:
@@ -79,6 +97,7 @@ def running_jobs(connection: sa.Connection, pipeline_id: int) -> list[int]:
 
 
 def completed_instances(pipeline_id: int) -> sa.Select[int]:
-    """The instances of the members whose jobs have completed."""
+    """The instances of the members whose jobs have completed, and are not to run again."""
     query = sa.select(members.c.instance_id).join(executions, executions.c.id == members.c.execution_id)
+    query = query.where(members.c.state.not_in([MemberState.WAITING.value, MemberState.READY.value]))
     return query.where(members.c.pipeline_id == pipeline_id, executions.c.status == Status.COMPLETED.value)

@@ -13,7 +13,7 @@ from batch_celery.pipelines.rules.records import ROOT_ID, MemberState
 from batch_celery.pipelines.store import formats, watch_rows
 from batch_celery.pipelines.store.formats import Row
 from batch_celery.pipelines.store.tables import members, watches
-from batch_celery.repository.schema import executions, jobs
+from batch_celery.repository.schema import executions, instances, jobs
 
 _PAGE = 100
 
@@ -41,6 +41,16 @@ def latest_definition(connection: sa.Connection, name: str) -> str | None:
     last = sa.select(executions.c.definition_id).filter_by(job_name=name).order_by(executions.c.id.desc()).limit(1)
     found: str | None = connection.scalar(registered) or connection.scalar(last)
     return found
+
+
+def knows(connection: sa.Connection, name: str) -> bool:
+    """Whether a job, a pipeline or a milestone of this name was ever registered or launched."""
+    columns = (jobs.c.name, instances.c.job_name, members.c.definition)
+    return bool(connection.scalar(sa.select(sa.or_(*(sa.exists().where(column == name) for column in columns)))))
+
+
+def registered_names(connection: sa.Connection) -> list[str]:
+    return list(connection.scalars(sa.select(jobs.c.name)))
 
 
 def runs(
