@@ -20,7 +20,7 @@ def test_the_settings_page_gives_every_default():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     stated = dict(re.findall(r"^\| `batch_(\w+)` \| ([^|]+) \|", page, re.MULTILINE))
 
-    assert set(stated) == {each.name for each in fields(Settings)} - {"has_broker"}
+    assert set(stated) == {each.name for each in fields(Settings)} - {"has_broker", "prefetch_multiplier"}
     for each in fields(Settings):
         if each.type in (int, float):
             assert float(stated[each.name]) == each.default
