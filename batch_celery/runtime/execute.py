@@ -115,6 +115,8 @@ def working_for(repository: Repository, owner: Owner) -> Iterator[None]:
 def _run_to_conclusion(worker: WorkerContext, unit: Unit, stop_asked: bool) -> Report:
     job = worker.jobs[unit.job_name]
     try:
+        if not unit.is_auxiliary:  # That may run while a limit still holds its execution back.
+            _mark_started(worker.repository, unit.execution_id)
         params = _params(worker.repository, job, unit.execution_id)
         if not stop_asked:
             changed_files.check(
@@ -144,10 +146,13 @@ def _run_to_conclusion(worker: WorkerContext, unit: Unit, stop_asked: bool) -> R
 
 @lru_cache(maxsize=64)
 def _execution(repository: Repository, execution_id: int) -> ExecutionRecord:
-    record = execution_records.get(repository, execution_id)
-    if record.started_at is None:
+    return execution_records.get(repository, execution_id)
+
+
+@lru_cache(maxsize=64)
+def _mark_started(repository: Repository, execution_id: int) -> None:
+    if _execution(repository, execution_id).started_at is None:
         claims.mark_started(repository, execution_id)
-    return record
 
 
 def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Params:
