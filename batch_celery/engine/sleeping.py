@@ -16,9 +16,9 @@ from batch_celery.repository.schema import Phase, units
 _MOST_AT_ONCE = 500
 
 _SLEEPERS = units.alias("sleeper")
-WAKE_IN = seconds_between(
-    now(), sa.select(sa.func.min(_SLEEPERS.c.wake_at)).where(_SLEEPERS.c.wake_at.is_not(None)).scalar_subquery()
-)
+# For MIN() with this condition, MariaDB reads every entry.
+_FIRST = sa.select(_SLEEPERS.c.wake_at).where(_SLEEPERS.c.wake_at.is_not(None)).order_by(_SLEEPERS.c.wake_at)
+WAKE_IN = seconds_between(now(), _FIRST.limit(sa.literal_column("1")).scalar_subquery())
 """In SQL: the seconds until the first unit is due, or NULL if none sleeps. It reads one entry of an index."""
 
 _SLEEP = (

@@ -134,3 +134,8 @@ def test_a_throttle_must_be_a_function_that_gives_none_or_a_wait(sqlite_batch):
         Chunk("copy", lambda ctx: [], lambda *_: None, resume="count", throttle=Wait(1))
     step = Chunk("copy", lambda ctx: [], lambda *_: None, resume="count", throttle=lambda ctx: True)
     assert "must return None to go on, or Wait(seconds)" in sqlite_batch.job("copy", step).run().error.message
+
+
+def test_a_writer_cannot_wait(sqlite_batch):
+    execution = sqlite_batch.job("copy", Chunk("copy", lambda ctx: [1], lambda *_: Wait(1), resume="count")).run()
+    assert "give the step throttle=" in execution.error.message and execution.steps["copy"].counts.written == 0

@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+import time
+from collections import Counter
 from contextlib import closing
 from itertools import pairwise
 
@@ -53,9 +55,12 @@ def test_waiting_steps_use_no_slot_and_add_no_statement_to_an_idle_node(workers,
 
     def idle_statements():
         """The different statements of a stretch that has at least two heartbeats."""
-        seen = len(log.read_text().splitlines())
+        began, seen = time.monotonic(), len(log.read_text().splitlines())
         wait_until(lambda: "".join(log.read_text().splitlines()[seen:]).count("UPDATE batch_node") >= 3)
-        return set(log.read_text().splitlines()[seen:-1])
+        lines = log.read_text().splitlines()[seen:-1]
+        # No statement comes more often than the polls, of which a node makes ten a second and four for the broker.
+        assert max(Counter(lines).values()) <= 14 * (time.monotonic() - began) + 4
+        return set(lines)
 
     conf = {"batch_heartbeat_interval": 0.3, "batch_poll_interval": 0.1}
     with start(workers, batch_database_url=sqlite_url, broker_url="batch://", **conf) as batch:

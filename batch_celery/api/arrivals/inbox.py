@@ -1,12 +1,11 @@
 """The files at the path of a `WaitForFile`, and the job's records of them."""
 
-import os
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
-from batch_celery.api.arrivals.step import Places, WaitForFile
+from batch_celery.api.arrivals.step import WaitForFile
 from batch_celery.engine import commits
 from batch_celery.engine.loaded_files import Sighting, key_of
 from batch_celery.errors import StepError
@@ -28,12 +27,13 @@ class Entry(NamedTuple):
     files: InputFiles
 
 
-def entries(step: WaitForFile, given: Places, ctx: StepContext) -> list[Entry]:
+def entries(step: WaitForFile, given: object, ctx: StepContext) -> list[Entry]:
     if not (given and is_paths(given)):
         raise StepError(f"Step {step.name!r} needs a path, a URL, a pattern or a list of those, but got {given!r:.80}.")
     storage = Storage(storage_options=step.storage_options, within=step.within)
     found = []
-    for path in map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given):
+    for each in given if isinstance(given, list | tuple) else [given]:
+        path = str(each)
         found.append(Entry(str(Url.parse(path)) if is_url(path) else absolute(path), InputFiles(path, storage, ctx)))
         if found[-1].files.needs_more_than_names():
             raise StepError(

@@ -10,6 +10,7 @@ from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, Writer
 from batch_celery.model.steps import Chunk
+from batch_celery.model.waits import Wait
 from batch_celery.runtime.chunk.identity import mark
 from batch_celery.runtime.chunk.passed_items import FieldSums
 from batch_celery.runtime.context import claim_of
@@ -98,6 +99,11 @@ class FunctionWriter(Writer[Any]):
     def write(self, items: Sequence[Any]) -> None:
         # A copy, so that a function that sorts or empties its list affects neither the counts nor a retry.
         result = self.function(items.copy() if isinstance(items, list) else items, self.ctx)
+        if isinstance(result, Wait):
+            raise StepError(
+                f"The writer of step {self.ctx.step_name!r} returned a Wait, but its items would count as written. "
+                "To step aside between chunks, give the step throttle=. To try again later, raise and use retry=."
+            )
         if inspect.iscoroutine(result) or inspect.isgenerator(result) or isinstance(result, map):
             getattr(result, "close", bool)()
             raise StepError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from batch_celery.engine.commits import Pace
 from batch_celery.errors import StepError
-from batch_celery.model.item_protocols import Reader, resolve
+from batch_celery.model.item_protocols import Late, Reader, resolve
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.claim import ClaimedUnit
@@ -24,7 +24,8 @@ class Progress:
         claim, step = self._claim, self._step
         if step.total is None or self._total is not None:
             return
-        total: object = resolve(step.total, claim.ctx)
+        given: Late[object] = step.total
+        total = resolve(given, claim.ctx)
         if total is not None and (isinstance(total, bool) or not isinstance(total, int) or total < 0):
             raise StepError(f"The total of step {step.name!r} must be a number of items or None, but is {total!r:.80}.")
         if total is not None:

@@ -15,7 +15,7 @@ from django.test.utils import CaptureQueriesContext
 
 from batch_celery import Chunk
 from batch_celery.django import ModelWriter, QuerySetReader
-from batch_celery.items import CsvWriter
+from batch_celery.items import CsvWriter, row_count
 from tests.django.cases.items.item_jobs import column, errors_of, job_of, one_database, read, refusal, run, vendor
 from tests.django.project.billing.models import Category, Company, Country, Product, Seat, Ticket
 
@@ -164,6 +164,20 @@ def test_long_texts_are_paged_or_refused(batch, products):
         assert "max_sort_length" in refusal(batch, QuerySetReader(rows), lambda items, ctx: None)
     else:
         assert read(batch, rows) == list(rows)
+
+
+@pytest.mark.parametrize(("count_after", "progress"), [(3600, None), (0, 5 / 23)])
+def test_only_a_step_that_has_run_for_a_while_counts_its_rows(batch, products, monkeypatch, count_after, progress):
+    monkeypatch.setattr(row_count, "COUNT_AFTER", count_after)
+    monkeypatch.setattr(row_count, "_QUICK_SLICE", 3600)
+
+    def write(items, ctx):
+        ctx.state["chunks"] = ctx.state.get("chunks", 0) + 1
+        if ctx.state["chunks"] == 2:
+            raise RuntimeError
+
+    job = job_of(batch, QuerySetReader(products.order_by("-stock"), page_size=1), write, size=5)
+    assert job.run().steps["step"].progress == pytest.approx(progress)
 
 
 @one_database
