@@ -86,7 +86,9 @@ def waiting(repository: Repository) -> tuple[int, float]:
         (units.c.stage == CLOSE, units.c.offer_at),
         else_=sa.func.coalesce(given_up, units.c.offer_at),
     )
-    query = sa.select(sa.func.count(), sa.func.min(since), now()).where(units.c.phase == Phase.READY)
+    query = sa.select(sa.func.count(), sa.func.min(since), now())
+    # Only a node wakes a sleeping unit. With no node, one that is due would never be counted.
+    query = query.where((units.c.phase == Phase.READY) | (units.c.wake_at <= now()))
     # An errand may be a signal that no worker has a receiver for.
     query = query.where(sa.or_(~IS_AUXILIARY, units.c.offer_at <= now()), units.c.kind != ERRAND)
     with repository.read() as connection:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from batch_celery import REPEAT, Listener, Partitioned, StepError, Tasklet, Wait
 from batch_celery.engine import commits, sleeping
 from batch_celery.errors import RepositoryUnavailable
+from batch_celery.queries import statistics
 from tests.support.waiting import wait_until
 from tests.waiting.crank import Crank
 
@@ -61,7 +62,7 @@ def test_waiting_for_says_why_and_until_when_and_a_stop_needs_no_worker(batch):
     [sentence] = alone.waiting_for
     assert sentence.startswith("Step 'pay' is waiting until 2") and sentence.endswith(": the bank is closed.")
     assert many.waiting_for[0].startswith("2 partitions of step 'pay' are waiting, the first until")
-    assert 3500 < sleeping.wake_in(batch.repository) <= 3600
+    assert 3500 < sleeping.wake_in(batch.repository) <= 3600 and statistics.waiting(batch.repository)[0] == 0
 
     alone.stop(), many.stop()
     assert (alone.status, many.status) == ("STOPPED", "STOPPED")
@@ -72,7 +73,7 @@ def test_a_step_whose_wait_is_over_says_that_it_lacks_a_worker(batch):
     execution = batch.job("pay", Tasklet("pay", lambda ctx: Wait(0))).launch()
     Crank(batch).run()
     [sentence] = execution.waiting_for
-    assert "no worker is running" in sentence
+    assert "no worker is running" in sentence and statistics.waiting(batch.repository)[0] == 1
 
 
 @pytest.mark.parametrize("partitioned", [False, True])
