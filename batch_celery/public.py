@@ -31,6 +31,7 @@ from batch_celery.errors import (
 )
 from batch_celery.model.context import StepContext
 from batch_celery.model.flows import Flow, FlowStep, JobStep, Split, end, fail, stop
+from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import BadRecord, Param
 from batch_celery.model.job_limits import Limit
 from batch_celery.model.listeners import Listener
@@ -38,6 +39,7 @@ from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.params import NotIdentifying, Params
 from batch_celery.model.partitions import Partition, Partitioned, fixed_nodes, least_loaded, round_robin
 from batch_celery.model.policies import Retry, Skip
+from batch_celery.model.rates import Rate
 from batch_celery.model.results import Counts, Failure, Outcome, SkipExport, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
@@ -62,6 +64,7 @@ __all__ = [
     "Failure",
     "Flow",
     "FlowStep",
+    "ForEach",
     "InputError",
     "InvalidAction",
     "InvalidParameters",
@@ -81,6 +84,7 @@ __all__ = [
     "Params",
     "Partition",
     "Partitioned",
+    "Rate",
     "RepositoryUnavailable",
     "Retry",
     "SchemaMismatch",

@@ -21,9 +21,11 @@ from batch_celery.engine.launching import Launch
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, DefinitionError, NotFound
 from batch_celery.model.flows import FlowElement, JobStep
+from batch_celery.model.for_each import rates_of
 from batch_celery.model.job_limits import Limit, check_together
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import ParamsModel
+from batch_celery.model.rates import check_rates
 from batch_celery.model.settings import Duration, Settings, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
@@ -110,6 +112,8 @@ class BaseBatch:
         if (name := job.name) in self._jobs:
             raise DefinitionError(f"There is already a job named {name!r}. Rename one, since history is kept by name.")
         check_together(job, self._jobs.values())
+        if rates := list(rates_of({name: job.steps})):
+            check_rates([*rates_of({each.name: each.steps for each in self._jobs.values()}), *rates])
         self._jobs[name] = self.dispatcher.jobs[name] = job
         self._handles[name] = handle
 

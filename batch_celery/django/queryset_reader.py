@@ -204,6 +204,9 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
         names = (self._keyset.names[place].removesuffix(" desc") for place in self._keyset.identity_places)
         return Origin(", ".join(f"{name}={value!s}" for name, value in zip(names, row, strict=True)))
 
+    def key_of(self, index: int) -> object:
+        return list(self._delivered)[index]
+
     def progress(self) -> float | None:
         return self._count.share()
 

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from batch_celery.engine import admission, partitions, queueing
+from batch_celery.engine import admission, calls, partitions, queueing
 from batch_celery.engine.executions import LockedExecution, lock, lock_tree
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import CLOSE, LIMITED, SENT, UNSENT, Unit, get_unit, steps_of
@@ -59,6 +59,8 @@ def end_unit(
         return _partition_ended(tx, unit, outcome) if unit.is_partition else _auxiliary_ended(tx, unit, outcome)
     execution = lock(tx, unit.execution_id, unit.root_id)
     queueing.update_fenced(tx, unit, _END, **values)
+    if outcome.status is Status.COMPLETED and execution.graph["steps"][unit.step_name].get("keeps_calls"):
+        calls.forget(tx.connection, unit)
     walk = _walk(execution)
     if job_exit_code is not None:
         walk.note_exit_code(unit.lane, outcome.status, job_exit_code)

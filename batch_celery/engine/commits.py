@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from batch_celery.engine import queueing, stopping
+from batch_celery.engine import calls, queueing, stopping
+from batch_celery.engine.calls import StoredCall
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit
 from batch_celery.errors import SkipLimitExceeded
@@ -32,6 +33,7 @@ class Commit:
     """None leaves it as it is."""
     total_skip_limit: int | None = None
     pace: Pace = field(default_factory=Pace)
+    calls: list[StoredCall] = field(default_factory=list)
 
 
 _COMMIT = (
@@ -62,6 +64,8 @@ def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
     else:
         queueing.update_fenced(tx, unit, _COMMIT, **values)
         stopping_now = stopping.stop_asked(tx.repository, connection, unit.execution_id)
+    if work.calls:
+        calls.store(connection, unit, work.calls)
     # This comes last because it may lock the partition's step. The lock order is the partition, then its step.
     if work.skipped:
         _store_skips(tx, unit, work)

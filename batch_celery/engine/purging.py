@@ -4,7 +4,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from batch_celery.engine import definitions, last_runs
+from batch_celery.engine import calls, definitions, last_runs
 from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
@@ -104,6 +104,7 @@ def _delete_some(instance_id: int, tx: RepositoryTransaction) -> bool:
         extension.purged(tx, instance_id)
     last_runs.purging(tx, instance_id)
     connection.execute(history.delete().where(history.c.instance_id == instance_id))
+    calls.purge(connection, instance_id)
     connection.execute(executions.delete().where(executions.c.instance_id == instance_id))
     # The instance's row stays, so that launching it again is still refused. One that was forced to be new can go.
     connection.execute(

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, cast
 
 from batch_celery.errors import DefinitionError
 from batch_celery.model.flows import Ending, Flow, FlowElement, FlowStep, JobStep, Split, as_flow
+from batch_celery.model.for_each import ForEach
 from batch_celery.model.graph import (
     AFTER_JOB,
     BEFORE_JOB,
@@ -87,6 +88,8 @@ class Compiler:
         inner = step.step if isinstance(step, Partitioned) else step
         if isinstance(inner, Chunk) and inner.skip is not None and inner.skip.exit_code is not None:
             spec["skip_exit_code"] = inner.skip.exit_code
+        if isinstance(inner, ForEach):
+            spec["keeps_calls"] = True
         if isinstance(inner, Chunk) and inner.resume == "start":
             # A hand-over before the app's time limit would start the reader again, so the step might never finish.
             spec.setdefault("soft_time_limit", spec.setdefault("time_limit", NO_TIME_LIMIT))

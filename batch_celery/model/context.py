@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
     from sqlalchemy.orm import Session
 
+    from batch_celery.model.rates import Rate
+
 
 class StepContext(ABC):
     job_name: str
@@ -100,6 +102,10 @@ class StepContext(ABC):
     @abstractmethod
     def partition_writer_checkpoints(self, containing: str) -> list[Any]:
         """What the writers of this step's other partitions have committed, where that contains the given text."""
+
+    @abstractmethod
+    def wait_for(self, rate: Rate) -> None:
+        """Sleep until the rate allows one more call. Make that call at once."""
 
     @abstractmethod
     def check_owner(self) -> None:

@@ -56,6 +56,8 @@ class StepSpec(TypedDict, total=False):
     handles_failure: bool
     skip_exit_code: str
     """The exit code that the step has if it skipped anything."""
+    keeps_calls: bool
+    """The step is a `ForEach`, and has rows in `batch_call` until it completes."""
     external: bool
     """The step has a `database=`."""
     transferable: bool

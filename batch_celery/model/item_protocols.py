@@ -124,6 +124,10 @@ class Reader(Generic[T]):
         """Say where an item came from. `index` counts the items delivered since `checkpoint` or `open`, from 0."""
         return None
 
+    def key_of(self, index: int) -> object:
+        """Return what names that item for good and no other has, such as a row's primary key. `ForEach` asks for it."""
+        return None
+
     def progress(self) -> float | None:
         """Return the share of the input that has been read, from 0 to 1, if it is known."""
         return None

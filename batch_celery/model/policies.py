@@ -1,14 +1,25 @@
 """Which errors a chunk step skips or retries."""
 
+import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.model import retry_after
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Param, resolve
 from batch_celery.model.limits import check_name
 from batch_celery.model.settings import Duration, seconds
 
+LONG_PAUSE = 10.0
+"""For a pause of more seconds than this, a step gives up its slot."""
+
 _MAX_BACKOFF = 60.0
+_JITTER = 0.25
+_MAX_JITTER = 15.0
+# An app may seed the module's own generator, and all of its workers would then pause alike.
+_random = random.SystemRandom()
 
 
 @dataclass(frozen=True, init=False)
@@ -66,25 +77,51 @@ class SkipLimit:
         return SkipLimit(int(str(value)), f"Mend the cause or raise {source}, then restart.")
 
 
+class Pause(NamedTuple):
+    seconds: float
+    is_asked_for: bool
+    """The service has named it."""
+
+
 @dataclass(frozen=True, init=False)
 class Retry:
-    """Repeat a read, a processor call or a write that raises one of `errors`, up to `limit` more times.
+    """Repeat a read, a call or a write that raises one of `errors`, up to `limit` more times.
 
-    The first wait is `backoff`, and each further one is twice as long, up to a minute.
+    The first pause is `backoff`, and each further one is twice as long, up to a minute. A service may ask for a longer
+    one: `after(error)` gives its Retry-After. By default that is looked for in the error's response.
     """
 
     errors: tuple[type[Exception], ...]
     limit: int
     backoff: float
+    after: Callable[[Any], object]
 
-    def __init__(self, *errors: type[Exception], limit: int = 3, backoff: Duration = 0) -> None:
+    def __init__(
+        self,
+        *errors: type[Exception],
+        limit: int = 3,
+        backoff: Duration = 0,
+        after: Callable[[Any], object] = retry_after.header_of,
+    ) -> None:
         _check_errors("Retry", errors)
         check_count(limit, "Retry's limit", least=0)
-        self.__dict__.update(errors=errors, limit=limit, backoff=seconds(backoff, "Retry's backoff", zero=True))
+        if not callable(after):
+            raise DefinitionError(
+                f"Retry's after= must be a function of the error, such as lambda error: error.retry_after, but is "
+                f"{after!r}. For a fixed pause, use backoff=."
+            )
+        pause = seconds(backoff, "Retry's backoff", zero=True)
+        self.__dict__.update(errors=errors, limit=limit, backoff=pause, after=after)
 
     def delay(self, retry: int) -> float:
-        """The wait before the `retry`th repeat, from 1."""
+        """The least pause before the `retry`th repeat, from 1."""
         return min(self.backoff * 2.0 ** min(retry - 1, 30), max(self.backoff, _MAX_BACKOFF))
+
+    def pause(self, error: Exception, retry: int) -> Pause:
+        """It is longer than the least by a random part, so that calls which failed together do not return together."""
+        own, asked = self.delay(retry), retry_after.seconds_until(self.after(error))
+        least = max(own, asked)
+        return Pause(least + _random.uniform(0, min(least * _JITTER, _MAX_JITTER)), asked > 0 and asked >= own)
 
 
 def check_count(value: object, what: str, *, least: int = 1) -> None:

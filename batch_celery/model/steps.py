@@ -102,6 +102,9 @@ class Step:
                 f"The {option} of step {self.name!r} must be an ordinary function, but is {function!r}. "
                 "Call async code with asyncio.run()."
             )
+        self._check_signature(option, function, *takes)
+
+    def _check_signature(self, option: str, function: Callable[..., object], *takes: str) -> None:
         try:
             inspect.signature(function, follow_wrapped=False).bind(*takes)
         except ValueError:
@@ -218,7 +221,7 @@ class Chunk(Step):
                 "wait, and give the items that were filtered or skipped again. Use SqlReader or QuerySetReader, "
                 "which go on where they were, or an iterable with resume='count'."
             )
-        if (writer := _forgetful(self.writer)) is not None:
+        if (writer := forgetful(self.writer)) is not None:
             raise DefinitionError(
                 f"Step {self.name!r} has a throttle, so its writer is closed for each wait and opened again. But "
                 f"{type(writer).__name__} has no checkpoint(), so it could lose what it has written. Add one that "
@@ -229,6 +232,11 @@ class Chunk(Step):
     def is_built_in(self) -> bool:
         """Whether the library's own reader hands its items straight to the library's own writer."""
         return self.processor is None and _is_built_in(self.reader) and self.writes_built_in
+
+    @property
+    def changes_items(self) -> bool:
+        """Whether user code decides what the writer gets."""
+        return self.processor is not None
 
     @property
     def writes_built_in(self) -> bool:
@@ -243,13 +251,13 @@ class Chunk(Step):
             )
 
 
-def _forgetful(writer: object) -> Writer[Any] | None:
+def forgetful(writer: object) -> Writer[Any] | None:
     """A user's writer, perhaps inside another, that has something to close or to finish but has no checkpoint."""
     if not isinstance(writer, Writer) or writer.sql_only:
         return None
     kind = type(writer)
     if is_ours(kind):
-        return next(filter(None, map(_forgetful, getattr(writer, "writers", {}).values())), None)
+        return next(filter(None, map(forgetful, getattr(writer, "writers", {}).values())), None)
     holds_something = kind.close is not Writer.close or kind.finish is not Writer.finish
     return writer if holds_something and kind.checkpoint is Writer.checkpoint else None
 

@@ -85,6 +85,11 @@ class Checkpoint:
     repeat: dict[str, Any] = field(default_factory=dict)
     """Which user code had already run for such a chunk."""
 
+    # Chunk steps that have stepped aside for a retry's pause; see `chunk.fault_policy`.
+    retried: dict[str, int] = field(default_factory=dict)
+    """How often the unit with the id `retried_in` has retried each piece of work."""
+    retried_in: int = 0
+
     # Partitions of a chunk step.
     disjoint_keys: list[list[str]] = field(default_factory=list)
     """The fields of the items that the processor must not change; see `ordering`."""
@@ -141,6 +146,8 @@ FORMAT = RecordFormat(
         "alone_until": Key("alone_until", 0),
         "conflicts": Key("conflicts", 0),
         "repeat": Key("repeat", {}),
+        "retried": Key("retried", {}),
+        "retried_in": Key("retried_in", 0),
         "disjoint_keys": Key("disjoint_keys", []),
     },
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 from batch_celery.db.database import Database
 from batch_celery.engine import commits, step_database
+from batch_celery.engine.calls import StoredCall
 from batch_celery.engine.commits import Commit, Pace
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import RESUME, RUN, Unit
@@ -139,10 +140,12 @@ class ClaimedUnit:
         total_skip_limit: int | None = None,
         *,
         pace: Pace | None = None,
+        calls: Sequence[StoredCall] = (),
         while_fenced: Callable[[], None] = lambda: None,
     ) -> None:
         """Commit user code's writes with the checkpoint. `while_fenced` runs when no other owner can take over."""
         work = Commit(self._next_checkpoint(), counts, list(skipped), progress, total_skip_limit, pace or Pace())
+        work.calls += calls
 
         def store(tx: RepositoryTransaction) -> bool:
             stop_asked = commits.commit(tx, self.unit, work)

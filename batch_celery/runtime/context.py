@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.cluster import nodes
 from batch_celery.engine import commits, last_runs, partitions
+from batch_celery.engine.rates import Permits
 from batch_celery.errors import BatchError
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
+from batch_celery.model.for_each import rates_of
 from batch_celery.model.last_run import LastRun
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
+from batch_celery.model.rates import Rate, check_rates
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.text import redact
 from batch_celery.queries.step_executions import LatestSteps
@@ -62,6 +65,7 @@ class ClaimContext(StepContext):
         self.execution_id = unit.execution_id
         self.attempt = unit.attempt
         self._params = params
+        self._permits: dict[Rate, Permits] = {}
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         # A restart has a higher unit id, and a takeover has a higher attempt.
         self.fence = (unit.id << 20) + unit.attempt
@@ -138,6 +142,14 @@ class ClaimContext(StepContext):
         with self._repository.read() as connection:
             found = partitions.other_checkpoints(connection, self._unit, containing)
         return [codec.loads(text).get("writer") for text in found]
+
+    def wait_for(self, rate: Rate) -> None:
+        if rate not in self._permits:
+            worker, here = self._claim.worker, f"step {self.step_name!r} of job {self.job_name!r}"
+            defined = rates_of({name: job.steps for name, job in worker.jobs.items()})
+            check_rates([*defined, *((each, here) for each in [*self._permits, rate])])
+            self._permits.setdefault(rate, Permits(worker.repository, rate))
+        self._permits[rate].wait()
 
     def check_owner(self) -> None:
         with self._repository.read() as connection:

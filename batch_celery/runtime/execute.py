@@ -22,6 +22,7 @@ from batch_celery.errors import (
     Superseded,
 )
 from batch_celery.model.flows import FlowStep, JobStep
+from batch_celery.model.for_each import ForEach
 from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.params import Params
@@ -31,6 +32,7 @@ from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.queries import execution_records
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.runtime import changed_files, context, errands, error_handling, steps
+from batch_celery.runtime.chunk.calls.loop import CallLoop
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, OpenFlow, Sleep
@@ -216,6 +218,8 @@ def _run_stage(claim: ClaimedUnit) -> Conclusion:
     match step:
         case Tasklet():
             return steps.run_tasklet(claim, step)
+        case ForEach():
+            return CallLoop(claim, step).run()
         case Chunk():
             return ChunkLoop(claim, step).run()
         case Decider():

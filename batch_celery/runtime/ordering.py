@@ -25,7 +25,7 @@ def decide(step: Partitioned, plan: list[PlannedPartition], ctx: StepContext) ->
         disjoint = _disjoint_fields(chunk, plan[0], ctx) if keys else []
         found = [next((list(each) for each in disjoint if {n.casefold() for n in each} <= key), []) for key in keys]
         ordered = not all(found)
-        watched = found if chunk.processor is not None and not ordered else []
+        watched = found if chunk.changes_items and not ordered else []
     return ordered, [_with_disjoint_keys(partition, watched) for partition in plan]
 
 

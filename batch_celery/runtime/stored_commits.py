@@ -6,6 +6,7 @@ The keys and tags here are stored data. They stay as they are when the classes a
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from batch_celery.engine.calls import StoredCall
 from batch_celery.engine.commits import Commit
 from batch_celery.model.partitions import PlannedPartition
 from batch_celery.model.results import Counts, SkippedItem
@@ -57,12 +58,14 @@ _SKIPPED = RecordFormat(
 def dump(commit: StepCommit) -> dict[str, Any]:
     """The limit on skips is left out, because the skips of a commit that was made must be recorded in any case."""
     work, conclusion = commit
-    plain = {
+    plain: dict[str, object] = {
         "checkpoint": work.checkpoint,
         "counts": _COUNTS.dump(work.counts),
         "skipped": [_SKIPPED.dump(each) for each in work.skipped],
         "progress": work.progress,
     }
+    if work.calls:
+        plain["calls"] = [[c.item_key, c.partition_name, c.item, c.state, c.data] for c in work.calls]
     return _COMMIT.stamp({"work": plain, "then": None if conclusion is None else _dump_conclusion(conclusion)})
 
 
@@ -71,6 +74,7 @@ def load(stored: Mapping[str, Any]) -> StepCommit:
     plain = document["work"]
     skipped = [SkippedItem(**_SKIPPED.load(each)) for each in plain["skipped"]]
     work = Commit(plain["checkpoint"], Counts(**_COUNTS.load(plain["counts"])), skipped, plain["progress"])
+    work.calls += (StoredCall(*row) for row in plain.get("calls", ()))
     if document["then"] is None:
         return StepCommit(work)
     tag, values = document["then"]

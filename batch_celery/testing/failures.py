@@ -14,6 +14,7 @@ from batch_celery.errors import StepError
 from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.settings import LOCAL
 from batch_celery.runtime import execute
+from batch_celery.runtime.chunk.calls.loop import CallLoop
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.chunk.open_chunk import OpenChunk
 
@@ -58,7 +59,10 @@ class Failures:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        with mock.patch.object(execute, "ChunkLoop", type("Loop", (FailingLoop,), {"failures": self})):
+        with (
+            mock.patch.object(execute, "ChunkLoop", type("Loop", (FailingLoop,), {"failures": self})),
+            mock.patch.object(execute, "CallLoop", type("Loop", (FailingLoop, CallLoop), {"failures": self})),
+        ):
             yield
 
 

@@ -1,5 +1,7 @@
 """Chunks with no `size`, retry pauses and idempotency keys, on a clock that the test moves."""
 
+from itertools import pairwise
+
 import pytest
 
 from batch_celery import Chunk, Retry, Skip
@@ -116,7 +118,8 @@ def test_the_pause_before_a_retry_doubles(sqlite_batch, clock):
 
     sqlite_batch.job("job", numbers(1, write, retry=Retry(OSError, limit=3, backoff=2))).run()
 
-    assert moments == pytest.approx([0, 2, 6, 14])
+    pauses = [later - earlier for earlier, later in pairwise(moments)]
+    assert all(least <= pause <= 1.25 * least for least, pause in zip([2, 4, 8], pauses, strict=True))
 
 
 @pytest.mark.parametrize("made_by", ["reader", "processor"])

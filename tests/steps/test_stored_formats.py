@@ -26,7 +26,7 @@ FULL_CHECKPOINT = (
     '"outputs":{"/out":"b/"},"total":13,"waited":1.5,"longest_wait":2.5,'
     '"skipped_items":["c"],"skipped_in":8,"first_written":["d"],"first_length":9,'
     '"pinned":true,"open_calls":["w1"],"keyed":true,"singly":true,"checks_deferred":true,"alone_until":10,'
-    '"conflicts":11,"repeat":{"until":12},"disjoint_keys":[["id"]]}'
+    '"conflicts":11,"repeat":{"until":12},"retried":{"7 write":1},"retried_in":14,"disjoint_keys":[["id"]]}'
 )
 WORK = Commit("{}", Counts(read=2, write_skips=1), [SkippedItem("s", None, "write", 2, "E", "bad", "7")], 0.5)
 STORED_WORK = {

@@ -12,6 +12,7 @@ from functools import wraps
 from typing import Any
 
 from batch_celery.django.orm.outside import is_refused_write
+from batch_celery.runtime.transaction.beside import beside, close_with_thread, refusal
 
 working_for: ContextVar[Any] = ContextVar("batch_django_step", default=None)
 """The participant of the running step."""
@@ -22,9 +23,12 @@ _starters: weakref.WeakKeyDictionary[threading.Thread, weakref.ref[Any]] = weakr
 def _served_step() -> Any:
     """The participant of a step that runs in another thread, and that this thread works for."""
     starter = _starters.get(threading.current_thread())
-    participant = working_for.get() or (starter and starter())
-    is_served = participant and participant.is_active and participant.thread != threading.get_ident()
-    return participant if is_served else None
+    participant: Any = working_for.get() or (starter and starter())
+    if not participant:
+        return None
+    # The calls of a ForEach go on during its commits, when the participant is not active.
+    is_active = participant.is_active or beside.get() is participant.transaction
+    return participant if is_active and participant.thread != threading.get_ident() else None
 
 
 def noting_starter(start: Callable[..., None]) -> Callable[..., None]:
@@ -44,6 +48,9 @@ def _refuse_writes(execute: Callable[..., Any], sql: Any, params: Any, many: boo
     participant, wrapper = _served_step(), context["connection"]
     is_checked = participant is not None and not participant.transaction.may_write_elsewhere
     if is_checked and is_refused_write(sql, wrapper.connection):
+        if (transaction := beside.get()) is not None:
+            remedy = "Return what is to be saved, and save it in the step's writer."
+            raise refusal(transaction.step, f"wrote to Django's database {wrapper.alias!r}", remedy)
         raise participant.transaction.refuse(
             f"wrote to Django's database {wrapper.alias!r} from another thread, which is outside its transaction. A "
             "retry or a restart could write the same rows twice. Have the thread return its results, and save them in "
@@ -54,5 +61,7 @@ def _refuse_writes(execute: Callable[..., Any], sql: Any, params: Any, many: boo
 
 def watch(connection: Any, **rest: object) -> None:
     """Receives `connection_created`."""
+    if beside.get() is not None:
+        close_with_thread(connection.close)
     if _served_step() is not None and _refuse_writes not in connection.execute_wrappers:
         connection.execute_wrappers.insert(0, _refuse_writes)  # Django removes the app's own from the end.

@@ -202,6 +202,13 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
         values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
         return Origin(", ".join(f"{key.column}={self._shown(key.column, value)}" for key, value in values))
 
+    def key_of(self, index: int) -> object:
+        keyset = self._keyset
+        values = zip(keyset.keys, self._key_of(self._delivered[index]), strict=True)
+        # Columns that only give the order may change, and the row is still the same one.
+        found = {key.column: self._shown(key.column, value) for key, value in values}
+        return [found[column] for column in keyset.identity] if keyset.identity else list(found.values())
+
     def _check_keys(self) -> None:
         if self._changed.is_due:
             with self._ctx.read_connection() as connection:

@@ -15,6 +15,7 @@ from batch_celery.errors import ConfigurationError
 from batch_celery.runtime.app_sessions import probe
 from batch_celery.runtime.app_sessions.view import View, Views
 from batch_celery.runtime.transaction import statements
+from batch_celery.runtime.transaction.beside import beside, refusal
 from batch_celery.runtime.transaction.participant import Participant
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory, StepTransaction
 from batch_celery.runtime.undo.snapshots import RESTORES_OBJECTS
@@ -175,6 +176,10 @@ def _is_open(session: Session) -> bool:
 
 
 def _participant_of(session: Session) -> AppSessions | None:
+    # Flask-SQLAlchemy would give all of those calls the same session, which is not safe for threads even to read with.
+    if (transaction := beside.get()) is not None:
+        remedy = "Load what it needs in the reader or with ctx.read_connection(), and save in the step's writer."
+        raise refusal(transaction.step, "used a session of sessions=", remedy)
     participant = _running.participant
     return participant if participant and participant.is_active and isinstance(session, participant.classes) else None
 

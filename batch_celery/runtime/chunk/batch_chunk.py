@@ -42,28 +42,32 @@ class BatchChunk(OpenChunk):
 
     def _take_batch(self, first: int, batch: Any) -> None:
         writes = self.transaction.writes
-        self._batches += self._process(first, batch, retry=1)
+        self._batches += self._process(first, batch)
         self.cannot_split_write |= self.transaction.writes > writes
 
     def write(self) -> None:
         with self._in_scopes(needed=self.keys.may_split and not self.step.writes_built_in):
             for first, batch, result in self._batches:
-                self._write_batch(first, batch, result, retry=1)
+                self._write_batch(first, batch, result)
 
-    def _process(self, first: int, batch: Any, *, retry: int | None) -> list[tuple[int, Any, Any]]:
+    def _process(self, first: int, batch: Any, *, is_part: bool = False) -> list[tuple[int, Any, Any]]:
         results: list[Any] = []
+
+        def process() -> None:
+            results.append(self._call_processor(first, batch))
+
         try:
-            error = self._try(lambda: results.append(self._call_processor(first, batch)), changes=(batch,), retry=retry)
+            error = self._try(process, "process", first, changes=(batch,), is_part=is_part)
         except OneItemACall:
             return self._process_rows(first, batch)
         if error is None:
             return [(first, batch, results[-1])]
         if self._gives_up("process", first, batch, error):
             return []
-        return [done for index, half in split(first, batch) for done in self._process(index, half, retry=None)]
+        return [done for index, half in split(first, batch) for done in self._process(index, half, is_part=True)]
 
     def _process_rows(self, first: int, batch: Any) -> list[tuple[int, Any, Any]]:
-        return [done for row in range(len(batch)) for done in self._process(first + row, batch[row : row + 1], retry=1)]
+        return [done for row in range(len(batch)) for done in self._process(first + row, batch[row : row + 1])]
 
     def _call_processor(self, first: int, batch: Any) -> Any:
         if self.step.processor is None:
@@ -77,16 +81,16 @@ class BatchChunk(OpenChunk):
             )
         return result
 
-    def _write_batch(self, first: int, batch: Any, result: Any, *, retry: int | None) -> None:
+    def _write_batch(self, first: int, batch: Any, result: Any, *, is_part: bool = False) -> None:
         rows = 0 if result is None else len(result)
         write = partial(self._write, result, rows_of(first, batch), f"{first}-{len(batch)}")
         try:
-            error = self._try(write, changes=(result,), retry=retry) if rows else None
+            error = self._try(write, "write", first, changes=(result,), is_part=is_part) if rows else None
         except OneItemACall:
             if self.cannot_split_write:
                 raise replay_item_by_item() from None
             for done in self._process_rows(first, batch):
-                self._write_batch(*done, retry=1)
+                self._write_batch(*done)
             return
         if error is None:
             self.counts.written += rows
@@ -98,8 +102,8 @@ class BatchChunk(OpenChunk):
             raise replay_item_by_item()
         elif not self._gives_up("write", first, batch, error):
             for index, half in split(first, batch):
-                for done in self._process(index, half, retry=None):
-                    self._write_batch(*done, retry=None)
+                for done in self._process(index, half, is_part=True):
+                    self._write_batch(*done, is_part=True)
 
     def _gives_up(self, phase: Phase, first: int, batch: Any, error: Exception) -> bool:
         if len(batch) == 1:

@@ -3,15 +3,17 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batch_celery.errors import SkipLimitExceeded, StepError
 from batch_celery.model import limits
+from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import BadRecord, Origin
-from batch_celery.model.policies import SkipLimit
+from batch_celery.model.policies import LONG_PAUSE, Pause, SkipLimit
 from batch_celery.model.results import SkippedItem, causes, describe, message_of
-from batch_celery.model.steps import Chunk
+from batch_celery.model.steps import Chunk, forgetful
 from batch_celery.model.text import redact, storable
+from batch_celery.model.waits import Wait
 from batch_celery.runtime.chunk.identity import digest
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.transaction.django_errors import is_environmental, is_one_of
@@ -24,7 +26,21 @@ _MOST_REMEMBERED = 10_000
 
 
 class Interrupted(BaseException):
-    """A stop came during a retry's wait. The open chunk is dropped."""
+    """The claim must end while it waits, as for a stop during a retry's pause. The open chunk is dropped."""
+
+
+class Retried(NamedTuple):
+    error: Exception
+    retry: int
+    counts: dict[str, int]
+    """The new `Checkpoint.retried`."""
+
+
+class StepAside(BaseException):
+    """A pause is too long to hold a slot for. The open chunk is dropped, and is read again after the wait."""
+
+    def __init__(self, wait: Wait, retried: Retried | None = None) -> None:
+        self.wait, self.retried = wait, retried
 
 
 class ReadAgain(BaseException):
@@ -51,20 +67,51 @@ class FaultPolicy:
         self.retries = 0
         self.total_limit = SkipLimit.of(step.skip.total_limit if step.skip else None, claim.ctx)
         own_limit = SkipLimit.of(step.skip.limit if step.skip else None, claim.ctx)
+        self.has_finished_calls = False
+        """The user's processor or writer has handled items of the open chunk."""
         self._limit = own_limit or self.total_limit
         checkpoint = claim.checkpoint
         self._skipped_earlier = Counter(checkpoint.skipped_items if checkpoint.skipped_in == claim.unit.id else ())
 
-    def retries_after(self, error: Exception, retry: int) -> bool:
-        """If the policy allows retry number `retry` after `error`, wait for it and return True."""
+    @property
+    def can_step_aside(self) -> bool:
+        """Whether the reader and the writer go on where they were, if they are closed and opened again."""
+        checkpoint, step = self.claim.checkpoint, self.step
+        # A ForEach passes over the items that a reader with resume="start" gives again.
+        reader_goes_on = checkpoint.reader is not None and (step.resume != "start" or isinstance(step, ForEach))
+        return (reader_goes_on or not checkpoint.consumed) and forgetful(step.writer) is None
+
+    def pause_before(self, error: Exception, retry: int) -> Pause | None:
+        """The pause before retry number `retry` after `error`, or None if the policy allows no such retry."""
         policy = self.step.retry
         if policy is None or retry > policy.limit or not is_one_of(error, policy.errors) or self._is_fatal(error):
-            return False
+            return None
+        return policy.pause(error, retry)
+
+    def announce_retry(self, error: Exception, retry: int) -> None:
         self.retries += 1
         for hook in self.claim.hooks("on_retry"):
             hook(self.claim.ctx, error, retry)
+
+    def retries_after(self, error: Exception, retry: int, work: str, position: int) -> bool:
+        """If the policy allows this claim's retry number `retry` after `error`, wait for it and return True.
+
+        `work` and the `position` of its first item name what has failed, so that a later claim can go on counting.
+        """
+        checkpoint, name = self.claim.checkpoint, f"{position} {work}"
+        earlier = checkpoint.retried if checkpoint.retried_in == self.claim.unit.id else {}
+        retry += earlier.get(name, 0)
+        if (pause := self.pause_before(error, retry)) is None:
+            return False
+        # Stepping aside drops the chunk. That must not repeat calls of a step that has not allowed it.
+        may_drop = self.claim.unit.transferable or not self.has_finished_calls
+        if pause.seconds > LONG_PAUSE and may_drop and self.can_step_aside:
+            still_open = {each: count for each, count in earlier.items() if int(each.split()[0]) > checkpoint.consumed}
+            wait = Wait(pause.seconds, f"retry {retry} is due then, after {type(error).__name__}")
+            raise StepAside(wait, Retried(error, retry, still_open | {name: retry}))
+        self.announce_retry(error, retry)
         self.claim.transaction.scopes.keep()
-        until = time.monotonic() + policy.delay(retry)
+        until = time.monotonic() + pause.seconds
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, _STOP_POLL_INTERVAL))
             if self.claim.interruptions.poll_stop():
@@ -132,6 +179,12 @@ class FaultPolicy:
 
 def origin_of(error: Exception) -> Origin | None:
     return error.origin if isinstance(error, BadRecord) else None
+
+
+def place_of(origin: Origin | None, position: int) -> str:
+    if origin is None or origin.source is None:
+        return f" at position {position}"
+    return f" in {origin.source}" + ("" if origin.line is None else f", line {origin.line}")
 
 
 def _repr(item: object) -> str:

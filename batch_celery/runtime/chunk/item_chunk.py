@@ -72,7 +72,7 @@ class ItemChunk(OpenChunk):
                     is_written = True
             if not is_written:
                 self.cannot_split_write = self.cannot_split_write or self._objects.share_changes(self._items)
-                self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], retry=1)
+                self._write_apart(indexes, [(place, place + 1) for place in range(len(indexes))], is_part=False)
         self.counts.written = len(self._items) - self.counts.write_skips
 
     def item_at(self, index: int) -> object:
@@ -100,9 +100,9 @@ class ItemChunk(OpenChunk):
             raise error
         if self.cannot_split_write or self._objects.share_changes(self._items):
             raise replay_item_by_item()
-        self._write_apart(indexes, self._halves(0, len(indexes)), retry=None)
+        self._write_apart(indexes, self._halves(0, len(indexes)), is_part=True)
 
-    def _write_apart(self, indexes: Sequence[int], parts: list[tuple[int, int]], retry: int | None) -> None:
+    def _write_apart(self, indexes: Sequence[int], parts: list[tuple[int, int]], *, is_part: bool) -> None:
         """Write these ranges of the items, narrowing a failure down to the items that cause it."""
         pending = parts[::-1]
         postponed: dict[int, Exception] = {}
@@ -110,7 +110,7 @@ class ItemChunk(OpenChunk):
         while pending:
             low, high = pending.pop()
             suffix = f"{indexes[low]}-{indexes[high - 1]}"
-            error = self._try_write(self._items[low:high], indexes[low:high], suffix, retry)
+            error = self._try_write(self._items[low:high], indexes[low:high], suffix, is_part=is_part)
             if error is None:
                 has_advanced = bool(postponed) or has_advanced
             elif self.cannot_split_write and self.policy.is_skippable(error):
@@ -136,7 +136,7 @@ class ItemChunk(OpenChunk):
         return [(place, place + 1) for place in range(start, stop)]
 
     def _try_write(
-        self, items: list[object], indexes: Sequence[int], suffix: str, retry: int | None = 1
+        self, items: list[object], indexes: Sequence[int], suffix: str, *, is_part: bool = False
     ) -> Exception | None:
         added_before = self.orm.added_with_changes
 
@@ -151,7 +151,7 @@ class ItemChunk(OpenChunk):
 
         try:
             changes = () if self.step.writes_built_in else items
-            error = self._try(write, changes=changes, tables=self.tables["write"], retry=retry)
+            error = self._try(write, "write", indexes[0], changes=changes, tables=self.tables["write"], is_part=is_part)
         except OneItemACall:
             if self.orm.added_with_changes > added_before:
                 raise replay_item_by_item() from None
@@ -217,9 +217,12 @@ class ItemChunk(OpenChunk):
             # The processor added changed objects to the session, so the rollback may have wiped other items' changes.
             if self.orm.added_with_changes > self._added_before and not self.claim.checkpoint.item_by_item:
                 raise replay_item_by_item()
-        if self.policy.retries_after(error, 1):
+        self.policy.has_finished_calls |= index > 0
+        if self.policy.retries_after(error, 1, "process", self._position(index)):
             snapshot.restore()
-            remaining = self._try(lambda: results.append(processor(item)), changes=(item,), retry=2)
+            remaining = self._try(
+                lambda: results.append(processor(item)), "process", index, changes=(item,), retries_used=1
+            )
         else:
             snapshot.restore(strict=False, checks_tables=self.policy.is_skippable(error))
         if remaining is None:

@@ -1,7 +1,7 @@
 """The chunk loop: read and process outside the transaction where possible, write and checkpoint inside it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from typing import get_args
 
@@ -19,7 +19,15 @@ from batch_celery.runtime.chunk import pacing, throttle
 from batch_celery.runtime.chunk.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.chunk.batch_chunk import BatchChunk
 from batch_celery.runtime.chunk.effects import OutsideEffect
-from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Interrupted, Phase, ReadAgain
+from batch_celery.runtime.chunk.fault_policy import (
+    FaultPolicy,
+    Interrupted,
+    Phase,
+    ReadAgain,
+    Rejected,
+    Retried,
+    StepAside,
+)
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
 from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts
@@ -29,7 +37,7 @@ from batch_celery.runtime.chunk.single_items import SingleBatchChunk, SingleItem
 from batch_celery.runtime.chunk.statements import watching
 from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
-from batch_celery.runtime.conclusions import Conclusion, End, HandOver
+from batch_celery.runtime.conclusions import Conclusion, End, HandOver, Sleep
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.undo.shared_tables import SharedTables
 from batch_celery.runtime.undo.snapshots import contents_of, members_of
@@ -55,6 +63,8 @@ class ChunkLoop:
         self.repeats = Repeats(claim, self._save)
         self.written_again = WrittenAgain(claim, step, self.reader, self.writer)
         self.progress = Progress(claim, step)
+        self._total_skip_limit = self.policy.total_limit.count if self.policy.total_limit else None
+        self._chunk: OpenChunk | None = None
 
     def run(self) -> Conclusion:
         claim = self.claim
@@ -66,9 +76,12 @@ class ChunkLoop:
             self.reader.open(claim.ctx, claim.checkpoint.reader)
             self.writer.open(claim.ctx, claim.checkpoint.writer)
             try:
-                while self._next_chunk() or claim.interruptions.told_to_stop:
-                    if interruption := claim.interruptions.conclusion() or throttle.ask(claim, self.step):
-                        return interruption
+                if interruption := self._run_chunks():
+                    return interruption
+            except StepAside as aside:
+                if aside.retried is not None:
+                    self._commit_retry(aside.retried)
+                return Sleep(aside.wait)
             except Interrupted:
                 interruption = claim.interruptions.conclusion()
                 assert interruption is not None
@@ -88,31 +101,49 @@ class ChunkLoop:
         exit_code = self.step.skip.exit_code if self.step.skip and claim.checkpoint.has_skipped else None
         return End(Outcome(Status.COMPLETED, combine(Status.COMPLETED, exit_code or Status.COMPLETED)))
 
-    def _next_chunk(self) -> bool:
-        """Commit one chunk, and return whether there may be another."""
-        claim, checkpoint = self.claim, self.claim.checkpoint
+    def _run_chunks(self) -> Conclusion | None:
+        """Go on until the input ends, or until the claim must end with the conclusion that is returned."""
+        claim = self.claim
+        while self._next_chunk() or claim.interruptions.told_to_stop:
+            if interruption := claim.interruptions.conclusion() or throttle.ask(claim, self.step):
+                return interruption
+        return None
+
+    def _planned_size(self) -> int:
+        checkpoint = self.claim.checkpoint
         size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
-        self.repeats.start_chunk()
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
         elif not checkpoint.has_position_keys:
             size = self.repeats.size(size)
-        if checkpoint.consumed < checkpoint.alone_until:
-            size = 1
-        kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
-        kind: type[OpenChunk] = kinds[checkpoint.item_by_item]
+        return 1 if checkpoint.consumed < checkpoint.alone_until else size
+
+    def _parts(self) -> Parts:
         helpers = (self.policy, self.keys, self.repeats, self.tables, self.sizes, self.written_again)
-        chunk = kind(Parts(claim, self.step, self.reader, self.writer, *helpers))
+        return Parts(self.claim, self.step, self.reader, self.writer, *helpers)
+
+    def _open_chunk(self, size: int) -> OpenChunk:
+        kinds = (BatchChunk, SingleBatchChunk) if isinstance(self.reader, BatchReader) else (ItemChunk, SingleItemChunk)
+        kind: type[OpenChunk] = kinds[self.claim.checkpoint.item_by_item]
+        return kind(self._parts())
+
+    def _next_chunk(self) -> bool:
+        """Commit one chunk, and return whether there may be another."""
+        claim, self.policy.has_finished_calls = self.claim, False
+        self.repeats.start_chunk()
+        size = self._planned_size()
+        chunk = self._chunk = self._open_chunk(size)
         self.keys.start_chunk(chunk.as_read, may_end_early=self._may_end_early())
         self.slices.start_chunk()
-        start = checkpoint.consumed
+        start = claim.checkpoint.consumed
         try:
             with self._limited(), claim.objects.chunk():
                 self._run_chunk(chunk, size)
-        except (Exception, Interrupted, ReadAgain, Conflict, OutsideEffect):
+        except (Exception, Interrupted, StepAside, ReadAgain, Conflict, OutsideEffect):
             self.repeats.end = start + chunk.taken
             self._drop(chunk, size)
             raise
+        self._chunk = None
         for tables in self.tables.values():
             tables.end_chunk()
         return not chunk.at_end
@@ -128,14 +159,7 @@ class ChunkLoop:
         self.written_again.check(chunk.written_as_read(), processor_wrote=chunk.cannot_split_write)
 
         claim, checkpoint = self.claim, self.claim.checkpoint
-        skipped, suffix = [], claim.key_suffix
-        for rejected in sorted(chunk.rejected, key=lambda each: each.position):
-            if rejected.is_repeat:
-                continue
-            skipped.append(self.policy.record(rejected))
-            claim.key_suffix = f"skip-{rejected.position}"
-            self._call("on_skip", skipped[-1], rejected.item, rejected.error)
-        claim.key_suffix = suffix
+        skipped = self._announce_skips(chunk.rejected)
         self._call("after_chunk")
         if not (chunk.taken or claim.interruptions.told_to_stop):
             return
@@ -158,6 +182,17 @@ class ChunkLoop:
                     reason, checks_deferred=True, item_by_item=checkpoint.item_by_item or chunk.cannot_split_write
                 ) from None
             raise
+
+    def _announce_skips(self, all_rejected: Sequence[Rejected]) -> list[SkippedItem]:
+        claim, skipped, suffix = self.claim, [], self.claim.key_suffix
+        for rejected in sorted(all_rejected, key=lambda each: each.position):
+            if rejected.is_repeat:
+                continue
+            skipped.append(self.policy.record(rejected))
+            claim.key_suffix = f"skip-{rejected.position}"
+            self._call("on_skip", skipped[-1], rejected.item, rejected.error)
+        claim.key_suffix = suffix
+        return skipped
 
     def _reporting_statements(self) -> AbstractContextManager[None]:
         if type(self.reader).before_statement is Reader.before_statement:
@@ -227,16 +262,26 @@ class ChunkLoop:
         vars(claim.checkpoint).update(changes)
         claim.commit(Counts())
 
+    def _commit_retry(self, retried: Retried) -> None:
+        """Count a retry that the next claim makes."""
+        claim = self.claim
+        claim.roll_back()
+        claim.checkpoint.retried, claim.checkpoint.retried_in = retried.counts, claim.unit.id
+        self.policy.announce_retry(retried.error, retried.retry)
+        claim.commit(Counts(retries=self.policy.retries))
+
     def _commit(
         self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
     ) -> None:
-        claim = self.claim
+        claim, chunk = self.claim, self._chunk
         self.writer.flush()
-        claim.checkpoint.reader, claim.checkpoint.writer = self.reader.checkpoint(), self.writer.checkpoint()
-        total_limit = self.policy.total_limit.count if self.policy.total_limit else None
+        claim.checkpoint.reader = chunk.reader_checkpoint() if chunk else self.reader.checkpoint()
+        claim.checkpoint.writer, calls = self.writer.checkpoint(), chunk.stored_calls() if chunk else ()
         throttle.check_position(self.step, claim.checkpoint.reader)
-        progress, pace = self.progress.measure(self.reader)
-        claim.commit(counts, skipped, progress, total_limit, pace=pace, while_fenced=while_fenced)
+        progress, pace = self.progress.measure(self.reader, chunk.reader_progress if chunk else self.reader.progress)
+        claim.commit(
+            counts, skipped, progress, self._total_skip_limit, pace=pace, calls=calls, while_fenced=while_fenced
+        )
 
     def _call(self, name: str, *arguments: object) -> None:
         for hook in self.claim.hooks(name):

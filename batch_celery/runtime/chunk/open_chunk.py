@@ -4,7 +4,6 @@ An item's *index* counts what the reader has delivered in this chunk. Its *posit
 and includes records that could not be read.
 """
 
-import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,12 +12,13 @@ from typing import Any
 
 from batch_celery.db import deferred_constraints
 from batch_celery.db.rejections import cause_of_rollback
+from batch_celery.engine.calls import StoredCall
 from batch_celery.errors import TransactionEnded
 from batch_celery.model.item_protocols import BadRecord, Origin, Reader, Writer
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.adapters import IterableReader
-from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of
+from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of, place_of
 from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
 from batch_celery.runtime.chunk.pacing import SizeEstimator
 from batch_celery.runtime.chunk.repeats import Repeats
@@ -26,9 +26,6 @@ from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.undo.shared_tables import SharedTables
 from batch_celery.runtime.undo.snapshots import Snapshot
-
-NO_RETRY = sys.maxsize
-"""As the number of the next retry, it is past any limit."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +103,17 @@ class OpenChunk:
         """`as_read` of each item that was written."""
         return iter(())
 
+    def reader_checkpoint(self) -> object:
+        """Where the reader stands after this chunk. Ask after the write."""
+        return self.reader.checkpoint()
+
+    def reader_progress(self) -> float | None:
+        return self.reader.progress()
+
+    def stored_calls(self) -> list[StoredCall]:
+        """The rows of `batch_call` that commit with it."""
+        return []
+
     def drop(self) -> None:
         """The chunk was rolled back, and may be read again."""
 
@@ -118,7 +126,8 @@ class OpenChunk:
         if isinstance(self.reader, IterableReader):
             raise error
         # Retrying a reader that has moved on would drop a record without a trace.
-        if not (moved or isinstance(error, BadRecord)) and self.policy.retries_after(error, retry):
+        may_retry = not (moved or isinstance(error, BadRecord))
+        if may_retry and self.policy.retries_after(error, retry, "read", self._first + self.taken):
             return True
         if not self.policy.is_skippable(error):
             raise error
@@ -130,8 +139,8 @@ class OpenChunk:
 
     def _reject(self, phase: Phase, index: int, item: object, error: Exception) -> None:
         """Skip an item, or fail the step with an error that says where the item came from."""
-        position, origin = self._position(index), self.reader.locate(index)
-        where = _place(origin, position)
+        position, origin = self._position(index), self._locate(index)
+        where = place_of(origin, position)
         if not self.policy.is_skippable(error):
             error.add_note(f"While handling the item{where}.")
             raise error
@@ -169,11 +178,14 @@ class OpenChunk:
                 low, high = (low, middle) if probe(low, middle) else (middle, high)
             if type(probe(low, high)) is type(error):
                 index = indexes[low]
-                error.add_note(f"While writing the item{_place(self.reader.locate(index), self._position(index))}.")
+                error.add_note(f"While writing the item{place_of(self._locate(index), self._position(index))}.")
         except Exception as trouble:
             # A failed search must not hide the write's error, unless the task has just run out of time.
             if isinstance(trouble, self.claim.worker.time_limit_errors):
                 raise
+
+    def _locate(self, index: int) -> Origin | None:
+        return self.reader.locate(index)
 
     def _position(self, index: int) -> int:
         return self._first + index + bisect_right(self._unread, index)
@@ -199,26 +211,31 @@ class OpenChunk:
             raise self.keys.call_failed() or error  # noqa: B904
         else:
             self.keys.call_returned()
+            self.policy.has_finished_calls |= not is_built_in
         finally:
             self.claim.name_items = None
 
     def _try(
         self,
         action: Callable[[], object],
+        phase: Phase,
+        index: int,
         *,
         changes: Sequence[Any] = (),
         tables: SharedTables | None = None,
-        retry: int | None = 1,
+        retries_used: int = 0,
+        is_part: bool = False,
+        may_retry: bool = True,
     ) -> Exception | None:
         """Run `action` with retries, and undo each call that fails. Returns the last error, or None on success.
 
-        `changes` are the items that it may change in place. `retry` is the number of the next retry.
-        It is None for a part of a call that has failed. An error that used up its retries there gets no more.
+        `index` is that of its first item, and `changes` are the items that it may change in place.
+        `is_part` is for a part of a call that has failed. An error that used up its retries there gets no more.
         """
         # Code that uses `ctx.idempotency_key` nearly always does so at once, so later chunks need no snapshot.
         restores = self._has_policy or (self.keys.may_split and not self.keys.has_committed_many)
         snapshot = Snapshot(changes if restores else (), tables)
-        given_up, retry = (self._given_up, 1) if retry is None else (set(), retry)
+        work, position = f"{phase} part" if is_part else phase, self._position(index)
         while True:
             try:
                 action()
@@ -234,13 +251,14 @@ class OpenChunk:
                 if not self._has_policy:
                     return error
                 self.scopes.undo()
-                again = type(error) not in given_up and self.policy.retries_after(error, retry)
+                has_retries = may_retry and not (is_part and type(error) in self._given_up)
+                again = has_retries and self.policy.retries_after(error, retries_used + 1, work, position)
                 if again or self.policy.is_skippable(error):
                     snapshot.restore()
                 if not again:
                     self._given_up.add(type(error))
                     return error
-                retry += 1
+                retries_used += 1
 
     def _write(self, items: Any, indexes: Sequence[int], suffix: str) -> None:
         self.claim.key_suffix = f"{self._first}-{suffix}"
@@ -274,9 +292,3 @@ class OpenChunk:
 
 def replay_item_by_item() -> ReadAgain:
     return ReadAgain("a write failed, so the chunk is read again and written item by item", item_by_item=True)
-
-
-def _place(origin: Origin | None, position: int) -> str:
-    if origin is None or origin.source is None:
-        return f" at position {position}"
-    return f" in {origin.source}" + ("" if origin.line is None else f", line {origin.line}")

@@ -1,6 +1,7 @@
 """How much of a chunk step is done, and how fast that grows."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from batch_celery.engine.commits import Pace
@@ -32,9 +33,9 @@ class Progress:
             # With resume="start", the reader gives only what is left.
             self._total = total + (claim.checkpoint.consumed if step.resume == "start" else 0)
 
-    def measure(self, reader: Reader[Any]) -> tuple[float | None, Pace]:
+    def measure(self, reader: Reader[Any], share_read: Callable[[], float | None]) -> tuple[float | None, Pace]:
         """Before a commit: the share that is done, and what has been gained since the last one."""
-        share, moment = self._share(reader), time.monotonic()
+        share, moment = self._share(reader, share_read), time.monotonic()
         if share is None:
             return None, Pace()
         # Leaving out the longest wait so far: one that comes once says nothing about the rest.
@@ -44,12 +45,12 @@ class Progress:
         last, last_at, self._last, self._last_at = self._last, self._last_at, share, moment
         return share, Pace() if last is None or share < last else Pace(moment - last_at + waited, share - last)
 
-    def _share(self, reader: Reader[Any]) -> float | None:
+    def _share(self, reader: Reader[Any], share_read: Callable[[], float | None]) -> float | None:
         checkpoint = self._claim.checkpoint
         checkpoint.total = self._total
         if self._total:
             return min(1.0, checkpoint.consumed / self._total)
-        share = reader.progress()
+        share = share_read()
         if share is not None and isinstance(reader, IterableReader) and not reader.counts:
             return self._at_start + (1 - self._at_start) * share
         return share

@@ -12,7 +12,6 @@ from batch_celery.runtime.chunk.batch_chunk import BatchChunk, rows_of, split
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
-from batch_celery.runtime.chunk.open_chunk import NO_RETRY
 from batch_celery.runtime.undo.snapshots import Snapshot
 
 
@@ -39,7 +38,7 @@ class SingleItemChunk(ItemChunk):
             (result,) = self._process(self._processor, [item], index)
             if result is None:
                 with self._in_scopes():
-                    if error := self._try(self._check_deferred, retry=NO_RETRY):
+                    if error := self._try(self._check_deferred, "process", index, may_retry=False):
                         self._reject("process", index, item, error)
                 self._dropped.add(index)
                 self.counts.filtered += skips == self.counts.process_skips
@@ -57,7 +56,7 @@ class SingleItemChunk(ItemChunk):
 class SingleBatchChunk(BatchChunk):
     """Processing a batch and writing it share one savepoint scope."""
 
-    def _take_batch(self, first: int, batch: Any, retry: int | None = 1) -> None:
+    def _take_batch(self, first: int, batch: Any, *, is_part: bool = False) -> None:
         phase: Phase = "process"
         rows = 0
 
@@ -70,7 +69,7 @@ class SingleBatchChunk(BatchChunk):
                 self._write(result, rows_of(first, batch), f"{first}-{len(batch)}")
 
         try:
-            error = self._try(process_and_write, changes=(batch,), retry=retry)
+            error = self._try(process_and_write, "process", first, changes=(batch,), is_part=is_part)
         except OneItemACall:
             for index in range(len(batch)):
                 self._take_batch(first + index, batch[index : index + 1])
@@ -80,4 +79,4 @@ class SingleBatchChunk(BatchChunk):
             self.counts.filtered += len(batch) - rows
         elif not self._gives_up(phase, first, batch, error):
             for index, half in split(first, batch):
-                self._take_batch(index, half, None)
+                self._take_batch(index, half, is_part=True)

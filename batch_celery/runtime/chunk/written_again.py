@@ -34,6 +34,9 @@ class WrittenAgain:
         self._inserts: set[bool] = set()
         """Whether each statement of the writer was a plain INSERT."""
 
+    def switch_off(self) -> None:
+        self._is_on, self._expected = False, []
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         if not self._expected:

@@ -116,6 +116,9 @@ class Grouped(Wrapper, plans.Grouping):
     def locate(self, index: int) -> Origin:
         return self._origin(*self._delivered[index])
 
+    def key_of(self, index: int) -> object:
+        return self._delivered[index][0]
+
     def _read_group(self) -> _OpenGroup:
         """Read up to the next key. After an error, another call goes on with the same group."""
         group, peek = self._group, cast(Peeking[Any], self.reader).peek

@@ -78,6 +78,7 @@ class ShareReader(Wrapper):
     def open(self, ctx: StepContext, checkpoint: object) -> None:
         self._origins: list[Origin | None] = []
         """Those of the chunk's first items, which the inner reader has forgotten."""
+        self._keys: list[object] = []
         self._indexes: list[int] = []
         """For each later item of the chunk, its index among the items of the inner reader."""
         self._passed = 0
@@ -104,7 +105,7 @@ class ShareReader(Wrapper):
             self._free_memory()
 
     def checkpoint(self) -> object:
-        self._origins, self._indexes, self._passed = [], [], 0
+        self._origins, self._keys, self._indexes, self._passed = [], [], [], 0
         return self.reader.checkpoint()
 
     def locate(self, index: int) -> Origin | None:
@@ -112,10 +113,16 @@ class ShareReader(Wrapper):
             return self._origins[index]
         return self.reader.locate(self._indexes[index - len(self._origins)])
 
+    def key_of(self, index: int) -> object:
+        if index < len(self._keys):
+            return self._keys[index]
+        return self.reader.key_of(self._indexes[index - len(self._keys)])
+
     def _free_memory(self) -> None:
         # At its checkpoint, a reader of SQL checks what the step has done to its items. It has done nothing yet.
         if self._passed > _MOST_PASSED and not (self._indexes and isinstance(innermost(self), Querying)):
             self._origins += map(self.reader.locate, self._indexes)
+            self._keys += map(self.reader.key_of, self._indexes)
             self._indexes, self._passed = [], 0
             self.reader.checkpoint()
 

@@ -65,6 +65,7 @@ class Lookahead(Wrapper, Peeking[Any]):
     def open(self, ctx: StepContext, checkpoint: object) -> None:
         self._ahead: list[Any] | None = None
         self._origins: list[Origin | None] = []
+        self._keys: list[object] = []
         self.reader.open(ctx, checkpoint)
 
     def peek(self) -> Sequence[Any]:
@@ -74,6 +75,7 @@ class Lookahead(Wrapper, Peeking[Any]):
             try:
                 self.reader.read_into(items, 1)
                 self._origin = self.reader.locate(0) if items else None
+                self._key = self.reader.key_of(0) if items else None
             except BadRecord as error:
                 items = [Unreadable(error)]
             except Exception as error:
@@ -95,11 +97,15 @@ class Lookahead(Wrapper, Peeking[Any]):
                 raise ahead[0].error
             items += ahead
             self._origins.append(self._origin)
+            self._keys.append(self._key)
 
     def checkpoint(self) -> object:
-        self._origins = []
+        self._origins, self._keys = [], []
         now = self.reader.checkpoint()  # The reader may check the chunk's writes in this call.
         return self._before if self._ahead else now
 
     def locate(self, index: int) -> Origin | None:
         return self._origins[index]
+
+    def key_of(self, index: int) -> object:
+        return self._keys[index]

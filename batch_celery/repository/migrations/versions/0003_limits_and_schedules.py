@@ -18,11 +18,13 @@ down_revision = "0002"
 def upgrade(op: Operations, parts: set[str]) -> None:
     if "live" in parts:
         _add_live_history(op)
+    if "live" in parts:
+        _add_rates(op)
     if "main" not in parts:
         return
     _add_waits(op)
     _add_limits(op)
-    _add_rates(op)
+    _add_calls(op)
     _add_history(op)
     _add_schedules(op)
     _add_loaded_files(op)
@@ -83,7 +85,25 @@ def _add_limits(op: Operations) -> None:
 
 
 def _add_rates(op: Operations) -> None:
-    pass
+    name = sa.Column("name", sa.String(200), primary_key=True)
+    _add_table(op, "batch_rate", name, sa.Column("last_permit", sa.BigInteger, nullable=False))
+
+
+def _add_calls(op: Operations) -> None:
+    _add_table(
+        op,
+        "batch_call",
+        sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("step_name", sa.String(200), primary_key=True),
+        sa.Column("visit", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("item_key", sa.String(64), primary_key=True),
+        sa.Column("partition_name", sa.String(200)),
+        sa.Column("item", sa.String(64), nullable=False),
+        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("data", LONG_TEXT),
+    )
+    if "batch_call_by_item" not in {found["name"] for found in sa.inspect(op.get_bind()).get_indexes("batch_call")}:
+        op.create_index("batch_call_by_item", "batch_call", ["instance_id", "item"])
 
 
 def _add_history(op: Operations) -> None:

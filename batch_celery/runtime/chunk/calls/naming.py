@@ -1,0 +1,167 @@
+"""Gives each item its key, refuses two items with one key, and finds what earlier claims have done for it."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+from enum import Enum, auto
+from pathlib import PurePath
+from typing import Any, NamedTuple, NoReturn
+from uuid import UUID
+
+from batch_celery.engine import calls as stored_calls
+from batch_celery.engine.calls import State, StoredCall
+from batch_celery.errors import NotStorable, StepError
+from batch_celery.model import codec
+from batch_celery.model.for_each import ForEach
+from batch_celery.model.item_protocols import Reader
+from batch_celery.runtime.chunk.adapters import IterableReader
+from batch_celery.runtime.chunk.calls.call import Call
+from batch_celery.runtime.chunk.identity import digest, mark, own_id
+from batch_celery.runtime.claim import ClaimedUnit
+
+_PLAIN = (str, bytes, int, float, Decimal, date, UUID, PurePath)
+
+
+class By(Enum):
+    """What an item is known by, if the step has no `key`."""
+
+    ROW_KEY = auto()
+    ID = auto()
+    CONTENT = auto()
+    POSITION = auto()
+
+
+class _Named(NamedTuple):
+    call: Call
+    by: By
+    value: object
+    """What its key was made from."""
+
+
+class Naming:
+    def __init__(self, claim: ClaimedUnit, step: ForEach, reader: Reader[Any]) -> None:
+        self._claim, self._step, self._reader = claim, step, reader
+        self._resume = step.resume if isinstance(reader, IterableReader) else None
+        self._open: dict[str, tuple[str, str]] = {}
+        """By key, the identity and the place of each item that this claim has read and not yet committed."""
+        self._open_equals: Counter[str] = Counter()
+
+    def name(self, calls: Sequence[Call]) -> None:
+        """Name the items that the reader has delivered since its last checkpoint."""
+        unit = self._claim.unit
+        named = [self._identify(call, index) for index, call in enumerate(calls)]
+        counted = [each.call for each in named if self._counts_equals(each.by)]
+        with self._claim.reads.read() as connection:
+            done = stored_calls.count_done(connection, unit, {call.identity for call in counted})
+            for call in counted:
+                self._open_equals[call.identity] += 1
+                call.key = digest([call.identity, done.get(call.identity, 0) + self._open_equals[call.identity]])
+            found = stored_calls.find(connection, unit, [call.key for call in calls])
+        for each in named:
+            self._check(each, found.get(each.call.key))
+
+    def note_committed(self, calls: Sequence[Call]) -> None:
+        for call in calls:
+            # With resume="start", only this tells an equal item from one that an earlier claim has committed.
+            if call.state != State.DONE and self._resume != "start":
+                del self._open[call.key]
+        self._open_equals -= Counter(call.identity for call in calls)
+
+    def _counts_equals(self, by: By) -> bool:
+        """Whether equal items are told apart by their order. With resume="start", that differs between claims."""
+        return by is By.CONTENT and self._step.key is None and self._resume != "start"
+
+    def _identify(self, call: Call, index: int) -> _Named:
+        item, partition = call.item, self._claim.unit.partition_name
+        if (value := self._reader.key_of(index)) is not None:
+            by, call.identity = By.ROW_KEY, _digest(value)
+        elif (value := own_id(item)) is not None:
+            by, call.identity = By.ID, _digest(value)
+        elif self._resume == "count" and not isinstance(item, _PLAIN):
+            by, value, call.identity = By.POSITION, call.position, digest(mark(item))
+        else:
+            by, value = By.CONTENT, item
+            content = (call.origin and call.origin.record) or item
+            call.identity = digest([partition, content] if self._counts_equals(by) else content)
+        if self._step.key is not None:
+            value = self._own_key(call)
+            call.key = _digest(value)
+        else:
+            self._check_plan(by)
+            call.key = digest([partition, "position", value]) if by is By.POSITION else call.identity
+        return _Named(call, by, value)
+
+    def _own_key(self, call: Call) -> object:
+        assert self._step.key is not None
+        try:
+            value = self._step.key(call.item)
+        except Exception as error:
+            error.add_note(f"While making the key of the item{call.place}.")
+            raise
+        if value is None or value == "" or not _is_plain(value):
+            raise StepError(
+                f"The key of step {self._step.name!r} gave {value!r:.80} for the item{call.place}. It must give what "
+                "names that item in every process: a text, a number, a date, a UUID or a tuple of those."
+            )
+        return value
+
+    def _check_plan(self, by: By) -> None:
+        """A completed step that runs again makes a new plan, in which an item may be in another partition."""
+        claim = self._claim
+        goes_by_partition = claim.unit.is_partition and (by is By.POSITION or self._counts_equals(by))
+        if goes_by_partition and claim.job.steps[self._step.name].allow_start_if_complete:
+            raise StepError(
+                f"The items of step {self._step.name!r} have no `id`, so they are known by their place in a "
+                "partition. With allow_start_if_complete, that can change on a restart. Give the step a key=."
+            )
+
+    def _check(self, named: _Named, row: StoredCall | None) -> None:
+        call, by, unit = named.call, named.by, self._claim.unit
+        if call.key in self._open:
+            identity, place = self._open[call.key]
+            # The step has moved this row ahead of its reader.
+            if by is By.ROW_KEY and identity == call.identity:
+                call.state = State.DONE
+                return
+            self._refuse(named, f"the item{place}")
+        if row is not None:
+            if row.partition_name != unit.partition_name:
+                self._refuse(named, f"an item of partition {row.partition_name!r}")
+            if not self._is_same_item(named, row):
+                self._refuse(named, "an earlier item")
+            call.restore(row, unit, time.monotonic())
+        if call.state != State.DONE or self._resume == "start":
+            self._open[call.key] = (call.identity, call.place)
+
+    def _is_same_item(self, named: _Named, row: StoredCall) -> bool:
+        is_equal = row.item == named.call.identity
+        if row.state == State.DONE:
+            return is_equal and (named.by is By.ROW_KEY or self._resume == "start")
+        # Where the user's key is all that names an item, its fields may have been mended since.
+        return is_equal or (self._step.key is not None and named.by in (By.CONTENT, By.POSITION))
+
+    def _refuse(self, named: _Named, other: str) -> NoReturn:
+        what = "position" if named.by is By.POSITION and self._step.key is None else "key"
+        raise StepError(
+            f"In step {self._step.name!r}, the item{named.call.place} has the same {what} as {other}: "
+            f"{named.value!r:.80}. A service would take its call for a repeat, so it was not made. Remove the "
+            "duplicate, or give the step a key= that differs for each item. Then restart."
+        )
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return bool(value) and all(each is None or _is_plain(each) for each in value)
+    return isinstance(value, (*_PLAIN, Enum))
+
+
+def _digest(value: object) -> str:
+    """Equal values have one digest, whatever their type or time zone. So `key=` may name the id without changing it."""
+    if isinstance(value, tuple | list) and len(value) == 1:
+        value = value[0]
+    try:
+        return digest(codec.canonical({"key": value}))
+    except NotStorable:
+        return digest(value)

@@ -1,0 +1,1 @@
+from tests.steps.conftest import stored  # noqa: F401
