@@ -24,6 +24,7 @@ from batch_celery.schedules.store.cursors import Cursor, State
 log = logging.getLogger("batch_celery")
 
 _LAUNCHES_IN_A_TURN = 50
+_LOOK_AGAIN = timedelta(minutes=5)
 _HORIZON = timedelta(days=30 * 366)
 
 
@@ -167,6 +168,9 @@ class Advance:
         elif not is_due:
             # A holiday gets a look as well, since `skip` may change until then.
             alarms.append(next(cursor.rules.timetable.after(now), None))
+        if is_due and is_held and cursor.state is State.ACTIVE:
+            # The run's end wakes the cursor. But if that races with a deploy, the errand is for the old workers.
+            alarms.append(now + _LOOK_AGAIN)
         if (alarm := min(filter(None, alarms), default=None)) is not None:
             if alarm <= now:
                 wake(tx, cursor)

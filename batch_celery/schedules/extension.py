@@ -1,6 +1,7 @@
 """What schedules do when a worker starts, and when the engine launches, ends or purges a job."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import partial
 
 from batch_celery.api.job import Job
@@ -13,6 +14,7 @@ from batch_celery.engine.units import Unit
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
+from batch_celery.repository.columns import clock
 from batch_celery.schedules import advancing, registering
 from batch_celery.schedules.clock import Clock
 from batch_celery.schedules.rules import Rules
@@ -71,6 +73,11 @@ class ScheduleExtension(Extension):
 
     def purged(self, tx: RepositoryTransaction, instance_id: int) -> None:
         for cursor in cursors.following(tx.connection, instance_id):
-            # A removed schedule keeps its row, or an old worker would register it again.
-            if not runs.purge(tx.connection, cursor, instance_id) and cursor.token:
+            runs.purge(tx.connection, cursor, instance_id)
+
+    def purged_older(self, tx: RepositoryTransaction, age: float, job_name: str | None) -> None:
+        """Only backfills go. A removed schedule keeps its row, or an old worker would register it again."""
+        before = clock(tx.connection) - timedelta(seconds=age)
+        for cursor in cursors.find(tx.connection, job_name, backfills=True):
+            if not cursor.is_live and cursor.created_at < before and not runs.has_run(tx.connection, cursor):
                 cursors.delete(tx.connection, cursor)

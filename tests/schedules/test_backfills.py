@@ -72,6 +72,10 @@ def test_the_same_request_joins_it_and_a_stop_ends_it(nights):
     assert (second.wait(0).status, nights.closed) == ("STOPPED", [])
     with pytest.raises(InvalidAction, match="nothing to stop"):
         first.stop()
+    nights.batch.purge(3600)
+    assert len(nights.schedules.backfills()) == 1
+    nights.batch.purge(0)
+    assert nights.schedules.backfills() == []
 
 
 def test_a_doubtful_request_stores_nothing(nights):

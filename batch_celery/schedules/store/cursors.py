@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from batch_celery.api.schedule import title
 from batch_celery.model.stored import Format
-from batch_celery.repository.columns import AnyRow, upsert
+from batch_celery.repository.columns import AnyRow, now, upsert
 from batch_celery.schedules.rules import Rules
 from batch_celery.schedules.store.tables import cursors, due_times
 
@@ -42,6 +42,7 @@ class Cursor:
     """Every due time up to this one has met its deadline, or has been reported late."""
     next_due: datetime | None
     problem: str | None
+    created_at: datetime
 
     def __str__(self) -> str:
         return f"Backfill {self.id} of job {self.job_name!r}" if self.token else title(self.job_name, self.name)
@@ -90,7 +91,7 @@ def add(
 ) -> Cursor:
     """Add a cursor unless it exists, and lock it."""
     identity = {"job_name": job_name, "name": name, "token": token}
-    values = {"state": State.ACTIVE.value, "rules": rules.dump(), "versions": _versions([])}
+    values = {"state": State.ACTIVE.value, "rules": rules.dump(), "versions": _versions([]), "created_at": now()}
     upsert(connection, cursors, identity, values | {"position": position, "watched_until": position})
     return _load(connection.execute(sa.select(cursors).filter_by(**identity).with_for_update()).one())
 

@@ -161,10 +161,13 @@ def set_status(execution: LockedExecution, status: str, ended_at: datetime | Non
     return bool(execution.tx.connection.execute(update.values(values)).rowcount)
 
 
-def purge(connection: sa.Connection, cursor: Cursor, instance_id: int) -> bool:
-    """Delete an instance's due times, and earlier ones that had no run. Returns whether the cursor has a run left."""
+def purge(connection: sa.Connection, cursor: Cursor, instance_id: int) -> None:
+    """Delete an instance's due times, and earlier ones that had no run."""
     own = due_times.delete().where(due_times.c.cursor_id == cursor.id)
     for run in of_instance(connection, cursor, instance_id):
         connection.execute(own.where(due_times.c.due == run.due))
         connection.execute(own.where(due_times.c.due < run.due, due_times.c.instance_id.is_(None)))
+
+
+def has_run(connection: sa.Connection, cursor: Cursor) -> bool:
     return bool(_newest(connection, cursor, due_times.c.instance_id.is_not(None)))

@@ -19,6 +19,7 @@ cursors = table(
     required("watched_until", Timestamp),
     sa.Column("next_due", Timestamp),
     sa.Column("problem", LONG_TEXT),
+    required("created_at", Timestamp),
     sa.UniqueConstraint("job_name", "name", "token", name="batch_cursor_identity"),
 )
 

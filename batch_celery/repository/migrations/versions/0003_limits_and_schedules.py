@@ -187,6 +187,7 @@ def _add_schedules(op: Operations) -> None:
         sa.Column("watched_until", Timestamp, nullable=False),
         sa.Column("next_due", Timestamp),
         sa.Column("problem", LONG_TEXT),
+        sa.Column("created_at", Timestamp, nullable=False),
         sa.UniqueConstraint("job_name", "name", "token", name="batch_cursor_identity"),
     )
     _add_table(
