@@ -6,7 +6,7 @@ from datetime import datetime
 import click
 
 from batch_celery.cli import documents, views
-from batch_celery.cli.session import Session, command, execution_argument
+from batch_celery.cli.session import Session, command, execution_argument, reason_option
 from batch_celery.errors import InvalidAction
 from batch_celery.model.status import Status
 from batch_celery.pipelines import PipelineExecution
@@ -27,6 +27,7 @@ def _time(ctx: click.Context, option: click.Parameter, value: str | None) -> dat
 @execution_argument
 @member_or_all
 @alone_option
+@reason_option
 def suspend_command(session: Session, execution_id: int, member: str, alone: bool) -> None:
     """Hold back a pipeline, or one of its members."""
     _act(session, execution_id, lambda run: run.suspend(member, recursive=not alone))
@@ -36,6 +37,7 @@ def suspend_command(session: Session, execution_id: int, member: str, alone: boo
 @execution_argument
 @member_or_all
 @click.option("--at", callback=_time, metavar="TIME", help="Not before this time, which is local unless it says so.")
+@reason_option
 def resume_command(session: Session, execution_id: int, member: str, at: datetime | None) -> None:
     """Let a suspended pipeline or member go on."""
     _act(session, execution_id, lambda run: run.resume(member, at=at))
@@ -44,6 +46,7 @@ def resume_command(session: Session, execution_id: int, member: str, at: datetim
 @command("cancel")
 @execution_argument
 @member_argument
+@reason_option
 def cancel_command(session: Session, execution_id: int, member: str) -> None:
     """Give up a member of a pipeline for good."""
     if not member.strip():
@@ -59,6 +62,7 @@ def cancel_command(session: Session, execution_id: int, member: str) -> None:
 @click.option(
     "--downstream", is_flag=True, help="From its start, even if it has completed, with all that depends on it."
 )
+@reason_option
 def rerun_command(session: Session, execution_id: int, member: str, recursive: bool, downstream: bool) -> None:
     """Run members of a pipeline again: the failed ones, or one with its dependents."""
     _act(session, execution_id, lambda run: run.rerun(member, recursive=recursive, downstream=downstream))
@@ -69,6 +73,7 @@ def rerun_command(session: Session, execution_id: int, member: str, recursive: b
 @member_argument
 @click.argument("dependency")
 @alone_option
+@reason_option
 def ignore_command(session: Session, execution_id: int, member: str, dependency: str, alone: bool) -> None:
     """Free a member of one dependency."""
     _act(session, execution_id, lambda run: run.ignore(member, dependency, recursive=not alone))
@@ -78,6 +83,7 @@ def ignore_command(session: Session, execution_id: int, member: str, dependency:
 @execution_argument
 @member_argument
 @click.argument("state")
+@reason_option
 def set_state_command(session: Session, execution_id: int, member: str, state: str) -> None:
     """Go on as if a member had ended in this state."""
     _act(session, execution_id, lambda run: run.set_state(member, state))

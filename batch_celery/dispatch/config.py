@@ -28,7 +28,9 @@ def load_settings(app: Celery, framework: Framework) -> Settings:
     settings = Settings.load(lookup, has_broker=has_broker(app))
     # Zero means that workers prefetch without limit.
     return replace(
-        settings, prefetch_multiplier=int(app.conf.worker_prefetch_multiplier or settings.prefetch_multiplier)
+        settings,
+        timezone=app.timezone,
+        prefetch_multiplier=int(app.conf.worker_prefetch_multiplier or settings.prefetch_multiplier),
     )
 
 

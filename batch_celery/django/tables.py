@@ -8,6 +8,7 @@ from django.core.management import CommandError
 from django.core.management.color import no_style
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
+from batch_celery.alerts import deadlines  # noqa: F401 (It adds the table of deadlines to the schema.)
 from batch_celery.db.connections import parse_url
 from batch_celery.dispatch import config
 from batch_celery.django import databases, detection, test_runs

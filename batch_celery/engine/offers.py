@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from batch_celery.engine import errands
 from batch_celery.engine.extensions import Extension, awaited_executions
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.sleeping import WAKE_IN
@@ -65,9 +66,11 @@ class ClaimFilter:
 
 
 class Start(Enum):
-    """Where a search starts. All but HEAD refer to the last unit taken, and keep to its priority."""
+    """Where a search starts. SAME_TURN and NEXT_TURN refer to the last unit taken, and keep to its priority."""
 
     HEAD = auto()
+    ERRANDS = auto()
+    """From the head, but it ends before the first step."""
     SAME_TURN = auto()
     """Later units of its turn. That is fast, since it starts past the dead index entries of ended units."""
     NEXT_TURN = auto()
@@ -103,7 +106,9 @@ def due_units(claim_filter: ClaimFilter, extensions: tuple[Extension, ...], star
         query = query.where(
             units.c.root_id.in_(_roots_under(claim_filter.root_id, extensions)) | (units.c.kind == ERRAND)
         )
-    if start is Start.SAME_TURN:
+    if start is Start.ERRANDS:
+        query = query.where(units.c.priority == errands.PRIORITY)
+    elif start is Start.SAME_TURN:
         query = query.where(*_SAME_TURN)
     elif start is Start.NEXT_TURN:
         higher = query.where(units.c.priority > sa.bindparam("of_priority")).order_by(*_ORDER).limit(1)

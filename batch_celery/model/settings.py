@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
+from datetime import UTC, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from batch_celery.errors import BatchError, ConfigurationError, DefinitionError
@@ -50,6 +50,8 @@ class Settings:
     has_broker: bool
     prefetch_multiplier: int = 4
     """Celery's `worker_prefetch_multiplier`."""
+    timezone: tzinfo = UTC
+    """Celery's `timezone`, in which times are shown."""
     heartbeat_interval: float = 3.0
     unreachable_after: float = 10.0
     remove_after: float = 30.0
@@ -66,7 +68,9 @@ class Settings:
     @classmethod
     def load(cls, lookup: Callable[[str], Any], *, has_broker: bool) -> "Settings":
         """Build the settings from `lookup`, which gives None for a name that is not set."""
-        names = [item.name for item in fields(cls) if item.name not in ("has_broker", "prefetch_multiplier")]
+        names = [
+            item.name for item in fields(cls) if item.name not in ("has_broker", "prefetch_multiplier", "timezone")
+        ]
         given = {name: value for name in names if (value := lookup(f"batch_{name}")) is not None}
         if has_broker and "database_url" not in given:
             raise ConfigurationError(

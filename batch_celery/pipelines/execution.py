@@ -9,7 +9,9 @@ from itertools import islice
 from typing import Self, cast
 
 from batch_celery.api.execution import Execution
+from batch_celery.engine.history import Actor, acting
 from batch_celery.errors import InvalidAction, NotFound
+from batch_celery.model import times
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.coordinator import actions, unknown_names
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
@@ -68,22 +70,37 @@ class PipelineExecution(Execution):
             lambda: self._reasons(lambda member: bool(set(member.activities) - {Activity.JOB_RUNNING}))
         )
 
-    def suspend(self, which: Which = "", *, recursive: bool = True) -> Self:
+    def suspend(
+        self, which: Which = "", *, recursive: bool = True, by: str | None = None, reason: str | None = None
+    ) -> Self:
         """Keep a member from starting or becoming final. A running job goes on."""
-        return self._act(which, partial(inputs.suspend, recursive=recursive), relaunches=False)
+        return self._act(
+            "suspend", which, Actor(by, reason), partial(inputs.suspend, recursive=recursive), relaunches=False
+        )
 
-    def resume(self, which: Which = "", *, at: datetime | None = None) -> Self:
+    def resume(
+        self, which: Which = "", *, at: datetime | None = None, by: str | None = None, reason: str | None = None
+    ) -> Self:
         if not isinstance(at, datetime | None):
             raise InvalidAction(f"at= must be a datetime with a time zone, but is {at!r:.80}.")
         if at is not None and at.utcoffset() is None:
             raise InvalidAction(f"The time {at} has no time zone. Give it one.")
-        return self._act(which, partial(inputs.resume, at=at))
+        later = "" if at is None else f"at {times.show(at, self.batch.settings.timezone)}"
+        return self._act("resume", which, Actor(by, reason), partial(inputs.resume, at=at), later)
 
-    def cancel(self, which: Which = "") -> Self:
+    def cancel(self, which: Which = "", *, by: str | None = None, reason: str | None = None) -> Self:
         """Give up a member and its descendants for good. A running job is left to end, and its result is dropped."""
-        return self._act(which, inputs.cancel)
+        return self._act("cancel", which, Actor(by, reason), inputs.cancel)
 
-    def rerun(self, which: Which = "", *, recursive: bool = False, downstream: bool = False) -> Self:
+    def rerun(
+        self,
+        which: Which = "",
+        *,
+        recursive: bool = False,
+        downstream: bool = False,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Self:
         """Restart a job that is in a restartable state or in ERROR. For a pipeline, restart all such jobs in it.
 
         With `downstream`, run a member again from its start, even a completed one, and then all that depends on it. A
@@ -93,21 +110,40 @@ class PipelineExecution(Execution):
             # An unset shell variable must not repeat everything.
             raise InvalidAction(f"Name the member to run again. For the whole pipeline, that is {self.job_name!r}.")
         if downstream:
-            return self._act(which, partial(downstream_rules.rerun, recursive=recursive), repeats=True)
-        return self._act(which, partial(inputs.rerun, recursive=recursive))
+            action = partial(downstream_rules.rerun, recursive=recursive)
+            return self._act("rerun", which, Actor(by, reason), action, "and downstream", repeats=True)
+        return self._act("rerun", which, Actor(by, reason), partial(inputs.rerun, recursive=recursive))
 
-    def ignore(self, which: Which, dependency: str | Named, *, recursive: bool = True) -> Self:
+    def ignore(
+        self,
+        which: Which,
+        dependency: str | Named,
+        *,
+        recursive: bool = True,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> Self:
         """Free a member of one dependency, its own or inherited."""
         name = str(getattr(dependency, "name", dependency))
-        return self._act(which, partial(inputs.ignore, name=name, recursive=recursive))
+        action = partial(inputs.ignore, name=name, recursive=recursive)
+        return self._act("ignore", which, Actor(by, reason), action, f"needing {name}")
 
-    def set_state(self, which: Which, state: str) -> Self:
+    def set_state(self, which: Which, state: str, *, by: str | None = None, reason: str | None = None) -> Self:
         """Go on as if a job had ended in this exit state."""
-        return self._act(which, partial(inputs.set_state, state=state))
+        return self._act("set-state", which, Actor(by, reason), partial(inputs.set_state, state=state), f"to {state}")
 
     def _act(
-        self, which: Which, action: Callable[..., None], *, relaunches: bool = True, repeats: bool = False
+        self,
+        name: str,
+        which: Which,
+        actor: Actor,
+        action: Callable[..., None],
+        how: str = "",
+        *,
+        relaunches: bool = True,
+        repeats: bool = False,
     ) -> Self:
+        """`name` and `how` are the action's words in the history."""
         pipeline = cast(CompiledPipeline, self.batch.jobs.get(self.job_name))
         if contents_of(pipeline) is None:
             raise NotFound(f"That needs the code of pipeline {self.job_name!r}, which this process has not defined.")
@@ -117,9 +153,12 @@ class PipelineExecution(Execution):
                 evaluation.run.load_all()
             action(evaluation.rules, _find(evaluation.run, which))
 
-        return type(self)(
-            self.batch, actions.act(pipeline, self.record.instance_id, apply, relaunches=relaunches, repeats=repeats)
-        ).refresh()
+        entry = (name, f"{getattr(which, 'name', which) or self.job_name} {how}")
+        with acting(*actor):
+            latest = actions.act(
+                pipeline, self.record.instance_id, apply, entry, relaunches=relaunches, repeats=repeats
+            )
+        return type(self)(self.batch, latest).refresh()
 
     def _reasons(self, chosen: Callable[[MemberRecord], bool]) -> list[str]:
         if not self.status.is_running:
@@ -140,6 +179,7 @@ class PipelineExecution(Execution):
         with repository.read() as connection:
             unread = inbox.read(connection, pipeline_id).values()
             run = stored_run.whole_run(repository, connection, pipeline_id)
+            run.zone = repository.settings.timezone
             run.unknown_names = unknown_names.hints(connection, external_names(run.plan), self.batch.jobs)
             for notice in (each for each in unread if isinstance(each, StatusNotice)):
                 warnings = execution_rows.warnings_of(repository, connection, notice.execution_id, notice.status)

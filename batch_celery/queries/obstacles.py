@@ -1,7 +1,7 @@
 """Why a running execution is not moving, in sentences."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
@@ -31,7 +31,7 @@ class Obstacles:
         self.repository, self.settings, self.jobs = repository, repository.settings, jobs or {}
         with repository.read() as connection:
             self.groups = open_units.groups_of(connection, record)
-            self._sleeping = sleepers.sentences(connection, record, UTC)
+            self._sleeping = sleepers.sentences(connection, record, self.settings.timezone)
         self.record = record
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}

@@ -8,6 +8,7 @@ from tests.support.cluster_app import FOLDER, app, batch
 __all__ = ["app"]
 
 batch.job("slow", Tasklet("a", cluster_jobs.note, queue="unserved"), deadline=0.3)
+batch.job("polled", Tasklet("polled", cluster_jobs.note, handler="database"))
 Pipeline(batch, "night", [batch.jobs["note"]])
 batch.job("long", Partitioned(Tasklet("part", cluster_jobs.note_in_turn), cluster_jobs.split))
 

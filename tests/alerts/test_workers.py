@@ -51,8 +51,11 @@ def test_a_killed_worker_under_a_step_that_is_not_transferable_reaches_a_receive
 @pytest.mark.parametrize("broker", [None, "redis"])
 def test_signals_do_not_wait_for_a_long_plan(make_cluster, broker):
     cluster = make_cluster("postgresql", broker)
-    with_receivers(cluster)
-    plan = cluster.batch.launch("long", cluster.params(partitions=600, pause=0.05))
+    with_receivers(cluster, concurrency=2)
+    in_step = cluster.trap("before polled")  # A step from the database holds one slot throughout.
+    cluster.batch.launch("polled", cluster.params(run="2"))
+    in_step.wait()
+    plan = cluster.batch.launch("long", cluster.params(partitions=400, pause=0.05))
     wait_until(cluster.notes, what="the plan to be under way")
 
     # No worker takes its step, and this process has no receivers.

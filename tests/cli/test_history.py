@@ -4,6 +4,9 @@ import re
 from zoneinfo import ZoneInfo
 
 from batch_celery import Tasklet
+from batch_celery.pipelines import Member, Pipeline
+from tests.alerts.support import NOTHING, flaky
+from tests.waiting.crank import Crank
 
 
 def test_commands_record_who_and_why_and_show_times_in_the_apps_zone(cli, sqlite_batch, monkeypatch):
@@ -44,3 +47,35 @@ def test_commands_record_who_and_why_and_show_times_in_the_apps_zone(cli, sqlite
     assert launched in cli("list").out
     assert re.search(f"Launched:   {launched}\nDeadline:   .* JST, missed\n", cli("show", 1).out)
     assert [cli("history", which).code for which in (9, "clos", "9" * 30)] == [2, 2, 2]
+
+
+def test_what_operators_do_to_a_pipeline_is_recorded(cli, sqlite_batch):
+    sqlite_batch.app.conf.timezone = "Asia/Tokyo"
+    load = sqlite_batch.job("load", flaky(2))
+    post, mail = (Member(sqlite_batch.job(name, NOTHING), after=load) for name in ("post", "mail"))
+    night, crank = Pipeline(sqlite_batch, "night", [load, post, mail]).launch(), Crank(sqlite_batch)
+    crank.run()
+
+    cli("suspend", night.id, "mail", "--reason", "not today")
+    cli("resume", night.id, "mail", "--at", "2099-01-01T00:00Z")
+    assert "a resume at 2099-01-01 09:00:00 JST" in night.member("mail").waiting_for
+    assert cli("cancel", night.id, "nobody").code == 2
+    night.cancel("mail", by="audit")
+    night.ignore("post", "load")
+    cli("rerun", night.id, "load")
+    crank.run()
+    night.set_state("load", "COMPLETED", reason="loaded by hand")
+    crank.run()
+    again = night.rerun("post", downstream=True, reason="new rates")
+
+    assert [(each.action, each.detail, each.reason) for each in night.history if each.detail] == [
+        ("suspend", "mail", "not today"),
+        ("resume", "mail at 2099-01-01 09:00:00 JST", None),
+        ("cancel", "mail", None),
+        ("ignore", "post needing load", None),
+        ("rerun", "load", None),
+        ("set-state", "load to COMPLETED", "loaded by hand"),
+        ("rerun", "post and downstream", "new rates"),
+    ]
+    assert [each.by for each in night.history if each.action == "cancel"] == ["audit"]
+    assert [(each.action, each.reason) for each in again.history] == [("launch", "new rates"), ("rerun", "new rates")]

@@ -53,7 +53,7 @@ def schema_of(url):
                 if table.startswith("batch_"):
                     text = re.sub(r" AUTO_INCREMENT=\d+", "", text or "")
                     # SQLite puts an added column on the line of the column before it.
-                    lines = re.sub(r", (?=\w+ TEXT\b)", ",\n", text).splitlines()
+                    lines = re.sub(r", (?=\w+ [A-Z]{4})|\)$", ",\n", text).splitlines()
                     found |= {(name, table, line.strip(", \t")) for line in lines}
     return found
 

@@ -17,7 +17,7 @@ from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.wakeup import WakeupPipe
 from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.search import Search
-from batch_celery.engine import offers, sleeping
+from batch_celery.engine import errands, offers, sleeping
 from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Offer
@@ -115,6 +115,12 @@ class Poller:
             self._set_alarm(wake_in)
         elif self._is_behind and self._has_no_taken_unit():
             self._take_overdue()
+        elif moment - self._had_free_slot_at > 2 * self.settings.rescue_after and self._may_queue_errand():
+            # A taken unit may run for hours, while the broker keeps the other slots full.
+            self._had_free_slot_at = moment
+            found, wake_in = offers.take(self.repository, self.claim_filter(), DATABASE, 1, offers.Start.ERRANDS)
+            self._submit(found)
+            self._set_alarm(wake_in)
 
         long_interval = min(self.settings.heartbeat_interval, self.settings.rescue_after)
         for handler, due in self._look_at.items():
@@ -171,6 +177,12 @@ class Poller:
     def _has_no_taken_unit(self) -> bool:
         """Whether no unit that the poller took is running or waiting in this worker."""
         return not self._submitted and all(request.type != messages.POLLED_TASK for request in celery_request.current())
+
+    def _may_queue_errand(self) -> bool:
+        """Whether this worker has any errand's code, and no unit that the poller took is waiting for a slot."""
+        if self._submitted or errands.QUEUE not in self.claim_filter().queues:
+            return False
+        return all(request.type != messages.POLLED_TASK or request.worker_pid for request in celery_request.current())
 
     def _loop_is_running(self) -> bool:
         """The event loop stops while the broker is down. Taking work then would only hide it from other nodes."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, tzinfo
 from typing import Generic, TypeVar, cast
 
 from batch_celery.pipelines.definition.plan import DependencySpec, Plan
@@ -74,6 +75,8 @@ class RunState:
         self.plan = plan
         self.unknown_names: dict[str, str] = {}
         """For views: a sentence about each name that an external dependency requires, and that nothing has."""
+        self.zone: tzinfo = UTC
+        """For views: the time zone of their sentences."""
         self.members = Records[MemberRecord](
             ("parent_id", "name", "definition", "path_key", "state", "instance_id"), load_members
         )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from itertools import islice
 
+from batch_celery.model import times
 from batch_celery.model.params import Params
 from batch_celery.model.text import redact
 from batch_celery.pipelines.definition.plan import DependencySpec
@@ -99,10 +100,12 @@ def waiting_for(run: RunState, member: MemberRecord) -> Iterator[str]:
         if holder.suspended == "subtree" or (holder is member and member.suspended):
             due = root.resumes_due.get(str(holder.id))
             yield (
-                "a resume" + ("" if holder is member else f" of {holder.label}") + (f" at {_time(due)}" if due else "")
+                "a resume"
+                + ("" if holder is member else f" of {holder.label}")
+                + (f" at {times.show(due, run.zone)}" if due else "")
             )
     if due := root.reruns_due.get(str(member.id)):
-        yield f"its rerun at {_time(due)}"
+        yield f"its rerun at {times.show(due, run.zone)}"
     if member.state is MemberState.ERROR:
         yield f"an operator. {member.error}"
     elif member.state is MemberState.FINISHED and member.own.state and member.profile.kind(member.own.state) != "final":
@@ -190,7 +193,3 @@ def _describe(run: RunState, dependency: DependencyRecord) -> str:
     if dependency.state is DependencyState.DEFERRED:
         return f"{text}; " + ("there is none yet" if dependency.external else "it has not been submitted yet")
     return text
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
