@@ -34,6 +34,7 @@ from batch_celery.model.flows import Flow, FlowStep, JobStep, Split, end, fail, 
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import BadRecord, Param
 from batch_celery.model.job_limits import Limit
+from batch_celery.model.last_run import LastRun
 from batch_celery.model.listeners import Listener
 from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.params import NotIdentifying, Params
@@ -45,6 +46,7 @@ from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Step, Tasklet, decider, tasklet
 from batch_celery.model.waits import Wait
+from batch_celery.queries.history_entries import HistoryEntry
 from batch_celery.runtime.context import current_step
 
 __all__ = [
@@ -65,11 +67,13 @@ __all__ = [
     "Flow",
     "FlowStep",
     "ForEach",
+    "HistoryEntry",
     "InputError",
     "InvalidAction",
     "InvalidParameters",
     "Job",
     "JobStep",
+    "LastRun",
     "LaunchRefused",
     "Limit",
     "Listener",
