@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-_PARTS = re.compile(r"(?P<protocol>.*?)://(?:(?P<login>[^/]*)@)?(?P<host>[^/]*)(?P<path>.*)", re.DOTALL)
+# The second kind of login has a password in which a slash or the like was not escaped. It must stay secret too.
+_START = re.compile(r"(?P<protocol>.*?)://(?:(?P<login>[^/?#]*|[^/?#:@\[]*:(?!\d*/)[^@]*)@)?", re.DOTALL)
 
 
 class Url(NamedTuple):
@@ -20,13 +21,15 @@ class Url(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, *, has_query: bool = True) -> Url:
+        start = _START.match(text)
+        assert start is not None
+        protocol, rest = start["protocol"].lower(), text[start.end() :]
+        user, _, password = (start["login"] or "").partition(":")
         # Outside the web, a question mark is a wildcard, unless a `name=value` follows it.
-        is_http = text.lower().startswith(("http://", "https://"))
-        query = re.search(r"[?#].*" if is_http else r"\?[\w.-]+=.*", text, re.DOTALL) if has_query else None
-        parts = _PARTS.fullmatch(text[: query.start()] if query else text)
-        assert parts is not None
-        user, _, password = (parts["login"] or "").partition(":")
-        return cls(parts["protocol"].lower(), user, password, parts["host"], parts["path"], query[0] if query else "")
+        query = re.search(r"[?#]" if protocol in ("http", "https") else r"\?[\w.-]+=", rest) if has_query else None
+        end = query.start() if query else len(rest)
+        host, slash, path = rest[:end].partition("/")
+        return cls(protocol, user, password, host, slash + path, rest[end:])
 
     @property
     def is_http(self) -> bool:
@@ -44,7 +47,7 @@ class Url(NamedTuple):
 
     @property
     def with_secrets(self) -> str:
-        login = f"{self.user}{f':{self.password}' if self.password else ''}"
+        login = f"{self.user}:{quote(self.password, safe='%')}" if self.password else self.user
         return f"{self.protocol}://{f'{login}@' if login else ''}{self.host}{self.path}{self.query}"
 
     def __truediv__(self, name: str) -> Url:

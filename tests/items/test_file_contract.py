@@ -1,8 +1,10 @@
 """Every file reader gives the unbroken run's output, however it is split and wherever it is interrupted."""
 
+import bz2
 import csv
 import gzip
 import io
+import lzma
 import os
 import random
 import shutil
@@ -10,6 +12,7 @@ import tracemalloc
 from datetime import date
 from decimal import Decimal
 
+import fsspec
 import pytest
 
 from batch_celery import Chunk, Param, Partitioned, Skip
@@ -25,6 +28,7 @@ from batch_celery.items import (
     one_per_file,
 )
 from tests.items.file_support import context, opened, read_all, read_chunk, read_records, save
+from tests.storage.support import zipped
 from tests.items.workbooks import workbook
 
 ROW = {"id": int, "name": str}
@@ -59,7 +63,19 @@ def xml_text():
     return '<all xmlns="urn:a">' + lines("<row id='{id}'>\n<name>{name}</name></row>") + "</all>"
 
 
+def in_memory(folder, content, name):
+    fsspec.filesystem("memory").pipe_file(url := f"memory://{folder}/{name}".replace("///", "//"), content)
+    return url
+
+
+ZIP = zipped({"x/b.csv": csv_text(IDS[9:]), "x/a.csv": csv_text(IDS[:9]), "__MACOSX/x/._a.csv": "\0"})
 READERS = {
+    "bzip2": lambda folder: CsvReader(save(folder, bz2.compress(csv_text().encode()), "in.csv.bz2"), ROW),
+    "xz": lambda folder: CsvReader(save(folder, lzma.compress(csv_text().encode()), "in.csv.xz"), ROW),
+    "zip": lambda folder: CsvReader(save(folder, zipped({"in.csv": csv_text()}), "in.zip"), ROW),
+    "url": lambda folder: CsvReader(in_memory(folder, csv_text().encode(), "in.csv"), ROW),
+    "files in a zip at a url": lambda folder: CsvReader(in_memory(folder, ZIP, "in.zip") + "/*.csv", ROW),
+    "open file": lambda folder: CsvReader(lambda ctx: io.BytesIO(csv_text().encode()), ROW),
     "excel": many_workbooks,
     "xml": lambda folder: XmlReader(save(folder, xml_text(), "in.xml"), "row", ROW),
     "csv": lambda folder: CsvReader(save(folder, csv_text()), ROW),
@@ -93,6 +109,7 @@ def test_a_restart_at_every_position_gives_the_unbroken_run(reader, grid):
 
 
 @pytest.mark.parametrize(("size", "grid"), [(1, None), (7, None), (50, None), (2, 3)])
+@pytest.mark.parametrize("reader", [name for name in READERS if name not in ("bzip2", "xz", "zip")], indirect=True)
 @pytest.mark.slow
 def test_a_job_that_fails_at_every_item_writes_each_once(sqlite_batch, reader, size, grid):
     written, failed = [], set()

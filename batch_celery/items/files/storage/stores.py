@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -39,7 +40,7 @@ class Store:
     """
 
     def __init__(self, url: Url, options: Mapping[str, object] | None) -> None:
-        if "::" in url.protocol or url.protocol in _WRAPPERS or "::" in url.path:
+        if url.protocol in _WRAPPERS or "::" in re.sub(r"^\[.*?]", "", url.host) + url.protocol + url.path:
             raise StepError(
                 f"{url} is a chained or special URL, which is not supported. Give a plain path or URL. For a file in "
                 "a zip, write it as in orders.zip/orders.csv."
@@ -63,7 +64,7 @@ class Store:
         """Call `action(file_system, path)`, which must be safe to repeat. A missing file raises FileNotFoundError."""
         for pause in (*PAUSES, None):
             try:
-                from_url = self._kind._get_kwargs_from_urls(self.url.with_secrets)
+                from_url = self._kind._get_kwargs_from_urls(self.url._replace(path="/").with_secrets)
                 from_url |= {key: unquote(from_url[key]) for key in ("username", "password") if from_url.get(key)}
                 system = self._kind(**from_url | self._options)
                 system.invalidate_cache()  # A listing that was kept would hide a change.
@@ -82,8 +83,11 @@ class Store:
         raise AssertionError
 
     def path_of(self, url: Url) -> str:
-        path: str = self._kind._strip_protocol(url.with_secrets)
-        return path
+        if url.is_http:
+            return url.with_secrets
+        # Given the real path, fsspec would cut it at a ? or a #.
+        root: str = self._kind._strip_protocol(f"{url.root}/_")
+        return root.removesuffix("/_") + url.path + url.query
 
     def info(self, url: Url) -> Mapping[str, Any] | None:
         """What fsspec knows of a file. None if it is missing, or is a folder."""
