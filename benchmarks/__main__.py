@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import formats, growth, overhead, races
+from benchmarks import formats, growth, overhead, races, storage
 from benchmarks.rig import Rig
 
 PARTS = {
     part.__name__: part
     for part in (
         races.loads,
+        storage.storage,
         races.units,
         overhead.traffic,
         overhead.idle,

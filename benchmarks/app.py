@@ -1,5 +1,6 @@
 """Our side of each workload."""
 
+import json
 import os
 import time
 from datetime import date
@@ -12,6 +13,10 @@ from batch_celery.items import CsvReader, ExcelReader, TableWriter, XmlReader
 from benchmarks.data import STEPS
 
 ROW = {"id": int, "account": str, "amount": Decimal, "day": date, "memo": str}
+
+
+def storage_options(ctx):
+    return json.loads(os.environ["BENCH_STORAGE"])
 
 
 def tidy_row(row):
@@ -67,7 +72,7 @@ def make(broker, database_url, mode):
     app = Celery("bench", broker=broker, set_as_current=False)
     app.conf.update(batch_database_url=database_url, batch_mode=mode)
     batch = Batch(app)
-    batch.job("rows", load(CsvReader(Param("path"), ROW), tidy_row))
+    batch.job("rows", load(CsvReader(Param("path"), ROW, storage_options=storage_options), tidy_row))
     batch.job("arrow", load(arrow_reader, tidy_batch))
     batch.job("xml", load(XmlReader(Param("path"), "payment", ROW), tidy_row))
     batch.job("xlsx", load(ExcelReader(Param("path"), ROW), tidy_row))

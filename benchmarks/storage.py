@@ -15,7 +15,7 @@ def storage(rig, rounds, rows=ROWS):
     path = write_file(rig.folder / "payments.csv", rows)
     with (
         S3() as s3,
-        mock.patch.dict(os.environ, AWS_ENVIRONMENT, FSSPEC_S3=json.dumps(s3.options)),
+        mock.patch.dict(os.environ, AWS_ENVIRONMENT, BENCH_STORAGE=json.dumps(s3.options)),
         rig.ours() as ours,
     ):
         url = f"{s3.create_bucket()}/payments.csv"
