@@ -4,26 +4,29 @@ The process that asks for a restart may not see the files, so the check runs on 
 """
 
 import os
+from contextlib import suppress
 
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import RUN, Unit
-from batch_celery.errors import InputError
+from batch_celery.errors import InputError, StorageUnavailable
 from batch_celery.model import fingerprints
 from batch_celery.model.graph import Graph
+from batch_celery.model.params import Params
 from batch_celery.model.position import Position
 from batch_celery.model.status import Status
-from batch_celery.model.steps import Step
 from batch_celery.queries import execution_records, step_files
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.step_files import FileRecord
-from batch_celery.runtime import missing_outputs
+from batch_celery.runtime import missing_outputs, remote_files
 from batch_celery.runtime.extension_steps import ExtensionStep
+from batch_celery.runtime.worker_context import WorkerContext
 
 
-def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Step | None) -> None:
+def check(worker: WorkerContext, record: ExecutionRecord, unit: Unit, params: Params) -> None:
     """Raise InputError if this restart does not repeat a step, although a file has changed since that step read it."""
     if record.number == 1 or unit.parent_id is not None or unit.stage != RUN or unit.kind == "listener":
         return
+    repository, step = worker.repository, worker.jobs[unit.job_name].steps.get(unit.step_name)
     graph, root_id = execution_records.graph(repository, record), record.root_id or record.id
     with repository.read() as connection:
         position = step_files.position_of(connection, record.id)
@@ -39,7 +42,13 @@ def check(repository: Repository, record: ExecutionRecord, unit: Unit, step: Ste
         accepts = bool(found) and "accepts_changed_files" in step_files.position_of(connection, root_id)
     missing_outputs.mark(repository, unit, [each for each in found.values() if each.is_output], accepts=accepts)
     for file in found.values():
-        if (fingerprint := _fingerprint_if_changed(file)) is None:
+        fingerprint = None
+        if remote_files.is_local_path(file.path):
+            fingerprint = _fingerprint_if_changed(file)
+        else:
+            with suppress(*[StorageUnavailable] * accepts):  # That server may be gone for good.
+                fingerprint = remote_files.fingerprint_if_changed(worker, unit, params, file)
+        if fingerprint is None:
             continue
         if file.is_output and not accepts:
             _check_output(repository, file, root_id)

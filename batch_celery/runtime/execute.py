@@ -19,6 +19,7 @@ from batch_celery.errors import (
     InvalidParameters,
     NotFound,
     SchemaMismatch,
+    StorageUnavailable,
     Superseded,
 )
 from batch_celery.model.flows import FlowStep, JobStep
@@ -121,11 +122,9 @@ def _run_to_conclusion(worker: WorkerContext, unit: Unit, stop_asked: bool) -> R
             _mark_started(worker.repository, unit.execution_id)
         params = _params(worker.repository, job, unit.execution_id)
         if not stop_asked:
-            changed_files.check(
-                worker.repository, _execution(worker.repository, unit.execution_id), unit, job.steps.get(unit.step_name)
-            )
+            changed_files.check(worker, _execution(worker.repository, unit.execution_id), unit, params)
         claim = ClaimedUnit(worker, unit, job, partial(context.ClaimContext, params=params), stop_asked=stop_asked)
-    except (InvalidParameters, InputError, SchemaMismatch, ValueError) as error:
+    except (InvalidParameters, InputError, StorageUnavailable, SchemaMismatch, ValueError) as error:
         return error_handling.refuse_start(worker.repository, unit, error)
 
     token = context.running.set(claim.ctx)
