@@ -28,8 +28,8 @@ from batch_celery.items import (
     one_per_file,
 )
 from tests.items.file_support import context, opened, read_all, read_chunk, read_records, save
-from tests.storage.support import zipped
 from tests.items.workbooks import workbook
+from tests.storage.support import zipped
 
 ROW = {"id": int, "name": str}
 IDS = range(1, 24)

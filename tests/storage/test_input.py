@@ -255,8 +255,11 @@ def test_an_open_file_is_read_and_resumed(sqlite_batch, tmp_path, kind):
         "unpacking": lambda ctx: gzip.open(packed),  # noqa: SIM115
         "Django": lambda ctx: File(packed.open("rb"), "uploads/a.csv.gz"),
     }[kind]
-    job = sqlite_batch.job("load", Partitioned(loading(CsvReader(opener), rows := [], 3, 7), grid_size=2))
-    assert run_to_the_end(job) > 1
+    load, fail_once = Partitioned(loading(CsvReader(opener), rows := [], 3, 7), grid_size=2), failing_once_at(0)
+    assert (
+        run_to_the_end(sqlite_batch.job("load", Flow(load, Tasklet("next", lambda ctx: fail_once({"id": 0}) and None))))
+        > 2
+    )
     assert sorted(rows) == list(range(9))
 
 

@@ -64,6 +64,8 @@ class GivenFile(InputFile):
                 inner.flush()
                 self._fd = os.dup(raw.fileno())
             else:
+                # The file at that path may hold other bytes, as with gzip.open, so a restart must not look there.
+                self.name = self.name.lstrip("/")
                 self._fd = temporary_copy(lambda target: _copy_all(inner, target))
         except (FileNotFoundError, PermissionError) as error:
             raise _unreadable(self.name, error) from error
