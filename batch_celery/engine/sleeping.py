@@ -5,9 +5,9 @@ They have a phase and an index of their own, so that no search for ready units p
 
 import sqlalchemy as sa
 
-from batch_celery.engine import queueing
+from batch_celery.engine import partitions, queueing
 from batch_celery.engine.repository import Repository, RepositoryTransaction
-from batch_celery.engine.units import Unit, phase_of
+from batch_celery.engine.units import SENT, UNSENT, Unit, phase_of
 from batch_celery.model.settings import DATABASE, LOCAL
 from batch_celery.model.waits import Wait
 from batch_celery.repository.columns import now, seconds_between
@@ -37,7 +37,12 @@ _WAKE = (
 def put_to_sleep(tx: RepositoryTransaction, unit: Unit, wait: Wait, stage: str) -> None:
     """End a claim. The caller has locked the unit's execution, and has seen that it is not stopping."""
     # Brokers do not delay messages reliably, so a poller takes the unit when it is due.
-    where = {} if unit.handler == LOCAL else {"handler": DATABASE, "node_id": None}
+    where: dict[str, str | None] = {} if unit.handler == LOCAL else {"handler": DATABASE, "node_id": None}
+    if unit.pacing in (SENT, UNSENT):
+        # It leaves the plan's window of messages now, and not when it ends.
+        where["pacing"] = None
+        if (unsent := partitions.take_unsent(tx.connection, unit)) is not None:
+            tx.offers.append(unsent)
     [values] = tx.repository.main.dialect.encodable(tx.connection, [queueing.asleep(wait.seconds, wait.reason)])
     queueing.update_fenced(tx, unit, _SLEEP, stage=stage, **where, **values)
     tx.wakes_nodes |= unit.handler != LOCAL  # So that they learn the time.

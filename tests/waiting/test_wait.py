@@ -8,9 +8,10 @@ from itertools import pairwise
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import REPEAT, Listener, Partitioned, StepError, Tasklet, Wait
+from batch_celery import REPEAT, JobStep, Listener, Partitioned, StepError, Tasklet, Wait
 from batch_celery.engine import commits, sleeping
 from batch_celery.errors import RepositoryUnavailable
+from batch_celery.pipelines import Pipeline
 from batch_celery.queries import statistics
 from tests.support.waiting import wait_until
 from tests.waiting.crank import Crank
@@ -99,6 +100,35 @@ def test_a_stop_during_the_call_is_not_slept_through(sqlite_batch, listeners):
     execution = sqlite_batch.job("pay", Tasklet("pay", stop_then_wait, listeners=[calls] * listeners)).run()
     assert (execution.status, execution.steps["pay"].state) == ("STOPPED", {"seen": True})
     assert calls.seen == ["before", "STOPPED"] * listeners
+
+
+@pytest.mark.parametrize(
+    ("options", "order"), [({}, "abcabc"), ({"max_parallel": 2}, "ababcc"), ({"ordered": True}, "aabbcc")]
+)
+def test_a_waiting_partition_keeps_its_place(sqlite_batch, options, order):
+    calls, crank = [], Crank(sqlite_batch)
+
+    def twice(ctx):
+        calls.append(ctx.partition_name)
+        return an_hour(ctx) if ctx.attempt == 1 else None
+
+    step = Partitioned(Tasklet("pay", twice), lambda ctx, _: {name: {} for name in "abc"}, **options)
+    execution = sqlite_batch.job("pay", step).launch()
+    for _ in range(4):
+        crank.wake()
+    assert (execution.status, "".join(calls)) == ("COMPLETED", order)
+
+
+def test_a_parent_job_and_a_pipeline_show_the_wait_and_stop_it(sqlite_batch):
+    crank, child = Crank(sqlite_batch), sqlite_batch.job("child", Tasklet("pay", an_hour))
+    parents = [sqlite_batch.job("parent", JobStep("child", child)), Pipeline(sqlite_batch, "night", [child])]
+    for day, parent in enumerate(parents):
+        execution = parent.launch({"day": day})
+        crank.run()
+        assert "the bank is closed" in "".join(execution.waiting_for)
+        execution.stop()
+        crank.run()
+        assert (execution.status, sleeping.wake_in(sqlite_batch.repository)) == ("STOPPED", None)
 
 
 def test_a_run_that_waits_is_stopped_from_another_thread(sqlite_batch):

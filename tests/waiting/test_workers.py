@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import pytest
 
-from batch_celery.engine import sleeping
+from batch_celery.engine import queueing, sleeping
 from tests.support.commands import Commands
 from tests.support.processes import ROOT, Process
 from tests.support.waiting import wait_until
@@ -38,8 +38,10 @@ def test_one_slot_serves_many_waiting_steps_and_wakes_each_in_time(request, work
     url = request.getfixturevalue(f"{database}_url")
     broker_url = request.getfixturevalue("redis_url") if broker else "batch://"
     with start(workers, batch_database_url=url, broker_url=broker_url, **SLOW) as batch:
-        long = batch.jobs["naps"].launch({"seconds": 3600, "count": 3})
-        wait_until(lambda: "3 partitions" in "".join(long.waiting_for))
+        # With a broker, that is more partitions than get a message at first.
+        count = queueing._SMALLEST_WINDOW + 3 if broker else 3
+        long = batch.jobs["naps"].launch({"seconds": 3600, "count": count})
+        wait_until(lambda: f"{count} partitions" in "".join(long.waiting_for))
 
         step = batch.jobs["nap"].launch({"seconds": 0.2}).wait(40).steps["nap"]
 
