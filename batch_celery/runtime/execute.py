@@ -33,6 +33,7 @@ from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.queries import execution_records
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.runtime import changed_files, context, errands, error_handling, steps
+from batch_celery.runtime.chunk import throttle
 from batch_celery.runtime.chunk.calls.loop import CallLoop
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.claim import ClaimedUnit
@@ -218,9 +219,9 @@ def _run_stage(claim: ClaimedUnit) -> Conclusion:
         case Tasklet():
             return steps.run_tasklet(claim, step)
         case ForEach():
-            return CallLoop(claim, step).run()
+            return throttle.ask(claim, step) or CallLoop(claim, step).run()
         case Chunk():
-            return ChunkLoop(claim, step).run()
+            return throttle.ask(claim, step) or ChunkLoop(claim, step).run()
         case Decider():
             return steps.run_decider(claim, step)
         case Partitioned():

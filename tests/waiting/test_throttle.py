@@ -19,7 +19,7 @@ def test_a_throttled_step_says_why_it_waits_and_opens_nothing_until_it_may_go_on
 
     def read(ctx):
         opened.append(1)
-        yield from range(9)
+        return range(9)
 
     def write(items, ctx):
         written.extend(items)

@@ -1,7 +1,7 @@
 """One call of a `WaitForFile`: it looks at its path, and then waits, takes files or gives up."""
 
 from collections.abc import Collection, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 import sqlalchemy as sa
@@ -162,7 +162,7 @@ class Look:
     def _wait(self, reason: str) -> Wait:
         if self._deadline is None:
             return Wait(self._every, reason)
-        until = times.show(self._deadline, UTC)
+        until = times.show(self._deadline, self._claim.reads.settings.timezone)
         left = (self._deadline - self._now).total_seconds()
         return Wait(min(self._every, left), f"{reason.rstrip('.')}. It gives up at {until}")
 

@@ -68,8 +68,6 @@ class ChunkLoop:
 
     def run(self) -> Conclusion:
         claim = self.claim
-        if sleep := throttle.ask(claim, self.step):
-            return sleep
         with closing(self.reader), closing(self.writer):
             with self._limited():
                 self.progress.ask_total()
