@@ -76,4 +76,5 @@ if "LIMITS_CONF" in os.environ:
 
 if __name__ == "__main__":
     for customer, number in json.loads(sys.argv[1]):
-        batch.launch("import", {"customer": customer, "number": number})
+        began = time.time()
+        note("launch", batch.launch("import", {"customer": customer, "number": number}).id, [began, time.time()])

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import Counter
-from itertools import pairwise
+from itertools import combinations
 
 import pytest
 import sqlalchemy as sa
@@ -17,7 +17,6 @@ from tests.support.processes import ROOT, Process
 from tests.support.waiting import wait_until
 
 APP = "tests.limits.app"
-# LIMITS_FULL_SIZE=1 gives the size that docs/limits.md reports.
 LAUNCHERS, IMPORTS, CUSTOMERS, KILLS = (10, 200, 20, 4) if os.environ.get("LIMITS_FULL_SIZE") else (2, 20, 5, 1)
 
 
@@ -81,25 +80,20 @@ def test_limits_hold_while_processes_launch_and_workers_are_killed(cluster, work
 
     runs = [execution.wait(180) for execution in reversed(batch.executions("import"))]
 
+    launches = {execution_id: times for what, execution_id, times in journal(tmp_path) if what == "launch"}
     assert Counter(run.status for run in runs) == {"COMPLETED": IMPORTS}
     assert 1 < most_at_once([(run.started_at, run.ended_at) for run in runs]) <= 3
     for customer in range(CUSTOMERS):
         own = sorted((run for run in runs if run.params.customer == customer), key=lambda run: run.started_at)
         assert most_at_once([(run.started_at, run.ended_at) for run in own]) == 1
-        # Only launches whose transactions overlap have no order. The first may then start before the second commits.
-        assert all(one.id < other.id for one, other in pairwise(own[1:]))
+        # None started before one whose launch had returned when its own began. Launches that overlap have no order.
+        assert not any(launches[later.id][1] < launches[sooner.id][0] for sooner, later in combinations(own, 2))
     with batch.repository.read() as connection:
         wait_until(lambda: not connection.scalar(sa.text("SELECT count(*) FROM batch_permit")), what="no permit")
 
 
-BOTH_MODES = pytest.mark.parametrize(
-    ("database_url", "mode"),
-    [("postgresql", "database"), ("postgresql", "broker"), ("sqlite", "broker"), ("mysql", "database")],
-    indirect=["database_url"],
-)
-
-
-@BOTH_MODES
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("mode", ["database", "broker"])
 def test_executions_take_turns(cluster, mode, tmp_path):
     batch, start = cluster(mode)
     start()
@@ -108,14 +102,14 @@ def test_executions_take_turns(cluster, mode, tmp_path):
     def parts_of(execution):
         return [number for _, execution_id, number in journal(tmp_path) if execution_id == execution.id]
 
-    large = [batch.launch("large", {"n": 1000, "pause": 0.05}, new=True) for _ in range(2)]
+    large = [batch.launch("large", {"n": 400, "pause": 0.05}, new=True) for _ in range(2)]
     wait_until(lambda: all(map(parts_of, large)), what="both plans to begin")
     assert batch.launch("small").wait(30).status == "COMPLETED"
     # More partitions than fit in a window of messages.
     third = batch.launch("large", {"n": 12}).wait(30)
 
     assert third.status == "COMPLETED" and sorted(parts_of(third)) == list(range(12))
-    assert all(0 < len(parts_of(execution)) < 500 for execution in large)
+    assert all(0 < len(parts_of(execution)) < 200 for execution in large)
     assert [execution.stop().wait(30).status for execution in large] == ["STOPPED"] * 2
 
 

@@ -9,7 +9,7 @@ from django.core.handlers.base import BaseHandler
 from django.db import connection, transaction
 from django.test import override_settings
 
-from batch_celery import Chunk, Status, Tasklet
+from batch_celery import Chunk, Limit, Status, Tasklet
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, ConfigurationError, InvalidAction, NotFound
 from batch_celery.pipelines import Pipeline
 from tests.django.project.billing.models import Customer
@@ -238,3 +238,13 @@ def test_abandon_and_purge_are_part_of_the_transaction(batch):
         Customer.objects.create(name="Ada")
         assert batch.purge(0) == 1
     assert [each.status for each in batch.executions()] == ["ABANDONED"]
+
+
+def test_a_limited_launch_takes_its_permit_when_its_transaction_commits(batch):
+    job = batch.job("limited", Tasklet("greet", lambda ctx: None), limits=[Limit(1)])
+    with rolled_back():
+        job.launch({"n": 0})
+    with transaction.atomic():
+        first, second = job.launch({"n": 1}), job.launch({"n": 2})
+
+    assert second.waiting_for == [f"Job 'limited' is waiting for Limit(1), which is taken by execution {first.id}."]
