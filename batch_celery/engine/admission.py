@@ -7,6 +7,7 @@ right after the commit or, if that process dies or never sees the commit, in the
 
 import heapq
 import logging
+import time
 from collections.abc import Iterable
 
 import sqlalchemy as sa
@@ -27,6 +28,8 @@ log = logging.getLogger("batch_celery")
 
 IS_DUE = sa.exists(admission_requests.select())
 _BATCH = 500
+_LONGEST_RUN = 2.0
+"""After this many seconds, the remaining requests are left to the next run. The caller has work of its own."""
 
 
 def request(tx: RepositoryTransaction, execution_id: int) -> None:
@@ -38,15 +41,17 @@ def request(tx: RepositoryTransaction, execution_id: int) -> None:
 def reconsider(tx: RepositoryTransaction) -> None:
     """Have all that is held looked at again, because a deploy may have raised a limit."""
     blocked = sa.select(schema.permits.c.execution_id).where(schema.permits.c.state == BLOCKING)
-    if rows := [{"execution_id": each} for each in tx.connection.scalars(blocked)]:
+    if rows := [{"execution_id": each} for each in sorted(tx.connection.scalars(blocked))]:
         tx.connection.execute(admission_requests.insert(), rows)
         tx.follow_ups.add(run)
 
 
 def run(repository: Repository) -> None:
-    """Deal with all requests. A failure is not raised: the caller's change is committed, and a sweep tries again."""
+    """Deal with the requests. A failure is not raised: the caller's change is committed, and a sweep tries again."""
+    deadline = time.monotonic() + _LONGEST_RUN
     try:
-        repository.transact(lambda tx: _Admission(tx).run(), wait=False)
+        while repository.transact(lambda tx: _Admission(tx).run(), wait=False) and time.monotonic() < deadline:
+            pass
     except (RepositoryUnavailable, SelfDeadlock):
         pass
     except (BatchError, DBAPIError) as error:
@@ -67,13 +72,13 @@ class _Admission:
         self.candidates: list[int] = []
         """A heap of executions, so that the earliest launch comes first."""
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Answer the oldest requests, and say whether there may be more."""
         # This is the lock of admission. It comes before any execution's, and nothing else takes it.
         self.connection.execute(sa.select(schema.repository.c.id).with_for_update())
-        requests = self.connection.execute(sa.select(admission_requests).order_by(admission_requests.c.id)).all()
-        for first in range(0, len(requests), _BATCH):
-            self._read({each.execution_id for each in requests[first : first + _BATCH]})
-        if requests:
+        oldest = sa.select(admission_requests).order_by(admission_requests.c.id).limit(_BATCH)
+        if requests := self.connection.execute(oldest).all():
+            self._read({each.execution_id for each in requests})
             # One by one: given a list, MySQL may scan the table and wait for a caller's uncommitted request.
             answered = admission_requests.delete().where(admission_requests.c.id == sa.bindparam("request"))
             self.connection.execute(answered, [{"request": each.id} for each in requests])
@@ -83,6 +88,7 @@ class _Admission:
             if (execution_id := heapq.heappop(self.candidates)) not in considered:
                 considered.add(execution_id)
                 self._consider(execution_id)
+        return len(requests) == _BATCH
 
     def _read(self, execution_ids: set[int]) -> None:
         """Add the permits of new executions, and delete those of ended ones."""

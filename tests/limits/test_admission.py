@@ -154,6 +154,17 @@ def test_a_sweep_admits_if_the_process_that_ended_a_job_died_first(batch, monkey
     assert admitted(batch) == ids(second)
 
 
+def test_a_backlog_of_requests_is_answered_in_parts_and_in_order(sqlite_batch, monkeypatch):
+    job = sqlite_batch.job("job", STEP, limits=[Limit(1, per="customer"), Limit(3)])
+    with sqlite_batch.repository.main.transaction() as connection:
+        runs = [job.launch({"customer": each}, connection=connection, new=True) for each in "aaabbcd"]
+    monkeypatch.setattr(admission, "_BATCH", 2)
+
+    sweep(sqlite_batch)
+
+    assert admitted(sqlite_batch) == ids(runs[0], runs[3], runs[5])
+
+
 def test_a_launch_by_name_is_limited_and_a_deploy_changes_the_size_for_what_waits(sqlite_batch, sqlite_url):
     def deploy(size):
         def register(tx):
