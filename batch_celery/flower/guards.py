@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from base64 import b64decode
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from urllib.parse import urlencode
 
 from flower.utils import strtobool
 from flower.views import BaseHandler
-from tornado import web
+from tornado import escape, web
 
 from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import BatchError, ConfigurationError, NotFound, RepositoryUnavailable, SchemaMismatch
@@ -24,9 +25,12 @@ T = TypeVar("T")
 _threads = ThreadPoolExecutor(4, "batch-flower")
 _TIMEOUT = 30.0
 
+_MENTION = re.compile(r"\b[Ee]xecution ([0-9]{1,18})\b")
+
 
 class Page(BaseHandler):  # type: ignore[misc]
     tab = "Executions"
+    page_size = 50
 
     def initialize(self, batch: BaseBatch, home: str) -> None:
         self.batch, self.home = batch, home
@@ -79,8 +83,7 @@ class Page(BaseHandler):  # type: ignore[misc]
         try:
             return await asyncio.wait_for(asyncio.wrap_future(_threads.submit(work, *args)), _TIMEOUT)
         except BatchError as error:
-            unusable = isinstance(error, RepositoryUnavailable | SchemaMismatch | ConfigurationError)
-            self.refuse(404 if isinstance(error, NotFound) else 503 if unusable else 409, str(error))
+            self.refuse(http_status(error), str(error))
         except TimeoutError:
             self.refuse(503, f"The database has not answered in {_TIMEOUT:g} s. An action may still take effect.")
         raise web.Finish
@@ -88,6 +91,22 @@ class Page(BaseHandler):  # type: ignore[misc]
     def refuse(self, status: int, message: str) -> None:
         self.set_status(status)
         self.render("batch_refusal.html", message=message)
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        """Flower's own pages for these say little, or only "None"."""
+        error = details.get("exc_info", [None, None])[1]
+        if status_code not in (400, 403, 404, 405) or not isinstance(error, web.HTTPError):
+            super().write_error(status_code, **details)
+            return
+        if not hasattr(self, "_current_user"):  # Drawing Flower's tabs must not start a sign-in.
+            self.current_user = None
+        messages = {
+            403: "Nothing was done. Your sign-in has expired, your browser has lost or blocked Flower's cookie, or "
+            "the request came from another site.",
+            404: "There is no such page.",
+            405: f"This address takes no {self.request.method} request.",
+        }
+        self.refuse(status_code, messages.get(status_code, "The request could not be read."))
 
     def whole_number(self, name: str) -> int | None:
         text = self.get_query_argument(name, "")
@@ -100,8 +119,25 @@ class Page(BaseHandler):  # type: ignore[misc]
         given = urlencode({name: value for name, value in query.items() if value})
         return "/".join([self.home, *map(str, path)]) + (f"?{given}" if given else "")
 
+    def linked(self, sentence: str) -> str:
+        """HTML in which each "execution 44" is a link. Write it with `{% raw %}`."""
+        home = escape.xhtml_escape(self.link("executions"))
+        text = theme.escape_and_redact(theme.shown(sentence, 2000).encode())
+        return _MENTION.sub(lambda found: f'<a href="{home}/{found[1]}">{found[0]}</a>', text)
+
     def get_template_namespace(self) -> dict[str, Any]:
         def when(moment: datetime | None) -> str:
             return "" if moment is None else times.show(moment, self.capp.timezone)
 
-        return {**super().get_template_namespace(), **theme.FUNCTIONS, "link": self.link, "when": when}
+        ours = {"link": self.link, "linked": self.linked, "when": when}
+        return {**super().get_template_namespace(), **theme.FUNCTIONS, **ours}
+
+
+class Missing(Page):
+    def get(self) -> None:
+        raise web.HTTPError(404)
+
+
+def http_status(error: BatchError) -> int:
+    unusable = isinstance(error, RepositoryUnavailable | SchemaMismatch | ConfigurationError)
+    return 404 if isinstance(error, NotFound) else 503 if unusable else 409

@@ -38,11 +38,11 @@ def install() -> None:
 
 def _attach(application: Any) -> None:
     from batch_celery.api.batch import BaseBatch
-    from batch_celery.flower import pages, theme
+    from batch_celery.flower import routes, theme
 
     # All that can fail comes before the first change, so that a failure leaves Flower as it was.
     batch = BaseBatch.of(application.capp)
     loader = theme.Loader(application.settings["template_path"])
-    routes = pages.routes(batch, application.reverse_url("main"))
-    application.add_handlers(".*", routes)  # Tornado tries these before the routes that Flower gave it.
+    handlers = routes.routes(batch, application.reverse_url("main"))
+    application.add_handlers(".*", handlers)  # Tornado tries these before the routes that Flower gave it.
     application.settings["template_loader"] = loader

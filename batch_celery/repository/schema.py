@@ -326,6 +326,17 @@ last_runs = table(
     live=True,
 )
 
+# It is live, because a stop must not wait for a step that holds SQLite's write lock.
+receipts = table(
+    "batch_receipt",
+    sa.Column("token", sa.String(64), primary_key=True),
+    required("address", LONG_TEXT),
+    sa.Column("refusal", LONG_TEXT),
+    required("is_settled", sa.Boolean),
+    required("created_at", Timestamp),
+    live=True,
+)
+
 kept_runs = table(
     "batch_kept_run",
     sa.Column("instance_id", ID, primary_key=True, autoincrement=False),

@@ -12,13 +12,19 @@ def closed_api(monkeypatch):
 
 
 @pytest.fixture
+def open_api(closed_api, monkeypatch):
+    """Actions are allowed without a sign-in."""
+    monkeypatch.setenv("FLOWER_UNAUTHENTICATED_API", "true")
+
+
+@pytest.fixture
 def serve():
     """`serve(batch, **options)` gives a site, which lasts until the test ends."""
     with contextlib.ExitStack() as stack:
         yield lambda batch, **options: stack.enter_context(flower_thread(batch.app, **options))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def browser():
     with installed(chromium) as driver:
         yield driver

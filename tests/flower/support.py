@@ -8,9 +8,11 @@ import os
 import re
 import sys
 import threading
+from html.parser import HTMLParser
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
+from urllib.parse import urlencode
 
 from selenium import webdriver
 from tornado.web import RequestHandler
@@ -137,3 +139,40 @@ def chromium():
 def text_of(page):
     """Roughly what a reader sees, still escaped."""
     return " ".join(re.sub(r"<[^>]*>", " ", page.partition('id="batch-content"')[2]).split())
+
+
+class OpenForm(HTMLParser):
+    """An action's form as a browser holds it. `send` may be called again, as by a double click or a reload."""
+
+    def __init__(self, site, path, headers=None):
+        super().__init__()
+        self.site, self.path, self.values, self._field = site, path, {}, None
+        self.headers = {"Content-Type": "application/x-www-form-urlencoded", **(headers or {})}
+        self.headers["Cookie"] = "; ".join(filter(None, ["_xsrf=abcd", self.headers.get("Cookie")]))
+        self.page = site.page(path, self.headers)
+        self.feed(self.page[self.page.index('<form id="action"') :])
+
+    def handle_starttag(self, tag, attributes):
+        given = dict(attributes)
+        if tag == "input" and "name" in given and (given.get("type") != "checkbox" or "checked" in given):
+            self.values[given["name"]] = given.get("value") or ""
+        elif tag in ("select", "textarea"):
+            self._field, self.values[given["name"]] = given["name"], ""
+        elif tag == "option" and "selected" in given:
+            self.values[self._field] = given["value"]
+
+    def handle_data(self, data):
+        if self.lasttag == "textarea" and self._field:
+            self.values[self._field] = data.removeprefix("\n")
+
+    def handle_endtag(self, tag):
+        if tag == "textarea":
+            self._field = None
+
+    def send(self, values=None, *, site=None):
+        """Return the page that the browser ends on. Its `headers["Location"]` is that page's address."""
+        site = site or self.site
+        response = site.request("POST", self.path, self.headers, urlencode(self.values | (values or {})))
+        if response.status != 303:
+            return response
+        return site.get(response.headers["Location"], self.headers)._replace(headers=response.headers)

@@ -80,7 +80,7 @@ def test_a_stranger_sees_and_does_nothing(scene, serve, options, visitor):
 def test_someone_who_has_signed_in_sees_and_acts(scene, serve, options, visitor, action, statuses):
     site = serve(scene.batch, **options)
     assert {site.get(page, visitor).status for page in scene.pages} == {200}
-    assert f'action="{scene.address(action)}"' in site.page(scene.address(action).rpartition("/")[0], visitor)
+    assert f'href="{scene.address(action)}"' in site.page(scene.address(action).rpartition("/")[0], visitor)
     assert site.post(scene.address(action), visitor).status == 303
     assert scene.statuses == statuses
     last = (scene.queued if action == "stop" else scene.failed).history[-1]
@@ -106,7 +106,8 @@ def test_actions_are_off_wherever_flowers_api_is(scene, serve, monkeypatch, opti
     for execution in (scene.failed, scene.queued):
         page = site.page(f"/batch/executions/{execution.id}", visitor)
         assert "Actions are off" in page
-        assert 'method="post"' not in page
+        assert 'class="btn' not in page.partition('id="batch-content"')[2]
+    assert {site.get(scene.address(action), visitor).status for action in ACTIONS} == {status}
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_another_site_cannot_act_or_read_through_a_visitors_browser(scene, serve
     assert scene.refusals(site, visitor, token=False) == {403}
     for origin in ("cross-site", "same-site"):
         assert scene.refusals(site, visitor | {"Sec-Fetch-Site": origin}) == {403}
-    assert {site.get(scene.address(action), visitor).status for action in ACTIONS} == {405}
+    assert {site.get(scene.address(action), visitor).status for action in ACTIONS} == {200}
     assert scene.statuses == ["FAILED", "STARTING"]
     headers = site.get("/batch", visitor).headers
     assert headers["Access-Control-Allow-Origin"] is None

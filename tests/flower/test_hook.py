@@ -35,7 +35,7 @@ assert not {"flower", "tornado", "prometheus_client"} & set(sys.modules)
 import flower.app
 application = flower.app.Flower(capp=app)
 assert application.start.attaches_batch
-assert "batch_celery.flower.pages" not in sys.modules
+assert "batch_celery.flower.routes" not in sys.modules
 """
     python(MAKE_BATCH + late, tmp_path)
 

@@ -83,7 +83,9 @@ def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browse
 
     def press(form_id):
         wait_until(lambda: text(form_id), what=f"the {form_id} button")
-        browser.find_element(By.CSS_SELECTOR, f"#{form_id} button").click()
+        browser.find_element(By.ID, form_id).click()
+        wait_until(lambda: text("submit"), what="the form")
+        browser.find_element(By.ID, "submit").click()
 
     worker = workers.start(APP, env=env, wait=False, forked=True)
     with flower_process(tmp_path, env, "--url-prefix=ops") as site:
@@ -91,6 +93,7 @@ def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browse
         browser.get(f"{site.url}/ops/")
         browser.get_log("browser")
         browser.find_element(By.LINK_TEXT, "Batch").click()
+        browser.find_element(By.LINK_TEXT, "Executions").click()
         wait_until(lambda: "Nothing has run yet" in text("executions"))
         first = client.launch("trickle")
         wait_until(lambda: browser.find_elements(By.LINK_TEXT, f"trickle #{first.id}"))[0].click()
@@ -114,9 +117,8 @@ def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browse
         broken = client.launch("broken").wait(60)
         browser.get(f"{site.url}/ops/batch/executions/{broken.id}")
         press("abandon")
-        browser.switch_to.alert.dismiss()
         assert broken.status == "FAILED"
-        press("abandon")
-        browser.switch_to.alert.accept()
+        browser.find_element(By.ID, "confirmed").click()
+        browser.find_element(By.ID, "submit").click()
         wait_until(lambda: text("status") == "ABANDONED")
         browser.get("about:blank")

@@ -72,14 +72,14 @@ def test_a_restart_shows_what_ran_earlier_and_only_the_latest_has_buttons(sqlite
     site = serve(sqlite_batch)
     before, after = (text_of(site.page(f"/batch/executions/{each.id}")) for each in (first, second))
     assert f"Restarted as #{second.id} Read 10" in before
-    assert f"Continues #{first.id} Restart Abandon Read 0 + 10 earlier" in after
+    assert f"Continues #{first.id} Restart… Abandon… Read 0 + 10 earlier" in after
     assert f"load COMPLETED in #{first.id}" in after
     refused = site.post(f"/batch/executions/{first.id}/abandon")
     assert refused.status == 409
-    assert f"was restarted as execution {second.id}" in refused.text
+    assert f"was restarted as execution {second.id}" in text_of(refused.text)
     refused = site.post(f"/batch/executions/{first.id}/restart")
     assert refused.status == 409
-    assert f"as execution {second.id}. Restart that one" in refused.text
+    assert f"was restarted as execution {second.id}" in text_of(refused.text)
 
 
 def test_an_execution_says_what_it_waits_for(sqlite_batch, serve):
@@ -90,7 +90,7 @@ def test_an_execution_says_what_it_waits_for(sqlite_batch, serve):
 
 
 def test_executions_are_filtered_and_paged(batch, serve, monkeypatch):
-    monkeypatch.setattr("batch_celery.flower.pages.PAGE_SIZE", 2)
+    monkeypatch.setattr("batch_celery.flower.guards.Page.page_size", 2)
     good, bad = batch.job("good & ready", prepare), batch.job("bad", explode)
     ids = [job.run(new=True).id for job in (good, bad, good, good, bad)] + [good.launch(new=True).id]
     site = serve(batch)
@@ -106,7 +106,7 @@ def test_executions_are_filtered_and_paged(batch, serve, monkeypatch):
 
 
 def test_every_partition_and_every_skip_is_reached_by_paging(batch, serve, monkeypatch):
-    monkeypatch.setattr("batch_celery.flower.pages.PAGE_SIZE", 3)
+    monkeypatch.setattr("batch_celery.flower.guards.Page.page_size", 3)
     execution = batch.job("nightly", Partitioned(load, plan(range(7)))).run()
     site, step = serve(batch), execution.steps["load"]
     pages = "".join(follow(site, f"/batch/executions/{execution.id}/steps/{step.id}"))

@@ -27,7 +27,7 @@ def test_a_failed_pipeline_shows_what_each_member_waits_for(batch, serve):
 
 
 def test_a_large_pipeline_is_paged_with_the_unsettled_members_first(sqlite_batch, serve, monkeypatch):
-    monkeypatch.setattr("batch_celery.flower.pages.PAGE_SIZE", 2)
+    monkeypatch.setattr("batch_celery.flower.guards.Page.page_size", 2)
     jobs = [sqlite_batch.job(name, explode if name == "c" else prepare) for name in "abc"]
     home, site = f"/batch/executions/{Pipeline(sqlite_batch, 'night', jobs).run().id}", serve(sqlite_batch)
     assert re.findall(r'id="member-(\w)"', site.page(home)) == ["c", "a"]

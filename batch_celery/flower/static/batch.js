@@ -4,9 +4,11 @@
   "use strict";
 
   const RATE_WINDOW = 10;
+  const DOUBLE_CLICK = 3000;
   const content = document.getElementById("batch-content");
   const indicator = document.getElementById("batch-refresh");
   let samples = [];
+  let sentAt = -Infinity;
 
   function patch(old, fresh) {
     if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) {
@@ -71,8 +73,10 @@
   }
 
   content.addEventListener("submit", (event) => {
-    const question = event.target.dataset.confirm;
-    if (question && !confirm(question)) event.preventDefault();
+    // The server does nothing twice in any case. This only spares a double click the page that says so.
+    if (event.target.method !== "post") return;
+    if (event.timeStamp - sentAt < DOUBLE_CLICK) event.preventDefault();
+    else sentAt = event.timeStamp;
   });
 
   showRate();

@@ -18,6 +18,7 @@ down_revision = "0002"
 def upgrade(op: Operations, parts: set[str]) -> None:
     if "live" in parts:
         _add_live_history(op)
+        _add_receipts(op)
     if "live" in parts:
         _add_rates(op)
     if "main" not in parts:
@@ -168,6 +169,18 @@ def _add_live_history(op: Operations) -> None:
         sa.Column("params", LONG_TEXT),
         sa.Column("job_state", LONG_TEXT),
         sa.Column("ended_at", Timestamp),
+    )
+
+
+def _add_receipts(op: Operations) -> None:
+    _add_table(
+        op,
+        "batch_receipt",
+        sa.Column("token", sa.String(64), primary_key=True),
+        sa.Column("address", LONG_TEXT, nullable=False),
+        sa.Column("refusal", LONG_TEXT),
+        sa.Column("is_settled", sa.Boolean, nullable=False),
+        sa.Column("created_at", Timestamp, nullable=False),
     )
 
 

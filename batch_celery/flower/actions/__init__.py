@@ -1,0 +1,1 @@
+"""Everything that changes something. Each action is a subclass of `action.Action`."""

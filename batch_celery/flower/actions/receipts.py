@@ -1,0 +1,60 @@
+"""What became of each form that was sent. It is in the database, so that every Flower process knows."""
+
+import uuid
+from typing import NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
+
+from batch_celery.engine.repository import Repository
+from batch_celery.errors import InvalidAction
+from batch_celery.model import limits
+from batch_celery.model.text import redact, storable
+from batch_celery.repository.columns import clock, now
+from batch_celery.repository.schema import receipts
+
+_LIFETIME = 24 * 3600.0
+"""For how many seconds a form can be sent. Its receipt is kept twice as long, so it never outlives that."""
+
+
+class Receipt(NamedTuple):
+    address: str
+    """The result, or else the page that the form came from."""
+    refusal: str | None = None
+    is_settled: bool = True
+    """False while the action runs, and for ever if it was cut short."""
+
+
+def new_token(repository: Repository) -> str:
+    with repository.connect_live() as connection:
+        return f"{clock(connection).timestamp():.0f}-{uuid.uuid4().hex}"
+
+
+def claim(repository: Repository, token: str, address: str) -> bool:
+    """True for the first request with this token, which alone may act."""
+    with repository.connect_live() as connection:
+        if clock(connection).timestamp() - int(token.partition("-")[0]) > _LIFETIME:
+            raise InvalidAction("Nothing was done, because this form is over a day old.")
+        old = sa.select(receipts.c.token).where(receipts.c.created_at < now(-2 * _LIFETIME)).limit(500)
+        if tokens := connection.scalars(old).all():
+            connection.execute(receipts.delete().where(receipts.c.token.in_(tokens)))
+        try:
+            connection.execute(
+                receipts.insert().values(token=token, address=address, is_settled=False, created_at=now())
+            )
+        except IntegrityError:
+            return False
+    return True
+
+
+def settle(repository: Repository, token: str, receipt: Receipt) -> None:
+    refusal = receipt.refusal and storable(redact(receipt.refusal), limits.ERROR_CHARACTERS)
+    with repository.connect_live() as connection:
+        connection.execute(receipts.update().filter_by(token=token), receipt._replace(refusal=refusal)._asdict())
+
+
+def find(repository: Repository, token: str) -> Receipt | None:
+    query = sa.select(*(receipts.c[name] for name in Receipt._fields)).filter_by(token=token)
+    with repository.connect_live() as connection:
+        row = connection.execute(query).first()
+    return None if row is None else Receipt(*row)

@@ -1,0 +1,50 @@
+"""The address of every page and action."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tornado import web
+
+from batch_celery.api.batch import BaseBatch
+from batch_celery.dispatch import config
+from batch_celery.flower import metrics
+from batch_celery.flower.actions import action, controls
+from batch_celery.flower.guards import Missing, Page
+from batch_celery.flower.pages import execution, executions, nodes, partitions, pipelines, skips
+
+_ID = "([0-9]{1,18})"
+_EXECUTION = f"/executions/{_ID}"
+
+PAGES: dict[str, type[Page]] = {
+    "": executions.Executions,
+    "/executions": executions.Executions,
+    _EXECUTION: execution.Execution,
+    f"{_EXECUTION}/steps/{_ID}": partitions.Partitions,
+    f"{_EXECUTION}/skips": skips.Skips,
+    "/nodes": nodes.Nodes,
+    # Pipelines and schedules
+    "/pipelines": pipelines.Pipelines,
+    # Jobs and their executions' actions
+    f"{_EXECUTION}/stop": controls.Stop,
+    f"{_EXECUTION}/restart": controls.Restart,
+    f"{_EXECUTION}/abandon": controls.Abandon,
+    "/receipts/([0-9a-f-]{1,64})": action.Receipt,
+}
+"""By their paths under /batch. A name goes in the query, since proxies rewrite the slashes and dots of a path."""
+
+
+def routes(batch: BaseBatch, root: str) -> list[Any]:
+    """`root` is Flower's own address, with any url_prefix and a final slash."""
+    home, shared = re.escape(f"{root}batch"), {"batch": batch, "home": f"{root}batch"}
+    found: list[Any] = [
+        *((f"{home}{path}/?", page, shared) for path, page in PAGES.items()),
+        (f"{home}/static/(.*)", web.StaticFileHandler, {"path": str(Path(__file__).with_name("static"))}),
+        (f"{home}/.*", Missing, shared),
+        (re.escape(f"{root}metrics"), metrics.Metrics, {"exporter": metrics.Exporter(batch)}),
+    ]
+    if not config.has_broker(batch.app):  # Flower's own page would be an error.
+        found.append(
+            (re.escape(f"{root}broker"), web.RedirectHandler, {"url": f"{root}batch/nodes", "permanent": False})
+        )
+    return found
