@@ -32,7 +32,7 @@ def check_path(path: str, storage: Storage, ctx: StepContext) -> None:
 
 
 def _check_within(path: str, within: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
-    allowed = list(map(os.fspath, [within] if isinstance(within, str | os.PathLike) else within))
+    allowed = [os.fspath(each) for each in ([within] if isinstance(within, str | os.PathLike) else within)]
     place = _place(path)
     climbs = is_url(path) and ".." in unquote(place).replace("\\", "/").split("/")
     if climbs or not any(is_url(each) == is_url(path) and _is_under(place, _place(each)) for each in allowed):
