@@ -12,6 +12,7 @@ from batch_celery.errors import DefinitionError, NotStorable, StepError
 from batch_celery.model import codec, limits
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Writer, is_ours
+from batch_celery.model.keys import By, ItemKey
 from batch_celery.model.listeners import HOOKS, JOB_HOOKS, hooks
 from batch_celery.model.nodes import Node
 from batch_celery.model.policies import check_count
@@ -50,8 +51,14 @@ class Partitioned(Step):
     aggregate: Callable[[StepContext, Sequence[StepExecution]], str | None] | None = None
     ordered: bool | None = None
     """Whether partitions run one after another. By default they do if two of them may upsert the same row."""
+    by: By | None = field(default=None, kw_only=True)
+    """A field, several, or a function of the item. All items of such a key go to one partition, in input order."""
     max_parallel: int | None = None
     """At most this many partitions have begun and not ended, at any time."""
+
+    @property
+    def key(self) -> ItemKey | None:
+        return None if self.by is None else ItemKey(self.by, f"step {self.name!r}")
 
     @property
     def name(self) -> str:
@@ -71,6 +78,10 @@ class Partitioned(Step):
         super().__post_init__()
         check_count(self.grid_size, f"The grid_size of step {self.name!r}")
         check_count(self.max_parallel, f"The max_parallel of step {self.name!r}")
+        if self.key is not None and isinstance(self.step, Tasklet):
+            raise DefinitionError(f"Step {self.name!r} has no items for by= to deal out. Give it a partitioner=.")
+        if self.key is not None and self.partitioner is not None:
+            raise DefinitionError(f"Step {self.name!r} can be split in only one way. Give either by= or a partitioner.")
         if self.partitioner is None and isinstance(self.step, Tasklet):
             raise DefinitionError(f"Step {self.name!r} has no reader to split its input. Give it a partitioner=.")
         for option, *takes in (

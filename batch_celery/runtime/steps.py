@@ -21,9 +21,10 @@ from batch_celery.queries import execution_records
 from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
 from batch_celery.runtime.checkpoint import dump_child_params
-from batch_celery.runtime.chunk.adapters import make_reader
+from batch_celery.runtime.chunk.adapters import make_reader, make_source
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions, Sleep
+from batch_celery.runtime.keyed import plans
 from batch_celery.runtime.merging import merged_output
 from batch_celery.runtime.replanning import partitions_left
 
@@ -98,6 +99,10 @@ def plan_partitions(claim: ClaimedUnit, step: Partitioned) -> Conclusion:
         grid_size = step.grid_size or sum(node.slots for node in nodes) or 1
         if step.partitioner is not None:
             plan = check_plan(step, step.partitioner(ctx, grid_size), transferable=transferable)
+        elif step.key is not None:
+            assert isinstance(step.step, Chunk)
+            by_key = plans.plan(make_source(step.step, ctx), step.key, ctx, grid_size)
+            plan = check_plan(step, by_key, transferable=transferable)
         else:
             assert isinstance(step.step, Chunk)
             # Parts of equal size take unequal times. With two parts for each slot, a fast slot can take over more.

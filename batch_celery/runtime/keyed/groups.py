@@ -17,6 +17,9 @@ from batch_celery.runtime.keyed.runs import UNKNOWN, check_runs, key_of, move_pa
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper
 
 
+_OWN = "grouped"
+
+
 @dataclass
 class _OpenGroup:
     key: object = UNKNOWN
@@ -55,20 +58,20 @@ class Grouped(Wrapper, plans.Grouping):
         return self.reader.key_collations(ctx, partition)
 
     def replan(self, ctx: StepContext, partitions: Sequence[StoredPartition]) -> Mapping[str, Any]:
-        saved = {each.name: each.checkpoint for each in partitions}
-        inner = [each._replace(checkpoint=each.checkpoint and each.checkpoint["reader"]) for each in partitions]
-        return {name: saved[name] and saved[name] | {"reader": at} for name, at in super().replan(ctx, inner).items()}
+        saved = {each.name: _split(each.checkpoint) for each in partitions}
+        moved = super().replan(ctx, [each._replace(checkpoint=saved[each.name][0]) for each in partitions])
+        return {name: None if at is None else _join(at, saved[name][1]) for name, at in moved.items()}
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
-        self._check_stored(ctx, checkpoint)
-        saved, reader = checkpoint or {}, self.reader
+        (start, saved), reader = _split(checkpoint), self.reader
+        self._check_stored(ctx, None if checkpoint is None else saved)
         self._is_sorted = (
             bool(self.key.fields) and isinstance(reader, Querying) and reader.sort_by(ctx, self.key.fields)
         )
         # A user's subclass may read other items than those that `peek` shows.
         if not (isinstance(reader, Peeking) and is_ours(type(reader))):
             self.reader = Lookahead(reader)
-        start, self._execution = saved.get("reader"), ctx.execution_id
+        self._execution = ctx.execution_id
         # The input may have been mended before a restart.
         if saved.get("checked_by") != self._execution:
             with closing(copy.copy(self.reader)) as scout:
@@ -111,7 +114,7 @@ class Grouped(Wrapper, plans.Grouping):
             )
         self._delivered, self._count = [], 0
         stored = {"by": self.key.fields, "last": self._last, "doubt": self._doubt, "checked_by": self._execution}
-        return {"reader": self.reader.checkpoint(), **stored}
+        return _join(self.reader.checkpoint(), stored)
 
     def locate(self, index: int) -> Origin:
         return self._origin(*self._delivered[index])
@@ -162,10 +165,8 @@ class Grouped(Wrapper, plans.Grouping):
             f"{message}" if group.key is UNKNOWN else f"{message} {outcome}", self._origin(group.key, group.members)
         )
 
-    def _check_stored(self, ctx: StepContext, checkpoint: Any) -> None:
-        if checkpoint is not None and not (
-            isinstance(checkpoint, dict) and checkpoint.get("by") == self.key.fields and "reader" in checkpoint
-        ):
+    def _check_stored(self, ctx: StepContext, saved: Mapping[str, Any] | None) -> None:
+        if saved is not None and saved.get("by") != self.key.fields:
             raise InputError(
                 f"Step {ctx.step_name!r} began without Grouped, or with another by=. Restore its reader and restart. "
                 "Or undo what the job has written, and launch with --new, which repeats the whole job."
@@ -176,3 +177,18 @@ class Grouped(Wrapper, plans.Grouping):
             f"The partitioner of step {ctx.step_name!r} could cut a group in two. Leave it out, and Grouped splits its "
             "input by its own key. Then launch with --new, because a restart keeps the partitions."
         )
+
+
+def _join(inner: object, own: Mapping[str, object]) -> dict[str, object]:
+    """Keep the inner reader's keys at the top, where its other partitions and the export of skips look for them."""
+    if isinstance(inner, dict) and _OWN not in inner:
+        return {**inner, _OWN: dict(own)}
+    return {_OWN: {**own, "reader": inner}}
+
+
+def _split(checkpoint: object) -> tuple[object, dict[str, Any]]:
+    if not (isinstance(checkpoint, dict) and _OWN in checkpoint):
+        return None, {}
+    inner = dict(checkpoint)
+    own = dict(inner.pop(_OWN))
+    return own.pop("reader", inner), own
