@@ -82,8 +82,8 @@ class Group(list[T]):
 
 
 def key_digest(key: object) -> str:
-    """A digest that equal keys share, in every process. Plans and checkpoints rely on it, so it must never change."""
-    return _digest(_plain(key, loosely=False))
+    """A digest that equal keys share, in every process. Checkpoints rely on it, so it must never change."""
+    return _digest(_text(key, loosely=False), 12).hex()
 
 
 def partition_number(key: object, count: int) -> int:
@@ -91,35 +91,41 @@ def partition_number(key: object, count: int) -> int:
 
     A restart relies on it, so it must never change.
     """
-    return int(_digest(_plain(key, loosely=True)), 16) % count
+    return int.from_bytes(_digest(_text(key, loosely=True), 8)) % count
 
 
-def _digest(plain: object) -> str:
-    return hashlib.sha256(json.dumps(plain).encode()).hexdigest()[:24]
+def _digest(text: str, size: int) -> bytes:
+    return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=size).digest()
 
 
-def _plain(key: object, *, loosely: bool) -> object:
+def _text(key: object, *, loosely: bool) -> str:
+    """One text for equal keys. Unless `loosely`, it also tells their kinds apart."""
     if isinstance(key, Enum):
         key = key.value
-    if isinstance(key, tuple):
-        return [_plain(part, loosely=loosely) for part in key]
-    if isinstance(key, str) and loosely:
-        key = unicodedata.normalize("NFKC", key).strip().casefold()
-        key = Decimal(key) if _NUMBER.fullmatch(key) else key
-    if key is None or isinstance(key, str):
-        return key
-    if isinstance(key, int | float | Decimal):
-        kind, text = "number", format(Decimal(str(key) if isinstance(key, float) else key).normalize(_EXACT) or 0, "")
+    if isinstance(key, int):
+        kind, text = "number", str(int(key))
+    elif isinstance(key, str):
+        kind, text = "text", unicodedata.normalize("NFKC", key).strip().casefold() if loosely else str(key)
+        if loosely and _NUMBER.fullmatch(text):
+            text = _number(Decimal(text))
+    elif isinstance(key, tuple):
+        kind, text = "tuple", json.dumps([_text(part, loosely=loosely) for part in key])
+    elif isinstance(key, float | Decimal):
+        kind, text = "number", _number(Decimal(str(key)))
     elif isinstance(key, bytes):
         kind, text = "bytes", key.hex()
-    elif isinstance(key, date | time | timedelta | UUID | PurePath):
+    elif key is None or isinstance(key, date | time | timedelta | UUID | PurePath):
         kind, text = "other", str(key.astimezone(UTC) if isinstance(key, datetime) and key.tzinfo else key)
     else:
         raise StepError(
             f"A {type(key).__name__} cannot be a key, because it may differ between processes: {key!r:.80}. Give by= "
             "a field or a function with text, a number, a date, a UUID, or a tuple of those."
         )
-    return text if loosely else {kind: text}
+    return text if loosely else f"{kind} {text}"
+
+
+def _number(number: Decimal) -> str:
+    return format(number.normalize(_EXACT), "f") if number else "0"
 
 
 @dataclass(frozen=True)

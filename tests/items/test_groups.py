@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from batch_celery import Chunk, Partitioned, Retry, Skip, Tasklet
+from batch_celery import Chunk, ForEach, Partitioned, Retry, Skip, Tasklet
 from batch_celery.errors import DefinitionError
 from batch_celery.items import (
     BadRecord,
@@ -362,6 +362,18 @@ def test_partitions_that_upsert_by_their_key_need_no_order(batch, db, make, kind
 
 
 @only_sqlite
+def test_for_each_calls_its_function_once_for_each_group(batch, make):
+    calls = {}
+
+    def send(group, ctx):
+        calls[ctx.idempotency_key] = (group.key, len(group))
+
+    step = ForEach("send", Grouped(make("csv", IN_RUNS), by="account"), send)
+    assert batch.job("job", Partitioned(step, grid_size=3)).run().status == "COMPLETED"
+    assert sorted(calls.values()) == [("a", 1), ("b", 4), ("c", 2), ("d", 3), ("e", 1)]
+
+
+@only_sqlite
 def test_a_job_that_moves_a_row_to_another_key_is_refused(batch, db, make):
     def merge(items, ctx):
         ctx.connection.execute(sa.update(Entry).where(Entry.id == items[0]["id"]).values(account="e"))
@@ -401,7 +413,7 @@ def test_what_could_cut_a_key_is_refused(batch, db, make, tmp_path):
 
 def test_a_keys_partition_is_the_same_in_every_process_and_release():
     keys = ["a", 7, None, date(2026, 1, 2), datetime(2026, 1, 2, tzinfo=UTC), UUID(int=1), b"x", ("a", Decimal("1.5"))]
-    assert [partition_number(key, 1000) for key in keys] == [377, 798, 771, 90, 781, 860, 825, 579]
-    assert key_digest(("a", 7)) == "6969e022826c3d9cda0a8f0f"
+    assert [partition_number(key, 1000) for key in keys] == [343, 890, 680, 389, 453, 696, 241, 728]
+    assert key_digest(("a", 7)) == "8e6bfcc30d33ac3a813632f6"
     assert len({partition_number(key, 1000) for key in (7, 7.0, Decimal("7.00"), "007", " 7")}) == 1
     assert len({key_digest(key) for key in (70, 70.0, Decimal("7E1"), "70", "070")}) == 3

@@ -16,7 +16,6 @@ from batch_celery.runtime.keyed import plans
 from batch_celery.runtime.keyed.runs import UNKNOWN, check_runs, key_of, move_past
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper
 
-
 _OWN = "grouped"
 
 
