@@ -172,7 +172,8 @@ class Advance:
             # The run's end wakes the cursor. But if that races with a deploy, the errand is for the old workers.
             alarms.append(now + _LOOK_AGAIN)
         if (alarm := min(filter(None, alarms), default=None)) is not None:
-            if alarm <= now:
+            # The clock is read again, since an errand that was removed above may have been for a later time.
+            if alarm <= self._clock.now(tx.connection):
                 wake(tx, cursor)
             elif self._clock.runs_by_itself:
                 errands.add(tx, cursor.job_name, cursor.errand_name, subject=cursor.id, at=alarm)

@@ -63,6 +63,22 @@ def test_processes_that_race_launch_each_time_once(nights_everywhere, after_prev
     assert [each.params.day.day for each in nights.batch.executions("close")] == list(range(launches, 0, -1))
 
 
+def test_a_time_that_comes_while_the_cursor_is_looked_at_is_not_slept_through(nights):
+    class Slow:
+        def __contains__(self, day):
+            if moves:
+                nights.at(moves.pop(), here=False)
+            return False
+
+    moves = []
+    schedule = nights.schedule(skip=Slow())
+    nights.at("03-02 12:00")
+    moves.append("03-02 23:00")
+    Advance(nights.batch.repository, nights.clock, schedule, 1).run()
+    nights.batch.launcher.run_errands(every=True)
+    assert nights.statuses == {"03-02": "RUNNING"}
+
+
 def test_by_default_a_failed_night_is_a_gap_until_a_backfill_fills_it(nights):
     nights.schedule()
     nights.failing = {"03-02"}
