@@ -350,10 +350,11 @@ def test_a_read_that_fails_inside_a_group_is_retried_or_refused(batch, db, make)
 @pytest.mark.parametrize("kind", ["csv", "sql"])
 def test_partitions_that_upsert_by_their_key_need_no_order(batch, db, make, kind):
     reader = Grouped(make(kind, IN_RUNS), by="account")
+    faults = [RuntimeError()]
 
     def balance(group):
-        if group.key == "a":
-            raise RuntimeError
+        if faults:
+            raise faults.pop()
         return {"account": group.key, "id": len(group)}
 
     step = Chunk("step", reader=reader, processor=balance, writer=TableWriter(Balance, upsert=True))

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import BatchError, Chunk, ConfigurationError, DefinitionError
-from batch_celery.items import CsvWriter
+from batch_celery.items import CsvWriter, SqlReader
 from batch_celery.testing import Sandbox
 
 pytest_plugins = ["batch_celery.testing"]
@@ -94,6 +94,19 @@ def test_another_database_is_refused_until_it_has_a_stand_in(sandbox):
 
     assert bank.nightly.run().status == "COMPLETED"
     assert numbers(warehouse) == numbers(sandbox.db) == ALL
+
+
+def test_a_readers_database_needs_a_stand_in_too(sandbox):
+    table, found = sa.Table("sources", sa.MetaData(), sa.Column("n", sa.Integer, primary_key=True)), []
+    reader = SqlReader(sa.select(table), database=bank.WAREHOUSE)
+    step = Chunk("read", reader=reader, writer=lambda items, ctx: found.extend(items))
+    assert "stand_in" in sandbox.run_step(step).error.message
+
+    with sandbox.stand_in(bank.WAREHOUSE).begin() as connection:
+        table.create(connection)
+        connection.execute(table.insert().values(n=7))
+    sandbox.run_step(step)
+    assert found == [{"n": 7}]
 
 
 @pytest.mark.parametrize("url", [bank.REPOSITORY, lambda ctx: ENVIRONMENT["BATCH_DATABASE_URL"]])
