@@ -70,11 +70,11 @@ class _Composite(Writer[Any]):
         for writer in self._opened.values():
             writer.before_finish()
 
-    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> dict[str, object]:
+    def merge_parts(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> dict[str, object]:
         self._opened, results = {name: copy.copy(writer) for name, writer in self.writers.items() if writer.merges}, {}
         for name, writer in self._opened.items():
             own = {partition: (part or {}).get(name) for partition, part in parts.items()}
-            results[name] = writer.merge(ctx, own, (merged or {}).get(name))
+            results[name] = writer.merge_parts(ctx, own, (merged or {}).get(name))
         return results
 
     def remove_parts(self) -> None:

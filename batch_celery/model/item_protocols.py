@@ -197,7 +197,7 @@ class Writer(Generic[T]):
     """Set by a built-in writer that calls a function with effects. Its step is then not transferable by default."""
 
     merges: bool = False
-    """True if a partitioned step is to call `merge` once all of its partitions have completed."""
+    """True if a partitioned step is to call `merge_parts` once all of its partitions have completed."""
 
     def upsert_keys(self, ctx: StepContext) -> Sequence[Sequence[str]]:
         """Name the key fields of each table in which a later item replaces an earlier one. Called without `open`.
@@ -234,21 +234,21 @@ class Writer(Generic[T]):
         """Publish the output. Called after the last chunk's commit, and again if a crash follows."""
 
     def files_written(self) -> Mapping[str, str]:
-        """Return the fingerprint of each output file, by its absolute path. Called after `finish` or `merge`."""
+        """Return the fingerprint of each output file, by its absolute path. Called after `finish` or `merge_parts`."""
         return {}
 
     def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
         """As `Reader.changed_file`, for the `files_written`."""
         return None
 
-    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> Any:
+    def merge_parts(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> Any:
         """Publish one output from `parts`, the last checkpoint of each partition in order. Called without `open`.
 
-        The result is committed. If `merge` is called again, after a crash or on a restart, it comes back as `merged`.
+        The result is committed. If this is called again, after a crash or on a restart, it comes back as `merged`.
         """
 
     def remove_parts(self) -> None:
-        """Called after `merge`, once its result has been committed."""
+        """Called after `merge_parts`, once its result has been committed."""
 
     def close(self) -> None:
         """Release what `open` took. Called however the step ends, even when `open` raised."""

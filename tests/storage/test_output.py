@@ -80,7 +80,7 @@ def test_partitions_merge_in_order_with_one_header_and_one_trailer(sqlite_batch,
     job = sqlite_batch.job("export", Partitioned(export(tmp_path, writer, 3), grid_size=3))
     assert job.run().status == "FAILED"
     assert "out.csv" not in folder.contents()
-    fail_once_after(monkeypatch, FileWriter, "merge")
+    fail_once_after(monkeypatch, FileWriter, "merge_parts")
     fail_once_after(monkeypatch, ClaimedUnit, "commit", lambda claim: claim.unit.stage == "close")
     fail_once_after(monkeypatch, FileWriter, "remove_parts")
     assert run_to_the_end(job) == 4

@@ -127,7 +127,7 @@ class FileWriter(Writer[Any]):
         self._file.publish()
         self._is_finished = True
 
-    def merge(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> str:
+    def merge_parts(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> str:
         self._target = target = Target(self.path, self.storage, ctx)
         self._is_finished = False
         mark = digest(json.dumps([[name, part and (part["size"], part["crc"])] for name, part in parts.items()]))
