@@ -12,6 +12,7 @@ import pytest
 from batch_celery import Chunk, DefinitionError, Flow, Listener, Param, Partitioned, Tasklet, WaitForFile, end, fail
 from batch_celery.api.arrivals import inbox as inbox_module
 from batch_celery.api.arrivals.looking import Look
+from batch_celery.errors import RepositoryUnavailable
 from batch_celery.items import CsvReader, one_per_file
 from tests.waiting.crank import Crank
 
@@ -245,6 +246,25 @@ def test_each_entry_of_a_list_needs_a_new_file_and_none_is_taken_until_then(inbo
     assert inbox.launch().exit_code == "ALREADY_LOADED"
     inbox.put("b.csv", 4)
     assert (inbox.launch().exit_code, inbox.loaded) == ("COMPLETED", [2, 1, 4, 3])
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_step_that_is_lost_after_it_took_a_file_keeps_only_what_it_goes_on_to_load(inbox, monkeypatch, replaced):
+    def record(claim, work, real=inbox_module.record):
+        result = real(claim, work)
+        if claim.unit.id == claim.unit.attempt == 1:
+            if replaced:
+                inbox.put("a.csv", 2)
+            raise RepositoryUnavailable("cut off")
+        return result
+
+    monkeypatch.setattr(inbox_module, "record", record)
+    inbox.define(routed=True)
+    inbox.put("a.csv", 1)
+    assert [each.outcome for each in inbox.launch().steps["wait"].attempts] == ["lost"]
+    inbox.put("b.csv", 1)
+    inbox.launch()
+    assert inbox.loaded == ([2, 1] if replaced else [1])
 
 
 def test_it_waits_for_a_url(inbox, tmp_path):
