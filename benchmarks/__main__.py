@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import formats, growth, overhead, races, storage
+from benchmarks import calls, formats, growth, overhead, races, storage
 from benchmarks.rig import Rig
 
 PARTS = {
@@ -11,6 +11,7 @@ PARTS = {
         races.loads,
         storage.storage,
         races.units,
+        calls.calls,
         overhead.traffic,
         overhead.idle,
         growth.history,

@@ -8,9 +8,10 @@ from decimal import Decimal
 
 from celery import Celery
 
-from batch_celery import REPEAT, Batch, Chunk, Flow, Param, Partitioned, Tasklet
+from batch_celery import REPEAT, Batch, Chunk, Flow, Param, Partitioned, Rate, Tasklet
 from batch_celery.items import CsvReader, ExcelReader, TableWriter, XmlReader
 from benchmarks.data import STEPS
+from tests.support.payments import charging
 
 ROW = {"id": int, "account": str, "amount": Decimal, "day": date, "memo": str}
 
@@ -67,6 +68,14 @@ def numbered(ctx, grid_size):
     return {str(number): {"number": number} for number in range(ctx.params["n"])}
 
 
+def charges(ctx):
+    return range(ctx.partition.get("first", 0), ctx.params["n"], ctx.partition.get("step", 1))
+
+
+def thirds(ctx, grid_size):
+    return {str(first): {"first": first, "step": 3} for first in range(3)}
+
+
 def make(broker, database_url, mode):
     """Everything but the mode is left at its default."""
     app = Celery("bench", broker=broker, set_as_current=False)
@@ -81,6 +90,9 @@ def make(broker, database_url, mode):
     batch.job("naps", Partitioned(Tasklet("nap", nap), numbered))
     batch.job("stamp", Tasklet("stamp", stamp))
     batch.job("commits", Tasklet("count", count_up))
+    charge = charging(charges, rate=Rate("psp", 20), writer=TableWriter("numbers"))
+    batch.job("charges", charge)
+    batch.job("spread_charges", Partitioned(charge, thirds))
     return batch
 
 

@@ -15,6 +15,7 @@ from tests.soak.network import Network
 from tests.soak.standstills import Standstills
 from tests.soak.workload import Workload
 from tests.support.cluster import QUICK, Cluster
+from tests.support.payments import Payments
 from tests.support.servers import PgBouncer, Redis
 from tests.support.workers import Workers
 
@@ -63,9 +64,10 @@ def run_round(folder, seed, count, repository, data, broker):
         # Faults come faster than some steps commit, and that is not the steps' doing.
         "batch_max_takeovers": 1000,
     }
-    with network, contextlib.closing(Cluster(Workers(folder), url, conf=conf)) as cluster:
+    service = Payments(latency=0.1)
+    with network, service, contextlib.closing(Cluster(Workers(folder), url, conf=conf)) as cluster:
         cluster.batch.migrate()
-        workload = Workload(cluster, cluster.tables_in(far_url))
+        workload = Workload(cluster, cluster.tables_in(far_url), service)
         servers = [repository, data, *([repository.postgres] if isinstance(repository, PgBouncer) else [])]
         faults = Faults(cluster, workload, random, [server for server in servers if server], broker, network)
         plan = faults.plan(count)

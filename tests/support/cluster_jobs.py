@@ -16,18 +16,23 @@ from batch_celery import (
     Chunk,
     Flow,
     JobStep,
+    Limit,
     Partition,
     Partitioned,
+    Rate,
     Skip,
     Split,
     Tasklet,
     current_step,
     fail,
 )
+from batch_celery.items import TableWriter
 from batch_celery.pipelines import Member, Pipeline
-from tests.support import traps
+from tests.support import payments, traps
 
 CHUNK = 10
+RATE = Rate("psp", 40)
+AT_ONCE = 2
 
 metadata = sa.MetaData()
 numbers = sa.Table("numbers", metadata, sa.Column("run", sa.String(20), index=True), sa.Column("n", sa.Integer))
@@ -173,6 +178,12 @@ def build(conf, options, without=()):
                 branches = Split(step("left", note_in_turn, **own), JobStep("right", child, transferable=transferable))
                 spread = Partitioned(load(**own), split, placement=placement, aggregate=add_up)
                 batch.job(f"{kind}-{safety}", Flow(step("a", **own), spread, branches, step("z", **own)))
+
+    if "far_database" in conf:
+        for kind, data in {"near": None, "far": conf["far_database"]}.items():
+            charge = payments.charging(read, rate=RATE, writer=TableWriter(numbers), database=data)
+            batch.job(f"{kind}-charges", Partitioned(charge, split))
+        batch.job("limited", load(transferable=True), limits=[Limit(1, per="customer"), Limit(AT_ONCE)])
 
     if conf.get("urgent"):
         batch.job("urgent", step("a", priority=9))
