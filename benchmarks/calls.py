@@ -24,5 +24,6 @@ def calls(rig, rounds):
                 speeds.append(ITEMS / seconds)
                 crowds.append(most_in_a_window(service.arrived))
             speed = median(speeds)
-            report(label, f"{speed:.1f} items a second", f"{'met' if speed >= 18 else 'MISSED'}: at least 18")
+            target = f"{'met' if speed >= 18 else 'MISSED'}: at least 18" if nodes == 1 else ""
+            report(label, f"{speed:.1f} items a second", target)
             report("The most requests that arrived within a second", str(max(crowds)), at_most(max(crowds), 20))

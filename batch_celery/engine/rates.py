@@ -32,7 +32,8 @@ _SHARE_FOR_STARTING = 0.4
 _CONNECTING = 0.05
 """Seconds that are left free after a call that may have to open a connection first."""
 _TAKEN_AT_ONCE = 0.05
-"""The seconds' worth of permits that one statement takes, so that a high rate needs no statement for each call."""
+"""The most seconds' worth of permits that one statement takes, so that a high rate needs none for each call."""
+_STRAIGHT_AWAY = 0.01
 _CLOCK_READINGS = 8
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -56,6 +57,8 @@ class Permits:
         self._offsets: deque[float] = deque(maxlen=_CLOCK_READINGS)
         self._lead = 0.0
         """How long it takes to get a permit. One for an earlier moment would have lapsed by then."""
+        self._used, self._used_at = 0, -math.inf
+        """How many of the permits that were last taken have been used, and when the latest was."""
         self._lock = threading.Lock()
 
     def take(self) -> float | None:
@@ -70,6 +73,7 @@ class Permits:
             self.next_at = self._held[0]
             if not self.next_at <= time.monotonic() <= self.next_at + self._validity:
                 return None
+            self._used, self._used_at = self._used + 1, time.monotonic()
             return self._held.popleft() + self._validity
 
     def wait(self) -> None:
@@ -79,6 +83,7 @@ class Permits:
 
     def _reserve(self) -> None:
         """Try to get the next permits, unless they are a long pause away."""
+        count = self._count_to_take()
         with self._repository.connect_live() as connection:
             latest = self._read(connection)
             while len(self._offsets) < _CLOCK_READINGS // 2:
@@ -88,7 +93,6 @@ class Permits:
             self.next_at = first = max(latest / 1e6 + self._interval - offset, began + self._lead)
             if first - began > LONG_PAUSE:
                 return
-            count = 1 if self._connecting else math.ceil(max(_TAKEN_AT_ONCE, 4 * self._lead) / self._interval)
             permits = [first + number * self._interval for number in range(count)]
             last = permits[-1] + offset + (_CONNECTING if self._connecting else 0)
             values = {"rate": self.rate.name, "seen": latest, "last_permit": math.ceil(last * 1e6)}
@@ -100,10 +104,17 @@ class Permits:
                 is_ours = False
         if is_ours:
             self._held += permits
+            self._used = 0
             self._connecting = max(0, self._connecting - 1)
             self._lead = min(time.monotonic() - began, LONG_PAUSE / 2)
         else:
             self.next_at = began
+
+    def _count_to_take(self) -> int:
+        """A permit that lapses is lost to the whole cluster. So only a caller that keeps up gets several at once."""
+        if self._connecting or time.monotonic() - self._used_at > _STRAIGHT_AWAY:
+            return 1
+        return max(1, min(2 * self._used, math.ceil(max(_TAKEN_AT_ONCE, 4 * self._lead) / self._interval)))
 
     def _read(self, connection: sa.Connection) -> int:
         while (row := connection.execute(_LATEST, {"rate": self.rate.name}).first()) is None:

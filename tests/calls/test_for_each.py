@@ -15,6 +15,7 @@ from sqlalchemy.exc import IntegrityError
 
 from batch_celery import DefinitionError, ForEach, Listener, Rate, Retry, Skip, Wait, current_step
 from batch_celery.items import JsonLinesWriter, TableWriter
+from batch_celery.testing.failures import Failures
 from tests.calls.service import Service, ends
 from tests.steps.ledger import Entry
 from tests.support.waiting import wait_until
@@ -303,6 +304,24 @@ def test_a_retry_starts_from_the_item_as_it_was(sqlite_batch, concurrency):
     options = {"resume": "count", "retry": Retry(TimeoutError), "concurrency": concurrency}
     ends(sqlite_batch.job("job", ForEach("call", lambda ctx: [{"cents": 100}], call, **options)).run())
     assert amounts == [130] * 3
+
+
+def test_an_injected_failure_repeats_no_call(sqlite_batch, tmp_path):
+    service, failures = Service(), Failures(tmp_path)
+    job = sqlite_batch.job("job", service.step(writer=None))
+
+    with failures.enforced(), failures.planned("call", 10, None, kill=False):
+        ends(job.run(), "FAILED", "at item 10")
+    assert (ends(job.run()).steps["call"].totals.written, service.repeated) == (20, [])
+
+
+def test_a_purge_takes_the_calls_of_an_abandoned_run(sqlite_batch):
+    execution = ends(sqlite_batch.job("job", Service(lambda item, ctx: 1 / (item - 9)).step()).run(), "FAILED")
+    assert rows_left(sqlite_batch) >= 8
+
+    execution.abandon()
+    wait_until(lambda: sqlite_batch.purge(0))
+    assert rows_left(sqlite_batch) == 0
 
 
 def test_a_throttle_waits_for_running_calls_and_progress_counts_only_what_has_committed(sqlite_batch):

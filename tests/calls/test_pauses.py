@@ -138,6 +138,16 @@ def test_steps_of_any_kind_share_a_rate_that_counts_retries(batch):
     assert len(moments) == 41 and most_in_a_window(moments, 0.5) <= 20
 
 
+def test_a_slow_caller_takes_no_more_of_a_high_rate_than_it_uses(sqlite_batch):
+    def by_hand(ctx):
+        for _ in range(3):
+            ctx.wait_for(Rate("psp", 1000))
+            assert not ctx._permits[Rate("psp", 1000)]._held
+            time.sleep(0.03)
+
+    ends(sqlite_batch.job("job", Tasklet("by_hand", by_hand)).run())
+
+
 def test_a_slow_rate_frees_the_slot_and_a_deploy_can_raise_it(sqlite_batch, sqlite_url):
     service = Service()
     execution = sqlite_batch.job("job", service.step(3, rate=Rate("psp", 1, per=timedelta(hours=1)))).launch()
