@@ -20,7 +20,7 @@ from batch_celery.repository import schema
 from batch_celery.repository.storage import Storage
 
 # These describe the repository and the workers that are running, which register only when they start.
-_KEPT_BY_FLUSH = (schema.repository, schema.definitions, schema.jobs, schema.nodes)
+_KEPT_BY_FLUSH = (schema.repository, schema.definitions, schema.jobs, schema.nodes, schema.subscriptions)
 
 
 def upgrade(apps: object, schema_editor: Any) -> None:

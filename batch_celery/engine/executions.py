@@ -68,7 +68,7 @@ class LockedExecution:
 
 _COLUMNS = [executions.c[field.name] for field in fields(LockedExecution) if field.name in executions.c]
 _SUBSCRIBED = sa.select(sa.func.count() > 0).where(subscriptions.c.job_name == executions.c.job_name).scalar_subquery()
-_LOCK = sa.select(*_COLUMNS, _SUBSCRIBED).where(_BY_ID).with_for_update(key_share=True)
+_LOCK: sa.Executable = sa.select(*_COLUMNS, _SUBSCRIBED).where(_BY_ID).with_for_update(key_share=True)
 
 
 def lock_tree(tx: RepositoryTransaction, root_id: int) -> None:

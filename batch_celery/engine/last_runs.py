@@ -39,7 +39,11 @@ class _Place(NamedTuple):
 
 def of_instance(repository: Repository, job_name: str, instance_id: int) -> LastRun | None:
     """This commits by itself, whatever becomes of the caller's transaction."""
-    answer = sa.select(*(last_runs.c[name] for name in _COPIED)).where(last_runs.c.instance_id == instance_id)
+    # On SQLite the answers are in the second file. Ids are used again if the first is deleted or restored without it.
+    first_launch = sa.select(executions.c.created_at).filter_by(instance_id=instance_id, number=1)
+    with repository.read() as connection:
+        key = {"instance_id": instance_id, "launched_at": connection.execute(first_launch).scalar_one()}
+    answer = sa.select(*(last_runs.c[name] for name in _COPIED)).filter_by(**key)
     with repository.connect_live() as connection:
         row = connection.execute(answer).first()
     if row is None:
@@ -47,7 +51,7 @@ def of_instance(repository: Repository, job_name: str, instance_id: int) -> Last
             found = _find(connection, job_name, instance_id)
         with repository.connect_live() as connection:
             # Of several partitions that ask at once, the first decides for all.
-            upsert(connection, last_runs, {"instance_id": instance_id}, {} if found is None else found._asdict())
+            upsert(connection, last_runs, key, {} if found is None else found._asdict())
             row = connection.execute(answer).one()
     if row.params is None:
         return None

@@ -320,6 +320,7 @@ subscriptions = table(
 last_runs = table(
     "batch_last_run",
     sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+    sa.Column("launched_at", Timestamp, primary_key=True),
     sa.Column("params", LONG_TEXT),
     sa.Column("job_state", LONG_TEXT),
     sa.Column("ended_at", Timestamp),

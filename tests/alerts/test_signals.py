@@ -154,3 +154,16 @@ def test_a_receiver_may_act_and_a_purged_execution_is_passed_over(sqlite_batch, 
 
     assert errands_in(sqlite_batch) == []
     assert [each.history[-1].by for each in sqlite_batch.executions(limit=1)] == ["job_stopped of close"] * (not purged)
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mysql"], indirect=True)
+def test_a_job_ends_while_a_starting_worker_holds_its_subscriptions(batch, connect):
+    connect(signals.job_stopped, lambda **_: None)
+    execution = batch.job("close", NOTHING).launch()
+    on_each_extension(batch, "registered", temporary=False)
+
+    with batch.repository.main.transaction() as connection:
+        connection.execute(sa.select(subscriptions).with_for_update())
+        assert execution.stop().ended_at is not None
+
+    assert errands_in(batch) == ["job_stopped"]

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from batch_celery import Flow, Partitioned, Tasklet
 from batch_celery.repository.schema import kept_runs, last_runs
+from tests.conftest import open_batch
 
 
 @dataclass
@@ -100,3 +101,11 @@ def test_only_a_completed_run_counts(sqlite_batch):
     job.launch({"n": 3})
 
     assert job.run({"n": 4}).job_state["last"] == [1, first.ended_at]
+
+
+def test_a_new_sqlite_file_gets_no_answer_from_the_second_file_of_an_old_one(sqlite_url, tmp_path):
+    for mark in ("old", "new"):
+        with open_batch(sqlite_url) as batch:
+            run = marking(batch)
+            assert [run(file=mark), run(file="next")] == [None, mark]
+        (tmp_path / "test.sqlite3").unlink()

@@ -13,6 +13,7 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import AlreadyComplete, AlreadyRunning, Batch, SchemaMismatch
+from batch_celery.engine import last_runs
 from tests.cluster.intervals import EARLY_REMOVAL
 from tests.flows.sites import empty_database
 from tests.support.cluster import QUICK
@@ -156,7 +157,11 @@ def test_a_completed_instance_stays_refused(upgraded):
     with pytest.raises(AlreadyComplete):
         upgraded.batch.jobs["rates"].launch({"day": "other"})
 
-    ends(invoice.launch(jobs.INVOICE | {"amount": "19.91"}))
+    later = ends(invoice.launch(jobs.INVOICE | {"amount": "19.91"}))
+
+    old = upgraded.batch.executions("invoice")[-1]
+    last_run = last_runs.of_instance(upgraded.batch.repository, "invoice", later.record.instance_id)
+    assert (last_run.params, last_run.job_state, old.history) == (old.params, old.job_state, [])
 
 
 def test_a_waiting_pipeline_takes_the_run_that_it_would_have_taken(upgraded):

@@ -9,7 +9,7 @@ from django.core.handlers.base import BaseHandler
 from django.db import connection, transaction
 from django.test import override_settings
 
-from batch_celery import Chunk, Limit, Status, Tasklet
+from batch_celery import Chunk, Limit, Status, Tasklet, signals
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, ConfigurationError, InvalidAction, NotFound
 from batch_celery.pipelines import Pipeline
 from tests.django.project.billing.models import Customer
@@ -248,3 +248,26 @@ def test_a_limited_launch_takes_its_permit_when_its_transaction_commits(batch):
         first, second = job.launch({"n": 1}), job.launch({"n": 2})
 
     assert second.waiting_for == [f"Job 'limited' is waiting for Limit(1), which is taken by execution {first.id}."]
+
+
+def test_history_deadlines_signals_and_the_last_run_work_in_djangos_transactions(batch):
+    def count(ctx):
+        Customer.objects.create(name="x")
+        ctx.job_state["runs"] = 1 + (ctx.last_run.job_state["runs"] if ctx.last_run else 0)
+
+    def receiver(execution, **_):
+        heard.append((execution.job_state["runs"], Customer.objects.count()))
+
+    job, heard = batch.job("count", Tasklet("count", count), deadline=3600), []
+    with rolled_back():
+        assert [(each.action, each.by) for each in job.launch(new=True, by="web").history] == [("launch", "web")]
+    signals.job_completed.connect(receiver, sender=job)
+    try:
+        job.run(new=True)
+        with transaction.atomic():
+            assert batch.purge(0) == 1
+        job.run(new=True)
+    finally:
+        signals.job_completed.disconnect(receiver, sender=job)
+
+    assert heard == [(1, 1), (2, 2)]

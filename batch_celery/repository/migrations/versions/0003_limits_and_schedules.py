@@ -166,6 +166,7 @@ def _add_live_history(op: Operations) -> None:
         op,
         "batch_last_run",
         sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
+        sa.Column("launched_at", Timestamp, primary_key=True),
         sa.Column("params", LONG_TEXT),
         sa.Column("job_state", LONG_TEXT),
         sa.Column("ended_at", Timestamp),
