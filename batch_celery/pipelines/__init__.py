@@ -10,18 +10,11 @@ The public classes are in this folder. Below them, each part imports only the pa
 Names load on first use. Every `Batch` imports `extension` from here, even in an app that has no pipeline.
 """
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from batch_celery import lazy
 
 if TYPE_CHECKING:
     from batch_celery.pipelines.public import *  # noqa: F403
 else:
-
-    def __getattr__(name):
-        # `from batch_celery.pipelines import store` asks here before it looks for a module.
-        if name == "__all__" or not (name.startswith("_") or find_spec(f"{__name__}.{name}")):
-            public = import_module(f"{__name__}.public")
-            if name == "__all__" or name in public.__all__:
-                return getattr(public, name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy.names_of(__name__)
