@@ -56,6 +56,13 @@ def find(connection: sa.Connection, unit: Unit, keys: Sequence[str]) -> dict[str
     return {row.item_key: StoredCall(*row) for page in pages for row in page}
 
 
+def returned(connection: sa.Connection, unit: Unit) -> list[StoredCall]:
+    """The calls of this unit's work whose results the writer is yet to get."""
+    own = _step_of(unit) | {"partition_name": unit.partition_name, "state": State.RETURNED}
+    query = sa.select(*(calls.c[name] for name in StoredCall._fields)).filter_by(**own)
+    return [StoredCall(*row) for row in connection.execute(query)]
+
+
 def count_done(connection: sa.Connection, unit: Unit, items: Collection[str]) -> dict[str, int]:
     """How many items with each of these digests have committed."""
     query = sa.select(calls.c.item, sa.func.count()).filter_by(**_step_of(unit), state=State.DONE).group_by("item")

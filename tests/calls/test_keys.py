@@ -67,6 +67,28 @@ def test_a_row_that_the_writer_moves_ahead_of_the_reader_is_not_called_again(bat
     assert (len(service.calls), service.repeated) == (40, [])
 
 
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_finished_call_reaches_the_writer_although_its_row_has_left_the_input(batch, db, stored, concurrency):
+    add_entries(db, range(1, 9))
+    service, errors = Service(), [OSError("down")]
+
+    def write(results, ctx):
+        if errors:
+            raise errors.pop()
+        service.write(results, ctx)
+
+    unpaid = SqlReader(sa.select(Entry.id).where(Entry.note == "a"))
+    job = batch.job("job", ForEach("call", unpaid, by("id", service), concurrency=concurrency, writer=write))
+
+    ends(job.run(), "FAILED", "down")
+    paid = sorted(service.finished)
+    with db.begin() as connection:
+        connection.execute(sa.update(Entry).where(Entry.id.in_(paid)).values(note="paid"))
+    totals = ends(job.run()).steps["call"].totals
+    assert service.written == [n for n in range(1, 9) if n not in paid] + paid
+    assert (service.repeated, totals.read, totals.written) == ([], 8, 8)
+
+
 def test_equal_lines_have_keys_of_their_own_and_keep_them_when_the_file_is_mended(sqlite_batch, tmp_path):
     (path := tmp_path / "in.csv").write_text("card,cents\na,1\na,1\nbad,2\nx,?\na,1\nc,3\n")
     service = failing_once_at("bad", after=["c"])
@@ -150,7 +172,7 @@ def test_groups_and_partitions_keep_the_readers_own_keys(batch, db, stored):
         connection.execute(sa.insert(Entry), [{"id": n, "note": str(n % 3)} for n in range(12)])
     rows = SqlReader(sa.select(Entry.id.label("number"), Entry.note))
     each, groups = failing_once_at(5), failing_once_at("1")
-    shared = Partitioned(ForEach("rows", rows, by("number", each), concurrency=2), grid_size=2)
+    shared = Partitioned(ForEach("rows", rows, by("number", each), concurrency=2), by="note", grid_size=2)
     grouped = ForEach(
         "groups", Grouped(rows, by="note"), lambda group, ctx: groups(group[0]["note"], ctx), concurrency=2
     )

@@ -42,6 +42,12 @@ class Call:
     was_told_to_stop: bool = False
     as_read: Snapshot | None = None
 
+    @classmethod
+    def without_item(cls, row: StoredCall) -> "Call":
+        """A call that has returned, for an item that has left the input since."""
+        position = 0 if row.data is None else _DATA.open(codec.loads(row.data))["position"]
+        return cls(None, position, None, row.item_key, row.item, row.state, row.data)
+
     @property
     def place(self) -> str:
         return place_of(self.origin, self.position)
@@ -70,7 +76,7 @@ class Call:
                     f"The result of a call of step {step.name!r} is stored until the writer has it, but {error} "
                     "Return a dict of what the writer needs, then restart."
                 ) from None
-            self.data = codec.dumps(_DATA.stamp({"result": result}))
+            self.data = codec.dumps(_DATA.stamp({"result": result, "position": self.position}))
         self.has_returned = True
 
     def stored(self, unit: Unit, resumes_at: float) -> StoredCall:

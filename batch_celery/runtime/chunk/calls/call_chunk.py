@@ -68,6 +68,9 @@ class CallChunk(ItemChunk):
             )
         calls = [Call(item, self._position(index), self.reader.locate(index)) for index, item in enumerate(items)]
         naming.name(calls)
+        if self.at_end and not self.claim.interruptions.told_to_stop:
+            calls += naming.left_behind()
+            self.counts.read = len(calls)
         self.calls, self.weight = calls, self.sizes.weigh(items)
         if ahead:
             checkpoint = copy.deepcopy(self.reader.checkpoint())
@@ -96,6 +99,9 @@ class CallChunk(ItemChunk):
         counts.read -= self._counted_before
         return counts
 
+    def item_at(self, index: int) -> object:
+        return self.calls[index].item
+
     def as_read(self, index: int) -> object:
         return self.calls[index].key
 
@@ -120,7 +126,7 @@ class CallChunk(ItemChunk):
         return ()
 
     def _checked_result(self, call: Call) -> object:
-        if keys := self.claim.checkpoint.disjoint_keys:
+        if call.item is not None and (keys := self.claim.checkpoint.disjoint_keys):
             return ordering.keeping_keys(lambda item: call.result, keys, self.step.name)(call.item)
         return call.result
 

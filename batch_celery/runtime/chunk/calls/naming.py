@@ -62,6 +62,14 @@ class Naming:
         for each in named:
             self._check(each, found.get(each.call.key))
 
+    def left_behind(self) -> list[Call]:
+        """At the end of the input: the finished calls whose items have not come again, as a paid invoice would not."""
+        with self._claim.reads.read() as connection:
+            rows = stored_calls.returned(connection, self._claim.unit)
+        calls = [Call.without_item(row) for row in rows if row.item_key not in self._open]
+        self._open |= {call.key: (call.identity, call.place) for call in calls}
+        return sorted(calls, key=lambda call: call.position)
+
     def note_committed(self, calls: Sequence[Call]) -> None:
         for call in calls:
             # With resume="start", only this tells an equal item from one that an earlier claim has committed.
