@@ -30,6 +30,7 @@ from batch_celery.items import (
 from batch_celery.items.arrow import ArrowCsvReader
 from batch_celery.model.keys import key_digest, partition_number
 from batch_celery.runtime.keyed import shares
+from tests.conftest import open_batch
 from tests.items.file_support import save
 from tests.items.owners import execute, query
 from tests.items.test_job_contract import Saboteur
@@ -410,6 +411,21 @@ def test_what_could_cut_a_key_is_refused(batch, db, make, tmp_path):
         Partitioned(Tasklet("step", print), by="account")
     with pytest.raises(DefinitionError, match="groupby"):
         Grouped([], by="account")
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_restart_refuses_partitions_that_were_cut_by_another_key(sqlite_url, grouped):
+    engine = sa.create_engine(sqlite_url, poolclass=sa.NullPool)
+    Entry.__table__.create(engine)
+    execute(engine, "INSERT INTO entries VALUES (1, 'a'), (2, 'a')")
+    errors = []
+    for by in ("id", "account"):
+        reader = SqlReader(sa.select(Entry.id, Entry.account))
+        step = Chunk("step", reader=Grouped(reader, by=by) if grouped else reader, writer=lambda items, ctx: 1 / 0)
+        with open_batch(sqlite_url) as batch:
+            errors.append(str(batch.job("job", Partitioned(step, by=None if grouped else by, grid_size=2)).run().error))
+    assert "ZeroDivisionError" in errors[0]
+    assert ("could cut a group" if grouped else "do not go by its present by=") in errors[1]
 
 
 def test_a_keys_partition_is_the_same_in_every_process_and_release():

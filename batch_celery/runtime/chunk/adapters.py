@@ -9,6 +9,7 @@ from typing import Any
 from batch_celery.errors import DefinitionError, InputError, StepError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, Writer
+from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Chunk
 from batch_celery.model.waits import Wait
 from batch_celery.runtime.chunk.identity import mark
@@ -20,8 +21,11 @@ from batch_celery.runtime.keyed.shares import Share, ShareReader
 
 def make_reader(step: Chunk, ctx: StepContext) -> Reader[Any]:
     source = make_source(step, ctx)
+    outer = claim_of(ctx).job.steps.get(step.name)
+    if (key := outer.key if isinstance(outer, Partitioned) else None) is not None:
+        plans.check_partition(key, ctx)
     if (stored := plans.share_of(ctx.partition)) is not None:
-        share = Share(stored, getattr(claim_of(ctx).job.steps[step.name], "key", None), step.name)
+        share = Share(stored, key, step.name)
         source = ShareReader(source, share, step.skip) if isinstance(source, Reader) else share.among(source)
     return source if isinstance(source, Reader) else IterableReader(source, counts=step.resume == "count")
 

@@ -170,7 +170,11 @@ class Grouped(Wrapper, plans.Grouping):
                 f"Step {ctx.step_name!r} began without Grouped, or with another by=. Restore its reader and restart. "
                 "Or undo what the job has written, and launch with --new, which repeats the whole job."
             )
-        if ctx.partition_name is None or plans.MARK in ctx.partition or self.partition_keys(ctx, ctx.partition):
+        if (
+            ctx.partition_name is None
+            or plans.is_range_of(ctx.partition, self.key)
+            or self.partition_keys(ctx, ctx.partition)
+        ):
             return
         raise DefinitionError(
             f"The partitioner of step {ctx.step_name!r} could cut a group in two. Leave it out, and Grouped splits its "

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
-from batch_celery.errors import DefinitionError
+from batch_celery.errors import DefinitionError, InputError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Reader
 from batch_celery.model.keys import ItemKey, Querying
@@ -44,14 +44,29 @@ def plan(
         shown = fields if set(fields) <= set(source.key.fields) else []
     # All rows of a key have the same first field, so its ranges cut no key.
     if shown and isinstance(reader, Querying) and (ranges := reader.ranges_of(ctx, shown[0], parts)) is not None:
-        return {name: {**values, MARK: {}} for name, values in ranges.items()}
+        return {name: {**values, MARK: {"range_of": shown[0]}} for name, values in ranges.items()}
     common = {"of": parts, "fields": fields, "disjoint": shown, "start": _start(source, ctx)}
     return numbered_partitions([{MARK: common | {"number": number}} for number in range(parts)], "part")
 
 
 def share_of(partition: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """What `plan` has stored for a partition that goes by the numbers of keys. None for any other."""
-    return partition.get(MARK) or None
+    stored: Mapping[str, Any] = partition.get(MARK, {})
+    return stored if "number" in stored else None
+
+
+def is_range_of(partition: Mapping[str, Any], key: ItemKey) -> bool:
+    """Whether `plan` made this partition as a range of one of the key's fields."""
+    return partition.get(MARK, {}).get("range_of") in key.fields
+
+
+def check_partition(key: ItemKey, ctx: StepContext) -> None:
+    """A restart keeps its partitions, which may be from before the step had this key."""
+    if ctx.partition_name is not None and share_of(ctx.partition) is None and not is_range_of(ctx.partition, key):
+        raise InputError(
+            f"Step {ctx.step_name!r} began with partitions that do not go by its present by=. Restore the step and "
+            "restart. Or undo what the job has written, and launch with --new, which repeats the whole job."
+        )
 
 
 def _start(source: Reader[Any] | Iterable[Any], ctx: StepContext) -> object:

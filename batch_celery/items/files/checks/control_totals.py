@@ -86,7 +86,7 @@ class _FileCheck:
         for code, word in self._control.codes.items():
             record = "".join(above[:1] if word == "header" else below[-1:])
             if not record or self._reader.code_of(self._layout, record) != code:
-                raise no_record(self._file.path, word, code, record)
+                raise no_record(self._file.path, word, code, record and self._layout.as_shown(record.encode()))
             found[code] = record
         return found
 
@@ -97,7 +97,8 @@ class _FileCheck:
                 raise ValueError(f"it has no value for {field!r}")
             return self._number(values[field])
         except ValueError as error:
-            raise InputError(f"{self._file.path}: the {word} {record[:60]!r} cannot be read: {error}.") from None
+            shown = self._layout.as_shown(record.encode())
+            raise InputError(f"{self._file.path}: the {word} {shown[:60]!r} cannot be read: {error}.") from None
 
     def _add_up(self, end: int) -> Totals:
         layout, names = self._layout, list(self._control.sums)
