@@ -65,7 +65,7 @@ def _age(cluster):
     shared = {"id": new_id, "instance_id": new_id}
     for table, where, changed in (
         ("batch_instance", f"id = {execution.record.instance_id}", {"id": new_id, "params_key": "md5(n::text)"}),
-        ("batch_execution", f"id = {execution.id}", shared),
+        ("batch_execution", f"id = {execution.id}", shared | {"ended_at": "t.ended_at - interval '1 day'"}),
         ("batch_unit", f"execution_id = {execution.id}", shared | {"execution_id": new_id, "root_id": new_id}),
     ):
         columns = [column.name for column in db.execute(f"SELECT * FROM {table} LIMIT 0").description]
