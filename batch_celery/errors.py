@@ -20,6 +20,11 @@ class NotFound(BatchError, LookupError):
 class InvalidParameters(BatchError, ValueError):
     """The parameters of a launch do not fit the job."""
 
+    def __init__(self, message: str, problems: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.problems = problems or {}
+        """What is wrong with each parameter, where the job's model says so. "" stands for all of them together."""
+
 
 class NotStorable(BatchError):
     """A value is not JSON, or is past a size limit."""

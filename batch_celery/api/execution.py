@@ -18,11 +18,12 @@ from batch_celery.engine.history import acting
 from batch_celery.engine.launching import Launch
 from batch_celery.errors import InvalidAction, InvalidParameters, NotFound, RepositoryUnavailable, WaitTimeout
 from batch_celery.model.graph import Graph
-from batch_celery.model.params import CheckedParams, Params
+from batch_celery.model.params import CheckedParams, Params, ParamsModel
 from batch_celery.model.results import Counts, Failure, SkipExport, SkippedItem
 from batch_celery.model.settings import Duration, seconds
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import StepExecution
+from batch_celery.model.text import without_secrets
 from batch_celery.queries import availability, execution_records, history_entries, step_executions
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.execution_search import RecordPages
@@ -260,30 +261,37 @@ class Execution:
         job = batch.jobs.get(record.job_name)
         if job is None and (here or params):
             raise NotFound(f"That needs the code of job {record.job_name!r}, which this process has not defined.")
-        graph = job.graph if job else definitions.registered(batch.repository, record.job_name) or self.graph
-        checked = CheckedParams(record.params, record.identifying)
-        if job and params:
-            checked = job.params.check_stored(record.params, params)
-            # A parameter that the job has gained since counts as having had its default.
-            defaults = {name: each["default"] for name, each in (graph["params"] or {}).items() if "default" in each}
-            earlier = {name: defaults.get(name) for name in params} | record.params
-            if not checked.agrees_with(earlier):
-                raise InvalidParameters(
-                    f"{sorted(params)} would change what identifies execution {self.id}, which is "
-                    f"{record.identifying!r:.500}. A launch with other values is another instance, which does all of "
-                    "the work again."
-                )
-        request = Launch(
+        changed = self.changed_params(job.params, params) if job and params else None
+        request = self.restart_request(changed, accept_changed_files)
+        with acting(by, reason):
+            return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
+
+    def changed_params(self, model: ParamsModel, changes: Mapping[str, Any]) -> CheckedParams:
+        """Its parameters with some changes, none of which may be to what identifies it."""
+        record = self.record
+        checked = model.check_stored(record.params, changes)
+        # A parameter that the job has gained since counts as having had its default.
+        defaults = {name: each["default"] for name, each in (model.describe() or {}).items() if "default" in each}
+        if not checked.agrees_with({name: defaults.get(name) for name in changes} | record.params):
+            raise InvalidParameters(
+                f"{sorted(changes)} would change what identifies execution {self.id}, which is "
+                f"{without_secrets(record.identifying)!r:.500}. A launch with other values is another instance, which "
+                "does all of the work again."
+            )
+        return checked
+
+    def restart_request(self, changed: CheckedParams | None, accepts_changed_files: bool) -> Launch:
+        record = self.record
+        job = self.batch.jobs.get(record.job_name)
+        return Launch(
             record.job_name,
-            graph,
-            checked,
+            job.graph if job else definitions.registered(self.batch.repository, record.job_name) or self.graph,
+            changed or CheckedParams(record.params, record.identifying),
             key=record.params_key,
             params_checked=record.params_checked,
             restarts=self.id,
-            accepts_changed_files=accept_changed_files,
+            accepts_changed_files=accepts_changed_files,
         )
-        with acting(by, reason):
-            return type(self)(batch, batch.launcher.run(request) if here else batch.launcher.launch(request))
 
     def _explained(self, reasons: Callable[[], list[str]]) -> list[str]:
         try:

@@ -1,9 +1,7 @@
 """`run` and `restart`."""
 
-import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import click
 
@@ -13,9 +11,9 @@ from batch_celery.cli.following import Interrupt, follow, interruptible, is_orph
 from batch_celery.cli.output import line
 from batch_celery.cli.own_worker import OwnWorker
 from batch_celery.cli.session import Exit, Session, command, execution_argument, reason_option
-from batch_celery.errors import AlreadyRunning, InvalidParameters
+from batch_celery.errors import AlreadyRunning
+from batch_celery.model.param_words import parse_params
 from batch_celery.model.status import Status
-from batch_celery.model.text import redact
 from batch_celery.pipelines import MemberState, PipelineExecution
 
 params_argument = click.argument("words", metavar="[KEY=VALUE]...", nargs=-1)
@@ -77,24 +75,6 @@ def restart_command(
         return latest.restart(params, accept_changed_files=accept_changed_files)
 
     return _launch(session, earlier.job_name, restart, workers, detach)
-
-
-def parse_params(words: Sequence[str]) -> dict[str, Any]:
-    params: dict[str, Any] = {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        name = key.removesuffix(":")
-        if not equals or not name:
-            raise InvalidParameters(
-                f"{redact(word)!r:.200} is not a parameter. Write KEY=VALUE, and quote a value that has spaces."
-            )
-        if name in params:
-            raise InvalidParameters(f"The parameter {name!r} is given twice. Keep one.")
-        try:
-            params[name] = value if name == key else json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise InvalidParameters(f"The value of {name!r} is not JSON: {error}. For text, write {name}=...") from None
-    return params
 
 
 def _prepare(workers: int | None, detach: bool) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from batch_celery.cli import documents, mermaid, views
-from batch_celery.cli.launching import parse_params
 from batch_celery.cli.output import duration, moment, status, table
 from batch_celery.cli.session import Session, command, execution_argument
 from batch_celery.engine import definitions
+from batch_celery.model.param_words import parse_params
 from batch_celery.model.status import Status
 
 
@@ -125,7 +125,9 @@ def _usage(params: dict[str, Any] | None) -> str:
         return "any"
     required = [f"{name}={field['type'].upper()}" for name, field in params.items() if not _has_default(field)]
     optional = [
-        f"[{views.pairs({name: field['type'].upper() if field.get('default') is None else field['default']})}]"
+        f"[{name}={field['type'].upper()}]"
+        if field.get("default") is None
+        else f"[{views.pairs({name: field['default']})}]"
         for name, field in params.items()
         if _has_default(field)
     ]

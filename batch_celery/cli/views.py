@@ -9,7 +9,7 @@ from batch_celery.cli.documents import Document
 from batch_celery.cli.output import duration, line, moment, plural, status, table, text
 from batch_celery.cli.session import Session
 from batch_celery.model.status import Status
-from batch_celery.model.text import redact, storable
+from batch_celery.model.text import redact, storable, without_secrets
 
 COUNTS = ("read", "written", "filtered", "skipped")
 _VALUE_CHARACTERS = 200
@@ -41,7 +41,9 @@ def details(document: Document) -> Iterator[RenderableType]:
 
 
 def pairs(values: Mapping[str, object]) -> str:
-    shown = (f"{name}={storable(redact(str(value)), _VALUE_CHARACTERS)}" for name, value in values.items())
+    shown = (
+        f"{name}={storable(redact(str(value)), _VALUE_CHARACTERS)}" for name, value in without_secrets(values).items()
+    )
     return " ".join(shown)
 
 

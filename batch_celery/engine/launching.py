@@ -24,6 +24,7 @@ from batch_celery.model.graph import Graph
 from batch_celery.model.params import CheckedParams
 from batch_celery.model.position import Position, next_position
 from batch_celery.model.status import EXECUTING, Status
+from batch_celery.model.text import without_secrets
 from batch_celery.repository.columns import AnyRow, new_id, now, upsert
 from batch_celery.repository.formats import load_status
 from batch_celery.repository.schema import executions, instances
@@ -169,5 +170,6 @@ def _restart_problem(position: Position, earlier: Graph, graph: Graph) -> str | 
 
 
 def _describe(request: Launch) -> str:
-    params = ", ".join(f"{name}={value!s:.200}" for name, value in list(request.params.identifying.items())[:20])
+    shown = list(without_secrets(request.params.identifying).items())[:20]
+    params = ", ".join(f"{name}={value!s:.200}" for name, value in shown)
     return f"Job {request.job_name!r}" + (f" with {params}" if params else "")

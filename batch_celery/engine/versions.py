@@ -31,7 +31,7 @@ def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: AnyR
     if last is None:
         # A new instance follows the launcher's version, which may be newer than the workers'. The exception is a
         # version that earlier workers ran and that no present worker has.
-        if any(_has(node, job_name, definitions.load(repository, connection, own_id)) for node in workers):
+        if any(has_version(node, job_name, definitions.load(repository, connection, own_id)) for node in workers):
             return own_id
         if (last := _run_by_earlier_workers(connection, job_name, own_id, registered_at)) is None:
             return own_id
@@ -40,7 +40,7 @@ def of_workers(tx: RepositoryTransaction, job_name: str, own_id: str, last: AnyR
         graphs = {
             each: definitions.load(repository, connection, each) for each in (registered_id, own_id, last.definition_id)
         }
-        held = (each for each, graph in graphs.items() if any(_has(node, job_name, graph) for node in workers))
+        held = (each for each, graph in graphs.items() if any(has_version(node, job_name, graph) for node in workers))
         return str(next(held, registered_id))
     # No worker is running. Guess from the order of events which version is newer, since the next worker will have that.
     deployed_since_our_start = (moment - registered_at).total_seconds() < time.monotonic() - _STARTED
@@ -56,7 +56,7 @@ def _run_by_earlier_workers(
     return connection.execute(query.order_by(executions.c.id.desc()).limit(1)).first()
 
 
-def _has(worker: Node, job_name: str, graph: Graph) -> bool:
+def has_version(worker: Node, job_name: str, graph: Graph) -> bool:
     """Whether a worker has the steps of this graph and no others."""
     wanted = {step_key(name, spec["kind"], None) for name, spec in graph["steps"].items() if spec["kind"] != LISTENER}
     of_partitions = {step_key(name, kind, "") for name in graph["steps"] for kind in ("chunk", "tasklet")}

@@ -7,7 +7,7 @@ from typing import Any
 from tornado import escape, template
 
 from batch_celery.flower.layout import clip
-from batch_celery.model.text import redact, storable
+from batch_celery.model.text import redact, storable, without_secrets
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _END_OF_TABS = "</ul>"
@@ -60,7 +60,7 @@ def shown(value: object, limit: int = 500) -> str:
 
 
 def pairs(values: Mapping[str, Any], limit: int = 160) -> str:
-    return shown("  ".join(f"{name}={value}" for name, value in values.items()), limit)
+    return shown("  ".join(f"{name}={value}" for name, value in without_secrets(values).items()), limit)
 
 
 FUNCTIONS = {function.__name__: function for function in (number, duration, shown, pairs)}

@@ -10,6 +10,8 @@ from pathlib import Path, PurePath
 from typing import Any
 from uuid import UUID
 
+from pydantic import SecretBytes, SecretStr
+
 from batch_celery.errors import NotStorable
 from batch_celery.model.stored import Format
 
@@ -27,6 +29,8 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "uuid": (UUID, str, UUID),
     "path": (PurePath, str, Path),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "secret": (SecretStr, SecretStr.get_secret_value, SecretStr),
+    "secret_bytes": (SecretBytes, lambda data: data.get_secret_value().hex(), lambda t: SecretBytes(bytes.fromhex(t))),
 }
 # The tag "dict" is for a user's dict that has the key "$type" itself.
 _DECODERS: dict[str, Callable[[Any], object]] = {tag: decode for tag, (_, _, decode) in _TYPES.items()} | {"dict": dict}
@@ -101,6 +105,8 @@ def _normal(value: object) -> object:
         return [_normal(item) for item in value]
     if isinstance(value, Enum):
         return _normal(value.value)
+    if isinstance(value, SecretStr | SecretBytes):
+        return _normal(value.get_secret_value())
     if isinstance(value, bool) or value in ("True", "False"):
         return str(value).lower()
     if isinstance(value, datetime) and value.utcoffset() is not None:

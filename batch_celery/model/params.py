@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import re
 import typing
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,19 +13,19 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, SecretBytes, SecretStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
 from batch_celery.model.caching import cached_property
 from batch_celery.model.paths import absolute, is_paths, url_problem
-from batch_celery.model.text import redact, suggest
+from batch_celery.model.text import HIDDEN, is_secret_name, redact, suggest, without_secrets
 
 # The types that a process without the job's code can still convert to.
-_PORTABLE: dict[str, Any] = {
-    kind.__name__: kind for kind in (str, int, float, bool, date, datetime, time, timedelta, Decimal, UUID, Path)
-}
+_PLAIN = (str, int, float, bool, date, datetime, time, timedelta, Decimal, UUID, Path)
+_PORTABLE: dict[str, Any] = {kind.__name__: kind for kind in (*_PLAIN, SecretStr, SecretBytes)}
+_SECRET_TYPE = re.compile(r"\bSecret(?:Str|Bytes)\b")
 _plain = TypeAdapter[Any](Any).dump_python
 
 
@@ -211,9 +212,17 @@ class ParamsModel:
         try:
             checked = self._adapter.validate_python(dict(given), by_name=True)
         except ValidationError as error:
-            problems = "; ".join(_explain(problem) for problem in error.errors())
-            raise InvalidParameters(redact(f"Job {self.job_name!r}: {problems}. {self._takes}")) from None
+            raise self._refusal(error) from None
         return self._values(checked, given)
+
+    def _refusal(self, error: ValidationError) -> InvalidParameters:
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            name = str(problem["loc"][0]) if problem["loc"] else ""
+            hides = name in self.fields and is_secret(name, str(self.fields[name].annotation))
+            problems.setdefault(name, []).append(_explain(problem, hides))
+        by_name = {name: redact("; ".join(texts)) for name, texts in problems.items()}
+        return InvalidParameters(f"Job {self.job_name!r}: {'; '.join(by_name.values())}. {self._takes}", by_name)
 
     def _values(self, checked: object, converted: Container[str]) -> dict[str, Any]:
         """Convert defaults too, which pydantic does not. Or `rate: float = 1` and rate=1.0 would be two instances."""
@@ -235,7 +244,7 @@ class ParamsModel:
                 return is_plain(typing.get_args(annotation)[0])
             if typing.get_origin(annotation) in (typing.Union, type(int | str), list, dict):
                 return all(map(is_plain, typing.get_args(annotation)))
-            return annotation in (*_PORTABLE.values(), type(None), Any)
+            return annotation in (*_PLAIN, type(None), Any)
 
         return {name: TypeAdapter(f.annotation) for name, f in self.fields.items() if not is_plain(f.annotation)}
 
@@ -279,9 +288,14 @@ def _dataclass_default(field: Any, values: Mapping[str, Any]) -> Any:
     return field.default_factory()
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def is_secret(name: str, type_name: str) -> bool:
+    return type_name != "bool" and (is_secret_name(name) or _SECRET_TYPE.search(type_name) is not None)
+
+
+def _explain(problem: Mapping[str, Any], hides: bool) -> str:
     name = ".".join(map(str, problem["loc"]))
     if problem["type"] == "missing":
         return f"the parameter {name!r} is missing"
     reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    return f"{name}={problem['input']!r:.200}: {reason}" if name else str(reason)
+    given = HIDDEN if hides else without_secrets(problem["input"], name)
+    return f"{name}={given!r:.200}: {reason}" if name else str(reason)

@@ -2,15 +2,53 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-_PASSWORDS = re.compile(r"(://[^/\s:@]{0,256}:)\S{1,512}(?=@)|((?i:passw(?:or)?d)=)[^&\s'\"]+")
-_SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|credential|token|accesskeyid))=)[^&\s'\"]+")
+from pydantic import SecretBytes, SecretStr
+
+HIDDEN = "***"
+
+# How the name of a secret ends. So `token_count` and `password_file` are harmless, and so is a cursor's token.
+_NAME = (
+    r"(?i:(?:passw(?:or)?ds?|pwd|passphrase|secrets?|credentials?|authorization"
+    r"|(?<!page)(?<!page_)(?<!next)(?<!next_)token|(?:api|secret|private|access|signing|encryption)[_-]?keys?)\d?)"
+)
+_SECRET_NAME = re.compile(rf"{_NAME}\Z")
+_QUOTED_VALUES = re.compile(rf"""({_NAME}(?:['"]\s?:|\s?=)\s?b?(['"]))(?:\\.|(?!\2)[^\\\n])+""")
+_BARE_VALUES = re.compile(
+    rf"""({_NAME}=)(?!=|b?['"]|(?:True|False|None|true|false|null)\b|Secret(?:Str|Bytes)\()[^&\s'"]+"""
+    rf"""|({_NAME}['"]\s?:\s?)\d+|((?i:authorization: (?:basic|bearer) ))[^\s'"]+"""
+)
+# Digits before a path or a query are a port. A password may hold a slash or an @ that was not escaped, so it is taken
+# to reach the last @ before the URL's query or the next value.
+_URL_PASSWORDS = re.compile(
+    r"""(://[^/\s:@\[?]{0,256}:)(?!\d{1,5}(?:[/?]|['"]?,))(?:(?!\?[\w.%-]+=|://|['"],)\S){1,512}(?=@)"""
+)
+_SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|accesskeyid))=)[^&\s'\"]+")
 
 
 def redact(text: str) -> str:
-    """Hide the passwords and signatures of any URLs in `text`."""
-    return _SIGNATURES.sub(r"\1***", _PASSWORDS.sub(r"\1\2***", text))
+    """Hide the passwords and signatures of any URLs in `text`, and the values that follow the name of a secret."""
+    text = _QUOTED_VALUES.sub(rf"\1{HIDDEN}", _URL_PASSWORDS.sub(rf"\1{HIDDEN}", text))
+    return _SIGNATURES.sub(rf"\1{HIDDEN}", _BARE_VALUES.sub(rf"\1\2\3{HIDDEN}", text))
+
+
+def is_secret_name(name: object) -> bool:
+    return _SECRET_NAME.search(str(name)) is not None
+
+
+def without_secrets(value: object, name: object = "") -> Any:
+    """A copy to show. It hides what is secret by its name or type, however deep, and the secrets inside text."""
+    if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
+        return value
+    if isinstance(value, SecretStr | SecretBytes) or is_secret_name(name):
+        return HIDDEN
+    if isinstance(value, Mapping):
+        return {key: without_secrets(item, key) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def storable(text: str, limit: int) -> str:

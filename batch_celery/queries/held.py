@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from batch_celery.engine import permits
 from batch_celery.engine.permits import Needs
 from batch_celery.engine.repository import Repository
-from batch_celery.model.text import redact
+from batch_celery.model.text import redact, without_secrets
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import in_family
 from batch_celery.repository.schema import Phase, units
@@ -33,7 +33,7 @@ def _full_limits(connection: sa.Connection, needs: Needs) -> Iterator[str]:
         holders = permits.holders(connection, scope)
         if len(holders) < limit.size or needs.execution_id in holders:
             continue
-        values = ", ".join(f"{name}={needs.params.get(name)!s:.200}" for name in limit.per)
+        values = ", ".join(f"{name}={without_secrets(needs.params.get(name), name)!s:.200}" for name in limit.per)
         shown = ", ".join(map(str, holders[:_HOLDERS_SHOWN]))
         if len(holders) > _HOLDERS_SHOWN:
             shown += f" and {len(holders) - _HOLDERS_SHOWN:,} more"

@@ -30,6 +30,7 @@ from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.results import STOPPED, Counts
 from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
+from batch_celery.model.text import without_secrets
 from batch_celery.queries import execution_records
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.runtime import changed_files, context, errands, error_handling, steps
@@ -165,8 +166,9 @@ def _params(repository: Repository, job: JobDefinition, execution_id: int) -> Pa
     checked = job.params.check_stored(record.params, {})
     if not record.params_key.startswith(NEW_PREFIX) and not checked.agrees_with(record.params):
         raise InvalidParameters(
-            f"Job {job.name!r} was launched by name with {record.params!r:.500}, which its own validators turn into "
-            f"{checked.values!r:.500}. That is another instance, so launch it with those values."
+            f"Job {job.name!r} was launched by name with {without_secrets(record.params)!r:.500}, which its own "
+            f"validators turn into {without_secrets(checked.values)!r:.500}. That is another instance, so launch it "
+            "with those values."
         )
     return job.params.restore(checked.values)
 

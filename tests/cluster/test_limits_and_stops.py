@@ -104,6 +104,21 @@ def test_terminate_stops_the_job_and_is_no_takeover(make_cluster, database, brok
     cluster.completes(execution.restart())
 
 
+def test_terminate_on_the_threads_pool_stops_the_job_at_its_next_commit(make_cluster):
+    cluster = make_cluster("sqlite")
+    cluster.start(pool="threads")
+    trap, execution = cluster.trap("write 30"), cluster.launch("load")
+    trap.wait()
+
+    cluster.batch.app.control.revoke(execution.steps["load"].task_id, terminate=True)
+    wait_until(lambda: execution.status == "STOPPING")
+    trap.release()
+
+    cluster.ends(execution, "STOPPED")
+    assert wait_until(lambda: execution.history[1:])[0].by == "Celery's terminate"
+    cluster.completes(execution.restart())
+
+
 def test_revoke_stops_a_step_that_is_queued_and_leaves_one_that_is_running(make_cluster):
     cluster = make_cluster("postgresql", "redis", conf={"batch_rescue_after": 60})
     control, worker, trap = cluster.batch.app.control, cluster.start(), cluster.trap("write 30")

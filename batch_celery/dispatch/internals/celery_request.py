@@ -35,6 +35,9 @@ class HookedRequest(Request):  # type: ignore[misc]
     def when_revoked(self) -> None:
         """The task was revoked before it started, or was terminated while it ran."""
 
+    def when_unkillable(self) -> None:
+        """The task was to be terminated, but its pool cannot do that. It goes on."""
+
     def set_header(self, name: str, value: object) -> None:
         """Pass a value to the pool, where the task finds it in `task.request`."""
         self.request_dict[name] = value
@@ -60,6 +63,12 @@ class HookedRequest(Request):  # type: ignore[misc]
             # The threads and solo pools cannot kill. In the solo pool that error would be raised inside the task.
             with suppress(NotImplementedError):
                 super().cancel(*args, **options)
+
+    def terminate(self, *args: Any, **options: Any) -> None:
+        try:
+            super().terminate(*args, **options)
+        except NotImplementedError:
+            self.when_unkillable()
 
     def send_event(self, type: str, **fields: Any) -> None:
         # This event is always about the task that the pool was given, even if the pool has finished it by now.

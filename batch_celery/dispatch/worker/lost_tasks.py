@@ -1,15 +1,19 @@
 """Recovering the units of this worker's own tasks, when they end without having stored an outcome."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import sqlalchemy as sa
+
 from batch_celery.cluster.liveness import is_dead
 from batch_celery.db.faults import Busy
-from batch_celery.engine import recovery
+from batch_celery.engine import history, recovery, stopping
 from batch_celery.engine.repository import Repository
-from batch_celery.errors import RepositoryUnavailable
+from batch_celery.errors import InvalidAction, NotFound, RepositoryUnavailable
 from batch_celery.model.results import Outcome
+from batch_celery.repository.schema import units
 
 log = logging.getLogger("batch_celery")
 
@@ -28,11 +32,16 @@ class LostTasks:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
         self._queue: list[LostTask] = []
+        self._to_stop: list[int] = []
         self._seen_dead: dict[str, set[int]] = {}
 
     def report(self, lost_task: LostTask) -> None:
         if lost_task not in self._queue:
             self._queue.append(lost_task)
+
+    def stop_instead(self, unit_id: int) -> None:
+        """Stop the execution of a unit that cannot be killed. Ending only its row would let a restart run beside it."""
+        self._to_stop.append(unit_id)
 
     def watch(self, source: str, node_id: str, pids: set[int]) -> None:
         """Report those of `pids` that have died. `source` names the list, so that each is compared with its last one.
@@ -64,5 +73,15 @@ class LostTasks:
             for unit in settled:
                 log.warning("%s was cut off: %s.", unit, lost_task.reason)
             self._queue.remove(lost_task)
+        while self._to_stop:
+            self._stop(self._to_stop[0])
+            del self._to_stop[0]
         if last_error is not None:
             raise last_error
+
+    def _stop(self, unit_id: int) -> None:
+        with self.repository.read() as connection:
+            execution_id = connection.scalar(sa.select(units.c.execution_id).filter_by(id=unit_id))
+        reason = "The worker's pool cannot kill a task, so the execution was stopped instead."
+        with suppress(InvalidAction, NotFound), history.acting("Celery's terminate", reason):  # It may have ended.
+            stopping.stop(self.repository, execution_id or 0)

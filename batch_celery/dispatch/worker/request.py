@@ -56,6 +56,12 @@ class UnitRequest(HookedRequest):
         outcome = Outcome.failed(Failure("TimeLimitExceeded", message))
         self.node.report(LostTask(reason, OwnerFilter(self.node_id, self.id), outcome))
 
+    def when_unkillable(self) -> None:
+        pointer = Pointer(*self.args)
+        if self.node.repository.is_known_as(pointer.repository_id):
+            self.node.lost_tasks.stop_instead(pointer.unit_id)
+            self.node.sweeper.wake()
+
     def when_revoked(self) -> None:
         pointer = Pointer(*self.args)
         offer = (pointer.unit_id, pointer.attempt) if self.node.repository.is_known_as(pointer.repository_id) else None

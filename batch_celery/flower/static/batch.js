@@ -5,15 +5,15 @@
 
   const RATE_WINDOW = 10;
   const DOUBLE_CLICK = 3000;
+  const OVERDUE = 5000;
+  const GIVE_UP = 40000;
   const content = document.getElementById("batch-content");
   const indicator = document.getElementById("batch-refresh");
   let samples = [];
   let sentAt = -Infinity;
 
   function patch(old, fresh) {
-    if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) {
-      old.replaceWith(fresh);
-    } else if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeType !== Node.ELEMENT_NODE) {
       if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     } else {
       for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
@@ -22,10 +22,48 @@
         if (value === null) old.removeAttribute(name);
         else old.setAttribute(name, value);
       }
-      const had = [...old.childNodes];
-      const has = [...fresh.childNodes];
-      has.forEach((child, index) => (had[index] ? patch(had[index], child) : old.append(child)));
-      had.slice(has.length).forEach((child) => child.remove());
+      patchChildren(old, fresh);
+    }
+  }
+
+  // A child with an id is paired by that, so a new row leaves the other rows alone. The rest are paired in order.
+  function patchChildren(old, fresh) {
+    const unpaired = new Map();
+    const key = (node) => `${node.nodeName} ${node.id ?? ""}`;
+    for (const child of old.childNodes) {
+      if (!unpaired.has(key(child))) unpaired.set(key(child), []);
+      unpaired.get(key(child)).push(child);
+    }
+    const wanted = [...fresh.childNodes].map((child) => {
+      const kept = unpaired.get(key(child))?.shift();
+      if (kept) patch(kept, child);
+      return kept ?? child;
+    });
+    [...unpaired.values()].flat().forEach((child) => child.remove());
+
+    // An element that is moved loses its focus and its scrolling, so what stands before it gives way instead.
+    let next = old.firstChild;
+    for (const child of wanted) {
+      const stays = child.parentNode === old && child.nodeType === Node.ELEMENT_NODE;
+      const hasFocus = stays && child.contains(document.activeElement);
+      while (stays && next !== child && (hasFocus || next.nodeType !== Node.ELEMENT_NODE)) {
+        next = next.nextSibling;
+        next.previousSibling.remove();
+      }
+      if (child === next) next = next.nextSibling;
+      else old.insertBefore(child, next);
+    }
+  }
+
+  // On a phone a row is a card, in which each cell needs its column's heading.
+  function labelCells(root) {
+    for (const table of root.querySelectorAll(".batch-table")) {
+      const headings = [...(table.tHead?.rows[0]?.cells ?? [])].map((cell) => cell.textContent.trim());
+      for (const cell of table.querySelectorAll(":scope > tbody > tr > td:not([colspan])")) {
+        const isBlank = !cell.textContent.trim() && !cell.querySelector("input, svg, [style]");
+        cell.toggleAttribute("data-blank", isBlank);
+        if (headings[cell.cellIndex]) cell.dataset.label ??= headings[cell.cellIndex];
+      }
     }
   }
 
@@ -42,25 +80,40 @@
     samples.push(last);
   }
 
-  function showState(live) {
-    indicator.firstElementChild.className = "status-dot status-dot-" + (live ? "live" : "error");
-    indicator.lastElementChild.textContent = live ? "Live" : "Not updating";
+  function showState(text) {
+    indicator.firstElementChild.className = "status-dot status-dot-" + (text === "Live" ? "live" : "error");
+    indicator.lastElementChild.textContent = text;
+  }
+
+  async function show(response) {
+    if (response.type === "opaqueredirect" || response.status === 401) {
+      showState("Not updating: reload to sign in");
+    } else if (!response.ok) {
+      showState("Not updating");
+    } else if (document.getElementById("refusal")) {
+      location.reload(); // The real page has stylesheets of its own.
+    } else {
+      const page = new DOMParser().parseFromString(await response.text(), "text/html");
+      labelCells(page);
+      patch(content, page.getElementById(content.id));
+      showRate();
+      showState("Live");
+    }
   }
 
   async function refresh() {
     const began = performance.now();
     if (!document.hidden) {
+      // A slow answer is still waited for, but the page stops calling itself live.
+      const overdue = setTimeout(showState, OVERDUE, "Not updating");
       try {
         // Built from parts, since fetch refuses an address that has credentials in it.
-        const response = await fetch(location.origin + location.pathname + location.search, { redirect: "error" });
-        if (!response.ok) throw new Error(response.statusText);
-        const page = new DOMParser().parseFromString(await response.text(), "text/html");
-        patch(content, page.getElementById(content.id));
-        showRate();
-        showState(true);
+        const address = location.origin + location.pathname + location.search;
+        await show(await fetch(address, { redirect: "manual", signal: AbortSignal.timeout(GIVE_UP) }));
       } catch {
-        showState(false);
+        showState("Not updating");
       }
+      clearTimeout(overdue);
     }
     schedule(performance.now() - began);
   }
@@ -79,6 +132,7 @@
     else sentAt = event.timeStamp;
   });
 
+  labelCells(content);
   showRate();
   schedule(0);
 })();

@@ -1,0 +1,75 @@
+"""What is secret by its name or type is hidden, and all else is shown as it is."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from pydantic import BaseModel, Field, SecretBytes, SecretStr
+
+from batch_celery import AlreadyComplete, InvalidParameters, NotIdentifying, Tasklet
+from batch_celery.cli import views
+from batch_celery.model.text import redact
+
+HARMLESS = [
+    "https://api.example.com:8443/users?mail=bob@example.com",
+    "https://api.example.com:8443?mail=bob@example.com",
+    "https://api.example.com:8443/users/bob@example.com",
+    "https://example.com?at=12:30&mail=bob@example.com",
+    "http://[::1]:8080/bob@example.com",
+    '["http://a:8080","bob@example.com"]',
+    "max_tokens=5 token_count=7 password_file=/run/pw page_token=abc reset_password=True api_key=None",
+    "Unexpected token: '}' if token=='x'",
+    "{'password': None, 'token': '', 'key': 'A-17'}",
+]
+SECRET = {
+    "postgresql://me:hunter2@db:5432/x": "postgresql://me:***@db:5432/x",
+    "redis://:12345@cache": "redis://:***@cache",
+    "amqp://me:hu/nt@e#r2@db/x": "amqp://me:***@db/x",
+    "https://me:hunter2@api:8443/users?mail=bob@example.com": "https://me:***@api:8443/users?mail=bob@example.com",
+    "amqp://a:one@h1;amqp://b:two@h2": "amqp://a:***@h1;amqp://b:***@h2",
+    "https://x/y?api_key=hunter2&sig=hunter2&day=1": "https://x/y?api_key=***&sig=***&day=1",
+    '{"password": "hunter \\" 2", "user": "me"}': '{"password": "***", "user": "me"}',
+    "{'a': {'clientSecret': b'hunter2', 'pwd': 1234}}": "{'a': {'clientSecret': b'***', 'pwd': ***}}",
+    "Conn(user='me', password='hunter 2')": "Conn(user='me', password='***')",
+    "cut short: {'X-Api-Key': 'hunt": "cut short: {'X-Api-Key': '***",
+    "sent Authorization: Bearer hunter2 twice": "sent Authorization: Bearer *** twice",
+}
+
+
+@pytest.mark.parametrize(("text", "shown"), [*zip(HARMLESS, HARMLESS, strict=True), *SECRET.items()])
+def test_text(text, shown):
+    assert redact(text) == redact(shown) == shown
+
+
+def test_a_command_hides_a_secret_however_deep():
+    given = {"conn": {"hosts": [{"password": ["a b"]}]}, "API_KEY": "a b", "pin": SecretStr("1"), "new_password": True}
+    assert views.pairs(given) == "conn={'hosts': [{'password': '***'}]} API_KEY=*** pin=*** new_password=True"
+
+
+class Login(BaseModel):
+    pin: SecretStr
+
+
+@dataclass
+class Params:
+    code: Annotated[SecretStr, Field(min_length=4)]
+    login: Annotated[Login, NotIdentifying]
+    seed: SecretBytes = b"hunter2"
+    token: str = "hunter 2"
+
+
+def test_a_secret_type_reaches_the_step_and_no_message(sqlite_batch):
+    def use(ctx):
+        seen.extend(each.get_secret_value() for each in (ctx.params.code, ctx.params.login.pin, ctx.params.seed))
+
+    seen, given = [], {"code": "hunter2", "login": {"pin": "hunter3"}}
+    job = sqlite_batch.job("pay", Tasklet("use", use), params=Params)
+    execution = job.run(given)
+    assert seen == ["hunter2", "hunter3", b"hunter2"]
+    assert "hunter" not in views.pairs(execution.params)
+    with pytest.raises(AlreadyComplete, match=r"code=\*\*\*, seed=\*\*\*, token=\*\*\* has"):
+        job.run(given)
+    with pytest.raises(InvalidParameters, match=r"code='\*\*\*': ") as refusal:
+        job.run(given | {"code": "hun"})
+    assert list(refusal.value.problems) == ["code"]
+    assert job.run(given | {"code": "hunter4"}).status == "COMPLETED"
