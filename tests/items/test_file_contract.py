@@ -69,6 +69,8 @@ def in_memory(folder, content, name):
 
 
 ZIP = zipped({"x/b.csv": csv_text(IDS[9:]), "x/a.csv": csv_text(IDS[:9]), "__MACOSX/x/._a.csv": "\0"})
+ALIKE = ("bzip2", "xz", "zip", "url", "open file")
+"""To a job, these are like "gzip" and the zip at a URL. So they are restarted only without one, which is quicker."""
 READERS = {
     "bzip2": lambda folder: CsvReader(save(folder, bz2.compress(csv_text().encode()), "in.csv.bz2"), ROW),
     "xz": lambda folder: CsvReader(save(folder, lzma.compress(csv_text().encode()), "in.csv.xz"), ROW),
@@ -109,7 +111,7 @@ def test_a_restart_at_every_position_gives_the_unbroken_run(reader, grid):
 
 
 @pytest.mark.parametrize(("size", "grid"), [(1, None), (7, None), (50, None), (2, 3)])
-@pytest.mark.parametrize("reader", [name for name in READERS if name not in ("bzip2", "xz", "zip")], indirect=True)
+@pytest.mark.parametrize("reader", [name for name in READERS if name not in ALIKE], indirect=True)
 @pytest.mark.slow
 def test_a_job_that_fails_at_every_item_writes_each_once(sqlite_batch, reader, size, grid):
     written, failed = [], set()

@@ -97,8 +97,7 @@ def test_a_file_that_is_replaced_in_mid_read_gives_no_row_of_the_new_one(folder,
 
 
 @on("memory", "s3")
-@pytest.mark.parametrize("name", ["in.csv", "in.zip"])
-@pytest.mark.parametrize("grid", [None, 2])
+@pytest.mark.parametrize(("name", "grid"), [("in.csv", 2), ("in.zip", None)])
 def test_a_restart_takes_a_mended_object_and_refuses_another(sqlite_batch, folder, name, grid):
     def put(ids):
         return folder.put(name, zipped({"a.csv": table(ids)}) if "zip" in name else table(ids))

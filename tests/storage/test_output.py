@@ -108,6 +108,16 @@ def test_each_writer_merges_even_if_partitions_are_empty(sqlite_batch, tmp_path,
     }
 
 
+@on("disk", "memory")
+def test_a_restart_merges_again_if_the_file_was_replaced(sqlite_batch, tmp_path, folder):
+    step, fail_once = export(tmp_path, CsvWriter(folder / "out.csv", merge=True)), failing_once_at(0)
+    job = sqlite_batch.job("export", Partitioned(step, grid_size=2, aggregate=lambda *_: fail_once({"id": 0}) and None))
+    assert job.run().status == "FAILED"
+    folder.put("out.csv", "The file of another run")
+    assert job.run().status == "COMPLETED"
+    assert folder.contents() == {"out.csv": table(IDS).encode()}
+
+
 def test_a_plan_of_no_partitions_gives_a_file_of_no_rows(sqlite_batch, tmp_path, folder):
     step = export(tmp_path, CsvWriter(folder / "out.csv", ["id"], merge=True))
     run_to_the_end(sqlite_batch.job("export", Partitioned(step, partitioner=lambda ctx, grid_size: {})))

@@ -127,12 +127,15 @@ class FileWriter(Writer[Any]):
         self._file.publish()
         self._is_finished = True
 
-    def merge_parts(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> str:
+    def merge_parts(self, ctx: StepContext, parts: Mapping[str, Any], merged: Any) -> dict[str, object]:
         self._target = target = Target(self.path, self.storage, ctx)
         self._is_finished = False
         mark = digest(json.dumps([[name, part and (part["size"], part["crc"])] for name, part in parts.items()]))
-        if merged == mark and (target.place.exists(target.path) or not target.place.exists(target.parts_folder)):
-            return mark
+        # Another run may have replaced the file since. It is then merged again, for as long as the parts are there.
+        if (merged or {}).get("parts") == mark and (
+            not target.place.exists(target.parts_folder) or target.place.file(target.path).holds(merged["fingerprints"])
+        ):
+            return dict(merged)
         self.open(ctx, None)
         totals = Totals.zero(self.sums)
         for name, part in parts.items():
@@ -151,7 +154,7 @@ class FileWriter(Writer[Any]):
 
         self._prepare(whole)
         self.finish()
-        return mark
+        return {"parts": mark, "fingerprints": list(self.files_written().values())}
 
     def remove_parts(self) -> None:
         self._target.place.remove_folder(self._target.parts_folder)
