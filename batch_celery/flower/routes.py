@@ -9,9 +9,9 @@ from tornado import web
 from batch_celery.api.batch import BaseBatch
 from batch_celery.dispatch import config
 from batch_celery.flower import metrics
-from batch_celery.flower.actions import action, controls
+from batch_celery.flower.actions import action, controls, launch
 from batch_celery.flower.guards import Missing, Page
-from batch_celery.flower.pages import execution, executions, nodes, partitions, pipelines, skips
+from batch_celery.flower.pages import execution, executions, jobs, nodes, partitions, pipelines, skips
 
 _ID = "([0-9]{1,18})"
 _EXECUTION = f"/executions/{_ID}"
@@ -26,6 +26,8 @@ PAGES: dict[str, type[Page]] = {
     # Pipelines and schedules
     "/pipelines": pipelines.Pipelines,
     # Jobs and their executions' actions
+    "/jobs": jobs.Jobs,
+    "/jobs/launch": launch.LaunchJob,
     f"{_EXECUTION}/stop": controls.Stop,
     f"{_EXECUTION}/restart": controls.Restart,
     f"{_EXECUTION}/abandon": controls.Abandon,

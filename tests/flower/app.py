@@ -1,10 +1,13 @@
 import os
 import time
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
+from typing import Annotated
 
 from celery import Celery
 
-from batch_celery import Batch, Chunk, Flow, Partitioned, Skip, tasklet
+from batch_celery import Batch, Chunk, Flow, NotIdentifying, Partitioned, Skip, tasklet
 from batch_celery.model.item_protocols import Reader
 from batch_celery.pipelines import Member, Pipeline, Rerun
 
@@ -45,6 +48,18 @@ def explode(ctx):
     raise ZeroDivisionError(ctx.params.get("message", "no sums today"))
 
 
+@dataclass
+class Day:
+    day: date
+    skip_bad: Annotated[bool, NotIdentifying] = False
+
+
+@tasklet
+def settle(ctx):
+    if not ctx.params.skip_bad:
+        raise ValueError("A row is bad. Restart with skip_bad=true.")
+
+
 def check(item):
     if item == 3:
         raise ValueError("three is odd")
@@ -65,6 +80,7 @@ load = Chunk(
 )
 batch.job("trickle", Flow(prepare, Chunk("count", reader=Numbers(), writer=discard, size=1000)))
 batch.job("split", Partitioned(load, partitioner=lambda ctx, grid_size: {"north": {}, "south": {}}))
+batch.job("settle", settle, params=Day)
 broken = batch.job("broken", Flow(prepare, explode))
 Pipeline(
     batch,

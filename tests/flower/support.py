@@ -67,9 +67,9 @@ class Site:
 
 
 @contextlib.contextmanager
-def flower_process(folder, env, *args, app="tests.flower.app"):
+def flower_process(folder, env, *args, app="tests.flower.app", port=None):
     """`celery -A APP flower`, with its API open."""
-    with Port() as port:
+    with contextlib.nullcontext(port) if port else Port() as port:
         command = [sys.executable, "-m", "celery", "-A", app, "flower", f"--address={HOST}", f"--port={port}", *args]
         env = os.environ | {"PYTHONPATH": str(ROOT), "FLOWER_UNAUTHENTICATED_API": "true"} | env
         process = Process(command, folder / f"flower-{port}.log", env=env, cwd=folder, forked=True)

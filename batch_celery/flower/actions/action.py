@@ -13,6 +13,7 @@ from batch_celery.flower.actions import receipts
 from batch_celery.flower.actions.forms import Form, Invalid, Values
 from batch_celery.flower.guards import Page
 from batch_celery.model import times
+from batch_celery.model.text import redact
 
 _TOKEN = re.compile("[0-9]{1,12}-[0-9a-f]{32}")
 
@@ -48,6 +49,8 @@ class Action(Page):
 
     async def _show(self, path: Sequence[str], entered: Values | None, errors: Values) -> None:
         form, token = await self.in_thread(lambda: (self.form(*path), receipts.new_token(self.batch.repository)))
+        if entered is not None:
+            entered, errors = _withhold_secrets(form, entered, errors)
         self.render("batch_form.html", form=form, token=token, seen=_digest(form), entered=entered, errors=errors)
 
     def _handle(self, path: Sequence[str]) -> str:
@@ -77,7 +80,8 @@ class Action(Page):
 
     def _perform(self, form: Form, path: Sequence[str]) -> str:
         entered, errors = self._entered(), {}
-        values = {field.name: entered.get(field.name, "") for field in form.fields}
+        # A browser sends every field but an empty checkbox. A script may leave out those that it does not change.
+        values = {f.name: entered.get(f.name, "" if f.kind == "checkbox" else f.value) for f in form.fields}
         for field in form.fields:
             if field.required and not values[field.name].strip():
                 errors[field.name] = "This is required."
@@ -121,6 +125,17 @@ class Receipt(Page):
         if receipt is None:
             raise web.HTTPError(404)
         self.render("batch_receipt.html", receipt=receipt)
+
+
+def _withhold_secrets(form: Form, entered: Values, errors: Values) -> tuple[Values, Values]:
+    """A secret is not sent back. Its field says so, or the next try would go on without it."""
+    entered, errors = dict(entered), dict(errors)
+    for field in form.fields:
+        text = entered.get(field.name, "")
+        if text and (field.kind == "password" or redact(text) != text):
+            entered[field.name] = field.value
+            errors[field.name] = f"{errors.get(field.name, '')} Enter this again. Secrets are not sent back.".lstrip()
+    return entered, errors
 
 
 def _digest(form: Form) -> str:

@@ -1,11 +1,23 @@
 """Stopping, restarting and abandoning an execution."""
 
+from dataclasses import replace
+
 from batch_celery.api.execution import Execution
 from batch_celery.engine.launching import latest_execution
 from batch_celery.errors import InvalidAction
+from batch_celery.flower import theme, versions
 from batch_celery.flower.actions.action import Action
-from batch_celery.flower.actions.forms import Form, Values
+from batch_celery.flower.actions.forms import Field, Form, Values
+from batch_celery.flower.actions.parameters import ParameterFields
 from batch_celery.model.status import Status
+from batch_celery.model.text import without_secrets
+
+_ACCEPT = Field(
+    "_accept_changed_files",
+    "Accept changed files",
+    "checkbox",
+    help="Go on although a file has changed since a completed step read it. Its new content is not read.",
+)
 
 
 class Stop(Action):
@@ -26,17 +38,38 @@ class Stop(Action):
 
 class Restart(Action):
     def form(self, *path: str) -> Form:
-        execution = unfinished(self.batch.execution(int(path[0])), "restart")
+        self.execution = execution = unfinished(self.batch.execution(int(path[0])), "restart")
+        record = execution.record
+        self.version = versions.find(self.batch, record.job_name, execution.graph)
+        if not self.version.graph["restartable"]:
+            raise InvalidAction(f"Job {record.job_name!r} is not restartable. Launch a new instance from the Jobs tab.")
+        self.parameters = ParameterFields(self.version, record.params)
+        fields, explanation = self.parameters.fields, ["A new execution goes on from the last commit."]
+        if record.error:
+            explanation.append(f"This one failed with {theme.shown(record.error, 1000)}")
+            # Every error that the option gets past advises it.
+            if "--accept-changed-files" in record.error.message:
+                fields.append(_ACCEPT)
+        changeable = {field.name for field in fields}
         return Form(
-            f"Restart {execution.job_name} #{execution.id}",
+            f"Restart {record.job_name} #{execution.id}",
             "Restart",
             self.link("executions", execution.id),
-            ["A new execution goes on from the last commit. Completed steps do not run again."],
+            explanation,
+            [(name, str(value)) for name, value in without_secrets(record.params).items() if name not in changeable],
+            fields=fields,
             history=execution.history,
+            state=repr(fields),
         )
 
     def perform(self, values: Values, *path: str) -> str:
-        return self.link("executions", self.batch.execution(int(path[0])).restart().id)
+        changes = self.parameters.changes(values)
+        with self.parameters.checking():
+            changed = self.execution.changed_params(self.version.params, changes) if changes else None
+        request = self.execution.restart_request(changed, bool(values.get(_ACCEPT.name)))
+        if changes and not self.version.has_validators:
+            request = replace(request, params_checked=False)
+        return self.link("executions", self.batch.launcher.launch(request))
 
 
 class Abandon(Action):
