@@ -3,7 +3,7 @@ from datetime import UTC, datetime, time, timedelta
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import DefinitionError, signals
+from batch_celery import DefinitionError, Limit, signals
 from batch_celery.alerts import deadlines, lateness
 from batch_celery.alerts.tables import deadlines as table
 from batch_celery.pipelines import Pipeline
@@ -67,6 +67,16 @@ def test_a_run_that_completes_late_is_reported_although_no_process_saw_the_deadl
 
     [(found, deadline)] = heard
     assert found == execution and execution.created_at <= deadline <= execution.ended_at
+
+
+def test_a_run_that_a_limit_holds_back_is_late_too(sqlite_batch, late):
+    job = sqlite_batch.job("close", NOTHING, deadline=HOUR, limits=[Limit(1)])
+    first, held = job.launch(new=True), job.launch(new=True)
+    assert "limit" in " ".join(held.waiting_for).lower()
+
+    pass_deadlines(sqlite_batch)
+
+    assert late == [("close", first, None), ("close", held, None)]
 
 
 def test_a_due_time_is_late_once_whether_or_not_it_is_launched(batch, late):
