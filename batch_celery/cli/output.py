@@ -9,11 +9,13 @@ from typing import Any, TextIO
 
 import click
 import pydantic_core
+from pydantic import SecretBytes, SecretStr
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from batch_celery.model import times
+from batch_celery.model.text import HIDDEN
 
 # Control characters but the newline, those that reorder or break a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -137,4 +139,6 @@ def _console(file: TextIO, no_color: bool) -> Console:
 
 
 def _plain(value: object) -> object:
+    if isinstance(value, SecretStr | SecretBytes):
+        return HIDDEN
     return pydantic_core.to_jsonable_python(value, bytes_mode="hex")

@@ -4,7 +4,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from batch_celery.engine import calls, definitions, last_runs
+from batch_celery.engine import calls, definitions, last_runs, receipts
 from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
@@ -28,6 +28,7 @@ def purge(repository: Repository, age: float, job_name: str | None, *, dry_run: 
         if not candidates:
             if not dry_run:
                 repository.transact_for_caller(partial(_delete_loose_rows, age, job_name))
+                receipts.delete_old(repository)
             return deleted
         for instance_id in candidates:
             count = repository.transact_for_caller(partial(_close_instance, instance_id, age, dry_run))

@@ -93,6 +93,9 @@ def test_a_form_expires_before_its_receipt_is_deleted(sqlite_batch, serve):
     second.send()
     with sqlite_batch.repository.connect_live() as connection:
         assert connection.scalars(sa.select(receipts.c.token)).all() == [second.values["_token"]]
+        connection.execute(receipts.update().values(created_at=now(-180_000.0)))
+        sqlite_batch.purge(0)
+        assert connection.scalars(sa.select(receipts.c.token)).all() == []
 
 
 def test_a_lost_cookie_and_a_wrong_address_are_explained(sqlite_batch, serve):

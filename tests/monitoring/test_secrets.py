@@ -1,5 +1,6 @@
 """What is secret by its name or type is hidden, and all else is shown as it is."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field, SecretBytes, SecretStr
 
 from batch_celery import AlreadyComplete, InvalidParameters, NotIdentifying, Tasklet
 from batch_celery.cli import views
+from batch_celery.cli.output import Output
 from batch_celery.model.text import redact
 
 HARMLESS = [
@@ -58,7 +60,7 @@ class Params:
     token: str = "hunter 2"
 
 
-def test_a_secret_type_reaches_the_step_and_no_message(sqlite_batch):
+def test_a_secret_type_reaches_the_step_and_no_message(sqlite_batch, capsys):
     def use(ctx):
         seen.extend(each.get_secret_value() for each in (ctx.params.code, ctx.params.login.pin, ctx.params.seed))
 
@@ -67,6 +69,8 @@ def test_a_secret_type_reaches_the_step_and_no_message(sqlite_batch):
     execution = job.run(given)
     assert seen == ["hunter2", "hunter3", b"hunter2"]
     assert "hunter" not in views.pairs(execution.params)
+    Output(as_json=True, no_color=True).result(dict(execution.params), [])
+    assert json.loads(capsys.readouterr().out)["login"] == {"pin": "***"}
     with pytest.raises(AlreadyComplete, match=r"code=\*\*\*, seed=\*\*\*, token=\*\*\* has"):
         job.run(given)
     with pytest.raises(InvalidParameters, match=r"code='\*\*\*': ") as refusal:

@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from tornado import web
 
+from batch_celery.engine import receipts
 from batch_celery.engine.history import acting
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
-from batch_celery.flower.actions import receipts
 from batch_celery.flower.actions.forms import Form, Invalid, Values
 from batch_celery.flower.guards import Page
 from batch_celery.model import times

@@ -1,5 +1,6 @@
 """Stopping, restarting and abandoning an execution."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from batch_celery.api.execution import Execution
@@ -30,6 +31,7 @@ class Stop(Action):
             "Stop",
             self.link("executions", execution.id),
             ["Open chunks commit, and nothing further starts. A restart goes on from there."],
+            facts(execution.record.identifying),
         )
 
     def perform(self, values: Values, *path: str) -> str:
@@ -56,7 +58,7 @@ class Restart(Action):
             "Restart",
             self.link("executions", execution.id),
             explanation,
-            [(name, str(value)) for name, value in without_secrets(record.params).items() if name not in changeable],
+            facts({name: value for name, value in record.params.items() if name not in changeable}),
             fields=fields,
             history=execution.history,
             state=repr(fields),
@@ -80,12 +82,17 @@ class Abandon(Action):
             "Abandon",
             self.link("executions", execution.id),
             ["What it has written stays."],
+            facts(execution.record.identifying),
             warning="It can never be restarted, and the job cannot be launched with these parameters again.",
             history=execution.history,
         )
 
     def perform(self, values: Values, *path: str) -> str:
         return self.link("executions", self.batch.execution(int(path[0])).abandon().id)
+
+
+def facts(params: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [(name, str(value)) for name, value in without_secrets(params).items() if value is not None]
 
 
 def latest(execution: Execution) -> Execution:

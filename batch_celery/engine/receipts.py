@@ -13,6 +13,7 @@ from batch_celery.model.text import redact, storable
 from batch_celery.repository.columns import clock, now
 from batch_celery.repository.schema import receipts
 
+_BATCH = 500
 _LIFETIME = 24 * 3600.0
 """For how many seconds a form can be sent. Its receipt is kept twice as long, so it never outlives that."""
 
@@ -32,12 +33,10 @@ def new_token(repository: Repository) -> str:
 
 def claim(repository: Repository, token: str, address: str) -> bool:
     """True for the first request with this token, which alone may act."""
+    delete_old(repository)
     with repository.connect_live() as connection:
         if clock(connection).timestamp() - int(token.partition("-")[0]) > _LIFETIME:
             raise InvalidAction("Nothing was done, because this form is over a day old.")
-        old = sa.select(receipts.c.token).where(receipts.c.created_at < now(-2 * _LIFETIME)).limit(500)
-        if tokens := connection.scalars(old).all():
-            connection.execute(receipts.delete().where(receipts.c.token.in_(tokens)))
         try:
             connection.execute(
                 receipts.insert().values(token=token, address=address, is_settled=False, created_at=now())
@@ -51,6 +50,13 @@ def settle(repository: Repository, token: str, receipt: Receipt) -> None:
     refusal = receipt.refusal and storable(redact(receipt.refusal), limits.ERROR_CHARACTERS)
     with repository.connect_live() as connection:
         connection.execute(receipts.update().filter_by(token=token), receipt._replace(refusal=refusal)._asdict())
+
+
+def delete_old(repository: Repository) -> None:
+    old = sa.select(receipts.c.token).where(receipts.c.created_at < now(-2 * _LIFETIME)).limit(_BATCH)
+    with repository.connect_live() as connection:
+        while tokens := connection.scalars(old).all():
+            connection.execute(receipts.delete().where(receipts.c.token.in_(tokens)))
 
 
 def find(repository: Repository, token: str) -> Receipt | None:
