@@ -13,8 +13,7 @@ from batch_celery.model.item_protocols import Late, Reader, Writer
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.policies import Retry, Skip, check_count
 from batch_celery.model.rates import Rate
-from batch_celery.model.steps import Chunk, Step, StepOptions
-from batch_celery.model.waits import Wait
+from batch_celery.model.steps import Chunk, Step, StepOptions, Throttle
 
 
 class NoWriter(Writer[Any]):
@@ -55,7 +54,7 @@ class ForEach(Chunk):
         skip: Skip | None = None,
         resume: Literal["count", "start"] | None = None,
         size: int | None = None,
-        throttle: Callable[[StepContext], Wait | None] | None = None,
+        throttle: Throttle | None = None,
         total: Late[int | None] = None,
         **options: Unpack[StepOptions],
     ) -> None:

@@ -29,6 +29,8 @@ class Repeat(Enum):
 REPEAT = Repeat.REPEAT
 """Returned by a tasklet: commit, and call it again."""
 
+KeyAfterWait: TypeAlias = Literal["same", "new"] | None
+Throttle: TypeAlias = "Callable[[StepContext], Wait | None] | Wait"
 TaskletFunction: TypeAlias = "Callable[[StepContext], str | Repeat | Wait | None]"
 DeciderFunction: TypeAlias = "Callable[[StepContext], str]"
 DatabaseOption: TypeAlias = "str | URL | Callable[[StepContext], str | URL] | None"
@@ -135,9 +137,15 @@ class Tasklet(Step):
     name: str
     fn: TaskletFunction
     transactional: bool = True
+    key_after_wait: KeyAfterWait = field(default=None, kw_only=True)
+    """Which `ctx.idempotency_key` follows a Wait: "same" to send a request again, or "new" to send the next one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.key_after_wait not in (None, "same", "new"):
+            raise DefinitionError(
+                f"The key_after_wait of step {self.name!r} must be 'same' or 'new', but is {self.key_after_wait!r:.80}."
+            )
         self._check_action("function", self.fn, "ctx")
 
 
@@ -177,8 +185,8 @@ class Chunk(Step):
     resume: Literal["count", "start"] | None = None
     all_or_nothing: bool = False
     """A call of the writer has its outside effects for all of its items or for none. Items may then share a key."""
-    throttle: Callable[[StepContext], Wait | None] | None = field(default=None, kw_only=True)
-    """Asked before each chunk. With a `Wait`, the step frees its slot, and asks again when that is over."""
+    throttle: Throttle | None = field(default=None, kw_only=True)
+    """A function that is asked before each chunk, until it returns None. Or a `Wait`, as a pause between chunks."""
     total: Late[int | None] = field(default=None, kw_only=True)
     """How many items the reader gives, for progress and the time left."""
 
@@ -214,7 +222,13 @@ class Chunk(Step):
 
     def _check_throttle(self) -> None:
         """The reader and the writer are closed for each wait, so both must be able to go on from a checkpoint."""
-        self._check_action("throttle", self.throttle, "ctx")
+        if not isinstance(self.throttle, Wait):
+            if not callable(self.throttle):
+                raise DefinitionError(
+                    f"The throttle of step {self.name!r} must be a function of ctx, or Wait(seconds) for a pause "
+                    f"between chunks, but is {self.throttle!r:.80}."
+                )
+            self._check_action("throttle", self.throttle, "ctx")
         if self.resume == "start":
             raise DefinitionError(
                 f"Step {self.name!r} has a throttle and resume='start', so its reader would begin again after each "
@@ -270,7 +284,11 @@ def _is_built_in(part: object) -> bool:
 def tasklet(fn: TaskletFunction, /) -> Tasklet: ...
 @overload
 def tasklet(
-    *, name: str | None = None, transactional: bool = True, **options: Unpack[StepOptions]
+    *,
+    name: str | None = None,
+    transactional: bool = True,
+    key_after_wait: KeyAfterWait = None,
+    **options: Unpack[StepOptions],
 ) -> Callable[[TaskletFunction], Tasklet]: ...
 def tasklet(fn: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Make a function into a Tasklet of the same name: `@tasklet`, or `@tasklet(transferable=True)`."""

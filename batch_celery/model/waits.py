@@ -35,3 +35,13 @@ class Wait:
             )
         object.__setattr__(self, "seconds", max(0.0, number))
         object.__setattr__(self, "reason", storable(" ".join(redact(str(reason)).split()), _REASON_CHARACTERS))
+
+
+def refuse_wait(result: object, returned_by: str, step_name: str) -> None:
+    """For user code that cannot step aside. Its Wait would be ignored, or be written as an item."""
+    if isinstance(result, Wait):
+        raise StepError(
+            f"The {returned_by} of step {step_name!r} returned a Wait, which only a tasklet or a throttle may. To wait "
+            "before a step, put a tasklet before it. To step aside between chunks, give the step throttle=. To try an "
+            "item again later, raise and use retry=."
+        )

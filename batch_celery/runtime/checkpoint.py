@@ -27,9 +27,11 @@ class Checkpoint:
     extensions: dict[str, Any] = field(default_factory=dict)
     """What extensions commit with the step's data, each under a key of its own."""
 
-    # Tasklets, partitioned steps and job steps have one field each.
+    # Tasklets, partitioned steps and job steps have these.
     calls: int = 0
-    """How often the tasklet has returned REPEAT."""
+    """How often the tasklet has got a new idempotency key, as it does with REPEAT."""
+    waited_with_key: bool = False
+    """A call has used the present key, and has returned a Wait; see `call_keys`."""
     planned: bool = False
     """The plan of partitions is stored, so a restart does not call the partitioner again."""
     child_params: dict[str, Any] | None = None
@@ -121,6 +123,7 @@ FORMAT = RecordFormat(
         "settings": Key("settings", []),
         "extensions": Key("extensions", {}),
         "calls": Key("calls", 0),
+        "waited_with_key": Key("waited_with_key", False),
         "planned": Key("planned", False),
         "child_params": Key("child_params", None),
         "reader": Key("reader", None),

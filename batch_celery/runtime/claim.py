@@ -59,7 +59,7 @@ class ClaimedUnit:
         self.key_suffix = RUN if unit.stage == RESUME else unit.stage
         """The end of `ctx.idempotency_key`. It names the open chunk or the current call."""
         self.name_items: Callable[[], str] | None = None
-        """Set while a processor or a writer runs. It names their items, and replaces `key_suffix`."""
+        """Set while a processor, a writer or a tasklet runs. It names their work, and replaces `key_suffix`."""
         self.processor_wrappers: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
         """A writer adds one in `open` if it must know which item each result was made from."""
         self.is_on_wrong_database = False

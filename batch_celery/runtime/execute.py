@@ -221,9 +221,9 @@ def _run_stage(claim: ClaimedUnit) -> Conclusion:
         case Tasklet():
             return steps.run_tasklet(claim, step)
         case ForEach():
-            return throttle.ask(claim, step) or CallLoop(claim, step).run()
+            return throttle.before_opening(claim, step) or CallLoop(claim, step).run()
         case Chunk():
-            return throttle.ask(claim, step) or ChunkLoop(claim, step).run()
+            return throttle.before_opening(claim, step) or ChunkLoop(claim, step).run()
         case Decider():
             return steps.run_decider(claim, step)
         case Partitioned():

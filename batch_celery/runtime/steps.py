@@ -16,10 +16,11 @@ from batch_celery.model.results import COMPLETED, Counts, Outcome
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import REPEAT, Chunk, Decider, Tasklet
-from batch_celery.model.waits import Wait
+from batch_celery.model.waits import Wait, refuse_wait
 from batch_celery.queries import execution_records
 from batch_celery.queries.step_executions import LatestSteps
 from batch_celery.runtime import ordering
+from batch_celery.runtime.call_keys import CallKey
 from batch_celery.runtime.checkpoint import dump_child_params
 from batch_celery.runtime.chunk.adapters import make_reader, make_source
 from batch_celery.runtime.claim import ClaimedUnit
@@ -39,7 +40,7 @@ def call_before_step(claim: ClaimedUnit) -> None:
         checkpoint.before_step_unit = claim.unit.id
         with recording_settings() as made:
             for hook in hooks:
-                hook(claim.ctx)
+                refuse_wait(hook(claim.ctx), "before_step listener", claim.unit.step_name)
         checkpoint.settings = with_values(claim.transaction.live(), made) if made else []
 
 
@@ -57,17 +58,19 @@ def call_after_step(claim: ClaimedUnit, outcome: Outcome) -> Outcome:
 
 def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
-        claim.key_suffix = str(claim.checkpoint.calls)
-        result: object = step.fn(claim.ctx)
+        key = CallKey(claim, step)
+        with key.in_use():
+            result: object = step.fn(claim.ctx)
         if isinstance(result, End):  # Only the library's own tasklets choose their status.
             return result
         if isinstance(result, Wait):
-            # The call has not done what it was meant to, so the next one keeps its idempotency key.
+            claim.checkpoint.waited_with_key |= key.was_used
             return Sleep(result, ends_call=True)
         if result is not REPEAT and (result is not None or not claim.interruptions.told_to_stop):
             return End(completed(step.name, result))
         # A call that was told to stop may not have finished, so the next one keeps its idempotency key.
-        claim.checkpoint.calls += result is REPEAT
+        if result is REPEAT:
+            key.advance()
         claim.commit(Counts(commits=1))
         if interruption := claim.interruptions.conclusion():
             return interruption
@@ -84,7 +87,7 @@ def run_job_listeners(claim: ClaimedUnit) -> Conclusion:
         () if name == BEFORE_JOB else (execution_records.verdict(claim.worker.repository, claim.unit.execution_id),)
     )
     for hook in claim.hooks(name):
-        hook(claim.ctx, *arguments)
+        refuse_wait(hook(claim.ctx, *arguments), "listener", name)
     return End(COMPLETED)
 
 

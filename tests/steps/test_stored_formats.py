@@ -21,7 +21,8 @@ from batch_celery.runtime.stored_commits import StepCommit
 
 FULL_CHECKPOINT = (
     '{"v":1,"state":{"day":{"$type":"date","value":"2026-01-02"}},"job_state":{"set":[1],"removed":[]},"sequence":2,'
-    '"announced":3,"settings":[["SET x",null]],"extensions":{"e":1},"calls":4,"planned":true,"child_params":{},'
+    '"announced":3,"settings":[["SET x",null]],"extensions":{"e":1},"calls":4,"waited_with_key":true,'
+    '"planned":true,"child_params":{},'
     '"reader":[5],"writer":0,"consumed":6,"size":7,"has_skipped":true,"has_written":true,"files":{"/in":"a/"},'
     '"outputs":{"/out":"b/"},"total":13,"waited":1.5,"longest_wait":2.5,'
     '"skipped_items":["c"],"skipped_in":8,"first_written":["d"],"first_length":9,'

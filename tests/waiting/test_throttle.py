@@ -1,5 +1,8 @@
 """`throttle=` on chunk steps. The reader and the writer are closed for each wait."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import sqlalchemy as sa
 
@@ -130,12 +133,46 @@ def test_a_reader_or_a_writer_that_cannot_go_on_after_a_wait_is_refused(sqlite_b
 
 
 def test_a_throttle_must_be_a_function_that_gives_none_or_a_wait(sqlite_batch):
-    with pytest.raises(DefinitionError, match="throttle of step 'copy' must be an ordinary function"):
-        Chunk("copy", lambda ctx: [], lambda *_: None, resume="count", throttle=Wait(1))
+    with pytest.raises(DefinitionError, match=r"a function of ctx, or Wait\(seconds\)"):
+        Chunk("copy", lambda ctx: [], lambda *_: None, resume="count", throttle=1)
     step = Chunk("copy", lambda ctx: [], lambda *_: None, resume="count", throttle=lambda ctx: True)
     assert "must return None to go on, or Wait(seconds)" in sqlite_batch.job("copy", step).run().error.message
 
 
-def test_a_writer_cannot_wait(sqlite_batch):
-    execution = sqlite_batch.job("copy", Chunk("copy", lambda ctx: [1], lambda *_: Wait(1), resume="count")).run()
+def test_a_wait_as_the_throttle_is_a_pause_between_chunks(sqlite_batch):
+    crank, written = Crank(sqlite_batch), []
+    step = Chunk("copy", lambda ctx: range(5), lambda items, _: written.extend(items), None, 2, resume="count")
+    execution = sqlite_batch.job("copy", replace(step, throttle=Wait(600))).launch()
+    for expected in (2, 4, 5):
+        crank.wake()
+        assert written == list(range(expected))
+    assert execution.status == "COMPLETED"
+
+
+def test_a_throttle_that_never_lets_the_step_begin_is_told_how_to_pause(sqlite_batch, caplog):
+    crank = Crank(sqlite_batch)
+    step = Chunk("copy", lambda ctx: [1], lambda *_: None, resume="count", throttle=lambda ctx: Wait(600))
+    execution = sqlite_batch.job("copy", step).launch()
+    for _ in range(6):
+        crank.wake()
+    assert "throttle=Wait(seconds)" in execution.waiting_for[0] and caplog.text.count("throttle=Wait(seconds)") == 1
+
+
+def wait(*_):
+    return Wait(1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"writer": wait},
+        {"writer": type("Waiting", (Writer,), {"write": wait})()},
+        {"processor": wait, "skip": Skip(Exception, limit=5)},
+        {"listeners": [SimpleNamespace(before_step=wait)]},
+        {"listeners": [SimpleNamespace(before_chunk=wait)]},
+    ],
+)
+def test_other_code_of_a_chunk_step_cannot_wait(sqlite_batch, options):
+    step = Chunk("copy", lambda ctx: [1], resume="count", **{"writer": lambda *_: None} | options)
+    execution = sqlite_batch.job("copy", step).run()
     assert "give the step throttle=" in execution.error.message and execution.steps["copy"].counts.written == 0

@@ -2,17 +2,19 @@
 
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 from itertools import pairwise
 
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import REPEAT, JobStep, Listener, Partitioned, StepError, Tasklet, Wait
+from batch_celery import REPEAT, DefinitionError, JobStep, Listener, Partitioned, StepError, Tasklet, Wait
 from batch_celery.engine import commits, sleeping
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.pipelines import Pipeline
 from batch_celery.queries import statistics
+from tests.conftest import open_batch
 from tests.support.waiting import wait_until
 from tests.waiting.crank import Crank
 
@@ -44,7 +46,8 @@ def test_a_wait_commits_keeps_the_state_and_is_neither_a_loss_nor_a_start(batch,
         ctx.connection.execute(sa.text("INSERT INTO looks VALUES (:n)"), {"n": looks})
         return REPEAT if looks == 7 else Wait(0.03) if looks < 9 else "FOUND"
 
-    step = batch.job("look", Tasklet("look", look, listeners=[calls], start_limit=1)).run().steps["look"]
+    options = {"listeners": [calls], "start_limit": 1, "key_after_wait": "same"}
+    step = batch.job("look", Tasklet("look", look, **options)).run().steps["look"]
 
     assert (step.status, step.exit_code, step.state, step.attempts) == ("COMPLETED", "FOUND", {"looks": 9}, [])
     assert calls.seen == ["before", "COMPLETED"]
@@ -52,6 +55,34 @@ def test_a_wait_commits_keeps_the_state_and_is_neither_a_loss_nor_a_start(batch,
     assert keys == [keys[0]] * 7 + [keys[7]] * 2 and keys[0] != keys[7]
     with db.connect() as connection:
         assert sorted(connection.scalars(sa.text("SELECT n FROM looks"))) == list(range(1, 10))
+
+
+@pytest.mark.parametrize(("meaning", "requests"), [("new", 3), ("same", 1)])
+def test_a_key_used_before_a_wait_is_refused_until_the_tasklet_says_what_follows(sqlite_url, meaning, requests):
+    keys = []
+
+    def send(ctx):
+        with suppress(Exception):
+            keys.append(ctx.idempotency_key)
+        return Wait(0) if len(keys) < 3 else None
+
+    with open_batch(sqlite_url) as batch:
+        assert "key_after_wait='same'" in batch.job("send", Tasklet("send", send)).run().error.message
+    assert len(keys) == 1
+    with open_batch(sqlite_url) as batch:
+        assert batch.job("send", Tasklet("send", send, key_after_wait=meaning)).run().status == "COMPLETED"
+    assert (len(keys), len(set(keys))) == (3, requests)
+
+
+def test_a_tasklet_that_sends_once_and_then_polls_needs_no_option(sqlite_batch):
+    def export(ctx):
+        if "request" not in ctx.state:
+            ctx.state["request"] = ctx.idempotency_key
+        return Wait(0) if ctx.attempt < 3 else None
+
+    assert sqlite_batch.job("export", Tasklet("export", export)).run().status == "COMPLETED"
+    with pytest.raises(DefinitionError, match="must be 'same' or 'new'"):
+        Tasklet("export", export, key_after_wait=True)
 
 
 def test_waiting_for_says_why_and_until_when_and_a_stop_needs_no_worker(batch):

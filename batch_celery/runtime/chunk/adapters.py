@@ -11,7 +11,7 @@ from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Reader, Writer
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Chunk
-from batch_celery.model.waits import Wait
+from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.identity import mark
 from batch_celery.runtime.chunk.passed_items import FieldSums
 from batch_celery.runtime.context import claim_of
@@ -103,11 +103,7 @@ class FunctionWriter(Writer[Any]):
     def write(self, items: Sequence[Any]) -> None:
         # A copy, so that a function that sorts or empties its list affects neither the counts nor a retry.
         result = self.function(items.copy() if isinstance(items, list) else items, self.ctx)
-        if isinstance(result, Wait):
-            raise StepError(
-                f"The writer of step {self.ctx.step_name!r} returned a Wait, but its items would count as written. "
-                "To step aside between chunks, give the step throttle=. To try again later, raise and use retry=."
-            )
+        refuse_wait(result, "writer", self.ctx.step_name)
         if inspect.iscoroutine(result) or inspect.isgenerator(result) or isinstance(result, map):
             getattr(result, "close", bool)()
             raise StepError(

@@ -5,6 +5,7 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.item_protocols import BatchReader
+from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
 from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
@@ -74,6 +75,7 @@ class BatchChunk(OpenChunk):
             return batch
         with self._calling("process", lambda: rows_of(first, batch)):
             result = self.step.processor(batch)
+        refuse_wait(result, "processor", self.step.name)
         if result is not None and len(result) > len(batch):
             raise StepError(
                 f"The processor of step {self.step.name!r} made {len(result)} rows out of {len(batch)}. "

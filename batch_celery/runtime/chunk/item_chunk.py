@@ -6,6 +6,7 @@ from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.item_protocols import Reader
+from batch_celery.model.waits import Wait, refuse_wait
 from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk import identity
 from batch_celery.runtime.chunk.adapters import IterableReader
@@ -205,6 +206,9 @@ class ItemChunk(OpenChunk):
                 except Exception as error:
                     index = len(results)
                     append(self._process_again(processor, items[index], first + index, error, snapshot))
+        if Wait in set(map(type, results)):  # Far quicker than a call for each item.
+            for result in results:
+                refuse_wait(result, "processor", self.step.name)
         return results
 
     def _process_again(

@@ -15,6 +15,7 @@ from batch_celery.model.limits import NO_TIME_LIMIT
 from batch_celery.model.results import Counts, Outcome, SkippedItem
 from batch_celery.model.status import Status, combine
 from batch_celery.model.steps import Chunk
+from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk import pacing, throttle
 from batch_celery.runtime.chunk.adapters import FunctionWriter, make_reader
 from batch_celery.runtime.chunk.batch_chunk import BatchChunk
@@ -103,7 +104,7 @@ class ChunkLoop:
         """Go on until the input ends, or until the claim must end with the conclusion that is returned."""
         claim = self.claim
         while self._next_chunk() or claim.interruptions.told_to_stop:
-            if interruption := claim.interruptions.conclusion() or throttle.ask(claim, self.step):
+            if interruption := claim.interruptions.conclusion() or throttle.between_chunks(claim, self.step):
                 return interruption
         return None
 
@@ -284,4 +285,4 @@ class ChunkLoop:
     def _call(self, name: str, *arguments: object) -> None:
         for hook in self.claim.hooks(name):
             with self.repeats.calling(name):
-                hook(self.claim.ctx, *arguments)
+                refuse_wait(hook(self.claim.ctx, *arguments), f"{name} listener", self.step.name)

@@ -17,6 +17,7 @@ from batch_celery.errors import TransactionEnded
 from batch_celery.model.item_protocols import BadRecord, Origin, Reader, Writer
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
+from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of, place_of
 from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
@@ -268,7 +269,8 @@ class OpenChunk:
         try:
             with self.written_again.writing(), self.orm.objects.write(self._with_sources(items, indexes)):
                 with self._calling("write", lambda: indexes):
-                    self.writer.write(items)
+                    write: Callable[[Any], object] = self.writer.write  # A user's method may return anything.
+                    refuse_wait(write(items), "writer", self.step.name)
                 self.orm.objects.release()
                 self._check_deferred()
                 self.scopes.keep()
