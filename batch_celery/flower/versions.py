@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from batch_celery.api.batch import BaseBatch
+from batch_celery.api.job import Job
 from batch_celery.engine import definitions
 from batch_celery.engine.versions import has_version
 from batch_celery.model import codec
@@ -22,7 +23,7 @@ class Version(NamedTuple):
 
 def find(batch: BaseBatch, name: str, fallback: Graph | None = None) -> Version:
     job = batch.jobs.get(name)
-    graph = choose(name, definitions.registered(batch.repository, name), job and job.graph, batch.nodes()) or fallback
+    graph = choose(name, definitions.registered(batch.repository, name), job, batch.nodes()) or fallback
     if graph is None:
         raise batch.no_such_job(name)
     if job and _parameters(job.graph) == _parameters(graph):
@@ -31,8 +32,9 @@ def find(batch: BaseBatch, name: str, fallback: Graph | None = None) -> Version:
     return Version(graph, model, graph["params"] is None)
 
 
-def choose(name: str, registered: Graph | None, own: Graph | None, nodes: Sequence[Node]) -> Graph | None:
+def choose(name: str, registered: Graph | None, job: Job | None, nodes: Sequence[Node]) -> Graph | None:
     """The one that a worker registered last, unless that worker has gone and the others have Flower's."""
+    own = job.graph if job else None
     graphs = [graph for graph in (registered, own) if graph is not None]
     workers = [node for node in nodes if node.is_worker and name in node.jobs]
     held = (graph for graph in graphs if any(has_version(node, name, graph) for node in workers))

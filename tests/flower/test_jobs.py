@@ -1,6 +1,5 @@
 """The Jobs page, and the forms that launch and restart."""
 
-import contextlib
 import enum
 import re
 from dataclasses import dataclass, field
@@ -9,11 +8,13 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
+import sqlalchemy as sa
 from pydantic import BaseModel, Field, SecretStr
 
 from batch_celery import Chunk, Flow, Limit, NotIdentifying, Param, Tasklet
 from batch_celery.engine import definitions
 from batch_celery.items import CsvReader
+from batch_celery.repository.schema import executions
 from tests.conftest import open_batch
 from tests.flower.app import discard, explode, prepare
 from tests.flower.support import OpenForm, text_of
@@ -183,8 +184,9 @@ def test_a_restart_offers_to_accept_a_changed_file(sqlite_batch, serve, tmp_path
     assert "Accept changed files" not in site.page(f"/batch/executions/{job.run().id}/restart")
     path.write_text("id\n22\n")
     OpenForm(site, f"/batch/executions/{job.run().id}/restart").send({"_accept_changed_files": "true"})
-    with contextlib.closing(sqlite_batch.repository.main.engine.connect()) as connection:
-        assert "accepts_changed_files" in connection.exec_driver_sql("SELECT position FROM batch_execution").all()[2][0]
+    with sqlite_batch.repository.read() as connection:
+        positions = connection.scalars(sa.select(executions.c.position).order_by(executions.c.id))
+        assert [each.get("accepts_changed_files", False) for each in positions] == [False, False, True]
 
 
 def test_the_jobs_page(close, sqlite_url, serve, monkeypatch):

@@ -24,7 +24,7 @@ from batch_celery.model.text import storable, without_secrets
 _WORDS = "_parameters"
 _UNSET = object()
 _WHOLE = 2**31
-_TEXTS = ("str", "Path", "SecretStr", "SecretBytes")
+_TEXTS = ("str", "Path", "pathlib.Path | str", "SecretStr", "SecretBytes")
 _COLLECTIONS = ("list", "dict", "set", "frozenset", "tuple", "Sequence", "Mapping", "collections.abc.")
 _ANNOTATED = re.compile(r"^Annotated\[(?:\w+\.)*(\w+),.*", re.DOTALL)
 _HINTS = {
@@ -37,6 +37,7 @@ _HINTS = {
     "time": "A time of day, such as 18:00",
     "timedelta": "A duration, such as 01:30:00 or P2D",
     "Path": "A path",
+    "pathlib.Path | str": "A path or a URL",
     "SecretStr": "Text",
     "SecretBytes": "Text",
 }
@@ -71,7 +72,7 @@ class Parameter:
         elif self.value is _UNSET and self.is_computed:
             sentences.append("Leave it empty to have the job compute it")
         elif self.is_optional:
-            sentences.append("Empty means none")
+            sentences.append("It may be left empty")
         required = self.value is _UNSET and not self.is_optional and not self.is_computed
         about = " ".join(f"{each.rstrip('.')}." for each in sentences if each)
         field = Field(self.name, self.name, "text", self.text, about, required)
@@ -133,7 +134,7 @@ class ParameterFields:
 
     @property
     def fields(self) -> list[Field]:
-        fields = [each.field() for each in self.parameters]
+        fields = sorted((each.field() for each in self.parameters), key=lambda field: not field.required)
         if self.takes_any:
             about = "This job does not declare them. One on a line: KEY=VALUE for text, and KEY:=JSON for the rest."
             fields.append(Field(_WORDS, "Other parameters" if fields else "Parameters", "textarea", help=about))
@@ -141,7 +142,8 @@ class ParameterFields:
 
     def changes(self, values: Values) -> dict[str, object]:
         """What was left alone is left out, so a default stays a default and a secret stays as it is."""
-        found, errors = {}, {}
+        found: dict[str, object] = {}
+        errors: dict[str, str] = {}
         for each in self.parameters:
             try:
                 value = each.parse(values[each.name])

@@ -54,8 +54,7 @@ def _read(batch: BaseBatch, search: str, page: slice) -> tuple[int, list[Row]]:
     records = execution_records.get_many(batch.repository, list(latest.values()))
     rows = []
     for name in latest:
-        own = batch.jobs.get(name)
-        graph = versions.choose(name, registered.get(name), own and own.graph, nodes)
+        graph = versions.choose(name, registered.get(name), batch.jobs.get(name), nodes)
         assert graph is not None
         workers = sum(node.is_worker and node.status is NodeStatus.ACTIVE and name in node.jobs for node in nodes)
         parameters, last = list(graph["params"] or graph.get("files", ())), records.get(latest[name])
