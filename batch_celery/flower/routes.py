@@ -36,12 +36,17 @@ PAGES: dict[str, type[Page]] = {
 """By their paths under /batch. A name goes in the query, since proxies rewrite the slashes and dots of a path."""
 
 
+class Static(web.StaticFileHandler):
+    def set_extra_headers(self, path: str) -> None:
+        self.set_header("Cache-Control", "no-cache")  # Or a browser would keep the old script after an upgrade.
+
+
 def routes(batch: BaseBatch, root: str) -> list[Any]:
     """`root` is Flower's own address, with any url_prefix and a final slash."""
     home, shared = re.escape(f"{root}batch"), {"batch": batch, "home": f"{root}batch"}
     found: list[Any] = [
         *((f"{home}{path}/?", page, shared) for path, page in PAGES.items()),
-        (f"{home}/static/(.*)", web.StaticFileHandler, {"path": str(Path(__file__).with_name("static"))}),
+        (f"{home}/static/(.*)", Static, {"path": str(Path(__file__).with_name("static"))}),
         (f"{home}/.*", Missing, shared),
         (re.escape(f"{root}metrics"), metrics.Metrics, {"exporter": metrics.Exporter(batch)}),
     ]

@@ -26,10 +26,14 @@ _URL_PASSWORDS = re.compile(
     r"""(://[^/\s:@\[?]{0,256}:)(?!\d{1,5}(?:[/?]|['"]?,))(?:(?!\?[\w.%-]+=|://|['"],)\S){1,512}(?=@)"""
 )
 _SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|accesskeyid))=)[^&\s'\"]+")
+# A part of each pattern above. Every cell of a page and every skipped item is searched, and this is far quicker.
+_MAY_HOLD_ONE = re.compile("://|pass|pwd|secret|credential|authorization|token|key|sig")
 
 
 def redact(text: str) -> str:
     """Hide the passwords and signatures of any URLs in `text`, and the values that follow the name of a secret."""
+    if not _MAY_HOLD_ONE.search(text.lower()):
+        return text
     text = _QUOTED_VALUES.sub(rf"\1{HIDDEN}", _URL_PASSWORDS.sub(rf"\1{HIDDEN}", text))
     return _SIGNATURES.sub(rf"\1{HIDDEN}", _BARE_VALUES.sub(rf"\1\2\3{HIDDEN}", text))
 

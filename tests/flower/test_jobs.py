@@ -201,6 +201,11 @@ def test_the_jobs_page(close, sqlite_url, serve, monkeypatch):
             "3 at once shared as bank None No worker has it Launch… close day, book,"
         ) in text
         assert f"#{failed.id} FAILED" in text
+        batch.schedules.sync("<i>")
+        batch.launcher.run_errands(every=True)
+        assert re.search(r"Berlin\) next \S+ 2[12]:00:00 UTC", text_of(site.page("/batch/jobs")))
+        batch.schedules.pause("<i>")
+        assert "Berlin) paused" in text_of(site.page("/batch/jobs"))
         assert re.findall('id="job-(.*)"', site.page("/batch/jobs?search=CLO")) == ["close"]
         monkeypatch.setattr("batch_celery.flower.guards.Page.page_size", 1)
         assert re.findall('id="job-(.*)"', site.page("/batch/jobs?offset=1")) == ["close"]
