@@ -14,15 +14,19 @@ from batch_celery.api.execution import Execution
 from batch_celery.api.job import Job
 from batch_celery.db import connections
 from batch_celery.django import detection
+from batch_celery.engine import sleeping
+from batch_celery.engine.units import ERRAND, IS_AUXILIARY
 from batch_celery.errors import DefinitionError
 from batch_celery.model.flows import Flow
 from batch_celery.model.partitions import Partitioned
 from batch_celery.model.steps import Step, Tasklet
+from batch_celery.model.waits import Wait
 from batch_celery.repository import schema
 from batch_celery.testing import isolation, worker
 from batch_celery.testing.clock import SetClock
 from batch_celery.testing.failures import Failures
 from batch_celery.testing.process import LocalProcess
+from batch_celery.testing.waits import SkippedWaits
 
 
 class Sandbox:
@@ -117,6 +121,16 @@ class Sandbox:
         if not isinstance(item, int) or item < 1:
             raise DefinitionError(f"fail_at counts items from 1, but got {item!r}.")
         return self._failures.planned(step if isinstance(step, str) else step.name, item, partition, kill=kill)
+
+    def skip_waits(self) -> None:
+        """End each step's wait at once from now on, and those that have begun. It also holds for workers."""
+        SkippedWaits(self._folder).switch_on()
+        self.batch.repository.transact(lambda tx: sleeping.wake_now(tx, ~IS_AUXILIARY, schema.units.c.kind != ERRAND))
+
+    @property
+    def skipped_waits(self) -> list[Wait]:
+        """The waits that steps have asked for since `skip_waits`."""
+        return SkippedWaits(self._folder).all()
 
     def set_time(self, moment: datetime | str) -> None:
         """Move the clock of the app's schedules, which start at the first call. It stands still between calls.

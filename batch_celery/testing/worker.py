@@ -14,6 +14,7 @@ from batch_celery.dispatch.internals import celery_app
 from batch_celery.testing import isolation
 from batch_celery.testing.clock import SetClock
 from batch_celery.testing.failures import Failures
+from batch_celery.testing.waits import SkippedWaits
 
 READY = "The test worker is ready."
 VARIABLES = "variables.json"
@@ -33,6 +34,7 @@ def sandboxed(batch: Batch, folder: Path) -> Iterator[None]:
         isolation.StandIns(folder).enforced(),
         Failures(folder).enforced(),
         SetClock(batch, folder).enforced(),
+        SkippedWaits(folder).enforced(),
     ):
         yield
 

@@ -27,11 +27,11 @@ class Inbox:
         self.loaded, self.runs, self.now = [], 0, None
         folder.mkdir()
 
-        def clock(look, real=Look._clock):
+        def clock(look, real=Look.clock):
             self.now = self.now or real(look)
             return self.now
 
-        monkeypatch.setattr(Look, "_clock", clock)
+        monkeypatch.setattr(Look, "clock", clock)
 
     def define(self, path="*.csv", *, routed=False, between=(), partitioned=0, **options):
         path = self.folder / path if isinstance(path, str) and "://" not in path else path

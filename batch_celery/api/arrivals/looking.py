@@ -38,7 +38,7 @@ class Look:
         self._stable_for, self._every = (seconds(each, "", zero=True) for each in (step.stable_for, step.every))
         self._names: list[list[str]] = []
         """The files of each entry."""
-        self._now = self._clock()
+        self._now = self.clock()
         if ctx.state.get("execution") != ctx.execution_id:  # A restart waits afresh.
             timeout = None if step.timeout is None else timedelta(seconds=seconds(step.timeout, "", zero=True))
             ctx.state.clear()
@@ -93,7 +93,7 @@ class Look:
         signature = loaded_files.key_of(repr(sorted(stamps.items())))
         has_changed, was_late = state.get("signature") != signature, state.get("late", False)
         if has_changed:
-            state.update(signature=signature, since=self._clock())
+            state.update(signature=signature, since=self.clock())
         state["late"] = self._is_late
         left = self._stable_for - max(0.0, (self._now - state["since"]).total_seconds())
         if not new or left <= 0:
@@ -166,6 +166,6 @@ class Look:
         left = (self._deadline - self._now).total_seconds()
         return Wait(min(self._every, left), f"{reason.rstrip('.')}. It gives up at {until}")
 
-    def _clock(self) -> datetime:
+    def clock(self) -> datetime:
         with self._claim.reads.read() as connection:
             return connection.execute(sa.select(now())).scalar_one()
