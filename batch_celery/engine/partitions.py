@@ -75,7 +75,7 @@ def take_unsent(connection: sa.Connection, partition: Unit) -> Offer | None:
 
 def first_waiting(connection: sa.Connection, ended: Unit) -> Unit | None:
     """The first partition that `max_parallel` still holds back."""
-    # The partition that ended may have changed its handler, as it does when it sleeps.
+    # The partition that ended may have changed its handler, as it does when it is placed on a node.
     for handler in dict.fromkeys([ended.handler, BROKER, DATABASE]):
         if row := connection.execute(_NEXT_WAITING, place(ended) | {"by_handler": handler}).first():
             return Unit(*row)

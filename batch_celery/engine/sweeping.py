@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from batch_celery.cluster.failure_detector import FailureDetector
 from batch_celery.db import connections
 from batch_celery.db.faults import Busy
-from batch_celery.engine import admission, recovery, stopping
+from batch_celery.engine import admission, recovery, sleeping, stopping
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit, find_units
 from batch_celery.errors import RepositoryUnavailable, Superseded
@@ -29,9 +29,10 @@ _HELD = (
     .distinct(),
     # Of these units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
     sa.select(*_HOLDING).where(units.c.phase.in_([Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL).distinct(),
-    # A row with only a phase is added if admission is due.
-    sa.select(*(sa.literal(Phase.HELD) if each is units.c.phase else sa.null() for each in _HOLDING)).where(
-        admission.IS_DUE
+    # A row with only a phase is added if something is due for the units in that phase.
+    *(
+        sa.select(*(sa.literal(phase) if each is units.c.phase else sa.null() for each in _HOLDING)).where(is_due)
+        for phase, is_due in [(Phase.HELD, admission.IS_DUE), (Phase.SLEEPING, sleeping.IS_DUE)]
     ),
 )
 _HOLDINGS: sa.Executable = sa.union_all(*_HELD)
@@ -69,19 +70,22 @@ class Sweep:
     def run(self) -> "Sweep":
         self.repository.dying_processes.evict_dead()
         # Units are read before nodes. A node registers before it claims, so an owner that is missing has really gone.
-        holdings, stops, is_admission_due = self._read()
+        holdings, stops, due = self._read()
         self.running = {(each.node_id, each.pid) for each in holdings if each.phase == Phase.RUNNING}
         present = self._detector.remove_dead()
         holdings = [each for each in holdings if each.handler == LOCAL or not self.runners_only]
         self._recover_from_lost_owners({each.node_id for each in holdings}, present)
         self._lift_useless_placements(holdings, present)
         stopping.apply_requests(self.repository, stops)
-        if is_admission_due:
+        if Phase.HELD in due:
             admission.run(self.repository)
+        if Phase.SLEEPING in due:  # A node learns of a sleeping unit when it polls, which a busy one seldom does.
+            with suppress(Busy):
+                sleeping.wake_due(self.repository)
         return self
 
-    def _read(self) -> tuple[list[_Holding], list[int], bool]:
-        """The holdings, the stop requests, and whether admission is due."""
+    def _read(self) -> tuple[list[_Holding], list[int], set[str | None]]:
+        """The holdings, the stop requests, and the phases for which something is due."""
         repository = self.repository
         is_one_database = repository.live is repository.main
         with repository.read() as connection:
@@ -89,7 +93,7 @@ class Sweep:
             holdings = [_Holding(*row) for row in rows if row.node_id is not None]
             marks = {row.phase for row in rows if row.node_id is None}
             stops = stopping.requests(repository, connection) if None in marks or not is_one_database else []
-        return holdings, stops, Phase.HELD in marks
+        return holdings, stops, marks
 
     def _recover_from_lost_owners(self, node_ids: set[str], present: dict[str, Node]) -> None:
         processes = {connections.process_of(node_id) for node_id in present}

@@ -6,10 +6,11 @@ from collections import deque
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Partitioned, Tasklet
+from batch_celery import Partitioned, Tasklet, Wait
 from batch_celery.dispatch.worker.search import Search
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.offers import ClaimFilter, list_steps
+from batch_celery.engine.sweeping import Sweep
 from batch_celery.runtime.execute import run_unit
 from batch_celery.runtime.worker_context import WorkerContext
 from tests.limits.app import make, plan
@@ -42,6 +43,20 @@ def test_each_partition_that_ends_sends_one_message_whatever_its_outcome(databas
         assert execution.status == "FAILED"
         if database_url.startswith("postgresql"):
             assert statements.count(10) == 2
+
+
+def test_a_sweep_wakes_a_step_and_sends_its_message_so_that_it_queues_with_the_others(database_url):
+    with contextlib.closing(make({"batch_database_url": database_url, "broker_url": "memory://"})) as batch:
+        queue, run = deque(), by_hand(batch)
+        batch.repository.publish = queue.extend
+        execution = batch.job("job", Tasklet("nap", lambda ctx: Wait(0) if ctx.attempt == 1 else None)).launch()
+        run(queue.popleft())
+        assert not queue
+
+        Sweep(batch.repository, lambda: 0.0).run()
+
+        run(queue.popleft())
+        assert execution.status == "COMPLETED"
 
 
 @pytest.mark.parametrize("scoped", [False, True])

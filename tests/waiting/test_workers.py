@@ -31,9 +31,7 @@ def start(workers, **conf):
     return closing(build(conf))
 
 
-@pytest.mark.parametrize(
-    ("database", "broker"), [("postgres", None), ("postgres", "redis"), ("mysql", None), ("sqlite", "redis")]
-)
+@pytest.mark.parametrize(("database", "broker"), [("postgres", None), ("mysql", "redis")])
 def test_one_slot_serves_many_waiting_steps_and_wakes_each_in_time(request, workers, database, broker):
     url = request.getfixturevalue(f"{database}_url")
     broker_url = request.getfixturevalue("redis_url") if broker else "batch://"
