@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from batch_celery.db.database import SelfDeadlock
 from batch_celery.engine import permits, queueing
 from batch_celery.engine.executions import lock
-from batch_celery.engine.permits import BLOCKING, GRANTED, Needs, Permit
+from batch_celery.engine.permits import BLOCKING, GRANTED, RESERVED, WANTED, Needs, Permit, Takers
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import find_units, phase_of, steps_of
 from batch_celery.errors import BatchError, RepositoryUnavailable
@@ -71,6 +71,7 @@ class _Admission:
         """The scopes that got a permit back, and may still have room."""
         self.candidates: list[int] = []
         """A heap of executions, so that the earliest launch comes first."""
+        self.considered: set[int] = set()
 
     def run(self) -> bool:
         """Answer the oldest requests, and say whether there may be more."""
@@ -83,10 +84,9 @@ class _Admission:
             answered = admission_requests.delete().where(admission_requests.c.id == sa.bindparam("request"))
             self.connection.execute(answered, [{"request": each.id} for each in requests])
         self._add_candidates(self.changed_lines, self.freed)
-        considered = set()
         while self.candidates:
-            if (execution_id := heapq.heappop(self.candidates)) not in considered:
-                considered.add(execution_id)
+            if (execution_id := heapq.heappop(self.candidates)) not in self.considered:
+                self.considered.add(execution_id)
                 self._consider(execution_id)
         return len(requests) == _BATCH
 
@@ -100,8 +100,7 @@ class _Admission:
             if own[0].state != GRANTED:
                 self.changed_lines.add(own[0].line)
             if execution_id not in running:
-                permits.delete(self.connection, execution_id)
-                self.freed.update(permit.scope for permit in own if permit.state == GRANTED)
+                self._delete(own)
 
     def _add_candidates(self, lines: Iterable[str], scopes: Iterable[str]) -> None:
         firsts = [permits.first_in_line(self.connection, line) for line in lines]
@@ -112,23 +111,42 @@ class _Admission:
     def _consider(self, execution_id: int) -> None:
         own = permits.of(self.connection, [execution_id])[execution_id]
         needs = permits.needs_of(self.tx.repository, self.connection, [execution_id]).get(execution_id)
-        full: list[str] = []
+        full: dict[str, Takers] = {}
         if needs is None:  # It was stopped a moment ago.
-            permits.delete(self.connection, execution_id)
+            self._delete(own)
         elif full := self._full_scopes(needs):
             self._block(own, full)
         else:
             self._admit(needs)
         self._add_candidates([] if full else [own[0].line], self.freed.intersection(each.scope for each in own))
 
-    def _full_scopes(self, needs: Needs) -> list[str]:
-        limits = needs.limits.items()
-        return [scope for scope, limit in limits if len(permits.holders(self.connection, scope)) >= limit.size]
+    def _delete(self, own: list[Permit]) -> None:
+        permits.delete(self.connection, own[0].execution_id)
+        self.freed.update(permit.scope for permit in own if permit.state in (GRANTED, RESERVED))
 
-    def _block(self, own: list[Permit], full: list[str]) -> None:
+    def _full_scopes(self, needs: Needs) -> dict[str, Takers]:
+        found = {scope: permits.takers(self.connection, scope, needs.execution_id) for scope in needs.limits}
+        return {scope: takers for scope, takers in found.items() if takers.fill(needs.limits[scope])}
+
+    def _block(self, own: list[Permit], full: dict[str, Takers]) -> None:
+        execution_id, before = own[0].execution_id, {permit.scope: permit.state for permit in own}
+        blocking = next((scope for scope in full if before[scope] == BLOCKING), next(iter(full)))
+        with_room = RESERVED if len(full) < len(own) and self._reserves(execution_id, full) else WANTED
+        states = {scope: WANTED if scope in full else with_room for scope in before} | {blocking: BLOCKING}
+        if states != before:
+            permits.set_states(self.connection, execution_id, states)
+        self.freed.update(scope for scope in before if before[scope] == RESERVED and states[scope] == WANTED)
         self.freed.difference_update(full)
-        if not any(permit.state == BLOCKING and permit.scope in full for permit in own):
-            permits.block(self.connection, own[0].execution_id, full[0])
+
+    def _reserves(self, execution_id: int, full: dict[str, Takers]) -> bool:
+        """Whether it keeps the permits that are free. If not, later launches could keep its scopes full by turns.
+
+        One that waits only for earlier launches does not, or one customer's queue would hold up the other customers.
+        Nor does one that waits for a parent, whose child may need the very permit.
+        """
+        running = {each for takers in full.values() for each in takers.running}
+        is_overtaken = max(running, default=0) > execution_id
+        return is_overtaken and not permits.any_has_children(self.tx.repository, self.connection, running)
 
     def _admit(self, needs: Needs) -> None:
         # If a stop has just ended it, it has no held unit left, and the stop's request gives the permits back.
@@ -137,3 +155,7 @@ class _Admission:
         held = (units.c.execution_id == execution.id, phase_of(units) == Phase.HELD)
         for unit in find_units(self.connection, steps_of(execution.instance_id), *held):
             queueing.requeue(self.tx, execution, unit)
+        if permits.has_children(execution.graph):
+            for behind in permits.reserving_behind(self.connection, needs.limits):
+                self.considered.discard(behind)
+                heapq.heappush(self.candidates, behind)

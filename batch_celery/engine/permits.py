@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from batch_celery.engine import definitions
 from batch_celery.engine.repository import Repository
 from batch_celery.model import codec
+from batch_celery.model.graph import Graph
 from batch_celery.model.job_limits import Limit, limits_of
 from batch_celery.model.status import RUNNING_STATUSES
 from batch_celery.repository.schema import executions, jobs, permits
@@ -20,7 +21,12 @@ from batch_celery.repository.schema import executions, jobs, permits
 WANTED: Final = "wanted"
 BLOCKING: Final = "blocking"
 """Wanted, and its scope is full. The execution is looked at again when a permit of this scope is given back."""
+RESERVED: Final = "reserved"
+"""Wanted, and counted as taken by later launches, while the execution waits for another scope."""
 GRANTED: Final = "granted"
+
+_OWN_WORK = {"tasklet", "chunk", "decider", "partitioned", "flow", "listener"}
+"""The kinds of step that wait for no other job."""
 
 
 class Permit(NamedTuple):
@@ -90,8 +96,8 @@ def grant(connection: sa.Connection, execution_id: int) -> None:
     connection.execute(permits.update().where(permits.c.execution_id == execution_id).values(state=GRANTED))
 
 
-def block(connection: sa.Connection, execution_id: int, scope: str) -> None:
-    state = sa.case((permits.c.scope == scope, BLOCKING), else_=WANTED)
+def set_states(connection: sa.Connection, execution_id: int, by_scope: Mapping[str, str]) -> None:
+    state = sa.case(dict(by_scope), value=permits.c.scope)
     connection.execute(permits.update().where(permits.c.execution_id == execution_id).values(state=state))
 
 
@@ -100,13 +106,46 @@ def _in_order(column: sa.ColumnElement[str], state: str) -> sa.Select[int]:
     return query.order_by(permits.c.execution_id)
 
 
-_HOLDERS = _in_order(permits.c.scope, GRANTED)
+_TAKERS = sa.select(permits.c.execution_id, permits.c.state).where(
+    permits.c.scope == sa.bindparam("key"), permits.c.state.in_([GRANTED, RESERVED])
+)
 _FIRST_BLOCKED = _in_order(permits.c.scope, BLOCKING).limit(1)
 _FIRST_IN_LINE = sa.select(*(_in_order(permits.c.line, each).limit(1).scalar_subquery() for each in (WANTED, BLOCKING)))
 
 
-def holders(connection: sa.Connection, scope: str) -> list[int]:
-    return list(connection.scalars(_HOLDERS, {"key": scope}))
+class Takers(NamedTuple):
+    """The executions that count against a scope's size."""
+
+    running: list[int]
+    reserving: list[int]
+
+    def fill(self, limit: Limit) -> bool:
+        return len(self.running) + len(self.reserving) >= limit.size
+
+
+def takers(connection: sa.Connection, scope: str, execution_id: int) -> Takers:
+    """As one execution sees them. Only earlier ones reserve against it, so no two can wait for each other."""
+    rows = sorted(map(tuple, connection.execute(_TAKERS, {"key": scope})))
+    reserving = [each for each, state in rows if state == RESERVED and each < execution_id]
+    return Takers([each for each, state in rows if state == GRANTED], reserving)
+
+
+def has_children(graph: Graph) -> bool:
+    """Whether it waits for other jobs, as a pipeline does."""
+    return any(step["kind"] not in _OWN_WORK for step in graph["steps"].values())
+
+
+def any_has_children(repository: Repository, connection: sa.Connection, execution_ids: Collection[int]) -> bool:
+    query = sa.select(executions.c.definition_id).where(executions.c.id.in_(execution_ids)).distinct()
+    return any(has_children(definitions.load(repository, connection, each)) for each in connection.scalars(query).all())
+
+
+def reserving_behind(connection: sa.Connection, scopes: Collection[str]) -> list[int]:
+    """The executions that have reserved a permit while they wait for one of these scopes."""
+    other = permits.alias("other")
+    has_reserved = sa.exists().where(other.c.execution_id == permits.c.execution_id, other.c.state == RESERVED)
+    blocked = sa.select(permits.c.execution_id).where(permits.c.scope.in_(scopes), permits.c.state == BLOCKING)
+    return list(connection.scalars(blocked.where(has_reserved)))
 
 
 def first_blocked(connection: sa.Connection, scope: str) -> int | None:

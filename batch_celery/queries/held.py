@@ -30,19 +30,22 @@ def reasons(repository: Repository, record: ExecutionRecord) -> list[str]:
 
 def _full_limits(connection: sa.Connection, needs: Needs) -> Iterator[str]:
     for scope, limit in needs.limits.items():
-        holders = permits.holders(connection, scope)
-        if len(holders) < limit.size or needs.execution_id in holders:
+        takers = permits.takers(connection, scope, needs.execution_id)
+        if not takers.fill(limit) or needs.execution_id in takers.running:
             continue
         values = ", ".join(f"{name}={without_secrets(needs.params.get(name), name)!s:.200}" for name in limit.per)
-        shown = ", ".join(map(str, holders[:_HOLDERS_SHOWN]))
-        if len(holders) > _HOLDERS_SHOWN:
-            shown += f" and {len(holders) - _HOLDERS_SHOWN:,} more"
+        uses = [("taken by", takers.running), ("reserved for", takers.reserving)]
         ahead = permits.count_ahead(connection, scope, needs.execution_id)
         yield redact(
             f"Job {needs.job_name!r} is waiting for {limit!r}{f' with {values}' if values else ''}, "
-            f"which is taken by execution{'s' * (len(holders) > 1)} {shown}."
+            f"which is {', and '.join(f'{use} {_name(ids)}' for use, ids in uses if ids)}."
             + (f" {ahead:,} earlier {'launch waits' if ahead == 1 else 'launches wait'} for it too." if ahead else "")
         )
+
+
+def _name(ids: list[int]) -> str:
+    more = f" and {len(ids) - _HOLDERS_SHOWN:,} more" if len(ids) > _HOLDERS_SHOWN else ""
+    return f"execution{'s' * (len(ids) > 1)} {', '.join(map(str, ids[:_HOLDERS_SHOWN]))}{more}"
 
 
 def _not_looked_at(needs: Needs) -> str:

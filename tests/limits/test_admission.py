@@ -24,6 +24,7 @@ from batch_celery.pipelines import External, Pipeline
 from tests.conftest import open_batch
 from tests.pipelines.night import Night
 from tests.support.waiting import wait_until
+from tests.waiting.crank import Crank
 
 STEP = Tasklet("step", lambda ctx: None)
 
@@ -89,13 +90,70 @@ def test_the_earliest_launches_that_fit_are_the_ones_that_run(sqlite_batch, seed
         else:
             job, params = chance.choice(jobs), {"customer": chance.randrange(4), "region": chance.randrange(2)}
             needs[job.launch(params | {"number": number}).id] = {
-                (limit.name or job.name, *(params[name] for name in limit.per)): limit.size for limit in job.limits
+                limit.scope(job.name, params): limit.size for limit in job.limits
             }
+        kept = Counter()
         for execution_id, own in needs.items():
-            used = Counter(scope for each in running for scope in needs[each])
+            used = kept + Counter(scope for each in running for scope in needs[each])
             if all(used[scope] < size for scope, size in own.items()):
                 running.add(execution_id)
+            kept.update(reserved(batch, execution_id, own))
         assert admitted(batch) == running
+
+
+def reserved(batch, execution_id, scopes):
+    query = sa.text("SELECT scope FROM batch_permit WHERE execution_id = :id AND state = 'reserved'")
+    with batch.repository.read() as connection:
+        return set(connection.scalars(query, {"id": execution_id})) & set(scopes)
+
+
+def two_limits(batch):
+    a, b = Limit(1, name="a"), Limit(1, name="b")
+    return batch.job("a", STEP, limits=[a]), batch.job("b", STEP, limits=[b]), batch.job("ab", STEP, limits=[a, b])
+
+
+def test_later_launches_cannot_keep_two_limits_full_by_turns(batch):
+    a, b, both = two_limits(batch)
+    a1, b1, waiting, a2, b2, a3 = (job.launch(new=True) for job in (a, b, both, a, b, a))
+
+    a1.stop()
+    assert admitted(batch) == ids(b1, a2)
+    b1.stop()
+    assert admitted(batch) == ids(a2)
+    assert f"which is reserved for execution {waiting.id}." in b2.waiting_for[0]
+    a2.stop()
+    assert admitted(batch) == ids(waiting)
+    waiting.stop()
+    assert admitted(batch) == ids(b2, a3)
+
+
+def test_a_stop_gives_a_reserved_permit_back(sqlite_batch):
+    a, b, both = two_limits(sqlite_batch)
+    b1, waiting, a1, b2 = (job.launch(new=True) for job in (b, both, a, b))
+    b1.stop()
+    assert admitted(sqlite_batch) == ids(a1)
+    waiting.stop()
+    assert admitted(sqlite_batch) == ids(a1, b2)
+
+
+@pytest.mark.parametrize("parent_comes_first", [False, True])
+def test_no_permit_is_reserved_behind_a_parent_whose_child_needs_it(sqlite_batch, parent_comes_first):
+    batch, c = sqlite_batch, Limit(1, name="c")
+    a, b, both = two_limits(batch)
+    parent = batch.job("parent", JobStep("child", b), limits=[*a.limits, c])
+    if parent_comes_first:
+        # The parent gets the permit after the reservation was made, and another waits between the two.
+        on_c, on_b = batch.job("c", STEP, limits=[c]).launch(), b.launch(new=True)
+        runs = [job.launch(new=True) for job in (parent, parent, both, a)]
+        for each in (on_b, on_c, runs.pop()):
+            each.stop()
+    else:
+        on_b, *runs = (job.launch(new=True) for job in (b, both, parent))
+        on_b.stop()
+
+    Crank(batch).run()
+
+    assert {run.status for run in runs} == {"COMPLETED"}
 
 
 def test_an_ending_costs_the_same_however_many_are_held(sqlite_batch):
