@@ -73,7 +73,7 @@ def _wake(tx: RepositoryTransaction, chosen: sa.Select[Any]) -> int:
     for row in tx.connection.execute(chosen).all():
         delay = 0.0
         if row.handler == BROKER and settings.has_broker and tx.can_publish:
-            tx.offers.append(Offer(*row[:-1]))
+            tx.offers.append(Offer._make(row[:-1]))
             delay = settings.rescue_after
         rows.append({"unit": row.id, "delay": delay})
     # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
