@@ -3,6 +3,7 @@
 import gzip
 import io
 import tracemalloc
+import weakref
 import zipfile
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -12,7 +13,9 @@ import pytest
 from batch_celery import Chunk, Partitioned
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items import Control, CsvReader, ExcelReader, FromTrailer
-from tests.items.file_support import opened, read_all, read_records, save
+from batch_celery.items.files import rendering
+from batch_celery.items.files.excel import lines
+from tests.items.file_support import opened, read_all, read_chunk, read_records, save
 from tests.items.workbooks import MAKERS, patched, workbook
 
 each_maker = pytest.mark.parametrize("maker", MAKERS)
@@ -30,6 +33,11 @@ CELLS = [
     ((5011234, "[<=99999]00000;00000\\-0000"), "00501-1234", 5011234),
     ((42, '"INV-"0000'), "INV-0042", 42),
     ((42, '"No. 10-"0000'), "No. 10-0042", 42),
+    ((612345678, '0#" "##" "##" "##" "##'), "06 12 34 56 78", 612345678),
+    ((1234, "0#####"), "001234", 1234),
+    ((12, "#0000"), "0012", 12),
+    ((7, "[<=99]00;#,##0"), "07", 7),
+    ((12, "#\\ ##0"), "12", 12),
     ((1000, "#,##0"), "1000", 1000),
     ((5, '0 "days"'), "5", 5),
     (123456789012345, "123456789012345", 123456789012345),
@@ -326,6 +334,50 @@ def test_a_restart_takes_a_mended_workbook_but_not_changed_rows_or_another_sheet
     assert "Restart with the earlier options" in str(run({}).error)
     options["sheet"] = "A"
     assert (run({}).status, sorted(ids)) == ("COMPLETED", list(range(60)))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lambda step: Partitioned(step, grid_size=2)])
+def test_no_offset_is_used_in_the_rendering_of_another_version(sqlite_batch, tmp_path, monkeypatch, wrap):
+    ids, stops, spell = [], [40], lines.spell
+    reader = ExcelReader(workbook(tmp_path, [["id"], *[[n] for n in range(60)]]), {"id": int})
+
+    def upgrade(changed):
+        monkeypatch.setattr(rendering._recent, "renderings", {})
+        monkeypatch.setattr(lines, "spell", lambda cells: spell(cells) + b"  " * (cells[0] in changed))
+
+    def write(rows, ctx):
+        assert rows[0]["id"] not in stops
+        ids.extend(row["id"] for row in rows)
+
+    job = sqlite_batch.job("load", wrap(Chunk("load", reader=reader, writer=write, size=1)))
+    assert job.run().status == "FAILED"
+    stops.clear()
+    with opened(reader) as running:
+        checkpoint = running.checkpoint()
+
+    upgrade({"1"})
+    assert "which this job has already read and committed" in str(job.run().error)
+    with pytest.raises(InputError, match="Give all workers the same versions"):
+        opened(reader, checkpoint, {"file_span": checkpoint["spans"][0]}).__enter__()
+    upgrade({"50", "51"})
+    assert (job.run().status, sorted(ids)) == ("COMPLETED", list(range(60)))
+
+
+def test_a_process_renders_each_file_once_and_then_lets_go_of_it(tmp_path, monkeypatch):
+    made, make = [], rendering.RenderedFile._make
+
+    def note(file):
+        made.append(weakref.ref((new := make(file)).text))
+        return new
+
+    monkeypatch.setattr(rendering.RenderedFile, "_make", note)
+    for n in range(3):
+        workbook(tmp_path, [["file"], [f"{tmp_path} {n}"]], f"{n}.xlsx")
+    with opened(ExcelReader(tmp_path / "*.xlsx")) as running:
+        assert len(read_chunk(running, 9)) == len(made) == 3
+        monkeypatch.setattr(rendering, "_KEPT_FOR", 0)
+    rendering._recent._timer.join()
+    assert [each() for each in made] == [None] * 3
 
 
 def test_memory_does_not_grow_with_the_rows_or_their_texts(tmp_path):

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.digests import MOST_PREFIXES, Digest
 from batch_celery.items.files.file_source import FileSource
-from batch_celery.items.files.layouts import Block, Faults, Layout, RecordIndex, blank_end
+from batch_celery.items.files.layouts import Block, Faults, Layout, blank_end
+from batch_celery.items.files.parsed_blocks import ParsedBlock
 from batch_celery.items.files.restart.checkpoints import refit_files, refit_partitions
 from batch_celery.items.files.restart.rereading import Outcome, check_formats, outcomes
 from batch_celery.items.files.scanning import scan
 from batch_celery.items.files.spans import (
     Span,
     check_framing,
+    check_rendering,
     dump_span,
     framing,
     from_checkpoint,
@@ -27,36 +28,9 @@ from batch_celery.items.files.storage.finding import InputFiles
 from batch_celery.items.files.text_columns import BadValue
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.reading import BulkReader, find_delivered, numbered_partitions, share_read
-from batch_celery.items.values import AmbiguousValue
-from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, Origin, StoredPartition
 from batch_celery.model.keys import Peeking, Unreadable
-
-
-@dataclass
-class _ParsedBlock:
-    """A block that has been parsed. It locates records, and does not keep the items, so that those can be freed."""
-
-    path: str
-    layout: Layout
-    block: Block
-    count: int
-
-    @cached_property
-    def records(self) -> RecordIndex:
-        return RecordIndex(self.block, self.layout, self.count)
-
-    def origin(self, index: int) -> Origin:
-        record, layout = self.records[index], self.layout
-        header = layout.header and layout.as_shown(layout.header.encode())
-        return Origin(self.path, layout.source_line(record.line), layout.as_shown(record.data), header)
-
-    def error(self, index: int, fault: Exception) -> Exception:
-        origin = self.origin(index)
-        message = f"{self.path}, {self.layout.place(self.records[index].line)}: {str(fault).rstrip('.')}."
-        is_about_record = isinstance(fault, ValueError) and not isinstance(fault, AmbiguousValue)
-        return BadRecord(message, origin) if is_about_record else InputError(message)
 
 
 class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
@@ -103,7 +77,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
             assert checkpoint is not None
             spans = from_checkpoint(checkpoint)
         self._spans = spans
-        self._delivered: list[tuple[_ParsedBlock, int, int]] = []
+        self._delivered: list[tuple[ParsedBlock, int, int]] = []
         index, offset, line = (0, spans[0].start, spans[0].line) if checkpoint is None else checkpoint["at"]
         for span in spans[:index]:
             if (finished := self.files.named(span.path)).exists():  # A finished file may have been archived.
@@ -211,6 +185,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
                 self.scan_file(file, 1)  # Run the checks that the scan above turned off.
                 span = self._spans[index] = span._replace(end=end, footer=footer)
         check_framing(span, now, footer)
+        check_rendering(span, file)
         digest = Digest(span.digest)
         if span.digest is None and offset > span.start:  # Version 0.1.0 stored no digest.
             for block in self.blocks_of(file, layout, span.start, span.line, offset):
@@ -224,7 +199,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
         faults: Faults = {}
         self._items: Sequence[object] = layout.parse(block.data, faults) if block.data else []
         self._faults = sorted(faults.items(), reverse=True)
-        self._parsed = _ParsedBlock(path, layout, block, len(self._items))
+        self._parsed = ParsedBlock(path, layout, block, len(self._items))
         self._next = self._digested = 0
 
     def _add_to_digest(self, stop: int | None = None) -> None:

@@ -5,6 +5,7 @@ Offsets, digests and partitions refer to that text. So such a file resumes and c
 
 from __future__ import annotations
 
+import hashlib
 import io
 import os
 import tempfile
@@ -24,10 +25,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MOST_KEPT = 2
-_kept: dict[Hashable, _Rendering] = {}
-"""The latest renderings. A step opens its file many times, and a process may run several of its partitions."""
-_lock = threading.Lock()
+_MOST_KEPT, _MOST_KEPT_BYTES = 16, 1 << 28
+_KEPT_FOR = 300.0
 
 
 class Spool:
@@ -46,6 +45,41 @@ class Spool:
 class _Rendering(NamedTuple):
     text: Spool
     details: object
+    digest: str
+
+
+class _Recent:
+    """The latest renderings. A step opens its files many times, and a process may run several of its partitions.
+
+    They take disk space and hold users' data, so a process that has stopped using them drops them.
+    """
+
+    def __init__(self) -> None:
+        self.renderings: dict[Hashable, _Rendering] = {}
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+
+    def keep(self, key: Hashable, rendering: _Rendering) -> None:
+        with self._lock:
+            kept = self.renderings
+            kept.pop(key, None)
+            kept[key] = rendering
+            while len(kept) > _MOST_KEPT or (
+                len(kept) > 1 and sum(each.text.size for each in kept.values()) > _MOST_KEPT_BYTES
+            ):
+                del kept[next(iter(kept))]
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = threading.Timer(_KEPT_FOR, self._forget)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _forget(self) -> None:
+        with self._lock:
+            self.renderings.clear()
+
+
+_recent = _Recent()
 
 
 class RenderedFile(TextFile, Generic[T]):
@@ -55,10 +89,20 @@ class RenderedFile(TextFile, Generic[T]):
         super().__init__(file, "utf-8")
         self.is_plain = False  # Each process renders the whole file, so more partitions would only repeat that work.
         self._render, self._options, self._position = render, options, 0
+        self._key: Hashable = None
 
     @property
     def details(self) -> T:
         return cast(T, self._rendering.details)
+
+    def rendering_digest(self) -> str:
+        return self._rendering.digest
+
+    def close(self) -> None:
+        # A reader may outlive its step, and must not hold the temporary file.
+        if (rendering := vars(self).pop("_rendering", None)) is not None:
+            _recent.keep(self._key, rendering)
+        super().close()
 
     def seek(self, offset: int, end: int | None = None) -> None:
         self._position = offset
@@ -78,13 +122,9 @@ class RenderedFile(TextFile, Generic[T]):
     def _rendering(self) -> _Rendering:
         source = self.source
         source.expect(fingerprint := source.fingerprint())
-        key = (fingerprint.partition("/")[0], source.file.member, source.file.max_unpacked_size, self._options)
-        if (rendering := _kept.get(key)) is None:
-            rendering = self._make()
-            with _lock:
-                _kept[key] = rendering
-                while len(_kept) > _MOST_KEPT:
-                    del _kept[next(iter(_kept))]
+        self._key = (fingerprint.partition("/")[0], source.file.member, source.file.max_unpacked_size, self._options)
+        if (rendering := _recent.renderings.get(self._key)) is None:
+            _recent.keep(self._key, rendering := self._make())
         return rendering
 
     def _make(self) -> _Rendering:
@@ -94,7 +134,8 @@ class RenderedFile(TextFile, Generic[T]):
                 io.BufferedRandom(_Bounded(file.fileno(), self.source), 1 << 16) as out,
             ):
                 details = self._render(self.source, out)
-                return _Rendering(Spool(out), details)
+                out.seek(0)
+                return _Rendering(Spool(out), details, hashlib.file_digest(out, "sha256").hexdigest()[:16])
         except OSError as error:
             raise StepError(
                 f"{self.path} is read through a temporary file in {tempfile.gettempdir()}, which cannot be written: "

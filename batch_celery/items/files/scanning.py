@@ -70,8 +70,9 @@ def scan(
         {block_starts[min(bisect_left(block_starts, (target, 0)), len(block_starts) - 1)] for target in targets}
     )
     ends = [offset for offset, _ in starts[1:]] + [end]
+    framed, rendering = framing(file, layout), file.rendering_digest()
     return [
-        Span(file.path, start, line, stop, fingerprint, framing(file, layout), footer or 0)
+        Span(file.path, start, line, stop, fingerprint, framed, footer or 0, rendering=rendering)
         for (start, line), stop in zip(starts, ends, strict=True)
     ]
 

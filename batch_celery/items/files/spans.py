@@ -32,6 +32,7 @@ _FORMAT = RecordFormat(
         "header": Key("header", absent=None),
         "digest": Key("digest", absent=None),
         "guesses": Key("guesses", absent=None),
+        "rendering": Key("rendering", absent=None),
     },
 )
 _LIST_KEYS = ("path", "start", "line", "end", "fingerprint", "framing", "footer", "date_format", "decimal")
@@ -60,6 +61,8 @@ class Span(NamedTuple):
     """A `Digest` of the committed records. None until the reader reaches the span, and in checkpoints of 0.1.0."""
     guesses: Mapping[str, str] | None = None
     """The `Layout.guesses` with which the committed records were read."""
+    rendering: str | None = None
+    """The `TextFile.rendering_digest` of the text to which the offsets refer."""
 
     def has_formats(self, formats: Formats) -> bool:
         return (self.date_format, self.decimal) == (formats.date_format, formats.decimal)
@@ -110,6 +113,15 @@ def check_framing(span: Span, now: str, footer: int) -> None:
         raise InputError(
             f"This job began to read {span.path} as [{span.framing}, footer={span.footer}] and cannot go on as "
             f"[{now}, footer={footer}]. Restart with the earlier options, or {START_OVER}."
+        )
+
+
+def check_rendering(span: Span, file: TextFile) -> None:
+    if span.rendering != file.rendering_digest():
+        raise InputError(
+            f"{span.path} gives other records here than where this job began to read it, as it can after an upgrade. "
+            "Give all workers the same versions, and restart. The job goes on only if the rows that it has committed "
+            "are unchanged."
         )
 
 

@@ -41,6 +41,10 @@ class TextFile:
         """Fail unless the file has these bytes, now and at every later read."""
         self.source.expect(fingerprint)
 
+    def rendering_digest(self) -> str | None:
+        """For a text that is made from the file, a digest of it. Other code may make another from the same bytes."""
+        return None
+
     def seek(self, offset: int, end: int | None = None) -> None:
         """`end` is where the reads that follow will stop, if that is known."""
         if self.is_plain:

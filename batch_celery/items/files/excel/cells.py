@@ -39,7 +39,7 @@ def cell_maker(number_format: str, epoch: datetime) -> Callable[[float], Cell]:
     places = len(match[1]) if (match := re.search(r"\.(0*)", signs)) else 0 if "0" in signs else None
     if "%" in signs:
         return partial(_percentage, places=places or 0)
-    if masks := _masks(number_format, signs):
+    if masks := _masks(number_format):
         return partial(_code, masks=masks)
     return partial(_number, places=places)
 
@@ -79,20 +79,35 @@ def _percentage(value: float, places: int) -> Cell:
     return Formatted(f"{Decimal(share).scaleb(2):f}%", share) if isinstance(share, Number) else share
 
 
-def _masks(number_format: str, signs: str) -> list[list[str]]:
+def _masks(number_format: str) -> list[list[str]]:
     """For a format of codes, such as 00000 or "INV-"0000: the texts around its digits. The shortest mask is first."""
-    if signs.count("0") < 2 or signs.count(".") == 1 or re.search("[#?,]", signs):
-        return []
-    # Excel's formats for postcodes have a section for each length, as in [<=99999]00000;00000-0000.
-    masks = [[""]]
+    sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(number_format):
         if token == ";":
-            masks.append([""])
-        elif token == "0":
-            masks[-1].append("")
+            sections.append([])
         elif token[0] not in "[_*":
-            masks[-1][-1] += token[1:-1] if token[0] == '"' else token[-1]
-    return sorted((mask for mask in masks[: None if "[<" in number_format else 1] if len(mask) > 1), key=len)
+            sections[-1].append(token)
+    # Excel's formats for postcodes have a section for each length, as in [<=99999]00000;00000-0000.
+    masks = [_mask(tokens) for tokens in sections[: None if "[<" in number_format else 1]]
+    return sorted(filter(None, masks), key=len) if masks[0] else []
+
+
+def _mask(tokens: list[str]) -> list[str]:
+    """Empty unless the section pads with zeros. After a 0, a # is padded too, as in 0#" "##" "## for a telephone."""
+    while (digits := [token for token in tokens if token in ("0", "#")])[:1] == ["#"]:
+        first = tokens.index("#")
+        if tokens[first + 1 : first + 2] not in (["0"], ["#"]):
+            return []
+        tokens = tokens[:first] + tokens[first + 1 :]
+    if len(digits) < 2 or tokens.count(".") == 1 or "?" in tokens or "," in tokens:
+        return []
+    mask = [""]
+    for token in tokens:
+        if token in ("0", "#"):
+            mask.append("")
+        else:
+            mask[-1] += token[1:-1] if token[0] == '"' else token[-1]
+    return mask
 
 
 def _code(value: float, masks: list[list[str]]) -> Cell:

@@ -35,7 +35,8 @@ def refit_partitions(reader: FileSource, partitions: Sequence[StoredPartition]) 
     if partitions[0].values.get("first_of") == len(partitions):
         path = reader.files.follow([spans[0]._replace(path=path)])[0].path
 
-    if _needs_refit(reader, path, spans):
+    unfinished = [span for span, each in zip(spans, partitions, strict=True) if not each.is_completed]
+    if _needs_refit(reader, path, spans) or _is_rendered_otherwise(reader, path, unfinished):
         progress = zip(spans, positions, partitions, strict=True)
         parts = _refit(reader, path, [_part(span, at[0], is_finished=each.is_completed) for span, at, each in progress])
         return {
@@ -64,7 +65,8 @@ def refit_files(
     later_rows = [spans[index].path] if offset > spans[index].start else []
     for number in reversed(range(len(spans))):
         span = spans[number]
-        if _needs_refit(reader, span.path, [span]):
+        unfinished = [] if is_completed or number < index else [span]
+        if _needs_refit(reader, span.path, [span]) or _is_rendered_otherwise(reader, span.path, unfinished):
             reached = span.end if number < index else offset if number == index else span.start
             (part,) = _refit(reader, span.path, [_part(span, reached, is_finished=is_completed or number < index)])
             spans[number] = part.span
@@ -94,6 +96,14 @@ def _needs_refit(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
     with closing(reader.open_text(path)) as file:
         now = framing(file, reader.layout(file))
     return any(span.framing != now for span in spans)
+
+
+def _is_rendered_otherwise(reader: FileSource, path: str, spans: Sequence[Span]) -> bool:
+    """Whether the same bytes now give another text, as they can after an upgrade. That is handled like a mend."""
+    if not ((before := {span.rendering for span in spans} - {None}) and reader.files.named(path).exists()):
+        return False
+    with closing(reader.open_text(path)) as file:
+        return before != {file.rendering_digest()}
 
 
 def _part(span: Span, reached: int, *, is_finished: bool) -> SpanProgress:
