@@ -8,6 +8,7 @@ from datetime import date
 from decimal import Decimal
 
 import openpyxl
+import pyarrow as pa
 import pytest
 
 from batch_celery import Chunk, Param, Partitioned, Skip
@@ -24,8 +25,10 @@ from batch_celery.items import (
     Grouped,
     JsonLinesReader,
     RecordLayout,
+    XmlReader,
     one_per_file,
 )
+from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
 from tests.items.file_support import opened, read_all, read_chunk, read_records, save
 
 
@@ -157,6 +160,10 @@ BY_PLACE = Control(header="H", trailer="T", count=FromHeader(3), sums={"amount":
         ("id,amount\n1,1.5\n2,1.5\n", {"control": BY_NAME}, "has no trailer 'TOTAL': it ends with '2,1.5'"),
         ("id,amount\n1,1.5\n2,1.5\nTOTAL,\n", {"control": BY_NAME}, "it has no value for 'amount'"),
         ("id,amount\n1,1.5\n2,1,5\nTOTAL,3\n", {"control": BY_NAME}, "line 3: the file has 2 columns"),
+        ("id,a,amount\n1,,1.5\n2,,1.5\n,Total,3\n", {"control": BY_NAME}, None),
+        ("id,a,amount\n1,,1.5\n2,,1.5\n2,Total,3\n", {"control": BY_NAME}, "the first cell that is not empty"),
+        ("id,amount\n1,1.5\nEND\n2,1.5\nEND\n", {"control": Control(trailer="END")}, "line 3: a trailer 'END' stands"),
+        ("id,amount,a\n1,1.5,END\n2,1.5,\nEND\n", {"control": Control(trailer="END")}, None),
         ("H,bank,2\nid,amount\n1,1.5\n2,1.5\nT,3.00\n", {"control": BY_PLACE}, None),
         ("H,bank,2\n1,1.5\n2,1.5\nT,3.00\n", {"control": BY_PLACE, "columns": ["id", "amount"]}, None),
         ("H,bank,3\nid,amount\n1,1.5\n2,1.5\nT,3.00\n", {"control": BY_PLACE}, "2 records, but its header says 3"),
@@ -174,6 +181,68 @@ def test_csv_has_control_totals_too(tmp_path, content, options, message):
         with pytest.raises(InputError) as raised:
             read_all(reader)
         assert message in str(raised.value)
+
+
+def test_arrow_batches_have_control_totals_too(tmp_path):
+    schema = {"id": pa.int64(), "amount": pa.decimal128(9, 2)}
+    reader = ArrowCsvReader(path := save(tmp_path, "id,amount\n1,0.1\n2,0.2\nTOTAL,0.3\n"), schema, control=BY_NAME)
+    with opened(reader) as running:
+        assert running.read_batch(9)["amount"].to_pylist() == [Decimal("0.1"), Decimal("0.2")]
+    path.write_text("id,amount\n1,0.1\nTOTAL,0.3\n")
+    with pytest.raises(InputError, match=r"a sum of 0\.1 in 'amount', but its trailer says 0\.3"):
+        opened(reader).__enter__()
+
+
+TRANSFERS = """<Document xmlns="urn:pain"><Head><Count> 3 </Count><Sum>3.<!-- -->75</Sum></Head>
+<Batch size="2"><Tx><Id>1</Id><Amt>1.25</Amt></Tx><Tx><Id>x</Id><Amt>2</Amt></Tx></Batch>
+<Batch size="1"><Tx><Id>3</Id><Amt>0.50</Amt></Tx></Batch><End/></Document>"""
+IN_HEAD = Control(header="Head", trailer="End", count=FromHeader("Count"), sums={"amount": FromHeader("Sum")})
+
+
+def transfers(path, control=IN_HEAD):
+    return XmlReader(path, "Tx", {"id": int, "amount": Decimal}, paths={"amount": "Amt"}, control=control)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "control", "message"),
+    [
+        ("", "", IN_HEAD, None),
+        ("", "", Control(header="Batch", count=FromHeader("@size"), sums={"amount": "3.75"}), None),
+        ("", "", Control(count=4), "has 3 records, but the control total is 4"),
+        (" 3 ", "4", IN_HEAD, "has 3 records, but its header says 4"),
+        ("0.50", "0.51", IN_HEAD, "a sum of 3.76 in 'amount', but its header says 3.75"),
+        ("0.50", "half", IN_HEAD, "line 3, record 3: column 'Amt': 'half' is not a number. So the control totals"),
+        (" 3 ", "", IN_HEAD, "the header 'Head' cannot be read: 'Count'"),
+        ("Count>", "Number>", IN_HEAD, "the header 'Head' has no 'Count'"),
+        ("<End/>", "", IN_HEAD, "has no trailer 'End'. Outside its records it has 'Document', 'Document/Head'"),
+    ],
+)
+def test_xml_has_control_totals_too(tmp_path, old, new, control, message):
+    reader = transfers(save(tmp_path, TRANSFERS.replace(old, new), "in.xml"), control)
+    if message is None:
+        first, bad, last = read_all(reader, size=1, grid=2, restart=True)
+        assert (first, last) == ({"id": 1, "amount": Decimal("1.25")}, {"id": 3, "amount": Decimal("0.50")})
+        assert "record 2" in bad
+    else:
+        with pytest.raises(InputError) as raised:
+            opened(reader).__enter__()
+        assert message in str(raised.value)
+
+
+def test_skipped_xml_records_load_again_with_no_header(sqlite_batch, tmp_path):
+    reader = transfers(path := save(tmp_path, TRANSFERS, "in.xml"))
+    step = Chunk("load", reader=reader, writer=lambda items, ctx: None, skip=Skip(BadRecord, limit=1))
+    sqlite_batch.job("load", step).run().export_skips(exported := io.BytesIO())
+
+    path.write_bytes(exported.getvalue().replace(b">x<", b">2<"))
+    assert read_all(reader) == [{"id": 2, "amount": 2}]
+
+
+def test_an_empty_amount_is_copied_as_spaces(sqlite_batch, tmp_path):
+    layout, content = RecordLayout({"id": 1, "amount": 5}, implied_decimals={"amount": 3}), "A01234\nB     \nC-1000\n"
+    reader, writer = FixedWidthReader(save(tmp_path, content), columns=layout), FixedWidthWriter(tmp_path / "o", layout)
+    sqlite_batch.job("copy", Chunk("copy", reader=reader, writer=writer)).run()
+    assert (tmp_path / "o").read_text() == content
 
 
 def test_given_totals_cover_all_files(tmp_path):
@@ -259,6 +328,9 @@ def test_a_workbook_has_control_totals_too(tmp_path, total, is_right):
         (lambda: reader_of("in", control=None, row=Payment), "Name it in control"),
         (lambda: reader_of("in", record_length=12), "a column ends at position 13"),
         (lambda: JsonLinesReader("in", control=Control(trailer="T")), "no header or trailer"),
+        (lambda: ParquetReader("in", control=Control(count=1)), "takes no control="),
+        (lambda: transfers("in", Control(sums={"Amt": 1})), "the fields are id, amount"),
+        (lambda: transfers("in", Control(header="Head", count=FromHeader(2))), "needs a path within <Head>"),
     ],
 )
 def test_a_control_that_cannot_work_is_refused(make, message):

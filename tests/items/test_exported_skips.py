@@ -65,6 +65,15 @@ def test_the_values_of_a_sheet_survive_both_exports(skip_all, tmp_path, decimal)
     assert read_all(CsvReader(export(execution, tmp_path / "bad.csv"), row, **options)) == expected
 
 
+def test_a_cell_that_has_lost_its_value_does_not_load_unmended(skip_all, tmp_path):
+    path = workbook(tmp_path, [["id", "card"], ["a", "#N/A"], ["b", 4111111111111111]], maker="openpyxl")
+
+    error, long = read_all(ExcelReader(export(skip_all(ExcelReader(path)), tmp_path / "bad.xlsx")))
+
+    assert "shows the error #N/A" in error
+    assert "drops all digits after the 15th" in long
+
+
 def test_a_record_that_a_grouped_reader_skips_keeps_the_options_of_its_file(sqlite_batch, tmp_path):
     options = {"header_line": 2, "footer": 1}
     reader = CsvReader(save(tmp_path, "Title\nid;fee\na;1\nb;?\nc;5\nEnd\n"), {"id": str, "fee": int}, **options)

@@ -251,3 +251,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         assert (count, tracemalloc.get_traced_memory()[1] < 8_000_000) == (3000, True)  # The file has 30 MB.
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("record", ["Order", "{urn:v1}order"])
+def test_allow_empty_does_not_hide_a_name_that_nearly_matches(read, record):
+    with pytest.raises(InputError, match=r"It has .*'orders/order'.*Mend record\.$"):
+        read('<orders xmlns="urn:v2"><order id="1"/></orders>', record, allow_empty=True)

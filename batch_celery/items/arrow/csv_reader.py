@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -28,6 +28,7 @@ class ArrowCsvReader(CsvReader, BatchReader):
     """
 
     block_size = 1 << 21
+    _gives_batches = True
 
     def __init__(self, path: Late[Paths], schema: pa.Schema | Mapping[str, pa.DataType] | None = None, **options: Any):
         try:
@@ -38,11 +39,16 @@ class ArrowCsvReader(CsvReader, BatchReader):
             ) from None
         super().__init__(path, None if self.schema is None else row_type(self.schema), **options)
 
+    def for_totals(self) -> Self:
+        reader = super().for_totals()
+        reader._gives_batches = False
+        return reader
+
     def bind_columns(self, names: Sequence[str]) -> Columns:
-        return ArrowColumns(names, self.row_spec, self.schema)
+        return ArrowColumns(names, self.row_spec, self.schema) if self._gives_batches else super().bind_columns(names)
 
     def make_layout(self, header: Header, columns: Columns) -> Layout:
-        return _ArrowLayout(header, columns)
+        return _ArrowLayout(header, columns) if self._gives_batches else super().make_layout(header, columns)
 
     def read_batch(self, limit: int) -> pa.RecordBatch | None:
         return self.read_run(limit)

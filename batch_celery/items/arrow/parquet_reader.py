@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Unpack
 import pyarrow as pa
 from pyarrow import parquet
 
-from batch_celery.errors import InputError
+from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.spans import START_OVER, StoredSpan
 from batch_celery.items.files.storage.base import InputFile, OpenFile
 from batch_celery.items.files.storage.finding import InputFiles
@@ -51,6 +51,11 @@ class ParquetReader(BatchReader):
     def __init__(
         self, path: Late[Paths], columns: Sequence[str] | None = None, **storage: Unpack[StorageOptions]
     ) -> None:
+        if "control" in storage:
+            raise DefinitionError(
+                "ParquetReader takes no control=. A Parquet file that is cut off is refused anyway. To compare its "
+                "totals with others, do so in a step before this one."
+            )
         self.path = self.local_files = path
         self.storage = Storage(**storage)
         self.columns = None if columns is None else list(columns)

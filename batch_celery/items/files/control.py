@@ -13,14 +13,14 @@ from batch_celery.model.item_protocols import Late
 
 @dataclass(frozen=True)
 class FromHeader:
-    """A value of the header record: a column's name or, in CSV, a cell's position from 1."""
+    """A value of the header: a column's name, in CSV also a cell's position from 1, or in XML a path."""
 
     field: str | int
 
 
 @dataclass(frozen=True)
 class FromTrailer:
-    """A value of the trailer record: a column's name or, in CSV, a cell's position from 1."""
+    """A value of the trailer: a column's name, in CSV also a cell's position from 1, or in XML a path."""
 
     field: str | int
 
@@ -33,6 +33,7 @@ class Control:
     """What to check before any row is written.
 
     `header` and `trailer` are the codes of the records with which each file must begin and end. They are no items.
+    In XML they name elements, which may stand anywhere outside the records.
     `count` is the number of records, and `sums` has the sum of each field that it names. A total that comes from a
     record holds for its own file. One that is given, as a number, a `Param` or `fn(ctx)`, holds for all files together.
     `counts` says which records are counted: the "items", "all", or a list of codes.
@@ -78,6 +79,9 @@ class Control:
 
     def code_for(self, reference: FromHeader | FromTrailer) -> str | None:
         return self.header if isinstance(reference, FromHeader) else self.trailer
+
+    def word_for(self, reference: FromHeader | FromTrailer) -> str:
+        return "header" if isinstance(reference, FromHeader) else "trailer"
 
     def references(self) -> Iterator[tuple[str, FromHeader | FromTrailer]]:
         """Each total that stands in a record, with that record's code."""

@@ -8,16 +8,15 @@ from contextlib import closing, suppress
 from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError, InputError
-from batch_celery.items.files.checks.control_totals import check_control, no_record
+from batch_celery.items.files.checks.control_totals import check_control
+from batch_celery.items.files.checks.ends import EndRecords, Ends, no_record
 from batch_celery.items.files.checks.left_out import check_header
 from batch_celery.items.files.checks.many_files import check_alike
 from batch_celery.items.files.control import Control
 from batch_celery.items.files.layouts import Block, Layout, read_blocks
 from batch_celery.items.files.rows import RowSpec, RowType
 from batch_celery.items.files.scanning import scan
-from batch_celery.items.files.spans import (
-    Span,
-)
+from batch_celery.items.files.spans import Span
 from batch_celery.items.files.storage.finding import InputFiles
 from batch_celery.items.files.storage.settings import Paths, Storage, StorageOptions
 from batch_celery.items.files.text_files import TextFile
@@ -36,6 +35,8 @@ class FileSource:
     skips_header = False
     """Whether the options say which line is the header. That line is then left out, whatever it holds."""
     control: Control | None = None
+    has_trailer_line = True
+    """Whether a trailer is the last record of the text."""
     files: InputFiles
     """Set by `bound`, and by a reader's `open`."""
 
@@ -69,7 +70,7 @@ class FileSource:
         if not isinstance(control, Control | None):
             raise DefinitionError(f"control must be a Control(...), not {control!r:.80}.")
         self.control = control
-        if control is not None and control.trailer is not None:
+        if control is not None and control.trailer is not None and self.has_trailer_line:
             self.footer = self.footer or 1
 
     def giving_dicts(self) -> Self:
@@ -77,6 +78,15 @@ class FileSource:
         reader = copy.copy(self)
         reader.row_spec = self.row_spec and self.row_spec.giving_dicts()
         return reader
+
+    def for_totals(self) -> Self:
+        """A copy whose items are dicts with at least the fields that `control` adds up."""
+        return self.giving_dicts()
+
+    def ends_of(self, file: TextFile, layout: Layout, end: int) -> Ends:
+        """The header and the trailer that `control` names. The file's items end at the offset `end`."""
+        assert self.control is not None
+        return EndRecords(self, self.control, file, layout, end)
 
     def code_of(self, layout: Layout, record: str) -> str:
         """A record's code, as `control` spells it. Each format that has codes implements this."""
@@ -119,7 +129,7 @@ class FileSource:
                 spans += self.scan_file(file, max(1, round(grid_size * size / total)))
         check_alike(spans, self.open_text, self.layout)
         if self.control is not None:
-            check_control(self.giving_dicts(), self.control, spans, self.files.ctx)
+            check_control(self.for_totals(), self.control, spans, self.files.ctx)
         return spans
 
     def compare_files(self, files: InputFiles, names: Sequence[str]) -> None:
@@ -129,7 +139,7 @@ class FileSource:
         if self.control is not None:
             for name in names:
                 with closing(reader.open_text(name)) as file:
-                    check_control(reader.giving_dicts(), self.control, reader.scan_file(file, 1), None)
+                    check_control(reader.for_totals(), self.control, reader.scan_file(file, 1), None)
         if not self.skips_header:
             return
         for name in names:
@@ -141,7 +151,8 @@ class FileSource:
     def scan_file(self, file: TextFile, parts: int) -> list[Span]:
         layout, limit = self.layout(file), self.max_record_size
         # Where a record has a code, `check_control` goes by that, and no guess is needed.
-        header, trailer = (None, None) if self.control is None else (self.control.header, self.control.trailer)
+        header = self.control and self.control.header
+        trailer = self.control.trailer if self.control is not None and self.footer else None
         if self.skips_header and not (self.drop_records or header):
             check_header(file.path, layout)
         if trailer and not any(

@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any, NoReturn, Protocol
 
 from batch_celery.errors import InputError
-from batch_celery.items.files.checks.left_out import is_end_mark
+from batch_celery.items.files.checks.ends import Ends
 from batch_celery.items.files.control import Control, FromHeader, FromTrailer
 from batch_celery.items.files.layouts import Block, Faults, Layout, RecordIndex
 from batch_celery.items.files.spans import Span
@@ -29,8 +29,7 @@ class _Reader(Protocol):
     def open_text(self, name: str) -> TextFile: ...
     def layout(self, file: TextFile) -> Layout: ...
     def blocks_of(self, file: TextFile, layout: Layout, offset: int, line: int, end: int | None) -> Iterator[Block]: ...
-    def code_of(self, layout: Layout, record: str) -> str: ...
-    def fields_of(self, layout: Layout, record: str) -> Mapping[str | int, object]: ...
+    def ends_of(self, file: TextFile, layout: Layout, end: int) -> Ends: ...
 
 
 def check_control(reader: _Reader, control: Control, spans: Sequence[Span], ctx: StepContext | None) -> None:
@@ -63,42 +62,14 @@ class _FileCheck:
 
     def run(self, end: int) -> Totals:
         """Check the totals that the file states, and return those that it has. Its items end at the offset `end`."""
-        control, layout, path = self._control, self._layout, self._file.path
-        above = [line.rstrip("\r\n") for line in self._file.head()[1][: layout.line - 1] if line.strip()]
-        indexes = [RecordIndex(block, layout) for block in self._reader.blocks_of(self._file, layout, end, 0, None)]
-        below = [index[place] for index in indexes for place in range(len(index))]
-        # A file of skipped records has a few records of another file, and none of its totals.
-        is_export = bool(below) and is_end_mark(below[-1])
-        texts = [record.data.decode().rstrip("\r\n") for record in below]
-        records = {} if is_export else self._find_records(above, texts)
+        control, ends = self._control, self._reader.ends_of(self._file, self._layout, end)
         found = self._add_up(end)
-        if control.counts != "items" and control.count is not None:
-            found = replace(found, count=self._count_records())
-        for name, expected in control.totals.items() if records else ():
+        found = replace(found, count=ends.count(found.count))
+        for name, expected in () if ends.is_export else control.totals.items():
             if isinstance(expected, FromHeader | FromTrailer):
-                code = control.code_for(expected) or ""
-                wanted = self._stated(control.codes[code], records[code], expected.field)
-                _compare(f"{path} has", name, found, wanted, f"its {control.codes[code]} says", control)
+                source = f"its {control.word_for(expected)} says"
+                _compare(f"{self._file.path} has", name, found, ends.total(expected, self._number), source, control)
         return found
-
-    def _find_records(self, above: list[str], below: list[str]) -> dict[str, str]:
-        found = {}
-        for code, word in self._control.codes.items():
-            record = "".join(above[:1] if word == "header" else below[-1:])
-            if not record or self._reader.code_of(self._layout, record) != code:
-                raise no_record(self._file.path, word, code, record and self._layout.as_shown(record.encode()))
-            found[code] = record
-        return found
-
-    def _stated(self, word: str, record: str, field: str | int) -> int | Decimal:
-        try:
-            values = self._reader.fields_of(self._layout, record)
-            if values.get(field) in (None, ""):
-                raise ValueError(f"it has no value for {field!r}")
-            return self._number(values[field])
-        except ValueError as error:
-            shown = self._layout.as_shown(record.encode())
-            raise InputError(f"{self._file.path}: the {word} {shown[:60]!r} cannot be read: {error}.") from None
 
     def _add_up(self, end: int) -> Totals:
         layout, names = self._layout, list(self._control.sums)
@@ -126,34 +97,14 @@ class _FileCheck:
                     self._fail(block, index, ValueError(f"column {name!r}: {error}"))
         return exact_sum(numbers)
 
-    def _count_records(self) -> int:
-        """Count the records of the whole file, also those that are no items."""
-        codes, layout = self._control.counted_codes, self._layout
-        count = sum(self._is_counted(line, codes) for line in self._file.head()[1][: layout.line - 1])
-        for block in self._reader.blocks_of(self._file, layout, layout.start, layout.line, None):
-            lines = block.data.splitlines()
-            # A record may take several lines, and a layout may pass over a line that is a record.
-            inner = {line for first, stop in layout.extents(block.data) for line in range(first + 1, stop)}
-            count += sum(self._is_counted(line.decode(), codes) for n, line in enumerate(lines) if n not in inner)
-        return count
-
-    def _is_counted(self, line: str, codes: Sequence[str]) -> bool:
-        return bool(line.strip()) and (not codes or self._reader.code_of(self._layout, line) in codes)
-
     def _number(self, value: object) -> int | Decimal:
         return exact_number(self._parse(value) if isinstance(value, str) else value)
 
     def _fail(self, block: Block, index: int, fault: Exception) -> NoReturn:
         raise InputError(
-            f"{self._file.path}, line {RecordIndex(block, self._layout)[index].line}: {str(fault).rstrip('.')}. So the "
-            "control totals cannot be checked. Mend the file, and restart."
+            f"{self._file.path}, {self._layout.place(RecordIndex(block, self._layout)[index].line)}: "
+            f"{str(fault).rstrip('.')}. So the control totals cannot be checked. Mend the file, and restart."
         )
-
-
-def no_record(path: str, word: str, code: str, found: str) -> InputError:
-    edge = "begins" if word == "header" else "ends"
-    shown = f": it {edge} with {found[:60]!r}" if found else ""
-    return InputError(f"{path} has no {word} {code!r}{shown}. Check that the file is complete, and restart.")
 
 
 def _is_readable(name: str, fault: Exception) -> bool:

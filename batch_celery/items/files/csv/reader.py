@@ -126,14 +126,14 @@ class CsvReader(FileReader):
 
     def code_of(self, layout: Layout, record: str) -> str:
         assert self.control is not None
-        first = str(self.fields_of(layout, record).get(1, "")).casefold()
+        first = next(filter(None, _cells(layout, record)), "").casefold()
         return next(
             (code for code in (*self.control.codes, *self.control.counted_codes) if code.casefold() == first), ""
         )
 
     def fields_of(self, layout: Layout, record: str) -> Mapping[str | int, object]:
         assert isinstance(layout, CsvLayout)
-        cells = [cell.strip() for row in layout.rows(record.encode())[:1] for cell in row]
+        cells = _cells(layout, record)
         fields: dict[str | int, object] = dict(zip(layout.names, cells, strict=False))
         fields |= {field.name: cells[index] for index, field in layout.columns.fields.items() if index < len(cells)}
         return fields | dict(enumerate(cells, 1))
@@ -230,6 +230,11 @@ class CsvLayout(TableLayout):
         if footer:
             advice += f" or, if every file ends with such a note, set footer={footer}"
         return ValueError(f"the file has {self.width} columns and this row has {count}. {advice}")
+
+
+def _cells(layout: Layout, record: str) -> list[str]:
+    assert isinstance(layout, CsvLayout)
+    return [cell.strip() for row in layout.rows(record.encode())[:1] for cell in row]
 
 
 def _bare(cells: Sequence[str]) -> list[str]:

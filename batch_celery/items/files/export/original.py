@@ -31,7 +31,7 @@ class Original:
         framing = spans[0].framing if spans else ""
         self.header = skip.header
         self.is_xml = XML_FRAMING in framing if spans else bool(re.fullmatch(r"(?s)<.*>", skip.record or ""))
-        is_sheet = SHEET_FRAMING in framing
+        self.is_sheet = is_sheet = SHEET_FRAMING in framing
         self._syntax = Syntax(",", '"', skip_spaces=False) if is_sheet else _syntax(framing)
         if not spans and self.header and not self.is_xml:
             self._syntax = Syntax(max(DELIMITERS, key=self.header.count), '"', skip_spaces=False)
@@ -55,7 +55,7 @@ class Original:
         if self.is_xml:
             header = self.header or "<records>"
             closing = "".join(f"</{name}>" for name in reversed(re.findall(r"<([^\s>]+)", header)))
-            lines = ['<?xml version="1.0" encoding="UTF-8"?>', header, *records, closing]
+            lines = ['<?xml version="1.0" encoding="UTF-8"?>', header, *records, closing, f"<!--{END_MARK}-->"]
         else:
             lines = [*[""] * self.title_lines, *filter(None, [self.header]), *records, *self.footer]
             # Without a byte order mark, Excel reads the file in the local code page.

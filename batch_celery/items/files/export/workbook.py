@@ -22,6 +22,8 @@ except ModuleNotFoundError as error:
 _MOST_ROWS, _MOST_COLUMNS, _MOST_CHARACTERS = 1_048_576, 16_384, 32_767
 # What XML cannot hold, and text that would be taken for the escape of that.
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
+_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC)!)")
+_LONG_NUMBER = re.compile(r"-?[1-9](\.[0-9]{1,14})?E\+(1[5-9]|[2-9][0-9])")
 
 
 def check_possible(original: Original, count: int) -> None:
@@ -46,7 +48,7 @@ def write(file: IO[bytes], original: Original, export: SkipExport, reason: Calla
         reasons.column_dimensions[column].width = width
     above = [*[""] * original.title_lines, *filter(None, [original.header])]
     for record in [*above, *(skip.record or "" for skip in export.records)]:
-        _append(records, original.cells(record))
+        _append(records, original.cells(record), keeps_flaws=original.is_sheet)
     for mark in original.footer:
         _append(records, [mark])
     _append(reasons, ["Row", "File", "Line", "Reason"])
@@ -56,13 +58,18 @@ def write(file: IO[bytes], original: Original, export: SkipExport, reason: Calla
     book.save(file)
 
 
-def _append(sheet: Any, texts: Iterable[str]) -> None:
+def _append(sheet: Any, texts: Iterable[str], *, keeps_flaws: bool = False) -> None:
+    """As text, a sheet's #N/A or its number with lost digits would load unmended. With `keeps_flaws`, they stay bad."""
     cells = [WriteOnlyCell(sheet, _escaped(text) or None) for text in texts]
     for cell in cells:
         # The format keeps what the user types there as text too.
         cell.number_format = "@"
-        if cell.value is not None:
-            cell.data_type = "s"
+        if cell.value is None:
+            continue
+        if keeps_flaws and _LONG_NUMBER.fullmatch(text := str(cell.value)):
+            cell.value = float(text)
+        else:
+            cell.data_type = "e" if keeps_flaws and _ERROR.fullmatch(str(cell.value)) else "s"
     sheet.append(cells)
 
 

@@ -19,7 +19,7 @@ def spell(value: object, spelling: ValueFormat | None, implied_decimals: int | N
     """The text without padding, and whether it is a number. Raises ValueError for a value that cannot be written."""
     if isinstance(value, enum.Enum):
         value = value.value
-    if value is None:
+    if value is None or (value == "" and implied_decimals is not None):
         return "", False
     if implied_decimals is not None:
         value = _without_mark(value, implied_decimals)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NotRequired, get_args, get_origin
 from xml.etree.ElementTree import Element
@@ -63,6 +64,11 @@ class Shape:
             elif is_list:
                 (field,) = RowSpec({field.name: member}).fields
             self.wanted.append(_Wanted(field, parse_path(label, namespaces), label, is_list, may_be_absent, shape))
+
+    def only(self, names: Collection[str]) -> Shape:
+        shape = copy.copy(self)
+        shape.wanted = [each for each in self.wanted if each.field.name in names]
+        return shape
 
 
 class Binding:

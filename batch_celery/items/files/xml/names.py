@@ -115,8 +115,12 @@ class RecordPath(NamedTuple):
     def is_anywhere(self) -> bool:
         return self.text.startswith("//")
 
-    def matches(self, path: Path) -> bool:
+    def matches(self, path: Path, *, loosely: bool = False) -> bool:
+        """`loosely` ignores namespaces, case, hyphens and underscores."""
         if self.text.startswith("/") and not self.is_anywhere and len(path) != len(self.steps):
             return False
         last = path[-len(self.steps) :]
-        return len(last) == len(self.steps) and all(map(Name.accepts, self.steps, last))
+        steps = [step._replace(namespace=None) for step in self.steps] if loosely else self.steps
+        return len(last) == len(steps) and all(
+            step.accepts(name, loosely=loosely) for step, name in zip(steps, last, strict=True)
+        )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import struct
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import IO, NamedTuple, Unpack
+from typing import IO, NamedTuple, Self, Unpack
 from xml.etree import ElementTree
 
-from batch_celery.errors import InputError
+from batch_celery.errors import DefinitionError, InputError
+from batch_celery.items.files.control import Control
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.layouts import Faults, Layout
@@ -18,6 +19,7 @@ from batch_celery.items.files.storage.base import OpenFile
 from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.items.files.text_files import TextFile
 from batch_celery.items.files.xml.decoding import utf8_blocks
+from batch_celery.items.files.xml.ends import EndElements, EndPaths, Place, StatedTotals
 from batch_celery.items.files.xml.fields import Binding, Shape
 from batch_celery.items.files.xml.names import Outline, RecordPath, show
 from batch_celery.items.files.xml.splitting import LINE_END, Splitter
@@ -34,6 +36,7 @@ class _Details(NamedTuple):
     outline: Outline
     lines: Spool
     """The line of each record in the file. They are not in the rendering, since a mend further up would change them."""
+    stated: StatedTotals
 
 
 class XmlReader(FileReader):
@@ -45,6 +48,8 @@ class XmlReader(FileReader):
     what the file declares. The other options are those of `CsvReader`.
     """
 
+    has_trailer_line = False
+
     def __init__(
         self,
         path: Late[Paths],
@@ -54,6 +59,7 @@ class XmlReader(FileReader):
         paths: Mapping[str, str] | None = None,
         namespaces: Mapping[str, str] | None = None,
         allow_empty: bool = False,
+        control: Control | None = None,
         encoding: str | None = None,
         ignore_extra: bool | None = None,
         date_format: str | None = None,
@@ -69,9 +75,26 @@ class XmlReader(FileReader):
         self.row_spec = self.shape.row_spec
         self.allow_empty, self.ignore_extra = allow_empty, ignore_extra
         self._given_encoding, self._longest_record = encoding, max_record_size
+        self._use_control(control)
+        self._ends = control and EndPaths(control, namespaces or {})
+        self._places: tuple[Place, ...] = () if self._ends is None else tuple(dict.fromkeys(self._ends.places.values()))
+        fields = [field.name for field in self.row_spec.fields]
+        if control is not None and (unknown := [name for name in control.sums if name not in fields]):
+            raise DefinitionError(f"control has a sum for {unknown[0]!r}, but the fields are {', '.join(fields)}.")
+
+    def for_totals(self) -> Self:
+        assert self.control is not None
+        reader = super().for_totals()
+        # A record that is bad in another field is still added up.
+        reader.shape, reader.ignore_extra = self.shape.only(self.control.sums), True
+        return reader
+
+    def ends_of(self, file: TextFile, layout: Layout, end: int) -> EndElements:
+        assert isinstance(file, RenderedFile) and self._ends is not None
+        return EndElements(file.path, self._ends, file.details.outline, file.details.stated)
 
     def open_text(self, name: str) -> TextFile:
-        options = self.record, self._given_encoding, self._longest_record
+        options = self.record, self._given_encoding, self._longest_record, self._places
         return RenderedFile(self.files.named(name), self._render, options)
 
     def layout(self, file: TextFile) -> Layout:
@@ -86,26 +109,29 @@ class XmlReader(FileReader):
 
     def _render(self, source: OpenFile, out: IO[bytes]) -> _Details:
         with tempfile.TemporaryFile() as lines:
+            stated = StatedTotals(self._places)
             splitter = Splitter(
-                source.name, self.record, self._longest_record, out, lambda line: lines.write(_LINE.pack(line))
+                source.name, self.record, self._longest_record, out, lambda line: lines.write(_LINE.pack(line)), stated
             )
             splitter.split(utf8_blocks(source, self._given_encoding))
-            return _Details(splitter.outline, Spool(lines))
+            return _Details(splitter.outline, Spool(lines), stated)
 
     def _outline_of_records(self, path: str, document: Outline) -> Outline | None:
         """What the records hold. Fails if `record` matches nothing, or elements of different kinds."""
         elements = {place: below for place, below in document.walk() if not place[-1].is_attribute}
         found = {place: below for place, below in elements.items() if below.is_record}
-        if not found and self.allow_empty:
+        # A name that nearly matches shows that the file is not empty.
+        if not found and self.allow_empty and not any(self.record.matches(each, loosely=True) for each in elements):
             return None
         if not found:
             likely = [place for place, below in elements.items() if below.children or below.attributes]
             hint = suggest(self.record.steps[-1].local, {place[-1].local for place in elements})
             uris = sorted({place[-1].namespace or "" for place in elements})
             spaces = f" Its namespaces are {uris[:5]}." if any(step.namespace for step in self.record.steps) else ""
+            or_empty = "" if self.allow_empty else " or, if a file may have no records, set allow_empty=True"
             raise InputError(
                 f"{path} has no element {self.record.text!r}.{hint} It has {show(likely or list(elements))}.{spaces} "
-                "Mend record or, if a file may have no records, set allow_empty=True."
+                f"Mend record{or_empty}."
             )
         is_nested = any(place[:length] in found for place in found for length in range(len(place)))
         if len(found) > 1 and (is_nested or not self.record.is_anywhere):

@@ -1,8 +1,8 @@
 """Splits an XML file into its records, in one pass that also checks all of it.
 
 The rendering has the tags that enclose the records on its first line. Each further line is one record as it stood in
-the file, with the namespaces that it inherits. Checkpoints hold offsets and digests of this text, so
-it must not change.
+the file, with the namespaces that it inherits. Checkpoints hold offsets and digests of this text, so a job that has
+committed records cannot go on if their spelling changes.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import IO, NoReturn
 from xml.parsers import expat
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.xml.ends import StatedTotals
 from batch_celery.items.files.xml.names import Outline, Path, RecordPath, found_name
 
 LINE_END = b"\x1e"
@@ -36,8 +37,15 @@ class Splitter:
     """Writes the rendering to `out`, and calls `on_record` with the line on which each record starts."""
 
     def __init__(
-        self, path: str, record: RecordPath, limit: int, out: IO[bytes], on_record: Callable[[int], object]
+        self,
+        path: str,
+        record: RecordPath,
+        limit: int,
+        out: IO[bytes],
+        on_record: Callable[[int], object],
+        stated: StatedTotals,
     ) -> None:
+        self._stated = stated
         self._path, self._record, self._limit, self._out, self._on_record = path, record, limit, out, on_record
         self.outline = Outline()
         self._open = [self.outline]
@@ -55,6 +63,7 @@ class Splitter:
         parser.StartElementHandler, parser.EndElementHandler = self._enter, self._leave
         parser.StartNamespaceDeclHandler, parser.EndNamespaceDeclHandler = self._declare, self._undeclare
         parser.StartDoctypeDeclHandler, parser.SkippedEntityHandler = self._check_doctype, self._refuse_entity
+        parser.CommentHandler = stated.add_comment
 
     def split(self, blocks: Iterable[bytes]) -> None:
         try:
@@ -85,14 +94,20 @@ class Splitter:
             self._count_names(len(attributes.keys() - node.attributes))
             node.attributes.update(attributes)
         self._open.append(node)
-        if node.is_record and not self._depth:
-            parser = self._parser
+        if self._depth:
+            return
+        parser = self._parser
+        if node.is_record:
             self._depth, self._start, self._line = len(self._open), parser.CurrentByteIndex, parser.CurrentLineNumber
+        elif self._stated.enter(self._paths[node], attributes):
+            parser.CharacterDataHandler = self._stated.add_text
 
     def _leave(self, name: str) -> None:
         if len(self._open) == self._depth:
             self._write_record()
             self._depth = 0
+        elif not self._depth:
+            self._parser.CharacterDataHandler = None
         self._open.pop()
 
     def _add(self, parent: Outline, name: str) -> Outline:
