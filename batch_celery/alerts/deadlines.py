@@ -4,6 +4,7 @@ So lateness shows even while no worker is running. An errand sleeps until the de
 """
 
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,48 +18,58 @@ TOPIC = "deadline"
 LATE = "job_late"
 
 
-def watch(
-    tx: RepositoryTransaction, job_name: str, instance_id: int | None, at: datetime, due: datetime | None = None
-) -> None:
-    """Have `job_late` sent at `at`, unless the instance has completed by then. Call this with its launch.
+class Due(NamedTuple):
+    """A due time of one of a job's schedules. The fields are named after their columns."""
 
-    An instance, and a `due` time of a job, has one deadline however often this is called. The earlier one counts.
+    schedule: str
+    due_at: datetime
+    timezone: str
+
+
+def watch(
+    tx: RepositoryTransaction, job_name: str, instance_id: int | None, at: datetime, due: Due | None = None
+) -> None:
+    """Have `job_late` sent at `at`, unless the instance is closed by then. A due time may have no instance yet.
+
+    An instance, and a due time, has one deadline however often this is called. The earlier one counts.
     """
     subscriptions.ensure(tx, job_name, [TOPIC])
     own = None if instance_id is None else _find(tx, instance_id=instance_id)
-    if due is not None and (scheduled := _find(tx, job_name=job_name, due_at=due)) is not None:
+    if due and (scheduled := _find(tx, job_name=job_name, schedule=due.schedule, due_at=due.due_at)) is not None:
         if scheduled.instance_id is None and instance_id is not None:
             if own is not None:
                 _drop(tx, own)
             _update(tx, scheduled, instance_id=instance_id)
         return
+    about = due._asdict() if due else {}
     if own is not None:
-        if own.closed_at is not None or own.deadline_at <= max(at, clock(tx.connection)):
-            _update(tx, own, due_at=own.due_at or due)
+        if not own.is_met and own.deadline_at <= max(at, clock(tx.connection)):
+            if about and own.due_at is None:
+                _update(tx, own, **about)
             return
         _drop(tx, own)
-    row = {"job_name": job_name, "instance_id": instance_id, "due_at": due, "deadline_at": at, "is_met": False}
+    row = {"job_name": job_name, "instance_id": instance_id, "deadline_at": at, "is_met": False, **about}
     errands.add(tx, job_name, LATE, subject=new_id(tx.connection.execute(deadlines.insert(), row)), at=at)
 
 
-def report_late(
-    tx: RepositoryTransaction, job_name: str, due: datetime, deadline: datetime, instance_id: int | None = None
-) -> None:
-    """Have `job_late` sent for a due time that has not been launched by its deadline, unless it has been sent."""
-    watch(tx, job_name, instance_id, deadline, due)
-
-
-def close(tx: RepositoryTransaction, instance_id: int, *, completed: bool) -> None:
-    """An instance has completed, or was abandoned."""
+def close(tx: RepositoryTransaction, instance_id: int) -> None:
+    """An instance has completed, or an operator has abandoned it. Either way nobody waits for it any more."""
     row = _find(tx, instance_id=instance_id)
     if row is None or row.closed_at is not None:
         return
     # The clock is read under the row's lock. So an errand that has found the run late is never contradicted.
     moment = clock(tx.connection)
-    is_met = completed and moment < row.deadline_at
+    is_met = moment < row.deadline_at
     _update(tx, row, closed_at=moment, is_met=is_met)
     if is_met:
         errands.remove(tx, row.job_name, LATE, row.id)
+
+
+def close_unlaunched(tx: RepositoryTransaction, job_name: str, schedule: str, until: datetime) -> None:
+    """A schedule will launch none of its times up to `until` any more, so those that have no run are not overdue."""
+    left = sa.select(deadlines.c.id).filter_by(job_name=job_name, schedule=schedule, instance_id=None, closed_at=None)
+    for row in tx.connection.execute(left.where(deadlines.c.due_at <= until)).all():
+        _update(tx, row, closed_at=now())
 
 
 def missed(tx: RepositoryTransaction, deadline_id: int) -> AnyRow | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from zoneinfo import ZoneInfo
 
 from batch_celery import signals
 from batch_celery.alerts import deadlines
@@ -53,7 +54,7 @@ class AlertExtension(Extension):
     def ended(self, execution: LockedExecution, outcome: Outcome) -> None:
         topics = subscriptions.topics(execution)
         if deadlines.TOPIC in topics and outcome.status in (Status.COMPLETED, Status.ABANDONED):
-            deadlines.close(execution.tx, execution.instance_id, completed=outcome.status is Status.COMPLETED)
+            deadlines.close(execution.tx, execution.instance_id)
         name = _ENDINGS.get(outcome.status)
         if name is not None and (name in topics or _is_heard(name, execution.job_name)):
             errands.add(execution.tx, execution.job_name, name, subject=execution.id)
@@ -95,7 +96,13 @@ class AlertExtension(Extension):
             return None
         with repository.read() as connection:
             last = row.instance_id and launching.latest_execution(connection, row.instance_id)
-        return {"execution": self._execution(last.id) if last else None, "deadline": row.deadline_at, "due": row.due_at}
+        # In the schedule's zone, `due.date()` is the day that the run's parameters have.
+        zone = ZoneInfo(row.timezone) if row.timezone else repository.settings.timezone
+        return {
+            "execution": self._execution(last.id) if last else None,
+            "deadline": row.deadline_at.astimezone(zone),
+            "due": row.due_at and row.due_at.astimezone(zone),
+        }
 
 
 def _is_heard(name: str, job_name: str) -> bool:

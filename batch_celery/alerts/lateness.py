@@ -31,7 +31,7 @@ class Deadline:
     due: datetime | None
     at: datetime
     closed_at: datetime | None
-    """When the run completed or was abandoned."""
+    """When the run completed or was abandoned, or its schedule went on without it."""
     is_late: bool
 
 

@@ -17,6 +17,7 @@ from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
 from batch_celery.model.status import Status
 from batch_celery.queries import statistics
+from batch_celery.schedules.lateness import overdue
 
 log = logging.getLogger("batch_celery")
 
@@ -81,6 +82,8 @@ class Exporter(Collector):
         late: defaultdict[str, list[lateness.Lateness]] = defaultdict(list)
         for job, found in lateness.by_job(self.batch.repository).items():
             late[self._label(job)].append(found)
+        for job, seconds in overdue(self.batch.repository).items():
+            late[self._label(job)].append(lateness.Lateness(0, seconds))
         yield _by_job(
             "batch_last_success_timestamp_seconds",
             "When the job last completed",

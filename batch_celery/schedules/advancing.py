@@ -159,6 +159,7 @@ class Advance:
             cursor = lateness.report(tx, cursor, now, outlook.late)
         values = {"position": outlook.position, "next_due": outlook.next_due, "problem": outlook.problem}
         cursor = cursors.update(tx.connection, cursor, **values)
+        lateness.settle(tx, cursor, now)
         alarms = [] if outlook.late is None else [lateness.next_check(cursor)]
         if outlook.problem is not None:
             alarms.append(now + timedelta(seconds=tx.repository.settings.remove_after))

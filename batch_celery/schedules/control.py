@@ -12,7 +12,7 @@ from batch_celery.cluster import nodes
 from batch_celery.engine import definitions, history
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.errors import InvalidAction, NotFound
-from batch_celery.schedules import advancing, backfill, registering, reports
+from batch_celery.schedules import advancing, backfill, checking, registering, reports
 from batch_celery.schedules.backfill import MAX_RUNS, Backfill
 from batch_celery.schedules.extension import ScheduleExtension
 from batch_celery.schedules.reports import ScheduleReport
@@ -104,7 +104,7 @@ class Schedules:
         def work(tx: RepositoryTransaction) -> None:
             for cursor in cursors.find(tx.connection, job_name, lock=True):
                 if cursor.is_live and cursor.name not in own:
-                    registering.remove(tx, cursor)
+                    checking.remove(tx, cursor, self.extension.clock.now(tx.connection))
             for name in sorted(own):
                 registering.adopt(tx, self.extension.clock, own[name], force=True)
 

@@ -15,7 +15,7 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import clock
-from batch_celery.schedules import advancing, registering
+from batch_celery.schedules import advancing, checking, registering
 from batch_celery.schedules.clock import Clock
 from batch_celery.schedules.rules import Rules
 from batch_celery.schedules.store import cursors, runs
@@ -27,15 +27,14 @@ class ScheduleExtension(Extension):
         self.clock = Clock()
 
     def errands(self, job: JobDefinition) -> Mapping[str, Errand]:
-        schedules = job.schedules.values() if isinstance(job, Job) else ()
+        if not isinstance(job, Job):
+            return {}
+        schedules = job.schedules.values()
         own = {Rules.of(each).errand_name(each.name): Errand(partial(self._advance, each)) for each in schedules}
-        return own | {registering.CHECK: Errand(self._check)}
+        return own | {checking.NAME: Errand(partial(checking.run, job, self.clock))}
 
     def _advance(self, schedule: Schedule, repository: Repository, unit: Unit) -> None:
         advancing.Advance(repository, self.clock, schedule, unit.parent_id or 0).run()
-
-    def _check(self, repository: Repository, unit: Unit) -> None:
-        registering.check(repository, self.clock, unit)
 
     def registered(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition], *, temporary: bool) -> None:
         if self.clock.runs_by_itself and not temporary:

@@ -1,12 +1,12 @@
 """Reporting the due times that have missed their deadline."""
 
 from collections.abc import Container, Sequence
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 
 from batch_celery.alerts import deadlines
 from batch_celery.api.timetable import INSTANT
-from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
 from batch_celery.repository.columns import clock
 from batch_celery.schedules.store import cursors, runs
@@ -58,7 +58,32 @@ def launched(tx: RepositoryTransaction, cursor: Cursor, due: datetime) -> None:
     """A time that was reported before it had a run stays late until that run has ended."""
     if cursor.rules.deadline is not None and due <= cursor.watched_until:
         for run in runs.between(tx.connection, cursor, due - INSTANT, due):
-            _send(tx, cursor, due, run)
+            send(tx, cursor, due, run)
+
+
+def settle(tx: RepositoryTransaction, cursor: Cursor, now: datetime) -> None:
+    """Late times that the cursor has passed without a run, as by `--skip-missed`, are not overdue any more."""
+    if cursor.rules.range is None:
+        deadlines.close_unlaunched(tx, cursor.job_name, cursor.name, cursor.position if cursor.is_live else now)
+
+
+def overdue(repository: Repository) -> dict[str, float]:
+    """By job: how many seconds its oldest unfinished due time is past its deadline.
+
+    It takes a worker to store that a due time is late. This needs none, so it also shows when all of them are down.
+    """
+    found: dict[str, float] = {}
+    with repository.read() as connection:
+        now = clock(connection)
+        for cursor in cursors.find(connection):
+            if not cursor.is_live or cursor.rules.deadline is None:
+                continue
+            until = now - timedelta(seconds=cursor.rules.deadline)
+            unjudged = runs.between(connection, cursor, cursor.watched_until, until)
+            dues = [run.due for run in unjudged if run.status in (runs.RUNNING, *runs.UNFINISHED)]
+            dues.append(cursor.next_due or next(cursor.rules.timetable.after(cursor.position), now))
+            found[cursor.job_name] = max(found.get(cursor.job_name, 0), (until - min(dues)).total_seconds())
+    return found
 
 
 def next_check(cursor: Cursor) -> datetime | None:
@@ -72,20 +97,22 @@ def _report(
 ) -> None:
     for run in runs.between(tx.connection, cursor, cursor.watched_until, until):
         # The deadline is in real time, also across a clock change.
-        due = run.due.astimezone(until.tzinfo)
+        due = run.due.astimezone(UTC)
         in_time = run.status == Status.COMPLETED and (run.ended_at is None or run.ended_at <= due + allowed)
         if not in_time and run.status not in _GIVEN_UP:
-            _send(tx, cursor, due, run)
+            send(tx, cursor, due, run)
     for due in without_run:
-        _send(tx, cursor, due, None)
+        send(tx, cursor, due, None)
 
 
-def _send(tx: RepositoryTransaction, cursor: Cursor, due: datetime, run: DueRun | None) -> None:
+def send(tx: RepositoryTransaction, cursor: Cursor, due: datetime, run: DueRun | None) -> None:
+    """Have `job_late` sent for a due time, unless it has been."""
     instance_id = None if run is None else run.instance_id
     # Under its lock the run cannot end between the two calls, which would leave it late for ever.
     status = runs.lock_latest(tx, instance_id).status if instance_id else None
     # A test's clock may be ahead of the database's.
     deadline = min(due + timedelta(seconds=cursor.rules.deadline or 0), clock(tx.connection))
-    deadlines.report_late(tx, cursor.job_name, due=due, deadline=deadline, instance_id=instance_id)
+    which = deadlines.Due(cursor.name, due, cursor.rules.timetable.zone)
+    deadlines.watch(tx, cursor.job_name, instance_id, deadline, which)
     if instance_id and status in (Status.COMPLETED, Status.ABANDONED):
-        deadlines.close(tx, instance_id, completed=status == Status.COMPLETED)
+        deadlines.close(tx, instance_id)

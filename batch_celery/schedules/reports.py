@@ -13,7 +13,7 @@ from batch_celery.api.timetable import INSTANT
 from batch_celery.engine.repository import Repository
 from batch_celery.model.nodes import Node
 from batch_celery.model.results import describe
-from batch_celery.schedules import launching, order, registering
+from batch_celery.schedules import checking, launching, order, registering
 from batch_celery.schedules.rules import Rules
 from batch_celery.schedules.store import cursors, runs
 from batch_celery.schedules.store.cursors import Cursor, State
@@ -102,7 +102,7 @@ def obstacles(connection: sa.Connection, cursor: Cursor, workers: Sequence[Node]
     if not cursor.is_live:
         return []
     sentences = [cursor.problem] if cursor.problem else []
-    if not any(registering.can_launch(node, cursor) for node in workers):
+    if not any(checking.can_launch(node, cursor) for node in workers):
         sentences.append(f"No running worker has the schedule {cursor.rules.timetable} of job {cursor.job_name!r}.")
     if (run := order.held_by(connection, cursor)) is not None and not cursor.token:
         which = f"execution {run.execution_id}, which was due at {run.due.isoformat(' ')}"

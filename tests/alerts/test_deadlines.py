@@ -81,21 +81,38 @@ def test_a_run_that_a_limit_holds_back_is_late_too(sqlite_batch, late):
 
 def test_a_due_time_is_late_once_whether_or_not_it_is_launched(batch, late):
     job, due = batch.job("close", NOTHING, deadline=2 * HOUR), datetime(2026, 3, 2, 22, tzinfo=UTC)
+
+    def watch(execution, due):
+        instance_id, which = execution and execution.record.instance_id, deadlines.Due("default", due, "UTC")
+        batch.repository.transact(lambda tx: deadlines.watch(tx, "close", instance_id, due + HOUR, which))
+
     for _ in range(2):
-        batch.repository.transact(lambda tx: deadlines.report_late(tx, "close", due, due + HOUR))
+        watch(None, due)
         batch.launcher.run_errands()
     assert (late, late_executions(batch)) == ([("close", None, due)], [None])
 
     execution = job.launch()
-    batch.repository.transact(lambda tx: deadlines.watch(tx, "close", execution.record.instance_id, due + HOUR, due))
+    watch(execution, due)
     pass_deadlines(batch)
     assert (len(late), late_executions(batch)) == (1, [execution.id])
 
     # The schedule's deadline is earlier than the job's own.
     second, due = job.launch(new=True), due + 24 * HOUR
-    batch.repository.transact(lambda tx: deadlines.watch(tx, "close", second.record.instance_id, due + HOUR, due))
+    watch(second, due)
     batch.launcher.run_errands()
     assert (late[1:], errands_in(batch)) == ([("close", second, due)], [])
+
+    # It has met the job's own deadline by the time that the schedule's is looked at.
+    third, due = job.run(new=True), due + 24 * HOUR
+    watch(third, due)
+    batch.launcher.run_errands()
+    assert late[2:] == [("close", third, due)]
+
+
+def test_a_run_that_is_abandoned_in_time_is_not_late(sqlite_batch, late):
+    sqlite_batch.job("close", flaky(1), deadline=HOUR).run().abandon()
+    pass_deadlines(sqlite_batch)
+    assert (late, late_executions(sqlite_batch)) == ([], [])
 
 
 @pytest.mark.parametrize("deadline", [0, -1, "soon", time(6), datetime(2026, 1, 1), 1e18])

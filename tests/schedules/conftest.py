@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from batch_celery import Tasklet
+from batch_celery import Tasklet, signals
 from batch_celery.testing.clock import SetClock
 
 
@@ -45,6 +45,18 @@ def nights_of(batch, folder):
     clock = SetClock(batch, folder)
     with clock.enforced():
         yield Nights(batch, clock)
+
+
+@pytest.fixture
+def late():
+    heard = []
+
+    def receive(due, execution, **_):
+        heard.append((f"{due:%m-%d}", execution and str(execution.status)))
+
+    signals.job_late.connect(receive)
+    yield heard
+    signals.job_late.disconnect(receive)
 
 
 @pytest.fixture

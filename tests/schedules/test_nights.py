@@ -5,22 +5,10 @@ from datetime import date, timedelta
 
 import pytest
 
-from batch_celery import NotFound, signals
+from batch_celery import NotFound
 from batch_celery.pipelines import Pipeline
 from batch_celery.queries import history_entries
 from batch_celery.schedules.advancing import Advance
-
-
-@pytest.fixture
-def late():
-    heard = []
-
-    def receive(due, execution, **_):
-        heard.append((f"{due:%m-%d}", execution and str(execution.status)))
-
-    signals.job_late.connect(receive)
-    yield heard
-    signals.job_late.disconnect(receive)
 
 
 def test_a_failed_night_holds_the_next_until_it_is_restarted_or_abandoned(nights_everywhere):

@@ -143,12 +143,14 @@ def _add_history(op: Operations) -> None:
         sa.Column("id", ID, primary_key=True),
         sa.Column("job_name", name, nullable=False),
         sa.Column("instance_id", ID),
+        sa.Column("schedule", name),
         sa.Column("due_at", Timestamp),
+        sa.Column("timezone", name),
         sa.Column("deadline_at", Timestamp, nullable=False),
         sa.Column("is_met", sa.Boolean, nullable=False),
         sa.Column("closed_at", Timestamp),
         sa.UniqueConstraint("instance_id", name="batch_deadline_instance"),
-        sa.UniqueConstraint("job_name", "due_at", name="batch_deadline_due"),
+        sa.UniqueConstraint("job_name", "schedule", "due_at", name="batch_deadline_due"),
     )
     for table, index, columns in (
         ("batch_history", "batch_history_by_instance", ["instance_id"]),
