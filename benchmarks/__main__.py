@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import calls, formats, growth, overhead, races, storage
+from benchmarks import calls, formats, growth, overhead, pages, races, storage
 from benchmarks.rig import Rig
 
 PARTS = {
@@ -15,6 +15,7 @@ PARTS = {
         overhead.traffic,
         overhead.idle,
         growth.history,
+        pages.pages,
         growth.memory,
         formats.formats,
         growth.nodes,

@@ -48,6 +48,14 @@ def late_runs(repository: Repository, job_name: str | None = None, limit: int = 
     return _read(repository, query if job_name is None else query.where(deadlines.c.job_name == job_name))
 
 
+def overdue(repository: Repository, limit: int) -> tuple[int, list[Deadline]]:
+    """How many late runs have neither completed nor been abandoned, and the newest of them."""
+    is_open = sa.and_(_IS_LATE, deadlines.c.closed_at.is_(None))
+    with repository.read() as connection:
+        count = connection.execute(sa.select(sa.func.count()).where(is_open)).scalar_one()
+    return count, _read(repository, _DEADLINES.where(is_open).order_by(deadlines.c.deadline_at.desc()).limit(limit))
+
+
 def of_instance(repository: Repository, instance_id: int) -> Deadline | None:
     return next(iter(_read(repository, _DEADLINES.where(deadlines.c.instance_id == instance_id))), None)
 

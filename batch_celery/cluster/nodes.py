@@ -78,9 +78,12 @@ def current(storage: Storage) -> list[Node]:
     def refresh(node: Node) -> Node:
         limit = settings.overdue_after if node.session_closed else settings.unreachable_after
         gone = node.silent_for > limit or LockFiles(storage.main).is_released(node.id)
+        if gone or node.status is NodeStatus.UNREACHABLE:
+            # Its last heartbeat and its claims say what it was doing, and not what it does.
+            return replace(node, busy=0, load=0, status=NodeStatus.UNREACHABLE)
         busy = max(node.busy, counts.get((node.id, Phase.RUNNING), 0))
-        load = busy + counts.get((node.id, Phase.READY), 0)
-        return replace(node, busy=busy, load=load, status=NodeStatus.UNREACHABLE if gone else node.status)
+        # All units of a `job.run` are its own from the start. They are not placed on it.
+        return replace(node, busy=busy, load=busy + node.is_worker * counts.get((node.id, Phase.READY), 0))
 
     return [refresh(node) for node in survey(storage)]
 

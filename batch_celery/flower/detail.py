@@ -1,148 +1,96 @@
 """Gathers all that the page of one execution shows, so that rendering it runs no SQL."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
+import sqlalchemy as sa
+
+from batch_celery.alerts import lateness
 from batch_celery.api.batch import BaseBatch
 from batch_celery.errors import NotFound
-from batch_celery.flower import flow, theme
-from batch_celery.model.results import Failure
+from batch_celery.flower import flow
+from batch_celery.flower.rows import Axis, Row
+from batch_celery.items.files.export.exporting import reason
+from batch_celery.model.nodes import Node
+from batch_celery.model.results import Counts, Failure
 from batch_celery.model.status import Status
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.pipelines.definition.plan import is_pipeline
-from batch_celery.queries import timeline
-from batch_celery.queries.timeline import TimelineEntry
+from batch_celery.pipelines.store import memberships
+from batch_celery.queries import mishaps, remarks, summaries, timeline
+from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.skip_search import SkipSearch
+from batch_celery.queries.timeline import PartitionFilter
 from batch_celery.repository.columns import clock
+
+SKIP_CHARACTERS = 2_000
+"""A list fetches more of a record than it shows, so that a password is recognised before the cut."""
 
 _STEPS = 100
 _PARTITIONS = 20
 _EXPANDED_STEPS = 5
-_SKIPS = 10
-_SLOW_FACTOR = 2.0
-_SLOW_MARGIN = 1.0
-"""A partition is slow if it takes over twice the median and over a second more. A smaller gap is noise."""
-
-
-class Bar(NamedTuple):
-    """One claim of a unit. Positions are in per cent of the axis."""
-
-    left: float
-    width: float
-    style: str
-    title: str
-
-
-class Axis(NamedTuple):
-    start: datetime
-    end: datetime
-
-    @property
-    def seconds(self) -> float:
-        return max((self.end - self.start).total_seconds(), 0.001)
-
-    def bar(self, start: datetime, end: datetime, style: str, title: str) -> Bar:
-        left, right = (min(100, max(0, 100 * (at - self.start).total_seconds() / self.seconds)) for at in (start, end))
-        took = theme.duration((end - start).total_seconds())
-        return Bar(round(left, 2), round(right - left, 2), style, f"{title}, {took}")
-
-
-@dataclass
-class Row:
-    """A line of the timeline."""
-
-    span: TimelineEntry
-    axis: Axis
-    median: float | None = None
-    """The median duration of its step's completed partitions."""
-    plan: dict[Status, int] = field(default_factory=dict)
-    partitions: list["Row"] = field(default_factory=list)
-    hidden: int = 0
-    """Partitions that are not listed."""
-
-    @property
-    def seconds(self) -> float | None:
-        start, end = self.span.started_at, self.span.ended_at or self.axis.end
-        return None if start is None else max(0.0, (end - start).total_seconds())
-
-    @property
-    def rate(self) -> float | None:
-        return self.span.counts.read / self.seconds if self.seconds and self.span.counts.read else None
-
-    @property
-    def slowness(self) -> float | None:
-        """How many times the median it has taken, if that makes it slow."""
-        seconds, median = self.seconds, self.median
-        if self.span.partition_name is None or seconds is None or median is None:
-            return None
-        return seconds / max(median, 0.001) if seconds > max(_SLOW_FACTOR * median, median + _SLOW_MARGIN) else None
-
-    @property
-    def bars(self) -> Iterator[Bar]:
-        span = self.span
-        for earlier in span.attempts:
-            title = f"Attempt {earlier.attempt} on {earlier.node_name}: {earlier.outcome} ({earlier.reason})"
-            yield self.axis.bar(earlier.started_at, earlier.ended_at, earlier.outcome, title)
-        if span.kind in ("partitioned", "flow", "job"):  # These wait for other work, with no owner.
-            if span.started_at:
-                yield self.axis.bar(span.started_at, span.ended_at or self.axis.end, span.status, span.status)
-        elif span.claimed_at and all(earlier.attempt != span.attempt for earlier in span.attempts):
-            title = f"Attempt {span.attempt} on {span.node_name}"
-            style = f"{span.status} slow" if self.slowness else span.status
-            yield self.axis.bar(span.claimed_at, span.ended_at or self.axis.end, style, title)
+_LISTED = 10
 
 
 def execution(batch: BaseBatch, execution_id: int) -> dict[str, Any]:
-    handle = batch.execution(execution_id)
+    handle, repository = batch.execution(execution_id), batch.repository
     record, graph, every_step = handle.record, handle.graph, handle.steps
     steps = {step.id: step for step in every_step[-_STEPS:]}
-    with batch.repository.read() as connection:
-        now = clock(connection)
+    with repository.read() as connection:
+        spans = timeline.steps(connection, record, list(steps))
+        by_step, earlier = timeline.totals(connection, record)
+        now, cluster = clock(connection), _cluster(batch, record)
         axis = Axis(record.started_at or record.created_at, record.ended_at or now)
-        rows = [Row(span, axis) for span in timeline.steps(connection, record, list(steps))]
-        partitioned = [row for row in rows if row.span.kind == "partitioned"]
-        # Steps that need attention are expanded first, and then the latest.
-        partitioned.sort(key=lambda row: (row.span.status == Status.COMPLETED, -row.span.id))
-        for place, row in enumerate(partitioned):
-            step = steps[row.span.id]
-            row.span, row.plan = replace(row.span, counts=step.counts, progress=step.progress), step.partition_statuses
-            count, row.median = timeline.partition_summary(connection, record, step.id)
-            spans = timeline.partitions(connection, record, step.id, _PARTITIONS) if place < _EXPANDED_STEPS else []
-            if len(spans) == count:  # When all of them fit, they keep their places as they run.
-                spans.sort(key=lambda span: span.id)
-            row.partitions, row.hidden = [Row(span, axis, row.median) for span in spans], count - len(spans)
-        latest = timeline.latest_steps(connection, record)
-        counts, earlier = timeline.totals(connection, record)
-        siblings = timeline.siblings(connection, record)
-        skips = timeline.skipped(connection, record, 0, _SKIPS) if counts.skipped or earlier.skipped else []
+        rows = [Row(replace(span, counts=by_step.get(span.id, Counts())), axis, cluster) for span in spans]
+        _add_partitions(connection, record, rows, steps)
+        counts = sum((by_step | {row.span.id: row.span.counts for row in rows}).values(), Counts())
+        latest, siblings = timeline.latest_steps(connection, record), timeline.siblings(connection, record)
+        failed_partitions, failures = mishaps.partition_failures(connection, record, _PARTITIONS)
+        takeover_count, takeovers = mishaps.takeovers(connection, record, _LISTED)
+        search, pipelines = SkipSearch(record), memberships.of_instance(connection, record.instance_id)
+        skip_ids = search.ids(connection, _LISTED) if counts.skipped or earlier.skipped else []
+        skips = search.items(connection, skip_ids, SKIP_CHARACTERS) if skip_ids else {}
+    for row in rows:
+        row.time_left = steps[row.span.id].time_left
 
     actions = []
     if record.status in (Status.STARTING, Status.STARTED):
         actions = ["stop"]
     elif record.status in (Status.FAILED, Status.STOPPED) and record.number + 1 not in siblings:
         actions = ["restart", "abandon"] if graph["restartable"] else ["abandon"]
-    spans = [each.span for row in rows for each in (row, *row.partitions)]
+    errors = _errors([record.error, *(span.error for span in spans), *failures, *handle.listener_errors])
     return {
         "record": record,
+        "params": summaries.telling_params(record, graph),
         "is_pipeline": is_pipeline(graph),
+        "pipelines": pipelines,
+        "deadline": lateness.of_instance(repository, record.instance_id),
         "now": now,
         "axis": axis,
         "rows": rows,
         "earlier_steps": len(every_step) - len(steps),
-        "drawing": flow.draw(graph, latest, record.id),
+        "drawing": flow.draw(graph, latest, record.id, {row.span.step_name: row.state for row in rows}),
         "counts": counts,
         "earlier": earlier,
         "previous_id": siblings.get(record.number - 1),
         "next_id": siblings.get(record.number + 1),
         "obstacles": handle.waiting_for if record.status.is_running else [],
-        "errors": _errors([record.error, *(span.error for span in spans), *handle.listener_errors]),
-        "takeovers": [(span, each) for span in spans for each in span.attempts if each.outcome == "lost"][-_SKIPS:],
+        "remarks": remarks.about(repository, record, batch.jobs),
+        "history": handle.history,
+        "errors": errors,
+        "unlisted_errors": max(0, failed_partitions - sum(error.partition is not None for error in errors)),
+        "takeover_count": takeover_count,
+        "takeovers": takeovers,
         "skips": skips,
+        "reason": reason,
         "actions": actions,
     }
 
 
-def partitions(batch: BaseBatch, execution_id: int, step_id: int, offset: int, limit: int) -> dict[str, Any]:
+def partitions(
+    batch: BaseBatch, execution_id: int, step_id: int, chosen: PartitionFilter, offset: int, limit: int
+) -> dict[str, Any]:
     record = batch.execution(execution_id).record
     with batch.repository.read() as connection:
         step = next(
@@ -150,19 +98,49 @@ def partitions(batch: BaseBatch, execution_id: int, step_id: int, offset: int, l
         )
         if step is None:
             raise NotFound(f"Execution {execution_id} has no partitioned step with the id {step_id}.")
+        statuses = timeline.partition_statuses(connection, record, step_id, chosen.search)
+        median = timeline.median_seconds(connection, record, step_id)
+        spans = timeline.partitions(connection, record, step_id, limit, offset, chosen)
         now = clock(connection)
-        axis = Axis(step.started_at or now, step.ended_at or now)
-        count, median = timeline.partition_summary(connection, record, step_id)
-        spans = timeline.partitions(connection, record, step_id, limit, offset)
+    axis, cluster = Axis(step.started_at or now, step.ended_at or now), _cluster(batch, record)
+    errors = _errors([span.error for span in spans])
     return {
         "record": record,
         "step": step,
         "axis": axis,
-        "count": count,
+        "statuses": statuses,
+        "count": statuses[chosen.status] if chosen.status else statuses.total(),
         "median": median,
-        "rows": [Row(span, axis, median) for span in spans],
-        "errors": _errors([span.error for span in spans]),
+        "rows": [Row(span, axis, cluster, median) for span in spans],
+        "errors": errors,
+        "unlisted_errors": max(0, statuses[Status.FAILED] - len(errors)),
     }
+
+
+def _cluster(batch: BaseBatch, record: ExecutionRecord) -> dict[str, Node]:
+    return {node.id: node for node in batch.nodes()} if record.status.is_running else {}
+
+
+def _add_partitions(
+    connection: sa.Connection, record: ExecutionRecord, rows: list[Row], steps: Mapping[int, StepExecution]
+) -> None:
+    partitioned = [row for row in rows if row.span.kind == "partitioned"]
+    # Steps that need attention are expanded first, and then the latest.
+    partitioned.sort(key=lambda row: (row.span.status == Status.COMPLETED, -row.span.id))
+    for place, row in enumerate(partitioned):
+        step = steps[row.span.id]
+        row.span, row.plan = replace(row.span, progress=step.progress), step.partition_statuses
+        count = timeline.partition_statuses(connection, record, step.id).total()
+        row.median = timeline.median_seconds(connection, record, step.id)
+        spans = timeline.partitions(connection, record, step.id, _PARTITIONS) if place < _EXPANDED_STEPS else []
+        if len(spans) == count:
+            # When all of them fit, they keep their places as they run, and the step's line is their sum.
+            spans.sort(key=lambda span: span.id)
+            row.span = replace(row.span, counts=sum((span.counts for span in spans), Counts()))
+        row.partitions, row.hidden = (
+            [Row(span, row.axis, row.cluster, row.median) for span in spans],
+            count - len(spans),
+        )
 
 
 def _errors(failures: list[Failure | None]) -> list[Failure]:

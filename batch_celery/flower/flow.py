@@ -11,7 +11,12 @@ _PADDING = 14.0
 _HEADING = 26.0
 
 
-def draw(graph: Graph, latest: Mapping[str, Latest], execution_id: int) -> Drawing:
+def draw(graph: Graph, latest: Mapping[str, Latest], execution_id: int, states: Mapping[str, str]) -> Drawing:
+    """`states` has the timeline's word for each step, so that the two agree."""
+    latest = {
+        name: step._replace(status=states.get(name, step.status)) if step.exit_code == EXECUTING else step
+        for name, step in latest.items()
+    }
     return _Painter(graph, latest, execution_id).flow(0)
 
 

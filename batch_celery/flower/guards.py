@@ -25,7 +25,7 @@ T = TypeVar("T")
 _threads = ThreadPoolExecutor(4, "batch-flower")
 _TIMEOUT = 30.0
 
-_MENTION = re.compile(r"\b[Ee]xecution ([0-9]{1,18})\b")
+_MENTION = re.compile(r"\b[Ee]xecution ([0-9]{1,18})\b|(?<=\bexecutions )[0-9]{1,18}(?:, [0-9]{1,18})+\b")
 
 
 class Page(BaseHandler):  # type: ignore[misc]
@@ -123,7 +123,13 @@ class Page(BaseHandler):  # type: ignore[misc]
         """HTML in which each "execution 44" is a link. Write it with `{% raw %}`."""
         home = escape.xhtml_escape(self.link("executions"))
         text = theme.escape_and_redact(theme.shown(sentence, 2000).encode())
-        return _MENTION.sub(lambda found: f'<a href="{home}/{found[1]}">{found[0]}</a>', text)
+
+        def as_links(found: re.Match[str]) -> str:
+            if found[1]:
+                return f'<a href="{home}/{found[1]}">{found[0]}</a>'
+            return ", ".join(f'<a href="{home}/{each}">{each}</a>' for each in found[0].split(", "))
+
+        return _MENTION.sub(as_links, text)
 
     def get_template_namespace(self) -> dict[str, Any]:
         def when(moment: datetime | None) -> str:

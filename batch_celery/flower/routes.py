@@ -11,17 +11,30 @@ from batch_celery.dispatch import config
 from batch_celery.flower import metrics
 from batch_celery.flower.actions import action, controls, launch
 from batch_celery.flower.guards import Missing, Page
-from batch_celery.flower.pages import execution, executions, jobs, nodes, partitions, pipelines, skips
+from batch_celery.flower.pages import (
+    execution,
+    executions,
+    jobs,
+    nodes,
+    overview,
+    partitions,
+    pipelines,
+    skip_downloads,
+    skips,
+)
 
 _ID = "([0-9]{1,18})"
 _EXECUTION = f"/executions/{_ID}"
 
 PAGES: dict[str, type[Page]] = {
-    "": executions.Executions,
+    "": overview.Overview,
     "/executions": executions.Executions,
     _EXECUTION: execution.Execution,
     f"{_EXECUTION}/steps/{_ID}": partitions.Partitions,
     f"{_EXECUTION}/skips": skips.Skips,
+    f"{_EXECUTION}/skips/{_ID}": skips.Skip,
+    f"{_EXECUTION}/skips/report": skip_downloads.Report,
+    f"{_EXECUTION}/skips/records/(text|xlsx)": skip_downloads.Records,
     "/nodes": nodes.Nodes,
     # Pipelines and schedules
     "/pipelines": pipelines.Pipelines,

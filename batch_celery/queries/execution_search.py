@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from itertools import islice
 from operator import neg
 
@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import InvalidParameters
+from batch_celery.model.status import Status
 from batch_celery.model.text import storable
 from batch_celery.queries import execution_records
 from batch_celery.queries.execution_records import ExecutionRecord
@@ -22,6 +23,14 @@ PAGE_SIZE = 500
 _SCAN_SIZE = 2_000
 # `date.min` and `date.max` cannot be moved to another time zone.
 _EARLIEST, _LATEST = datetime(1971, 1, 1), datetime(9000, 1, 1)
+
+_NEXT = executions.alias("successor")
+IS_UNFINISHED = sa.and_(
+    executions.c.status.in_([Status.FAILED.value, Status.STOPPED.value]),
+    executions.c.root_id.is_(None),
+    ~sa.exists().where(_NEXT.c.instance_id == executions.c.instance_id, _NEXT.c.number > executions.c.number),
+)
+"""It has failed or was stopped, and nobody has restarted it. A child job is left to its parent."""
 
 
 @dataclass(frozen=True)
@@ -35,19 +44,23 @@ class Search:
 
     def run(self, repository: Repository, limit: int | None) -> list[tuple[int, str]]:
         """The id and the job's name of each match, newest first."""
-        if self.job_name is not None and storable(self.job_name, len(self.job_name)) != self.job_name:
-            return []  # No job has such a name, and the driver would refuse it.
         size = _SCAN_SIZE if self.params or limit is None else min(limit, _SCAN_SIZE)
         return list(islice(self._matches(repository, size), limit))
+
+    def count_by_status(self, repository: Repository) -> dict[str, int]:
+        """It heeds neither `params` nor `before`."""
+        query = sa.select(executions.c.status, sa.func.count()).where(*self._conditions())
+        with repository.read() as connection:
+            return {row[0]: row[1] for row in connection.execute(query.group_by(executions.c.status))}
 
     def _matches(self, repository: Repository, size: int) -> Iterator[tuple[int, str]]:
         query, before = self._query().limit(size), self.before
         while True:
             with repository.read_execution() as connection:
                 rows = connection.execute(query if before is None else query.where(executions.c.id < before)).all()
-            for row in rows:
-                if not self.params or self.params.matches(row.job_name, row.params):
-                    yield row.id, row.job_name
+            for execution_id, job_name, *stored in rows:
+                if self.params is None or not stored or self.params.matches(job_name, stored[0]):
+                    yield execution_id, job_name
             if len(rows) < size:
                 return
             before = rows[-1].id
@@ -56,15 +69,19 @@ class Search:
         query = sa.select(executions.c.id, executions.c.job_name).order_by(executions.c.id.desc())
         if self.params:
             query = query.add_columns(executions.c.params)
+        return query.where(*self._conditions())
+
+    def _conditions(self) -> Iterator[sa.ColumnElement[bool]]:
         if self.job_name is not None:
-            query = query.where(executions.c.job_name == self.job_name)
+            # No job has a name that cannot be stored, and the driver would refuse it.
+            is_storable = storable(self.job_name, len(self.job_name)) == self.job_name
+            yield executions.c.job_name == self.job_name if is_storable else sa.false()
         if self.statuses:
-            query = query.where(executions.c.status.in_([str(status) for status in self.statuses]))
+            yield executions.c.status.in_([str(status) for status in self.statuses])
         if self.start is not None:
-            query = query.where(executions.c.created_at >= self.start)
+            yield executions.c.created_at >= self.start
         if self.end is not None:
-            query = query.where(executions.c.created_at < self.end)
-        return query
+            yield executions.c.created_at < self.end
 
 
 class RecordPages:
@@ -84,17 +101,17 @@ class RecordPages:
         return records.get(execution_id)
 
 
-def start_of(given: date | str | None, what: str) -> datetime | None:
-    """The time itself, or the start of the day. With no time zone, it is in this machine's."""
-    return _instant(given, what, timedelta())
+def start_of(given: date | str | None, what: str, zone: tzinfo | None = None) -> datetime | None:
+    """The time itself, or the start of the day. With no time zone, it is in `zone`, or else in this machine's."""
+    return _instant(given, what, timedelta(), zone)
 
 
-def end_of(given: date | str | None, what: str) -> datetime | None:
+def end_of(given: date | str | None, what: str, zone: tzinfo | None = None) -> datetime | None:
     """The time itself, or the start of the next day."""
-    return _instant(given, what, timedelta(days=1))
+    return _instant(given, what, timedelta(days=1), zone)
 
 
-def _instant(given: object, what: str, after_midnight: timedelta) -> datetime | None:
+def _instant(given: object, what: str, after_midnight: timedelta, zone: tzinfo | None) -> datetime | None:
     if given is None:
         return None
     value = _parsed(given) if isinstance(given, str) else given
@@ -105,7 +122,7 @@ def _instant(given: object, what: str, after_midnight: timedelta) -> datetime | 
     if not _EARLIEST.year <= value.year < _LATEST.year:
         value = _EARLIEST if value.year < _EARLIEST.year else _LATEST
     moment = value if isinstance(value, datetime) else datetime.combine(value, time()) + after_midnight
-    return moment.astimezone(UTC)
+    return moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)
 
 
 def _parsed(text: str) -> date | None:

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
+from batch_celery.engine import stopping
 from batch_celery.engine.repository import Repository
 from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
@@ -14,11 +15,15 @@ from batch_celery.model.settings import LOCAL
 from batch_celery.queries import availability, held, locks, open_units, sleepers
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.open_units import UnitGroup
-from batch_celery.queries.unattended import name_nodes, without_owner, without_worker
+from batch_celery.queries.unattended import name_nodes, why_unattended
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import Phase, attempts, units
 
 _LONGEST_SILENCE = 30.0
+_STOPS = {
+    "chunk": "to commit its open chunk",
+    "tasklet": "to return. A tasklet ends early only if it checks ctx.stopping",
+}
 
 
 class Obstacles:
@@ -32,6 +37,7 @@ class Obstacles:
         with repository.read() as connection:
             self.groups = open_units.groups_of(connection, record)
             self._sleeping = sleepers.sentences(connection, record, self.settings.timezone)
+            self._is_stopping = stopping.stop_asked(repository, connection, record.id)
         self.record = record
         self.cluster = {node.id: node for node in nodes.current(repository)}
         self._locks: dict[str, str | None] = {}
@@ -39,7 +45,7 @@ class Obstacles:
 
     def all(self) -> list[str]:
         sentences = sorted({sentence for group in self.groups for sentence in self._explain(group)}) + self._sleeping
-        sentences += held.reasons(self.repository, self.record)
+        sentences += held.reasons(self.repository, self.record) + self._awaited_by_stop()
         if not any(map(self._unattended, self.groups)):
             return sentences
         # Workers that cannot write their heartbeats look dead, and starting another would not help.
@@ -58,6 +64,22 @@ class Obstacles:
     def lacks_a_worker(self) -> bool:
         """Whether some of its work has no live process that has it or could take it."""
         return any(self._unattended(group) for group in self.groups)
+
+    def blockers(self) -> list[str]:
+        """Only the locks that its steps wait for, and the owners that they keep losing."""
+        attended = [group for group in self.groups if not self._unattended(group)]
+        found = {self._lock_sentence(group) for group in attended if group.phase == Phase.RUNNING}
+        found.update(sentence for group in attended if group.stalls for sentence in self._losses(group))
+        return sorted(filter(None, found))
+
+    def _awaited_by_stop(self) -> list[str]:
+        def sentence(group: UnitGroup) -> str:
+            nodes = sorted({other.node_name or "" for other in self._running(group)})
+            how = _STOPS.get(group.kind, "to return")
+            return f"The stop waits for step {group.step_name!r} on {', '.join(nodes)} {how}."
+
+        running = (group for group in self.groups if self._is_stopping and group.phase == Phase.RUNNING)
+        return sorted({sentence(group) for group in running if not self._unattended(group)})
 
     def _explain(self, group: UnitGroup) -> Iterable[str]:
         if unattended := self._unattended(group):
@@ -92,9 +114,7 @@ class Obstacles:
         )
 
     def _unattended(self, group: UnitGroup) -> str | None:
-        if group.phase == Phase.RUNNING or group.handler == LOCAL:
-            return without_owner(self.repository, group, self.cluster.get(group.node_id))
-        return None if self._able(group) else without_worker(group, list(self.cluster.values()))
+        return why_unattended(self.repository, group, list(self.cluster.values()))
 
     def _able(self, group: UnitGroup) -> list[Node]:
         able = [node for node in self.cluster.values() if node.can_run(group.job_name, group.queue, *group.step_keys)]
@@ -105,13 +125,18 @@ class Obstacles:
         if quiet < self.settings.heartbeat_interval:
             return
         running = f"Step {group.step_name!r} is running on {group.node_name}"
-        if lock := self._lock_of_process(group) or self._lock_in_own_database(group):
-            yield f"{running}, and its process is waiting for {lock}."
+        if sentence := self._lock_sentence(group):
+            yield sentence
         elif quiet >= self._long_silence.total_seconds():
             # One sentence for all of the step's partitions on this node.
             oldest = min(other.offer_at for other in self._running(group) if other.node_id == group.node_id)
             hint = " It may be waiting for SQLite's write lock, which is taken." if self._is_write_locked else ""
             yield f"{running}, and has not committed for {(group.now - oldest).total_seconds():.0f} s.{hint}"
+
+    def _lock_sentence(self, group: UnitGroup) -> str | None:
+        lock = self._lock_of_process(group) or self._lock_in_own_database(group)
+        running = f"Step {group.step_name!r} is running on {group.node_name}"
+        return lock and f"{running}, and its process is waiting for {lock}."
 
     def _lock_of_process(self, group: UnitGroup) -> str | None:
         # Asking about the node first saves a question for each of its slots.

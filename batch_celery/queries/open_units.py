@@ -51,6 +51,8 @@ _IDENTIFYING = (
     *("queue", "phase", "handler", "node_id", "pid"),
 )
 _GROUP_BY = [units.c[name] for name in (*_IDENTIFYING, "node_name", "parent_id")]
+NEEDS_A_NODE = units.c.phase.in_([Phase.READY, Phase.RUNNING]) | (units.c.wake_at <= now())
+"""Only a node wakes a sleeping unit. One that is due therefore waits for a worker, like a ready one."""
 _GROUPS = (
     sa.select(
         *_GROUP_BY,
@@ -59,8 +61,7 @@ _GROUPS = (
         sa.func.max(units.c.stalls).label("stalls"),
         now().label("now"),
     )
-    # Only a node wakes a sleeping unit. One that is due therefore waits for a worker, like a ready one.
-    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]) | (units.c.wake_at <= now()))
+    .where(NEEDS_A_NODE)
     .group_by(*_GROUP_BY)
 )
 

@@ -3,6 +3,8 @@
 They are compared here and not in SQL, by the rule that identifies an instance. Equal values can have unequal JSON.
 """
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING
@@ -16,6 +18,8 @@ from batch_celery.model.params import ParamsModel
 from batch_celery.model.paths import absolute, is_paths
 from batch_celery.model.text import redact
 
+_EXPONENT = re.compile(r"[eE][-+][0-9]")
+
 
 class ParamsFilter:
     def __init__(self, wanted: Mapping[str, Any], model_of: Callable[[str], ParamsModel]) -> None:
@@ -23,6 +27,7 @@ class ParamsFilter:
             raise InvalidParameters(redact(f"params= takes a dict, but got {wanted!r:.80}."))
         self._wanted, self._model_of = wanted, model_of
         self._by_job: dict[str, list[tuple[str, set[str], Any]]] = {}
+        self._traces: dict[str, list[list[str]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._wanted)
@@ -35,6 +40,13 @@ class ParamsFilter:
                 (name, _forms(model, name, value), described.get(name, {}).get("default", MISSING))
                 for name, value in self._wanted.items()
             ]
+            self._traces[job_name] = [
+                traces for _, forms, default in self._by_job[job_name] if (traces := _traces(forms, default))
+            ]
+        # Most of a long history is ruled out here, without decoding it. A number with an exponent leaves no trace.
+        for traces in self._traces[job_name]:
+            if not any(map(stored.__contains__, traces)) and not _EXPONENT.search(stored):
+                return False
         values = codec.loads(stored)
         # A parameter that the job has gained since counts as having had its default.
         return all(
@@ -73,6 +85,18 @@ def _forms(model: ParamsModel, name: str, value: object) -> set[str]:
     if not forms:
         raise InvalidParameters(redact(f"No execution can have that value of {name!r}. {problem}"))
     return forms
+
+
+def _traces(forms: set[str], default: object) -> list[str]:
+    """Texts of which the stored JSON of any match holds one. Empty if a match may be spelt in too many ways."""
+    values = [json.loads(form)["value"] for form in forms]
+    if default is not MISSING and _form(default) in forms:
+        return []
+    if not all(isinstance(each, str) for each in values):
+        return []
+    if any(each in ("true", "false") or each.endswith("+00:00") or _EXPONENT.search(each) for each in values):
+        return []
+    return [json.dumps(each)[1:-1] for each in values]
 
 
 def _typed(model: ParamsModel, name: str, value: object) -> object:

@@ -20,6 +20,15 @@ ITEMS = {
     "filtered": units.c.filtered_count,
     "skipped": units.c.read_skip_count + units.c.process_skip_count + units.c.write_skip_count,
 }
+_GIVEN_UP = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
+# An auxiliary unit may have been queued with a delay. It is not waiting for a worker until that is over.
+READY_SINCE = sa.case(
+    (IS_AUXILIARY, units.c.offer_at),
+    (units.c.wait_reason.is_not(None), units.c.offer_at),
+    (units.c.attempt == 0, units.c.created_at),
+    (units.c.stage == CLOSE, units.c.offer_at),
+    else_=sa.func.coalesce(_GIVEN_UP, units.c.offer_at),
+)
 
 _OVERLAP = timedelta(minutes=1)
 """Each reading looks back this much further, because `ended_at` is set some time before it is committed."""
@@ -41,11 +50,10 @@ def newest_executions(repository: Repository, names: Collection[str], before: in
         return list(connection.scalars(query.order_by(executions.c.id.desc()).limit(limit)))
 
 
-def executions_by_status(repository: Repository, job_name: str | None) -> dict[str, int]:
-    query = sa.select(executions.c.status, sa.func.count()).group_by(executions.c.status)
+def count_running(repository: Repository) -> int:
+    query = sa.select(sa.func.count()).where(executions.c.status.in_([status.value for status in RUNNING_STATUSES]))
     with repository.read() as connection:
-        rows = connection.execute(query if job_name is None else query.where(executions.c.job_name == job_name))
-        return {row[0]: row[1] for row in rows}
+        return connection.execute(query).scalar_one()
 
 
 class JobFigures(NamedTuple):
@@ -77,16 +85,7 @@ def job_figures(repository: Repository, label: Callable[[str], str]) -> dict[str
 
 def waiting(repository: Repository) -> tuple[int, float]:
     """How many units are ready for a worker, and for how many seconds the oldest has been."""
-    given_up = sa.select(sa.func.max(attempts.c.ended_at)).where(attempts.c.unit_id == units.c.id).scalar_subquery()
-    # An auxiliary unit may have been queued with a delay. It is not waiting for a worker until that is over.
-    since = sa.case(
-        (IS_AUXILIARY, units.c.offer_at),
-        (units.c.wait_reason.is_not(None), units.c.offer_at),
-        (units.c.attempt == 0, units.c.created_at),
-        (units.c.stage == CLOSE, units.c.offer_at),
-        else_=sa.func.coalesce(given_up, units.c.offer_at),
-    )
-    query = sa.select(sa.func.count(), sa.func.min(since), now())
+    query = sa.select(sa.func.count(), sa.func.min(READY_SINCE), now())
     # Only a node wakes a sleeping unit. With no node, one that is due would never be counted.
     query = query.where((units.c.phase == Phase.READY) | (units.c.wake_at <= now()))
     # An errand may be a signal that no worker has a receiver for.

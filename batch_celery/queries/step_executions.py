@@ -9,10 +9,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.cluster import nodes
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import lineage, partitions_of, steps_of
 from batch_celery.model import codec
 from batch_celery.model.caching import cached_property
+from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt, StepExecution
@@ -43,12 +45,16 @@ class StoredStepExecution(StepExecution):
 
     @cached_property
     def totals(self) -> Counts:
+        """Its own share is not read again. While it runs, a second reading would disagree with `counts`."""
+        own = self.id if self.partition is None else self._row.parent_id
+        if not (earlier := [each for each in self._lineage if each < own]):
+            return self.counts + Counts()
         if self.kind == "partitioned":
-            return self._sum(partitions_of(self._row.instance_id, *self._lineage))
+            return self.counts + self._sum(partitions_of(self._row.instance_id, *earlier))
         if self.partition is not None:
             same = units.c.partition_name == self.partition
-            return self._sum(partitions_of(self._row.instance_id, *self._lineage), same, units.c.id <= self.id)
-        return self._sum(units.c.id.in_(self._lineage))
+            return self.counts + self._sum(partitions_of(self._row.instance_id, *earlier), same)
+        return self.counts + self._sum(units.c.id.in_(earlier))
 
     @cached_property
     def state(self) -> Mapping[str, Any]:
@@ -82,10 +88,11 @@ class StoredStepExecution(StepExecution):
     def time_left(self) -> timedelta | None:
         if self._row.phase is None or (self.kind != "partitioned" and self._row.timed_progress <= 0):
             return None
+        silent = [node.id for node in nodes.current(self._repository) if node.status is NodeStatus.UNREACHABLE]
         with self._repository.read() as connection:
             if self.kind == "partitioned":
-                return time_left.of_partitions(connection, self._row.instance_id, self.id)
-            return time_left.of_unit(connection, self.id)
+                return time_left.of_partitions(connection, self._row.instance_id, self.id, silent)
+            return time_left.of_unit(connection, self.id, silent)
 
     @cached_property
     def attempts(self) -> list[Attempt]:

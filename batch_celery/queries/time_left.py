@@ -21,22 +21,29 @@ _LONGEST_GAP = timedelta(seconds=2)
 _A_CENTURY = 100 * 365 * 86_400.0
 
 _BEGUN = sa.select(
-    units.c.progress, units.c.timed_seconds, units.c.timed_progress, units.c.wake_at, now().label("now")
+    units.c.progress,
+    units.c.timed_seconds,
+    units.c.timed_progress,
+    units.c.wake_at,
+    units.c.node_id,
+    now().label("now"),
 ).where(sa.func.coalesce(units.c.phase, "").in_([Phase.RUNNING, Phase.SLEEPING]))
 
 
-def of_unit(connection: sa.Connection, unit_id: int) -> timedelta | None:
-    """None unless it is running or asleep. Nobody knows when a worker will take a ready one."""
+def of_unit(connection: sa.Connection, unit_id: int, silent: Sequence[str]) -> timedelta | None:
+    """None unless it is running or asleep. Nobody knows when a worker takes a ready one, or one of a `silent` node."""
     row = connection.execute(_BEGUN.where(units.c.id == unit_id)).first()
-    if row is None or (pace := _pace(row)) is None:
+    if row is None or _is_lost(row, silent) or (pace := _pace(row)) is None:
         return None
     return _duration(_wait_left(row) + _work_left(row, pace))
 
 
-def of_partitions(connection: sa.Connection, instance_id: int, step_id: int) -> timedelta | None:
+def of_partitions(connection: sa.Connection, instance_id: int, step_id: int, silent: Sequence[str]) -> timedelta | None:
     """It assumes that as many partitions as now will go on side by side."""
     plan = partitions_of(instance_id, step_id)
     begun = connection.execute(_BEGUN.where(plan)).all()
+    if any(_is_lost(row, silent) for row in begun):
+        return None
     still_open = connection.execute(sa.select(sa.func.count()).where(plan, units.c.phase.is_not(None))).scalar_one()
     ended = sa.select(units.c.started_at, units.c.ended_at, now().label("now"))
     ended = ended.where(plan, units.c.status == Status.COMPLETED.value).order_by(units.c.ended_at.desc())
@@ -56,6 +63,10 @@ def of_partitions(connection: sa.Connection, instance_id: int, step_id: int) -> 
     # The partitions are short, or do not know their totals. So go by how often one ends.
     each = _busy_seconds([(row.started_at, row.ended_at) for row in recent]) / len(recent)
     return _duration(max([min(waits, default=0.0) + each * still_open, *waits]))
+
+
+def _is_lost(row: AnyRow, silent: Sequence[str]) -> bool:
+    return row.wake_at is None and row.node_id in silent
 
 
 def _pace(row: AnyRow) -> float | None:

@@ -1,5 +1,6 @@
 """What a page needs to show an execution. However large the plan is, only a bounded number of rows is fetched."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from batch_celery.engine.units import partitions_of, steps_of
-from batch_celery.model.results import Counts, Failure, SkippedItem
+from batch_celery.model.results import Counts, Failure
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt
+from batch_celery.model.text import storable
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.repository.columns import now, seconds_between
-from batch_celery.repository.schema import COUNT_COLUMNS, SKIP_COLUMNS, attempts, executions, skips, units
+from batch_celery.repository.schema import COUNT_COLUMNS, attempts, executions, units
 
 _COUNTS = [units.c[column] for column in COUNT_COLUMNS.values()]
 _ATTEMPTS = 1_000
@@ -35,6 +37,8 @@ class TimelineEntry:
     error: Failure | None
     progress: float | None
     attempt: int
+    phase: str | None
+    node_id: str | None
     node_name: str | None
     task_id: str | None
     child_id: int | None
@@ -43,6 +47,20 @@ class TimelineEntry:
     ended_at: datetime | None
     counts: Counts
     attempts: Sequence[Attempt]
+
+
+class PartitionFilter(NamedTuple):
+    status: str = ""
+    search: str = ""
+    """A part of the name, in any case."""
+
+    def conditions(self) -> list[sa.ColumnElement[bool]]:
+        status, search = (storable(text, len(text)) for text in self)
+        found = [units.c.status == status] if status else []
+        return [*found, units.c.partition_name.icontains(search, autoescape=True)] if search else found
+
+
+_EVERY = PartitionFilter()
 
 
 class Latest(NamedTuple):
@@ -68,12 +86,17 @@ def latest_steps(connection: sa.Connection, record: ExecutionRecord) -> dict[str
     return {row[0]: Latest(*row[1:]) for row in connection.execute(query)}
 
 
-def totals(connection: sa.Connection, record: ExecutionRecord) -> tuple[Counts, Counts]:
-    """The counts of this execution, and those of the earlier ones that it continues."""
-    query = sa.select(units.c.execution_id, *map(sa.func.sum, _COUNTS)).group_by(units.c.execution_id)
+def totals(connection: sa.Connection, record: ExecutionRecord) -> tuple[dict[int, Counts], Counts]:
+    """The counts of each of this execution's steps, by id, and the sum of the earlier executions that it continues.
+
+    They come from one statement, so they add up even while chunks are committed.
+    """
+    keys = (units.c.execution_id, sa.func.coalesce(units.c.parent_id, units.c.id))
+    query = sa.select(*keys, *map(sa.func.sum, _COUNTS)).group_by(*keys)
     query = query.where(units.c.instance_id == record.instance_id, units.c.execution_id <= record.id)
-    found = {row[0]: Counts(*map(int, row[1:])) for row in connection.execute(query)}
-    return found.pop(record.id, Counts()), sum(found.values(), Counts())
+    rows = [(row[0], row[1], Counts(*map(int, row[2:]))) for row in connection.execute(query)]
+    own = {step_id: counts for execution_id, step_id, counts in rows if execution_id == record.id}
+    return own, sum((counts for execution_id, _, counts in rows if execution_id != record.id), Counts())
 
 
 def steps(connection: sa.Connection, record: ExecutionRecord, ids: Sequence[int]) -> list[TimelineEntry]:
@@ -83,33 +106,35 @@ def steps(connection: sa.Connection, record: ExecutionRecord, ids: Sequence[int]
 
 
 def partitions(
-    connection: sa.Connection, record: ExecutionRecord, step_id: int, limit: int, offset: int = 0
+    connection: sa.Connection,
+    record: ExecutionRecord,
+    step_id: int,
+    limit: int,
+    offset: int = 0,
+    chosen: PartitionFilter = _EVERY,
 ) -> list[TimelineEntry]:
     """The failed ones first, then the others from the slowest down, then those that have not started."""
-    ranked = sa.select(units.c.id).where(partitions_of(record.instance_id, step_id))
+    ranked = sa.select(units.c.id).where(partitions_of(record.instance_id, step_id), *chosen.conditions())
     ids = connection.scalars(ranked.order_by(_URGENCY, _DURATION.desc(), units.c.id).limit(limit).offset(offset)).all()
     found = {entry.id: entry for entry in _entries(connection, _ENTRIES.where(units.c.id.in_(ids)))}
     return [found[each] for each in ids if each in found]
 
 
-def partition_summary(connection: sa.Connection, record: ExecutionRecord, step_id: int) -> tuple[int, float | None]:
-    """How many partitions this execution of the step has, and the median duration of those that completed."""
-    mine, completed = partitions_of(record.instance_id, step_id), units.c.status == Status.COMPLETED.value
-    counts = sa.select(sa.func.count(), sa.func.count(sa.case((completed, 1)))).where(mine)
-    count, done = connection.execute(counts).one()
-    middle = sa.select(_DURATION).where(mine, completed).order_by(_DURATION).limit(1).offset(max(0, done - 1) // 2)
-    return count, connection.scalar(middle) if done else None
+def partition_statuses(
+    connection: sa.Connection, record: ExecutionRecord, step_id: int, search: str = ""
+) -> Counter[str]:
+    """How many partitions this execution of the step has in each status."""
+    mine = (partitions_of(record.instance_id, step_id), *PartitionFilter(search=search).conditions())
+    query = sa.select(units.c.status, sa.func.count()).where(*mine).group_by(units.c.status)
+    return Counter({row[0]: row[1] for row in connection.execute(query)})
 
 
-def skipped(
-    connection: sa.Connection, record: ExecutionRecord, after: int, limit: int
-) -> list[tuple[int, SkippedItem]]:
-    """A page of what this execution and the earlier ones skipped, with the ids to page by."""
-    columns = [skips.c[column] for column in SKIP_COLUMNS.values()]
-    query = sa.select(skips.c.id, *columns)
-    query = query.where(skips.c.instance_id == record.instance_id, skips.c.execution_id <= record.id)
-    rows = connection.execute(query.where(skips.c.id > after).order_by(skips.c.id).limit(limit))
-    return [(row.id, SkippedItem(*row[1:])) for row in rows]
+def median_seconds(connection: sa.Connection, record: ExecutionRecord, step_id: int) -> float | None:
+    """Of the partitions that have completed."""
+    done = (partitions_of(record.instance_id, step_id), units.c.status == Status.COMPLETED.value)
+    count = connection.execute(sa.select(sa.func.count()).where(*done)).scalar_one()
+    middle = sa.select(_DURATION).where(*done).order_by(_DURATION).limit(1).offset(max(0, count - 1) // 2)
+    return connection.scalar(middle) if count else None
 
 
 _OWN = [units.c[each.name] for each in fields(TimelineEntry)[:-2]]

@@ -1,8 +1,12 @@
 """Sentences about units that no live process has, or could take."""
 
+from collections.abc import Sequence
+
 from batch_celery.engine.repository import Repository
 from batch_celery.model.nodes import Node, NodeStatus
+from batch_celery.model.settings import LOCAL
 from batch_celery.queries.open_units import UnitGroup
+from batch_celery.repository.schema import Phase
 
 _MOST_NAMES = 5
 _UNFIT = {
@@ -16,7 +20,14 @@ def name_nodes(cluster: list[Node]) -> str:
     return names + (f" and {len(cluster) - _MOST_NAMES} more" if cluster[_MOST_NAMES:] else "")
 
 
-def without_owner(repository: Repository, group: UnitGroup, node: Node | None) -> str | None:
+def why_unattended(repository: Repository, group: UnitGroup, cluster: Sequence[Node]) -> str | None:
+    if group.phase == Phase.RUNNING or group.handler == LOCAL:
+        return _without_owner(repository, group, next((node for node in cluster if node.id == group.node_id), None))
+    is_able = any(node.can_run(group.job_name, group.queue, *group.step_keys) for node in cluster)
+    return None if is_able else _without_worker(group, cluster)
+
+
+def _without_owner(repository: Repository, group: UnitGroup, node: Node | None) -> str | None:
     if node is not None and node.status is not NodeStatus.UNREACHABLE:
         return None
     silence = "is gone" if node is None else f"has been silent for {node.silent_for:.0f} s"
@@ -30,7 +41,7 @@ def without_owner(repository: Repository, group: UnitGroup, node: Node | None) -
     return text
 
 
-def without_worker(group: UnitGroup, cluster: list[Node]) -> str:
+def _without_worker(group: UnitGroup, cluster: Sequence[Node]) -> str:
     waiting = f"Step {group.step_name!r} is waiting, because"
     suited = [node for node in cluster if node.is_suited(group.job_name, group.queue, *group.step_keys)]
     if troubles := [trouble for status, trouble in _UNFIT.items() if any(node.status is status for node in suited)]:

@@ -35,7 +35,7 @@ def test_every_kind_of_node_and_ending_is_drawn(sqlite_batch):
     more, publish = Decider("more", print), FlowStep("publish", Flow(sign, Split(left, right)))
     table = {"AGAIN": fetch, "DONE": publish, "HOLD": stop(restart_at=review), "NONE": end(), "*": fail(after=alert)}
     job = sqlite_batch.job("all", Flow(fetch, more).on(more, table).chain(review, publish))
-    texts = sorted(shape.text for shape in flow.draw(job.graph, {}, 1).shapes)
+    texts = sorted(shape.text for shape in flow.draw(job.graph, {}, 1, {}).shapes)
     others = ["publish: flow, not run", "in parallel", "stop", "on restart", "end", "then fail"]
     assert texts == sorted(["f", "rev", "s", "l", "r", "a", "more", *table, *others])
 

@@ -23,7 +23,7 @@ def follow(site, path):
     while path:
         page = site.page(path)
         yield page
-        path = (found := re.search(r'rel="next" href="([^"]+)"', page)) and html.unescape(found[1])
+        path = (found := re.search(r'rel="next" href="([^"]+)"', page)) and html.unescape(found[1]).partition("#")[0]
 
 
 def change(batch, *statements):
@@ -48,7 +48,8 @@ def test_one_page_shows_the_slow_partition_and_the_failed_one(batch, serve):
 
     execution = batch.job("nightly", Flow(load, Partitioned(Tasklet("send", work), plan(range(30))), prepare)).run()
     slow = execution.steps["send"].partitions[25]
-    stretch = schema.units.update().filter_by(id=slow.id).values(started_at=slow.ended_at - timedelta(seconds=90))
+    long_ago = slow.ended_at - timedelta(seconds=90)
+    stretch = schema.units.update().filter_by(id=slow.id).values(started_at=long_ago, claimed_at=long_ago)
     change(batch, stretch, lose_an_attempt(slow.id))
     site = serve(batch)
     page = site.page(f"/batch/executions/{execution.id}")
@@ -61,7 +62,7 @@ def test_one_page_shows_the_slow_partition_and_the_failed_one(batch, serve):
     assert text.count("OSError: the share is not mounted Traceback") == 1
     assert "send [25] lost attempt 0" in text
     assert '<span class="lost"' in page
-    assert "load processing item&nbsp;4 ValueError: three is odd 3" in text
+    assert "item&nbsp;4 load processing ValueError: three is odd 3" in text
     assert re.findall(r'<g class="step (\w+)"', page) == ["COMPLETED", "FAILED", "idle"]
 
 
@@ -98,11 +99,11 @@ def test_executions_are_filtered_and_paged(batch, serve, monkeypatch):
     def listed(query):
         return [[ids.index(int(n)) for n in re.findall(r'id="execution-(\d+)"', page)] for page in follow(site, query)]
 
-    assert listed("/batch") == [[5, 4], [3, 2], [1, 0]]
-    assert listed("/batch?job=good+%26+ready&status=completed") == [[3, 2], [0]]
-    assert listed("/batch?status=RUNNING") == [[5]]
-    assert listed("/batch?job=%00%27") == [[]]
-    assert "All 2 Running 0 Completed 0 Stopped 0 Failed 2" in text_of(site.page("/batch?job=bad"))
+    assert listed("/batch/executions") == [[5, 4], [3, 2], [1, 0]]
+    assert listed("/batch/executions?job=good+%26+ready&status=completed") == [[3, 2], [0]]
+    assert listed("/batch/executions?status=RUNNING") == [[5]]
+    assert listed("/batch/executions?job=%00%27") == [[]]
+    assert "All 2 Running 0 Completed 0 Stopped 0 Failed 2" in text_of(site.page("/batch/executions?job=bad"))
 
 
 def test_every_partition_and_every_skip_is_reached_by_paging(batch, serve, monkeypatch):
@@ -155,13 +156,19 @@ def test_users_text_stays_text_and_passwords_stay_hidden(sqlite_batch, serve):
     execution = job.run({markup: markup, "message": markup, "source": source})
     assert execution.error.message == markup
     site, home = serve(sqlite_batch), f"/batch/executions/{execution.id}"
-    for path in ("/batch", "/batch?job=%3Ci%3E", home, f"{home}/skips", f"{home}/steps/{execution.steps[0].id}"):
+    for path in (
+        "/batch",
+        "/batch/executions?job=%3Ci%3E",
+        home,
+        f"{home}/skips",
+        f"{home}/steps/{execution.steps[0].id}",
+    ):
         page = site.page(path)
         assert html.escape(markup) in page
         assert "<i>" not in page
         assert "hunter2" not in page
     assert "postgresql://me:***@db/shop COMPLETED" in text_of(page)
-    assert "<i>" not in site.get("/batch?status=%3Ci%3E").text.lower()
+    assert "<i>" not in site.get("/batch/executions?status=%3Ci%3E").text.lower()
 
 
 def test_a_long_error_is_listed_by_its_start(sqlite_batch, serve):
@@ -176,7 +183,7 @@ def test_a_bad_record_is_listed_with_its_place_once(sqlite_batch, serve, tmp_pat
         "nightly", Chunk("load", CsvReader(path), discard, skip=Skip(ValueError, limit=1))
     ).run()
     text = text_of(serve(sqlite_batch).page(f"/batch/executions/{execution.id}/skips"))
-    assert f"load reading {path} line&nbsp;3 BadRecord: " in text
+    assert "line&nbsp;3 day.csv load reading BadRecord: " in text
     assert text.count("day.csv") == 1
 
 
@@ -188,9 +195,9 @@ def test_with_no_broker_flowers_broker_tab_leads_to_the_waiting_work(sqlite_batc
 @pytest.mark.parametrize(
     ("path", "status", "message"),
     [
-        ("/batch?status=DONE", 400, "status must be one of RUNNING"),
-        ("/batch?before=-1", 400, "before must be a whole number"),
-        ("/batch?before=" + "9" * 30, 400, "before must be a whole number"),
+        ("/batch/executions?status=DONE", 400, "status must be one of RUNNING"),
+        ("/batch/executions?before=-1", 400, "before must be a whole number"),
+        ("/batch/executions?before=" + "9" * 30, 400, "before must be a whole number"),
         ("/batch/executions/77", 404, "77"),
         ("/batch/executions/" + "9" * 30, 404, ""),
         ("/batch/executions/1/steps/1", 404, "no partitioned step"),
