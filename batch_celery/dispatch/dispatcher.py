@@ -10,6 +10,7 @@ from batch_celery.dispatch import config, continuation, messages, tasks
 from batch_celery.dispatch.internals import kombu_transport
 from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.shared_state import SharedState
+from batch_celery.dispatch.tasks import base_task
 from batch_celery.dispatch.transport.link import Link
 from batch_celery.dispatch.worker import bootstep
 from batch_celery.dispatch.worker.node import WorkerNode
@@ -20,6 +21,7 @@ from batch_celery.engine.units import Offer
 from batch_celery.errors import BatchError
 from batch_celery.model.caching import cached_property
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.runtime.execute import Around
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory
 
 kombu_transport.register(config.SCHEME, "batch_celery.dispatch.transport.database_transport:Transport")
@@ -48,6 +50,10 @@ class Dispatcher:
     def repository(self) -> Repository:
         framework = self.find_framework()
         return Repository(config.load_settings(self.app, framework), self._publish, self.extensions, framework)
+
+    def outside_task(self) -> Around:
+        """Puts the app's base Task around a unit that runs in no task."""
+        return base_task.under_job_run(self.app, self.repository.framework)
 
     def pool_shared_state(self) -> SharedState:
         """The shared state, for a task in the pool. A spawned process has to open it first."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 from django.conf import settings
-from django.db import DEFAULT_DB_ALIAS
+from django.db import DEFAULT_DB_ALIAS, connections
 
 from batch_celery.django import databases, detection, launching, test_runs
 from batch_celery.engine.framework import Framework
@@ -58,6 +58,9 @@ class Django(Framework):
 
     def between_transactions(self) -> AbstractContextManager[None]:
         return launching.between_transactions()
+
+    def close_connections(self) -> None:
+        connections.close_all()
 
     def before_run(self) -> None:
         launching.require_no_transaction()

@@ -88,10 +88,6 @@ def data_of(unit: Unit) -> dict[str, Any]:
     return _FORMAT.open(codec.loads(unit.checkpoint or "{}"))
 
 
-def exists(connection: sa.Connection, job_name: str, name: str, subject: int = 0) -> bool:
-    return connection.execute(_matching(job_name, name, subject).limit(1)).first() is not None
-
-
 def remove(tx: RepositoryTransaction, job_name: str, name: str, subject: int = 0) -> None:
     """Delete the matching errands that are not running."""
     _delete_queued(tx, tx.connection.execute(_matching(job_name, name, subject)).all())
@@ -122,6 +118,14 @@ def repeat(tx: RepositoryTransaction, unit: Unit) -> None:
 def due(connection: sa.Connection, among: Errands) -> list[int]:
     """The ids of those of these errands that wait for a worker."""
     return _ids(connection, _ERRANDS.where(_IS_DUE, units.c.kind == ERRAND), among)
+
+
+def first_overdue(connection: sa.Connection, among: Errands, age: float) -> AnyRow | None:
+    """The `id` and `attempt` of one that has waited for `age` seconds. It has never been cut off."""
+    # One that has killed a pool process would kill a whole worker from the spare slot.
+    where = (_IS_DUE, units.c.kind == ERRAND, units.c.offer_at <= now(-age), units.c.stalls == 0)
+    rows = connection.execute(_ERRANDS.add_columns(units.c.attempt).where(*where)).all()
+    return min((row for row in rows if (row.job_name, row.step_name) in among), key=lambda row: row.id, default=None)
 
 
 def running(connection: sa.Connection, among: Errands) -> list[int]:

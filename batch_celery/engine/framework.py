@@ -46,5 +46,8 @@ class Framework:
         """End the transactions that the app's base Task has open, and begin them again after the block."""
         return nullcontext()
 
+    def close_connections(self) -> None:
+        """Close what user code has opened in this thread, as the framework does after a task."""
+
     def before_run(self) -> None:
         """Raise if `job.run` cannot work in this thread now."""

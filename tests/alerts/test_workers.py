@@ -67,6 +67,22 @@ def test_signals_do_not_wait_for_a_long_plan(make_cluster, broker):
     assert plan.status == "STARTED"
 
 
+@pytest.mark.parametrize(("repository", "pool"), [("postgresql", "prefork"), ("sqlite", "solo")])
+def test_a_step_that_hangs_in_the_only_slot_is_reported_late(make_cluster, repository, pool):
+    cluster = make_cluster(repository)
+    with_receivers(cluster, concurrency=1, pool=pool)
+    in_step = cluster.trap("before polled")
+    hanging = cluster.batch.launch("polled", cluster.params())
+    in_step.wait()
+    cluster.batch.launch("slow", cluster.params())
+
+    hears(cluster, "job_late slow STARTING")
+    assert hanging.status == "STARTED"
+    in_step.release()
+    hears(cluster, "job_completed polled COMPLETED")
+    assert len(heard(cluster)) == 2
+
+
 def test_a_commands_own_worker_sends_every_signal_before_it_ends(make_cluster):
     cluster = make_cluster("sqlite")
     in_receiver = cluster.trap("job_completed")

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from datetime import date, timedelta
 from itertools import pairwise
@@ -126,6 +128,20 @@ def test_a_month_is_backfilled_three_at_a_time_through_kills(workers, postgres_u
         assert (result.code, result.json["completed"], len(result.json["runs"])) == (0, 30, 30)
         assert "COMPLETED" in celery("backfill", "--list").out
         assert "Resumed." in celery("schedules", "--resume", "close").out
+
+
+@pytest.mark.slow
+def test_the_worker_of_celerys_own_fixture_registers_no_schedule(sqlite_url):
+    program = f"""
+from celery.contrib.testing.worker import start_worker
+from batch_celery.engine import definitions
+from {APP} import app, batch
+with start_worker(app, perform_ping_check=False):
+    print(definitions.registered(batch.repository, "close") is None, batch.schedules.report()[0].state)
+"""
+    env = os.environ | {"BATCH_DATABASE_URL": sqlite_url}
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, timeout=90)
+    assert "False UNREGISTERED" in done.stdout + done.stderr, done.stderr
 
 
 def test_a_rolling_deploy_changes_and_removes_a_schedule_for_good(workers, sqlite_url):

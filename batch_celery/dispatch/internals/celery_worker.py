@@ -32,6 +32,11 @@ def slots(worker: Worker) -> int:
         return int(worker.concurrency or 1)
 
 
+def is_in_test(worker: Worker) -> bool:
+    """Whether Celery's `start_worker` has started it, as the fixture `celery_worker` does."""
+    return any(kind.__module__ == "celery.contrib.testing.worker" for kind in type(worker).__mro__)
+
+
 def reserved_count() -> int:
     """How many tasks of any kind this worker is running or has queued for its pool."""
     return len(state.reserved_requests)

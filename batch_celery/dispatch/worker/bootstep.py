@@ -13,6 +13,7 @@ from batch_celery.dispatch.worker.node import WorkerNode
 from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.repository import Repository
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.runtime.execute import Around
 
 
 class NodeDispatcher(Protocol):
@@ -24,6 +25,8 @@ class NodeDispatcher(Protocol):
 
     @property
     def repository(self) -> Repository: ...
+
+    def outside_task(self) -> Around: ...
 
 
 def install(app: Celery, dispatcher: NodeDispatcher) -> None:
@@ -44,7 +47,9 @@ class NodeStep(bootsteps.StartStopStep):  # type: ignore[misc]
         shared_state = dispatcher.shared_state = SharedState.create(for_spawned_pool=spawns)
         if spawns:
             celery_worker.import_in_spawned_processes(worker, _defining_modules(worker.app, dispatcher.jobs.values()))
-        self.node = dispatcher.node = WorkerNode(worker, dispatcher.repository, dispatcher.jobs, shared_state)
+        self.node = dispatcher.node = WorkerNode(
+            worker, dispatcher.repository, dispatcher.jobs, shared_state, dispatcher.outside_task()
+        )
 
     def start(self, worker: Worker) -> None:
         self.node.start()

@@ -24,6 +24,7 @@ from batch_celery.dispatch.shared_state import SharedState
 from batch_celery.dispatch.worker.broker_watch import BrokerWatch
 from batch_celery.dispatch.worker.lost_tasks import LostTask, LostTasks
 from batch_celery.dispatch.worker.poller import Poller
+from batch_celery.dispatch.worker.spare_slot import SpareSlot
 from batch_celery.engine import admission, definitions, errands
 from batch_celery.engine.extensions import errands_of
 from batch_celery.engine.offers import ClaimFilter, list_steps
@@ -34,6 +35,7 @@ from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.nodes import NodeStatus
 from batch_celery.model.results import describe
 from batch_celery.model.step_keys import step_key
+from batch_celery.runtime.execute import Around
 
 log = logging.getLogger("batch_celery")
 
@@ -45,10 +47,15 @@ _UPKEEP_INTERVAL = 3600.0
 
 
 class WorkerNode:
-    """Runs three threads: the heartbeat, the poller and the sweep. None of them runs user code."""
+    """Runs three threads: the heartbeat, the poller and the sweep. Only a fourth, the spare slot, runs user code."""
 
     def __init__(
-        self, worker: Worker, repository: Repository, jobs: Mapping[str, JobDefinition], shared_state: SharedState
+        self,
+        worker: Worker,
+        repository: Repository,
+        jobs: Mapping[str, JobDefinition],
+        shared_state: SharedState,
+        around: Around,
     ) -> None:
         self.worker, self.repository, self.jobs, self.shared_state = worker, repository, jobs, shared_state
         session = ListeningSession(repository.main, CHANNEL)
@@ -64,8 +71,10 @@ class WorkerNode:
         self.sweeper = BackgroundLoop(
             "sweep", self._recover, wait_after_error=min(1.0, repository.settings.heartbeat_interval)
         )
+        self.spare_slot = SpareSlot(worker, repository, jobs, shared_state, around, self.report)
         self._default_queue = routing.default_queue(worker.app, messages.BROKER_TASK)
         self._scope = json.loads(os.environ.get(SCOPE_VARIABLE, "{}"))
+        self._is_temporary = bool(self._scope) or celery_worker.is_in_test(worker)
         self._known_filter: ClaimFilter | None = None
         self._steps: dict[str, list[str]] = {}
         self._queues: tuple[str, ...] = ()
@@ -101,6 +110,7 @@ class WorkerNode:
         self._left = True
         self.shared_state.drain()
         self.poller.stop()
+        self.spare_slot.loop.stop()
         self.sweeper.stop()
         for action in (self.lost_tasks.settle, self.heartbeat.leave, Sweep(self.repository, lambda: 0.0).run):
             try:
@@ -119,6 +129,8 @@ class WorkerNode:
         if sender.controller is self.worker:
             self.broker.on_ready()
             self.poller.loop.start()
+            if not self._scope:
+                self.spare_slot.start()
             self.heartbeat.loop.wake()
 
     def _on_shutting_down(self, **_: object) -> None:
@@ -177,7 +189,7 @@ class WorkerNode:
             if not self._registered:
                 self.repository.transact(self._register, wait=False)
                 self._registered = True
-            if time.monotonic() >= self._upkeep_at and not self._scope:
+            if time.monotonic() >= self._upkeep_at and not self._is_temporary:
                 self.repository.transact(self._keep_up, wait=False)
                 self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
         finally:
@@ -191,7 +203,7 @@ class WorkerNode:
         if any(job.limits for job in self.jobs.values()):
             admission.reconsider(tx)
         for extension in self.repository.extensions:
-            extension.registered(tx, self.jobs, temporary=bool(self._scope))
+            extension.registered(tx, self.jobs, temporary=self._is_temporary)
 
     def _keep_up(self, tx: RepositoryTransaction) -> None:
         for extension in self.repository.extensions:
