@@ -20,6 +20,7 @@ from batch_celery.model import codec
 from batch_celery.model.last_run import LastRun
 from batch_celery.model.params import Params
 from batch_celery.model.status import Status
+from batch_celery.model.text import without_secrets
 from batch_celery.repository.columns import AnyRow, upsert
 from batch_celery.repository.schema import executions, instances, kept_runs, last_runs
 
@@ -27,6 +28,7 @@ _ISO_START = re.compile(r"\d{4}-\d\d(-\d\d|$)")
 _UNDATED = datetime.min.replace(tzinfo=UTC)
 _COPIED = ("params", "job_state", "ended_at")
 _IS_COMPLETED = executions.c.status == Status.COMPLETED.value
+_RUNNING = [status.value for status in Status if status.is_running]
 
 
 class _Place(NamedTuple):
@@ -82,8 +84,11 @@ def purging(tx: RepositoryTransaction, instance_id: int) -> None:
 def _find(connection: sa.Connection, job_name: str, instance_id: int) -> AnyRow | None:
     of_job = sa.select(instances.c.id, instances.c.params).where(instances.c.job_name == job_name)
     [own] = _places(connection.execute(of_job.where(instances.c.id == instance_id)))
-    completed = of_job.join(executions, executions.c.instance_id == instances.c.id)
-    completed = completed.where(executions.c.job_name == job_name, _IS_COMPLETED, instances.c.id != instance_id)
+    others = of_job.join(executions, executions.c.instance_id == instances.c.id)
+    others = others.where(executions.c.job_name == job_name, instances.c.id != instance_id)
+    # These are read first, so that one which completes meanwhile is in at least one of the lists.
+    running = _places(connection.execute(others.where(executions.c.status.in_(_RUNNING))))
+    completed = others.where(_IS_COMPLETED)
     if own.moment == _UNDATED:
         completed = completed.order_by(instances.c.id.desc()).limit(1)
     # Executions are read before the copies, and a purge copies before it deletes. So no instance slips between them.
@@ -94,19 +99,30 @@ def _find(connection: sa.Connection, job_name: str, instance_id: int) -> AnyRow 
     places += kept
     if own.moment == _UNDATED:
         best = max(places, key=lambda place: place.instance_id, default=None)
+        between = [place for place in running if (best.instance_id if best else 0) < place.instance_id < instance_id]
     else:
         if not all(_precedes(place, own) for place in kept):
             places += _places(connection.execute(of_job.where(instances.c.purged_as == Status.COMPLETED.value)))
         best = max((place for place in places if _precedes(place, own)), default=None)
+        between = [place for place in running if _precedes(place, own) and (best is None or best < place)]
+    if between:
+        raise StepError(
+            f"ctx.last_run of job {job_name!r} would be the run with {_shown(max(between))}, which is still running. "
+            "Both would cover the same rows. Restart this one after that, and give the job limits=[Limit(1)]."
+        )
     if best is None:
         return None
     copy = sa.select(*(kept_runs.c[name] for name in _COPIED)).where(kept_runs.c.instance_id == best.instance_id)
     if run := connection.execute(_completion(best.instance_id)).first() or connection.execute(copy).first():
         return run
     raise StepError(
-        f"ctx.last_run of job {job_name!r} would be the run with {codec.loads(best.identifying)!r:.200}, which has "
+        f"ctx.last_run of job {job_name!r} would be the run with {_shown(best)}, which has "
         "been purged. A purge keeps only the latest run. Give this one its starting point as a parameter."
     )
+
+
+def _shown(place: _Place) -> str:
+    return f"{without_secrets(codec.loads(place.identifying))!r:.200}"
 
 
 def _completion(instance_id: int) -> sa.Select[str, str, datetime]:

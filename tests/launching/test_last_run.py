@@ -98,9 +98,20 @@ def test_only_a_completed_run_counts(sqlite_batch):
     job = sqlite_batch.job("sync", Tasklet("look", look))
     first = job.run({"n": 1})
     job.run({"n": 2}).abandon()
-    job.launch({"n": 3})
+    job.launch({"n": 3}).stop()
 
     assert job.run({"n": 4}).job_state["last"] == [1, first.ended_at]
+
+
+@pytest.mark.parametrize("values", [("a", "b", "c"), ("2026-03-02", "2026-03-03", "2026-03-04")])
+def test_a_run_does_not_pass_one_that_is_still_running(sqlite_batch, values):
+    run, (first, second, third) = marking(sqlite_batch), values
+    run(day=first)
+    running = sqlite_batch.launch("sync", {"day": second})
+
+    assert f"'{second}'}}, which is still running" in run(day=third)
+    assert running.stop().restart(here=True).job_state["found"] == first
+    assert run(day=third) == second
 
 
 def test_a_new_sqlite_file_gets_no_answer_from_the_second_file_of_an_old_one(sqlite_url, tmp_path):
