@@ -173,7 +173,8 @@ class BaseBatch:
         """
         statuses = [status] if isinstance(status, str) else status
         wanted = None if params is None else ParamsFilter(params, self._params_model)
-        search = Search(job, statuses, wanted, start_of(since, "since"), end_of(until, "until"), before)
+        zone = self.settings.timezone
+        search = Search(job, statuses, wanted, start_of(since, "since", zone), end_of(until, "until", zone), before)
         found = search.run(self.repository, limit)
         if not found and wanted is not None and job is not None:
             wanted.check(job)

@@ -18,8 +18,8 @@ alone_option = click.option("--alone", is_flag=True, help="Leave its descendants
 
 def _time(ctx: click.Context, option: click.Parameter, value: str | None) -> datetime | None:
     try:
-        return None if value is None else datetime.fromisoformat(value).astimezone()
-    except (ValueError, OverflowError):
+        return None if value is None else datetime.fromisoformat(value)
+    except ValueError:
         raise click.BadParameter(f"{value!r} is not a time. Write it like 2026-03-02T06:30.") from None
 
 
@@ -36,10 +36,12 @@ def suspend_command(session: Session, execution_id: int, member: str, alone: boo
 @command("resume")
 @execution_argument
 @member_or_all
-@click.option("--at", callback=_time, metavar="TIME", help="Not before this time, which is local unless it says so.")
+@click.option("--at", callback=_time, metavar="TIME", help="Not before this time, by default in the app's zone.")
 @reason_option
 def resume_command(session: Session, execution_id: int, member: str, at: datetime | None) -> None:
     """Let a suspended pipeline or member go on."""
+    if at is not None and at.tzinfo is None:
+        at = at.replace(tzinfo=session.batch.settings.timezone)
     _act(session, execution_id, lambda run: run.resume(member, at=at))
 
 

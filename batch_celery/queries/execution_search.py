@@ -101,17 +101,17 @@ class RecordPages:
         return records.get(execution_id)
 
 
-def start_of(given: date | str | None, what: str, zone: tzinfo | None = None) -> datetime | None:
-    """The time itself, or the start of the day. With no time zone, it is in `zone`, or else in this machine's."""
-    return _instant(given, what, timedelta(), zone)
+def start_of(given: date | str | None, what: str, zone: tzinfo) -> datetime | None:
+    """The time itself, or the start of the day. A day, or text without an offset, is in `zone`."""
+    return _instant(given, what, zone, timedelta())
 
 
-def end_of(given: date | str | None, what: str, zone: tzinfo | None = None) -> datetime | None:
+def end_of(given: date | str | None, what: str, zone: tzinfo) -> datetime | None:
     """The time itself, or the start of the next day."""
-    return _instant(given, what, timedelta(days=1), zone)
+    return _instant(given, what, zone, timedelta(days=1))
 
 
-def _instant(given: object, what: str, after_midnight: timedelta, zone: tzinfo | None) -> datetime | None:
+def _instant(given: object, what: str, zone: tzinfo, after_midnight: timedelta) -> datetime | None:
     if given is None:
         return None
     value = _parsed(given) if isinstance(given, str) else given
@@ -122,7 +122,10 @@ def _instant(given: object, what: str, after_midnight: timedelta, zone: tzinfo |
     if not _EARLIEST.year <= value.year < _LATEST.year:
         value = _EARLIEST if value.year < _EARLIEST.year else _LATEST
     moment = value if isinstance(value, datetime) else datetime.combine(value, time()) + after_midnight
-    return moment.replace(tzinfo=moment.tzinfo or zone).astimezone(UTC)
+    # A naive datetime object is in the machine's zone, as `datetime.now()` gives it.
+    if moment.tzinfo is None and not isinstance(given, datetime):
+        moment = moment.replace(tzinfo=zone)
+    return moment.astimezone(UTC)
 
 
 def _parsed(text: str) -> date | None:

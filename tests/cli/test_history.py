@@ -57,7 +57,7 @@ def test_what_operators_do_to_a_pipeline_is_recorded(cli, sqlite_batch):
     crank.run()
 
     cli("suspend", night.id, "mail", "--reason", "not today")
-    cli("resume", night.id, "mail", "--at", "2099-01-01T00:00Z")
+    cli("resume", night.id, "mail", "--at", "2099-01-01T09:00")
     assert "a resume at 2099-01-01 09:00:00 JST" in night.member("mail").waiting_for
     assert cli("cancel", night.id, "nobody").code == 2
     night.cancel("mail", by="audit")

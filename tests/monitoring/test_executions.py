@@ -2,9 +2,10 @@
 
 import tracemalloc
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
+from zoneinfo import ZoneInfo
 
 import pytest
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from tests.cli.conftest import cli  # noqa: F401
 
 WORK = Tasklet("work", lambda ctx: None)
 MONDAY = date(2026, 3, 2)
+TOKYO = ZoneInfo("Asia/Tokyo")
 
 
 @dataclass
@@ -58,16 +60,19 @@ def test_any_text_matches_only_itself(batch):
 
 
 def test_since_and_until_bound_the_launch_and_a_date_is_a_whole_day(batch, db):
+    batch.app.conf.timezone = "Asia/Tokyo"
+    batch.launcher.dispatcher.reset()
     job = batch.job("job", WORK)
     times = [datetime(2026, 3, 1, 23, 59, 59), datetime(2026, 3, 2), datetime(2026, 3, 2, 23, 59), datetime(2026, 3, 3)]
     a, b, c, d, now = (job.launch(new=True) for _ in range(5))
     with db.begin() as connection:
         for each, time in zip((a, b, c, d), times, strict=True):
-            connection.execute(executions.update().filter_by(id=each.id).values(created_at=time.astimezone()))
+            connection.execute(executions.update().filter_by(id=each.id).values(created_at=time.replace(tzinfo=TOKYO)))
 
     assert batch.executions(since=MONDAY, until=MONDAY) == [c, b]
     assert batch.executions(since="2026-03-02", until="2026-03-02T23:59") == [b]
-    assert batch.executions(until=times[1].astimezone(UTC)) == [a]
+    assert batch.executions(until=times[1].replace(tzinfo=TOKYO)) == [a]
+    assert batch.executions(since=now.created_at.astimezone().replace(tzinfo=None)) == [now]
     assert now in batch.executions(since=now.created_at)
     assert now not in batch.executions(since=now.created_at + timedelta(microseconds=1))
     assert len(batch.executions(since=date.min, until=date.max)) == 5
