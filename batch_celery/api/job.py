@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from collections.abc import Callable, Container
 from datetime import date, timedelta, tzinfo
 from typing import TYPE_CHECKING, Any
@@ -74,10 +74,12 @@ class Job(JobDefinition):
         With a function of the due time as `params`, every missed time is made up, in order. Otherwise each time is a
         new instance, and one run makes up for an outage. `deadline` counts from the time that was due.
         """
+        frame = inspect.currentframe()
+        assert frame is not None and frame.f_back is not None
         self.schedules[name] = made = Schedule(
             self,
             when,
-            sys._getframe(1),
+            frame.f_back,
             name=name,
             params=params,
             timezone=timezone,
