@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from batch_celery.engine.calls import State, StoredCall
 from batch_celery.engine.units import Unit
-from batch_celery.errors import NotStorable, StepError
+from batch_celery.errors import StepError
 from batch_celery.model import codec
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import Origin
 from batch_celery.model.steps import Repeat
 from batch_celery.model.stored import Format
 from batch_celery.model.waits import Wait
+from batch_celery.runtime.chunk.calls import records
 from batch_celery.runtime.chunk.fault_policy import Rejected, place_of
 from batch_celery.runtime.undo.snapshots import Snapshot
 
@@ -55,7 +56,7 @@ class Call:
     @property
     def result(self) -> object:
         """It is always read from its stored form, so the writer gets the same value before a restart as after one."""
-        return None if self.data is None else _DATA.open(codec.loads(self.data))["result"]
+        return None if self.data is None else records.unpack(_DATA.open(codec.loads(self.data))["result"])
 
     def note_result(self, step: ForEach, result: object) -> None:
         """Take what the function returned. A call that saw `ctx.stopping` and returned None stays open."""
@@ -69,15 +70,21 @@ class Call:
         if result is None and self.was_told_to_stop:
             return
         if step.has_writer and result is not None:
-            try:
-                codec.to_plain(result, "it")
-            except NotStorable as error:
-                raise StepError(
-                    f"The result of a call of step {step.name!r} is stored until the writer has it, but {error} "
-                    "Return a dict of what the writer needs, then restart."
-                ) from None
-            self.data = codec.dumps(_DATA.stamp({"result": result, "position": self.position}))
+            result = self._storable(step, result)
+        self.data = codec.dumps(_DATA.stamp({"result": result if step.has_writer else None, "position": self.position}))
         self.has_returned = True
+
+    def _storable(self, step: ForEach, result: object) -> object:
+        try:
+            codec.to_plain(packed := records.pack(result), "it")
+        except Exception as error:  # The call has had its effect, so no Retry or Skip may see this.
+            problem = "it refers to itself." if isinstance(error, RecursionError) else str(error)
+            raise StepError(
+                f"The result of a call of step {step.name!r} is stored until the writer has it, but {problem} Return "
+                f"a dict of what the writer needs, then restart. The call{self.place} is then made again, with the "
+                "same key."
+            ) from None
+        return packed
 
     def stored(self, unit: Unit, resumes_at: float) -> StoredCall:
         """Its row while its chunk is open. A pause is counted from `resumes_at`, so that no clock need agree."""
