@@ -5,12 +5,10 @@ from itertools import pairwise
 from typing import Final, NamedTuple
 
 import sqlalchemy as sa
-from sqlalchemy.exc import IntegrityError
 
 from batch_celery.engine import queueing
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit, steps_of
-from batch_celery.errors import StepError
 from batch_celery.repository.columns import ID, LONG_TEXT
 from batch_celery.repository.schema import NAME, TOKEN, WORD, required, table, units
 
@@ -24,7 +22,7 @@ calls = table(
     required("item", TOKEN),
     required("state", WORD),
     sa.Column("data", LONG_TEXT),
-    sa.Index("batch_call_by_item", "instance_id", "item"),
+    sa.Index("batch_call_by_state", "instance_id", "state", "item"),
 )
 
 _AT_ONCE = 500
@@ -32,7 +30,7 @@ _AT_ONCE = 500
 
 class State:
     OPEN: Final = "open"
-    """The call is yet to succeed. `data` has its retries."""
+    """The call is yet to succeed. `data` has its retries, if it has been made."""
     RETURNED: Final = "returned"
     """`data` has the result, which the writer is yet to get."""
     SKIPPED: Final = "skipped"
@@ -56,11 +54,13 @@ def find(connection: sa.Connection, unit: Unit, keys: Sequence[str]) -> dict[str
     return {row.item_key: StoredCall(*row) for page in pages for row in page}
 
 
-def returned(connection: sa.Connection, unit: Unit) -> list[StoredCall]:
-    """The calls of this unit's work whose results the writer is yet to get."""
-    own = _step_of(unit) | {"partition_name": unit.partition_name, "state": State.RETURNED}
+def unwritten(connection: sa.Connection, unit: Unit) -> list[StoredCall]:
+    """The calls of this unit's work that are open, or whose results the writer is yet to get."""
+    own = _step_of(unit) | {"partition_name": unit.partition_name}
     query = sa.select(*(calls.c[name] for name in StoredCall._fields)).filter_by(**own)
-    return [StoredCall(*row) for row in connection.execute(query)]
+    return [
+        StoredCall(*row) for row in connection.execute(query.where(calls.c.state.in_([State.OPEN, State.RETURNED])))
+    ]
 
 
 def count_done(connection: sa.Connection, unit: Unit, items: Collection[str]) -> dict[str, int]:
@@ -72,28 +72,30 @@ def count_done(connection: sa.Connection, unit: Unit, items: Collection[str]) ->
 
 def store(connection: sa.Connection, unit: Unit, rows: Sequence[StoredCall]) -> None:
     """Add or replace rows. The caller has passed the fence."""
-    own = calls.delete().filter_by(**_step_of(unit), partition_name=unit.partition_name)
-    for page in _pages([row.item_key for row in rows]):
-        connection.execute(own.where(calls.c.item_key.in_(page), calls.c.state != State.DONE))
-    try:
-        connection.execute(calls.insert(), [_step_of(unit) | row._asdict() for row in rows])
-    except IntegrityError:
-        raise StepError(
-            f"Two partitions of step {unit.step_name!r} have each called its function for an item with the same key, "
-            "so a service may have taken one call for a repeat of the other. Restart the job to see which key it is."
-        ) from None
+    _delete(connection, unit, [row.item_key for row in rows])
+    connection.execute(calls.insert(), [_step_of(unit) | row._asdict() for row in rows])
+
+
+def reserve(tx: RepositoryTransaction, unit: Unit, rows: Sequence[StoredCall]) -> None:
+    """Take keys for a partition before it uses them. Raises IntegrityError if another partition has one of them."""
+    _pass_fence(tx, unit)
+    # In one order, so that two partitions cannot each wait for a key that the other has.
+    store(tx.connection, unit, sorted(rows, key=lambda row: row.item_key))
+
+
+def release(tx: RepositoryTransaction, unit: Unit, keys: Sequence[str]) -> None:
+    """Give up the keys of open calls."""
+    _pass_fence(tx, unit)
+    _delete(tx.connection, unit, keys)
 
 
 def rescue(tx: RepositoryTransaction, unit: Unit, rows: Sequence[StoredCall]) -> str | None:
     """Store rows for a claim that cannot commit, or does not know whether it has. Returns the unit's checkpoint."""
-    locked = sa.select(units.c.checkpoint).where(queueing.UNCHANGED).with_for_update()
-    if (own := tx.connection.execute(locked, queueing.fence(unit)).first()) is None:
-        raise queueing.superseded(unit)
+    checkpoint = _pass_fence(tx, unit)
     found = find(tx.connection, unit, [row.item_key for row in rows]).values()
-    taken = {each.item_key for each in found if each.state != State.OPEN or each.partition_name != unit.partition_name}
+    taken = {each.item_key for each in found if each.state != State.OPEN}
     if new := [row for row in rows if row.item_key not in taken]:
         store(tx.connection, unit, new)
-    checkpoint: str | None = own.checkpoint
     return checkpoint
 
 
@@ -110,6 +112,21 @@ def forget(connection: sa.Connection, step: Unit) -> None:
 
 def purge(connection: sa.Connection, instance_id: int) -> None:
     connection.execute(calls.delete().filter_by(instance_id=instance_id))
+
+
+def _pass_fence(tx: RepositoryTransaction, unit: Unit) -> str | None:
+    """Lock the unit, if this claim still owns it, and return its checkpoint."""
+    locked = sa.select(units.c.checkpoint).where(queueing.UNCHANGED).with_for_update()
+    if (own := tx.connection.execute(locked, queueing.fence(unit)).first()) is None:
+        raise queueing.superseded(unit)
+    checkpoint: str | None = own.checkpoint
+    return checkpoint
+
+
+def _delete(connection: sa.Connection, unit: Unit, keys: Sequence[str]) -> None:
+    own = calls.delete().filter_by(**_step_of(unit), partition_name=unit.partition_name)
+    for page in _pages(keys):
+        connection.execute(own.where(calls.c.item_key.in_(page), calls.c.state != State.DONE))
 
 
 def _step_of(unit: Unit) -> dict[str, object]:

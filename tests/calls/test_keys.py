@@ -1,6 +1,7 @@
 """An item keeps its key, and no other item gets it."""
 
 import contextlib
+import threading
 
 import pytest
 import sqlalchemy as sa
@@ -9,8 +10,10 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 
 from batch_celery import BadRecord, Batch, Decider, Flow, ForEach, Partitioned, Skip, Tasklet, end
 from batch_celery.items import CsvReader, Grouped, SqlReader
+from batch_celery.runtime.chunk.calls.naming import Naming
 from tests.calls.service import Service, ends
 from tests.steps.ledger import Entry
+from tests.waiting.crank import Crank
 
 on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
@@ -103,6 +106,20 @@ def test_equal_lines_have_keys_of_their_own_and_keep_them_when_the_file_is_mende
     assert len(service.calls) == len({key for _, key in service.calls}) == 5
 
 
+def test_an_edited_line_whose_call_has_finished_is_not_called_again(sqlite_batch, tmp_path):
+    (path := tmp_path / "in.csv").write_text("card,name\nbad,x\na,Ada\nb,Bob\n")
+    service = failing_once_at("bad", after="ab")
+    step = ForEach("call", CsvReader(path), by("card", service), concurrency=3, writer=service.write)
+    job = sqlite_batch.job("job", step)
+
+    ends(job.run(), "FAILED", "line 2")
+    path.write_text("card,name\ngood,x\na,Ada\nb,Robert\n")
+    ends(job.run(), "FAILED", "Put the input back")
+    path.write_text("card,name\ngood,x\na,Ada\nb,Bob\nc,Cy\n")
+    ends(job.run())
+    assert (service.written, service.repeated) == (["good", "a", "b", "c"], [])
+
+
 @pytest.mark.parametrize("resume", ["count", "start"])
 @pytest.mark.parametrize("twin", [2, 9], ids=["in one chunk", "after a restart"])
 def test_two_items_with_one_key_are_refused_before_the_second_call(sqlite_batch, resume, twin):
@@ -143,13 +160,43 @@ def test_another_item_in_a_finished_calls_position_is_refused(sqlite_batch):
     ends(job.run(), "FAILED", "has the same position as an earlier item")
 
 
-def test_partitions_cannot_share_a_key(batch):
-    service = Service()
-    step = ForEach("call", lambda ctx: [{"id": 1}], by("id", service), resume="count", concurrency=2)
-    job = batch.job("job", Partitioned(step, lambda ctx, grid_size: {"a": {}, "b": {}}))
+def two_partitions(step):
+    return Partitioned(step, lambda ctx, grid_size: {"a": {}, "b": {}})
 
-    ends(job.run(), "FAILED", "an item of partition 'a'")
+
+@pytest.mark.parametrize("moment", ["afterwards", "during the call", "after its look at the keys"])
+def test_partitions_cannot_share_a_key(batch, monkeypatch, moment):
+    def run_the_other(at):
+        if at == moment and not others:
+            others.append(threading.Thread(target=Crank(batch).run))
+            others[0].start()
+            others[0].join(30)
+
+    def reserve(*arguments):
+        run_the_other("after its look at the keys")
+        real(*arguments)
+
+    others, real, service = [], Naming._reserve, Service(lambda item, ctx: run_the_other("during the call"))
+    monkeypatch.setattr(Naming, "_reserve", reserve)
+    step = ForEach("call", lambda ctx: [{"id": 1}], by("id", service), resume="count", concurrency=2)
+    execution = batch.job("job", two_partitions(step)).launch()
+    Crank(batch).run()
+
+    ends(execution, "FAILED", "has the same key as an item of partition")
     assert len(service.calls) == 1
+
+
+def test_an_item_without_a_finished_call_may_move_to_another_partition(sqlite_batch):
+    rows = {"a": [1, 2], "b": [3, 2]}
+    service = Service(lambda item, ctx: (ctx.partition_name, item) == ("a", 2) and 1 / 0)
+    options = {"resume": "start", "key": int, "writer": service.write}
+    step = ForEach("call", lambda ctx: rows[ctx.partition_name], service, **options)
+    job = sqlite_batch.job("job", two_partitions(step))
+
+    ends(job.run(), "FAILED")
+    rows["a"].remove(2)
+    ends(job.run())
+    assert sorted(service.written) == [1, 2, 3] and service.keys_are_one_to_one()
 
 
 @on_sqlite

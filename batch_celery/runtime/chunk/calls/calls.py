@@ -46,15 +46,10 @@ class Calls:
     def __init__(
         self, parts: Parts, step: ForEach, commit: Callable[[Sequence[StoredCall], Sequence[Rejected]], None]
     ) -> None:
-        self._parts, self._claim, self._policy, self._step, self._commit = (
-            parts,
-            parts.claim,
-            parts.policy,
-            step,
-            commit,
-        )
+        self._parts, self._step, self._commit = parts, step, commit
+        self._claim, self._policy = parts.claim, parts.policy
         self._is_serial = step.concurrency == 1
-        self.input = ReadAhead(parts, step)
+        self.input = ReadAhead(parts, step, self._save)
         self._paused: list[Call] = []
         self._unsaved: deque[Call] = deque()
         self._failure: BaseException | None = None

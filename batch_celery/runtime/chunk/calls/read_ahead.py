@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from batch_celery.engine.calls import State
-from batch_celery.errors import DefinitionError
+from batch_celery.errors import DefinitionError, Superseded
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import BatchReader
 from batch_celery.model.results import causes
@@ -21,14 +22,14 @@ _GROWTH = 4
 
 
 class ReadAhead:
-    def __init__(self, parts: Parts, step: ForEach) -> None:
+    def __init__(self, parts: Parts, step: ForEach, save: Callable[[], None]) -> None:
         if isinstance(parts.reader, BatchReader):
             raise DefinitionError(
                 f"Step {step.name!r} calls a function for each item, but {type(parts.reader).__name__} gives whole "
                 "batches. Use a reader of single items, such as CsvReader."
             )
         self._parts, self._step = parts, step
-        self._naming = Naming(parts.claim, step, parts.reader)
+        self._naming = Naming(parts.claim, step, parts.reader, save)
         self.chunks: deque[CallChunk] = deque()
         self.error: Exception | None = None
         """What the next chunk could not be read for. The step fails with it once the chunks before have committed."""
@@ -53,6 +54,8 @@ class ReadAhead:
         chunk = CallChunk(self._parts, first, has_writer=self._step.has_writer)
         try:
             chunk.read(size, self._naming, ahead=self._step.concurrency > 1)
+        except Superseded:
+            raise
         except Exception as error:
             if claim.transaction.is_broken or any(isinstance(e, claim.worker.time_limit_errors) for e in causes(error)):
                 raise
