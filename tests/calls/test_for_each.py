@@ -8,13 +8,17 @@ import threading
 import time
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
+from typing import Annotated, NamedTuple
 
+import pydantic
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from batch_celery import DefinitionError, ForEach, Listener, Rate, Retry, Skip, Wait, current_step
-from batch_celery.items import JsonLinesWriter, TableWriter
+from batch_celery.items import JsonLinesWriter, OrmWriter, TableWriter
+from batch_celery.runtime.chunk.calls import records
 from batch_celery.testing.failures import Failures
 from tests.calls.service import Service, ends
 from tests.steps.ledger import Entry
@@ -249,9 +253,63 @@ def test_a_call_in_a_thread_can_read_and_log(sqlite_batch, caplog):
     wait_until(lambda: not any(each.name.startswith("batch-call") for each in threading.enumerate()))
 
 
-@dataclass
+class Outcome(Enum):
+    PAID = "paid"
+
+
+class Answer(pydantic.BaseModel, extra="allow"):
+    cents: Annotated[int, pydantic.AfterValidator(lambda euros: 100 * euros)] = pydantic.Field(alias="Euros")
+    outcome: Outcome = Outcome.PAID
+
+
+class Line(NamedTuple):
+    answers: list
+
+
+@dataclass(frozen=True, slots=True)
 class Receipt:
     id: int
+    line: Line
+    raw: dict
+
+
+def receipt(number):
+    raw = {"$record": "builtins:dict", "fields": {"$type": "date"}}
+    return Receipt(number, Line([Answer(Euros=number, more=Outcome.PAID)]), raw)
+
+
+@both_ways
+def test_records_reach_the_writer_as_they_were_returned_even_in_another_process(sqlite_batch, monkeypatch, concurrency):
+    service, written, errors = Service(), [], [OSError("down")]
+
+    def write(results, ctx):
+        if errors:
+            raise errors.pop()
+        written.extend(results)
+
+    def call(item, ctx):
+        return receipt(service(item, ctx)["id"])
+
+    step = ForEach("call", lambda ctx: ALL[:3], call, resume="count", concurrency=concurrency, writer=write)
+    job = sqlite_batch.job("job", step)
+
+    ends(job.run(), "FAILED", "down")
+    monkeypatch.setattr(records, "_packed_classes", {})
+    with monkeypatch.context() as deploy:
+        deploy.setattr(sys.modules[__name__], "Receipt", threading.Thread)
+        ends(job.run(), "FAILED", "has no such class")
+    ends(job.run())
+    assert (written, service.repeated) == ([receipt(n) for n in ALL[:3]], [])
+    assert type(written[0].line) is Line and written[0].line.answers[0].model_fields_set == {"cents", "more"}
+
+
+@both_ways
+@on_sqlite
+def test_new_orm_objects_are_written(batch, stored, concurrency):
+    options = {"concurrency": concurrency, "writer": OrmWriter()}
+    step = ForEach("call", lambda ctx: ALL[:5], lambda item, ctx: Entry(id=item), resume="count", **options)
+    ends(batch.job("new", step).run())
+    assert stored() == ALL[:5]
 
 
 class Prepare(Listener):
@@ -267,7 +325,8 @@ class Prepare(Listener):
         (lambda item, ctx: ctx.state.update(n=1), "changed ctx.state"),
         (lambda item, ctx: ctx.state["seen"].append(1), "changed ctx.state"),
         (lambda item, ctx: ctx.job_state.update(n=1), "changed ctx.job_state"),
-        (lambda item, ctx: Receipt(item), "Return a dict"),
+        (lambda item, ctx: object(), "Return a dict"),
+        (lambda item, ctx: (loop := []).append(loop) or loop, "refers to itself"),
         (lambda item, ctx: (each for each in [item]), "gave a generator"),
         (lambda item, ctx: Wait(5), "only a tasklet may"),
         (lambda item, ctx: sys.exit(), "raised SystemExit"),
