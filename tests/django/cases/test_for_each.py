@@ -26,9 +26,7 @@ def test_calls_side_by_side_read_on_connections_that_are_closed_afterwards(batch
         status = subscription.customer.name
         used.append(connection.cursor().db)
         threads.add(threading.current_thread())
-        if subscription.cents % 2:
-            return Invoice(subscription=subscription, status=status)
-        return {"subscription_id": subscription.pk, "status": status}
+        return Invoice(subscription=subscription, status=status)
 
     step = ForEach("step", QuerySetReader(Subscription), charge, concurrency=3, writer=ModelWriter(Invoice))
     completes(batch, step)

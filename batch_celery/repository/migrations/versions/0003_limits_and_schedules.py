@@ -103,8 +103,8 @@ def _add_calls(op: Operations) -> None:
         sa.Column("state", sa.String(16), nullable=False),
         sa.Column("data", LONG_TEXT),
     )
-    if "batch_call_by_item" not in {found["name"] for found in sa.inspect(op.get_bind()).get_indexes("batch_call")}:
-        op.create_index("batch_call_by_item", "batch_call", ["instance_id", "item"])
+    if "batch_call_by_state" not in {found["name"] for found in sa.inspect(op.get_bind()).get_indexes("batch_call")}:
+        op.create_index("batch_call_by_state", "batch_call", ["instance_id", "state", "item"])
 
 
 def _add_history(op: Operations) -> None:
