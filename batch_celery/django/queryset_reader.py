@@ -8,11 +8,12 @@ from itertools import pairwise
 from typing import Any, cast
 
 from django.db import models
-from django.db.models import Max, Q
+from django.db.models import Q
 
 from batch_celery.django.queries import Rows, forget_queries, step_alias
 from batch_celery.django.reading import fields as by_fields
 from batch_celery.django.reading.keyset import NOTHING, Identity, Keyset
+from batch_celery.django.reading.last_ids import last_id_of, up_to
 from batch_celery.django.reading.moved_rows import MovedRows
 from batch_celery.django.reading.pages import Pages
 from batch_celery.django.reading.passed_rows import PassedRows
@@ -26,14 +27,14 @@ from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey
 from batch_celery.model import codec
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
-from batch_celery.model.keys import Peeking, Querying
+from batch_celery.model.keys import Peeking, Querying, Rereading
 from batch_celery.model.params import Params
 from batch_celery.runtime.context import claim_of
 
 _COMPARED_PARTITIONS = 3
 
 
-class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
+class QuerySetReader(Querying, Rereading, Peeking[Any], BulkReader[Any]):
     """Reads a QuerySet, a manager, a model, or `fn(ctx)` giving one. Its items are those that the QuerySet gives.
 
     Each row is read once, even if the job changes it, deletes it or inserts others. Rows come in the order of
@@ -76,8 +77,8 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
     def partitions(self, ctx: StepContext, grid_size: int) -> dict[str, dict[str, Any]]:
         keyset = self._keyset_of(ctx)
         keyset.check()
-        last_id = _last_id(keyset)
-        rows = _up_to(keyset, last_id)
+        last_id = last_id_of(keyset)
+        rows = up_to(keyset, last_id)
         ends, last = keyset.share_ends(rows, grid_size), keyset.last_key(rows)
         starts = [Position(keyset.names, after, through) for after, through in pairwise([None, *ends, last])]
         return numbered_partitions([KeyShare(start, last).dump() | {"last_id": last_id} for start in starts])
@@ -109,7 +110,7 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
         start = Position.load(stored, "QuerySetReader")
         start.check_key(keyset.names, ctx.step_name)
         self._after, self._through, self._last_id = start.after, start.through, stored.get("last_id")
-        self._rows = rows = _up_to(keyset, self._last_id)
+        self._rows = rows = up_to(keyset, self._last_id)
         self._pages = Pages(keyset, rows, self._through, self.page_size)
         self._count = RowCount(checkpoint, self._pages.count, self.page_size)
         self._passed = PassedRows(ctx, f"{keyset.chosen_alias or ''}:{rows.model._meta.db_table}", stored)
@@ -122,8 +123,8 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
         """Rows added later are left for the next run, so a job that adds to its own source still ends."""
         keyset = self._keyset
         keyset.check()
-        last_id = _last_id(keyset)
-        return Position(keyset.names, None, keyset.last_key(_up_to(keyset, last_id))).dump() | {"last_id": last_id}
+        last_id = last_id_of(keyset)
+        return Position(keyset.names, None, keyset.last_key(up_to(keyset, last_id))).dump() | {"last_id": last_id}
 
     def before_statement(self, connection: object, statement: str) -> None:
         if self._moved is not None and self._step_alias is not None:
@@ -162,6 +163,13 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
             del pages.keys[: len(keys)]
             self._after = keys[-1]
             self._count.note_read(len(keys), len(pages.keys) if pages.is_last else None)
+
+    def read_again(self, indexes: Sequence[int]) -> list[object]:
+        if self._keyset.is_grouped:
+            return []
+        self._pages.forget_ahead()
+        rows = list(self._delivered)
+        return list(self._pages.load([rows[index] for index in indexes]).values())
 
     def _fetch(self) -> None:
         assert self._moved is not None
@@ -247,18 +255,3 @@ class QuerySetReader(Querying, Peeking[Any], BulkReader[Any]):
 
 def _as_partition(ctx: StepContext, values: Mapping[str, Any], name: str | None) -> StepContext:
     return cast(StepContext, PartitionContext(ctx, Params(dict(values)), name))
-
-
-def _last_id(keyset: Keyset) -> int | None:
-    """The table's highest id, if ids are generated in rising order."""
-    model = keyset.rows.model
-    field = model._meta.pk
-    while field.remote_field is not None and field.remote_field.parent_link:
-        field = field.target_field
-    if not isinstance(field, models.AutoField):
-        return None
-    return int(model._base_manager.using(keyset.alias).aggregate(last=Max("pk"))["last"] or 0)
-
-
-def _up_to(keyset: Keyset, last_id: int | None) -> Rows:
-    return keyset.rows if last_id is None else keyset.rows.filter(pk__lte=last_id)

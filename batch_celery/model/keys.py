@@ -145,6 +145,14 @@ class Peeking(Generic[T]):
         raise NotImplementedError
 
 
+class Rereading:
+    """A built-in reader of rows that the step may change."""
+
+    def read_again(self, indexes: Sequence[int]) -> Sequence[object]:
+        """These items of the open chunk, as the step has left them. Those that nobody would read are left out."""
+        raise NotImplementedError
+
+
 class Querying:
     """A built-in reader whose database can sort and split its rows by a key."""
 

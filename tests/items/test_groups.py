@@ -384,6 +384,37 @@ def test_a_job_that_moves_a_row_to_another_key_is_refused(batch, db, make):
     assert "could then be read twice" in str(batch.job("job", Partitioned(step, by="account", grid_size=3)).run().error)
 
 
+@pytest.mark.parametrize(
+    ("kind", "database_url"),
+    [("groups", "sqlite"), ("objects", "sqlite"), ("rows", "postgresql"), ("rows", "mysql")],
+    indirect=["database_url"],
+)
+def test_a_job_that_changes_what_a_function_takes_for_the_key_is_refused(batch, db, make, kind):
+    table = make("sql", IN_RUNS)
+
+    def job(name, account):
+        def change(entry):
+            entry.account = account(entry.account)
+            return entry
+
+        def update(items, ctx):
+            for row in itertools.chain(*items) if kind == "groups" else items:
+                ctx.connection.execute(sa.update(Entry).filter_by(id=row["id"]).values(account=account(row["account"])))
+
+        def by(item):
+            return (item.account if kind == "objects" else item["account"])[0]
+
+        if kind == "objects":
+            step = Chunk("step", reader=SqlReader(sa.select(Entry)), processor=change, writer=OrmWriter())
+        else:
+            step = Chunk("step", reader=Grouped(table, by=by) if kind == "groups" else table, writer=update)
+        return batch.job(name, Partitioned(step, by=None if kind == "groups" else by, grid_size=3))
+
+    assert job("keeps", lambda account: f"{account}+").run().status == "COMPLETED"
+    assert query(db, "SELECT account FROM entries ORDER BY id") == [(f"{row['account']}+",) for row in IN_RUNS]
+    assert "has changed to 'e'" in str(job("moves", lambda account: "e").run().error)
+
+
 @only_sqlite
 def test_what_could_cut_a_key_is_refused(batch, db, make, tmp_path):
     file, table = make("csv", IN_RUNS), make("sql", IN_RUNS)

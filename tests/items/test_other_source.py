@@ -158,6 +158,22 @@ def test_a_copy_that_names_only_one_database_is_refused(batch, target, source, i
 
 
 @only_sqlite
+def test_a_processor_changes_rows_in_place_only_if_no_other_database_can_be_meant(batch, target, source):
+    def run(name, **options):
+        reader, writer = SqlReader(sa.select(orders), **options), TableWriter("orders", upsert=True)
+        step = Chunk("s", reader=reader, processor=lambda row: row | {"name": name}, writer=writer, database=source.url)
+        return batch.job(name, step).run()
+
+    assert "give SqlReader the same database= as the step" in str(run("unclear").error)
+    assert rows_of(source) == ROWS
+
+    assert run("named", database=source.url).counts.written == 6
+    orders.drop(target)
+    assert run("only").counts.written == 6
+    assert {row[1] for row in rows_of(source)} == {"only"}
+
+
+@only_sqlite
 def test_objects_of_another_database_are_copied_or_refused(batch, target, source):
     execute(target, "INSERT INTO orders (id, name) VALUES " + ", ".join(f"({row[0]}, 'old')" for row in ROWS))
     reader = SqlReader(sa.select(Order), database=source.url)

@@ -16,23 +16,23 @@ from batch_celery.items.reading import BulkReader, PartitionContext, Plan, numbe
 from batch_celery.items.row_count import RowCount
 from batch_celery.items.sql.aliases import Condition, Expression, Select
 from batch_celery.items.sql.dialects import TableDialect, table_dialect
-from batch_celery.items.sql.partitioners import column_ranges, in_range, ranged_columns, share_ends
+from batch_celery.items.sql.partitioners import column_ranges, in_range, share_ends
 from batch_celery.items.sql.reading.changed_keys import ChangedKeys
 from batch_celery.items.sql.reading.keyset import Keyset
-from batch_celery.items.sql.reading.moved_rows import MovedRows
+from batch_celery.items.sql.reading.moved_rows import ROWS_PER_QUERY, MovedRows
 from batch_celery.items.sql.reading.other_partitions import OtherPartitions
 from batch_celery.items.sql.reading.pages import Pages
-from batch_celery.items.sql.reading.selects import field_name, source_columns
+from batch_celery.items.sql.reading.partition_fields import disjoint_fields, loose_collations, range_column
 from batch_celery.items.sql.reading.self_copies import check_not_self_copy
 from batch_celery.items.sql.reading.source import ReadsDatabase, Source, SourceOption, check_option
-from batch_celery.items.sql.reading.stored import ColumnRange, KeyShare, Position, StoredKey, stored_key
+from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey, stored_key
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
-from batch_celery.model.keys import Peeking, Querying
+from batch_celery.model.keys import Peeking, Querying, Rereading
 from batch_celery.model.params import Params
 
 
-class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
+class SqlReader(ReadsDatabase, Querying, Rereading, Peeking[Any], BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
     Each page begins after the last row's key, so the job may change or delete the rows that it reads. A change that
@@ -81,37 +81,19 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
         return numbered_partitions([KeyShare(start, last).dump() | source.dump() for start in starts])
 
     def partition_keys(self, ctx: StepContext, partition: Mapping[str, Any]) -> list[list[str]]:
-        keyset = self._keyset_of(ctx, partition)
-        if (share := KeyShare.find(partition)) is not None:
-            # Version 0.1.0 ended a share at a value of the whole key, so rows with equal named keys may be in two.
-            size = min(len(end or keyset.keys) for end in (share.start.after, share.start.through))
-            groups = [[key.column for key in keyset.keys[:size]]]
-        elif (column := _range_column(keyset, partition)) is not None:
-            groups = [[column]]
-        else:
-            groups = [[column] for column in ranged_columns(keyset.statement)]
-        if not groups:
-            return []
-        groups.append(keyset.identity)
-        fields = [[field_name(keyset.statement, column) for column in group] for group in groups if group]
-        return [list(group) for group in dict.fromkeys(map(tuple, fields)) if all(group)]
+        return disjoint_fields(self._keyset_of(ctx, partition), partition)
 
     def key_collations(self, ctx: StepContext, partition: Mapping[str, Any]) -> dict[str, str]:
         statement = self._keyset_of(ctx, partition).statement
-        found: dict[str, str] = {}
-        columns = source_columns(statement)
         with Source(self.database, _as_partition(ctx, partition)).connect() as connection:
-            for table in {each.table for each in columns if isinstance(each.table, sa.Table)}:
-                loose = table_dialect(connection).loose_collations(connection, table)
-                found |= {field_name(statement, each): loose[each.name] for each in table.c if each.name in loose}
-        return found
+            return loose_collations(connection, statement)
 
     def open(self, ctx: StepContext, checkpoint: Any) -> None:
         self._ctx = ctx
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = self._keyset_for(cast(StepContext, given))
         self._share = share = KeyShare.find(ctx.partition)
-        column = _range_column(keyset, ctx.partition) if share is None else None
+        column = range_column(keyset, ctx.partition) if share is None else None
         # Partitions may each read all of a database of their own.
         self._source = source = self._source_of(keyset, cast(StepContext, given))
         with source.connect() as connection:
@@ -142,7 +124,7 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
     def _source_of(self, keyset: Keyset, ctx: StepContext) -> Source:
         source = Source(self.database, ctx)
         if not source.is_other:
-            check_not_self_copy(keyset.statement)
+            check_not_self_copy(keyset.statement, names_database=self.database is not None)
         return source
 
     def _starting_position(self, checkpoint: Any) -> Position:
@@ -180,6 +162,17 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
             self._count.note_read(len(tracked), self._pages.rows_left)
             limit -= len(tracked)
 
+    def read_again(self, indexes: Sequence[int]) -> list[object]:
+        keyset, items = self._keyset, list[object]()
+        for start in range(0, 0 if self._source.is_other else len(indexes), ROWS_PER_QUERY):
+            rows = [tuple(self._identity_of(index).values()) for index in indexes[start : start + ROWS_PER_QUERY]]
+            statement = keyset.statement.where(*keyset.among(list(self._identity_of(0)), rows))
+            pages = Pages(self._source, replace(keyset, statement=statement), (), self._through, ROWS_PER_QUERY)
+            after = None
+            while tracked := pages.take(items, after, ROWS_PER_QUERY):
+                after = stored_key(tracked[-1])
+        return items
+
     def progress(self) -> float | None:
         return self._count.share()
 
@@ -203,11 +196,13 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
         return Origin(", ".join(f"{key.column}={self._shown(key.column, value)}" for key, value in values))
 
     def key_of(self, index: int) -> object:
+        return [self._shown(column, value) for column, value in self._identity_of(index).items()]
+
+    def _identity_of(self, index: int) -> dict[Expression, object]:
         keyset = self._keyset
-        values = zip(keyset.keys, self._key_of(self._delivered[index]), strict=True)
+        found = dict(zip((key.column for key in keyset.keys), self._key_of(self._delivered[index]), strict=True))
         # Columns that only give the order may change, and the row is still the same one.
-        found = {key.column: self._shown(key.column, value) for key, value in values}
-        return [found[column] for column in keyset.identity] if keyset.identity else list(found.values())
+        return {column: found[column] for column in keyset.identity or found}
 
     def _check_keys(self) -> None:
         if self._changed.is_due:
@@ -247,13 +242,6 @@ class SqlReader(ReadsDatabase, Querying, Peeking[Any], BulkReader[Any]):
 
 def _as_partition(ctx: StepContext, partition: Mapping[str, object], name: str | None = None) -> StepContext:
     return cast(StepContext, PartitionContext(ctx, Params(dict(partition)), name))
-
-
-def _range_column(keyset: Keyset, partition: Mapping[str, object]) -> Expression | None:
-    """The select's own column by which `key_ranges` or `date_ranges` cut the rows, if any."""
-    if (bounds := ColumnRange.find(partition)) is None:
-        return None
-    return next((each for each in source_columns(keyset.statement) if str(each) == bounds.column_name), None)
 
 
 def _last_key(connection: sa.Connection, keyset: Keyset) -> StoredKey | None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, StoredPartition, is_ours
-from batch_celery.model.keys import By, Group, ItemKey, Peeking, Querying, Unreadable, key_digest
+from batch_celery.model.keys import By, Group, ItemKey, Peeking, Querying, Rereading, Unreadable, key_digest
 from batch_celery.runtime.keyed import plans
 from batch_celery.runtime.keyed.runs import UNKNOWN, check_runs, key_of, move_past
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper
@@ -29,7 +29,7 @@ class _OpenGroup:
     """Its last record has no readable key, and so may belong to the next group instead."""
 
 
-class Grouped(Wrapper, plans.Grouping):
+class Grouped(Wrapper, plans.Grouping, Rereading):
     """Gives the items of one key as one item, a `Group`. No chunk, restart or partition cuts a group.
 
     `by` is a field's name, a list of names, or a function of the item. A reader of SQL is ordered by those fields.
@@ -120,6 +120,12 @@ class Grouped(Wrapper, plans.Grouping):
 
     def key_of(self, index: int) -> object:
         return self._delivered[index][0]
+
+    def read_again(self, indexes: Sequence[int]) -> list[Group[object]]:
+        """Each item as a group of its own, since they may no longer share a key."""
+        members = [each for index in indexes for each in self._delivered[index][1] if isinstance(each, int)]
+        items = self.reader.read_again(members) if isinstance(self.reader, Rereading) else ()
+        return [Group([item], self.key.of(item)) for item in items]
 
     def _read_group(self) -> _OpenGroup:
         """Read up to the next key. After an error, another call goes on with the same group."""

@@ -10,7 +10,7 @@ from typing import Any
 from batch_celery.errors import InputError, StepError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, Origin, Reader, StoredPartition, is_ours
-from batch_celery.model.keys import Group, ItemKey, Querying, partition_number
+from batch_celery.model.keys import Group, ItemKey, Querying, Rereading, partition_number
 from batch_celery.model.params import Params
 from batch_celery.model.policies import Skip
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper, innermost
@@ -41,6 +41,14 @@ class Share:
             yield from filter(self.has, iterator)
         finally:
             getattr(iterator, "close", bool)()
+
+    def check_still_has(self, item: object) -> None:
+        if not self.has(item):
+            raise InputError(
+                f"The key of a row has changed to {self._key_of(item)!r:.80} while step {self._step!r} worked on it, "
+                "so it could be read twice, by two partitions. Give by= a key that the job leaves alone, or make the "
+                "reader leave out the rows that are done."
+            )
 
     def _key_of(self, item: object) -> object:
         if self._key is None and isinstance(item, Group):
@@ -105,6 +113,10 @@ class ShareReader(Wrapper):
             self._free_memory()
 
     def checkpoint(self) -> object:
+        # This runs after the chunk's writes and before its commit. If the check fails, the writes are rolled back.
+        if self._indexes and isinstance(self.reader, Rereading):
+            for item in self.reader.read_again(self._indexes):
+                self._share.check_still_has(item)
         self._origins, self._keys, self._indexes, self._passed = [], [], [], 0
         return self.reader.checkpoint()
 

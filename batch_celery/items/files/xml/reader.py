@@ -76,7 +76,7 @@ class XmlReader(FileReader):
         self.allow_empty, self.ignore_extra = allow_empty, ignore_extra
         self._given_encoding, self._longest_record = encoding, max_record_size
         self._use_control(control)
-        self._ends = control and EndPaths(control, namespaces or {})
+        self._ends = None if control is None else EndPaths(control, namespaces or {})
         self._places: tuple[Place, ...] = () if self._ends is None else tuple(dict.fromkeys(self._ends.places.values()))
         fields = [field.name for field in self.row_spec.fields]
         if control is not None and (unknown := [name for name in control.sums if name not in fields]):

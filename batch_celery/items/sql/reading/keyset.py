@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from decimal import Decimal
@@ -130,6 +130,19 @@ class Keyset:
         """The condition for the rows after one key, if there is one, up to and including another."""
         condition = self.compare(dialect, through, after=False)
         return condition if after is None else condition & self.compare(dialect, after, after=True)
+
+    def among(self, columns: Sequence[Expression], rows: Sequence[tuple[Any, ...]]) -> Iterator[Condition]:
+        """The conditions for the rows that have these `exact` values of the columns."""
+        yield sa.tuple_(*map(self.exact, columns)).in_(rows)
+        if self.timestamps.isdisjoint(columns):
+            return
+        # No index serves a comparison of seconds, so add conditions that one can serve.
+        for column, values in zip(columns, zip(*rows, strict=True), strict=True):
+            if column not in self.timestamps:
+                yield raw(column).in_(list(set(values)))
+            elif None not in values:
+                yield repeated_hour.index_bound(column, min(values), later=True)
+                yield repeated_hour.index_bound(column, max(values), later=False)
 
     def compare(self, dialect: TableDialect, values: StoredKey, *, after: bool) -> Condition:
         """The condition for the rows after the one with these values, or else for those up to and including it.

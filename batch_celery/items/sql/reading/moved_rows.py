@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.errors import InputError
 from batch_celery.items.sql.aliases import Condition, Expression
-from batch_celery.items.sql.dialects.mysql import repeated_hour
-from batch_celery.items.sql.reading.keyset import Keyset, raw
+from batch_celery.items.sql.reading.keyset import Keyset
 
-_ROWS_PER_QUERY = 500
+ROWS_PER_QUERY = 500
 
 
 class MovedRows:
@@ -39,9 +38,9 @@ class MovedRows:
         """
         size = len(self._identity)
         select = self._select.add_columns(sa.case((unread, 1), else_=0))
-        for start in range(0, len(seen), _ROWS_PER_QUERY):
-            before = {row[:size]: row[size:] for row in seen[start : start + _ROWS_PER_QUERY]}
-            for row in connection.execute(select.where(*self._among(list(before)))):
+        for start in range(0, len(seen), ROWS_PER_QUERY):
+            before = {row[:size]: row[size:] for row in seen[start : start + ROWS_PER_QUERY]}
+            for row in connection.execute(select.where(*self._keyset.among(self._identity, list(before)))):
                 for column, old, new in zip(self._watched, before.get(row[:size], ()), row[size:], strict=False):
                     if old != new and (row[-1] or column is self._range_column):
                         raise InputError(
@@ -49,16 +48,3 @@ class MovedRows:
                             "which could then be read twice. Order and partition by columns that the job leaves "
                             "alone, or give the select a WHERE that leaves out the rows that are done."
                         )
-
-    def _among(self, identities: list[tuple[Any, ...]]) -> Iterator[Condition]:
-        keyset = self._keyset
-        yield sa.tuple_(*map(keyset.exact, self._identity)).in_(identities)
-        if keyset.timestamps.isdisjoint(self._identity):
-            return
-        # No index serves a comparison of seconds, so add conditions that one can serve.
-        for column, values in zip(self._identity, zip(*identities, strict=True), strict=True):
-            if column not in keyset.timestamps:
-                yield raw(column).in_(list(set(values)))
-            elif None not in values:
-                yield repeated_hour.index_bound(column, min(values), later=True)
-                yield repeated_hour.index_bound(column, max(values), later=False)

@@ -18,9 +18,14 @@ from batch_celery.model.item_protocols import Reader, is_ours, resolve
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.context import claim_of, running
 
+_TO_COPY = (
+    "To copy between databases, name the source in the reader and the target in the step: "
+    "Chunk(..., reader=SqlReader(select, database=SOURCE), database=TARGET)."
+)
 
-def check_not_self_copy(statement: Select) -> None:
-    """Call it with a select that is read from the running step's own database."""
+
+def check_not_self_copy(statement: Select, *, names_database: bool) -> None:
+    """Call it with a select that is read from the running step's own database. The reader may name that one."""
     if (ctx := running.get(None)) is None:
         return
     claim = claim_of(ctx)
@@ -28,13 +33,29 @@ def check_not_self_copy(statement: Select) -> None:
     # A user's own class of reader may change the items.
     if not isinstance(step, Chunk) or (isinstance(step.reader, Reader) and not is_ours(type(step.reader))):
         return
-    for writer in _writers(step.writer):
-        if (table := _copied_table(statement, writer, ctx, has_processor=step.processor is not None)) is not None:
+    if (table := _only_table(statement)) is None:
+        return
+    database, writers = claim.transaction.database, list(_writers(step.writer))
+    if step.processor is None:
+        is_copy = any(_writes_rows_back(writer, statement, table, ctx) for writer in writers)
+    else:
+        is_copy = any(_has_twin(writer, table) for writer in writers)
+    if is_copy:
+        raise DefinitionError(
+            f"Step {ctx.step_name!r} would copy the table {table.name!r} onto itself, because it both reads and "
+            f"writes in {database}. {_TO_COPY} To change rows in place, give the step a processor, and use one Table "
+            "object for reading and writing."
+        )
+    # A copy that names one database can only have meant the repository's as the other.
+    may_be_copy = step.processor is not None and not names_database and database is not claim.reads.main
+    if may_be_copy and any(_writes_to(writer, statement, table, ctx) for writer in writers):
+        with claim.reads.read() as connection:
+            is_in_both = sa.inspect(connection).has_table(table.name, table.schema)
+        if is_in_both:
             raise DefinitionError(
-                f"Step {ctx.step_name!r} would copy the table {table.name!r} onto itself, because it both reads and "
-                f"writes in {claim.transaction.database}. To copy between databases, name the source in the reader "
-                "and the target in the step: Chunk(..., reader=SqlReader(select, database=SOURCE), database=TARGET). "
-                "To change rows in place, give the step a processor, and use one Table object for reading and writing."
+                f"Step {ctx.step_name!r} would both read and write the table {table.name!r} in {database}, and "
+                f"{claim.reads.main} has such a table too. {_TO_COPY} To change rows in place, give SqlReader the "
+                "same database= as the step."
             )
 
 
@@ -44,24 +65,34 @@ def _writers(writer: object) -> Iterator[object]:
         yield from _writers(child)
 
 
-def _copied_table(statement: Select, writer: object, ctx: StepContext, *, has_processor: bool) -> sa.Table | None:
-    columns: list[Any] = list(statement.selected_columns)
-    tables = {column.table if isinstance(column, sa.Column) else None for column in columns}
-    if len(tables) != 1 or not isinstance(table := tables.pop(), sa.Table):
-        return None
+def _only_table(statement: Select) -> sa.Table | None:
+    tables = {column.table if isinstance(column, sa.Column) else None for column in statement.selected_columns}
+    return table if len(tables) == 1 and isinstance(table := tables.pop(), sa.Table) else None
+
+
+def _writes_to(writer: object, statement: Select, table: sa.Table, ctx: StepContext) -> bool:
     if type(writer) is OrmWriter:
-        return table if not has_processor and any(map(is_entity, statement.column_descriptions)) else None
-    if type(writer) is not TableWriter or (has_processor and not isinstance(writer.table, sa.Table | type)):
-        return None
+        return writer.merge and any(map(is_entity, statement.column_descriptions))
+    if type(writer) is not TableWriter:
+        return False
     given: Any = resolve(writer.table, ctx)
-    target = getattr(given, "__table__", given)
-    if isinstance(target, sa.Table):
-        is_same = (target.name, target.schema) == (table.name, table.schema)
-    else:
-        is_same = (target, resolve(writer.schema, ctx)) == (table.name, table.schema)
-    if has_processor:
-        # Two declarations of one name stand for tables in two databases.
-        return table if is_same and target.metadata is not table.metadata else None
+    if isinstance(target := getattr(given, "__table__", given), sa.Table):
+        return (target.name, target.schema) == (table.name, table.schema)
+    return (target, resolve(writer.schema, ctx)) == (table.name, table.schema)
+
+
+def _writes_rows_back(writer: object, statement: Select, table: sa.Table, ctx: StepContext) -> bool:
+    if type(writer) is OrmWriter:
+        return any(map(is_entity, statement.column_descriptions))
+    if not (isinstance(writer, TableWriter) and _writes_to(writer, statement, table, ctx)):
+        return False
     # Without the primary key, the rows are added as new ones, which may be meant.
-    has_key = {column.name for column in table.primary_key} <= {column.name for column in columns}
-    return table if is_same and (writer.upsert or has_key) else None
+    selected = {column.name for column in statement.selected_columns}
+    return bool(writer.upsert) or {column.name for column in table.primary_key} <= selected
+
+
+def _has_twin(writer: object, table: sa.Table) -> bool:
+    """Two declarations of one name stand for tables in two databases."""
+    target = getattr(writer.table, "__table__", writer.table) if type(writer) is TableWriter else None
+    is_same = isinstance(target, sa.Table) and (target.name, target.schema) == (table.name, table.schema)
+    return is_same and getattr(target, "metadata", None) is not table.metadata

@@ -71,6 +71,19 @@ def test_a_row_that_the_job_gives_another_key_is_read_once(batch, by_category, g
 
 
 @one_database
+def test_a_job_that_changes_what_a_function_takes_for_the_key_is_refused(batch, by_category):
+    def restock(product):
+        product.stock += 1
+        return product
+
+    step = Chunk("step", reader=QuerySetReader(Product), processor=restock, writer=ModelWriter(Product))
+    complete(batch.job("keeps", Partitioned(step, by=lambda product: product.sku, grid_size=3)))
+    job = batch.job("moves", Partitioned(step, by=lambda product: (product.sku, product.stock), grid_size=3))
+    assert "could be read twice" in str(job.run().error)
+    assert set(column(Product, "stock")) <= {6, 7}
+
+
+@one_database
 def test_grouping_takes_no_query_for_each_row_and_sees_the_steps_changes(batch, by_category):
     stocks = []
 
