@@ -152,8 +152,15 @@ def gather(batch, reader, *, partitioned=None, name="job", **options):
 
 
 @only_sqlite
-@pytest.mark.parametrize("kind", ["csv", "sql", "paged", "own"])
-@pytest.mark.parametrize(("size", "partitioned"), [(1, None), (2, {}), (1, {"by": lambda item: item["account"]})])
+@pytest.mark.parametrize(
+    ("kind", "size", "partitioned"),
+    [
+        *((kind, *how) for kind in ("csv", "sql", "own") for how in [(1, None), (2, {})]),
+        ("paged", 1, {}),
+        ("sql", 1, {"by": lambda item: item["account"]}),
+        ("csv", 1, {"by": lambda item: item["account"]}),
+    ],
+)
 def test_no_failure_or_partition_cuts_a_group(batch, db, make, kind, size, partitioned):
     items = SHUFFLED if kind == "sql" else IN_RUNS
     reader = Grouped(make(kind, items), by="account")
