@@ -14,9 +14,9 @@ from tests.support.servers.storage import AWS_ENVIRONMENT, S3, Sftp
 class Folder:
     """A folder or a URL, with the options that a reader or a writer needs for it."""
 
-    def __init__(self, url, storage_options=None):
+    def __init__(self, url, storage_options=None, **only_ours):
         self.url = url
-        self.options = {"storage_options": storage_options} if storage_options else {}
+        self.options = {"storage_options": storage_options | only_ours} if storage_options else {}
         self.files, self.path = fsspec.url_to_fs(url, **storage_options or {})
 
     def __truediv__(self, name):
@@ -69,7 +69,7 @@ def folder(request, tmp_path):
     elif kind == "sftp":
         server = request.getfixturevalue("sftp")
         (server.root / name).mkdir()
-        yield Folder(f"{server.url}/{name}", server.options)
+        yield Folder(f"{server.url}/{name}", server.options, known_hosts=server.known_hosts)
     else:
         yield (memory := Folder(f"memory://{name}"))
         if memory.files.exists(memory.path):

@@ -70,6 +70,7 @@ class Sftp(_PythonServer):
         self.root.mkdir()
         self.url = f"sftp://partner@{HOST}:{self.port}"
         self.options = {"password": SECRET, "look_for_keys": False, "allow_agent": False}
+        self.known_hosts = self.folder / "known_hosts"
 
 
 def serve_s3(port):
@@ -104,11 +105,13 @@ async def serve_sftp(port):
         def validate_password(self, username, password):
             return password == SECRET
 
+    key = asyncssh.generate_private_key("ssh-ed25519")
+    Path("known_hosts").write_text(f"[{HOST}]:{port} {key.export_public_key().decode()}")
     await asyncssh.listen(
         HOST,
         port,
         server_factory=Login,
-        server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
+        server_host_keys=[key],
         sftp_factory=lambda channel: asyncssh.SFTPServer(channel, chroot=bytes(Path("root").absolute())),
     )
     await asyncio.Event().wait()

@@ -52,6 +52,10 @@ class Store:
             import fsspec
 
             self._kind = fsspec.get_filesystem_class(url.protocol)
+            if url.protocol in ("sftp", "ssh"):
+                from batch_celery.items.files.storage.sftp import CheckedSftp
+
+                self._kind = CheckedSftp
         except ImportError as error:
             raise StepError(
                 f"{url} needs a package that is not installed ({error}). Install batch-celery[s3] for s3://, "
@@ -64,9 +68,7 @@ class Store:
         """Call `action(file_system, path)`, which must be safe to repeat. A missing file raises FileNotFoundError."""
         for pause in (*PAUSES, None):
             try:
-                from_url = self._kind._get_kwargs_from_urls(self.url._replace(path="/").with_secrets)
-                from_url |= {key: unquote(from_url[key]) for key in ("username", "password") if from_url.get(key)}
-                system = self._kind(**from_url | self._options)
+                system = self._connect()
                 system.invalidate_cache()  # A listing that was kept would hide a change.
                 return action(system, self.path_of(url))
             except BatchError:
@@ -157,6 +159,18 @@ class Store:
             yield
         except FileNotFoundError:
             raise StepError(f"Cannot write to {folder}: its bucket or folder does not exist. Check the URL.") from None
+
+    def _connect(self) -> Any:
+        from_url = self._kind._get_kwargs_from_urls(self.url._replace(path="/").with_secrets)
+        from_url |= {key: unquote(from_url[key]) for key in ("username", "password") if from_url.get(key)}
+        try:
+            return self._kind(**from_url | self._options)
+        except FileNotFoundError as error:
+            # Callers would take it for a file that is missing on the server.
+            name = next((key for key, value in self._options.items() if str(error.filename) in str(value)), "file")
+        raise StepError(
+            f"The {name} in the storage_options of {self.url} is not on this worker. Mend that and restart."
+        )
 
     def _explain(self, url: Url, error: Exception) -> Exception:
         # For HTTP, fsspec reports every failure as a missing file, with the real one as its cause.
