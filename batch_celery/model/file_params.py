@@ -26,6 +26,13 @@ def file_params(steps: Mapping[str, Step], flow: GraphFlow) -> dict[str, bool]:
     return found
 
 
+def path_params(steps: Mapping[str, Step]) -> set[str]:
+    """The parameters that are the path of a reader or a writer. A launch refuses a URL with credentials in those."""
+    chunks = [step.step if isinstance(step, Partitioned) else step for step in steps.values()]
+    paths = (getattr(getattr(chunk, side, None), "path", None) for chunk in chunks for side in ("reader", "writer"))
+    return {path.name for path in paths if isinstance(path, Param)}
+
+
 def _read_by(step: Step) -> Mapping[str, bool]:
     if isinstance(step, JobStep):
         return step.job.params.files if step.params is None else {}

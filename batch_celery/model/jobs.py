@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from batch_celery.errors import DefinitionError
 from batch_celery.model.caching import cached_property
 from batch_celery.model.compiler import Compiler
-from batch_celery.model.file_params import file_params
+from batch_celery.model.file_params import file_params, path_params
 from batch_celery.model.flows import FlowElement, JobStep
 from batch_celery.model.graph import Graph, StepSpec
 from batch_celery.model.job_limits import Limit, Limited, check_limits
@@ -32,7 +32,7 @@ class JobDefinition:
         self._deadline = None if deadline is None else _check_deadline(deadline, name)
         self._compiled, self._restartable = Compiler(name, flow, self.listeners), restartable
         self.steps, self.flows = self._compiled.steps, self._compiled.flows
-        self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]))
+        self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]), path_params(self.steps))
         self._described = self.params.describe()
         self.limits = check_limits(name, limits, self._described)
 

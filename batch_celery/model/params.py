@@ -96,8 +96,10 @@ class ParamsModel:
     With no model, every parameter is identifying and none is converted.
     """
 
-    def __init__(self, job_name: str, model: type | None, files: Mapping[str, bool] | None = None) -> None:
-        self.job_name, self.model, self.files = job_name, model, files or {}
+    def __init__(
+        self, job_name: str, model: type | None, files: Mapping[str, bool] | None = None, paths: Container[str] = ()
+    ) -> None:
+        self.job_name, self.model, self.files, self._paths = job_name, model, files or {}, paths
         self.fields = {} if model is None else _fields_of(job_name, model)
 
     @classmethod
@@ -144,14 +146,15 @@ class ParamsModel:
             values = dict(given) if self.model is None else self._convert(given)
         else:
             raise InvalidParameters(f"The parameters of job {self.job_name!r} must be a dict, but are {given!r:.80}.")
+        for name, value in values.items():
+            if (name in self.files or name in self._paths) and (problem := url_problem(value)):
+                raise InvalidParameters(f"Job {self.job_name!r}: {name} {problem}.")
         for name, needed in self.files.items():
             if (value := values.get(name)) is not None:
                 if not is_paths(value):
                     raise InvalidParameters(
                         f"Job {self.job_name!r}: {name}={value!r:.200} must be a path, a pattern or a list of those."
                     )
-                if problem := url_problem(value):
-                    raise InvalidParameters(f"Job {self.job_name!r}: {name} {problem}.")
                 values[name] = absolute(value)
             elif needed:
                 raise InvalidParameters(

@@ -6,6 +6,7 @@ import logging
 import os
 import random
 import threading
+from dataclasses import make_dataclass
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,7 +16,7 @@ from pyarrow import parquet
 
 from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
 from batch_celery.errors import InputError, InvalidParameters, StepError, StorageUnavailable
-from batch_celery.items import CsvReader, byte_ranges, one_per_file
+from batch_celery.items import CsvReader, CsvWriter, FileOrUrl, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
 from tests.items.file_support import opened, read_all, read_chunk, save
 from tests.storage.support import failing_once_at, on, run_to_the_end, table, zipped
@@ -185,13 +186,14 @@ def test_credentials_are_neither_stored_nor_logged(sqlite_batch, tmp_path, web, 
     caplog.set_level(logging.INFO)
     web.body = table([1, "x", 3, 4]).encode()
     (sftp.root / "secret.csv").write_bytes(web.body)
-    quiet = {name: value for name, value in sftp.options.items() if name != "password"}
+    options = sftp.options | {"known_hosts": sftp.known_hosts}
+    quiet = {name: value for name, value in options.items() if name != "password"}
     with_password = sftp.url.replace("@", f":{SECRET}@")
     with Port() as closed:
         readers = {
             "signed": partial(CsvReader, web.signed),
             "pattern": partial(CsvReader, f"{with_password}/secret*", storage_options=quiet),
-            "options": partial(CsvReader, f"{sftp.url}/secret.csv", storage_options=lambda ctx: sftp.options),
+            "options": partial(CsvReader, f"{sftp.url}/secret.csv", storage_options=lambda ctx: options),
             "refused": partial(CsvReader, web.signed.replace("X-Amz-Signature", "code")),
             "wrong": partial(CsvReader, f"{with_password}/x.csv".replace("@", "0@"), storage_options=quiet),
             "down": partial(CsvReader, f"http://user:{SECRET}@{HOST}:{closed}/in.csv?key={SECRET}"),
@@ -213,12 +215,39 @@ def test_credentials_are_neither_stored_nor_logged(sqlite_batch, tmp_path, web, 
     [f"sftp://me:{SECRET}@{HOST}/a.csv", f"http://me:a/?{SECRET}@{HOST}/a.csv", f"https://{HOST}/a.csv?sig={SECRET}"],
 )
 def test_a_launch_refuses_a_url_with_credentials(sqlite_batch, url):
-    with pytest.raises(InvalidParameters, match="parameters are stored") as raised:
-        sqlite_batch.job("load", loading(CsvReader(Param("path")), [])).run({"path": url})
-    assert SECRET not in str(raised.value)
+    jobs = [
+        sqlite_batch.job("load", loading(CsvReader(Param("path")), [])),
+        sqlite_batch.job("export", Chunk("export", CsvReader("a.csv"), CsvWriter(Param("path")))),
+        sqlite_batch.job("typed", Tasklet("any", print), params=make_dataclass("Upload", [("path", FileOrUrl)])),
+    ]
+    for job in jobs:
+        with pytest.raises(InvalidParameters, match="parameters are stored") as raised:
+            job.run({"path": url})
+        assert SECRET not in str(raised.value)
 
 
-@pytest.mark.parametrize("path", [Param("path"), lambda ctx: ctx.params["path"]])
+@on("sftp")
+def test_an_ssh_host_must_have_its_known_key(folder, sftp, tmp_path, monkeypatch):
+    def read(**options):
+        return ids_of(CsvReader(url, storage_options=sftp.options | options))
+
+    url, known = folder.put("in.csv", table([1])), sftp.known_hosts.read_text()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(StepError, match=f"is unknown.* SHA256:.*ssh-keyscan -p {sftp.port} {HOST} >> {tmp_path}/.ssh"):
+        read()
+    (tmp_path / ".ssh").mkdir()
+    save(tmp_path / ".ssh", known, "known_hosts")
+    assert read() == [1]
+    with pytest.raises(StepError, match="has changed to SHA256:"):
+        read(known_hosts=save(tmp_path, known.strip()[:-8] + "A" * 8, "other"))
+    for option in ("known_hosts", "key_filename"):
+        with pytest.raises(StepError, match=f"The {option} in the storage_options of .* is not on this worker"):
+            read(**{option: str(tmp_path / "typo")})
+
+
+@pytest.mark.parametrize(
+    "path", [Param("path"), lambda ctx: ctx.params["path"], lambda ctx: ctx.params["path"] + ".gz"]
+)
 def test_a_parameter_cannot_choose_the_host(web, path):
     with pytest.raises(InputError, match=f"within='http://{HOST}"), opened(CsvReader(path), path=web.url):
         pass
@@ -247,10 +276,11 @@ def test_an_open_file_is_read_and_resumed(sqlite_batch, tmp_path, kind):
     from django.core.files import File
 
     path, packed = save(tmp_path, text := table(range(9))), save(tmp_path, gzip.compress(text.encode()), "in.gz")
+    archive = zipped({"a.csv": text})  # Once, since a zip holds the time.
     opener = {
         "on a disk": lambda ctx: path.open("rb"),
         "in memory": lambda ctx: io.BytesIO(text.encode()),
-        "zip": lambda ctx: io.BytesIO(zipped({"a.csv": text})),
+        "zip": lambda ctx: io.BytesIO(archive),
         "unpacking": lambda ctx: gzip.open(packed),  # noqa: SIM115
         "Django": lambda ctx: File(packed.open("rb"), "uploads/a.csv.gz"),
     }[kind]

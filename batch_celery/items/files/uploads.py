@@ -18,13 +18,17 @@ from batch_celery.items.files.storage.settings import Paths, Storage, StorageOpt
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
 from batch_celery.model.params import NotIdentifying
-from batch_celery.model.paths import is_url
+from batch_celery.model.paths import is_url, url_problem
 
 _ONLY_FOR_TEXT = {"encoding", "delimiter", "quotechar", "escapechar", "skip_spaces"}
 
 
 def _file_or_url(given: Path | str) -> Path | str:
-    return given if isinstance(given, str) and is_url(given) else existing_file(Path(given))
+    if not (isinstance(given, str) and is_url(given)):
+        return existing_file(Path(given))
+    if problem := url_problem(given):
+        raise ValueError(f"it {problem}")
+    return given
 
 
 FileOrUrl = Annotated[Path | str, pydantic.AfterValidator(_file_or_url)]

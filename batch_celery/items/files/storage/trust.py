@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from urllib.parse import unquote
 
@@ -17,13 +18,18 @@ from batch_celery.model.urls import Url
 def check_path(path: str, storage: Storage, ctx: StepContext) -> None:
     if storage.within is not None:
         _check_within(path, storage.within)
-    if not is_url(path) or path not in _texts(ctx.params):
+    if not is_url(path):
+        if (start := re.match(r"\w\w+:/", path)) and not os.path.lexists(start[0]):
+            raise InputError(f"A URL that begins with {start[0]}/ was made a Path, and Path drops a slash. Use a str.")
+        return
+    url = Url.parse(path)
+    # The job's code may have added to the parameter, as in f"{ctx.params.folder}/*.csv".
+    if not (given := [text for text in _texts(ctx.params) if is_url(text) and path.startswith(text.rstrip("/"))]):
         return
     # A launch refuses this only where it knows that the parameter names a file.
-    if problem := url_problem(path):
+    if problem := url_problem(given):
         raise InputError(f"A job parameter {problem}.")
     # A stranger's host could lie inside the network, or collect the `storage_options`.
-    url = Url.parse(path)
     if storage.within is None and (url.protocol not in BUCKET_PROTOCOLS or url.user):
         raise InputError(
             f"{url} comes from a job parameter, so whoever launches the job would choose the host that workers call. "
@@ -52,4 +58,4 @@ def _texts(value: object) -> Iterator[str]:
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(each)
     else:
-        yield str(value)
+        yield str(value).strip()
