@@ -20,6 +20,8 @@ from batch_celery.items.files.writing.staged_object import StagedObject
 from batch_celery.model.context import StepContext
 from batch_celery.model.urls import Url
 
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+
 
 class RemotePlace(Place):
     def __init__(self, url: Url, options: Mapping[str, object] | None) -> None:
@@ -56,23 +58,18 @@ class RemotePlace(Place):
     @contextmanager
     def locked(self, path: Path) -> Iterator[None]:
         """Whoever finds only its own ticket in the folder holds the lock. A dead holder's ticket expires."""
-        folder, ticket = self._url(path), secrets.token_hex(8)
+        folder, pause = self._url(path), _FIRST_PAUSE
         first_seen: dict[str, float] = {}
-        deadline = time.monotonic() + 2 * LOCK_SECONDS
-        while True:
-            if time.monotonic() > deadline:
+        start = time.monotonic()
+        # Tickets that meet all lose. So none is put while another is there, and the pauses grow.
+        while (others := self._store.sizes(folder)) or not (ticket := self._try_lock(folder)):
+            for other in others:
+                if time.monotonic() - first_seen.setdefault(other, time.monotonic()) > LOCK_SECONDS:
+                    self._store.remove(folder / other)
+            if time.monotonic() > max(first_seen.values(), default=start) + 2 * LOCK_SECONDS:
                 raise StepError(f"Cannot lock {folder}. Check that its bucket or folder exists, and restart.")
-            self._store.make_folder(folder)
-            with suppress(FileNotFoundError):  # The last holder may be removing the folder.
-                self._store.put(folder / ticket, b"held")
-                if (tickets := self._store.sizes(folder)).keys() == {ticket}:
-                    break
-                self._store.remove(folder / ticket)
-                for other in tickets.keys() - {ticket}:
-                    if time.monotonic() - first_seen.setdefault(other, time.monotonic()) > LOCK_SECONDS:
-                        self._store.remove(folder / other)
-            ticket = secrets.token_hex(8)
-            time.sleep(random.uniform(0.02, 0.3))
+            time.sleep(random.uniform(0, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
         try:
             yield
         finally:
@@ -85,6 +82,16 @@ class RemotePlace(Place):
     def read_part(self, path: Path, size: int, crc: int) -> Iterator[bytes]:
         segments = Segments(self._store, self._url(path))
         return segments.read(segments.chain(size, crc) or [])
+
+    def _try_lock(self, folder: Url) -> str | None:
+        ticket = secrets.token_hex(8)
+        self._store.make_folder(folder)
+        with suppress(FileNotFoundError):  # The last holder may be removing the folder.
+            self._store.put(folder / ticket, b"held")
+            if self._store.sizes(folder).keys() == {ticket}:
+                return ticket
+            self._store.remove(folder / ticket)
+        return None
 
     def _url(self, path: Path) -> Url:
         return self._store.url._replace(path=str(path))

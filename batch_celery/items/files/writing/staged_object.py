@@ -109,6 +109,7 @@ class StagedObject(Staged):
             if not RemoteFile(self._url, self._store).holds([f"{self._digest}/"]):
                 raise self._damaged() from None
         self._is_published = True
+        self._ctx.check_owner()  # A later owner may be adding to the segments.
         self._store.remove_folder(self._folder)
 
     def fingerprint(self) -> str | None:
