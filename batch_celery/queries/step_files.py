@@ -107,6 +107,12 @@ def missing_outputs(connection: sa.Connection, instance_id: int) -> list[FileRec
     return [each for each in found.values() if each.fingerprint.endswith(MISSING)]
 
 
+def earlier_outputs(connection: sa.Connection, instance_id: int, execution_id: int) -> list[FileRecord]:
+    """What the steps that completed before this execution have written."""
+    found = _newest(connection, [sa.and_(units.c.instance_id == instance_id, units.c.execution_id != execution_id)])
+    return [each for each in found.values() if each.is_output]
+
+
 def _newest(connection: sa.Connection, conditions: list[sa.ColumnElement[bool]]) -> dict[str, FileRecord]:
     names = ("id", "job_name", "step_name", "execution_id", "checkpoint", "ended_at")
     has_files = units.c.checkpoint.contains('"files":') | units.c.checkpoint.contains('"outputs":')

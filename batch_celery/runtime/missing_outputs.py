@@ -24,7 +24,7 @@ _CLOCK_TICK = timedelta(milliseconds=10)
 
 def mark(repository: Repository, unit: Unit, outputs: Sequence[FileRecord], *, accepts: bool) -> None:
     """At a restart, note which of these outputs have gone since the job last worked."""
-    # A bucket has no folders whose time would tell when a file went.
+    # A bucket has no folders whose time would tell when a file went. `check_pattern` does without a mark there.
     if not (outputs := [each for each in outputs if not is_url(each.path)]):
         return
     with repository.read() as connection:
@@ -38,15 +38,21 @@ def mark(repository: Repository, unit: Unit, outputs: Sequence[FileRecord], *, a
             store_fingerprint(repository, output, fingerprint)
 
 
-def check_pattern(matches: Callable[[str], bool]) -> None:
-    """Fail if the running step's pattern would have found an output that is marked as missing."""
+def check_pattern(pattern: str, matches: Callable[[str, str], bool], exists: Callable[[str], bool]) -> None:
+    """Fail if the running step's pattern would have found an output that has gone since an earlier execution."""
     if (ctx := context.running.get(None)) is None:
         return
+    unit = claim_of(ctx).unit
     with claim_of(ctx).reads.read() as connection:
-        outputs = step_files.missing_outputs(connection, claim_of(ctx).unit.instance_id)
+        if is_url(pattern):
+            outputs = step_files.earlier_outputs(connection, unit.instance_id, unit.execution_id)
+            if outputs and "accepts_changed_files" in step_files.position_of(connection, unit.root_id):
+                return
+        else:
+            outputs = step_files.missing_outputs(connection, unit.instance_id)
     for output in outputs:
-        if matches(output.path) and not os.path.exists(output.path):
-            raise refusal(output.path, output.step_name, claim_of(ctx).unit.root_id)
+        if matches(pattern, output.path) and not exists(output.path):
+            raise refusal(output.path, output.step_name, unit.root_id)
 
 
 def store_fingerprint(repository: Repository, file: FileRecord, fingerprint: str) -> None:

@@ -109,3 +109,10 @@ def test_a_zip_is_refused_by_the_size_that_it_declares(tmp_path):
     data[at : at + 4] = (1 << 30).to_bytes(4, "little")
     with pytest.raises(InputError, match="more than the limit of 268,435,456 bytes"):
         read_all(CsvReader(save(tmp_path, bytes(data), "in.zip")))
+
+
+def test_the_limit_is_for_all_the_files_that_a_pattern_takes_from_a_zip(tmp_path):
+    path = save(tmp_path, zipped({"a.csv": TEXT, "b.csv": TEXT, "c.txt": TEXT}), "in.zip") / "*.csv"
+    assert read_all(CsvReader(path, max_unpacked_size=2 * len(TEXT))) == ROWS * 2
+    with pytest.raises(InputError, match="more than the limit"):
+        read_all(CsvReader(path, max_unpacked_size=2 * len(TEXT) - 1))

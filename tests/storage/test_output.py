@@ -1,5 +1,7 @@
 """Output to URLs, and one merged file from a partitioned step."""
 
+from pathlib import Path
+
 import pytest
 
 from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
@@ -177,3 +179,27 @@ def test_a_misspelt_bucket_is_not_created(sqlite_batch, tmp_path, s3):
     step = export(tmp_path, CsvWriter("s3://no-such-bucket/out.csv", storage_options=s3.options))
     assert "bucket or folder does not exist" in sqlite_batch.job("export", step).run().error.message
     assert not s3.files.exists("no-such-bucket")
+
+
+def test_a_url_that_was_made_a_path_is_not_written_to_the_disk(sqlite_batch, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    step = export(tmp_path, CsvWriter(Path("memory://out") / "out.csv"))
+    assert "Path drops a slash" in sqlite_batch.job("export", step).run().error.message
+    assert not Path("memory:").exists()
+
+
+def test_a_restart_refuses_a_pattern_that_lacks_an_output_which_was_deleted(sqlite_batch, tmp_path, folder):
+    rows, fail_once = [], failing_once_at(0)
+    job = sqlite_batch.job(
+        "export",
+        Flow(
+            Partitioned(export(tmp_path, CsvWriter(folder / "out.csv")), grid_size=2),
+            Tasklet("check", lambda ctx: fail_once({"id": 0}) and None),
+            Chunk("load", CsvReader(folder / "out-*.csv", {"id": int}), lambda items, ctx: rows.extend(items)),
+        ),
+    )
+    assert job.run().status == "FAILED"
+    folder.files.mv(folder / "out-part1.csv", folder / "away.csv")
+    assert "out-part1.csv was written by step 'export', and is missing now" in job.run().error.message
+    folder.files.mv(folder / "away.csv", folder / "out-part1.csv")
+    assert (job.run().status, [row["id"] for row in rows]) == ("COMPLETED", list(IDS))

@@ -7,7 +7,6 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 from batch_celery.errors import InputError
@@ -17,7 +16,7 @@ from batch_celery.items.files.storage.remote import RemoteFile
 from batch_celery.items.files.storage.settings import Paths, Storage
 from batch_celery.items.files.storage.stores import Store
 from batch_celery.items.files.storage.trust import check_path
-from batch_celery.items.files.storage.unpacking import members
+from batch_celery.items.files.storage.unpacking import check_unpacked_size, members
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
 from batch_celery.model.paths import is_url
@@ -57,8 +56,8 @@ class InputFiles:
         found: list[InputFile] = []
         for entry in self._entries:
             shown = entry if is_url(entry) else os.path.abspath(entry)
-            if self._is_pattern(entry) and not is_url(entry):
-                missing_outputs.check_pattern(partial(_would_match, shown))
+            if self._is_pattern(entry):
+                missing_outputs.check_pattern(shown, _would_match, lambda name: self.named(name).exists())
             if not (matches := self._inputs(entry)):
                 raise InputError(f"No file matches {shown}. Check the pattern, and that workers can see it.")
             found += matches
@@ -181,10 +180,11 @@ def _is_open(given: object) -> bool:
 
 def _members(archive: InputFile, pattern: str) -> Iterator[InputFile]:
     """People zip a folder as often as its files, so `*` also matches across folders."""
-    with archive.open() as file:
-        names = sorted(set(members(file)))
     pattern = pattern.replace("**/", "*").replace("[", "[[]")
-    return (archive.with_member(name) for name in names if fnmatch.fnmatchcase(name, pattern))
+    with archive.open() as file:
+        sizes = {name: size for name, size in members(file).items() if fnmatch.fnmatchcase(name, pattern)}
+        check_unpacked_size(file, sum(sizes.values()))
+    return map(archive.with_member, sorted(sizes))
 
 
 def _would_match(pattern: str, path: str) -> bool:

@@ -57,10 +57,10 @@ def check_unpacked_size(file: OpenFile, size: int) -> None:
         )
 
 
-def members(file: OpenFile) -> list[str]:
-    """The names of the files in a zip, without its folders and clutter."""
+def members(file: OpenFile) -> dict[str, int]:
+    """The unpacked size of each file in a zip, by its name. Folders and clutter are left out."""
     with _translating_errors(file, "zip"), zipfile.ZipFile(file) as archive:
-        return [name for name, _ in _entries(archive)]
+        return {name: entry.file_size for name, entry in _entries(archive)}
 
 
 class _Unpacked(io.RawIOBase):
