@@ -257,3 +257,10 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
 def test_allow_empty_does_not_hide_a_name_that_nearly_matches(read, record):
     with pytest.raises(InputError, match=r"It has .*'orders/order'.*Mend record\.$"):
         read('<orders xmlns="urn:v2"><order id="1"/></orders>', record, allow_empty=True)
+
+
+def test_an_optional_value_is_not_lost_to_a_second_spelling(read):
+    text, row = "<a><r><Note>a</Note></r><r><note>b</note></r></a>", {"note": str | None}
+    with pytest.raises(InputError, match="which is 'note': 'note', 'Note'"):
+        read(text, row=row)
+    assert read(text, row=row, ignore_extra=True) == [{"note": None}, {"note": "b"}]

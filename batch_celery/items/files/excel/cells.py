@@ -30,7 +30,8 @@ def cell_maker(number_format: str, epoch: datetime) -> Callable[[float], Cell]:
     signs = _BRACKETS.sub("", _LITERAL.sub("", number_format)).split(";")[0].lower()
     if is_timedelta_format(number_format):
         return partial(_duration, has_fraction=".0" in signs)
-    if is_date_format(number_format):
+    # Programs write units without quotes, as in 0.00 USD, and openpyxl takes their letters for parts of a date.
+    if is_date_format(number_format) and not re.search("[0#]", re.sub(r"s[.,]0+", "", signs)):
         has_time = bool(re.search("[hs]", signs))
         has_date = not has_time or bool(re.search("[dy]", signs))
         return partial(_moment, epoch=epoch, has_date=has_date, has_time=has_time, has_fraction="s.0" in signs)

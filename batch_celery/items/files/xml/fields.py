@@ -102,6 +102,13 @@ class Binding:
             if path not in used and not any(path[:length] in whole for length in range(len(path)))
         ]
         absent = [wanted.label for wanted, path, _ in self._fields if path is None]
+        for wanted, path, _ in self._fields if ignore_extra is None else ():
+            twins = [each for each, _ in _matches(wanted.path, outline, loosely=True) if each in extra]
+            if path is not None and wanted.may_be_absent and twins:
+                raise InputError(
+                    f"{where} makes clear which is {wanted.label!r}: {show([path, *twins])}. Mend the file, or set "
+                    "ignore_extra=True to read only the first."
+                )
         if extra and (ignore_extra is False or (ignore_extra is None and absent)):
             doubt = f"has {', '.join(map(repr, absent))}" if absent else "fits the row type"
             raise InputError(
