@@ -1,4 +1,4 @@
-"""What a worker's main process tells its pool. It uses shared memory, since a busy pool process reads no messages."""
+"""What a worker's main process and its pool tell each other. They share memory, as a busy one reads no messages."""
 
 import mmap
 import struct
@@ -8,12 +8,13 @@ from typing import Self
 
 from batch_celery.dispatch.shared_memory import SharedMemory
 
-# The memory holds two copies of the last heartbeat, each with a checksum, and then one byte for `draining`.
+# The memory holds two copies of the last heartbeat, each with a checksum, and then one byte for each flag.
 _BEAT = struct.Struct("d32s")
 _CHECKSUM = struct.Struct("I")
 _COPY = _BEAT.size + _CHECKSUM.size
 _DRAINING = 2 * _COPY
-_MEMORY = SharedMemory("_BATCH_CELERY_SHARED_STATE", _DRAINING + 1)
+_NEW_SLEEPER = _DRAINING + 1
+_MEMORY = SharedMemory("_BATCH_CELERY_SHARED_STATE", _NEW_SLEEPER + 1)
 
 
 class SharedState:
@@ -46,6 +47,15 @@ class SharedState:
     @property
     def draining(self) -> bool:
         return bool(self._memory[_DRAINING])
+
+    def note_sleeper(self) -> None:
+        self._memory[_NEW_SLEEPER] = 1
+
+    def take_sleeper_note(self) -> bool:
+        """Whether a unit has gone to sleep in this worker since the last call."""
+        if is_noted := bool(self._memory[_NEW_SLEEPER]):
+            self._memory[_NEW_SLEEPER] = 0
+        return is_noted
 
     @property
     def node_id(self) -> str:

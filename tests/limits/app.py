@@ -66,6 +66,7 @@ def make(conf):
     batch.job("import", steps, params=Import, limits=[Limit(1, per="customer"), Limit(3)])
     batch.job("large", Partitioned(Tasklet("part", part), plan))
     batch.job("small", Flow(*(Tasklet(name, lambda ctx: None) for name in "abc")))
+    batch.job("naps", Tasklet("nap", lambda ctx: Wait(0.01) if ctx.attempt < 3 else None))
     batch.job("gated", Partitioned(Tasklet("gated", gated, transferable=True), plan, max_parallel=2))
     return batch
 

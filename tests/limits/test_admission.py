@@ -71,9 +71,8 @@ def test_one_for_each_customer_and_two_in_all(batch):
     assert admitted(batch) == ids(c1, again)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_earliest_launches_that_fit_are_the_ones_that_run(sqlite_batch, seed):
-    batch, chance = sqlite_batch, random.Random(seed)
+def test_the_earliest_launches_that_fit_are_the_ones_that_run(sqlite_batch):
+    batch, chance = sqlite_batch, random.Random(0)
     shared, customer = Limit(3, name="db"), Limit(1, per="customer", name="customer")
     jobs = [
         batch.job("one", STEP, limits=[shared, customer]),
@@ -81,7 +80,7 @@ def test_the_earliest_launches_that_fit_are_the_ones_that_run(sqlite_batch, seed
         batch.job("three", STEP, limits=[customer, Limit(2)]),
     ]
     needs, running = {}, set()
-    for number in range(80):
+    for number in range(120):
         if needs and chance.random() < 0.4:
             ended = chance.choice(sorted(running if chance.random() < 0.7 else needs))
             batch.execution(ended).stop()

@@ -15,6 +15,7 @@ from tests.limits.app import journal, make
 from tests.support.cluster import QUICK
 from tests.support.processes import ROOT, Process
 from tests.support.waiting import wait_until
+from tests.waiting.test_workers import SLOW
 
 APP = "tests.limits.app"
 LAUNCHERS, IMPORTS, CUSTOMERS, KILLS = (10, 200, 20, 4) if os.environ.get("LIMITS_FULL_SIZE") else (2, 20, 5, 1)
@@ -25,9 +26,9 @@ def cluster(request, workers, database_url):
     """Gives the launching side's batch, and a function that starts a worker."""
     with contextlib.ExitStack() as cleanup:
 
-        def make_cluster(mode):
+        def make_cluster(mode, **settings):
             broker = request.getfixturevalue("redis_url") if mode == "broker" else "batch://"
-            conf = QUICK | {"batch_database_url": database_url, "broker_url": broker}
+            conf = QUICK | {"batch_database_url": database_url, "broker_url": broker} | settings
             batch = cleanup.enter_context(contextlib.closing(make(conf)))
             cleanup.callback(workers.close)
             batch.migrate()
@@ -95,7 +96,8 @@ def test_limits_hold_while_processes_launch_and_workers_are_killed(cluster, work
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 @pytest.mark.parametrize("mode", ["database", "broker"])
 def test_executions_take_turns(cluster, mode, tmp_path):
-    batch, start = cluster(mode)
+    # With a broker, no sweep and no rescue comes in time to help.
+    batch, start = cluster(mode, **(SLOW if mode == "broker" else {}))
     start()
     wait_until(lambda: [node for node in batch.nodes() if node.status is NodeStatus.ACTIVE], what="the worker to join")
 
@@ -105,6 +107,7 @@ def test_executions_take_turns(cluster, mode, tmp_path):
     large = [batch.launch("large", {"n": 400, "pause": 0.05}, new=True) for _ in range(2)]
     wait_until(lambda: all(map(parts_of, large)), what="both plans to begin")
     assert batch.launch("small").wait(30).status == "COMPLETED"
+    assert batch.launch("naps").wait(30).status == "COMPLETED"
     # More partitions than fit in a window of messages.
     third = batch.launch("large", {"n": 12}).wait(30)
 

@@ -122,6 +122,8 @@ def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt
     report = task.execute(Pointer(repository_id, job_name, unit_id, attempt))
     if isinstance(report, str):
         return report
+    if report.result == "sleeping":
+        task.dispatcher.pool_shared_state().note_sleeper()
     if (error := failures.error_of(report)) is not None:
         raise error
     return failures.result_of(report)

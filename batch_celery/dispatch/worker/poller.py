@@ -102,8 +102,11 @@ class Poller:
     def _take(self, *, listening: bool) -> float:
         """Fill the free slots, and return how long to wait before looking again."""
         moment = time.monotonic()
-        if moment >= self._wake_at:
+        if is_alarm_stale := moment >= self._wake_at:
             self._wake_sleepers()
+        if self._free_slots() <= 0 and (self.shared_state.take_sleeper_note() or is_alarm_stale):
+            # No search will set the alarm while the broker keeps the pool full.
+            self._set_alarm(sleeping.wake_in(self.repository))
         if self._free_slots() > 0:
             self._had_free_slot_at = moment
         elif moment - self._had_free_slot_at > 2 * self.settings.rescue_after and self._has_no_taken_unit():
