@@ -17,6 +17,7 @@ from batch_celery.django.writing.fields import find_field
 from batch_celery.django.writing.instances import Sources, instances_in, name_of, reachable
 from batch_celery.django.writing.rows import Row, RowWriter, unique_key
 from batch_celery.django.writing.saving import Saver, grouped, has_save_code
+from batch_celery.django.writing.unsaved import watch_calls
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.items.sql.dialects import table_dialect
@@ -95,6 +96,7 @@ class ModelWriter(Writer[Any]):
         self._tracking = ExitStack()
         tracker = self._tracking.enter_context(tracked(claim))
         tracker.add_writer()
+        watch_calls(tracker)
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))

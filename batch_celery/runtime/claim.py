@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from batch_celery.db.database import Database
 from batch_celery.engine import commits, step_database
@@ -37,6 +37,12 @@ from batch_celery.runtime.worker_context import WorkerContext
 _STEP_HOOKS = ("before_step", "after_step")
 
 
+class UnsavedChange(NamedTuple):
+    field: str
+    writer: str
+    """How to write a writer that saves it."""
+
+
 class ClaimedUnit:
     transaction: StepTransaction
     orm: SessionParticipant
@@ -62,6 +68,8 @@ class ClaimedUnit:
         """Set while a processor, a writer or a tasklet runs. It names their work, and replaces `key_suffix`."""
         self.processor_wrappers: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
         """A writer adds one in `open` if it must know which item each result was made from."""
+        self.change_finders: set[Callable[[object], list[UnsavedChange]]] = set()
+        """A reader or a writer adds one in `open` if a `ForEach` could not see changes to its items otherwise."""
         self.is_on_wrong_database = False
         """The step has a database of its own, but `transaction` is still on the repository's."""
         self._partitioned: Partitioned | None = None

@@ -44,15 +44,15 @@ class Tracker:
     def __init__(self, claim: ClaimedUnit) -> None:
         self.claim = claim
         self.stale_saves = StaleSaves()
-        self.has_writer = False
-        """Only a `ModelWriter` needs `AsRead`, which is slow to make for JSON."""
+        self.keeps_values = False
+        """Only a `ModelWriter` or a `ForEach` needs `AsRead`, which is slow to make for JSON."""
         self.name = uuid4().hex
         self.chunk = 0
         self.copies: dict[tuple[object, object], list[Any]] | None = None
         """The instances of each row that were loaded in the open chunk."""
 
     def add_writer(self) -> None:
-        self.has_writer = True
+        self.keeps_values = True
         self.copies = {} if self.claim.checkpoint.item_by_item else None
 
     def end_chunk(self) -> None:
@@ -63,7 +63,7 @@ class Tracker:
 
     def note_loaded(self, instance: Any) -> None:
         self.stale_saves.note_loaded(instance)
-        if not self.has_writer:
+        if not self.keeps_values:
             return
         values = vars(instance).copy()
         del values["_state"]
@@ -76,7 +76,7 @@ class Tracker:
     def note_stored(self, instance: Any, names: Collection[str] | None, *, is_saved: bool) -> None:
         """These fields, or all, have just been saved or refreshed."""
         self.stale_saves.note_stored(instance, names, is_saved=is_saved)
-        if not self.has_writer:
+        if not self.keeps_values:
             return
         fields = instance._meta.concrete_fields
         if names is not None:

@@ -22,11 +22,11 @@ def instances_in(item: object) -> list[Any]:
 
 
 def related(instance: Any) -> Iterator[Any]:
-    """The instances that this one has already loaded."""
-    yield from (each for each in instance._state.fields_cache.values() if isinstance(each, Model))
-    for rows in getattr(instance, "_prefetched_objects_cache", {}).values():
+    """The instances that this one has already loaded. The dicts are copied, since other calls may be adding to them."""
+    yield from (each for each in instance._state.fields_cache.copy().values() if isinstance(each, Model))
+    for rows in getattr(instance, "_prefetched_objects_cache", {}).copy().values():
         yield from (each for each in rows._result_cache or () if isinstance(each, Model))
-    for value in vars(instance).values():  # Prefetch(to_attr=...)
+    for value in vars(instance).copy().values():  # Prefetch(to_attr=...)
         if type(value) is list and value and isinstance(value[0], Model):
             yield from (each for each in value if isinstance(each, Model))
         elif isinstance(value, Model):

@@ -17,6 +17,7 @@ from batch_celery.model.for_each import ForEach
 from batch_celery.runtime import context
 from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.chunk.calls.call_context import BesideContext, CallContext, key_prefix
+from batch_celery.runtime.chunk.calls.lost_changes import LostChanges
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.transaction.beside import beside, end_thread
@@ -107,6 +108,7 @@ class InTransaction(Runner):
     def _run(self, call: Call) -> None:
         claim, scopes = self._claim, self._claim.transaction.scopes
         token = context.running.set(ctx := self._enter(call, claim.ctx))
+        changes = LostChanges(claim, self._step, call.item)
         scopes.start()
         try:
             with claim.objects.chunk(), claim.objects.write([call.item]):
@@ -117,6 +119,7 @@ class InTransaction(Runner):
 
                         result = event_loops.run_here(result)
                 claim.objects.release()
+                changes.check()
                 scopes.keep()
         except Exception as error:
             call.error = error
@@ -215,8 +218,12 @@ class Beside(Runner):
         if (ctx := self._begin(call, start_by)) is None:
             return
         try:
+            changes = LostChanges(self._claim, self._step, call.item)
             result = self._step.fn(call.item, ctx)
-            call.note_result(self._step, self._start_task(result).result() if inspect.isawaitable(result) else result)
+            if inspect.isawaitable(result):
+                result = self._start_task(result).result()
+            changes.check()
+            call.note_result(self._step, result)
         except BaseException as error:
             call.error = error
         self._end(call)
@@ -225,7 +232,10 @@ class Beside(Runner):
         if (ctx := self._begin(call, start_by)) is None:
             return
         try:
-            call.note_result(self._step, await cast(Awaitable[object], self._step.fn(call.item, ctx)))
+            changes = LostChanges(self._claim, self._step, call.item)
+            result = await cast(Awaitable[object], self._step.fn(call.item, ctx))
+            changes.check()
+            call.note_result(self._step, result)
         except BaseException as error:
             call.error = error
         self._end(call)
