@@ -30,7 +30,7 @@ _LEAST_MARGIN = 0.025
 _SHARE_FOR_STARTING = 0.4
 """A permit lapses after this share of the margin. The rest is for the request's way to the service."""
 _CONNECTING = 0.05
-"""Seconds that are left free after a call that may have to open a connection first."""
+"""Seconds that are left free after calls that may have to open a connection first. Permits taken at once share them."""
 _TAKEN_AT_ONCE = 0.05
 """The most seconds' worth of permits that one statement takes, so that a high rate needs none for each call."""
 _STRAIGHT_AWAY = 0.01
@@ -74,6 +74,7 @@ class Permits:
             if not self.next_at <= time.monotonic() <= self.next_at + self._validity:
                 return None
             self._used, self._used_at = self._used + 1, time.monotonic()
+            self._connecting = max(0, self._connecting - 1)
             return self._held.popleft() + self._validity
 
     def wait(self) -> None:
@@ -105,16 +106,17 @@ class Permits:
         if is_ours:
             self._held += permits
             self._used = 0
-            self._connecting = max(0, self._connecting - 1)
             self._lead = min(time.monotonic() - began, LONG_PAUSE / 2)
         else:
             self.next_at = began
 
     def _count_to_take(self) -> int:
         """A permit that lapses is lost to the whole cluster. So only a caller that keeps up gets several at once."""
-        if self._connecting or time.monotonic() - self._used_at > _STRAIGHT_AWAY:
+        if time.monotonic() - self._used_at > _STRAIGHT_AWAY:
             return 1
-        return max(1, min(2 * self._used, math.ceil(max(_TAKEN_AT_ONCE, 4 * self._lead) / self._interval)))
+        count = max(1, min(2 * self._used, math.ceil(max(_TAKEN_AT_ONCE, 4 * self._lead) / self._interval)))
+        # The time that is left free must fall in the window that starts with the first of them.
+        return min(count, self._connecting or count)
 
     def _read(self, connection: sa.Connection) -> int:
         while (row := connection.execute(_LATEST, {"rate": self.rate.name}).first()) is None:
