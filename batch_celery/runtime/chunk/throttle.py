@@ -31,7 +31,9 @@ def before_opening(claim: ClaimedUnit, step: Chunk) -> Sleep | None:
 
 
 def between_chunks(claim: ClaimedUnit, step: Chunk) -> Sleep | None:
-    answer: object = step.throttle(claim.ctx) if callable(step.throttle) else step.throttle
+    if isinstance(step.throttle, Wait):
+        return Sleep(Wait(step.throttle.seconds, step.throttle.reason or "its throttle pauses it after each chunk"))
+    answer: object = None if step.throttle is None else step.throttle(claim.ctx)
     if isinstance(answer, Wait):
         return Sleep(answer)
     if answer is not None:
