@@ -146,6 +146,7 @@ def test_a_wait_as_the_throttle_is_a_pause_between_chunks(sqlite_batch):
     for expected in (2, 4, 5):
         crank.wake()
         assert written == list(range(expected))
+        assert expected == 5 or execution.waiting_for[0].endswith("its throttle pauses it after each chunk.")
     assert execution.status == "COMPLETED"
 
 
