@@ -36,7 +36,7 @@ def check_not_self_copy(statement: Select, *, names_database: bool) -> None:
     if (table := _only_table(statement)) is None:
         return
     database, writers = claim.transaction.database, list(_writers(step.writer))
-    if step.processor is None:
+    if not step.changes_items:
         is_copy = any(_writes_rows_back(writer, statement, table, ctx) for writer in writers)
     else:
         is_copy = any(_has_twin(writer, table) for writer in writers)
@@ -47,7 +47,7 @@ def check_not_self_copy(statement: Select, *, names_database: bool) -> None:
             "object for reading and writing."
         )
     # A copy that names one database can only have meant the repository's as the other.
-    may_be_copy = step.processor is not None and not names_database and database is not claim.reads.main
+    may_be_copy = step.changes_items and not names_database and database is not claim.reads.main
     if may_be_copy and any(_writes_to(writer, statement, table, ctx) for writer in writers):
         with claim.reads.read() as connection:
             is_in_both = sa.inspect(connection).has_table(table.name, table.schema)
