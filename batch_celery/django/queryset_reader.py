@@ -19,6 +19,7 @@ from batch_celery.django.reading.pages import Pages
 from batch_celery.django.reading.passed_rows import PassedRows
 from batch_celery.django.reading.querysets import as_queryset, field_name
 from batch_celery.django.writing.as_read import tracked
+from batch_celery.django.writing.unsaved import watch_calls
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, PartitionContext, Plan, numbered_partitions
@@ -97,6 +98,7 @@ class QuerySetReader(Querying, Rereading, Peeking[Any], BulkReader[Any]):
         self._ctx, self._step_alias = ctx, step_alias(ctx)
         self._tracking = ExitStack()
         self._tracker = self._tracking.enter_context(tracked(claim_of(ctx)))
+        watch_calls(self._tracker)
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = self._keyset_of(cast(StepContext, given), ctx.partition)
         self._share = KeyShare.find(ctx.partition)
