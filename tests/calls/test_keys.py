@@ -55,6 +55,19 @@ def test_rows_that_came_or_went_change_no_key(batch, db, stored):
 
 
 @on_sqlite
+def test_a_finished_row_is_not_called_again_although_its_key_has_changed(batch, db, stored):
+    add_entries(db, [1, 2, 3])
+    service, today = failing_once_at(1, after=[2, 3]), ["Monday"]
+    options = {"key": lambda row: (row["id"], *today), "concurrency": 3, "writer": service.write}
+    job = batch.job("job", ForEach("call", SqlReader(sa.select(Entry.id)), by("id", service), **options))
+
+    ends(job.run(), "FAILED")
+    today[0] = "Tuesday"
+    ends(job.run())
+    assert (service.written, service.repeated) == ([1, 2, 3], [1])
+
+
+@on_sqlite
 def test_a_row_that_the_writer_moves_ahead_of_the_reader_is_not_called_again(batch, db, stored):
     add_entries(db, range(1, 40))
     with db.begin() as connection:

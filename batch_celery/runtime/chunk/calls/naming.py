@@ -60,8 +60,10 @@ class Naming:
         """The finished calls of earlier claims whose items have not come again yet, in the order of the input."""
         self._reserved = {row.item_key for row in rows if row.state == State.OPEN}
         """The same for their open calls."""
+        self._keys_used = {row.item: row.item_key for row in rows}
+        """By identity. A row keeps the key that a service may have seen, even if `key=` now gives another."""
         self._shift = 0
-        """How far the last of those that has come again had moved in the input."""
+        """How far the last finished call's item had moved in the input when it came again."""
 
     def name(self, calls: Sequence[Call]) -> None:
         """Name the items that the reader has delivered since its last checkpoint."""
@@ -144,6 +146,8 @@ class Naming:
         else:
             self._check_plan(by)
             call.key = digest([partition, "position", value]) if by is By.POSITION else call.identity
+        if by is By.ROW_KEY:
+            call.key = self._keys_used.get(call.identity, call.key)
         return _Named(call, by, value)
 
     def _own_key(self, call: Call) -> object:
