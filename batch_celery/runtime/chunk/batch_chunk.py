@@ -8,7 +8,8 @@ from batch_celery.model.item_protocols import BatchReader
 from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import OneItemACall
-from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
+from batch_celery.runtime.chunk.open_chunk import OpenChunk, replay_item_by_item
+from batch_celery.runtime.chunk.parts import Parts
 
 
 class BatchChunk(OpenChunk):

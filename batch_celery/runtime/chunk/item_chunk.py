@@ -11,7 +11,8 @@ from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk import identity
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.idempotency import OneItemACall
-from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts, replay_item_by_item
+from batch_celery.runtime.chunk.open_chunk import OpenChunk, replay_item_by_item
+from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.orm.graph import states_in
 from batch_celery.runtime.undo.snapshots import Snapshot, are_flat_dicts, is_flat

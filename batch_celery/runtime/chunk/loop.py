@@ -31,7 +31,8 @@ from batch_celery.runtime.chunk.fault_policy import (
 )
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
-from batch_celery.runtime.chunk.open_chunk import OpenChunk, Parts
+from batch_celery.runtime.chunk.open_chunk import OpenChunk
+from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.chunk.progress import Progress
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.chunk.single_items import SingleBatchChunk, SingleItemChunk

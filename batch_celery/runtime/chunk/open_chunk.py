@@ -7,43 +7,21 @@ and includes records that could not be read.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from batch_celery.db import deferred_constraints
-from batch_celery.db.rejections import cause_of_rollback
 from batch_celery.engine.calls import StoredCall
-from batch_celery.errors import TransactionEnded
-from batch_celery.model.item_protocols import BadRecord, Origin, Reader, Writer
+from batch_celery.model.item_protocols import BadRecord, Origin
 from batch_celery.model.results import Counts
-from batch_celery.model.steps import Chunk
 from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.adapters import IterableReader
-from batch_celery.runtime.chunk.fault_policy import FaultPolicy, Phase, ReadAgain, Rejected, origin_of, place_of
-from batch_celery.runtime.chunk.idempotency import Keys, OneItemACall
-from batch_celery.runtime.chunk.pacing import SizeEstimator
-from batch_celery.runtime.chunk.repeats import Repeats
-from batch_celery.runtime.chunk.written_again import WrittenAgain
-from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.chunk.bad_items import find_bad_item
+from batch_celery.runtime.chunk.fault_policy import Phase, ReadAgain, Rejected, origin_of, place_of
+from batch_celery.runtime.chunk.idempotency import OneItemACall
+from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.undo.shared_tables import SharedTables
 from batch_celery.runtime.undo.snapshots import Snapshot
-
-
-@dataclass(frozen=True)
-class Parts:
-    """What the chunks of one claim share."""
-
-    claim: ClaimedUnit
-    step: Chunk
-    reader: Reader[Any]
-    writer: Writer[Any]
-    policy: FaultPolicy
-    keys: Keys
-    repeats: Repeats
-    tables: dict[Phase, SharedTables]
-    """One for each phase. Otherwise a list that a processor passes from its item to its result would seem shared."""
-    sizes: SizeEstimator
-    written_again: WrittenAgain
 
 
 class OpenChunk:
@@ -153,37 +131,16 @@ class OpenChunk:
         self.counts.write_skips += phase == "write"
 
     def _name_bad_item(self, error: Exception, items: Any, indexes: Sequence[int]) -> None:
-        """Name the item in a note on a write's fatal error. It is found by writing the failed chunk in halves."""
+        """Name the item in a note on a write's fatal error."""
         if not (self.writer.sql_only and self.policy.may_be_about_an_item(error)):
             return
 
-        def probe(low: int, high: int) -> Exception | None:
-            try:
-                self._write(items[low:high], indexes[low:high], "probe")
-            except Exception as raised:
-                found = cause_of_rollback(raised) or raised
-                if not self.policy.may_be_about_an_item(found):
-                    raise
-                try:
-                    self.scopes.undo()
-                except TransactionEnded:  # The rejection has rolled everything back.
-                    self.transaction.rollback()
-                return found
-            return None
+        def write(part: slice) -> None:
+            self._write(items[part], indexes[part], "probe")
 
-        try:
-            self.transaction.rollback()
-            self.scopes.start()
-            low, high = 0, len(items)
-            while (middle := (low + high) // 2) > low:
-                low, high = (low, middle) if probe(low, middle) else (middle, high)
-            if type(probe(low, high)) is type(error):
-                index = indexes[low]
-                error.add_note(f"While writing the item{place_of(self._locate(index), self._position(index))}.")
-        except Exception as trouble:
-            # A failed search must not hide the write's error, unless the task has just run out of time.
-            if isinstance(trouble, self.claim.worker.time_limit_errors):
-                raise
+        if (found := find_bad_item(self.policy, write, len(items), error)) is not None:
+            index = indexes[found]
+            error.add_note(f"While writing the item{place_of(self._locate(index), self._position(index))}.")
 
     def _locate(self, index: int) -> Origin | None:
         return self.reader.locate(index)

@@ -16,7 +16,7 @@ from batch_celery.runtime.chunk.calls.naming import Naming
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
-from batch_celery.runtime.chunk.open_chunk import Parts
+from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.orm.graph import states_in
 from batch_celery.runtime.transaction.beside import refusal

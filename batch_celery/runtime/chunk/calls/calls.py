@@ -28,7 +28,7 @@ from batch_celery.runtime.chunk.calls.call_chunk import CallChunk
 from batch_celery.runtime.chunk.calls.read_ahead import ReadAhead
 from batch_celery.runtime.chunk.calls.runners import Beside, InTransaction
 from batch_celery.runtime.chunk.fault_policy import Interrupted, Rejected, StepAside
-from batch_celery.runtime.chunk.open_chunk import Parts
+from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.undo.snapshots import Snapshot
 
 log = logging.getLogger("batch_celery")

@@ -13,7 +13,7 @@ from batch_celery.runtime.chunk import pacing
 from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.chunk.calls.call_chunk import CallChunk
 from batch_celery.runtime.chunk.calls.naming import Naming
-from batch_celery.runtime.chunk.open_chunk import Parts
+from batch_celery.runtime.chunk.parts import Parts
 
 _LARGEST_CHUNK = 500
 _MOST_OPEN = 2_000
