@@ -11,6 +11,7 @@ from celery import Celery
 from batch_celery import Batch, Chunk, Partitioned, Skip, Tasklet
 from batch_celery.items import CsvReader
 from batch_celery.pipelines import Member, Pipeline
+from batch_celery.repository.columns import now
 from batch_celery.repository.schema import executions, history, instances, skips, units
 from benchmarks.data import expect
 from benchmarks.rig import at_most, report
@@ -75,7 +76,8 @@ def fill(batch, folder):
         connection.exec_driver_sql("BEGIN")
         for first in range(1, max(EXECUTIONS, SKIPS), 10_000):
             connection.execute(_numbers.insert().values([{"n": each} for each in range(first, first + 10_000)]))
-        _copy_runs(connection, old, EXECUTIONS, 1_000_000, params='{"customer":"c' + _TEXT + '","encoding":"utf-8"}')
+        params = '{"customer":"c' + _TEXT + '","encoding":"utf-8"}'
+        _copy_runs(connection, old, EXECUTIONS, 1_000_000, params=params, ended_at=now(-86_400.0))
         _copy_runs(connection, queued, 1_000, 2_000_000)
         failed = (executions.c.job_name == "invoice", executions.c.id % 10 == 0)
         connection.execute(executions.update().where(*failed).values(status="FAILED", exit_code="FAILED"))

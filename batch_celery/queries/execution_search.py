@@ -55,12 +55,17 @@ class Search:
 
     def _matches(self, repository: Repository, size: int) -> Iterator[tuple[int, str]]:
         query, before = self._query().limit(size), self.before
+        if self.params:
+            with repository.read_execution() as connection:
+                names = sa.select(executions.c.job_name).distinct()
+                known = connection.scalars(names.where(*self._of_job())).all()
+            query = query.where(self.params.may_match(known))
         while True:
             with repository.read_execution() as connection:
                 rows = connection.execute(query if before is None else query.where(executions.c.id < before)).all()
-            for execution_id, job_name, *stored in rows:
-                if self.params is None or not stored or self.params.matches(job_name, stored[0]):
-                    yield execution_id, job_name
+            for row in rows:
+                if not self.params or self.params.matches(row.job_name, row.params):
+                    yield row.id, row.job_name
             if len(rows) < size:
                 return
             before = rows[-1].id
@@ -71,11 +76,14 @@ class Search:
             query = query.add_columns(executions.c.params)
         return query.where(*self._conditions())
 
-    def _conditions(self) -> Iterator[sa.ColumnElement[bool]]:
+    def _of_job(self) -> Iterator[sa.ColumnElement[bool]]:
         if self.job_name is not None:
             # No job has a name that cannot be stored, and the driver would refuse it.
             is_storable = storable(self.job_name, len(self.job_name)) == self.job_name
             yield executions.c.job_name == self.job_name if is_storable else sa.false()
+
+    def _conditions(self) -> Iterator[sa.ColumnElement[bool]]:
+        yield from self._of_job()
         if self.statuses:
             yield executions.c.status.in_([str(status) for status in self.statuses])
         if self.start is not None:

@@ -1,15 +1,18 @@
 """Whether an execution has some values among its parameters.
 
-They are compared here and not in SQL, by the rule that identifies an instance. Equal values can have unequal JSON.
+They are compared here, by the rule that identifies an instance. Equal values can have unequal JSON, so SQL only rules
+out the executions that cannot match.
 """
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import MISSING
 from typing import Any
 
+import sqlalchemy as sa
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from batch_celery.errors import InvalidParameters, NotStorable
@@ -17,8 +20,11 @@ from batch_celery.model import codec
 from batch_celery.model.params import ParamsModel
 from batch_celery.model.paths import absolute, is_paths
 from batch_celery.model.text import redact
+from batch_celery.repository.schema import executions
 
-_EXPONENT = re.compile(r"[eE][-+][0-9]")
+_NUMBER = re.compile(r"-?[0-9.]+(?:[eE][-+][0-9]+)?")
+_EXPONENTS = ("e+", "e-", "E+", "E-")
+_TRACE_CHARACTERS = 200
 
 
 class ParamsFilter:
@@ -27,12 +33,34 @@ class ParamsFilter:
             raise InvalidParameters(redact(f"params= takes a dict, but got {wanted!r:.80}."))
         self._wanted, self._model_of = wanted, model_of
         self._by_job: dict[str, list[tuple[str, set[str], Any]]] = {}
-        self._traces: dict[str, list[list[str]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._wanted)
 
+    def may_match(self, job_names: Iterable[str]) -> sa.ColumnElement[bool]:
+        """A condition that every match meets. It spares decoding most of a long history."""
+        alike = defaultdict(list)
+        for job_name in job_names:
+            alike[tuple(_traces(forms, default) for _, forms, default in self._tests(job_name))].append(job_name)
+
+        def has(traces: tuple[str, ...]) -> sa.ColumnElement[bool]:
+            return sa.or_(*(executions.c.params.contains(each, autoescape=True) for each in traces))
+
+        return sa.or_(
+            sa.false(),
+            *(sa.and_(executions.c.job_name.in_(jobs), *map(has, filter(None, key))) for key, jobs in alike.items()),
+        )
+
     def matches(self, job_name: str, stored: str) -> bool:
+        values = codec.loads(stored)
+        # A parameter that the job has gained since counts as having had its default.
+        return all(
+            (value := values.get(name, default)) is not MISSING and _form(value) in forms
+            for name, forms, default in self._tests(job_name)
+        )
+
+    def _tests(self, job_name: str) -> list[tuple[str, set[str], Any]]:
+        """The name, the forms of the wanted value, and the default of each parameter."""
         if job_name not in self._by_job:
             model = self._model_of(job_name)
             described = model.describe() or {}
@@ -40,19 +68,7 @@ class ParamsFilter:
                 (name, _forms(model, name, value), described.get(name, {}).get("default", MISSING))
                 for name, value in self._wanted.items()
             ]
-            self._traces[job_name] = [
-                traces for _, forms, default in self._by_job[job_name] if (traces := _traces(forms, default))
-            ]
-        # Most of a long history is ruled out here, without decoding it. A number with an exponent leaves no trace.
-        for traces in self._traces[job_name]:
-            if not any(map(stored.__contains__, traces)) and not _EXPONENT.search(stored):
-                return False
-        values = codec.loads(stored)
-        # A parameter that the job has gained since counts as having had its default.
-        return all(
-            (value := values.get(name, default)) is not MISSING and _form(value) in forms
-            for name, forms, default in self._by_job[job_name]
-        )
+        return self._by_job[job_name]
 
     def check(self, job_name: str) -> None:
         """Raise InvalidParameters if the job has no such parameter, or could not have such a value.
@@ -87,16 +103,20 @@ def _forms(model: ParamsModel, name: str, value: object) -> set[str]:
     return forms
 
 
-def _traces(forms: set[str], default: object) -> list[str]:
+def _traces(forms: set[str], default: object) -> tuple[str, ...]:
     """Texts of which the stored JSON of any match holds one. Empty if a match may be spelt in too many ways."""
-    values = [json.loads(form)["value"] for form in forms]
     if default is not MISSING and _form(default) in forms:
-        return []
-    if not all(isinstance(each, str) for each in values):
-        return []
-    if any(each in ("true", "false") or each.endswith("+00:00") or _EXPONENT.search(each) for each in values):
-        return []
-    return [json.dumps(each)[1:-1] for each in values]
+        return ()
+    traces: set[str] = set()
+    for value in (json.loads(form)["value"] for form in forms):
+        if not isinstance(value, str) or value in ("true", "false") or value.endswith("+00:00"):
+            return ()
+        if _NUMBER.fullmatch(value):
+            if "E" in value:
+                return ()
+            traces.update(_EXPONENTS)
+        traces.add(json.dumps(value)[1:-1][:_TRACE_CHARACTERS])
+    return tuple(sorted(traces))
 
 
 def _typed(model: ParamsModel, name: str, value: object) -> object:

@@ -78,7 +78,7 @@ load = Chunk(
     writer=discard,
     skip=Skip(ValueError, limit=5),
 )
-batch.job("trickle", Flow(prepare, Chunk("count", reader=Numbers(), writer=discard, size=1000)))
+batch.job("trickle", Flow(prepare, Chunk("count", reader=Numbers(), writer=discard, size=1000, transferable=True)))
 batch.job("split", Partitioned(load, partitioner=lambda ctx, grid_size: {"north": {}, "south": {}}))
 batch.job("settle", settle, params=Day)
 broken = batch.job("broken", Flow(prepare, explode))

@@ -41,6 +41,15 @@ def stop_a_job_and_abandon_it(visitor, batch):
     visitor.sees("ABANDONED", "#status")
 
 
+@task
+def find_a_failure_and_a_skipped_item(visitor, batch):
+    broken, split = batch.launch("broken", new=True).wait(60), batch.launch("split", new=True).wait(60)
+    visitor.open("/batch")
+    visitor.sees("no sums today", f"#unfinished #execution-{broken.id}")
+    visitor.open(f"/batch/executions/{split.id}/skips?search=ODD")
+    visitor.sees("2 of 2 skipped")
+
+
 @pytest.mark.parametrize(("broker", "database"), [("redis", "sqlite"), ("rabbitmq", "mysql")])
 def test_an_operators_tasks(request, broker, database, workers, browser, tmp_path):
     broker_url, database_url = (request.getfixturevalue(f"{name}_url") for name in (broker, database))

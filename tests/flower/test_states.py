@@ -12,6 +12,7 @@ from tests.flower.app import load
 from tests.flower.support import text_of
 from tests.flower.test_overview import add_node, section
 from tests.flower.test_pages import change, plan
+from tests.flower.visitor import Visitor
 from tests.waiting.crank import Crank
 
 units = schema.units
@@ -73,6 +74,27 @@ def test_the_work_of_a_dead_worker_is_lost_and_neither_busy_nor_slow(sqlite_batc
     text = text_of(site.page("/batch/nodes"))
     assert "Busy slots 1 of 2" in text and "UNREACHABLE 0 of 1" in text
     assert "belongs to web-1, which has been silent" in section(site.page("/batch"), "unattended")
+
+
+def test_a_browser_sees_the_last_worker_die_and_another_take_over(sqlite_batch, sqlite_url, serve, workers, browser):
+    def start():
+        return workers.start("tests.flower.app", env={"BATCH_DATABASE_URL": sqlite_url}, forked=True)
+
+    first, visitor = start(), Visitor(browser, serve(sqlite_batch).url)
+    home = f"/batch/executions/{sqlite_batch.launch('trickle').id}"
+    visitor.open(home)
+    visitor.sees("count: about", ".batch-time-left")
+    first.kill()
+    visitor.sees("count LOST", "#timeline")
+    assert visitor.text(".batch-time-left") == ""
+    visitor.open("/batch/nodes")
+    visitor.sees("UNREACHABLE 0 of 1")
+    visitor.sees("Any live worker will recover it", "#waiting")
+
+    second = start()
+    visitor.open(home)
+    visitor.sees(f"{second.name} took over", "#takeovers")
+    browser.get("about:blank")
 
 
 def test_a_stop_says_what_it_waits_for_and_that_it_came_too_late(sqlite_batch, serve):

@@ -1,23 +1,29 @@
 """The skipped items that a search finds, as files. They are sent in parts, as fast as the browser takes them."""
 
+import asyncio
 import codecs
 import csv
 import io
 import re
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from tornado import iostream, web
 
 from batch_celery.api.skips import prepare_export
-from batch_celery.errors import InvalidAction
+from batch_celery.errors import BatchError, InvalidAction
+from batch_celery.flower.guards import http_status
 from batch_celery.flower.pages.skips import SkipsPage
 from batch_celery.items.files.export.exporting import ExportFormat, reason
 from batch_celery.model.formulas import is_formula
 from batch_celery.model.results import SkippedItem
 from batch_celery.model.text import redact
 from batch_celery.queries.skip_search import SkipSearch
+
+# A large workbook takes longer than a page may, and must not use up the pages' threads.
+_exporter = ThreadPoolExecutor(1, "batch-export")
 
 _ROWS = 500
 _BYTES = 256 * 1024
@@ -86,7 +92,13 @@ class Records(_Download):
 
     async def get(self, execution_id: str, kind: ExportFormat) -> None:
         with tempfile.TemporaryFile() as file:
-            suffix = await self.in_thread(self._export, execution_id, self.filters(), kind, file)
+            try:
+                suffix = await asyncio.wrap_future(
+                    _exporter.submit(self._export, execution_id, self.filters(), kind, file)
+                )
+            except BatchError as error:
+                self.refuse(http_status(error), str(error))
+                return
             self.name_file(f"skipped-{execution_id}.{suffix}", _WORKBOOK if kind == "xlsx" else "text/plain")
             self.set_header("Content-Length", file.tell())
             file.seek(0)

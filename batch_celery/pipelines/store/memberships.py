@@ -49,7 +49,7 @@ def needing_an_operator(connection: sa.Connection) -> dict[int, dict[Activity, i
     )
     found = {}
     for row in connection.execute(query).mappings():
-        root = formats.load_member(row)
+        root = formats.load_member(dict(row))
         assert isinstance(root, RootRecord)
         if counts := {each: root.activity_counts[each] for each in _FOR_AN_OPERATOR if each in root.activity_counts}:
             found[row["running_id"]] = counts
