@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any, Literal, Self, SupportsIndex, overload
+from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
+from batch_celery.api.step_list import Steps
 from batch_celery.db.drivers.silence import time_limit
 from batch_celery.db.faults import TablesLocked, WaitUnanswered
 from batch_celery.engine import definitions, stopping
@@ -38,27 +39,6 @@ _GRACE_PERIOD = 0.2
 """For how many seconds past its time-out `wait` still waits for the status, and then for the reason."""
 _SHORTEST_TIME_LIMIT = 1.0
 """Even `wait(0)` must have the time to connect and read the status."""
-
-
-class Steps(list[StepExecution]):
-    """Step executions in starting order. A name gives the latest one of that step: `execution.steps["load"]`."""
-
-    @overload
-    def __getitem__(self, key: str | SupportsIndex) -> StepExecution: ...
-
-    @overload
-    def __getitem__(self, key: slice) -> list[StepExecution]: ...
-
-    def __getitem__(self, key: str | SupportsIndex | slice) -> StepExecution | list[StepExecution]:
-        if not isinstance(key, str):
-            return super().__getitem__(key)
-        for step in reversed(self):
-            if step.name == key:
-                return step
-        raise KeyError(f"This execution has not run a step named {key!r}; it has run {[step.name for step in self]}.")
-
-    def __contains__(self, key: object) -> bool:
-        return any(step.name == key for step in self) if isinstance(key, str) else super().__contains__(key)
 
 
 class Execution:
