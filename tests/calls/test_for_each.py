@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from batch_celery import DefinitionError, ForEach, Listener, Rate, Retry, Skip, Wait, current_step
-from batch_celery.items import JsonLinesWriter, OrmWriter, TableWriter
+from batch_celery.items import JsonLinesWriter, OrmWriter, SqlReader, TableWriter
 from batch_celery.runtime.chunk.calls import records
 from batch_celery.testing.failures import Failures
 from tests.calls.service import Service, ends
@@ -305,11 +305,22 @@ def test_records_reach_the_writer_as_they_were_returned_even_in_another_process(
 
 @both_ways
 @on_sqlite
-def test_new_orm_objects_are_written(batch, stored, concurrency):
+def test_new_orm_objects_are_written_and_loaded_ones_are_refused(batch, stored, concurrency):
     options = {"concurrency": concurrency, "writer": OrmWriter()}
     step = ForEach("call", lambda ctx: ALL[:5], lambda item, ctx: Entry(id=item), resume="count", **options)
     ends(batch.job("new", step).run())
     assert stored() == ALL[:5]
+
+    step = ForEach("call", SqlReader(sa.select(Entry)), lambda entry, ctx: entry, **options)
+    ends(batch.job("loaded", step).run(), "FAILED", "return its id with the new values")
+
+
+@on_sqlite
+def test_a_result_that_the_table_rejects_is_named(batch, db, stored):
+    with db.begin() as connection:
+        connection.execute(sa.insert(Entry).values(id=6))
+
+    ends(batch.job("job", Service().step(size=9, writer=TableWriter("entries"))).run(), "FAILED", "item at position 6")
 
 
 class Prepare(Listener):
