@@ -73,7 +73,7 @@ def take(connection: sa.Connection, unit: Unit, step_key: str, file: Sighting) -
     The row stays locked, so of two instances at once only one gets it. Take several in the order of their digests.
     """
     key = {"job_name": unit.job_name, "digest": file.digest}
-    name = storable(file.name, _NAME_CHARACTERS).encode("ascii", "backslashreplace").decode()
+    name = _stored_name(file.name)
     mine = {"name": name, "instance_id": unit.instance_id, "step_key": step_key, "taken_at": now()}
     upsert(connection, loaded_files, key, mine)
     taker = takers(connection, unit.job_name, [file.digest])[file.digest]
@@ -83,11 +83,19 @@ def take(connection: sa.Connection, unit: Unit, step_key: str, file: Sighting) -
     return Taker(name, unit.instance_id, step_key, unit.execution_id, Status.STARTED)
 
 
-def keep_only(connection: sa.Connection, job_name: str, step_key: str, digests: set[str]) -> None:
-    """Give back whatever else a step has taken."""
+def keep_only(
+    connection: sa.Connection, job_name: str, step_key: str, digests: set[str], among: Iterable[str] | None = None
+) -> None:
+    """Give back whatever else a step has taken, or has taken from the files with the names `among`."""
     own = {"job_name": job_name, "step_key": step_key}
-    for digest in sorted(set(connection.scalars(sa.select(loaded_files.c.digest).filter_by(**own))) - digests):
+    names = None if among is None else set(map(_stored_name, among))
+    rows = connection.execute(sa.select(loaded_files.c.digest, loaded_files.c.name).filter_by(**own))
+    for digest in sorted({row.digest for row in rows if names is None or row.name in names} - digests):
         connection.execute(loaded_files.delete().filter_by(**own, digest=digest))
+
+
+def _stored_name(name: str) -> str:
+    return storable(name, _NAME_CHARACTERS).encode("ascii", "backslashreplace").decode()
 
 
 def _standing(connection: sa.Connection, instance_id: int) -> tuple[int | None, Status]:

@@ -1,5 +1,6 @@
 """Paths as the values of parameters."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -43,3 +44,10 @@ def absolute(value: Any) -> Any:
     path = os.path.expanduser(value)
     is_pattern = ("*" in path or "?" in path) and not os.path.exists(path)
     return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path)) if is_pattern else os.path.abspath(path)
+
+
+def would_match(pattern: str, path: str) -> bool:
+    if "**" not in pattern and pattern.count(os.sep) != path.count(os.sep):
+        return False
+    pattern = pattern.replace(f"**{os.sep}", "*")
+    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, pattern.replace("[", "[[]"))

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
+from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet, WaitForFile, end
 from batch_celery.errors import InputError, InvalidParameters, StepError, StorageUnavailable
 from batch_celery.items import CsvReader, CsvWriter, FileOrUrl, byte_ranges, one_per_file
 from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
@@ -24,7 +24,8 @@ from tests.support.servers import Port
 from tests.support.servers.base import HOST
 from tests.support.servers.storage import SECRET
 
-LARGE = range(100_000, 200_000)
+WIDE = "id,text\n" + "".join(f"{number},{'x' * 1000}\n" for number in range(600))
+"""Too large for the first fetch."""
 
 
 def loading(reader, rows, *fail_at, **options):
@@ -88,13 +89,13 @@ def test_a_pattern_finds_what_it_would_on_a_disk_and_sees_new_files(folder):
 
 
 @on("memory", "s3", "sftp")
-@pytest.mark.parametrize("later", [[*LARGE[:-1], 999_999], [1]], ids=["same size", "shorter"])
+@pytest.mark.parametrize("later", [WIDE.replace("xx", "xy"), "id\n"], ids=["same size", "shorter"])
 def test_a_file_that_is_replaced_in_mid_read_gives_no_row_of_the_new_one(folder, later):
-    with opened(CsvReader(folder.put("in.csv", table(LARGE)), {"id": int}, **folder.options)) as reader:
+    with opened(CsvReader(folder.put("in.csv", WIDE), **folder.options)) as reader:
         read_chunk(reader, 5)
-        folder.put("in.csv", table(later))
+        folder.put("in.csv", later)
         with pytest.raises(InputError, match="has changed since this job began"):
-            reader.read_into([], len(LARGE))
+            reader.read_into([], 600)
 
 
 @on("memory", "s3")
@@ -130,15 +131,32 @@ def test_a_restart_notices_that_a_completed_step_read_another_version(sqlite_bat
     assert "has changed since step 'load'" in job.run({"url": url}).error.message
 
 
+@on("s3", "sftp")
+def test_a_job_waits_for_new_content_on_a_server(sqlite_batch, folder):
+    root, rows = [folder.url, f"{folder.url}-typo"], []
+    wait = WaitForFile("wait", Param("path"), stable_for=0, timeout=0, within=root, **folder.options)
+    load = loading(CsvReader(Param("path"), within=root, **folder.options), rows)
+    job = sqlite_batch.job("load", Flow(wait).on(wait, {"COMPLETED": load, "*_*": end()}))
+
+    def look(url=folder.url):
+        return job.run({"path": f"{url}/*.csv"}, new=True).steps["wait"].exit_code
+
+    assert (look(f"{folder.url}-typo"), look()) == ("NO_FOLDER", "NO_FILE")
+    for name, number, code in [("a", 1, "COMPLETED"), ("b", 1, "ALREADY_LOADED"), ("c", 2, "COMPLETED")]:
+        folder.put(f"{name}.csv", table([number]))
+        assert look() == code
+    assert rows == [1, 2]
+
+
 @on("s3")
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_partitions_fetch_their_own_ranges(sqlite_batch, folder, s3, kind):
-    texts = [random.Random(number).randbytes(100).hex() for number in range(40_000)]
+    texts = [random.Random(number).randbytes(1000).hex() for number in range(4000)]
     if kind == "csv":
         url = folder.put("in.csv", "id,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(texts)))
         reader = ArrowCsvReader(url, **folder.options)
     else:
-        parquet.write_table(pa.table({"text": texts}), data := io.BytesIO(), row_group_size=10_000)
+        parquet.write_table(pa.table({"text": texts}), data := io.BytesIO(), row_group_size=1000)
         reader = ParquetReader(url := folder.put("in.parquet", data.getvalue()), **folder.options)
     size, found = folder.files.size(url), []
     step = Chunk("load", reader=reader, writer=lambda batch, ctx: found.extend(batch["text"].to_pylist()))
@@ -151,7 +169,7 @@ def test_partitions_fetch_their_own_ranges(sqlite_batch, folder, s3, kind):
 @pytest.mark.parametrize(("has_ranges", "has_version"), [(True, True), (False, True), (True, False)])
 def test_a_signed_url_is_read_from_any_web_server(web, has_ranges, has_version):
     web.has_ranges, web.has_version = has_ranges, has_version
-    web.body = ("id,text\n" + "".join(f"{number},{'x' * 1000}\n" for number in range(600))).encode()
+    web.body = WIDE.encode()
     assert ids_of(CsvReader(web.signed), grid=3, size=150, restart=True) == list(range(600))
 
 

@@ -1,5 +1,6 @@
 """`WaitForFile`, and a load of what it finds."""
 
+import gzip
 import shutil
 import threading
 import zipfile
@@ -14,6 +15,7 @@ from batch_celery.api.arrivals import inbox as inbox_module
 from batch_celery.api.arrivals.looking import Look
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.items import CsvReader, one_per_file
+from tests.storage.support import zipped
 from tests.waiting.crank import Crank
 
 CODES = ("NO_FILE", "STILL_GROWING", "ALREADY_LOADED", "LOAD_UNFINISHED")
@@ -33,10 +35,10 @@ class Inbox:
 
         monkeypatch.setattr(Look, "clock", clock)
 
-    def define(self, path="*.csv", *, routed=False, between=(), partitioned=0, **options):
+    def define(self, path="*.csv", *, routed=False, between=(), partitioned=0, reads=None, **options):
         path = self.folder / path if isinstance(path, str) and "://" not in path else path
         wait = WaitForFile("wait", path, **{"stable_for": 0, "timeout": 0} | options)
-        load = Chunk("load", CsvReader(wait.files), self.write, size=1)
+        load = Chunk("load", CsvReader(self.folder / reads if reads else wait.files), self.write, size=1)
         load = Flow(*between, Partitioned(load, grid_size=partitioned) if partitioned else load)
         routes = {"COMPLETED": load} | {code: end(code) for code in CODES}
         self.job = self.batch.job("load", Flow(wait).on(wait, routes) if routed else Flow(wait, load))
@@ -122,10 +124,10 @@ def test_a_time_out_that_is_routed_to_a_failure_can_be_restarted(inbox):
     assert inbox.restart(execution).status == "COMPLETED"
 
 
-@pytest.mark.parametrize("partitioned", [0, 2])
-def test_a_pattern_gives_the_reader_only_new_content_that_was_there_at_the_time(inbox, partitioned):
+@pytest.mark.parametrize(("partitioned", "reads"), [(0, None), (2, None), (0, "*.csv"), (2, "*.csv")])
+def test_a_pattern_gives_the_reader_only_new_content_that_was_there_at_the_time(inbox, partitioned, reads):
     late = Tasklet("late", lambda ctx: inbox.put(f"late{inbox.runs}.csv", 100 * inbox.runs))
-    inbox.define(between=[late], partitioned=partitioned)
+    inbox.define(between=[late], partitioned=partitioned, reads=reads)
     inbox.put("a.csv", 1), inbox.put("b.csv", 2), inbox.put("copy of a.csv", 1)
     first = inbox.launch()
     assert first.steps["wait"].state["files"] == [str(inbox.folder / name) for name in ("a.csv", "b.csv")]
@@ -167,9 +169,9 @@ def test_what_was_loaded_outlives_a_purge_and_counts_only_for_its_job_and_unless
     assert (inbox.launch(file=file, again=True).status, inbox.loaded) == ("COMPLETED", [1, 1])
 
 
-@pytest.mark.parametrize("partitioned", [0, 1, 2])
-def test_a_failed_load_keeps_its_file_and_the_mended_content_counts_as_loaded(inbox, partitioned):
-    inbox.define(routed=True, partitioned=partitioned)
+@pytest.mark.parametrize(("partitioned", "reads"), [(0, None), (1, None), (2, None), (0, "*.csv"), (2, "*.csv")])
+def test_a_failed_load_keeps_its_file_and_the_mended_content_counts_as_loaded(inbox, partitioned, reads):
+    inbox.define(routed=True, partitioned=partitioned, reads=reads)
     inbox.put("a.csv", 1, "two")
     failed = inbox.launch()
     assert (failed.status, inbox.launch().exit_code) == ("FAILED", "LOAD_UNFINISHED")
@@ -215,18 +217,21 @@ def test_the_file_of_an_abandoned_instance_is_loaded_only_if_it_is_sent_anew(inb
     assert (inbox.restart(refused).status, inbox.loaded) == ("COMPLETED", [1])
 
 
-def test_a_file_that_changes_before_it_is_read_fails_the_load(inbox):
-    inbox.define(between=[Tasklet("overwrite", lambda ctx: inbox.put("a.csv", 98))])
+@pytest.mark.parametrize("reads", [None, "*.csv", "a.csv"])
+def test_a_file_that_changes_before_it_is_read_fails_the_load(inbox, reads):
+    inbox.define(between=[Tasklet("overwrite", lambda ctx: inbox.put("a.csv", 98))], reads=reads)
     inbox.put("a.csv", 1)
     assert "has changed since step 'wait' found it" in inbox.launch().error.message and inbox.loaded == []
 
 
-def test_a_file_that_changes_before_its_own_partition_starts_fails_that_partition(inbox):
+@pytest.mark.parametrize("names_the_pattern", [False, True])
+def test_a_file_that_changes_before_its_own_partition_starts_fails_that_partition(inbox, names_the_pattern):
     def write(rows, ctx):
         inbox.write(rows, ctx), inbox.put("b.csv", 98)
 
     wait = WaitForFile("wait", inbox.folder / "*.csv", stable_for=0)
-    load = Partitioned(Chunk("load", CsvReader(wait.files), write), one_per_file(wait.files))
+    reads, paths = (Param("path"), wait.path) if names_the_pattern else (wait.files, wait.files)
+    load = Partitioned(Chunk("load", CsvReader(reads), write), one_per_file(paths))
     inbox.put("a.csv", 1), inbox.put("b.csv", 2)
     assert "b.csv has changed since step 'wait'" in inbox.batch.job("load", Flow(wait, load)).run().error.message
     assert inbox.loaded == [1]
@@ -278,6 +283,63 @@ def test_it_waits_for_a_url(inbox, tmp_path):
     inbox.later(30)
     store.rm(folder, recursive=True)
     assert (first.exit_code, second.exit_code, inbox.loaded) == ("COMPLETED", "ALREADY_LOADED", [1])
+
+
+def test_each_entry_of_a_list_can_have_its_own_reader(inbox):
+    paths = [inbox.folder / "a*.csv", inbox.folder / "b*.csv"]
+    loads = [Chunk(path.name[0], CsvReader(path), inbox.write) for path in paths]
+    inbox.job = inbox.batch.job("load", Flow(WaitForFile("wait", paths, stable_for=0, timeout=0), *loads))
+    inbox.put("a1.csv", "one"), inbox.put("b1.csv", 2)
+    failed = inbox.launch()
+    inbox.put("a1.csv", 1)
+    assert inbox.restart(failed).status == "COMPLETED"
+    inbox.put("a2.csv", 3), inbox.put("a3.csv", 1), inbox.put("b2.csv", 3)
+    assert (inbox.launch().status, inbox.loaded) == ("COMPLETED", [1, 2, 3, 3])
+
+
+def test_another_pattern_is_refused_if_it_matches_a_file_that_was_not_taken(inbox):
+    inbox.define("*", reads="*.csv")
+    inbox.put("a.csv", 1)
+    assert inbox.launch().status == "COMPLETED"
+    inbox.put("b.csv", 2)
+    assert "a.csv, which the wait for" in inbox.launch().error.message and inbox.loaded == [1]
+
+
+def test_a_reader_goes_by_the_later_of_two_waits(inbox):
+    def load(name):
+        wait = WaitForFile(name, inbox.folder / "*.csv", stable_for=0, timeout=0)
+        return Flow(wait, Chunk(f"load_{name}", CsvReader(wait.path), inbox.write))
+
+    inbox.put("a.csv", 1), inbox.put("b.csv", 2)
+    send = Tasklet("send", lambda ctx: inbox.put("b.csv", 3))
+    assert inbox.batch.job("load", Flow(load("first"), send, load("second"))).run().status == "COMPLETED"
+    assert inbox.loaded == [1, 2, 3]
+
+
+def test_a_folder_that_is_not_there_is_not_an_empty_inbox(inbox):
+    inbox.define("typo/*/*.csv", routed=True, timeout=60)
+    execution = inbox.launch()
+    assert f"The folder {inbox.folder}/typo does not exist" in execution.waiting_for[0]
+    inbox.later(60)
+    assert execution.status == "FAILED" and '"NO_FOLDER": end()' in str(execution.error)
+
+
+def test_content_is_recognised_however_it_is_packed(inbox):
+    inbox.define("*", routed=True)
+    inbox.put("a.csv", 1)
+    assert inbox.launch().exit_code == "COMPLETED"
+    (inbox.folder / "b.csv.gz").write_bytes(gzip.compress(b"amount\n1"))
+    (inbox.folder / "c.zip").write_bytes(zipped({"c.csv": "amount\n1"}))
+    assert (inbox.launch().exit_code, inbox.loaded) == ("ALREADY_LOADED", [1])
+
+
+@pytest.mark.parametrize(("awaits", "loaded"), [("*.zip", [1, 2, 1, 3]), ("*.zip/*.csv", [1, 2, 3])])
+def test_a_zip_counts_as_a_whole_unless_its_files_are_awaited(inbox, awaits, loaded):
+    inbox.define(awaits, reads="*.zip/*.csv", routed=True)
+    for day, amounts in enumerate([(1, 2), (2, 1), (1, 3)]):
+        (inbox.folder / f"{day}.zip").write_bytes(zipped({f"{day}{each}.csv": f"amount\n{each}" for each in amounts}))
+        assert inbox.launch().exit_code == ("ALREADY_LOADED" if day == 1 else "COMPLETED")
+    assert inbox.loaded == loaded
 
 
 def test_it_waits_for_the_end_of_a_zip(inbox):

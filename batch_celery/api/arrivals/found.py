@@ -1,5 +1,6 @@
 """Hands the files that a `WaitForFile` found to a later step."""
 
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import sqlalchemy as sa
@@ -11,8 +12,10 @@ from batch_celery.engine.loaded_files import Sighting
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.files.storage.finding import InputFiles
 from batch_celery.items.files.storage.settings import Storage
+from batch_celery.model.arrivals import Arrival
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import resolve
+from batch_celery.model.step_executions import StepExecution
 from batch_celery.repository.schema import Phase
 from batch_celery.runtime.context import claim_of
 
@@ -26,38 +29,52 @@ def found_files(step: WaitForFile, ctx: StepContext) -> list[str]:
             "Put it after that step, on the transition for COMPLETED."
         )
     names: list[str] = list(waited.state["files"])
-    unit = claim_of(ctx).unit
+    if _is_reading(ctx):
+        _check(step, ctx, waited, set(names))
+    return names
+
+
+def arrival(step: WaitForFile, ctx: StepContext) -> Arrival | None:
+    if not _is_reading(ctx) or (waited := ctx.steps.get(step.name)) is None or "files" not in waited.state:
+        return None
+    found = {entry: [name for name, _, _ in files] for entry, files in waited.state["found"].items()}
+    return Arrival(found, partial(_check, step, ctx, waited), waited.id)
+
+
+def _is_reading(ctx: StepContext) -> bool:
     # A unit that has ended is only being asked about the files that it read.
-    if unit.phase != Phase.RUNNING or unit.kind not in ("chunk", "partitioned"):
-        return names
-    files = InputFiles(names, Storage(storage_options=step.storage_options, within=step.within), ctx)
+    unit = claim_of(ctx).unit
+    return unit.phase == Phase.RUNNING and unit.kind in ("chunk", "partitioned")
+
+
+def _check(step: WaitForFile, ctx: StepContext, waited: StepExecution, names: Collection[str]) -> None:
     is_restart = waited.execution_id != ctx.execution_id
-    found, changed = dict(zip(names, waited.state["versions"], strict=True)), []
-    if unit.is_partition and not is_restart:
+    if ctx.partition_name is not None and not is_restart:
         # The plan has checked them all just now, and has fingerprints unless it gave this partition a whole file.
-        found = {name: found[name] for name in found.keys() & {ctx.partition.get("own_file", (None, None))[1]}}
-    stamps = {name: inbox.stamp_of(files.named(name)) for name in found}
-    for name, (stamp, digest) in found.items():
-        if (present := stamps[name]) is None or present == stamp:  # The reader reports a missing file.
+        names = [name for name in ctx.partition.get("own_file", ())[1:] if name in names]
+    every = {file[0]: Sighting(*file) for files in waited.state["found"].values() for file in files}
+    files, changed = InputFiles([], Storage(storage_options=step.storage_options), ctx), []
+    stamps = {name: inbox.stamp_of(files.named(name)) for name in sorted(names)}
+    for name, stamp in stamps.items():
+        if stamp in (None, every[name].stamp):  # The reader reports a missing file.
             continue
-        sighting = inbox.sight(files.named(name), present)
-        if sighting is None or (sighting.digest != digest and not is_restart):
+        sighting = inbox.sight(files.named(name), str(stamp))
+        if sighting is None or (sighting.digest != every[name].digest and not is_restart):
             raise InputError(
                 f"{name} has changed since step {step.name!r} found it, so it may be only partly written. Restart the "
                 "job once it is whole. If the sender pauses while writing, raise that step's stable_for."
             )
         changed.append(sighting)
     if is_restart and None not in stamps.values():
-        originals = {digest for _, digest in found.values()}
-        inbox.record(claim_of(ctx), partial(_take_mended, step, ctx, waited.state["step_key"], originals, changed))
-    return names
+        inbox.record(claim_of(ctx), partial(_take_mended, step, ctx, waited.state["step_key"], every, names, changed))
 
 
 def _take_mended(
     step: WaitForFile,
     ctx: StepContext,
     step_key: str,
-    originals: set[str],
+    originals: Mapping[str, Sighting],
+    names: Collection[str],
     changed: list[Sighting],
     connection: sa.Connection,
 ) -> None:
@@ -68,5 +85,6 @@ def _take_mended(
             problem = verdicts.taken(ctx.job_name, {file.name: taker}).problem
             raise InputError(f"{problem} Put back the file that step {step.name!r} found, and restart.")
     # An earlier restart may have met another day's file, which its reader refused. That one is still to be loaded.
-    loaded_files.keep_only(connection, ctx.job_name, step_key, originals | {file.digest for file in changed})
+    kept = {file.digest for file in (*originals.values(), *changed)}
+    loaded_files.keep_only(connection, ctx.job_name, step_key, kept, among=names)
     loaded_files.note_seen(connection, ctx.job_name, changed)

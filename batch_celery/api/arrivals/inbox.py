@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from batch_celery.api.arrivals.step import WaitForFile
 from batch_celery.engine import commits
 from batch_celery.engine.loaded_files import Sighting, key_of
-from batch_celery.errors import StepError
+from batch_celery.errors import InputError, StepError
 from batch_celery.items.files.storage.base import InputFile
 from batch_celery.items.files.storage.finding import InputFiles
 from batch_celery.items.files.storage.settings import Storage
+from batch_celery.items.files.storage.unpacking import content_digest
 from batch_celery.model.context import StepContext
 from batch_celery.model.paths import absolute, is_paths, is_url
 from batch_celery.model.urls import Url
@@ -52,14 +53,17 @@ def stamp_of(file: InputFile) -> str | None:
 
 def digest_of(file: InputFile) -> str:
     with file.open() as opened:
-        digest = opened.fingerprint().partition("/")[0]
-    # The members of a zip share its fingerprint.
-    return digest if file.member is None else key_of(f"{digest} {file.member}")
+        return content_digest(opened)
 
 
 def sight(file: InputFile, stamp: str) -> Sighting | None:
-    """Read a file to its end. None if it has changed meanwhile."""
-    digest = digest_of(file)
+    """Read a file to its end. None if it has changed or gone meanwhile."""
+    try:
+        digest = digest_of(file)
+    except InputError:
+        if stamp_of(file) == stamp:
+            raise
+        return None
     return Sighting(file.name, stamp, digest) if stamp_of(file) == stamp else None
 
 

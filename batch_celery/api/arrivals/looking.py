@@ -1,8 +1,9 @@
 """One call of a `WaitForFile`: it looks at its path, and then waits, takes files or gives up."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from functools import partial
+from itertools import chain
 
 import sqlalchemy as sa
 
@@ -75,9 +76,11 @@ class Look:
         new = {name: stamp for name, stamp in stamps.items() if name not in known}
         unsettled = self._unless_stable(stamps, list(new))
         if missing := [entry for entry, names in zip(self._entries, self._names, strict=True) if not names]:
-            return (
-                verdicts.no_file(missing[0].shown) if self._is_late else self._wait(f"{missing[0].shown} is not there")
-            )
+            if folder := next(filter(None, (entry.files.missing_folder() for entry in missing)), None):
+                verdict = verdicts.no_folder(folder)
+                return verdict if self._is_late else self._wait(verdict.problem)
+            shown = missing[0].shown
+            return verdicts.no_file(shown) if self._is_late else self._wait(f"{shown} is not there")
         if unsettled is not None:
             return unsettled
         sightings = {name: Sighting(name, stamps[name], digest) for name, digest in known.items()}
@@ -117,15 +120,21 @@ class Look:
             if self._is_late or any(name in sent_again for name in lacking):
                 return verdicts.taken(self._ctx.job_name, others)
             return self._wait(f"it needs a new file. {verdicts.taken(self._ctx.job_name, others).problem}")
-        chosen: dict[str, Sighting] = {}
-        for file in (sightings[name] for names in self._names for name in names):
-            if self._is_free(takers.get(file.digest)):
-                chosen.setdefault(file.name if self._allows_loaded else file.digest, file)
+        found = {
+            entry.shown: self._distinct(sightings[n] for n in names if self._is_free(takers.get(sightings[n].digest)))
+            for entry, names in zip(self._entries, self._names, strict=True)
+        }
         self._ctx.state.clear()
-        self._ctx.state["files"] = [file.name for file in chosen.values()]
-        self._ctx.state["versions"] = [[file.stamp, file.digest] for file in chosen.values()]
+        self._ctx.state["files"] = [file.name for file in self._distinct(chain(*found.values()))]
+        self._ctx.state["found"] = {entry: list(map(list, files)) for entry, files in found.items()}
         self._ctx.state["step_key"] = self._ctx.step_key
         return None
+
+    def _distinct(self, files: Iterable[Sighting]) -> list[Sighting]:
+        first: dict[str, Sighting] = {}
+        for file in files:
+            first.setdefault(file.name if self._allows_loaded else file.digest, file)
+        return list(first.values())
 
     def _take(
         self,

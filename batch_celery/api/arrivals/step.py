@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from batch_celery.errors import DefinitionError
+from batch_celery.model.arrivals import Arrival, AwaitsFiles
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Param
 from batch_celery.model.limits import NO_TIME_LIMIT
@@ -19,12 +20,12 @@ Places: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True, repr=False, match_args=False)
-class WaitForFile(Tasklet):
+class WaitForFile(Tasklet, AwaitsFiles):
     """Waits, without a slot, until a file is there, has stopped changing, and holds what the job has not yet loaded.
 
-    `path` is a path, a URL, a pattern, or a list of those, each of which must have a file. Give `files` to the reader.
-    Without a file to load the step fails, unless the flow routes on its exit code: NO_FILE, STILL_GROWING,
-    ALREADY_LOADED or LOAD_UNFINISHED.
+    `path` is a path, a URL, a pattern, or a list of those, each of which must have a file. A later reader of
+    `files`, or of that path, gets only what was found. Without a file to load the step fails, unless the flow routes on
+    its exit code: NO_FILE, NO_FOLDER, STILL_GROWING, ALREADY_LOADED or LOAD_UNFINISHED.
     """
 
     name: str
@@ -68,6 +69,11 @@ class WaitForFile(Tasklet):
         from batch_celery.api.arrivals.found import found_files
 
         return found_files(self, ctx)
+
+    def _arrival(self, ctx: StepContext) -> Arrival | None:
+        from batch_celery.api.arrivals.found import arrival
+
+        return arrival(self, ctx)
 
     def _look(self, ctx: StepContext) -> object:
         # The readers' package is slow to import, and an app may not use it.

@@ -13,6 +13,7 @@ from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import End
 
 NO_FILE = "NO_FILE"
+NO_FOLDER = "NO_FOLDER"
 STILL_GROWING = "STILL_GROWING"
 ALREADY_LOADED = "ALREADY_LOADED"
 LOAD_UNFINISHED = "LOAD_UNFINISHED"
@@ -32,6 +33,11 @@ def name_files(names: Sequence[str]) -> str:
 
 def no_file(path: str) -> Verdict:
     return Verdict(NO_FILE, f"{path} has not arrived in time.", "Restart the job to wait again.")
+
+
+def no_folder(folder: str) -> Verdict:
+    problem = f"The folder {folder} does not exist, or this worker cannot read it."
+    return Verdict(NO_FOLDER, problem, "Check its spelling, its rights and that it is mounted, and restart the job.")
 
 
 def still_growing(what: str) -> Verdict:

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.storage.awaited import AwaitedFiles
 from batch_celery.items.files.storage.base import InputFile
-from batch_celery.items.files.storage.local import GivenFile, LocalFile, matching_paths
+from batch_celery.items.files.storage.local import GivenFile, LocalFile, can_list, matching_paths
 from batch_celery.items.files.storage.remote import RemoteFile
 from batch_celery.items.files.storage.settings import Paths, Storage
 from batch_celery.items.files.storage.stores import Store
@@ -19,7 +20,7 @@ from batch_celery.items.files.storage.trust import check_path
 from batch_celery.items.files.storage.unpacking import check_unpacked_size, members
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, resolve
-from batch_celery.model.paths import is_url
+from batch_celery.model.paths import absolute, is_url, would_match
 from batch_celery.model.urls import Url
 from batch_celery.runtime import missing_outputs
 
@@ -48,6 +49,10 @@ class InputFiles:
         self._remote: dict[str, RemoteFile] = {}
         for each in given if self._is_list else [given]:
             self._add(each, closes=callable(path))
+        self._awaited = AwaitedFiles(ctx)
+        if self._awaited.found:
+            entries = [*map(absolute, self._entries)]
+            self._awaited.check({*entries, *(each[: match.end()] for each in entries for match in _ZIP.finditer(each))})
 
     def find(self) -> list[InputFile]:
         """Each file once. A list keeps its order, and a pattern's matches are sorted. A file need not exist."""
@@ -57,7 +62,7 @@ class InputFiles:
         for entry in self._entries:
             shown = entry if is_url(entry) else os.path.abspath(entry)
             if self._is_pattern(entry):
-                missing_outputs.check_pattern(shown, _would_match, lambda name: self.named(name).exists())
+                missing_outputs.check_pattern(shown, would_match, lambda name: self.named(name).exists())
             if not (matches := self._inputs(entry)):
                 raise InputError(f"No file matches {shown}. Check the pattern, and that workers can see it.")
             found += matches
@@ -67,6 +72,19 @@ class InputFiles:
         """Like `find`, but only the files that are there now, which may be none."""
         found = {file.name: file for entry in self._entries for file in self._inputs(entry)}
         return [file for file in found.values() if file.exists()]
+
+    def missing_folder(self) -> str | None:
+        """A folder or a bucket that should hold files, but is not there."""
+        for entry in self._entries:
+            fixed = re.split(r"(?i)[*?]|\.zip/", entry)[0]
+            if is_url(entry):
+                url = self._url(entry)
+                folder = url._replace(path=url.path[: max(0, len(fixed) - len(url.root))].rpartition("/")[0])
+                if missing := self._store(url).missing_folder(folder):
+                    return str(missing)
+            elif not can_list(local := os.path.abspath(os.path.dirname(fixed))):
+                return local
+        return None
 
     def own(self) -> list[InputFile]:
         """Like `find`, but without the files that belong to other partitions."""
@@ -162,6 +180,13 @@ class InputFiles:
     def _matches(self, entry: str) -> list[InputFile]:
         if not self._is_pattern(entry):
             return [self.named(entry)]
+        if self._awaited.found and (names := self._awaited.found.get(absolute(entry))):
+            return list(map(self.named, names))
+        files = self._search(entry)
+        self._awaited.refuse_others(entry, [file.name for file in files])
+        return files
+
+    def _search(self, entry: str) -> list[InputFile]:
         for match in _ZIP.finditer(entry):
             if archives := [file for file in self._matches(entry[: match.end()]) if file.exists()]:
                 return [file for archive in archives for file in _members(archive, entry[match.end() + 1 :])]
@@ -185,10 +210,3 @@ def _members(archive: InputFile, pattern: str) -> Iterator[InputFile]:
         sizes = {name: size for name, size in members(file).items() if fnmatch.fnmatchcase(name, pattern)}
         check_unpacked_size(file, sum(sizes.values()))
     return map(archive.with_member, sorted(sizes))
-
-
-def _would_match(pattern: str, path: str) -> bool:
-    if "**" not in pattern and pattern.count(os.sep) != path.count(os.sep):
-        return False
-    pattern = pattern.replace(f"**{os.sep}", "*")
-    return fnmatch.fnmatchcase(path, pattern) or fnmatch.fnmatchcase(path, pattern.replace("[", "[[]"))

@@ -154,6 +154,11 @@ def matching_paths(pattern: str) -> list[str]:
     return files
 
 
+def can_list(folder: str) -> bool:
+    """The name may have the escapes of a pattern, as in `matching_paths`."""
+    return any(os.access(each, os.R_OK | os.X_OK) for each in (folder, *glob.glob(folder)))
+
+
 def _copy_all(source: Any, target: io.BufferedIOBase) -> None:
     if getattr(source, "seekable", bool)():
         source.seek(0)

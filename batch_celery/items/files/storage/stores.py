@@ -103,6 +103,15 @@ class Store:
             return str(self.call(url, lambda system, path: system.info(path))["type"])
         return None
 
+    def missing_folder(self, folder: Url) -> Url | None:
+        """In a bucket, a folder exists only while it has files, so just the bucket can be missing."""
+        if folder.is_http or folder.protocol == "memory":
+            return None
+        folder = folder._replace(path="" if folder.protocol in BUCKET_PROTOCOLS else folder.path or "/")
+        with suppress(StepError):  # The worker's rights may be for one prefix only.
+            return None if self.kind_of(folder) else folder
+        return None
+
     def stat(self, url: Url) -> FileStat | None:
         return None if (info := self.info(url)) is None else stat_of(info)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import hashlib
 import io
 import lzma
 import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import InputError
@@ -46,6 +47,22 @@ def unpacked(file: OpenFile) -> IO[bytes]:
     file.seek(0)
     file.read_ahead_to(None)
     return io.BufferedReader(_Unpacked(file, compression_of(file)), 1 << 16)
+
+
+def content_digest(file: OpenFile) -> str:
+    """The same for the same content, however it is packed. Packing adds a name and a time, so those bytes differ."""
+    if compression := compression_of(file):
+        with suppress(InputError):  # Its reader will say what is wrong, or has a higher limit.
+            if compression != "zip" or file.file.member is not None:
+                return _digest(unpacked(file))
+            check_unpacked_size(file, sum((sizes := members(file)).values()))
+            digests = []
+            for name in sizes:
+                with file.file.with_member(name).open() as member:
+                    digests.append(_digest(unpacked(member)))
+            return digests[0] if len(digests) == 1 else _digest(io.BytesIO(repr(sorted(digests)).encode()))
+    digest = file.fingerprint().partition("/")[0]
+    return digest if file.file.member is None else _digest(io.BytesIO(repr([digest, file.file.member]).encode()))
 
 
 def check_unpacked_size(file: OpenFile, size: int) -> None:
@@ -86,6 +103,14 @@ class _Unpacked(io.RawIOBase):
             check_unpacked_size(self._file, self._count)
         view[: len(data)] = data
         return len(data)
+
+
+def _digest(content: IO[bytes]) -> str:
+    """As in a fingerprint."""
+    hasher = hashlib.sha1(usedforsecurity=False)
+    while block := content.read(1 << 20):
+        hasher.update(block)
+    return hasher.hexdigest()[:24]
 
 
 def _entries(archive: zipfile.ZipFile) -> list[tuple[str, zipfile.ZipInfo]]:
