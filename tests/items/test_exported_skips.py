@@ -116,3 +116,55 @@ def test_what_cannot_be_exported_is_refused(skip_all, tmp_path):
     with pytest.raises(InvalidAction, match="mode 'wb'"):
         execution.export_skips(io.StringIO())
     assert export(execution, tmp_path / "bad.jsonl").read_text() == '{"a": 1}\n'
+
+
+def both_exports(execution, folder, row, **options):
+    text, book = (export(execution, folder / name) for name in ("bad.csv", "bad.xlsx"))
+    return [read_all(CsvReader(text, row, **options)), read_all(ExcelReader(book, row, **options))]
+
+
+def skip_last(batch, reader):
+    def check(item):
+        if item["id"] == "last":
+            raise ValueError("refused")
+        return item
+
+    step = Chunk("load", reader=reader, processor=check, writer=print, skip=Skip(ValueError, limit=9))
+    return batch.job("load", step).run()
+
+
+@pytest.mark.parametrize(
+    ("others", "last", "options", "fee", "day"),
+    [
+        ('"1,50",31/01/2024', "1.234,01/02/2024", {}, "1234", date(2024, 2, 1)),
+        ("1.50,01/31/2024", '"1,234",01/02/2024', {"footer": 0}, "1234", date(2024, 1, 2)),
+        ("1,2024-01-31", "1.234,2024-01-02", {}, "1.234", date(2024, 1, 2)),
+        ("1,01.01.24", "1.234,01.02.24", {"decimal": ",", "date_format": "%d.%m.%y"}, "1234", date(2024, 2, 1)),
+    ],
+)
+def test_skips_are_read_in_the_spelling_of_their_file(sqlite_batch, tmp_path, others, last, options, fee, day):
+    row = {"id": str, "fee": Decimal, "day": date}
+    path = save(tmp_path, f"id,fee,day\na,{others}\nb,{others}\nlast,{last}\n")
+    execution = skip_last(sqlite_batch, CsvReader(path, row, **options))
+
+    exports = both_exports(execution, tmp_path, row, footer=options.get("footer"))
+
+    assert exports == [[{"id": "last", "fee": Decimal(fee), "day": day}]] * 2
+
+
+def test_files_of_different_spellings_are_exported_one_at_a_time(sqlite_batch, tmp_path):
+    for name, day in {"a.csv": "31/01/2024", "b.csv": "01/31/2024"}.items():
+        save(tmp_path, f"id,day\na,{day}\nb,{day}\nlast,01/02/2024\n", name)
+    execution = skip_last(sqlite_batch, CsvReader(tmp_path / "*.csv", row := {"id": str, "day": date}))
+
+    with pytest.raises(InvalidAction, match=r"differently: a\.csv, b\.csv.*source"):
+        execution.export_skips(io.BytesIO())
+    path = export(execution, tmp_path / "bad.txt", source="b.csv")
+    assert read_all(CsvReader(path, row)) == [{"id": "last", "day": date(2024, 1, 2)}]
+
+
+def test_the_skips_of_a_table_that_starts_in_column_b_need_no_footer_option(sqlite_batch, tmp_path):
+    rows = [[None, "id", "fee"], [None, "a", 70], [None, "last", 31], [None, "Total", 101]]
+    execution = skip_last(sqlite_batch, ExcelReader(workbook(tmp_path, rows), row := {"id": str, "fee": int}, footer=1))
+
+    assert both_exports(execution, tmp_path, row) == [[{"id": "last", "fee": 31}]] * 2

@@ -50,9 +50,11 @@ def scan(
     if file.source.has_changed():
         raise InputError(f"{file.path} changed while it was being read. Restart once it is written in full.")
 
-    last = [] if footer == 0 else _last_records(tail, layout, (footer or 0) + MOST_ROWS)
+    last = _last_records(tail, layout, 1 if footer == 0 else (footer or 0) + MOST_ROWS)
     if last and is_end_mark(last[-1]):
         end, last = last[-1].offset, []
+    elif footer == 0:
+        last = []
     elif footer:
         if len(last) < footer:
             raise InputError(f"{file.path} has {len(last)} records, which is fewer than footer={footer}.")

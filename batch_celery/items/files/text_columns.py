@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.evidence import Cell
+from batch_celery.items.files.end_mark import Spelling
 from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import Field, RowSpec, reason
+from batch_celery.items.numbers import DecimalMark
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 
 Sample: TypeAlias = Mapping[int, Sequence[str]]
@@ -46,6 +48,8 @@ class Columns:
         """What `choose_parsers` inferred from the sample, in the form of `Layout.guesses`."""
         self.has_nulls = False
         """Whether the file has a marker for NULL, which makes empty text a value."""
+        self.spelling = Spelling()
+        """What an export of skips says about its original. That counts for more than the sample."""
 
     def check(self, where: str, ignore_extra: bool | None) -> None:
         """Fail if a field has no column, or if a column's values would be dropped against the user's intent."""
@@ -75,11 +79,19 @@ class Columns:
 
         numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
         try:
-            formats = formats.with_inferred_decimal(cells(*numeric), mark_if_unseen)
+            if (mark := self.spelling.decimal) and not self.spelling.is_assumed:
+                formats = replace(formats, usual_mark=DecimalMark(mark, is_shown=True, example="the original file"))
+            else:
+                formats = formats.with_inferred_decimal(cells(*numeric), mark or mark_if_unseen)
             if numeric and formats.decimal is None and formats.usual_mark.sign:
                 self.guesses["decimal"] = formats.usual_mark.sign
+                if formats.usual_mark.is_shown:
+                    self.guesses["decimal shown"] = formats.usual_mark.sign
             for index, field in self.fields.items():
-                own = formats.with_inferred_dates(cells(index)) if field.kind in (date, datetime) else formats
+                own = formats
+                if field.kind in (date, datetime) and formats.date_format is None:
+                    shown_dates = self.spelling.dates_of(index) + formats.with_inferred_dates(cells(index)).shown_dates
+                    own = replace(formats, shown_dates=shown_dates)
                 self.guesses |= {f"date_format {index} {shown}": shown for shown in own.shown_dates}
                 own = replace(own, has_thousandths=field.has_thousandths)
                 self._parsers[index] = ColumnParser(field, own, self.has_nulls)

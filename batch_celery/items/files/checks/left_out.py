@@ -9,10 +9,8 @@ from itertools import islice, pairwise
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.checks.totals import DATE, ROW_COUNT, SAMPLE_ROWS, CandidateRow, ColumnSums, rows_between
+from batch_celery.items.files.end_mark import read_end_mark
 from batch_celery.items.files.layouts import Block, Layout, TableLayout
-
-END_MARK = "End of skipped records"
-"""The last line of exported skips. It stands for the footer of their file, whatever the reader's `footer` is."""
 
 _END = re.compile(r"\W*(?:end\W*$|eof\b|end of \w|trailer\b)", re.IGNORECASE)
 _HEADER_CODE = re.compile(r"H|HDR?")
@@ -20,7 +18,8 @@ _TRAILER_CODE = re.compile(r"T|TRL?|TLR|FTR|Z+|9+")
 
 
 def is_end_mark(record: Block) -> bool:
-    return record.data.strip(b' ,;|\t"\r\n') == END_MARK.encode()
+    """Whether it is the last line of exported skips, which is left out whatever the reader's `footer` is."""
+    return read_end_mark(record.data.decode()) is not None
 
 
 def check_footer(path: str, layout: Layout, last: Sequence[Block], footer: int) -> None:

@@ -13,6 +13,7 @@ from batch_celery.items.evidence import nearly_all
 from batch_celery.items.files.csv.fields import Record
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.csv.titles import filled, has_names_below, is_below_title
+from batch_celery.items.files.end_mark import Spelling, read_end_mark
 from batch_celery.items.files.rows import RowSpec
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
 
@@ -60,6 +61,9 @@ class Header:
         # Excel reads a first line such as sep=; as the name of the separator.
         hint = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0]) if lines else None
         self._above = options.header_line - 1 if options.header_line else int(hint is not None)
+        # A longer export has enough records to show its spelling by itself.
+        spelling = _take_end_mark(lines) if self._is_all else None
+        self.spelling = spelling or Spelling()
         self._text = "".join(lines[self._above :])
 
         self.syntax = self.find_syntax(options.delimiter or (hint[1] if hint else DELIMITERS))
@@ -79,7 +83,7 @@ class Header:
             self._fail(self._line(header), "a quote opens here and is never closed. Mend it, or set quotechar=''")
         if header and header.fault:
             self._fail(self._line(header), str(header.fault))
-        if options.footer and self._is_all and len(records) + (index or 0) + 1 < _SAMPLE_ROWS:
+        if options.footer and self._is_all and spelling is None and len(records) + (index or 0) + 1 < _SAMPLE_ROWS:
             records = records[: -options.footer]
         self.names = list(options.columns or (cell.strip() for cell in (header.cells if header else ())))
         if header and options.columns is None:
@@ -237,6 +241,16 @@ class Header:
 
     def _fail(self, line: int, problem: str) -> NoReturn:
         raise InputError(f"{self.file.path}, line {line}: {problem}.")
+
+
+def _take_end_mark(lines: list[str]) -> Spelling | None:
+    """Remove the last line of exported skips, so that it is not taken for a record."""
+    for index in reversed(range(len(lines))):
+        if lines[index].strip(f'{DELIMITERS} "\r\n'):
+            if (spelling := read_end_mark(lines[index])) is not None:
+                del lines[index:]
+            return spelling
+    return None
 
 
 def _is_close(rival: _Fit, best: _Fit) -> bool:

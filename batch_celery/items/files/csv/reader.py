@@ -119,7 +119,7 @@ class CsvReader(FileReader):
             return Layout(header.start, header.line)  # The file is empty, so there is nothing to parse.
         columns = self.bind_columns(header.names)
         columns.check(header.where, self.ignore_extra)
-        columns.has_nulls = self.options.null is not None
+        columns.has_nulls, columns.spelling = self.options.null is not None, header.spelling
         # Spreadsheets write semicolons where the decimal mark is a comma. In such a file, 1.234 may mean 1234.
         columns.choose_parsers(file.path, self.formats, header.sample, None if header.syntax.delimiter == ";" else ".")
         return self.make_layout(header, columns)

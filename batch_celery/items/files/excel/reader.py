@@ -95,7 +95,7 @@ class ExcelReader(CsvReader):
         header = self.read_header(file)
         columns = self.bind_columns(header.names)
         columns.check(header.where, self.ignore_extra)
-        columns.has_nulls = self.options.null is not None
+        columns.has_nulls, columns.spelling = self.options.null is not None, header.spelling
         # A number is often stored as text because it had another decimal mark than Excel expected. So none is assumed.
         columns.choose_parsers(file.path, self.formats, header.text_sample(), None)
         return SheetLayout(header, columns, replace(self.sheet_options, sheet=_sheet(file)), self.formats.decimal)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Literal, TypeAlias
 
 from batch_celery.errors import InvalidAction, NotFound
-from batch_celery.items.files.export.original import Original
+from batch_celery.items.files.end_mark import Spelling
+from batch_celery.items.files.export.original import Original, spelling_of
 from batch_celery.items.files.spans import StoredSpan, spans_of_file
 from batch_celery.model import limits
 from batch_celery.model.formulas import formula_in
@@ -18,6 +19,8 @@ from batch_celery.model.results import SkipExport, SkippedItem
 ExportFormat: TypeAlias = Literal["text", "xlsx"]
 
 _PATH = re.compile(r"""(?<![\w/.<])(?:[a-z][\w+.-]*://|/)(?:[^\s/'"<>]+/)+(?=[^\s/])""")
+# PostgreSQL counts the lines of one COPY, and those are not the file's.
+_COPY_CONTEXT = re.compile(r"\nCONTEXT:  COPY .*", re.DOTALL)
 
 
 def sort_skips(skips: Iterable[SkippedItem]) -> list[SkippedItem]:
@@ -60,7 +63,11 @@ class Export:
             raise InvalidAction(f"format must be 'text' or 'xlsx', not {self.format!r}.")
         whole = [skip for skip in skips if _is_whole(skip)]
         self._check_one_kind(whole)
-        original = Original(whole[0], spans_of_file(self.spans_of(whole[0].step), whole[0].source))
+        stored = list(self.spans_of(whole[0].step))
+        spans = {source: spans_of_file(stored, source) for source in dict.fromkeys(skip.source for skip in whole)}
+        original = Original(whole[0], spans[whole[0].source])
+        if original.is_table:
+            original.spelling = self._spelling(whole, original, {key: spelling_of(each) for key, each in spans.items()})
         fits: Callable[[SkippedItem], bool] = _is_whole
         if self.format == "xlsx":
             from batch_celery.items.files.export import workbook
@@ -88,6 +95,22 @@ class Export:
                 f"These files have different headers: {', '.join(headers.values())}. Export one at a time, with "
                 f"{self.option('source')}."
             )
+
+    def _spelling(
+        self, skips: Sequence[SkippedItem], original: Original, by_source: Mapping[str | None, Spelling]
+    ) -> Spelling:
+        """What the export must say about the spelling of its values. Plain numbers and dates need nothing."""
+        doubtful = next((skip for skip in skips if original.is_doubtful(skip.record or "")), None)
+        if len(spellings := {each: _name(str(source)) for source, each in by_source.items()}) > 1:
+            if not doubtful:
+                return Spelling()
+            raise InvalidAction(
+                f"These files spell numbers or dates differently: {', '.join(spellings.values())}. In one file, the "
+                f"record of {where(doubtful)} could be misread. Export one at a time, with "
+                f"{self.option('source')}."
+            )
+        (spelling,) = spellings
+        return spelling if doubtful or spelling.dates or spelling.decimal == "," else Spelling()
 
     def _check_contents(self, skips: Sequence[SkippedItem], original: Original) -> None:
         """Refuse records that are unsafe to export.
@@ -120,7 +143,7 @@ def _name(source: str) -> str:
 
 def _without_paths(skip: SkippedItem) -> SkippedItem:
     """The skip as a customer may see it. Each path is cut to its file's name, unless it is part of their own record."""
-    source, error = skip.source, skip.error
+    source, error = skip.source, _COPY_CONTEXT.sub("", skip.error)
     if source is not None and skip.line is not None:
         error, source = error.replace(source, _name(source)), _name(source)
     error = _PATH.sub(lambda folder: folder[0] if folder[0] in (skip.record or "") else "", error)

@@ -8,13 +8,15 @@ import re
 from collections.abc import Sequence
 from typing import IO
 
-from batch_celery.items.files.checks.left_out import END_MARK
+from batch_celery.items import dates
 from batch_celery.items.files.csv.header import DELIMITERS
 from batch_celery.items.files.csv.syntax import Syntax
+from batch_celery.items.files.end_mark import END_MARK, Spelling, end_mark
 from batch_celery.items.files.excel.layout import SHEET_FRAMING
 from batch_celery.items.files.layouts import NULL
 from batch_celery.items.files.spans import Span
 from batch_celery.items.files.xml.reader import XML_FRAMING
+from batch_celery.items.numbers import could_be_grouped
 from batch_celery.model.results import SkippedItem
 
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -40,7 +42,12 @@ class Original:
         if spans and self.header and not self.is_xml:
             header_lines = 1 if is_sheet else len(f"{self.header}\n".encode().splitlines())
             self.title_lines = min(span.line for span in spans) - 1 - header_lines
-        self.footer = [END_MARK] if any(span.footer for span in spans) else []
+        self._has_footer = any(span.footer for span in spans)
+        self.spelling = Spelling()
+
+    @property
+    def footer(self) -> list[str]:
+        return [end_mark(self.spelling)] if self._has_footer or self.spelling != Spelling() else []
 
     @property
     def is_table(self) -> bool:
@@ -50,6 +57,10 @@ class Original:
         assert self._syntax is not None
         cells = [cell for each in self._syntax.records(record) for cell in each.cells]
         return [self._syntax.null or "" if cell == NULL else cell for cell in cells]
+
+    def is_doubtful(self, record: str) -> bool:
+        """Whether it has a cell such as 1.234 or 01/02/2024, whose value depends on the file's spelling."""
+        return any(could_be_grouped(cell) or len(set(dates.orders(cell).values())) > 1 for cell in self.cells(record))
 
     def write_text(self, file: IO[bytes], records: Sequence[str]) -> None:
         if self.is_xml:
@@ -63,6 +74,19 @@ class Original:
                 file.write(codecs.BOM_UTF8)
         for line in lines:
             file.write(f"{line}\n".encode())
+
+
+def spelling_of(spans: Sequence[Span]) -> Spelling:
+    """The options and the guesses with which the spans of one file were read. Where they disagree, it says nothing."""
+    guesses = {each for span in spans for each in (span.guesses or {}).items()}
+    shown = {span.decimal for span in spans if span.decimal} | {mark for key, mark in guesses if key == "decimal shown"}
+    marks = shown or {mark for key, mark in guesses if key == "decimal"}
+    formats = {(0, span.date_format) for span in spans if span.date_format} | {
+        (int(key.split()[1]) + 1, date_format) for key, date_format in guesses if key.startswith("date_format")
+    }
+    swapped = {(column, each.translate(str.maketrans("dm", "md"))) for column, each in formats}
+    mark = next(iter(marks)) if len(marks) == 1 else None
+    return Spelling(mark, is_assumed=mark == "." and not shown, dates=frozenset(formats - swapped))
 
 
 def _syntax(framing: str) -> Syntax | None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.checks.ends import ToNumber
-from batch_celery.items.files.checks.left_out import END_MARK
 from batch_celery.items.files.control import Control, FromHeader, FromTrailer
+from batch_celery.items.files.end_mark import END_MARK
 from batch_celery.items.files.xml.names import Name, Outline, Path, RecordPath, found_name, parse_path, show
 from batch_celery.items.totals import exact_sum
 
