@@ -239,3 +239,20 @@ def test_a_database_that_would_be_stored_or_is_no_url_is_refused(source):
         SqlReader(sa.select(orders), database=Param("url"))
     with pytest.raises(DefinitionError, match=r"give engine\.url"):
         SqlReader(sa.select(orders), database=source)
+
+
+def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path):
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("body", sa.JSON)
+    notes = sa.Table("notes", sa.MetaData(), *columns)
+    rows = list(enumerate(["12", '{"a": 1}', "vip", "", 12, {"a": 1}], 1))
+    source = sa.create_engine(url := f"sqlite:///{tmp_path / 'notes.sqlite3'}", poolclass=sa.NullPool)
+    with source.begin() as connection:
+        notes.create(connection)
+        connection.execute(notes.insert().values(rows))
+    batch.repository.transact(lambda tx: notes.create(tx.connection))
+
+    execution = batch.job("copy", Chunk("copy", SqlReader(sa.select(notes), database=url), TableWriter("notes"))).run()
+
+    assert execution.status == "COMPLETED", execution.error
+    with batch.repository.read() as connection:
+        assert connection.execute(sa.select(notes).order_by(notes.c.id)).all() == rows

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from batch_celery.items.sql.aliases import SqlType
-from batch_celery.items.sql.columns import HALF_UP
+from batch_celery.items.sql.columns import HALF_UP, JsonString
 
 # The first match counts: an Enum is also a String.
 _KINDS: list[tuple[type[SqlType], type]] = [
@@ -46,7 +46,7 @@ def kind_of(sql_type: SqlType | None) -> type | None:
 def as_text(value: object, length: int | None) -> str:
     if isinstance(value, UUID) and length == 32:
         return value.hex  # How SQLAlchemy stores a Uuid where the database has no such type.
-    if isinstance(value, bool | dict | list):
+    if isinstance(value, bool | dict | list | JsonString):
         with suppress(TypeError):
             return json.dumps(value, ensure_ascii=False)  # MariaDB's JSON is a text column.
     elif isinstance(value, str | Real | date | time | UUID):

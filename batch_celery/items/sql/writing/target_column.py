@@ -22,7 +22,7 @@ from batch_celery.db.rejections import CONVERSION_ERRORS
 from batch_celery.errors import InputError, StepError
 from batch_celery.items.numbers import ambiguous, could_be_grouped
 from batch_celery.items.sql.aliases import Column, SqlType
-from batch_celery.items.sql.columns import UnfitValue, Values
+from batch_celery.items.sql.columns import JsonString, UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import TextCheck
 from batch_celery.items.sql.writing import capacity
@@ -220,7 +220,7 @@ class TargetColumn:
             value = value.value
         if self.kind is str:
             return as_text(value, self.type.length)
-        if isinstance(value, str):
+        if isinstance(value, str) and not (self.kind is dict and isinstance(value, JsonString)):
             if not value.strip():
                 return None
             value = parse_json(value) if self.kind in (dict, list) else self._parse(value)
