@@ -62,14 +62,7 @@ def time_left(step: Document) -> str:
 
 
 def member_state(member: Document) -> Text:
-    """A member's exit state if its work has ended, and otherwise its MemberState."""
-    state, exit_state = member["state"], member["exit_state"]
-    if state == "FINAL":
-        return status(exit_state)
-    shown = status(exit_state) if state == "FINISHED" and member["kind"] == "job" and exit_state else status(state)
-    if state == "FINISHED" and member["kind"] != "job":
-        shown = line("OPEN") + (line(" (") + status(exit_state) + line(")") if exit_state else "")
-    return shown + line(", suspended" if member["suspended"] else "", "yellow")
+    return status(member["status"]) + line(", suspended" if member["suspended"] else "", "yellow")
 
 
 def _members(members: list[Document]) -> Iterator[RenderableType]:
@@ -77,7 +70,12 @@ def _members(members: list[Document]) -> Iterator[RenderableType]:
         name = "  " * (member["depth"] - 1) + member["path"].removeprefix(f"{member['parent']}/")
         waits = [f"Waits for {'; for '.join(member['waiting_for']).rstrip('.')}."] if member["waiting_for"] else []
         execution_id = member["execution_id"] and str(member["execution_id"])
-        return [name, member_state(member), execution_id, " ".join(filter(None, [*waits, member["note"]]))]
+        return [
+            name,
+            member_state(member),
+            execution_id,
+            " ".join(filter(None, [*waits, member["failure"], member["note"]])),
+        ]
 
     if members:
         yield ""

@@ -1,7 +1,7 @@
 """Lays a directed graph out in columns from left to right. It knows nothing about jobs."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,20 +23,26 @@ class Shape(NamedTuple):
     text: str = ""
     note: str = ""
     title: str = ""
+    link: str = ""
 
 
 class Line(NamedTuple):
     points: Sequence[tuple[float, float]]
     curved: bool = True
+    downwards: bool = False
 
     @property
     def path(self) -> str:
         """For SVG's `d`."""
-        moves = [
-            f"C{(x0 + x) / 2:g},{y0:g} {(x0 + x) / 2:g},{y:g} {x:g},{y:g}" if self.curved else f"L{x:g},{y:g}"
-            for (x0, y0), (x, y) in pairwise(self.points)
-        ]
+        moves = [self._move(*start, *end) for start, end in pairwise(self.points)]
         return " ".join([f"M{self.points[0][0]:g},{self.points[0][1]:g}", *moves])
+
+    def _move(self, x0: float, y0: float, x: float, y: float) -> str:
+        if not self.curved:
+            return f"L{x:g},{y:g}"
+        if self.downwards:
+            return f"C{x0:g},{(y0 + y) / 2:g} {x:g},{(y0 + y) / 2:g} {x:g},{y:g}"
+        return f"C{(x0 + x) / 2:g},{y0:g} {(x0 + x) / 2:g},{y:g} {x:g},{y:g}"
 
 
 class Edge(NamedTuple):
@@ -61,18 +67,29 @@ class Drawing:
         self.lines += [line._replace(points=[(a + x, b + y) for a, b in line.points]) for line in other.lines]
         self.width, self.height = max(self.width, x + other.width), max(self.height, y + other.height)
 
+    def transposed(self) -> "Drawing":
+        shapes = [each._replace(x=each.y, y=each.x, width=each.height, height=each.width) for each in self.shapes]
+        lines = [Line([(y, x) for x, y in line.points], line.curved, not line.downwards) for line in self.lines]
+        return Drawing(self.height, self.width, shapes, lines)
+
 
 def clip(text: str, limit: int = 32) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
+def rank_all(elements: Collection[Hashable], edges: Sequence[Edge]) -> dict[Hashable, int]:
+    """Each element's column, from 0. Only an edge that closes a loop leads to no later column."""
+    ranks = dict.fromkeys(elements, 0)
+    order = {element: place for place, element in enumerate(_flow_order(elements, edges))}
+    for edge in sorted((e for e in edges if order[e.source] < order[e.target]), key=lambda edge: order[edge.source]):
+        ranks[edge.target] = max(ranks[edge.target], ranks[edge.source] + (2 if edge.label else 1))
+    return ranks
+
+
 def arrange(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing:
     """The first element is the start. Edges that close a loop run back underneath."""
-    boxes, ranks = dict(elements), dict.fromkeys(elements, 0)
-    order = {element: place for place, element in enumerate(_flow_order(elements, edges))}
-    forward = sorted((e for e in edges if order[e.source] < order[e.target]), key=lambda edge: order[edge.source])
-    for edge in forward:
-        ranks[edge.target] = max(ranks[edge.target], ranks[edge.source] + (2 if edge.label else 1))
+    boxes, ranks = dict(elements), rank_all(elements, edges)
+    forward = sorted((e for e in edges if ranks[e.source] < ranks[e.target]), key=lambda edge: ranks[edge.source])
 
     # An edge gets an empty box in every column that it crosses, so that it never runs through a real one. The first of
     # them holds its label.
@@ -112,7 +129,7 @@ def arrange(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Draw
     floors = {
         rank: max(middle[element] + boxes[element].height / 2 for element in column) for rank, column in columns.items()
     }
-    for edge in (edge for edge in edges if order[edge.source] >= order[edge.target]):
+    for edge in (edge for edge in edges if ranks[edge.source] >= ranks[edge.target]):
         (left, _), (start, end) = sides[edge.target], sides[edge.source]
         crossed = range(ranks[edge.target], ranks[edge.source] + 1)
         lane = _LANE + max(floors[rank] for rank in crossed)
@@ -123,6 +140,11 @@ def arrange(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Draw
         label = _label(edge.label)
         whole.place(label, max(0, (left + end - label.width) / 2), lane - label.height / 2)
     return whole
+
+
+def arrange_downwards(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> Drawing:
+    """The same in rows, for a narrow screen. The edges must have no labels."""
+    return arrange({name: each.transposed() for name, each in elements.items()}, edges).transposed()
 
 
 def _label(text: str) -> Drawing:
@@ -141,7 +163,7 @@ def _spread(level: Mapping[Hashable, float], boxes: Mapping[Hashable, Drawing]) 
     return {element: y - pushed for element, y in placed.items()}
 
 
-def _flow_order(elements: Mapping[Hashable, Drawing], edges: Sequence[Edge]) -> list[Hashable]:
+def _flow_order(elements: Collection[Hashable], edges: Sequence[Edge]) -> list[Hashable]:
     """Reverse postorder, in which only the edges that close a loop point backwards. Iterative, for long flows."""
     targets = defaultdict(list)
     for edge in edges:

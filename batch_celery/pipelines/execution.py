@@ -13,19 +13,17 @@ from batch_celery.engine.history import Actor, acting
 from batch_celery.errors import InvalidAction, NotFound
 from batch_celery.model import times
 from batch_celery.model.text import suggest
-from batch_celery.pipelines.coordinator import actions, unknown_names
+from batch_celery.pipelines.coordinator import actions, reading
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
 from batch_celery.pipelines.coordinator.read_only import ReadOnlyEvaluation
 from batch_celery.pipelines.definition.compiler import contents_of
 from batch_celery.pipelines.definition.dependencies import Named
-from batch_celery.pipelines.definition.plan import external_names, plan_of
+from batch_celery.pipelines.definition.plan import plan_of
 from batch_celery.pipelines.rules import downstream as downstream_rules
-from batch_celery.pipelines.rules import inputs, job_status, views
-from batch_celery.pipelines.rules.notices import StatusNotice
+from batch_celery.pipelines.rules import inputs, views
 from batch_celery.pipelines.rules.records import Activity, MemberRecord
 from batch_celery.pipelines.rules.run_state import RunState
 from batch_celery.pipelines.rules.views import MemberExecution
-from batch_celery.pipelines.store import execution_rows, inbox, stored_run
 
 Which = str | Named
 """A member's path or, if only one member has it, its name. The empty path is the whole pipeline."""
@@ -48,9 +46,7 @@ class PipelineExecution(Execution):
     @property
     def members(self) -> list[MemberExecution]:
         """The pipeline itself and then its members, parents before children. Empty until a worker has opened it."""
-        run = self._read_run()
-        members = sorted(run.members.known.values(), key=lambda member: [*member.ancestor_ids, member.id])
-        return [views.view(run, member) for member in members]
+        return views.every(self._read_run())
 
     def member(self, which: Which = "") -> MemberExecution:
         run = self._read_run()
@@ -175,17 +171,7 @@ class PipelineExecution(Execution):
         return list(dict.fromkeys([*super().waiting_for, *jobs, *told]))
 
     def _read_run(self) -> RunState:
-        repository, pipeline_id = self.batch.repository, self.record.instance_id
-        with repository.read() as connection:
-            unread = inbox.read(connection, pipeline_id).values()
-            run = stored_run.whole_run(repository, connection, pipeline_id)
-            run.zone = repository.settings.timezone
-            run.unknown_names = unknown_names.hints(connection, external_names(run.plan), self.batch.jobs)
-            for notice in (each for each in unread if isinstance(each, StatusNotice)):
-                warnings = execution_rows.warnings_of(repository, connection, notice.execution_id, notice.status)
-                for member in run.members.find("instance_id", notice.instance_id):
-                    job_status.show(member, notice, warnings)
-        return run
+        return reading.whole(self.batch.repository, self.record.instance_id, self.batch.jobs)
 
 
 def _find(run: RunState, which: Which) -> MemberRecord:

@@ -12,7 +12,7 @@ from batch_celery.pipelines.coordinator import starting, unknown_names
 from batch_celery.pipelines.coordinator.call_cache import CallCache
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
 from batch_celery.pipelines.coordinator.read_only import MAX_LAUNCHES, ReadOnlyEvaluation
-from batch_celery.pipelines.rules import views
+from batch_celery.pipelines.rules import standing, views
 from batch_celery.pipelines.rules.notices import ChangedNotice
 from batch_celery.pipelines.rules.records import Activity, MemberState
 from batch_celery.pipelines.store import endings, evaluation_units, execution_rows, inbox, notifying, watch_rows
@@ -89,7 +89,7 @@ class Evaluation(ReadOnlyEvaluation):
             return Outcome.failed(
                 Failure(
                     HALTED,
-                    f"{views.why_waiting(self.run)} A restart runs the failed members again.",
+                    f"{views.why_waiting(self.run)} {standing.advice(self.run)}",
                     self._root_cause(),
                 )
             )

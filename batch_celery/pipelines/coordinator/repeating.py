@@ -3,6 +3,8 @@
 An instance completes at most once. So the pipeline goes on as a new instance, which starts with a copy of the members.
 """
 
+import sqlalchemy as sa
+
 from batch_celery.engine import advance, launching
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.launching import Launch
@@ -19,10 +21,16 @@ def lock_last_repeat(tx: RepositoryTransaction, pipeline_id: int) -> tuple[Locke
     """Lock a pipeline, or the instance that goes on from it. So a command that is given twice starts no second copy."""
     execution, last = locks.lock_latest(tx, pipeline_id)
     while last.status == Status.COMPLETED and (
-        next_id := execution_rows.find_instance(tx.connection, last.job_name, _key_after(last))
+        next_id := execution_rows.find_instance(tx.connection, last.job_name, _key_after(last.instance_id))
     ):
         execution, last = locks.lock_latest(tx, next_id)
     return execution, last
+
+
+def next_repeat(connection: sa.Connection, job_name: str, pipeline_id: int) -> ExecutionRow | None:
+    """The latest execution of the instance that goes on from a pipeline, if there is one."""
+    next_id = execution_rows.find_instance(connection, job_name, _key_after(pipeline_id))
+    return None if next_id is None else execution_rows.latest(connection, next_id)
 
 
 def launch_copy(completed: LockedExecution, last: ExecutionRow) -> LockedExecution:
@@ -32,7 +40,7 @@ def launch_copy(completed: LockedExecution, last: ExecutionRow) -> LockedExecuti
         last.job_name,
         completed.graph,
         CheckedParams(codec.loads(last.params), codec.loads(identifying)),
-        key=_key_after(last),
+        key=_key_after(last.instance_id),
         params_checked=last.params_checked,
         runner=last.runner,
         keeps_graph=True,
@@ -50,5 +58,5 @@ def leave_to_restart(execution: LockedExecution) -> None:
     advance.end_unit(execution.tx, latest.step, STOPPED, began=False)
 
 
-def _key_after(last: ExecutionRow) -> str:
-    return launching.derived_key(f"repeat of instance {last.instance_id}")
+def _key_after(instance_id: int) -> str:
+    return launching.derived_key(f"repeat of instance {instance_id}")

@@ -17,9 +17,21 @@ from batch_celery.pipelines.rules.records import (
 from batch_celery.pipelines.rules.run_state import RunState
 
 
-def rerun(rules: Rules, member: MemberRecord, *, recursive: bool) -> None:
-    """The whole run must be loaded. If this raises, it has changed nothing."""
-    run = rules.run
+def repeated(run: RunState, member: MemberRecord, *, recursive: bool) -> list[MemberRecord]:
+    """The members that a rerun would start again or drop. It raises what the rerun would."""
+    found = _checked(run, member, recursive)
+    return list(found.again | found.dropped)
+
+
+def can_rerun(run: RunState, member: MemberRecord) -> bool:
+    try:
+        _checked(run, member, recursive=False)
+    except InvalidAction:
+        return False
+    return True
+
+
+def _checked(run: RunState, member: MemberRecord, recursive: bool) -> "_Downstream":
     if _is_cancelled(member):
         raise InvalidAction(f"{member.label!r} was cancelled, so it cannot be run again.")
     found = _Downstream(run, list(_tree(run, member)) if recursive or member.kind != "job" else [member])
@@ -30,7 +42,13 @@ def rerun(rules: Rules, member: MemberRecord, *, recursive: bool) -> None:
         )
     if not member.waits.passed or member.state in (MemberState.WAITING, MemberState.READY):
         raise InvalidAction(f"{member.label!r} has yet to run, so there is nothing to repeat.")
+    return found
 
+
+def rerun(rules: Rules, member: MemberRecord, *, recursive: bool) -> None:
+    """The whole run must be loaded. If this raises, it has changed nothing."""
+    run = rules.run
+    found = _checked(run, member, recursive)
     for each in found.dropped:
         _drop(run, each, is_topmost=run.members[each.ancestor_ids[-1]] not in found.dropped)
     for each in found.dropped:

@@ -118,7 +118,7 @@ def rerun(rules: Rules, member: MemberRecord, *, recursive: bool = False) -> Non
 
 def rerun_all(rules: Rules, members: list[MemberRecord]) -> bool:
     """Rerun each member that is in ERROR or in a restartable state. False if there is none."""
-    chosen = [member for member in members if member.state is MemberState.ERROR or _is_restartable(member)]
+    chosen = [member for member in members if is_rerunnable(member)]
     for member in (each for each in chosen if not each.cancelling):
         for declarer in rules.run.path_to(member):
             may_be_broken = declarer.waits.external_ids or DependencyState.BROKEN in declarer.waits.internal_counts
@@ -177,8 +177,9 @@ def set_state(rules: Rules, member: MemberRecord, state: str) -> None:
     rules.finish(member, state, reruns=False)
 
 
-def _is_restartable(member: MemberRecord) -> bool:
-    return member.state is MemberState.FINISHED and member.profile.kind(str(member.own.state)) == "restartable"
+def is_rerunnable(member: MemberRecord) -> bool:
+    is_restartable = member.profile.kind(str(member.own.state)) == "restartable"
+    return member.state is MemberState.ERROR or (member.state is MemberState.FINISHED and is_restartable)
 
 
 def _check_open(member: MemberRecord, action: str) -> None:

@@ -10,8 +10,11 @@ from datetime import datetime
 
 from batch_celery.model.results import Outcome
 from batch_celery.model.status import NOOP, Status
+from batch_celery.pipelines.rules import readiness
 from batch_celery.pipelines.rules.notices import StatusNotice
-from batch_celery.pipelines.rules.records import MemberRecord, MemberState
+from batch_celery.pipelines.rules.readiness import Readiness
+from batch_celery.pipelines.rules.records import DependencyState, MemberRecord, MemberState
+from batch_celery.pipelines.rules.run_state import RunState
 
 AFTER_ABANDON = MemberState.CANCELLED
 """The state of every member that was not closed when its pipeline was abandoned. No evaluation follows that."""
@@ -54,6 +57,19 @@ def show(member: MemberRecord, notice: StatusNotice, warnings: Collection[str]) 
         member.own.runs, member.error = member.own.runs + 1, None
     if member.state is MemberState.RUNNING and not Status(notice.status).is_running:
         _set_finished(member, notice.status, notice.exit_code, warnings)
+
+
+def show_abandoned(run: RunState, member: MemberRecord, execution_id: int) -> None:
+    """The same for an abandoned job. A pipeline that ended under `run` reads that only at its restart."""
+    if not is_affected(member, execution_id) or member.children.open:
+        return
+    member.state, member.exit_state = MemberState.CANCELLED, None
+    member.note = f"Its execution {execution_id} was abandoned."
+    for dependency in run.dependencies.find("required_id", member.id):
+        run.set_status(dependency, DependencyState.CANCELLED, "it was cancelled")
+        for each in run.subtree(run.members[dependency.member_id]):
+            if not each.waits.passed and readiness.decide(readiness.groups_of(run, each)) is Readiness.BLOCKED:
+                each.state = MemberState.BLOCKED
 
 
 def infer(

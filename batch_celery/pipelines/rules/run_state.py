@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, tzinfo
-from typing import Generic, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from batch_celery.pipelines.definition.plan import DependencySpec, Plan
 from batch_celery.pipelines.rules.records import (
@@ -63,6 +63,16 @@ class Records(Generic[R]):
         del self.known[record.id]
 
 
+class JobFacts(NamedTuple):
+    """What only a member's execution knows."""
+
+    ended: str | None = None
+    """FAILED or STOPPED."""
+    error: str | None = None
+    waits: str | None = None
+    """Why a running job has nothing in a slot: "slot", "limit" or "sleep"."""
+
+
 class RunState:
     """`plan` is the one that the members follow. A restart replaces it."""
 
@@ -75,6 +85,10 @@ class RunState:
         self.plan = plan
         self.unknown_names: dict[str, str] = {}
         """For views: a sentence about each name that an external dependency requires, and that nothing has."""
+        self.jobs: dict[int, JobFacts] = {}
+        """For views: how the open members' jobs stand, by their executions' ids."""
+        self.too_old: dict[int, str] = {}
+        """For views: a clause about the run that `within` rules out, by the dependency's id."""
         self.zone: tzinfo = UTC
         """For views: the time zone of their sentences."""
         self.members = Records[MemberRecord](

@@ -11,7 +11,7 @@ from batch_celery.model import times
 from batch_celery.model.params import Params
 from batch_celery.model.text import redact
 from batch_celery.pipelines.definition.plan import DependencySpec
-from batch_celery.pipelines.rules import readiness
+from batch_celery.pipelines.rules import readiness, standing
 from batch_celery.pipelines.rules.readiness import Readiness
 from batch_celery.pipelines.rules.records import DependencyRecord, DependencyState, MemberRecord, MemberState
 from batch_celery.pipelines.rules.run_state import RunState
@@ -19,6 +19,7 @@ from batch_celery.pipelines.rules.run_state import RunState
 _SETTLED = (DependencyState.FULFILLED, DependencyState.DROPPED)
 _TROUBLED = (DependencyState.OPEN, DependencyState.FAILED, DependencyState.CANCELLED, DependencyState.BROKEN)
 _SHOWN = 5
+_JOB_WAITS = {"slot": "a free slot on a worker", "limit": "room under a limit", "sleep": "the end of a step's wait"}
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,24 @@ class MemberExecution:
     note: str | None
     dependencies: list[Dependency]
     waiting_for: list[str]
+    status: str
+    """How it and its descendants stand, in a word: WAITING, QUEUED, RUNNING, BLOCKED, ERROR, CANCELLED or an exit
+    state."""
+    needs_help: bool
+    """It cannot go on without an operator."""
+    failure: str | None
+    """Why its job's latest execution failed, while the member is open."""
+
+
+def every(run: RunState) -> list[MemberExecution]:
+    """The pipeline itself and then its members, parents before children."""
+    members = sorted(run.members.known.values(), key=lambda member: [*member.ancestor_ids, member.id])
+    return [view(run, member) for member in members]
 
 
 def view(run: RunState, member: MemberRecord) -> MemberExecution:
     cancelled = f"{member.children.cancelled} below it {'was' if member.children.cancelled == 1 else 'were'} cancelled."
+    job = standing.job_of(run, member)
     return MemberExecution(
         path=member.path,
         name=member.name,
@@ -84,7 +99,10 @@ def view(run: RunState, member: MemberRecord) -> MemberExecution:
         error=member.error,
         note=" ".join(filter(None, (member.note, cancelled if member.children.cancelled else None))) or None,
         dependencies=[_dependency(run, member, dependency) for dependency in _dependencies_of(run, member)],
-        waiting_for=list(waiting_for(run, member)),
+        waiting_for=[*waiting_for(run, member), *([_JOB_WAITS[job.waits]] if job.waits else [])],
+        status=standing.status(run, member),
+        needs_help=standing.needs_help(member),
+        failure=job.error,
     )
 
 
@@ -105,7 +123,7 @@ def waiting_for(run: RunState, member: MemberRecord) -> Iterator[str]:
                 + (f" at {times.show(due, run.zone)}" if due else "")
             )
     if due := root.reruns_due.get(str(member.id)):
-        yield f"its rerun at {times.show(due, run.zone)}"
+        yield f"its rerun at {times.show(due, run.zone)}, having ended {standing.ended(run, member)}"
     if member.state is MemberState.ERROR:
         yield f"an operator. {member.error}"
     elif member.state is MemberState.FINISHED and member.own.state and member.profile.kind(member.own.state) != "final":
@@ -191,5 +209,8 @@ def _describe(run: RunState, dependency: DependencyRecord) -> str:
     if dependency.state in _TROUBLED and dependency.reason:
         return f"{text}, but {dependency.reason}"
     if dependency.state is DependencyState.DEFERRED:
-        return f"{text}; " + ("there is none yet" if dependency.external else "it has not been submitted yet")
+        none = "there is none yet" if dependency.external else "it has not been submitted yet"
+        if dependency.external and "where" in spec["conditions"]:
+            none = "none has ended yet"  # The condition is not asked about a run at its launch.
+        return f"{text}; {run.too_old.get(dependency.id, none)}"
     return text
