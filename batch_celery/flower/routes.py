@@ -9,7 +9,8 @@ from tornado import web
 from batch_celery.api.batch import BaseBatch
 from batch_celery.dispatch import config
 from batch_celery.flower import metrics
-from batch_celery.flower.actions import action, controls, launch
+from batch_celery.flower.actions import action, controls, launch, members
+from batch_celery.flower.actions import schedules as schedule_actions
 from batch_celery.flower.guards import Missing, Page
 from batch_celery.flower.pages import (
     execution,
@@ -19,6 +20,7 @@ from batch_celery.flower.pages import (
     overview,
     partitions,
     pipelines,
+    schedules,
     skip_downloads,
     skips,
 )
@@ -38,6 +40,14 @@ PAGES: dict[str, type[Page]] = {
     "/nodes": nodes.Nodes,
     # Pipelines and schedules
     "/pipelines": pipelines.Pipelines,
+    **{f"{_EXECUTION}/{name}": each for name, each in members.ACTIONS.items()},
+    "/schedules": schedules.Grid,
+    "/schedules/one": schedules.Schedule,
+    "/schedules/pause": schedule_actions.Pause,
+    "/schedules/resume": schedule_actions.Resume,
+    "/schedules/backfill": schedule_actions.BeginBackfill,
+    f"/backfills/{_ID}": schedules.Backfill,
+    f"/backfills/{_ID}/stop": schedule_actions.StopBackfill,
     # Jobs and their executions' actions
     "/jobs": jobs.Jobs,
     "/jobs/launch": launch.LaunchJob,

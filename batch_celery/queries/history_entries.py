@@ -35,8 +35,9 @@ def of_instance(repository: Repository, instance_id: int, execution_id: int) -> 
         return [HistoryEntry(*row) for row in connection.execute(query)]
 
 
-def of_job(repository: Repository, job_name: str, limit: int) -> list[HistoryEntry]:
-    """The latest entries, oldest first."""
+def of_job(repository: Repository, job_name: str, limit: int, *, without_runs: bool = False) -> list[HistoryEntry]:
+    """The latest entries, oldest first. `without_runs` leaves those about the job as a whole, such as a pause."""
     query = _ENTRIES.where(history.c.job_name == job_name).order_by(history.c.id.desc()).limit(limit)
+    query = query.where(history.c.instance_id.is_(None)) if without_runs else query
     with repository.read_execution() as connection:
         return sorted((HistoryEntry(*row) for row in reversed(connection.execute(query).all())), key=lambda e: e.at)

@@ -182,5 +182,10 @@ class Advance:
 
     def _end(self, tx: RepositoryTransaction, cursor: Cursor, is_due: bool) -> None:
         # The run that held it may have completed since that was read. Its errand then goes on.
-        if not is_due or order.held_by(tx.connection, cursor) is not None:
-            cursors.update(tx.connection, cursor, state=State.ENDED)
+        if is_due and order.held_by(tx.connection, cursor) is None:
+            return
+        rules = cursor.rules
+        if not is_due and rules.range is not None:
+            # Whoever began it may not have known the holidays.
+            rules = replace(rules, range=replace(rules.range, total=sum(runs.counts(tx.connection, cursor).values())))
+        cursors.update(tx.connection, cursor, state=State.ENDED, rules=rules)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import date, datetime
 from itertools import islice
-from typing import Self
+from typing import NamedTuple, Self
 
 from batch_celery.api.batch import BaseBatch
 from batch_celery.api.schedule import Bound, Schedule, span, title
@@ -52,10 +52,26 @@ class BackfillProgress:
     """Those that failed, were stopped or abandoned, or could not be launched."""
 
 
-def plan(schedule: Schedule, since: Bound, until: Bound, now: datetime, *, parallel: int, again: bool) -> Rules:
-    """The rules of a backfill. It ends now at the latest, since later times are the schedule's own."""
-    what, timetable = title(schedule.job.name, schedule.name), schedule.timetable
-    if not callable(schedule.params):
+class Source(NamedTuple):
+    """The schedule of a backfill. The stored rules will do, since the workers compute the parameters."""
+
+    job_name: str
+    name: str
+    rules: Rules
+    skip: Container[date]
+    """It only makes the total right from the start. The workers apply their own."""
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> Source:
+        return cls(schedule.job.name, schedule.name, Rules.of(schedule), schedule.skip)
+
+
+def plan(
+    source: Source, since: Bound, until: Bound, now: datetime, *, parallel: int, again: bool
+) -> tuple[Rules, list[datetime]]:
+    """The rules of a backfill, and its due times. It ends now at the latest, since later times are the schedule's."""
+    what, timetable = title(source.job_name, source.name), source.rules.timetable
+    if not source.rules.computes_params:
         raise InvalidAction(
             f"{what} gives every run the same parameters, so a backfill would repeat one run. "
             "Give it a function, as in params=lambda due: {'day': due.date()}."
@@ -63,22 +79,22 @@ def plan(schedule: Schedule, since: Bound, until: Bound, now: datetime, *, paral
     if type(parallel) is not int or not 1 <= parallel <= _LARGEST:
         raise InvalidParameters(f"parallel must be a whole number from 1 to {_LARGEST:,}, but is {parallel!r:.80}.")
     after, last = span(timetable, since, until)
-    dues = list(islice(timetable.between(after, min(last, now), schedule.skip), _LARGEST + 1))
+    dues = list(islice(timetable.between(after, min(last, now), source.skip), _LARGEST + 1))
     if not dues:
         raise InvalidParameters(f"{what}, {timetable}, has not been due from {since} to {until}. Check the range.")
     if len(dues) > _LARGEST:
         raise InvalidParameters(f"{what} was due over {_LARGEST:,} times from {since} to {until}. Split the range.")
     covered = Range(dues[0] - INSTANT, dues[-1], parallel, again, len(dues))
-    return replace(Rules.of(schedule), deadline=None, range=covered)
+    return replace(source.rules, deadline=None, range=covered), dues
 
 
-def begin(tx: RepositoryTransaction, schedule: Schedule, rules: Rules) -> int:
+def begin(tx: RepositoryTransaction, source: Source, rules: Rules) -> int:
     """Store a backfill. If the same one is under way, as when a command is repeated, return that one's id."""
     assert rules.range is not None
-    for cursor in cursors.find(tx.connection, schedule.job.name, backfills=True):
-        if cursor.is_live and (cursor.name, cursor.rules) == (schedule.name, rules):
+    for cursor in cursors.find(tx.connection, source.job_name, backfills=True):
+        if cursor.is_live and (cursor.name, cursor.rules) == (source.name, rules):
             return cursor.id
-    cursor = cursors.add(tx.connection, schedule.job.name, schedule.name, rules, rules.range.after, uuid.uuid4().hex)
+    cursor = cursors.add(tx.connection, source.job_name, source.name, rules, rules.range.after, uuid.uuid4().hex)
     first, last = (
         rules.timetable.local(end).isoformat(" ") for end in (rules.range.after + INSTANT, rules.range.until)
     )

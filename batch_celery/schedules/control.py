@@ -128,18 +128,18 @@ class Schedules:
 
         Failed runs are restarted. Completed ones are passed over, or with `again` run as new instances.
         """
-        schedule, repository = self._own(self._known(job), name), self._batch.repository
+        source, repository = backfill.Source.of(self._own(self._known(job), name)), self._batch.repository
         with repository.read() as connection:
             now = self.extension.clock.now(connection)
-        rules = backfill.plan(schedule, since, until, now, parallel=parallel, again=again)
-        if rules.range is not None and (count := rules.range.total) > max_runs:
+        rules, dues = backfill.plan(source, since, until, now, parallel=parallel, again=again)
+        if (count := len(dues)) > max_runs:
             raise TooManyRuns(
-                f"A backfill of job {schedule.job.name!r} from {since} to {until} has {count:,} runs. "
+                f"A backfill of job {source.job_name!r} from {since} to {until} has {count:,} runs. "
                 f"If that is right, pass --yes (max_runs={count} in Python).",
                 count,
             )
         with history.acting(by, reason):
-            backfill_id = repository.transact_for_caller(partial(backfill.begin, schedule=schedule, rules=rules))
+            backfill_id = repository.transact_for_caller(partial(backfill.begin, source=source, rules=rules))
         return Backfill(self._batch, backfill_id)
 
     def backfills(self, job: Job | str | None = None) -> list[Backfill]:

@@ -138,7 +138,8 @@ def _look_outside(
                 if dependency.state is not DependencyState.OPTIONAL:
                     run.set_status(dependency, DependencyState.OPEN)
         elif found is None and dependency.found is None and spec["within"] is not None:
-            if (old := latest(dependency, None)) and old.ended_at:
+            old = latest(dependency, None)
+            if old is not None and old.ended_at is not None:
                 ended = times.show(old.ended_at, run.zone)
                 run.too_old[dependency.id] = f"the latest, execution {old.execution_id}, ended too early, at {ended}"
 

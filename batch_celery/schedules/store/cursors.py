@@ -7,7 +7,7 @@ from enum import StrEnum
 
 import sqlalchemy as sa
 
-from batch_celery.api.schedule import title
+from batch_celery.api.schedule import Schedule, title
 from batch_celery.model.stored import Format
 from batch_celery.repository.columns import AnyRow, now, upsert
 from batch_celery.schedules.rules import Rules
@@ -54,6 +54,11 @@ class Cursor:
     @property
     def is_live(self) -> bool:
         return self.state in (State.ACTIVE, State.PAUSED)
+
+    def is_version(self, schedule: Schedule) -> bool:
+        """Whether this code is that of the newest worker, so that its `skip` and `params` are the ones in use."""
+        rules = Rules.of(schedule)
+        return rules == self.rules and self.versions[-1:] == [rules.version(schedule.source)]
 
 
 def _load(row: AnyRow) -> Cursor:
