@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from datetime import date, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 from batch_celery.api.batch import BaseBatch
 from batch_celery.api.schedule import Schedule
@@ -71,8 +71,14 @@ class Row(NamedTuple):
     can_backfill: bool
 
 
+class _Batch(Protocol):
+    """`Batch` itself lies in a layer above this one."""
+
+    schedules: Schedules
+
+
 def control(batch: BaseBatch) -> Schedules:
-    return batch.schedules  # type: ignore[attr-defined,no-any-return]
+    return cast(_Batch, batch).schedules
 
 
 def stored(batch: BaseBatch, job_name: str | None = None) -> list[Stored]:

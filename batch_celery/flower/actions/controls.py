@@ -12,6 +12,7 @@ from batch_celery.flower.actions.forms import Field, Form, Values
 from batch_celery.flower.actions.parameters import ParameterFields
 from batch_celery.model.status import Status
 from batch_celery.model.text import without_secrets
+from batch_celery.pipelines.store import job_rows
 
 _ACCEPT = Field(
     "_accept_changed_files",
@@ -77,13 +78,20 @@ class Restart(Action):
 class Abandon(Action):
     def form(self, *path: str) -> Form:
         execution = unfinished(self.batch.execution(int(path[0])), "abandon")
+        warnings = ["It can never be restarted, and the job cannot be launched with these parameters again."]
+        with self.batch.repository.read() as connection:
+            warnings += [
+                f"This also cancels the member {member} of pipeline {pipeline}. Members that depend on it are then "
+                "blocked, until you ignore that dependency or cancel them."
+                for pipeline, member in job_rows.open_members(connection, execution.record.instance_id)
+            ]
         return Form(
             f"Abandon {execution.job_name} #{execution.id}",
             "Abandon",
             self.link("executions", execution.id),
             ["What it has written stays."],
             facts(execution.record.identifying),
-            warning="It can never be restarted, and the job cannot be launched with these parameters again.",
+            warning=" ".join(warnings),
             history=execution.history,
         )
 

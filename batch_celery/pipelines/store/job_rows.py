@@ -50,3 +50,13 @@ def waiting_ids(connection: sa.Connection, pipeline_id: int, *, has_run: bool, l
     query = sa.select(members.c.id).filter_by(pipeline_id=pipeline_id, state=MemberState.WAITING.value)
     query = query.where(members.c.execution_id.is_not(None) if has_run else members.c.execution_id.is_(None))
     return list(connection.scalars(query.order_by(members.c.id).limit(limit)))
+
+
+def open_members(connection: sa.Connection, instance_id: int) -> list[tuple[str, str]]:
+    """The pipeline's name and the path of each member that would be cancelled if this instance were abandoned."""
+    root = members.alias()
+    query = sa.select(root.c.name, members.c.path).join_from(
+        members, root, sa.and_(root.c.pipeline_id == members.c.pipeline_id, root.c.id == ROOT_ID)
+    )
+    query = query.where(members.c.instance_id == instance_id, members.c.id != ROOT_ID, members.c.closed_at.is_(None))
+    return [(name, path) for name, path in connection.execute(query.order_by(root.c.pipeline_id))]
