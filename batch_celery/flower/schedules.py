@@ -124,7 +124,7 @@ def one(batch: BaseBatch, job_name: str, name: str, until: date | None, day: dat
         others = list(days.without_run(schedule.cursor, day, runs, schedule.skip, schedule.now))
     times = [(run.due, run.status, run) for run in runs] + [(due, kind, None) for due, kind in others]
     return found | {
-        "row": row,
+        "rows": [row],
         "day": day,
         # On a day of many runs, the few that did not complete must not be on the tenth page.
         "times": sorted(times, key=lambda each: (each[1] in ("COMPLETED", "coming"), each[0].timestamp())),

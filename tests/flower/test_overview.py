@@ -105,7 +105,7 @@ def test_blocked_pipelines_held_schedules_and_steps_that_keep_dying_need_me(batc
     assert f"crashing #{dying.id} Step &#x27;prepare&#x27; has lost its owner 3 times" in text
     assert "It is paused. No running worker has the schedule" in text
     assert f"broken #{member}" in section(page, "unfinished")
-    link = f'Member broken of <a href="/batch/executions/{night.id}#member-broken">night #{night.id}</a>'
+    link = f'Member broken of <a href="/batch/executions/{night.id}?member=broken">night #{night.id}</a>'
     assert link in site.page(f"/batch/executions/{member}")
 
     night.cancel("broken")

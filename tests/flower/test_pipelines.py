@@ -8,7 +8,7 @@ import pytest
 
 from batch_celery import Tasklet
 from batch_celery.cli import documents, views
-from batch_celery.pipelines import External, Member, Milestone, Pipeline, submit
+from batch_celery.pipelines import External, Member, Milestone, Pipeline, PipelineExecution, submit
 from tests.conftest import open_batch
 from tests.flower.app import explode, prepare
 from tests.flower.support import OpenForm, text_of
@@ -114,7 +114,7 @@ def test_parents_of_a_running_job_are_running_and_the_rest_wait_for_a_slot(batch
 
     def look():
         pages = (site.page(latest(batch, "night")), site.page("/batch/pipelines"))
-        seen.append((shown(night.executions()[0]), *map(text_of, pages)))
+        seen.append((shown(PipelineExecution.of(batch.executions("night")[0])), *map(text_of, pages)))
 
     child = spying(batch, "child", look)
     scan = batch.job("scan", Tasklet("scan", lambda ctx: [submit(child, {"n": n}) for n in range(3)] and None))
