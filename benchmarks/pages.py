@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from statistics import median
 
 import sqlalchemy as sa
@@ -10,14 +11,16 @@ from celery import Celery
 
 from batch_celery import Batch, Chunk, Partitioned, Skip, Tasklet
 from batch_celery.items import CsvReader
-from batch_celery.pipelines import Member, Pipeline
+from batch_celery.pipelines import Member, Milestone, Pipeline
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import executions, history, instances, skips, units
+from batch_celery.schedules.store import cursors, runs
 from benchmarks.data import expect
 from benchmarks.rig import at_most, report
 from tests.flower.support import flower_thread
 
 EXECUTIONS, PARTITIONS, SKIPS = 100_000, 10_000, 100_000
+MEMBERS = 1_000
 _numbers = sa.Table("numbers", sa.MetaData(), sa.Column("n", sa.Integer, primary_key=True, autoincrement=False))
 n = _numbers.c.n
 _TEXT = sa.cast(n, sa.String(20))
@@ -70,6 +73,7 @@ def fill(batch, folder):
     old, upload = job.run({"customer": "c0"}), batch.job("upload", load).run()
     wide = batch.job("wide", Partitioned(Tasklet("part", lambda ctx: None), lambda ctx, size: {"p0": {}})).run()
     queued = batch.job("queued", Tasklet("send", lambda ctx: None)).launch()
+    large, yesterday = _large_pipeline(batch), _busy_schedule(batch)
     step = wide.steps["part"]
     with batch.repository.read() as connection:
         _numbers.create(connection)
@@ -112,11 +116,39 @@ def fill(batch, folder):
         "Jobs": ("/batch/jobs", "invoice"),
         "Pipelines": ("/batch/pipelines", "night"),
         "A pipeline": (f"{listed}/{night.id}", "invoice"),
-        "Schedules": ("/batch/schedules", "invoice"),
+        "A pipeline with all the members": (f"{listed}/{large.id}", f"{MEMBERS:,} members"),
+        "The member that they all require": (f"{listed}/{large.id}?member=first", f"{MEMBERS:,} members"),
+        "Schedules, one of them due every minute": ("/batch/schedules", "1,440 completed"),
+        "A day of that schedule": (f"/batch/schedules/one?job=poll&name=default&day={yesterday}", "1,440"),
+        "The form of its backfill": (
+            f"/batch/schedules/backfill?job=poll&name=default&from={yesterday}&to={yesterday}",
+            "1,440 to pass over",
+        ),
         "Nodes": ("/batch/nodes", "1,001"),
         "Download of the report": (f"{skipped}/report", "customer-77@"),
         "Download of the records as text": (f"{skipped}/records/text", "customer-77@"),
     }
+
+
+def _large_pipeline(batch):
+    first = batch.job("first", Tasklet("fail", lambda ctx: 1 / 0))
+    middle = [Milestone(f"m{each}", after=first) for each in range(MEMBERS)]
+    return Pipeline(batch, "large", [first, *middle, Milestone("last", after=[each.name for each in middle])]).run()
+
+
+def _busy_schedule(batch):
+    """It has as many due times as there are executions. Returns the date of yesterday."""
+    job = batch.job("poll", Tasklet("poll", lambda ctx: None))
+    job.schedule("* * * * *", params=lambda due: {"at": due}, timezone="UTC")
+    batch.schedules.sync(job)
+    now = datetime.now(UTC).replace(second=0, microsecond=0)
+    dues = [now - timedelta(minutes=each) for each in range(1, EXECUTIONS)]
+
+    def add(tx):
+        runs.add_without_run(tx.connection, cursors.find(tx.connection, "poll")[0], dues, "COMPLETED", "")
+
+    batch.repository.transact(add)
+    return now.date() - timedelta(days=1)
 
 
 def _copy_runs(connection, run, count, first_id, **changed):
