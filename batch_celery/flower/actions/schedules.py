@@ -87,7 +87,7 @@ class BeginBackfill(_ScheduleAction):
         counts = ", ".join(f"{count:,} {fate}" for fate, count in Counter(fates.values()).items())
         explanation = [
             f"Due times: {counts}. They run {'in order' if int(parallel) == 1 else f'{parallel} at a time'}.",
-            "A time that was launched by hand is treated in the same way, although it is listed as one to launch.",
+            "A time that someone has launched by hand is listed as one to launch, but that run counts for it.",
         ]
         if self.schedule.own is None:
             explanation.append(
