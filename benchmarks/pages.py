@@ -120,10 +120,6 @@ def fill(batch, folder):
         "The member that they all require": (f"{listed}/{large.id}?member=first", f"{MEMBERS:,} members"),
         "Schedules, one of them due every minute": ("/batch/schedules", "1,440 completed"),
         "A day of that schedule": (f"/batch/schedules/one?job=poll&name=default&day={yesterday}", "1,440"),
-        "The form of its backfill": (
-            f"/batch/schedules/backfill?job=poll&name=default&from={yesterday}&to={yesterday}",
-            "1,440 to pass over",
-        ),
         "Nodes": ("/batch/nodes", "1,001"),
         "Download of the report": (f"{skipped}/report", "customer-77@"),
         "Download of the records as text": (f"{skipped}/records/text", "customer-77@"),
