@@ -33,7 +33,7 @@ def test_show_says_what_each_member_waits_for(night, cli):  # noqa: F811
         params={"day": "mon"},
     )
     lines = [" ".join(each.split()) for each in cli("show", run.id).out.splitlines()]
-    assert f"A RUNNING {run.member('A').execution_id}" in lines
+    assert f"A QUEUED {run.member('A').execution_id} Waits for a free slot on a worker." in lines
     assert "B WAITING Waits for A to end SUCCESS." in lines
     assert (
         "C WAITING Waits for a run of X with day=mon to finish, no more than 6:00:00 earlier; there is none yet."
