@@ -10,9 +10,14 @@ from batch_celery.cli.session import Session
 from batch_celery.model.results import Counts
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.pipelines import MemberExecution, PipelineExecution
+from batch_celery.pipelines.store import memberships
+from batch_celery.queries import mishaps, remarks, summaries
 from batch_celery.queries.execution_records import ExecutionRecord
+from batch_celery.queries.summaries import Summary
 
 Document: TypeAlias = dict[str, Any]
+
+_TAKEOVERS = 10
 
 
 def summary(record: ExecutionRecord) -> Document:
@@ -27,6 +32,10 @@ def summary(record: ExecutionRecord) -> Document:
     }
 
 
+def listed(found: Summary) -> Document:
+    return summary(found.record) | {"skipped": found.skipped, "restarted_as": found.restart and found.restart._asdict()}
+
+
 def execution(session: Session, found: Execution, *, partitions: bool = False) -> Document:
     """`counts` is what this execution did; `totals` includes the executions that it continues."""
     record, steps = found.refresh().record, found.steps
@@ -35,7 +44,14 @@ def execution(session: Session, found: Execution, *, partitions: bool = False) -
     earlier = [each for name in latest if name not in names and (each := latest[name]).execution_id < record.id]
     pipeline = PipelineExecution.of(found)
     deadline = lateness.of_instance(found.batch.repository, record.instance_id)
-    return summary(record) | {
+    with found.batch.repository.read() as connection:
+        takeover_count, takeovers = mishaps.takeovers(connection, record, _TAKEOVERS)
+        pipelines = memberships.of_instance(connection, record.instance_id)
+    return listed(summaries.summarise(found.batch.repository, [record])[0]) | {
+        "member_of": [each._asdict() for each in pipelines],
+        "takeover_count": takeover_count,
+        "takeovers": [each._asdict() for each in takeovers],
+        "remarks": remarks.about(found.batch.repository, record, found.batch.jobs),
         "deadline": deadline and deadline.at,
         "late": deadline is not None and deadline.is_late,
         "members": pipeline and [member(each) for each in pipeline.members],

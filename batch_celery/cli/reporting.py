@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from batch_celery.cli import documents, mermaid, views
-from batch_celery.cli.output import duration, moment, status, table
+from batch_celery.cli.output import duration, line, moment, status, table
 from batch_celery.cli.session import Session, command, execution_argument
 from batch_celery.engine import definitions
 from batch_celery.model.param_words import parse_params
 from batch_celery.model.status import Status
+from batch_celery.queries import summaries
 
 
 @command("show")
@@ -59,17 +60,20 @@ def list_command(
         )
     )
     records = [each.record for each in executions[:limit]]
-    found = [documents.summary(record) for record in records]
+    listed = session.read(lambda: summaries.summarise(session.batch.repository, records))
+    found = [documents.listed(each) for each in listed]
     rows = (
         [
-            str(record.id),
-            record.job_name,
-            status(record.status, record.exit_code),
-            moment(record.created_at),
+            str(each.record.id),
+            each.record.job_name,
+            status(each.record.status, each.record.exit_code)
+            + line(f", {each.skipped:,} skipped" if each.skipped else "", "yellow")
+            + line(f", restarted as {each.restart.id}" if each.restart else "", "dim"),
+            moment(each.record.created_at),
             duration(document["seconds"]),
-            views.pairs(record.identifying),
+            views.pairs(each.params),
         ]
-        for record, document in zip(records, found, strict=True)
+        for each, document in zip(listed, found, strict=True)
     )
     headings = [">ID", "Job", "Status", "Launched", ">Time", "Parameters"]
     session.out.result(found, [table(headings, rows) if found else "No executions."])
@@ -108,7 +112,7 @@ def nodes_command(session: Session) -> None:
         [
             node.name,
             status(node.status),
-            f"{node.load}/{node.slots}",
+            f"{node.busy}/{node.slots}" + (f", {node.load - node.busy:,} placed" if node.load > node.busy else ""),
             f"{duration(node.silent_for)} ago",
             ", ".join(node.queues),
             ", ".join(node.jobs),

@@ -36,6 +36,10 @@ def details(document: Document) -> Iterator[RenderableType]:
     yield line(f"Launched:   {moment(document['created_at'])}")
     if document["deadline"]:
         yield line(f"Deadline:   {moment(document['deadline'])}") + line(", missed" * document["late"], "red")
+    for each in document["member_of"]:
+        yield line(f"Member:     {each['path']} of {each['pipeline']}, execution {each['execution_id']}")
+    if restart := document["restarted_as"]:
+        yield line(f"Restarted:  now execution {restart['id']}, ") + status(restart["status"])
     if given := {name: value for name, value in document["params"].items() if value is not None}:
         yield line(f"Parameters: {pairs(given)}")
 
@@ -101,6 +105,8 @@ def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[
 
 def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
     yield from (line(f"Step {step['name']!r} has {left}.") for step in steps if (left := time_left(step)))
+    yield from map(line, document["remarks"])
+    yield from _takeovers(document)
     if any(step["counts"] != step["totals"] for step in steps):
         now = document["counts"]
         yield text(f"Counts include earlier executions. This one read {now['read']:,} and wrote {now['written']:,}.")
@@ -113,6 +119,15 @@ def _notes(document: Document, steps: list[Document]) -> Iterator[Text]:
     # The table already says what each member waits for.
     shown = tuple(f"{each['path']} {word}" for each in members[1:] for word in ("waits for ", "(execution "))
     yield from (line(sentence, "yellow") for sentence in document["waiting_for"] if not sentence.startswith(shown))
+
+
+def _takeovers(document: Document) -> Iterator[Text]:
+    for each in document["takeovers"]:
+        where = f"Step {each['step']!r}" + ("" if each["partition"] is None else f", partition {each['partition']!r},")
+        taken = f" {each['taken_by']} took over." if each["taken_by"] else ""
+        yield line(f"{where} lost its owner at {moment(each['lost_at'])}: {each['reason'].rstrip('.')}.{taken}")
+    if (earlier := document["takeover_count"] - len(document["takeovers"])) > 0:
+        yield line(f"That happened {plural(earlier, 'more time')} before.")
 
 
 def _errors(document: Document, steps: list[Document], tracebacks: bool) -> Iterator[Text]:
@@ -135,9 +150,16 @@ def _hints(session: Session, document: Document, steps: list[Document]) -> Itera
 
     if any(step["totals"]["skipped"] for step in steps):
         yield hint("Skipped items", "skips")
+    failed = sum(step["partition_statuses"].get(Status.FAILED, 0) for step in steps if "partitions" not in step)
+    if failed > 1:
+        yield hint(f"The errors of all {failed:,} failed partitions", "show", "--partitions")
     if document["error"] and document["error"]["traceback"]:
         yield hint("Traceback", "show", "--traceback")
-    if document["status"] in (Status.FAILED, Status.STOPPED) and document["restartable"]:
+    if (
+        document["status"] in (Status.FAILED, Status.STOPPED)
+        and document["restartable"]
+        and not document["restarted_as"]
+    ):
         yield hint("To go on from here", "restart", *session.worker_option)
 
 
