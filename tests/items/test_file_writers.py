@@ -267,3 +267,10 @@ def test_a_file_writer_cannot_join_a_step_that_is_half_done(begin, tmp_path):
     checkpoint = commit(begin(MultiWriter(first)), ITEMS[:2])
     with closing(MultiWriter(first, second)) as writer, pytest.raises(StepError, match="began without writer 2"):
         writer.open(Owner(fence=9), checkpoint)
+
+
+def test_text_is_not_published_under_the_name_of_a_workbook(sqlite_batch, tmp_path):
+    step = Chunk("export", lambda ctx: ITEMS, CsvWriter(tmp_path / "out" / "report.XLSX"), resume="count")
+
+    assert "Excel could not open" in sqlite_batch.job("export", step).run().error.message
+    assert not (tmp_path / "out").exists()

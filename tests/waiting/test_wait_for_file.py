@@ -373,3 +373,20 @@ def test_of_two_instances_at_once_only_one_loads_a_file(batch, tmp_path, monkeyp
 def test_bad_options_are_refused_at_definition(options):
     with pytest.raises(DefinitionError, match=f"The {next(iter(options))} of step 'wait' must be"):
         WaitForFile("wait", **{"path": "a.csv"} | options)
+
+
+def test_a_broken_file_that_was_replaced_under_another_name(inbox):
+    inbox.define()
+    inbox.put("a.csv", '"1')
+    failed = inbox.launch()
+    (inbox.folder / "a.csv").unlink()
+    inbox.put("again.csv", 1, 2)
+
+    failed = inbox.restart(failed)
+    assert "a.csv does not exist" in failed.error.message
+    assert "give that file this name" in failed.error.message
+
+    (inbox.folder / "again.csv").rename(inbox.folder / "a.csv")
+    assert (inbox.restart(failed).status, inbox.loaded) == ("COMPLETED", [1, 2])
+    inbox.put("z.csv", 1, 2)
+    assert "z.csv holds what execution" in inbox.launch().error.message

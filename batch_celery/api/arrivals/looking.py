@@ -115,6 +115,8 @@ class Look:
         if len(known) < len(sightings) or not self._lacking(sightings, takers):
             takers, sent_again = inbox.record(self._claim, partial(self._take, sightings, known, takers))
         if lacking := self._lacking(sightings, takers):
+            # The message names the first, and a file that has just come is the one to ask about.
+            lacking.sort(key=lambda name: name not in sent_again)
             others = {name: takers[sightings[name].digest] for name in lacking}
             # A leftover may yet be replaced. A file that has just been sent again is the answer.
             if self._is_late or any(name in sent_again for name in lacking):

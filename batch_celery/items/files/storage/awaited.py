@@ -28,6 +28,15 @@ class AwaitedFiles:
             if names := {name for name in read if self._finders.get(name) is arrival}:
                 arrival.check(names)
 
+    def if_missing(self, name: str) -> str:
+        """See `InputFile.if_missing`."""
+        if name not in self._finders:
+            return ""
+        return (
+            "This instance found it while it waited, and a restart does not wait again. Put it back where every worker "
+            "can see it, and restart. If it was sent again under another name, give that file this name."
+        )
+
     def refuse_others(self, entry: str, names: Collection[str]) -> None:
         """For a pattern of the reader's own. A match cannot just be left out, since the job itself may have made it."""
         for arrival in reversed(self._arrivals):

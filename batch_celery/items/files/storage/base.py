@@ -29,6 +29,8 @@ class InputFile:
     max_unpacked_size: int | None = None
     has_extension = True
     """Whether the name says how the file is compressed."""
+    if_missing = ""
+    """The remedy for a missing file, where it is not a wrong path."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -96,7 +96,9 @@ class InputFiles:
         for match in _ZIP.finditer("" if isinstance(self._exact.get(name), InputFile) else name):
             if (archive := self._whole_file(name[: match.end()])).exists():
                 return archive.with_member(name[match.end() + 1 :])
-        return self._whole_file(name)
+        file = self._whole_file(name)
+        file.if_missing = self._awaited.if_missing(file.name)
+        return file
 
     def follow(self, spans: list[_SpanT]) -> list[_SpanT]:
         """Use the current name of a single file, which a restart may have changed. The fingerprint is checked later."""

@@ -35,7 +35,8 @@ class LocalFile(InputFile):
         if not self.exists():
             is_there = os.path.exists(self._path)
             what = "is not a regular file, so it cannot be read twice" if is_there else "does not exist"
-            raise InputError(f"{self.name} {what}. Give the path of a file that every worker can see.")
+            remedy = self.if_missing or "Give the path of a file that every worker can see."
+            raise InputError(f"{self.name} {what}. {remedy}")
         try:
             return OpenLocalFile(self, os.open(self._path, os.O_RDONLY))
         except OSError as error:

@@ -50,7 +50,7 @@ class RemoteFile(InputFile):
         return OpenLocalFile(self, os.dup(self._copy))
 
     def missing(self) -> InputError:
-        return InputError(f"{self.name} does not exist. Check the URL.")
+        return InputError(f"{self.name} does not exist. {self.if_missing or 'Check the URL.'}")
 
     def _has_ranges(self, size: int) -> bool:
         def probe(system: Any, path: str) -> bool:

@@ -77,6 +77,11 @@ class FileWriter(Writer[Any]):
             raise StepError(
                 f"{type(self).__name__} does not compress, so it cannot write {self._name}. Use a later step."
             )
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            raise StepError(
+                f"{type(self).__name__} writes text, so Excel could not open {self._name}. Write a .csv file, and "
+                "convert it in a later step if you need a workbook."
+            )
         self._ctx, self._totals = ctx, Totals.zero(self.sums)
         if checkpoint and checkpoint["size"]:
             self._check_merging(checkpoint.get("part_of"), self._name if self._is_part else None)
