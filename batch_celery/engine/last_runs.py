@@ -42,12 +42,15 @@ class _Place(NamedTuple):
 def of_instance(repository: Repository, job_name: str, instance_id: int) -> LastRun | None:
     """This commits by itself, whatever becomes of the caller's transaction."""
     # On SQLite the answers are in the second file. Ids are used again if the first is deleted or restored without it.
-    first_launch = sa.select(executions.c.created_at).filter_by(instance_id=instance_id, number=1)
+    launches = sa.select(executions.c.created_at).filter_by(instance_id=instance_id).order_by(executions.c.number)
     with repository.read() as connection:
-        key = {"instance_id": instance_id, "launched_at": connection.execute(first_launch).scalar_one()}
+        first_launch, *restarts = connection.scalars(launches)
+    key = {"instance_id": instance_id, "launched_at": first_launch}
     answer = sa.select(*(last_runs.c[name] for name in _COPIED)).filter_by(**key)
     with repository.connect_live() as connection:
         row = connection.execute(answer).first()
+    if restarts:
+        _check_restart(repository, job_name, instance_id, row)
     if row is None:
         with repository.read() as connection:
             found = _find(connection, job_name, instance_id)
@@ -79,6 +82,37 @@ def purging(tx: RepositoryTransaction, instance_id: int) -> None:
     for row in rows:
         if row.instance_id not in latest:
             connection.execute(kept_runs.delete().where(kept_runs.c.instance_id == row.instance_id))
+
+
+def _check_restart(repository: Repository, job_name: str, instance_id: int, answer: AnyRow | None) -> None:
+    """Refuse to go on if another run has covered this one's rows while it stood still."""
+    query = sa.select(instances.c.id, instances.c.params, executions.c.ended_at, executions.c.id.label("execution_id"))
+    query = query.join(executions, executions.c.instance_id == instances.c.id).where(
+        executions.c.job_name == job_name, executions.c.status.in_([Status.COMPLETED.value, *_RUNNING])
+    )
+    with repository.read() as connection:
+        rows = connection.execute(query).all()
+    runs = dict(zip(_places(rows), rows, strict=True))
+    if (own := next((place for place in runs if place.instance_id == instance_id), None)) is None:
+        return  # It has ended meanwhile, so the caller can commit nothing.
+    # A run that was launched after its day, or a later one, had run is meant to repeat work.
+    is_repeat = own.moment != _UNDATED and any(
+        place.moment >= own.moment and place.instance_id < instance_id for place in runs
+    )
+    rivals = [] if is_repeat else sorted(place for place in runs if place > own)
+    if answer is not None and (before := max((place for place in runs if _precedes(place, own)), default=None)):
+        ended_at = runs[before].ended_at
+        if ended_at is None or answer.ended_at is None or ended_at > answer.ended_at:
+            rivals.insert(0, before)
+    with repository.connect_live() as connection:
+        for place in rivals:
+            # One that has not read its last run has no watermark to go on from.
+            if connection.execute(sa.select(last_runs.c.instance_id).filter_by(instance_id=place.instance_id)).first():
+                raise StepError(
+                    f"Execution {runs[place].execution_id} of job {job_name!r} has gone on from ctx.last_run while "
+                    "this run stood still, so both would cover the same rows. Abandon this run, and the next one "
+                    "covers whatever is left. To run these parameters all the same, launch them with --new (new=True)."
+                )
 
 
 def _find(connection: sa.Connection, job_name: str, instance_id: int) -> AnyRow | None:

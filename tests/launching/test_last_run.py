@@ -114,6 +114,48 @@ def test_a_run_does_not_pass_one_that_is_still_running(sqlite_batch, values):
     assert run(day=third) == second
 
 
+@pytest.mark.parametrize("days", ["abcd", [f"2026-03-0{n}" for n in range(1, 5)]])
+@pytest.mark.parametrize("restarts_first", [False, True])
+def test_a_restart_does_not_cover_rows_that_another_run_has_covered(sqlite_batch, days, restarts_first):
+    copied, source = [], {"rows": 10, "down": False}
+
+    def copy(ctx):
+        start = ctx.last_run.job_state["up_to"] if ctx.last_run else 0
+        assert not source["down"]
+        copied.extend(range(start, source["rows"]))
+        ctx.job_state["up_to"] = source["rows"]
+
+    job = sqlite_batch.job("sync", Tasklet("copy", copy))
+    job.run({"day": days[0]})
+    source.update(rows=20, down=True)
+    failed = [job.run({"day": day}) for day in days[1:3]]
+    source["down"] = False
+
+    covering = failed.pop(0).restart(here=True) if restarts_first else job.run({"day": days[3]})
+    assert covering.status == "COMPLETED"
+    for each in failed:
+        assert f"Execution {covering.id} of job 'sync' has gone on" in each.restart(here=True).error.message
+    assert copied == list(range(20))
+
+
+def test_an_old_day_that_is_repeated_on_purpose_can_be_restarted(sqlite_batch):
+    broken = []
+
+    def look(ctx):
+        ctx.job_state["is_first"] = ctx.last_run is None
+        assert not broken
+
+    job = sqlite_batch.job("sync", Tasklet("look", look))
+    job.run({"day": "2026-03-01"})
+    job.run({"day": "2026-03-02"})
+    broken.append(True)
+    failed = job.run({"day": "2026-03-02"}, new=True)
+    broken.clear()
+    job.run({"day": "2026-03-03"})
+
+    assert (failed.status, failed.restart(here=True).status) == ("FAILED", "COMPLETED")
+
+
 def test_a_new_sqlite_file_gets_no_answer_from_the_second_file_of_an_old_one(sqlite_url, tmp_path):
     for mark in ("old", "new"):
         with open_batch(sqlite_url) as batch:
