@@ -34,6 +34,10 @@ def watch(
     An instance, and a due time, has one deadline however often this is called. The earlier one counts.
     """
     subscriptions.ensure(tx, job_name, [TOPIC])
+    told = {"deadline": at}
+    if due:
+        # A schedule has found it late already, by a clock that a test may have set ahead of the database's.
+        at = min(at, clock(tx.connection))
     own = None if instance_id is None else _find(tx, instance_id=instance_id)
     if due and (scheduled := _find(tx, job_name=job_name, schedule=due.schedule, due_at=due.due_at)) is not None:
         if scheduled.instance_id is None and instance_id is not None:
@@ -49,7 +53,7 @@ def watch(
             return
         _drop(tx, own)
     row = {"job_name": job_name, "instance_id": instance_id, "deadline_at": at, "is_met": False, **about}
-    errands.add(tx, job_name, LATE, subject=new_id(tx.connection.execute(deadlines.insert(), row)), at=at)
+    errands.add(tx, job_name, LATE, told, subject=new_id(tx.connection.execute(deadlines.insert(), row)), at=at)
 
 
 def close(tx: RepositoryTransaction, instance_id: int) -> None:

@@ -86,11 +86,11 @@ class AlertExtension(Extension):
             log.error("%s was given up: it was cut off %s times. A receiver may end its process.", unit, unit.stalls)
             return
         with suppress(NotFound):  # The execution has been purged.
-            if (arguments := self._arguments(repository, unit.step_name, unit.parent_id)) is not None:
+            if (arguments := self._arguments(repository, unit, unit.parent_id)) is not None:
                 _SIGNALS[unit.step_name].send(sender=unit.job_name, **arguments)
 
-    def _arguments(self, repository: Repository, name: str, subject: int) -> dict[str, object] | None:
-        if name != deadlines.LATE:
+    def _arguments(self, repository: Repository, unit: Unit, subject: int) -> dict[str, object] | None:
+        if unit.step_name != deadlines.LATE:
             return {"execution": self._execution(subject)}
         if (row := repository.transact(partial(deadlines.missed, deadline_id=subject))) is None:
             return None
@@ -100,7 +100,7 @@ class AlertExtension(Extension):
         zone = ZoneInfo(row.timezone) if row.timezone else repository.settings.timezone
         return {
             "execution": self._execution(last.id) if last else None,
-            "deadline": row.deadline_at.astimezone(zone),
+            "deadline": errands.data_of(unit)["deadline"].astimezone(zone),
             "due": row.due_at and row.due_at.astimezone(zone),
         }
 

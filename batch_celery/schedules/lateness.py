@@ -110,8 +110,7 @@ def send(tx: RepositoryTransaction, cursor: Cursor, due: datetime, run: DueRun |
     instance_id = None if run is None else run.instance_id
     # Under its lock the run cannot end between the two calls, which would leave it late for ever.
     status = runs.lock_latest(tx, instance_id).status if instance_id else None
-    # A test's clock may be ahead of the database's.
-    deadline = min(due + timedelta(seconds=cursor.rules.deadline or 0), clock(tx.connection))
+    deadline = due + timedelta(seconds=cursor.rules.deadline or 0)
     which = deadlines.Due(cursor.name, due, cursor.rules.timetable.zone)
     deadlines.watch(tx, cursor.job_name, instance_id, deadline, which)
     if instance_id and status in (Status.COMPLETED, Status.ABANDONED):
