@@ -32,6 +32,16 @@ def test_it_passes_over_what_completed_and_restarts_what_failed(nights_everywher
     assert backfill(nights).passed_over == 3
 
 
+def test_a_purge_of_some_of_its_runs_changes_neither_its_counts_nor_its_status(nights):
+    nights.schedule()
+    nights.at("04-01 12:00")
+    nights.failing = {"03-03"}
+    before = backfill(nights)
+
+    assert nights.batch.purge(0) == 2
+    assert (before.completed, nights.schedules.backfills()[0].progress) == (2, before)
+
+
 def test_again_runs_new_instances_and_a_failed_one_of_those_is_restarted(nights):
     nights.schedule()
     nights.at("04-01 12:00")

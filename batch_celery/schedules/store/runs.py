@@ -162,7 +162,14 @@ def set_status(execution: LockedExecution, status: str, ended_at: datetime | Non
 
 
 def purge(connection: sa.Connection, cursor: Cursor, instance_id: int) -> None:
-    """Delete an instance's due times, and earlier ones that had no run."""
+    """Delete an instance's due times, and earlier ones that had no run.
+
+    A backfill keeps its due times until it is purged itself, since its status and counts are made from them.
+    """
+    if cursor.token:
+        runless = {"instance_id": None, "execution_id": None, "note": "Its run has been purged."}
+        connection.execute(due_times.update().filter_by(cursor_id=cursor.id, instance_id=instance_id).values(runless))
+        return
     own = due_times.delete().where(due_times.c.cursor_id == cursor.id)
     for run in of_instance(connection, cursor, instance_id):
         connection.execute(own.where(due_times.c.due == run.due))
