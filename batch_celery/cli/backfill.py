@@ -110,7 +110,7 @@ def _follow(session: Session, backfill: Backfill) -> Exit | None:
         progress = _watch(session, backfill, interrupt) or progress
     said = [
         f"Backfill {backfill.id} is {progress.status}: {progress.completed:,} of {progress.total:,} completed"
-        + (f", {progress.passed_over:,} of them before it reached them." if progress.passed_over else ".")
+        + (f", {progress.passed_over:,} of them before this backfill." if progress.passed_over else ".")
     ]
     if progress.status.is_running:
         said.append(f"It goes on. To stop it: {session.celery('batch', 'backfill', '--stop', backfill.id)}")

@@ -32,7 +32,9 @@ class Progress:
 
     def update(self, execution: Execution) -> None:
         if (pipeline := PipelineExecution.of(execution)) is not None:
-            return self._update_members([documents.member(each) for each in pipeline.members[1:]])
+            # Until a worker opens a restart, the members are as the execution before has left them.
+            members = [] if execution.status is Status.STARTING else pipeline.members[1:]
+            return self._update_members([documents.member(each) for each in members])
         for step in execution.steps:
             known = self._steps.get(step.id)
             if known is None or known["status"].is_running:

@@ -12,6 +12,7 @@ from batch_celery.batch import Batch
 from batch_celery.cli.output import plural, status, table, text
 from batch_celery.cli.session import Session, command, reason_option
 from batch_celery.schedules import DueRun, ScheduleReport, Schedules
+from batch_celery.schedules.store.runs import RUNNING, UNFINISHED
 
 name_option = click.option("--name", help="Which of the job's schedules.")
 
@@ -58,7 +59,8 @@ def schedules_command(
     schedules, said = schedules_of(session), []
     if pause is not None:
         schedules.pause(pause, name=name)
-        said = [f"Paused. To go on: {session.celery('batch', 'schedules', '--resume', pause)}"]
+        only = () if name is None else ("--name", name)
+        said = [f"Paused. To go on: {session.celery('batch', 'schedules', '--resume', pause, *only)}"]
     elif resume is not None:
         missed = sum(each.missed for each in schedules.report(resume) if name in (None, each.name))
         schedules.resume(resume, name=name, skip_missed=skip_missed)
@@ -91,6 +93,8 @@ def _view(session: Session, found: Sequence[ScheduleReport]) -> Iterator[str | R
         label = each.job_name if each.name == DEFAULT_NAME else f"{each.job_name} ({each.name})"
         for sentence in each.waiting_for:
             yield text(f"{label}: {sentence.replace('celery -A APP', session.celery())}", "yellow")
+        if each.last and (each.last.status in UNFINISHED or (each.last.status == RUNNING and each.missed)):
+            yield f"{label}: For its last run, see: {session.celery('batch', 'show', each.last.execution_id)}"
         if each.gaps:
             latest = f", of which the latest {len(each.gaps)}" if each.gap_count > len(each.gaps) else ""
             yield f"{label} has {plural(each.gap_count, 'gap')}{latest}:"

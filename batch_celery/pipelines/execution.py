@@ -12,6 +12,7 @@ from batch_celery.api.execution import Execution
 from batch_celery.engine.history import Actor, acting
 from batch_celery.errors import InvalidAction, NotFound
 from batch_celery.model import times
+from batch_celery.model.status import Status
 from batch_celery.model.text import suggest
 from batch_celery.pipelines.coordinator import actions, reading
 from batch_celery.pipelines.coordinator.compiled import CompiledPipeline
@@ -159,6 +160,8 @@ class PipelineExecution(Execution):
     def _reasons(self, chosen: Callable[[MemberRecord], bool]) -> list[str]:
         if not self.status.is_running:
             return []
+        if self.status is Status.STARTING and self.record.number > 1:
+            return super().waiting_for  # The members are still as the execution before has left them.
         run = self._read_run()
         members = list(run.members.known.values())
         running = islice(

@@ -35,6 +35,12 @@ def of_instance(repository: Repository, instance_id: int, execution_id: int) -> 
         return [HistoryEntry(*row) for row in connection.execute(query)]
 
 
+def latest(connection: sa.Connection, job_name: str, action: str, detail: str) -> HistoryEntry | None:
+    same = (history.c.job_name == job_name, history.c.action == action, history.c.detail == detail)
+    row = connection.execute(_ENTRIES.where(*same).order_by(history.c.id.desc()).limit(1)).first()
+    return None if row is None else HistoryEntry(*row)
+
+
 def of_job(repository: Repository, job_name: str, limit: int, *, without_runs: bool = False) -> list[HistoryEntry]:
     """The latest entries, oldest first. `without_runs` leaves those about the job as a whole, such as a pause."""
     query = _ENTRIES.where(history.c.job_name == job_name).order_by(history.c.id.desc()).limit(limit)

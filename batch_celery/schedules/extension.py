@@ -6,6 +6,7 @@ from functools import partial
 
 from batch_celery.api.job import Job
 from batch_celery.api.schedule import Schedule
+from batch_celery.engine import history
 from batch_celery.engine.errands import Errand
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.extensions import Extension
@@ -38,7 +39,9 @@ class ScheduleExtension(Extension):
 
     def registered(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition], *, temporary: bool) -> None:
         if self.clock.runs_by_itself and not temporary:
-            registering.register(tx, self.clock, {name: job for name, job in jobs.items() if isinstance(job, Job)})
+            own = {name: job for name, job in jobs.items() if isinstance(job, Job)}
+            with history.acting("schedule", "a worker has started with it"):
+                registering.register(tx, self.clock, own)
 
     def upkeep(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition]) -> None:
         """Repeat the error about an older version, and replace an errand that has been deleted by hand."""

@@ -65,7 +65,7 @@ def launch(tx: RepositoryTransaction, cursor: Cursor, due: datetime, request: La
     except (AlreadyRunning, AlreadyComplete, NotRestartable) as refusal:
         # These come before anything is written that would have to be rolled back.
         if refusal.execution_id is not None:
-            note = f"It had been launched already, as execution {refusal.execution_id}."
+            note = "It had been launched already."
             runs.add(tx, cursor, due, refusal.execution_id, launched=False, note=note)
         elif instance is not None and instance.purged_as is not None:
             note = f"It had ended {instance.purged_as} already, and has been purged."

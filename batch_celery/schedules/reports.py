@@ -5,14 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
+from zoneinfo import ZoneInfo
 
 import sqlalchemy as sa
 
 from batch_celery.api.schedule import Bound, Schedule, instant
 from batch_celery.api.timetable import INSTANT
 from batch_celery.engine.repository import Repository
-from batch_celery.model.nodes import Node
+from batch_celery.model import times
+from batch_celery.model.nodes import Node, NodeStatus
 from batch_celery.model.results import describe
+from batch_celery.queries import history_entries
 from batch_celery.schedules import checking, launching, order, registering
 from batch_celery.schedules.rules import Rules
 from batch_celery.schedules.store import cursors, runs
@@ -54,7 +57,7 @@ def report(
     next_due, missed = _pending(cursor, own, now) if cursor.is_live else (None, 0)
     sentences = obstacles(connection, cursor, workers, is_due=missed > 0)
     if cursor.state is State.PAUSED:
-        sentences.insert(0, "It is paused. When it is resumed, the times that it has missed are made up.")
+        sentences.insert(0, f"{_paused(connection, cursor)} When it is resumed, its missed times are made up.")
     if own is not None and (not cursor.is_live or Rules.of(own) != cursor.rules):
         is_older = Rules.of(own).version(own.source) in cursor.versions
         remedy = f"To go back to it: celery -A APP batch schedules --sync {cursor.job_name}"
@@ -88,6 +91,17 @@ def unregistered(own: Schedule, now: datetime) -> ScheduleReport:
     )
 
 
+def _paused(connection: sa.Connection, cursor: Cursor) -> str:
+    if (entry := history_entries.latest(connection, cursor.job_name, "pause schedule", cursor.name)) is None:
+        return "It is paused."
+    why = f": {entry.reason.rstrip('.')}" if entry.reason else ""
+    return f"It was paused by {entry.by} at {_shown(cursor, entry.at)}{why}."
+
+
+def _shown(cursor: Cursor, when: datetime) -> str:
+    return times.show(when, ZoneInfo(cursor.rules.timetable.zone))
+
+
 def _foreseen(own: Schedule, due: datetime) -> list[str]:
     """A mistake in `params` should show after the deploy, and not only in the night."""
     try:
@@ -102,10 +116,11 @@ def obstacles(connection: sa.Connection, cursor: Cursor, workers: Sequence[Node]
     if not cursor.is_live:
         return []
     sentences = [cursor.problem] if cursor.problem else []
-    if not any(checking.can_launch(node, cursor) for node in workers):
+    # It takes a live worker to remove a dead one. So the last to die stay listed, however long the outage is.
+    if not any(checking.can_launch(node, cursor) for node in workers if node.status is not NodeStatus.UNREACHABLE):
         sentences.append(f"No running worker has the schedule {cursor.rules.timetable} of job {cursor.job_name!r}.")
     if (run := order.held_by(connection, cursor)) is not None and not cursor.token:
-        which = f"execution {run.execution_id}, which was due at {run.due.isoformat(' ')}"
+        which = f"execution {run.execution_id}, which was due at {_shown(cursor, run.due)}"
         if run.status != runs.RUNNING:
             sentences.append(f"It waits for {which} and is {run.status}. Restart or abandon that.")
         elif is_due:

@@ -217,7 +217,7 @@ def test_every_action_in_a_browser_whose_page_follows_a_restart(failed, serve, o
     act("load", "set-state", state="COMPLETED", _confirmed=True)
     assert failed.batch.executions("night")[0].restart(here=True).status == "COMPLETED"
     act("first", "rerun-downstream", _confirmed=True)
-    visitor.sees("It was run again after first", "#member-load")
+    visitor.sees("It was reset for the rerun of first", "#member-load")
     done = [each.action for each in failed.history if each.by.endswith("Flower")]
     assert done == ["suspend", "resume", "ignore", "rerun", "cancel", "set-state", "rerun"]
     visitor.open(f"/batch/executions/{failed.id}")

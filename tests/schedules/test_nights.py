@@ -1,11 +1,12 @@
 """What a schedule launches, with time under the test's control."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 
 import pytest
 
-from batch_celery import NotFound
+from batch_celery import NotFound, signals
 from batch_celery.pipelines import Pipeline
 from batch_celery.queries import history_entries
 from batch_celery.schedules.advancing import Advance
@@ -151,6 +152,14 @@ def test_a_pipeline_runs_its_members_at_each_time(nights):
     assert len(nights.closed) == 2
 
 
+def test_a_restarted_night_is_not_said_to_wait_for_a_rerun(nights):
+    nights.failing = {"03-03"}
+    failed = Pipeline(nights.batch, "night", [nights.job]).run({"day": "2026-03-03"})
+
+    [reason] = failed.restart().waiting_for
+    assert "no worker is running" in reason
+
+
 def test_a_pause_is_made_up_unless_the_operator_skips_it(nights):
     nights.schedule(skip={date(2026, 3, 5)})
     with pytest.raises(NotFound, match="no schedule in use"):
@@ -159,6 +168,7 @@ def test_a_pause_is_made_up_unless_the_operator_skips_it(nights):
     nights.schedules.pause("close", by="ops", reason="audit")
     nights.at("03-04 12:00")
     assert (nights.closed, nights.report.state, nights.report.missed) == ([], "PAUSED", 2)
+    assert re.match(r"It was paused by ops at \S+ \S+ CES?T: audit\. ", nights.report.waiting_for[0])
     nights.schedules.resume("close")
     nights.at("03-04 12:01")
 
@@ -173,6 +183,22 @@ def test_a_pause_is_made_up_unless_the_operator_skips_it(nights):
     ]
     assert ("pause schedule", "ops", "audit") in entries
     assert ("launch", "schedule", "due 2026-03-07 23:00:00+01:00") in entries
+
+
+def test_a_receiver_gets_the_deadline_by_the_tests_clock_even_in_the_future(nights):
+    heard = []
+
+    def receive(deadline, **_):
+        heard.append(deadline.isoformat())
+
+    nights.schedule(deadline=timedelta(hours=7))
+    signals.job_late.connect(receive)
+    try:
+        for moment in ("2037-03-28 12:00+01:00", "2037-03-29 12:00+02:00"):
+            nights.clock.set(datetime.fromisoformat(moment), here=True)
+    finally:
+        signals.job_late.disconnect(receive)
+    assert heard == ["2037-03-29T07:00:00+02:00"]
 
 
 def test_each_late_night_is_reported_once_launched_or_not(nights, late):

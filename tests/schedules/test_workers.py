@@ -59,6 +59,7 @@ def test_a_berlin_close_completes_each_business_day_once_and_in_order(tmp_path, 
         trap = Trap(tmp_path, "close 2026-03-30")
         sandbox.set_time("2026-03-30 23:00+02:00")
         kill_at(trap, [worker])
+        wait_until(lambda: "No running worker" in str(schedules.report()[0].waiting_for), 30, what="the outage to show")
         sandbox.set_time("2026-04-02 23:30+02:00")
         trap = Trap(tmp_path, "params 2026-04-01")
         sandbox.start_worker()

@@ -62,7 +62,8 @@ def rerun(rules: Rules, member: MemberRecord, *, recursive: bool) -> None:
             each.triggers.last_ended = None
     for each in kept:
         if each in found.again:
-            _reset(rules, each, "It was run again." if each is member else f"It was run again after {member.label}.")
+            cause = "a rerun" if each is member else f"the rerun of {member.label}"
+            _reset(rules, each, f"It was reset for {cause}.")
     for dependency in found.dependencies:
         if dependency.id in run.dependencies.known:
             _open(run, dependency)
