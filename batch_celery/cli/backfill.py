@@ -115,7 +115,10 @@ def _follow(session: Session, backfill: Backfill) -> Exit | None:
     if progress.status.is_running:
         said.append(f"It goes on. To stop it: {session.celery('batch', 'backfill', '--stop', backfill.id)}")
     elif progress.status is not Status.COMPLETED:
-        said.append("To restart what failed and run the rest, backfill the range without --again.")
+        if failed := next((run for run in backfill.runs if run.status == Status.FAILED), None):
+            said.append(f"To see why the first one failed: {session.celery('batch', 'show', failed.execution_id)}")
+        how = "without --again" if progress.again else "once more"
+        said.append(f"To restart what failed and run the rest, backfill the range {how}.")
         if progress.again and (left := progress.total - progress.completed - progress.failed) > 0:
             said[-1] = (
                 "To restart what failed, backfill the range without --again. Then use --again for the "
