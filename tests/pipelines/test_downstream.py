@@ -112,6 +112,24 @@ def test_other_pipelines_wait_for_the_new_run(night):
     assert night.states(other) == {"B": "RUNNING"}
 
 
+@pytest.mark.parametrize(("target", "waits"), [("A", False), ("B", True), ("C", True), ("P", True)])
+@pytest.mark.parametrize("code", ["SUCCESS", "FAILURE"])
+def test_an_external_means_the_copy_of_a_completed_pipeline(night, target, waits, code):
+    a, b, c, d = night.jobs("ABCD")
+    run = night.start(a, Member(b, after=a), Member(c, after=b), params={"day": "mon"})
+    finish(night, run)
+    again = run.rerun("B", downstream=True)
+
+    other = night.start(Member(d, after=External(target)), name="other", params={"day": "mon"})
+
+    assert night.running(other) == (set() if waits else {"D"})
+    finish(night, again, {"B": code})
+    assert night.running(other) == (set() if waits and code == "FAILURE" else {"D"})
+    if code == "SUCCESS":
+        newest = again.id if target == "P" else again.member(target).execution_id
+        assert other.member("D").dependencies[0].execution_id == newest
+
+
 def test_after_run_a_restart_goes_on_and_reads_the_corrected_file(sqlite_batch, tmp_path):
     path, seen = tmp_path / "rates.csv", []
     path.write_text("rate\n1\n")
