@@ -122,7 +122,7 @@ def due(connection: sa.Connection, among: Errands) -> list[int]:
 
 def first_overdue(connection: sa.Connection, among: Errands, age: float) -> AnyRow | None:
     """The `id` and `attempt` of one that has waited for `age` seconds. It has never been cut off."""
-    # One that has killed a pool process would kill a whole worker from the spare slot.
+    # One that has killed a pool process could kill a whole worker from the spare slot.
     where = (_IS_DUE, units.c.kind == ERRAND, units.c.offer_at <= now(-age), units.c.stalls == 0)
     rows = connection.execute(_ERRANDS.add_columns(units.c.attempt).where(*where)).all()
     return min((row for row in rows if (row.job_name, row.step_name) in among), key=lambda row: row.id, default=None)

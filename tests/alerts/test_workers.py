@@ -67,7 +67,7 @@ def test_signals_do_not_wait_for_a_long_plan(make_cluster, broker):
     assert plan.status == "STARTED"
 
 
-@pytest.mark.parametrize(("repository", "pool"), [("postgresql", "prefork"), ("sqlite", "solo")])
+@pytest.mark.parametrize(("repository", "pool"), [("mysql", "prefork"), ("sqlite", "solo")])
 def test_a_step_that_hangs_in_the_only_slot_is_reported_late(make_cluster, repository, pool):
     cluster = make_cluster(repository)
     with_receivers(cluster, concurrency=1, pool=pool)
@@ -81,6 +81,20 @@ def test_a_step_that_hangs_in_the_only_slot_is_reported_late(make_cluster, repos
     in_step.release()
     hears(cluster, "job_completed polled COMPLETED")
     assert len(heard(cluster)) == 2
+
+
+def test_a_receiver_beside_a_forking_pool_shares_nothing_with_the_main_process(make_cluster):
+    cluster = make_cluster("postgresql")
+    worker = with_receivers(cluster, concurrency=1)
+    in_step, in_receiver = cluster.trap("before polled"), cluster.trap("job_late")
+    cluster.batch.launch("polled", cluster.params())
+    in_step.wait()
+    cluster.batch.launch("slow", cluster.params())
+
+    assert in_receiver.wait() not in (worker.pid, in_step.wait())
+    os.kill(in_receiver.wait(), signal.SIGKILL)
+    in_step.release()
+    hears(cluster, "job_late slow STARTING")
 
 
 def test_a_commands_own_worker_sends_every_signal_before_it_ends(make_cluster):

@@ -1,5 +1,6 @@
 """Reading a worker's state, and running code at points where Celery has no signal. For the main process only."""
 
+import os
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -35,6 +36,28 @@ def slots(worker: Worker) -> int:
 def is_in_test(worker: Worker) -> bool:
     """Whether Celery's `start_worker` has started it, as the fixture `celery_worker` does."""
     return any(kind.__module__ == "celery.contrib.testing.worker" for kind in type(worker).__mro__)
+
+
+def in_test_signals() -> tuple[Any, Any]:
+    """What that worker sends in place of `worker_ready`, and when the fixture ends."""
+    from celery.contrib.testing import worker
+
+    return worker.test_worker_started, worker.test_worker_stopped
+
+
+def fork_beside_pool(worker: Worker, work: Callable[[], None]) -> Any:
+    """Start a process for `work`, set up as those of the pool are. It ends with the calling thread."""
+
+    def main() -> None:
+        prefork.process_initializer(worker.app, worker.hostname)
+        try:
+            work()
+        finally:
+            prefork.process_destructor(os.getpid(), 0)
+
+    process = billiard.Process(target=main, name="BatchSpareSlot", daemon=True)
+    process.start()
+    return process
 
 
 def reserved_count() -> int:

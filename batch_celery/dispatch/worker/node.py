@@ -47,7 +47,7 @@ _UPKEEP_INTERVAL = 3600.0
 
 
 class WorkerNode:
-    """Runs three threads: the heartbeat, the poller and the sweep. Only a fourth, the spare slot, runs user code."""
+    """Runs three threads: the heartbeat, the poller and the sweep. Only a fourth, the spare slot, has user code run."""
 
     def __init__(
         self,
@@ -88,6 +88,10 @@ class WorkerNode:
         joining.start()
         joining.join(_JOIN_WAIT)
         signals.worker_ready.connect(self._on_ready)
+        if celery_worker.is_in_test(self.worker):
+            started, stopped = celery_worker.in_test_signals()
+            started.connect(self._on_ready_in_test)
+            stopped.connect(self._on_end_of_test)
         signals.worker_shutting_down.connect(self._on_shutting_down)
         # The bootstep's stop() would be too early for this, since the pool's tasks are still running then.
         signals.worker_shutdown.connect(self.leave)
@@ -132,6 +136,13 @@ class WorkerNode:
             if not self._scope:
                 self.spare_slot.start()
             self.heartbeat.loop.wake()
+
+    def _on_ready_in_test(self, consumer: Any, **_: object) -> None:
+        self._on_ready(consumer)
+
+    def _on_end_of_test(self, worker: Worker | None, **_: object) -> None:
+        if worker is self.worker:
+            self.leave()
 
     def _on_shutting_down(self, **_: object) -> None:
         # This runs in a signal handler, so it must not take a lock.
