@@ -86,6 +86,7 @@ class BaseBatch:
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
         limits: Sequence[Limit] = (),
+        last_run_per: str | Sequence[str] = (),
     ) -> Job:
         """Define a job. `params` is a dataclass or a pydantic model; `listeners` apply to the job and all its steps."""
         job = Job(
@@ -97,6 +98,7 @@ class BaseBatch:
             listeners=listeners,
             deadline=deadline,
             limits=limits,
+            last_run_per=last_run_per,
         )
         for step in job.steps.values():
             if isinstance(step, JobStep) and self._jobs.get(step.job.name) is not step.job:

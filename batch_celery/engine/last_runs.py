@@ -1,59 +1,49 @@
-"""`ctx.last_run`: the completed instance that comes before another.
-
-Instances whose identifying parameters hold a date or a time are in the order of that, so that running an old day
-neither sees a later day's watermark nor moves it back. Others are in the order of their launch.
+"""`ctx.last_run`: the completed instance that comes before another, in the order that `run_order` gives.
 
 Nothing is stored until a step asks. The answer is then kept for the instance, so that it never changes.
 """
 
-import re
-from collections.abc import Iterable
-from contextlib import suppress
-from datetime import UTC, date, datetime, time
-from typing import NamedTuple
+from collections.abc import Sequence
+from datetime import datetime
+from functools import lru_cache
 
 import sqlalchemy as sa
 
+from batch_celery.engine import definitions
 from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.run_order import NEAR, UNDATED, Place
 from batch_celery.errors import StepError
 from batch_celery.model import codec
 from batch_celery.model.last_run import LastRun
 from batch_celery.model.params import Params
 from batch_celery.model.status import Status
-from batch_celery.model.text import without_secrets
 from batch_celery.repository.columns import AnyRow, upsert
 from batch_celery.repository.schema import executions, instances, kept_runs, last_runs
 
-_ISO_START = re.compile(r"\d{4}-\d\d(-\d\d|$)")
-_UNDATED = datetime.min.replace(tzinfo=UTC)
 _COPIED = ("params", "job_state", "ended_at")
 _IS_COMPLETED = executions.c.status == Status.COMPLETED.value
 _RUNNING = [status.value for status in Status if status.is_running]
+_INSTANCES = sa.select(instances.c.id, instances.c.params)
+_KEPT = sa.select(kept_runs.c.instance_id, kept_runs.c.identifying, kept_runs.c.ended_at)
+_ANSWERS = sa.select(*(last_runs.c[name] for name in _COPIED))
+_PAGE = 500
 
 
-class _Place(NamedTuple):
-    """Where an instance stands among those of its job."""
-
-    moment: datetime
-    instance_id: int
-    identifying: str
-
-
-def of_instance(repository: Repository, job_name: str, instance_id: int) -> LastRun | None:
+def of_instance(repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...] = ()) -> LastRun | None:
     """This commits by itself, whatever becomes of the caller's transaction."""
     # On SQLite the answers are in the second file. Ids are used again if the first is deleted or restored without it.
     launches = sa.select(executions.c.created_at).filter_by(instance_id=instance_id).order_by(executions.c.number)
     with repository.read() as connection:
         first_launch, *restarts = connection.scalars(launches)
     key = {"instance_id": instance_id, "launched_at": first_launch}
-    answer = sa.select(*(last_runs.c[name] for name in _COPIED)).filter_by(**key)
+    answer = _ANSWERS.filter_by(**key)
     with repository.connect_live() as connection:
         row = connection.execute(answer).first()
     if restarts:
-        _check_restart(repository, job_name, instance_id, row)
+        _check_restart(repository, job_name, instance_id, per, restarts[-1])
     if row is None:
         with repository.read() as connection:
-            found = _find(connection, job_name, instance_id)
+            found = _find(connection, job_name, instance_id, per)
         with repository.connect_live() as connection:
             # Of several partitions that ask at once, the first decides for all.
             upsert(connection, last_runs, key, {} if found is None else found._asdict())
@@ -63,86 +53,102 @@ def of_instance(repository: Repository, job_name: str, instance_id: int) -> Last
     return LastRun(Params(codec.loads(row.params)), codec.loads(row.job_state), row.ended_at)
 
 
+def restart_problem(tx: RepositoryTransaction, job_name: str, instance_id: int, per: Sequence[str]) -> str | None:
+    """Why an instance that has read its last run may not go on. The steps that are left might never read it again."""
+    with tx.repository.live_beside(tx.connection) as live:
+        answer = _answer(live, instance_id)
+        return None if answer is None else _overlap(tx.connection, live, job_name, instance_id, per)
+
+
 def purging(tx: RepositoryTransaction, instance_id: int) -> None:
     """An instance's executions are about to be deleted. Keep a copy if a later instance may go on from it."""
-    connection = tx.connection
+    connection, unwanted = tx.connection, [instance_id]
+    query = _completion(instance_id).join(instances, instances.c.id == executions.c.instance_id)
+    query = query.add_columns(executions.c.job_name, instances.c.params.label("identifying"))
+    if (run := connection.execute(query).first()) is not None:
+        upsert(connection, kept_runs, {"instance_id": instance_id}, run._asdict())
+        definition_id = connection.execute(query.with_only_columns(executions.c.definition_id)).scalar_one()
+        per = definitions.load(tx.repository, connection, definition_id).get("last_run_per", ())
+        rows = connection.execute(_KEPT.filter_by(job_name=run.job_name)).all()
+        places = Place.of(next(row for row in rows if row.instance_id == instance_id), per).peers(rows, per)
+        ids = {place.instance_id for place in places}
+        last_success = max(rows, key=lambda row: row.ended_at).instance_id  # For the metric.
+        unwanted = sorted(ids - {max(places).instance_id, max(ids), last_success})
+    # A copy keeps its answer, which shows a restart that this run has gone on from a last run.
     with tx.repository.live_beside(connection) as live:
-        live.execute(last_runs.delete().where(last_runs.c.instance_id == instance_id))
-    query = _completion(instance_id).add_columns(executions.c.job_name, instances.c.params.label("identifying"))
-    if (run := connection.execute(query.join(instances, instances.c.id == executions.c.instance_id)).first()) is None:
-        return
-    upsert(connection, kept_runs, {"instance_id": instance_id}, run._asdict())
-    kept = sa.select(kept_runs.c.instance_id, kept_runs.c.identifying, kept_runs.c.ended_at)
-    rows = connection.execute(kept.where(kept_runs.c.job_name == run.job_name)).all()
-    latest = {
-        max(_places(rows)).instance_id,
-        max(row.instance_id for row in rows),
-        max(rows, key=lambda row: row.ended_at).instance_id,  # For the metric of the last success.
-    }
-    for row in rows:
-        if row.instance_id not in latest:
-            connection.execute(kept_runs.delete().where(kept_runs.c.instance_id == row.instance_id))
+        for each in unwanted:
+            connection.execute(kept_runs.delete().where(kept_runs.c.instance_id == each))
+            live.execute(last_runs.delete().where(last_runs.c.instance_id == each))
 
 
-def _check_restart(repository: Repository, job_name: str, instance_id: int, answer: AnyRow | None) -> None:
-    """Refuse to go on if another run has covered this one's rows while it stood still."""
-    query = sa.select(instances.c.id, instances.c.params, executions.c.ended_at, executions.c.id.label("execution_id"))
-    query = query.join(executions, executions.c.instance_id == instances.c.id).where(
-        executions.c.job_name == job_name, executions.c.status.in_([Status.COMPLETED.value, *_RUNNING])
+@lru_cache(maxsize=64)
+def _check_restart(repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...], at: datetime) -> None:
+    """For a run that had not asked before, or a rival that was launched at the same moment. `at` keys the cache."""
+    with repository.read() as connection, repository.live_beside(connection) as live:
+        if problem := _overlap(connection, live, job_name, instance_id, per):
+            raise StepError(problem)
+
+
+def _overlap(
+    connection: sa.Connection, live: sa.Connection, job_name: str, instance_id: int, per: Sequence[str]
+) -> str | None:
+    """A refusal, if another run has covered this one's rows while it stood still."""
+    own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per)
+    query = _others(job_name, instance_id).add_columns(executions.c.ended_at, executions.c.id.label("execution_id"))
+    rows = [*connection.execute(query.where(executions.c.status.in_([Status.COMPLETED.value, *_RUNNING])))]
+    rows += connection.execute(
+        _KEPT.add_columns(sa.null().label("execution_id")).where(kept_runs.c.job_name == job_name)
     )
-    with repository.read() as connection:
-        rows = connection.execute(query).all()
-    runs = dict(zip(_places(rows), rows, strict=True))
-    if (own := next((place for place in runs if place.instance_id == instance_id), None)) is None:
-        return  # It has ended meanwhile, so the caller can commit nothing.
+    runs = {place: row for row in rows if (place := Place.of(row, per)).series == own.series}
     # A run that was launched after its day, or a later one, had run is meant to repeat work.
-    is_repeat = own.moment != _UNDATED and any(
+    is_repeat = own.moment != UNDATED and any(
         place.moment >= own.moment and place.instance_id < instance_id for place in runs
     )
     rivals = [] if is_repeat else sorted(place for place in runs if place > own)
-    if answer is not None and (before := max((place for place in runs if _precedes(place, own)), default=None)):
+    answer = _answer(live, instance_id)
+    if answer is not None and (before := max((place for place in runs if place.precedes(own)), default=None)):
         ended_at = runs[before].ended_at
         if ended_at is None or answer.ended_at is None or ended_at > answer.ended_at:
             rivals.insert(0, before)
-    with repository.connect_live() as connection:
-        for place in rivals:
-            # One that has not read its last run has no watermark to go on from.
-            if connection.execute(sa.select(last_runs.c.instance_id).filter_by(instance_id=place.instance_id)).first():
-                raise StepError(
-                    f"Execution {runs[place].execution_id} of job {job_name!r} has gone on from ctx.last_run while "
-                    "this run stood still, so both would cover the same rows. Abandon this run, and the next one "
-                    "covers whatever is left. To run these parameters all the same, launch them with --new (new=True)."
-                )
-
-
-def _find(connection: sa.Connection, job_name: str, instance_id: int) -> AnyRow | None:
-    of_job = sa.select(instances.c.id, instances.c.params).where(instances.c.job_name == job_name)
-    [own] = _places(connection.execute(of_job.where(instances.c.id == instance_id)))
-    others = of_job.join(executions, executions.c.instance_id == instances.c.id)
-    others = others.where(executions.c.job_name == job_name, instances.c.id != instance_id)
-    # These are read first, so that one which completes meanwhile is in at least one of the lists.
-    running = _places(connection.execute(others.where(executions.c.status.in_(_RUNNING))))
-    completed = others.where(_IS_COMPLETED)
-    if own.moment == _UNDATED:
-        completed = completed.order_by(instances.c.id.desc()).limit(1)
-    # Executions are read before the copies, and a purge copies before it deletes. So no instance slips between them.
-    places = _places(connection.execute(completed))
-    kept = _places(
-        connection.execute(sa.select(kept_runs.c.instance_id, kept_runs.c.identifying).filter_by(job_name=job_name))
+    # One that has not read its last run has no watermark to go on from.
+    if (rival := next((each for each in rivals if _answer(live, each.instance_id) is not None), None)) is None:
+        return None
+    name = f"Execution {runs[rival].execution_id}" if runs[rival].execution_id else "A purged run"
+    return (
+        f"{name} of job {job_name!r} has gone on from ctx.last_run while this run stood still, so both would cover "
+        "the same rows. Abandon this run, and the next one covers whatever is left. To run these parameters all the "
+        "same, launch them with --new (new=True)."
     )
+
+
+def _find(connection: sa.Connection, job_name: str, instance_id: int, per: Sequence[str]) -> AnyRow | None:
+    own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per)
+    if missing := [name for name in per if name not in codec.loads(own.identifying)]:
+        raise StepError(
+            f"Job {job_name!r} has last_run_per={missing[0]!r}, but this run has no identifying parameter of that "
+            "name. Launch it with one, or correct the name."
+        )
+    others = _others(job_name, instance_id)
+    # These are read first, so that one which completes meanwhile is in at least one of the lists.
+    running = own.peers(connection.execute(others.where(executions.c.status.in_(_RUNNING))), per)
+    # Executions are read before the copies, and a purge copies before it deletes. So no instance slips between them.
+    places = _candidates(connection, others.where(_IS_COMPLETED), own, per)
+    kept = own.peers(connection.execute(_KEPT.filter_by(job_name=job_name)), per)
     places += kept
-    if own.moment == _UNDATED:
+    if own.moment == UNDATED:
         best = max(places, key=lambda place: place.instance_id, default=None)
         between = [place for place in running if (best.instance_id if best else 0) < place.instance_id < instance_id]
     else:
-        if not all(_precedes(place, own) for place in kept):
-            places += _places(connection.execute(of_job.where(instances.c.purged_as == Status.COMPLETED.value)))
-        best = max((place for place in places if _precedes(place, own)), default=None)
-        between = [place for place in running if _precedes(place, own) and (best is None or best < place)]
+        if not all(place.precedes(own) for place in kept):
+            purged = _INSTANCES.filter_by(job_name=job_name, purged_as=Status.COMPLETED.value)
+            places += own.peers(connection.execute(purged), per)
+        best = max((place for place in places if place.precedes(own)), default=None)
+        between = [place for place in running if place.precedes(own) and (best is None or best < place)]
     if between:
+        limit = f"Limit(1, per={list(per)!r})" if per else "Limit(1)"
         raise StepError(
-            f"ctx.last_run of job {job_name!r} would be the run with {_shown(max(between))}, which is still running. "
-            "Both would cover the same rows. Restart this one after that, and give the job limits=[Limit(1)]."
+            f"ctx.last_run of job {job_name!r} would be the run with {max(between)}, which is still running. "
+            f"Both would cover the same rows. Restart this one after that, and give the job limits=[{limit}]."
         )
     if best is None:
         return None
@@ -150,13 +156,37 @@ def _find(connection: sa.Connection, job_name: str, instance_id: int) -> AnyRow 
     if run := connection.execute(_completion(best.instance_id)).first() or connection.execute(copy).first():
         return run
     raise StepError(
-        f"ctx.last_run of job {job_name!r} would be the run with {_shown(best)}, which has "
+        f"ctx.last_run of job {job_name!r} would be the run with {best}, which has "
         "been purged. A purge keeps only the latest run. Give this one its starting point as a parameter."
     )
 
 
-def _shown(place: _Place) -> str:
-    return f"{without_secrets(codec.loads(place.identifying))!r:.200}"
+def _candidates(
+    connection: sa.Connection, completed: sa.Select[int, str], own: Place, per: Sequence[str]
+) -> list[Place]:
+    """Completed runs among which the last one is. A long history is seldom decoded in full."""
+    if own.moment != UNDATED:
+        near = own.peers(connection.execute(completed.where(own.may_be_near())), per)
+        if any(place.precedes(own) and own.moment - place.moment <= NEAR for place in near):
+            return near
+        return own.peers(connection.execute(completed), per)
+    page = newest = completed.order_by(instances.c.id.desc()).limit(_PAGE if per else 1)
+    while rows := connection.execute(page).all():
+        if places := own.peers(rows, per):
+            return places
+        page = newest.where(instances.c.id < rows[-1].id)
+    return []
+
+
+def _others(job_name: str, instance_id: int) -> sa.Select[int, str]:
+    query = _INSTANCES.join(executions, executions.c.instance_id == instances.c.id)
+    return query.where(
+        instances.c.job_name == job_name, executions.c.job_name == job_name, instances.c.id != instance_id
+    )
+
+
+def _answer(live: sa.Connection, instance_id: int) -> AnyRow | None:
+    return live.execute(_ANSWERS.filter_by(instance_id=instance_id).order_by(last_runs.c.launched_at.desc())).first()
 
 
 def _completion(instance_id: int) -> sa.Select[str, str, datetime]:
@@ -166,27 +196,3 @@ def _completion(instance_id: int) -> sa.Select[str, str, datetime]:
         .order_by(executions.c.number.desc())
         .limit(1)
     )
-
-
-def _precedes(place: _Place, own: _Place) -> bool:
-    # A day that is run again as a new instance is to repeat its work, so it must not go on from itself.
-    return place < own and (
-        place.moment < own.moment
-        or codec.canonical(codec.loads(place.identifying)) != codec.canonical(codec.loads(own.identifying))
-    )
-
-
-def _places(rows: Iterable[AnyRow]) -> list[_Place]:
-    """Each row starts with an instance's id and its identifying parameters."""
-    return [_Place(max(map(_moment, codec.loads(row[1]).values()), default=_UNDATED), row[0], row[1]) for row in rows]
-
-
-def _moment(value: object) -> datetime:
-    # A job with no model of its parameters gets text from a command line.
-    if isinstance(value, str) and (found := _ISO_START.match(value)):
-        with suppress(ValueError):
-            value = datetime.fromisoformat(value if found[1] else f"{value}-01")
-    if not isinstance(value, date):
-        return _UNDATED
-    moment = value if isinstance(value, datetime) else datetime.combine(value, time())
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

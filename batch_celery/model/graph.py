@@ -89,6 +89,7 @@ class Graph(TypedDict):
     deadline: NotRequired[float]
     """The seconds after its first launch by which an instance should have completed."""
     limits: NotRequired[list[LimitSpec]]
+    last_run_per: NotRequired[list[str]]
 
 
 def is_warning(graph: Graph, step_name: str, exit_code: str) -> bool:

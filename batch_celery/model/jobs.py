@@ -1,6 +1,7 @@
 """A job as it was defined."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from batch_celery.errors import DefinitionError
 from batch_celery.model.caching import cached_property
@@ -26,6 +27,7 @@ class JobDefinition:
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
         limits: Sequence[Limit] = (),
+        last_run_per: str | Sequence[str] = (),
     ) -> None:
         self.name = check_name(name, "The name of a job")
         self.listeners = check_listeners(listeners, f"job {name!r}")
@@ -35,6 +37,7 @@ class JobDefinition:
         self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]), path_params(self.steps))
         self._described = self.params.describe()
         self.limits = check_limits(name, limits, self._described)
+        self.last_run_per = _check_last_run_per(last_run_per, name, self._described)
 
     @cached_property
     def graph(self) -> Graph:
@@ -66,10 +69,24 @@ class JobDefinition:
             graph["deadline"] = self._deadline
         if self.limits:
             graph["limits"] = [limit.dump() for limit in self.limits]
+        if self.last_run_per:
+            graph["last_run_per"] = list(self.last_run_per)
         return graph
 
     def __repr__(self) -> str:
         return f"<Job {self.name}>"
+
+
+def _check_last_run_per(per: object, job_name: str, params: Mapping[str, Any] | None) -> tuple[str, ...]:
+    names = list(per) if isinstance(per, list | tuple) else [per]
+    known = None if params is None else [name for name, field in params.items() if field["identifying"]]
+    for name in names:
+        if not isinstance(name, str) or (known is not None and name not in known):
+            have = "" if known is None else f" It has: {', '.join(known) or 'none'}."
+            raise DefinitionError(
+                f"Job {job_name!r}: last_run_per= takes names of identifying parameters, but got {name!r:.80}.{have}"
+            )
+    return tuple(sorted(set(map(str, names))))
 
 
 def _check_deadline(deadline: Duration, job_name: str) -> float:

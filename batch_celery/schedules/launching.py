@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from batch_celery.api.schedule import Schedule
-from batch_celery.engine import history, instance_keys, launching
+from batch_celery.engine import history, instance_keys, last_runs, launching
 from batch_celery.engine.launching import NEW_PREFIX, Launch
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, DefinitionError, NotRestartable
@@ -65,7 +65,7 @@ def launch(tx: RepositoryTransaction, cursor: Cursor, due: datetime, request: La
     except (AlreadyRunning, AlreadyComplete, NotRestartable) as refusal:
         # These come before anything is written that would have to be rolled back.
         if refusal.execution_id is not None:
-            note = "It had been launched already."
+            note = str(refusal) if isinstance(refusal, NotRestartable) else "It had been launched already."
             runs.add(tx, cursor, due, refusal.execution_id, launched=False, note=note)
         elif instance is not None and instance.purged_as is not None:
             note = f"It had ended {instance.purged_as} already, and has been purged."
@@ -100,6 +100,8 @@ def _key_in_backfill(tx: RepositoryTransaction, cursor: Cursor, due: datetime, r
     last = launching.latest_execution(tx.connection, instance.id)
     if instance.purged_as is None and last is not None:
         can_restart = last.status in runs.UNFINISHED and request.graph["restartable"]
+        per = request.graph.get("last_run_per", ())
+        can_restart = can_restart and not last_runs.restart_problem(tx, request.job_name, instance.id, per)
         if can_restart or Status(last.status).is_running:
             return key
     return launching.derived_key(f"{cursor.token} {usual}")

@@ -4,7 +4,7 @@ from datetime import date
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Flow, Partitioned, Tasklet
+from batch_celery import DefinitionError, Flow, NotRestartable, Partitioned, Tasklet
 from batch_celery.repository.schema import kept_runs, last_runs
 from tests.conftest import open_batch
 
@@ -44,7 +44,7 @@ def test_runs_follow_one_another_through_a_purge(batch):
     assert [run(file="b"), run(file="a"), run(file="c")] == [None, "b", "a"]
     assert batch.purge(0) == 4
 
-    assert (rows(batch, last_runs), rows(batch, kept_runs)) == (0, 2)
+    assert (rows(batch, last_runs), rows(batch, kept_runs)) == (1, 2)
     assert [run(file="d"), run(file="d", new=True), run(file="e")] == ["c", "d", "d"]
 
 
@@ -134,8 +134,55 @@ def test_a_restart_does_not_cover_rows_that_another_run_has_covered(sqlite_batch
     covering = failed.pop(0).restart(here=True) if restarts_first else job.run({"day": days[3]})
     assert covering.status == "COMPLETED"
     for each in failed:
-        assert f"Execution {covering.id} of job 'sync' has gone on" in each.restart(here=True).error.message
+        with pytest.raises(NotRestartable, match=f"Execution {covering.id} of job 'sync' has gone on"):
+            each.restart(here=True)
     assert copied == list(range(20))
+
+
+def test_nor_does_one_whose_remaining_steps_never_ask_even_after_a_purge(batch):
+    down = ["2026-03-02"]
+
+    def plan(ctx):
+        assert ctx.params.day != "2026-03-01" or not down
+        ctx.job_state["since"] = ctx.last_run and ctx.last_run.params.day
+
+    def copy(ctx):
+        assert ctx.params.day not in down
+
+    job = batch.job("sync", Flow(Tasklet("plan", plan), Tasklet("copy", copy)))
+    monday, tuesday, wednesday = (job.run({"day": f"2026-03-0{n}"}) for n in (1, 2, 3))
+    down.clear()
+
+    assert f"Execution {wednesday.id} of job" in monday.restart(here=True).error.message
+    assert batch.purge(0) == 1
+    with pytest.raises(NotRestartable, match="A purged run of job 'sync' has gone on"):
+        tuesday.restart(here=True)
+
+
+@pytest.mark.parametrize("days", ["abc", ["2026-03-01", "2026-03-02", "2026-03-09"]])
+def test_each_customer_has_a_watermark_of_its_own(sqlite_batch, monkeypatch, days):
+    monkeypatch.setattr("batch_celery.engine.last_runs._PAGE", 1)
+    run, (first, second, third) = marking(sqlite_batch, last_run_per="customer"), days
+    assert [run(customer=each, day=first) for each in "xyz"] == [None] * 3
+    waiting = sqlite_batch.launch("sync", {"customer": "z", "day": second})
+    assert [run(customer=each, day=second) for each in "xy"] == [f"x {first}", f"y {first}"]
+    assert waiting.stop().restart(here=True).job_state["found"] == f"z {first}"
+
+    sqlite_batch.purge(0)
+    assert [run(customer=each, day=third) for each in "yxz"] == [f"{each} {second}" for each in "yxz"]
+    assert "no identifying parameter of that name" in run(day=third)
+    with pytest.raises(DefinitionError, match=r"got 'customer'\. It has: day"):
+        sqlite_batch.job("other", Tasklet("a", lambda ctx: None), params=Day, last_run_per="customer")
+
+
+def test_the_nearest_run_is_found_in_any_zone_and_spelling(batch):
+    run = marking(batch)
+    for at in ("2026-02-27T23:00+00:00", "2026-02-28T23:00+00:00", "2026-03"):
+        run(at=at)
+
+    assert run(at="2026-03-01T01:00+00:00") == "2026-03"
+    run(at="2026-03-02T02:00+14:00")
+    assert run(at="2026-03-01T01:00-12:00") == "2026-03-02T02:00+14:00"
 
 
 def test_an_old_day_that_is_repeated_on_purpose_can_be_restarted(sqlite_batch):
