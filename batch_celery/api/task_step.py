@@ -17,8 +17,8 @@ from batch_celery.model import codec, limits
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import resolve
 from batch_celery.model.steps import StepOptions, Tasklet
-from batch_celery.runtime.chunk.fault_policy import Interrupted
 from batch_celery.runtime.context import running
+from batch_celery.runtime.interruptions import Interrupted
 
 _STOP_CHECK_INTERVAL = 0.1
 _INHERITED = ("queue", "priority", "time_limit", "soft_time_limit")

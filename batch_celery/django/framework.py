@@ -13,6 +13,7 @@ from batch_celery.django import databases, detection, launching, test_runs
 from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.errors import ConfigurationError
+from batch_celery.model.context import StepContext
 from batch_celery.model.settings import DEFAULT_FILE
 from batch_celery.repository import schema
 
@@ -58,6 +59,11 @@ class Django(Framework):
 
     def between_transactions(self) -> AbstractContextManager[None]:
         return launching.between_transactions()
+
+    def watching_calls(self, ctx: StepContext) -> AbstractContextManager[None]:
+        from batch_celery.django.writing.unsaved import watching_calls  # Most processes run no ForEach.
+
+        return watching_calls(ctx)
 
     def close_connections(self) -> None:
         connections.close_all()

@@ -17,7 +17,7 @@ from batch_celery.django.writing.fields import find_field
 from batch_celery.django.writing.instances import Sources, instances_in, name_of, reachable
 from batch_celery.django.writing.rows import Row, RowWriter, unique_key
 from batch_celery.django.writing.saving import Saver, grouped, has_save_code
-from batch_celery.django.writing.unsaved import watch_calls
+from batch_celery.django.writing.unsaved import as_changed_row, changed_instance, watch_calls
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.items.sql.dialects import table_dialect
@@ -25,6 +25,7 @@ from batch_celery.items.sql.writing.generated_ids import GeneratedIds
 from batch_celery.items.values import Formats
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Writer, resolve
+from batch_celery.runtime.chunk.calls.records import ChangedRow
 from batch_celery.runtime.context import claim_of
 from batch_celery.runtime.orm.conflicts import Conflict
 
@@ -97,6 +98,7 @@ class ModelWriter(Writer[Any]):
         tracker = self._tracking.enter_context(tracked(claim))
         tracker.add_writer()
         watch_calls(tracker)
+        claim.as_changed_row = as_changed_row
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)
         formats = Formats(resolve(self.date_format, ctx), resolve(self.decimal, ctx))
@@ -152,6 +154,8 @@ class ModelWriter(Writer[Any]):
 
     def _parts(self, item: Any) -> list[Any]:
         """The instances and rows of an item."""
+        if isinstance(item, ChangedRow):
+            item = changed_instance(item, self._alias)
         if isinstance(item, models.Model):
             if not (_is_new(item) or isinstance(item, self.model._meta.concrete_model or self.model)):
                 raise StepError(

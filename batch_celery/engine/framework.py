@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 if TYPE_CHECKING:
     from batch_celery.engine.repository import Repository, RepositoryTransaction
+    from batch_celery.model.context import StepContext
 
 
 class Framework:
@@ -44,6 +45,10 @@ class Framework:
 
     def between_transactions(self) -> AbstractContextManager[None]:
         """End the transactions that the app's base Task has open, and begin them again after the block."""
+        return nullcontext()
+
+    def watching_calls(self, ctx: StepContext) -> AbstractContextManager[None]:
+        """Around a `ForEach`: notice what its calls change on the framework's objects."""
         return nullcontext()
 
     def close_connections(self) -> None:

@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
@@ -34,6 +35,7 @@ _CONNECTING = 0.05
 _TAKEN_AT_ONCE = 0.05
 """The most seconds' worth of permits that one statement takes, so that a high rate needs none for each call."""
 _STRAIGHT_AWAY = 0.01
+_LOOK_UP_EVERY = 0.5
 _CLOCK_READINGS = 8
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
@@ -77,10 +79,12 @@ class Permits:
             self._connecting = max(0, self._connecting - 1)
             return self._held.popleft() + self._validity
 
-    def wait(self) -> None:
-        """Sleep until a permit is due, and use it."""
+    def wait(self, look_up: Callable[[], None]) -> None:
+        """Sleep until a permit is due, and use it. During a long pause `look_up` is called often, and may raise."""
         while self.take() is None:
-            time.sleep(max(0.0, min(self.next_at - time.monotonic(), LONG_PAUSE)))
+            if (left := self.next_at - time.monotonic()) > LONG_PAUSE:
+                look_up()
+            time.sleep(_LOOK_UP_EVERY if left > LONG_PAUSE else max(0.0, left))
 
     def _reserve(self) -> None:
         """Try to get the next permits, unless they are a long pause away."""

@@ -105,7 +105,7 @@ class StepContext(ABC):
 
     @abstractmethod
     def wait_for(self, rate: Rate) -> None:
-        """Sleep until the rate allows one more call. Make that call at once."""
+        """Sleep until the rate allows one more call. Make that call at once. A stop may end a long wait, by raising."""
 
     @abstractmethod
     def check_owner(self) -> None:

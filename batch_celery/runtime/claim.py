@@ -41,6 +41,8 @@ class UnsavedChange(NamedTuple):
     field: str
     writer: str
     """How to write a writer that saves it."""
+    holder: int | None
+    """The `id` of the object, if the field is a column that a `ChangedRow` can hold."""
 
 
 class ClaimedUnit:
@@ -69,7 +71,9 @@ class ClaimedUnit:
         self.processor_wrappers: list[Callable[[Callable[[Any], Any]], Callable[[Any], Any]]] = []
         """A writer adds one in `open` if it must know which item each result was made from."""
         self.change_finders: set[Callable[[object], list[UnsavedChange]]] = set()
-        """A reader or a writer adds one in `open` if a `ForEach` could not see changes to its items otherwise."""
+        """A framework adds one if a `ForEach` could not see changes to its items otherwise."""
+        self.as_changed_row: Callable[[object], object | None] = lambda item: None
+        """A writer that saves loaded objects sets this in `open`. It gives a `ChangedRow` for such an item."""
         self.is_on_wrong_database = False
         """The step has a database of its own, but `transaction` is still on the repository's."""
         self._partitioned: Partitioned | None = None

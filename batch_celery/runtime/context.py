@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import logging
+import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -66,6 +67,8 @@ class ClaimContext(StepContext):
         self.attempt = unit.attempt
         self._params = params
         self._permits: dict[Rate, Permits] = {}
+        self._thread = threading.get_ident()
+        self._commits_at_turn: int | None = None
         self.partition = Params(codec.loads(unit.partition_values) if unit.partition_values else {})
         # A restart has a higher unit id, and a takeover has a higher attempt.
         self.fence = (unit.id << 20) + unit.attempt
@@ -88,7 +91,8 @@ class ClaimContext(StepContext):
 
     @cached_property
     def last_run(self) -> LastRun | None:
-        return last_runs.of_instance(self._claim.worker.repository, self.job_name, self._unit.instance_id)
+        repository, per = self._claim.worker.repository, self._claim.job.last_run_per
+        return last_runs.of_instance(repository, self.job_name, self._unit.instance_id, per)
 
     @cached_property
     def steps(self) -> Mapping[str, StepExecution]:
@@ -144,12 +148,23 @@ class ClaimContext(StepContext):
         return [codec.loads(text).get("writer") for text in found]
 
     def wait_for(self, rate: Rate) -> None:
+        self.permits(rate).wait(self._look_up)
+        self._commits_at_turn = self._claim.counts.commits
+
+    def _look_up(self) -> None:
+        claim = self._claim
+        # A listener may run because of the stop, and a thread of the user's may drop what is raised in it.
+        if claim.name_items is not None and threading.get_ident() == self._thread:
+            claim.interruptions.poll_stop()
+            claim.interruptions.end_wait(has_sent=self._commits_at_turn == claim.counts.commits)
+
+    def permits(self, rate: Rate) -> Permits:
         if rate not in self._permits:
             worker, here = self._claim.worker, f"step {self.step_name!r} of job {self.job_name!r}"
             defined = rates_of({name: job.steps for name, job in worker.jobs.items()})
             check_rates([*defined, *((each, here) for each in [*self._permits, rate])])
             self._permits.setdefault(rate, Permits(worker.repository, rate))
-        self._permits[rate].wait()
+        return self._permits[rate]
 
     def check_owner(self) -> None:
         with self._repository.read() as connection:

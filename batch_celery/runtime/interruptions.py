@@ -14,6 +14,10 @@ _SHARE_OF_TIME_LIMIT = 0.75
 """A claim is handed over when two more of its slowest commits would take it past this share of the limit."""
 
 
+class Interrupted(BaseException):
+    """The claim must end while it waits, as for a stop during a retry's pause. The open chunk or call is dropped."""
+
+
 class Interruptions:
     def __init__(self, worker: WorkerContext, unit: Unit, reads: Repository, *, stop_asked: bool) -> None:
         self._worker, self._unit, self._reads = worker, unit, reads
@@ -50,6 +54,15 @@ class Interruptions:
             return End(STOPPED)
         reason = self._reason_to_leave() or ("the step was told to stop" if self.told_to_stop else None)
         return None if reason is None else HandOver(reason)
+
+    def end_wait(self, *, has_sent: bool) -> None:
+        """Raise `Interrupted` in user code that is waiting, if the claim must end. That code then runs again.
+
+        Only a transferable step has allowed that. Another is cut short only by a stop, and before its first request.
+        """
+        if self.conclusion() is not None if self._unit.transferable else self.stop_asked and not has_sent:
+            self.told_to_stop = True  # Even if the code catches it, it has not finished.
+            raise Interrupted
 
     def _reason_to_leave(self) -> str | None:
         # Only a limit that the step inherits from the app counts. The step's own limit is meant to end it.

@@ -25,6 +25,7 @@ from batch_celery.runtime.checkpoint import dump_child_params
 from batch_celery.runtime.chunk.adapters import make_reader, make_source
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, OpenJob, OpenPartitions, Sleep
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.keyed import plans
 from batch_celery.runtime.merging import merged_output
 from batch_celery.runtime.replanning import partitions_left
@@ -59,8 +60,14 @@ def call_after_step(claim: ClaimedUnit, outcome: Outcome) -> Outcome:
 def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         key = CallKey(claim, step)
-        with key.in_use():
-            result: object = step.fn(claim.ctx)
+        try:
+            with key.in_use():
+                result: object = step.fn(claim.ctx)
+        except Interrupted:
+            claim.roll_back()
+            interruption = claim.interruptions.conclusion()
+            assert interruption is not None
+            return interruption
         if isinstance(result, End):  # Only the library's own tasklets choose their status.
             return result
         if isinstance(result, Wait):

@@ -47,11 +47,35 @@ def test_an_unsaved_change_is_refused_and_the_remedy_works_with_the_same_keys(ba
     options = {"concurrency": concurrency, "writer": update, "skip": Skip(Exception, limit=9)}
     billing = job(batch, call_async if is_async else call, **options)
     failed = ends(billing.run(), "FAILED", "changed Entry.note, which would not be saved")
-    assert "ctx.session.execute(update(Entry), rows)" in failed.error.message
+    assert "return the item, and give the step writer=OrmWriter()" in failed.error.message
 
     is_mended = True
     ends(billing.run())
     assert (notes(batch), len(keys)) == (["paid"] * 3, 3)
+
+
+@pytest.mark.parametrize(("concurrency", "in_list"), [(1, False), (3, False), (3, True)])
+def test_a_returned_item_has_its_changes_saved_through_a_restart(batch, concurrency, in_list):
+    called = []
+
+    def call(entry, ctx):
+        called.append(entry.id)
+        if called.count(3) == 1 and entry.id == 3:
+            raise OSError("down")
+        entry.note = f"paid {entry.id}"
+        return [entry, Entry(id=entry.id + 10, note="receipt")] if in_list else entry
+
+    billing = job(batch, call, concurrency=concurrency, size=5, writer=OrmWriter())
+    ends(billing.run(), "FAILED", "down")
+    assert notes(batch) == [None] * 3
+    ends(billing.run())
+    assert notes(batch) == ["paid 1", "paid 2", "paid 3"] + ["receipt"] * 3 * in_list
+    assert sorted(called) == [1, 2, 3, 3]
+
+
+def test_a_changed_primary_key_is_refused(batch):
+    renumbering = job(batch, lambda entry, ctx: setattr(entry, "id", 9) or entry, concurrency=2, writer=OrmWriter())
+    ends(renumbering.run(), "FAILED", "changed Entry.id")
 
 
 def test_returning_the_changed_object_is_refused_when_there_is_no_writer(batch):

@@ -1,7 +1,7 @@
 """Remembers the values with which a step loaded each model instance, so that its changes can be found.
 
 Django keeps no such record, and has no signal for loading or refreshing. So two methods of `Model` are wrapped while
-a `QuerySetReader` or a `ModelWriter` is open. They record nothing for other threads.
+a `QuerySetReader`, a `ModelWriter` or a `ForEach` is open. They record nothing for other threads.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ class Tracker:
     def __init__(self, claim: ClaimedUnit) -> None:
         self.claim = claim
         self.stale_saves = StaleSaves()
+        self.guards_saves = False
+        """Only a reader or a writer does that, since it tells the tracker where a chunk ends."""
         self.keeps_values = False
         """Only a `ModelWriter` or a `ForEach` needs `AsRead`, which is slow to make for JSON."""
         self.name = uuid4().hex
@@ -62,7 +64,8 @@ class Tracker:
             self.copies.clear()
 
     def note_loaded(self, instance: Any) -> None:
-        self.stale_saves.note_loaded(instance)
+        if self.guards_saves:
+            self.stale_saves.note_loaded(instance)
         if not self.keeps_values:
             return
         values = vars(instance).copy()
@@ -75,7 +78,8 @@ class Tracker:
 
     def note_stored(self, instance: Any, names: Collection[str] | None, *, is_saved: bool) -> None:
         """These fields, or all, have just been saved or refreshed."""
-        self.stale_saves.note_stored(instance, names, is_saved=is_saved)
+        if self.guards_saves:
+            self.stale_saves.note_stored(instance, names, is_saved=is_saved)
         if not self.keeps_values:
             return
         fields = instance._meta.concrete_fields
@@ -98,12 +102,14 @@ tracking: ContextVar[Tracker | None] = ContextVar("batch_django_tracker", defaul
 
 
 @contextmanager
-def tracked(claim: ClaimedUnit) -> Iterator[Tracker]:
+def tracked(claim: ClaimedUnit, *, guards_saves: bool = True) -> Iterator[Tracker]:
     # A step may call job.run, whose steps then run in the same thread.
     if (tracker := tracking.get()) is not None and tracker.claim is claim:
+        tracker.guards_saves |= guards_saves
         yield tracker
         return
     token = tracking.set(tracker := Tracker(claim))
+    tracker.guards_saves = guards_saves
     _patches.acquire()
     try:
         yield tracker
@@ -167,7 +173,8 @@ def _noting_refreshes(refresh_from_db: Callable[..., None]) -> object:
 
 
 def _check_save(instance: Any, update_fields: Collection[str] | None, using: str, **rest: object) -> None:
-    if (tracker := tracking.get()) is None or instance._state.adding or not has_joined(using):
+    tracker = tracking.get()
+    if tracker is None or not tracker.guards_saves or instance._state.adding or not has_joined(using):
         return
     row, claim = f"{type(instance).__name__} {instance.pk}", tracker.claim
     # Once items are written one at a time, the chunk does what a plain loop would.

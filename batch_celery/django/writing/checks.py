@@ -30,6 +30,10 @@ def check_origin(instance: Any, tracker: Tracker, alias: str) -> None:
             "changed. Read it with QuerySetReader or load it in the processor, and keep it in no cache. In place of "
             "a related manager such as customer.orders, read Order.objects.filter(customer=customer)."
         )
+    check_database(instance, origin, alias)
+
+
+def check_database(instance: Any, origin: Any, alias: str) -> None:
     if origin == alias:
         return
     homes = (primary_of(origin), db.router.db_for_write(type(instance), instance=instance))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import StepError
+from batch_celery.items.sql.writing.changed_rows import as_changed_row, with_objects
 from batch_celery.items.sql.writing.generated_ids import GeneratedIds
 from batch_celery.items.sql.writing.orm_tables import OrmTables
 from batch_celery.model.context import StepContext
@@ -39,6 +40,7 @@ class OrmWriter(Writer[Any]):
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
         self._tables = OrmTables(self._generated if self.merge else None)
         claim_of(ctx).objects.are_saved = True
+        claim_of(ctx).as_changed_row = as_changed_row
 
     def checkpoint(self) -> dict[str, object] | None:
         return self._generated.checkpoint()
@@ -49,6 +51,7 @@ class OrmWriter(Writer[Any]):
     def write(self, items: Sequence[Any]) -> None:
         session = cast("StepSession", self._ctx.session)
         self._tables.watch(session)
+        items = [with_objects(session, item) for item in items]
         roots = [state for item in items for state in _states(item)]
         if self.merge:
             new = [state for state in roots if state.transient]

@@ -16,6 +16,7 @@ from batch_celery.model.text import redact, storable
 from batch_celery.model.waits import Wait
 from batch_celery.runtime.chunk.identity import digest
 from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.transaction.django_errors import is_environmental, is_one_of
 
 Phase = Literal["read", "process", "write"]
@@ -23,10 +24,6 @@ Phase = Literal["read", "process", "write"]
 _STOP_POLL_INTERVAL = 0.1
 _MOST_REMEMBERED = 10_000
 """The limit for `Checkpoint.skipped_items`, which every commit writes in full."""
-
-
-class Interrupted(BaseException):
-    """The claim must end while it waits, as for a stop during a retry's pause. The open chunk is dropped."""
 
 
 class Retried(NamedTuple):

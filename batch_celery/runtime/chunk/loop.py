@@ -22,7 +22,6 @@ from batch_celery.runtime.chunk.batch_chunk import BatchChunk
 from batch_celery.runtime.chunk.effects import OutsideEffect
 from batch_celery.runtime.chunk.fault_policy import (
     FaultPolicy,
-    Interrupted,
     Phase,
     ReadAgain,
     Rejected,
@@ -40,6 +39,7 @@ from batch_celery.runtime.chunk.statements import watching
 from batch_celery.runtime.chunk.written_again import WrittenAgain
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion, End, HandOver, Sleep
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.undo.shared_tables import SharedTables
 from batch_celery.runtime.undo.snapshots import contents_of, members_of

@@ -38,6 +38,12 @@ def _column_keys(mapper: Any) -> tuple[str, ...]:
     return tuple(mapper.column_attrs.keys())
 
 
+def plain_columns(state: State) -> set[str]:
+    """The columns that are no part of the primary key."""
+    mapper = state.mapper
+    return set(_column_keys(mapper)) - {mapper.get_property_by_column(each).key for each in mapper.primary_key}
+
+
 def note_as_read(state: State, keys: Collection[str] | None = None) -> None:
     """The row holds these values now. They are copied, because the ORM's history misses a change in place."""
     kept = {} if keys is None else {key: each for key, each in _copies(state).items() if key not in keys}

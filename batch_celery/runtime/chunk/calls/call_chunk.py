@@ -13,6 +13,7 @@ from batch_celery.model.steps import Chunk
 from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.chunk.calls.naming import Naming
+from batch_celery.runtime.chunk.calls.records import ChangedRow
 from batch_celery.runtime.chunk.fault_policy import Phase
 from batch_celery.runtime.chunk.idempotency import Keys
 from batch_celery.runtime.chunk.item_chunk import ItemChunk
@@ -126,9 +127,10 @@ class CallChunk(ItemChunk):
         return ()
 
     def _checked_result(self, call: Call) -> object:
-        if call.item is not None and (keys := self.claim.checkpoint.disjoint_keys):
-            return ordering.keeping_keys(lambda item: call.result, keys, self.step.name)(call.item)
-        return call.result
+        result, keys = call.result, self.claim.checkpoint.disjoint_keys
+        if keys and call.item is not None and not isinstance(result, ChangedRow):
+            return ordering.keeping_keys(lambda item: result, keys, self.step.name)(call.item)
+        return result
 
     def _step_changes(self) -> tuple[int, str]:
         return self.transaction.writes, codec.dumps(self.claim.checkpoint.state, "ctx.state")

@@ -10,8 +10,10 @@ import sqlalchemy as sa
 
 from batch_celery.engine.calls import count_fresh_restarts
 from batch_celery.model import codec
+from batch_celery.model.rates import Rate
 from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.transaction.beside import refusal
 
 _WRITE_IN_WRITER = "Return what is to be saved, and save it in the step's writer."
@@ -31,8 +33,8 @@ def key_prefix(claim: ClaimedUnit) -> str:
 class CallContext:
     """`shared` has all that is not about this one call: it is the step's `ctx`, or a `BesideContext`."""
 
-    def __init__(self, shared: Any, prefix: str, call: Call) -> None:
-        self._shared, self._call = shared, call
+    def __init__(self, claim: ClaimedUnit, shared: Any, prefix: str, call: Call, *, has_turn: bool) -> None:
+        self._interruptions, self._shared, self._call, self._has_turn = claim.interruptions, shared, call, has_turn
         self.idempotency_key = f"{prefix}-{call.key}"
 
     def __getattr__(self, name: str) -> object:
@@ -42,6 +44,19 @@ class CallContext:
     def stopping(self) -> bool:
         self._call.was_told_to_stop = self._call.was_told_to_stop or self._shared.stopping
         return self._call.was_told_to_stop
+
+    def wait_for(self, rate: Rate) -> None:
+        self._shared.permits(rate).wait(self._look_up)
+        self._has_turn = True
+
+    def _look_up(self) -> None:
+        if not isinstance(self._shared, BesideContext):  # Otherwise the step's own thread asks.
+            self._interruptions.poll_stop()
+        try:
+            self._interruptions.end_wait(has_sent=self._has_turn)
+        except Interrupted:
+            self._call.was_told_to_stop = True
+            raise
 
 
 class BesideContext:

@@ -27,8 +27,9 @@ from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.chunk.calls.call_chunk import CallChunk
 from batch_celery.runtime.chunk.calls.read_ahead import ReadAhead
 from batch_celery.runtime.chunk.calls.runners import Beside, InTransaction
-from batch_celery.runtime.chunk.fault_policy import Interrupted, Rejected, StepAside
+from batch_celery.runtime.chunk.fault_policy import Rejected, StepAside
 from batch_celery.runtime.chunk.parts import Parts
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.undo.snapshots import Snapshot
 
 log = logging.getLogger("batch_celery")
@@ -122,7 +123,9 @@ class Calls:
     def _handle_ended(self) -> None:
         for call in self._runner.ended():
             try:
-                if call.error is not None:
+                if isinstance(call.error, Interrupted):  # It stays open, and the claim is about to end.
+                    call.error = None
+                elif call.error is not None:
                     self._handle_error(call, call.error)
                 elif call.has_returned:
                     call.state = State.RETURNED

@@ -8,11 +8,12 @@ from batch_celery.model.for_each import ForEach
 from batch_celery.model.results import Counts
 from batch_celery.runtime.chunk.calls.call_chunk import WriterKeys
 from batch_celery.runtime.chunk.calls.calls import Calls
-from batch_celery.runtime.chunk.fault_policy import Interrupted, Rejected
+from batch_celery.runtime.chunk.fault_policy import Rejected
 from batch_celery.runtime.chunk.loop import ChunkLoop
 from batch_celery.runtime.chunk.open_chunk import OpenChunk
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.conclusions import Conclusion
+from batch_celery.runtime.interruptions import Interrupted
 
 
 class CallLoop(ChunkLoop):
@@ -21,6 +22,10 @@ class CallLoop(ChunkLoop):
         self.keys = WriterKeys(claim, step, self.reader)
         self.written_again.switch_off()  # Items that come again are known by their keys, and are passed over.
         self.calls = Calls(self._parts(), step, self._commit_calls)
+
+    def run(self) -> Conclusion:
+        with self.claim.worker.repository.framework.watching_calls(self.claim.ctx):
+            return super().run()
 
     def _run_chunks(self) -> Conclusion | None:
         with self.calls.running():

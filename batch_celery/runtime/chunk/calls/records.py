@@ -27,12 +27,37 @@ class _Kind(NamedTuple):
     make: Callable[[Any, dict[str, Any]], object]
 
 
+@dataclasses.dataclass(frozen=True)
+class ChangedRow:
+    """Stands for a loaded item that its call has returned. The writer loads the row again, and sets the values."""
+
+    model: str
+    key: list[object]
+    values: dict[str, object]
+    database: str | None = None
+    """The alias that it was read from, in Django."""
+
+
+def class_name(cls: type) -> str:
+    _packed_classes[name := f"{cls.__module__}:{cls.__qualname__}"] = cls
+    return name
+
+
+def class_named(name: str) -> Any:
+    cls = _packed_classes.get(name) or _loaded_class(name)
+    if cls is None or _kind_of(cls) is None:
+        raise StepError(
+            f"A finished call has returned a {name}, but this process has no such class. Define it at the top level "
+            "of that module, import the module where the job is defined, and restart. The call is not repeated."
+        )
+    return cls
+
+
 def pack(value: object) -> object:
     """Replace each record by a dict. Values that are neither records nor containers are left for `codec`."""
     cls: type = type(value)
     if (kind := _kind_of(cls)) is not None:
-        _packed_classes[name := f"{cls.__module__}:{cls.__qualname__}"] = cls
-        return {_TAG: name, "fields": _each(pack, kind.fields_of(value))}
+        return {_TAG: class_name(cls), "fields": _each(pack, kind.fields_of(value))}
     if isinstance(value, Mapping):
         # A service's answer may have the tag as a key of its own.
         return {_TAG: None, "fields": _each(pack, value)} if _TAG in value else _each(pack, value)
@@ -47,12 +72,8 @@ def unpack(value: object) -> object:
     name, fields = value[_TAG], _each(unpack, value["fields"])
     if name is None:
         return fields
-    cls = _packed_classes.get(name) or _loaded_class(name)
-    if cls is None or (kind := _kind_of(cls)) is None:
-        raise StepError(
-            f"A finished call has returned a {name}, but this process has no such class. Define it at the top level "
-            "of that module, import the module where the job is defined, and restart. The call is not repeated."
-        )
+    kind = _kind_of(cls := class_named(name))
+    assert kind is not None
     return kind.make(cls, fields)
 
 
@@ -133,5 +154,5 @@ def _django_fields(record: Any) -> dict[str, object]:
 def _not_new(record: object) -> NotStorable:
     return NotStorable(
         f"it holds a {type(record).__name__} that belongs to the database already. To refer to that row, use its id. "
-        "To change it, return its id with the new values, for a writer that updates."
+        "Only the call's own item may be returned, to a ModelWriter or an OrmWriter."
     )

@@ -20,6 +20,7 @@ from batch_celery.runtime.chunk.calls.call_context import BesideContext, CallCon
 from batch_celery.runtime.chunk.calls.lost_changes import LostChanges
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.claim import ClaimedUnit
+from batch_celery.runtime.interruptions import Interrupted
 from batch_celery.runtime.transaction.beside import beside, end_thread
 
 
@@ -86,7 +87,8 @@ class Runner:
 
     def _enter(self, call: Call, shared: object) -> StepContext:
         call.error, call.was_told_to_stop = None, False
-        return cast(StepContext, CallContext(shared, self._prefix, call))
+        ctx = CallContext(self._claim, shared, self._prefix, call, has_turn=self._permits is not None)
+        return cast(StepContext, ctx)
 
 
 class InTransaction(Runner):
@@ -119,9 +121,9 @@ class InTransaction(Runner):
 
                         result = event_loops.run_here(result)
                 claim.objects.release()
-                changes.check()
+                result = changes.kept_in(result)
                 scopes.keep()
-        except Exception as error:
+        except (Exception, Interrupted) as error:
             call.error = error
             scopes.undo()
             return
@@ -222,8 +224,7 @@ class Beside(Runner):
             result = self._step.fn(call.item, ctx)
             if inspect.isawaitable(result):
                 result = self._start_task(result).result()
-            changes.check()
-            call.note_result(self._step, result)
+            call.note_result(self._step, changes.kept_in(result))
         except BaseException as error:
             call.error = error
         self._end(call)
@@ -234,8 +235,7 @@ class Beside(Runner):
         try:
             changes = LostChanges(self._claim, self._step, call.item)
             result = await cast(Awaitable[object], self._step.fn(call.item, ctx))
-            changes.check()
-            call.note_result(self._step, result)
+            call.note_result(self._step, changes.kept_in(result))
         except BaseException as error:
             call.error = error
         self._end(call)
