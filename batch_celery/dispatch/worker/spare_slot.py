@@ -75,7 +75,7 @@ class SpareSlot:
         try:
             self._in_process(work) if forks else work()
         except Exception as error:
-            self._report(LostTask(describe(error), OwnerFilter(owner.node_id, task_id=owner.task_id)))
+            self._report(LostTask(describe(error).rstrip("."), OwnerFilter(owner.node_id, task_id=owner.task_id)))
             raise
         # One that could not be claimed is found again, and must not make this loop spin.
         before, self._last_tried = self._last_tried, (found.id, found.attempt)

@@ -29,6 +29,7 @@ class Patches:
 @contextmanager
 def wrapped(owner: type, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
     """The wrapper must do nothing outside a step. It stays if another library has wrapped it meanwhile."""
+    owner = next(each for each in owner.__mro__ if name in vars(each))  # gevent replaces Thread by a subclass.
     original = vars(owner)[name]
     setattr(owner, name, wrapper := wrap(original))
     yield

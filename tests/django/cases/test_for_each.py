@@ -38,6 +38,11 @@ def test_calls_side_by_side_read_on_connections_that_are_closed_afterwards(batch
     assert {each.connection for each in used} == {None}
 
 
+def test_a_step_runs_where_gevent_has_replaced_the_thread_class(batch, subscriptions, monkeypatch):
+    monkeypatch.setattr(threading, "Thread", type("Thread", (threading.Thread,), {}))
+    completes(batch, ForEach("step", QuerySetReader(Subscription), lambda each, ctx: None))
+
+
 def test_one_call_at_a_time_saves_as_a_plain_loop_would(batch, subscriptions):
     def rename(subscription, ctx):
         subscription.customer.name += "!"
