@@ -1,13 +1,17 @@
 """What became of each form that was sent. It is in the database, so that every Flower process knows."""
 
+import hashlib
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from batch_celery.engine.repository import Repository
-from batch_celery.errors import InvalidAction
+from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model import limits
 from batch_celery.model.text import redact, storable
 from batch_celery.repository.columns import clock, now
@@ -16,6 +20,9 @@ from batch_celery.repository.schema import receipts
 _BATCH = 500
 _LIFETIME = 24 * 3600.0
 """For how many seconds a form can be sent. Its receipt is kept twice as long, so it never outlives that."""
+_PATIENCE = 10.0
+_LONGEST_TURN = 60.0
+"""After this many seconds, a turn is taken to have ended with its process."""
 
 
 class Receipt(NamedTuple):
@@ -37,12 +44,34 @@ def claim(repository: Repository, token: str, address: str) -> bool:
     with repository.connect_live() as connection:
         if clock(connection).timestamp() - int(token.partition("-")[0]) > _LIFETIME:
             raise InvalidAction("Nothing was done, because this form is over a day old.")
-        try:
-            connection.execute(
-                receipts.insert().values(token=token, address=address, is_settled=False, created_at=now())
-            )
-        except IntegrityError:
-            return False
+        return _insert(connection, token, address)
+
+
+@contextmanager
+def turn(repository: Repository, address: str) -> Iterator[None]:
+    """Let one form at a time act on what `address` shows. Of two that are sent at once, the second is then stale."""
+    token, deadline = hashlib.sha256(address.encode()).hexdigest(), time.monotonic() + _PATIENCE
+    release = receipts.delete().filter_by(token=token)
+    while True:
+        with repository.connect_live() as connection:
+            if _insert(connection, token, address):
+                break
+            connection.execute(release.where(receipts.c.created_at < now(-_LONGEST_TURN)))
+        if time.monotonic() > deadline:
+            raise InvalidAction("Another action on this is still under way. See what it did, and try again.")
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        with suppress(RepositoryUnavailable), repository.connect_live() as connection:
+            connection.execute(release)
+
+
+def _insert(connection: sa.Connection, token: str, address: str) -> bool:
+    try:
+        connection.execute(receipts.insert().values(token=token, address=address, is_settled=False, created_at=now()))
+    except IntegrityError:
+        return False
     return True
 
 

@@ -1,5 +1,6 @@
 """A form is carried out at most once, and only while it is true."""
 
+import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
+from batch_celery.engine.receipts import turn
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.flower.actions import controls
 from batch_celery.repository.columns import now
@@ -35,6 +37,33 @@ def test_a_form_that_is_sent_many_times_to_two_flowers_acts_once(batch, serve):
     assert f'href="/batch/executions/{restarted.id}">See the result' in again
 
 
+def test_of_two_forms_that_are_sent_at_once_the_second_is_stale(batch, serve, monkeypatch):
+    def perform(action, values, *path):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_passed_the_check.wait()
+        return abandon(action, values, *path)
+
+    both_passed_the_check, abandon = threading.Barrier(2, timeout=0.3), controls.Abandon.perform
+    monkeypatch.setattr(controls.Abandon, "perform", perform)
+    failed = batch.job("nightly", explode).run()
+    forms = [OpenForm(serve(batch), f"/batch/executions/{failed.id}/abandon") for _ in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        pages = list(threads.map(lambda form: form.send({"_confirmed": "true"}).text, forms))
+    assert both_passed_the_check.broken
+    assert sorted("is ABANDONED, so there is nothing to abandon" in page for page in pages) == [False, True]
+
+
+def test_a_flower_that_died_in_an_action_holds_up_the_next_for_a_minute(sqlite_batch, serve, monkeypatch):
+    monkeypatch.setattr("batch_celery.engine.receipts._PATIENCE", 0.2)
+    failed, site = sqlite_batch.job("nightly", explode).run(), serve(sqlite_batch)
+    home = f"/batch/executions/{failed.id}"
+    with turn(sqlite_batch.repository, home):
+        assert "still under way" in OpenForm(site, f"{home}/restart").send().text
+        with sqlite_batch.repository.connect_live() as connection:
+            connection.execute(receipts.update().values(created_at=now(-61.0)))
+        assert "STARTING" in text_of(OpenForm(site, f"{home}/restart").send().text)
+
+
 @pytest.mark.parametrize("action", ["restart", "abandon"])
 def test_a_stale_form_says_what_happened_with_a_link(sqlite_batch, serve, action):
     failed, site = sqlite_batch.job("nightly", explode).run(), serve(sqlite_batch)
@@ -59,6 +88,7 @@ def test_a_form_is_stale_once_its_history_has_moved_on(sqlite_batch, serve, monk
 def test_what_cannot_be_undone_needs_a_tick(sqlite_batch, serve):
     failed = sqlite_batch.job("nightly", explode).run()
     site, path = serve(sqlite_batch), f"/batch/executions/{failed.id}/abandon"
+    assert site.post(path).status == 400
     refused = OpenForm(site, path).send({"_reason": "<b>bad day"})
     assert (refused.status, failed.status) == (400, "FAILED")
     assert "Tick this box" in refused.text

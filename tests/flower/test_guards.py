@@ -1,17 +1,24 @@
 """A visitor can do nothing in the Batch section that Flower would deny them."""
 
 import base64
+import re
 
 import pytest
 from flower.options import default_options
 from tornado.web import create_signed_value
 
 from batch_celery import Partitioned, Tasklet
+from batch_celery.flower.actions.action import Action
+from batch_celery.flower.routes import PAGES
 from tests.flower.app import explode
+from tests.flower.support import OpenForm
 
 BASIC = {"basic_auth": ["ops:secret"]}
 OAUTH = {"auth": ".*@example.com"}
 ACTIONS = ("stop", "restart", "abandon")
+ROUTES = {"/batch" + re.sub(r"\(\[.*?\)", "1", path).replace("(text|xlsx)", "text"): PAGES[path] for path in PAGES}
+"""An address of every page, download and action."""
+EVERY_ACTION = [address for address, page in ROUTES.items() if issubclass(page, Action)]
 
 
 def basic(credentials):
@@ -43,7 +50,7 @@ class Scene:
         return [execution.status for execution in reversed(self.batch.executions())]
 
     def refusals(self, site, headers=None, **options):
-        found = {site.post(self.address(action), headers, **options).status for action in ACTIONS}
+        found = {site.post(address, headers, **options).status for address in EVERY_ACTION}
         assert self.statuses == ["FAILED", "STARTING"]
         return found
 
@@ -61,30 +68,24 @@ def test_a_stranger_sees_and_does_nothing(scene, serve, options, visitor):
     site = serve(scene.batch, **options)
     flowers_answer = site.get("/tasks", visitor).status
     assert flowers_answer in (302, 401)
-    for page in scene.pages:
+    for page in ROUTES:
         response = site.get(page, visitor)
         assert response.status == flowers_answer
         assert "payroll" not in response.text
     assert scene.refusals(site, visitor) <= {401, 403}
 
 
-@pytest.mark.parametrize(
-    ("action", "statuses"),
-    [
-        ("stop", ["FAILED", "STOPPED"]),
-        ("restart", ["FAILED", "STARTING", "STARTING"]),
-        ("abandon", ["ABANDONED", "STARTING"]),
-    ],
-)
 @pytest.mark.parametrize(("options", "visitor"), [(BASIC, basic("ops:secret")), (OAUTH, session("ops@example.com"))])
-def test_someone_who_has_signed_in_sees_and_acts(scene, serve, options, visitor, action, statuses):
+def test_someone_who_has_signed_in_sees_and_acts(scene, serve, options, visitor):
     site = serve(scene.batch, **options)
     assert {site.get(page, visitor).status for page in scene.pages} == {200}
-    assert f'href="{scene.address(action)}"' in site.page(scene.address(action).rpartition("/")[0], visitor)
-    assert site.post(scene.address(action), visitor).status == 303
-    assert scene.statuses == statuses
-    last = (scene.queued if action == "stop" else scene.failed).history[-1]
-    assert (last.action, last.by) == (action, "ops in Flower" if options is BASIC else "ops@example.com in Flower")
+    for action, execution in (("stop", scene.queued), ("abandon", scene.queued), ("restart", scene.failed)):
+        home = f"/batch/executions/{execution.id}"
+        assert f'href="{home}/{action}"' in site.page(home, visitor)
+        OpenForm(site, f"{home}/{action}", visitor).send({"_confirmed": "true"})
+        last = execution.history[-1]
+        assert (last.action, last.by) == (action, "ops in Flower" if options is BASIC else "ops@example.com in Flower")
+    assert scene.statuses == ["FAILED", "ABANDONED", "STARTING"]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_actions_are_off_wherever_flowers_api_is(scene, serve, monkeypatch, opti
         page = site.page(f"/batch/executions/{execution.id}", visitor)
         assert "Actions are off" in page
         assert 'class="btn' not in page.partition('id="batch-content"')[2]
-    assert {site.get(scene.address(action), visitor).status for action in ACTIONS} == {status}
+    assert {site.get(address, visitor).status for address in EVERY_ACTION} == {status}
 
 
 @pytest.mark.parametrize(
@@ -133,5 +134,5 @@ def test_with_a_url_prefix_nothing_is_served_outside_it(scene, serve, monkeypatc
     assert scene.refusals(site) == {404}
     assert {site.get(f"/ops/flower{page}").status for page in scene.pages} == {200}
     assert "batch_up 1" in site.page("/ops/flower/metrics")
-    moved_to = site.post(f"/ops/flower{scene.address('stop')}").headers["Location"]
+    moved_to = OpenForm(site, f"/ops/flower{scene.address('stop')}").send().headers["Location"]
     assert moved_to == f"/ops/flower/batch/executions/{scene.queued.id}"

@@ -75,10 +75,10 @@ def test_a_restart_shows_what_ran_earlier_and_only_the_latest_has_buttons(sqlite
     assert f"Restarted as #{second.id} Read 10" in before
     assert f"Continues #{first.id} Restart… Abandon… Read 0 + 10 earlier" in after
     assert f"load COMPLETED in #{first.id}" in after
-    refused = site.post(f"/batch/executions/{first.id}/abandon")
+    refused = site.get(f"/batch/executions/{first.id}/abandon")
     assert refused.status == 409
     assert f"was restarted as execution {second.id}" in text_of(refused.text)
-    refused = site.post(f"/batch/executions/{first.id}/restart")
+    refused = site.get(f"/batch/executions/{first.id}/restart")
     assert refused.status == 409
     assert f"was restarted as execution {second.id}" in text_of(refused.text)
 

@@ -155,7 +155,7 @@ def test_only_the_actions_that_apply_are_offered_or_taken(failed, serve, open_ap
     assert offers(site, failed, "first") == ["rerun-downstream"]
     assert offers(site, failed, "load") == ["rerun", "set-state", "rerun-downstream", "suspend", "cancel"]
     assert offers(site, failed, "report") == ["ignore", "suspend", "cancel"]
-    assert site.post(f"/batch/executions/{failed.id}/cancel?member=first").status == 409
+    assert site.get(f"/batch/executions/{failed.id}/cancel?member=first").status == 409
 
     address = f"/batch/executions/{failed.id}/set-state?member=load"
     form, stale = OpenForm(site, address), OpenForm(site, address)
@@ -173,7 +173,7 @@ def test_a_flower_that_is_closed_or_lacks_a_member_offers_nothing(failed, sqlite
         Pipeline(older, "night", [older.job("load", explode)])
         site = serve(older)
         assert offers(site, failed, "load") == []
-        assert "lacks members of this pipeline" in site.post(f"/batch/executions/{failed.id}/rerun?member=load").text
+        assert "lacks members of this pipeline" in site.get(f"/batch/executions/{failed.id}/rerun?member=load").text
 
 
 def test_abandoning_a_member_warns_and_then_its_dependents_can_be_freed(failed, serve, open_api):
@@ -238,5 +238,5 @@ def test_a_pipeline_on_a_timer_says_so_raises_no_alarm_and_can_be_stopped(
     assert "broken FAILED" in text_of(site.page("/batch/pipelines"))
     assert "having ended FAILED ZeroDivisionError: no sums today" in text_of(site.page(f"/batch/executions/{run.id}"))
     wait_until(lambda: site.metrics()["batch_waiting_units"] == 0, timeout=20)
-    assert site.post(f"/batch/executions/{run.id}/stop").status == 303
+    OpenForm(site, f"/batch/executions/{run.id}/stop").send()
     assert run.wait(60).status == "STOPPED"

@@ -55,18 +55,17 @@ class Action(Page):
 
     def _handle(self, path: Sequence[str]) -> str:
         """Return where the browser goes next. After a refusal, too, reloading that page must repeat nothing."""
-        repository, token = self.batch.repository, self._entered().get("_token")
-        if token is None:  # A script has no form to repeat or to go stale, and wants the status.
-            return self._perform(self.form(*path), path)
+        repository, token = self.batch.repository, self._entered().get("_token", "")
         if not _TOKEN.fullmatch(token):
             raise web.HTTPError(400)
         address, receipt = self._way_back(), self.link("receipts", token)
         if not receipts.claim(repository, token, address):
             return receipt
         try:
-            form = self.form(*path)
-            self._check_seen(form)
-            address = self._perform(form, path)
+            with receipts.turn(repository, address):
+                form = self.form(*path)
+                self._check_seen(form)
+                address = self._perform(form, path)
         except (BatchError, Invalid) as error:
             if isinstance(error, RepositoryUnavailable):
                 raise  # The action may have committed.
@@ -80,14 +79,13 @@ class Action(Page):
 
     def _perform(self, form: Form, path: Sequence[str]) -> str:
         entered, errors = self._entered(), {}
-        # A browser sends every field but an empty checkbox. A script may leave out those that it does not change.
         values = {f.name: entered.get(f.name, "" if f.kind == "checkbox" else f.value) for f in form.fields}
         for field in form.fields:
             if field.required and not values[field.name].strip():
                 errors[field.name] = "This is required."
             elif field.choices and values[field.name] not in ("", *field.choices):
                 errors[field.name] = "Choose one of the values in the list."
-        if form.warning and "_token" in entered and not entered.get("_confirmed"):
+        if form.warning and not entered.get("_confirmed"):
             errors["_confirmed"] = "Tick this box to go on."
         if errors:
             raise Invalid(errors)
