@@ -56,6 +56,14 @@ def overdue(repository: Repository, limit: int) -> tuple[int, list[Deadline]]:
     return count, _read(repository, _DEADLINES.where(is_open).order_by(deadlines.c.deadline_at.desc()).limit(limit))
 
 
+def is_stored(connection: sa.Connection, late: Deadline) -> bool:
+    """Whether this due time, or its run, is stored as late."""
+    instance = sa.select(executions.c.instance_id).where(executions.c.id == late.execution_id).scalar_subquery()
+    same_time = sa.and_(deadlines.c.job_name == late.job_name, deadlines.c.due_at == late.due)
+    same = same_time if late.execution_id is None else deadlines.c.instance_id == instance
+    return connection.scalar(sa.select(deadlines.c.id).where(same, _IS_LATE).limit(1)) is not None
+
+
 def of_instance(repository: Repository, instance_id: int) -> Deadline | None:
     return next(iter(_read(repository, _DEADLINES.where(deadlines.c.instance_id == instance_id))), None)
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from batch_celery.alerts import lateness
+from batch_celery.alerts.lateness import Deadline
 from batch_celery.api.batch import BaseBatch
 from batch_celery.engine.repository import Repository
 from batch_celery.model.nodes import Node
@@ -15,6 +17,7 @@ from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.queries.obstacles import Obstacles
 from batch_celery.repository.columns import clock
 from batch_celery.repository.schema import executions
+from batch_celery.schedules import lateness as late_schedules
 from batch_celery.schedules import reports
 from batch_celery.schedules.store import cursors
 
@@ -54,6 +57,15 @@ def unfinished(repository: Repository, job_name: str | None, offset: int, limit:
         ids = connection.scalars(query.limit(limit).offset(offset)).all()
     records = execution_records.get_many(repository, ids)
     return [records[each] for each in ids if each in records]
+
+
+def late(repository: Repository, limit: int) -> tuple[int, list[Deadline]]:
+    """How many runs are late and unfinished, and the newest of them. No worker need have noticed them."""
+    with repository.read() as connection:
+        due = [each for each in late_schedules.unfinished(connection, clock(connection)) if each.is_late]
+        unreported = [each for each in due if not lateness.is_stored(connection, each)]
+    count, stored = lateness.overdue(repository, limit)
+    return count + len(unreported), sorted(stored + unreported, key=lambda each: each.at, reverse=True)[:limit]
 
 
 def blocked(batch: BaseBatch) -> list[Blocked]:

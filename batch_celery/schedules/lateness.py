@@ -1,10 +1,13 @@
 """Reporting the due times that have missed their deadline."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 
+import sqlalchemy as sa
+
 from batch_celery.alerts import deadlines
+from batch_celery.alerts.lateness import Deadline
 from batch_celery.api.timetable import INSTANT
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
@@ -68,22 +71,30 @@ def settle(tx: RepositoryTransaction, cursor: Cursor, now: datetime) -> None:
 
 
 def overdue(repository: Repository) -> dict[str, float]:
-    """By job: how many seconds its oldest unfinished due time is past its deadline.
-
-    It takes a worker to store that a due time is late. This needs none, so it also shows when all of them are down.
-    """
+    """By job: how many seconds its oldest unfinished due time is past its deadline."""
     found: dict[str, float] = {}
     with repository.read() as connection:
         now = clock(connection)
-        for cursor in cursors.find(connection):
-            if not cursor.is_live or cursor.rules.deadline is None:
-                continue
-            until = now - timedelta(seconds=cursor.rules.deadline)
-            unjudged = runs.between(connection, cursor, cursor.watched_until, until)
-            dues = [run.due for run in unjudged if run.status in (runs.RUNNING, *runs.UNFINISHED)]
-            dues.append(cursor.next_due or next(cursor.rules.timetable.after(cursor.position), now))
-            found[cursor.job_name] = max(found.get(cursor.job_name, 0), (until - min(dues)).total_seconds())
+        for each in unfinished(connection, now):
+            found[each.job_name] = max(found.get(each.job_name, 0), (now - each.at).total_seconds())
     return found
+
+
+def unfinished(connection: sa.Connection, now: datetime) -> Iterator[Deadline]:
+    """The late runs that have not been reported yet, and each schedule's next due time, whether late or not.
+
+    It takes a worker to store that a due time is late. This needs none, so it also shows when all of them are down.
+    """
+    for cursor in cursors.find(connection):
+        if not cursor.is_live or cursor.rules.deadline is None:
+            continue
+        allowed = timedelta(seconds=cursor.rules.deadline)
+        unjudged = runs.between(connection, cursor, cursor.watched_until, now - allowed)
+        dues = [(run.execution_id, run.due) for run in unjudged if run.status in (runs.RUNNING, *runs.UNFINISHED)]
+        dues.append((None, cursor.next_due or next(cursor.rules.timetable.after(cursor.position), now)))
+        for execution_id, due in dues:
+            at = due.astimezone(UTC) + allowed
+            yield Deadline(cursor.job_name, execution_id, due, at, None, at <= now)
 
 
 def next_check(cursor: Cursor) -> datetime | None:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from urllib.parse import urlencode
 
@@ -16,6 +16,7 @@ from batch_celery.repository.columns import now
 from tests.flower.app import explode, load, prepare
 from tests.flower.support import text_of
 from tests.flower.test_pages import change, follow, lose_an_attempt
+from tests.schedules.conftest import nights  # noqa: F401
 from tests.waiting.crank import Crank
 
 
@@ -80,6 +81,21 @@ def test_late_runs_and_work_without_a_worker_need_me(batch, serve):
     page = site.page(f"/batch/executions/{held.id}")
     assert re.search(r'Limit\(2\), which is taken by executions <a href="/batch/executions/2">2</a>, <a [^>]*>3<', page)
     assert "pay HELD" in section(page, "timeline")
+
+
+def test_a_schedule_is_late_while_no_worker_is_up_and_counts_once_afterwards(nights, serve):  # noqa: F811
+    def late():
+        page = site.page("/batch")
+        assert "Late 1 " in section(page, "figures")
+        return section(page, "late")
+
+    site = serve(nights.batch)
+    nights.schedule("0 23 1 1 *", deadline=timedelta(hours=1))
+    nights.at("01-01 12:00")
+    assert "close NOT LAUNCHED Due 2026-01-01" in late()
+    nights.schedules.pause("close")
+    nights.at("01-02 12:00")
+    assert "close NOT LAUNCHED Due 2026-01-01" in late()
 
 
 def test_blocked_pipelines_held_schedules_and_steps_that_keep_dying_need_me(batch, serve):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from batch_celery.alerts import lateness
 from batch_celery.flower import attention, listing
 from batch_celery.flower.guards import Page
 from batch_celery.model.status import RUNNING_STATUSES
@@ -27,7 +26,7 @@ class Overview(Page):
         batch, repository = self.batch, self.batch.repository
         cluster, by_job = batch.nodes(), attention.unfinished_by_job(repository)
         job = chosen if chosen in by_job else None
-        late_count, late = lateness.overdue(repository, _ROWS)
+        late_count, late = attention.late(repository, _ROWS)
         running = [each.record for each in batch.executions(status=RUNNING_STATUSES, limit=_ROWS)]
         with repository.read() as connection:
             now = clock(connection)
