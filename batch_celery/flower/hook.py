@@ -38,7 +38,7 @@ def install() -> None:
 
 def _attach(application: Any) -> None:
     from batch_celery.api.batch import BaseBatch
-    from batch_celery.flower import routes, theme
+    from batch_celery.flower import lost_tasks, routes, theme
 
     # All that can fail comes before the first change, so that a failure leaves Flower as it was.
     batch = BaseBatch.of(application.capp)
@@ -46,3 +46,4 @@ def _attach(application: Any) -> None:
     handlers = routes.routes(batch, application.reverse_url("main"))
     application.add_handlers(".*", handlers)  # Tornado tries these before the routes that Flower gave it.
     application.settings["template_loader"] = loader
+    lost_tasks.watch(batch, application.events.state)
