@@ -86,7 +86,7 @@ def jobs_command(session: Session) -> None:
     """List the jobs and their parameters."""
     batch, found, rows = session.batch, [], []
     for name in sorted({*batch.jobs, *session.read(lambda: definitions.registered_names(batch.repository))}):
-        graph = session.graph(name)
+        graph = documents.graph(session.graph(name))
         steps = [step for step, spec in graph["steps"].items() if spec["kind"] != "listener"]
         facts = {"params": graph["params"], "restartable": graph["restartable"], "defined_here": name in batch.jobs}
         found.append({"name": name, "steps": steps, **facts})
@@ -101,7 +101,7 @@ def graph_command(session: Session, job: str) -> None:
     """Draw a job's flow, or a pipeline, in Mermaid."""
     graph = session.graph(job)
     drawing = mermaid.draw(graph)
-    session.out.result({"job": job, "mermaid": drawing, "graph": graph}, [drawing])
+    session.out.result({"job": job, "mermaid": drawing, "graph": documents.graph(graph)}, [drawing])
 
 
 @command("nodes")

@@ -14,7 +14,7 @@ from batch_celery.cli.session import Exit, Session, command, execution_argument
 from batch_celery.errors import InvalidAction
 from batch_celery.items.files.export.exporting import reason, where
 from batch_celery.model.results import SkippedItem
-from batch_celery.model.text import storable
+from batch_celery.model.text import redact, redact_record, storable
 
 _SHOWN_CHARACTERS = 300
 
@@ -53,11 +53,11 @@ def skips_command(
 def _listing(skips: Sequence[SkippedItem]) -> Iterator[Text]:
     for skip in skips:
         yield Text.assemble(
-            line(where(skip), "bold"),
+            line(redact(where(skip)), "bold"),
             line(f" ({skip.step}, {skip.phase}) ", "dim"),
             line(f"{skip.error_type}: {reason(skip)}"),
         )
-        if (shown := skip.record or skip.item) is not None:
+        if (shown := redact_record(skip.record, skip.header) if skip.record else skip.item) is not None:
             yield line("    " + storable(shown, _SHOWN_CHARACTERS), "cyan")
     yield line(f"{plural(len(skips), 'item')} skipped.")
 

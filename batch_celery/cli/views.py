@@ -95,7 +95,7 @@ def _rows(step: Document, execution_id: int, indent: str = "") -> Iterator[list[
     counted = step["kind"] == "chunk" or any(step["totals"][count] for count in COUNTS)
     counts = [step["totals"][count] if counted else None for count in COUNTS]
     time = duration(step["seconds"]) if step["execution_id"] == execution_id else Text("earlier", "dim")
-    state = status(step["status"], step["exit_code"])
+    state = line("LOST", "red") if step["lost"] else status(step["status"], step["exit_code"])
     if step["progress"] and step["status"] is not Status.COMPLETED:
         state = Text.assemble(state, (f" {share_done(step)}", "dim"))
     yield [name, state, *counts, time]

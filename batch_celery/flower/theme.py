@@ -7,7 +7,8 @@ from typing import Any
 from tornado import escape, template
 
 from batch_celery.flower.layout import clip
-from batch_celery.model.text import redact, storable, without_secrets
+from batch_celery.model.results import SkippedItem
+from batch_celery.model.text import redact, redact_record, storable, without_secrets
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _END_OF_TABS = "</ul>"
@@ -63,4 +64,8 @@ def pairs(values: Mapping[str, Any], limit: int = 160) -> str:
     return shown("  ".join(f"{name}={value}" for name, value in without_secrets(values).items()), limit)
 
 
-FUNCTIONS = {function.__name__: function for function in (number, duration, shown, pairs)}
+def record_of(skip: SkippedItem) -> str | None:
+    return skip.record and redact_record(skip.record, skip.header)
+
+
+FUNCTIONS = {function.__name__: function for function in (number, duration, shown, pairs, record_of)}

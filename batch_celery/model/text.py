@@ -1,8 +1,11 @@
 """Making text from outside safe to store and show."""
 
+import csv
 import difflib
+import io
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import SecretBytes, SecretStr
@@ -19,11 +22,17 @@ _QUOTED_VALUES = re.compile(rf"""({_NAME}(?:['"]\s?:|\s?=)\s?b?(['"]))(?:\\.|(?!
 _BARE_VALUES = re.compile(
     rf"""({_NAME}=)(?!=|b?['"]|(?:True|False|None|true|false|null)\b|Secret(?:Str|Bytes)\()[^&\s'"]+"""
     rf"""|({_NAME}['"]\s?:\s?)\d+|((?i:authorization: (?:basic|bearer) ))[^\s'"]+"""
+    rf"""|({_NAME}>)[^<>\s][^<>]*(?=</)"""
 )
 # Digits before a path or a query are a port. A password may hold a slash or an @ that was not escaped, so it is taken
 # to reach the last @ before the URL's query or the next value.
 _URL_PASSWORDS = re.compile(
     r"""(://[^/\s:@\[?]{0,256}:)(?!\d{1,5}(?:[/?]|['"]?,))(?:(?!\?[\w.%-]+=|://|['"],)\S){1,512}(?=@)"""
+)
+# The path of a database or a broker holds no @. So there, digits and a slash begin a password if an @ follows.
+_SERVER_PASSWORDS = re.compile(
+    r"((?:postgres|postgresql|mysql|mariadb|mssql|oracle|mongodb|rediss?|sentinel|amqps?)(?:\+\w{1,30})?"
+    r"""://[^/\s:@\[?]{0,256}:)\d{1,5}/(?:(?!\?[\w.%-]+=|://)[^\s,;'"]){0,512}(?=@)"""
 )
 _SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|accesskeyid))=)[^&\s'\"]+")
 # A part of each pattern above. Every cell of a page and every skipped item is searched, and this is far quicker.
@@ -34,8 +43,30 @@ def redact(text: str) -> str:
     """Hide the passwords and signatures of any URLs in `text`, and the values that follow the name of a secret."""
     if not _MAY_HOLD_ONE.search(text.lower()):
         return text
-    text = _QUOTED_VALUES.sub(rf"\1{HIDDEN}", _URL_PASSWORDS.sub(rf"\1{HIDDEN}", text))
-    return _SIGNATURES.sub(rf"\1{HIDDEN}", _BARE_VALUES.sub(rf"\1\2\3{HIDDEN}", text))
+    for pattern in (_URL_PASSWORDS, _SERVER_PASSWORDS, _QUOTED_VALUES):
+        text = pattern.sub(rf"\1{HIDDEN}", text)
+    return _SIGNATURES.sub(rf"\1{HIDDEN}", _BARE_VALUES.sub(rf"\1\2\3\4{HIDDEN}", text))
+
+
+def redact_record(record: str, header: str | None) -> str:
+    """Also hide the cells under the name of a secret. If the cells do not match the header, any of them may be one."""
+    if not header or not _MAY_HOLD_ONE.search(header.lower()):
+        return redact(record)
+    delimiter = max(",;\t|", key=header.count)
+    secret = [is_secret_name(name.strip().replace(" ", "_")) for name in _cells(header, delimiter)]
+    if not any(secret):
+        return redact(record)
+    if len(cells := _cells(record, delimiter)) != len(secret):
+        return HIDDEN
+    shown = [HIDDEN if hides and cell else redact(cell) for hides, cell in zip(secret, cells, strict=True)]
+    csv.writer(buffer := io.StringIO(), delimiter=delimiter).writerow(shown)
+    return record if shown == cells else buffer.getvalue().removesuffix("\r\n")
+
+
+def _cells(text: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return [cell for row in csv.reader(io.StringIO(text, newline=""), delimiter=delimiter) for cell in row]
+    return []
 
 
 def is_secret_name(name: object) -> bool:

@@ -87,12 +87,24 @@ def test_downloads_hold_what_was_found_and_text_stays_text(sqlite_batch, serve, 
 
     headers, data = download(site, f"{home}/records/text?{urlencode({'search': 'größe'})}")
     assert (headers.get_filename(), data.decode("utf-8-sig")) == ("skipped-1.csv", "id,name\n1,Größe\n")
+    assert "only someone who may act" in site.get(f"{home}/records/xlsx").text
+    monkeypatch.setenv("FLOWER_UNAUTHENTICATED_API", "true")
     sheet = load_workbook(io.BytesIO(download(site, f"{home}/records/xlsx")[1])).worksheets[0]
     assert (sheet["B3"].value, sheet["B3"].data_type) == ("=1+1", "s")
     for query, why in (("", "would run as a formula"), ("?step=load", "nothing to export"), ("?search=3", "formula")):
         refused = site.get(f"{home}/records/text{query}")
         assert (refused.status, refused.headers.get_filename()) == (409, None)
         assert why in refused.text
+
+
+def test_a_column_that_has_a_secrets_name_is_hidden(sqlite_batch, serve, tmp_path):
+    (path := tmp_path / "users.csv").write_text("id,password\n1,hunter2\n2,hunter2,too many\n")
+    step = Chunk("upload", CsvReader(path), discard, processor=reject, skip=Skip(ValueError, limit=2))
+    site, home = serve(sqlite_batch), f"/batch/executions/{sqlite_batch.job('users', step).run().id}"
+    pages = [site.page(f"{home}{path}") for path in ("", "/skips", "/skips/report", "/skips/1", "/skips/2")]
+    assert all("***" in page and "hunter2" not in page for page in pages)
+    assert "1,***" in pages[1]
+    assert site.get(f"{home}/skips/records/text").status == 409
 
 
 def test_a_download_never_passes_for_more_than_it_is(sqlite_batch, serve, tmp_path, monkeypatch):

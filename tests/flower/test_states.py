@@ -1,18 +1,23 @@
 """What an execution's page and the Nodes page say is true."""
 
+import asyncio
 import re
 from datetime import timedelta
 
 import sqlalchemy as sa
+from celery.events.state import State
 
 from batch_celery import ForEach, Partitioned, Rate, Tasklet, Wait
+from batch_celery.flower.lost_tasks import end_lost_tasks
 from batch_celery.repository import schema
 from batch_celery.repository.columns import now
+from tests.cli.conftest import cli  # noqa: F401
 from tests.flower.app import load
-from tests.flower.support import text_of
+from tests.flower.support import flower_process, text_of
 from tests.flower.test_overview import add_node, section
-from tests.flower.test_pages import change, plan
+from tests.flower.test_pages import change, lose_an_attempt, plan
 from tests.flower.visitor import Visitor
+from tests.support.waiting import wait_until
 from tests.waiting.crank import Crank
 
 units = schema.units
@@ -49,7 +54,7 @@ def test_takeovers_and_errors_count_every_partition(batch, serve):
     assert "1 partitions match" in text and "2 COMPLETED web-2" in text and "slow:" not in text
 
 
-def test_the_work_of_a_dead_worker_is_lost_and_neither_busy_nor_slow(sqlite_batch, serve):
+def test_the_work_of_a_dead_worker_is_lost_and_neither_busy_nor_slow(sqlite_batch, serve, cli):  # noqa: F811
     batch = sqlite_batch
     execution = batch.job("nightly", Partitioned(load, plan("ab"), max_parallel=1)).launch()
     Crank(batch).run()
@@ -71,30 +76,54 @@ def test_the_work_of_a_dead_worker_is_lost_and_neither_busy_nor_slow(sqlite_batc
         connection.execute(schema.nodes.update().filter_by(id="web-1").values(heartbeat_at=now(-80.0)))
     text = text_of(site.page(home))
     assert "b LOST web-1" in text and "slow:" not in text and " left" not in text
+    assert re.search("b +LOST", cli("show", execution.id, "--partitions").out)
     text = text_of(site.page("/batch/nodes"))
     assert "Busy slots 1 of 2" in text and "UNREACHABLE 0 of 1" in text
     assert "belongs to web-1, which has been silent" in section(site.page("/batch"), "unattended")
 
 
-def test_a_browser_sees_the_last_worker_die_and_another_take_over(sqlite_batch, sqlite_url, serve, workers, browser):
+def test_a_browser_sees_the_last_worker_die_and_another_take_over(sqlite_batch, sqlite_url, workers, browser, tmp_path):
     def start():
-        return workers.start("tests.flower.app", env={"BATCH_DATABASE_URL": sqlite_url}, forked=True)
+        return workers.start("tests.flower.app", env=env, args=["-E"], forked=True)
 
-    first, visitor = start(), Visitor(browser, serve(sqlite_batch).url)
-    home = f"/batch/executions/{sqlite_batch.launch('trickle').id}"
-    visitor.open(home)
-    visitor.sees("count: about", ".batch-time-left")
-    first.kill()
-    visitor.sees("count LOST", "#timeline")
-    assert visitor.text(".batch-time-left") == ""
-    visitor.open("/batch/nodes")
-    visitor.sees("UNREACHABLE 0 of 1")
-    visitor.sees("Any live worker will recover it", "#waiting")
+    def state():
+        return site.json("/api/tasks").get(task_id, {}).get("state")
 
-    second = start()
-    visitor.open(home)
-    visitor.sees(f"{second.name} took over", "#takeovers")
-    browser.get("about:blank")
+    env = {"BATCH_DATABASE_URL": sqlite_url}
+    with flower_process(tmp_path, env) as site:
+        first, visitor = start(), Visitor(browser, site.url)
+        wait_until(lambda: site.json("/api/workers?status=1").get(first.name), what="a heartbeat")
+        execution = sqlite_batch.launch("trickle")
+        home = f"/batch/executions/{execution.id}"
+        visitor.open(home)
+        visitor.sees("count: about", ".batch-time-left")
+        task_id = execution.steps["count"].task_id
+        wait_until(lambda: state() == "STARTED")
+        first.kill()
+        visitor.sees("count LOST", "#timeline")
+        assert visitor.text(".batch-time-left") == ""
+        visitor.open("/batch/nodes")
+        visitor.sees("UNREACHABLE 0 of 1")
+        visitor.sees("Any live worker will recover it", "#waiting")
+        wait_until(lambda: state() == "FAILURE")
+        visitor.open("/tasks")
+        visitor.sees("FAILURE", "#tasks-table")
+
+        second = start()
+        visitor.open(home)
+        visitor.sees(f"{second.name} took over", "#takeovers")
+        browser.get("about:blank")
+
+
+def test_the_task_of_an_attempt_that_was_taken_over_has_failed_and_its_worker_stays_dead(batch):
+    execution, state = batch.job("nightly", load).run(), State()
+    change(batch, lose_an_attempt(execution.steps[0].id).values(task_id="lost"))
+    for task_id in ("lost", "other"):
+        event = {"uuid": task_id, "hostname": "web-1", "timestamp": 1.0, "local_received": 1.0, "clock": 1}
+        state.event({"type": "task-started", "args": f"(execution={execution.id})", **event})
+    asyncio.run(end_lost_tasks(batch, state))
+    assert [task.state for task in state.tasks.values()] == ["FAILURE", "STARTED"]
+    assert not state.workers["web-1"].alive
 
 
 def test_a_stop_says_what_it_waits_for_and_that_it_came_too_late(sqlite_batch, serve):

@@ -7,16 +7,21 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field, SecretBytes, SecretStr
 
-from batch_celery import AlreadyComplete, InvalidParameters, NotIdentifying, Tasklet
+from batch_celery import AlreadyComplete, Chunk, Flow, InvalidParameters, NotIdentifying, Partitioned, Skip, Tasklet
 from batch_celery.cli import views
 from batch_celery.cli.output import Output
-from batch_celery.model.text import redact
+from batch_celery.items import CsvReader
+from batch_celery.model.text import redact, redact_record
+from tests.cli.conftest import cli  # noqa: F401
 
 HARMLESS = [
     "https://api.example.com:8443/users?mail=bob@example.com",
     "https://api.example.com:8443?mail=bob@example.com",
     "https://api.example.com:8443/users/bob@example.com",
     "https://example.com?at=12:30&mail=bob@example.com",
+    "sftp://bank:22/inbox/bob@example.com.csv",
+    "redis://cache:6379/0,bob@example.com postgresql://db:5432/shop?user=bob@example.com",
+    "<token_count>7</token_count> <password></password> Unexpected <token> here",
     "http://[::1]:8080/bob@example.com",
     '["http://a:8080","bob@example.com"]',
     "max_tokens=5 token_count=7 password_file=/run/pw page_token=abc reset_password=True api_key=None",
@@ -26,6 +31,8 @@ HARMLESS = [
 SECRET = {
     "postgresql://me:hunter2@db:5432/x": "postgresql://me:***@db:5432/x",
     "redis://:12345@cache": "redis://:***@cache",
+    "postgresql+psycopg://me:123/hunter2@db/x": "postgresql+psycopg://me:***@db/x",
+    "<user>me</user><db:Password>hunter 2</db:Password>": "<user>me</user><db:Password>***</db:Password>",
     "amqp://me:hu/nt@e#r2@db/x": "amqp://me:***@db/x",
     "https://me:hunter2@api:8443/users?mail=bob@example.com": "https://me:***@api:8443/users?mail=bob@example.com",
     "amqp://a:one@h1;amqp://b:two@h2": "amqp://a:***@h1;amqp://b:***@h2",
@@ -41,6 +48,36 @@ SECRET = {
 @pytest.mark.parametrize(("text", "shown"), [*zip(HARMLESS, HARMLESS, strict=True), *SECRET.items()])
 def test_text(text, shown):
     assert redact(text) == redact(shown) == shown
+
+
+def test_a_record_hides_the_cells_under_a_secrets_name():
+    assert redact_record('bob;"a;b";x y', "user;API Key;note") == "bob;***;x y"
+    assert redact_record("bob,hunter2", "user,note,password") == "***"
+    assert redact_record('"bob",', "user,password") == '"bob",'
+    assert redact_record('"bob",7,too many', "user,token_count") == '"bob",7,too many'
+
+
+def test_no_command_shows_a_secret(sqlite_batch, cli, tmp_path):  # noqa: F811
+    @dataclass
+    class Secrets:
+        dsn: str = "amqp://me:hunter2@broker"
+        api_key: str = "hunter2"
+
+    def reject(row, ctx):
+        raise ValueError("It is no good.")
+
+    def fail(ctx):
+        raise OSError("It is down.")
+
+    (path := tmp_path / "users.csv").write_text("user,password\nbob,hunter2\n")
+    load = Chunk("load", CsvReader(path), reject, skip=Skip(ValueError, limit=1))
+    remember = Tasklet("remember", lambda ctx: ctx.job_state.update(token="hunter2"))
+    shards = Partitioned(Tasklet("fail", fail), lambda ctx, size: {ctx.params.dsn: {}})
+    execution = sqlite_batch.job("users", Flow(load, remember, shards), params=Secrets).run({"api_key": "hunter22"})
+    commands = [["show", execution.id, "--partitions"], ["list"], ["jobs"], ["graph", "users"]]
+    for words in [["skips", execution.id], *commands[:3], *([*each, "--json"] for each in commands)]:
+        shown = cli(*words).out
+        assert "***" in shown and "hunter2" not in shown, shown
 
 
 def test_a_command_hides_a_secret_however_deep():

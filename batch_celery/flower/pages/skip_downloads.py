@@ -16,6 +16,7 @@ from batch_celery.api.skips import prepare_export
 from batch_celery.errors import BatchError, InvalidAction
 from batch_celery.flower.guards import http_status
 from batch_celery.flower.pages.skips import SkipsPage
+from batch_celery.flower.theme import record_of
 from batch_celery.items.files.export.exporting import ExportFormat, reason
 from batch_celery.model.formulas import is_formula
 from batch_celery.model.results import SkippedItem
@@ -81,7 +82,7 @@ class Report(_Download):
 
     def _part(self, search: SkipSearch, ids: Sequence[int]) -> bytes:
         rows = [
-            (s.step, s.partition, s.phase, s.source, s.line, s.position, s.error_type, reason(s), s.record, s.item)
+            (s.step, s.partition, s.phase, s.source, s.line, s.position, s.error_type, reason(s), record_of(s), s.item)
             for s in self.read(search, ids)
         ]
         return _as_csv([[_as_text(cell) if isinstance(cell, str) else cell for cell in row] for row in rows])
@@ -109,6 +110,11 @@ class Records(_Download):
         """Return the suffix that suits the file."""
         search, pages = self.find(execution_id, given)
         skips = [skip for ids in pages for skip in self.read(search, ids)]
+        if (refusal := self.why_no_actions) and any(record_of(skip) != skip.record for skip in skips):
+            raise InvalidAction(
+                f"Some of these records hold a secret, so only someone who may act can download them. {refusal[1]} "
+                "Narrow the search, or download the report."
+            )
         execution = self.batch.execution(search.record.id)
         (records, left_out), write = prepare_export(execution, skips, kind, False, _OPTIONS.__getitem__)
         if left_out and kind == "text":  # A workbook names them on a sheet of its own.
