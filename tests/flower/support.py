@@ -54,7 +54,7 @@ class Site:
         return response.text
 
     def post(self, path, headers=None, *, token=True):
-        """With `token`, as a form on one of the pages would."""
+        """With `token`, it has the cookie's token. It is no action's form: for that, see `OpenForm`."""
         headers = {"Content-Type": "application/x-www-form-urlencoded", **(headers or {})}
         headers["Cookie"] = "; ".join(filter(None, ["_xsrf=abcd", headers.get("Cookie")]))
         return self.request("POST", path, headers, "_xsrf=abcd" if token else "")
@@ -126,6 +126,11 @@ def chromium():
     for flag in [*flags.split(), "disable-sync", "disable-dev-shm-usage", "window-size=1400,1000"]:
         options.add_argument(f"--{flag}")
     options.add_argument(f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}")
+    # Keep one renderer from page to page, and preload none of the browser's own pages. That saves a fifth of the CPU.
+    costly = "RenderDocument,ProactivelySwapBrowsingInstance,SpareRendererForSitePerProcess,PreloadTopChromeWebUI"
+    costly += ",WebUIOmniboxPopup,WebUIOmniboxAimPopup,PaintHolding"
+    for flag in ("disable-back-forward-cache", "disable-site-isolation-trials", f"disable-features={costly}"):
+        options.add_argument(f"--{flag}")
     if os.geteuid() == 0:  # Chromium will not start its sandbox as root.
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})

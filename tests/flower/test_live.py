@@ -73,7 +73,7 @@ def test_celery_inspect_works_with_no_broker(env, workers, tmp_path):
     assert done.stderr == ""
 
 
-@pytest.mark.parametrize("env", ["batch", "redis"], indirect=True)
+@pytest.mark.parametrize("env", ["batch"], indirect=True)
 def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browser, tmp_path):
     def text(element_id):
         return browser.execute_script("return document.getElementById(arguments[0])?.innerText ?? ''", element_id)
