@@ -205,7 +205,7 @@ def test_no_entity_is_expanded_and_no_other_file_is_read(read, tmp_path):
 
 @pytest.mark.parametrize(
     ("record", "options"),
-    [("", {}), ("@id", {}), ("p:r", {}), ("r", {"paths": {"id": "../id"}}), ("r", {"paths": {"di": "id"}})],
+    [("", {}), ("@id", {}), ("p:r", {}), ("r", {"paths": {"id": "a/../id"}}), ("r", {"paths": {"di": "id"}})],
 )
 def test_a_wrong_name_or_path_is_refused_at_once(record, options):
     with pytest.raises(DefinitionError):

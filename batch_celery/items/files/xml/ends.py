@@ -66,6 +66,9 @@ class StatedTotals:
                 self.values[place] += found
         return bool(self._open)
 
+    def leave(self) -> None:
+        self._open = []
+
     def add_text(self, text: str) -> None:
         for place in self._open:
             if len(self.values[place][-1]) < _LONGEST_TOTAL:

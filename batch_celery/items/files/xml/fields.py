@@ -16,7 +16,7 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.layouts import Faults
 from batch_celery.items.files.rows import Field, RowSpec, RowType, unwrap
 from batch_celery.items.files.text_columns import ColumnParser, build_all
-from batch_celery.items.files.xml.names import Outline, Path, parse_path, show
+from batch_celery.items.files.xml.names import Outline, Path, parse_field_path, show
 from batch_celery.items.values import Formats
 
 _SPACE = " \t\r\n"
@@ -28,6 +28,8 @@ class _Wanted:
     """A field, and where the user says that it is. For a list, `field` and `shape` describe one member."""
 
     field: Field
+    up: int
+    """How many levels above the record its path starts."""
     path: Path
     label: str
     is_list: bool
@@ -63,7 +65,10 @@ class Shape:
                 shape = Shape(member, inner, namespaces, (*within, row))
             elif is_list:
                 (field,) = RowSpec({field.name: member}).fields
-            self.wanted.append(_Wanted(field, parse_path(label, namespaces), label, is_list, may_be_absent, shape))
+            up, path = parse_field_path(label, namespaces)
+            if up and within:
+                raise DefinitionError(f"Only a field of the record itself may begin with ../, so {label!r} cannot.")
+            self.wanted.append(_Wanted(field, up, path, label, is_list, may_be_absent, shape))
 
     def only(self, names: Collection[str]) -> Shape:
         shape = copy.copy(self)
@@ -72,37 +77,41 @@ class Shape:
 
 
 class Binding:
-    """A shape, matched to the names that one file has."""
+    """A shape, matched to the names that one file has. `outlines` are those of the records, their parents and so on."""
 
-    def __init__(self, shape: Shape, outline: Outline, formats: Formats, where: str, ignore_extra: bool | None) -> None:
+    def __init__(
+        self, shape: Shape, outlines: Sequence[Outline], formats: Formats, where: str, ignore_extra: bool | None
+    ) -> None:
         self.build = shape.row_spec.build
         self._fields: list[tuple[_Wanted, Path | None, ColumnParser | Binding]] = []
         for wanted in shape.wanted:
-            path, below = _locate(wanted, outline, where)
+            path, below = _locate(wanted, outline := outlines[wanted.up], where)
             if path is None and not wanted.may_be_absent:
+                there = f"At {'../' * wanted.up} they" if wanted.up else "They"
                 raise InputError(
-                    f"{where} has {wanted.label!r}. They have {show(_leaves(outline)) or 'only text'}. Mend the name, "
-                    f"or say where it is: paths={{{wanted.field.name!r}: ...}}."
+                    f"{where} has {wanted.label!r}. {there} have {show(_leaves(outline)) or 'only text'}. Mend the "
+                    f"name, or say where it is: paths={{{wanted.field.name!r}: ...}}."
                 )
             own = dataclasses.replace(formats, has_thousandths=wanted.field.has_thousandths)
             if wanted.shape is None or path is None:
                 self._fields.append((wanted, path, ColumnParser(wanted.field, own, has_nulls=False)))
             else:
-                inner = Binding(wanted.shape, below, formats, f"{where}'s {wanted.label!r}", ignore_extra)
+                inner = Binding(wanted.shape, [below], formats, f"{where}'s {wanted.label!r}", ignore_extra)
                 self._fields.append((wanted, path, inner))
-        self._check_extra(outline, where, ignore_extra)
+        self._check_extra(outlines[0], where, ignore_extra)
 
     def _check_extra(self, outline: Outline, where: str, ignore_extra: bool | None) -> None:
         """As with the columns of a CSV file: if a field is found nowhere, an unknown name may be it, misspelt."""
-        used = {path for _, path, _ in self._fields}
-        whole = {path for wanted, path, _ in self._fields if wanted.shape}
+        own = [(wanted, path) for wanted, path, _ in self._fields if not wanted.up]
+        used = {path for _, path in own}
+        whole = {path for wanted, path in own if wanted.shape}
         extra = [
             path
             for path in _leaves(outline)
             if path not in used and not any(path[:length] in whole for length in range(len(path)))
         ]
         absent = [wanted.label for wanted, path, _ in self._fields if path is None]
-        for wanted, path, _ in self._fields if ignore_extra is None else ():
+        for wanted, path in own if ignore_extra is None else ():
             twins = [each for each, _ in _matches(wanted.path, outline, loosely=True) if each in extra]
             if path is not None and wanted.may_be_absent and twins:
                 raise InputError(
@@ -116,10 +125,11 @@ class Binding:
                 "ignore_extra=True to leave those values out."
             )
 
-    def items(self, elements: Sequence[Element], faults: Faults) -> list[object]:
-        rows: list[Any] = [{} for _ in elements]
+    def items(self, levels: Sequence[Sequence[Element]], faults: Faults) -> list[object]:
+        """`levels` has the records, then the parent of each, and so on."""
+        rows: list[Any] = [{} for _ in levels[0]]
         for wanted, path, parser in self._fields:
-            found = [[] if path is None else _find(element, path) for element in elements]
+            found = [[] if path is None else _find(element, path) for element in levels[wanted.up]]
             owners = [index for index, each in enumerate(found) for _ in each]
             own_faults: Faults = {}
             values = iter(_parse(parser, [one for each in found for one in each], wanted.label, own_faults))
@@ -143,7 +153,7 @@ class Binding:
 
 def _parse(parser: ColumnParser | Binding, found: list[Any], label: str, faults: Faults) -> Sequence[object]:
     if isinstance(parser, Binding):
-        return parser.items(found, faults)
+        return parser.items([found], faults)
     texts = []
     for each in found:
         if isinstance(each, str):
@@ -171,7 +181,7 @@ def _find(element: Element, path: Path) -> list[Any]:
 def _locate(wanted: _Wanted, outline: Outline, where: str) -> tuple[Path | None, Outline]:
     """The file's own names for a field's path. Case, hyphens and underscores count only to break a tie."""
     paths = [wanted.path]
-    if len(wanted.path) == 1 and not (wanted.path[0].is_attribute or wanted.shape or wanted.label.startswith("./")):
+    if len(wanted.path) == 1 and not (wanted.path[0].is_attribute or wanted.shape or wanted.label.startswith(".")):
         paths.append((wanted.path[0]._replace(is_attribute=True),))
     for loosely in (False, True):
         found = [each for path in paths for each in _matches(path, outline, loosely)]

@@ -11,7 +11,7 @@ from batch_celery.items.mappings import normalized_name
 
 _STEP = re.compile(r"(@?)(?:\{([^{}]*)\}|([^\W\d][\w.-]*):)?([^\W\d][\w. -]*)")
 _SLASH = re.compile(r"/(?![^{]*\})")
-_BUILT_IN = {"xml": "http://www.w3.org/XML/1998/namespace", "xsi": "http://www.w3.org/2001/XMLSchema-instance"}
+BUILT_IN = {"xml": "http://www.w3.org/XML/1998/namespace", "xsi": "http://www.w3.org/2001/XMLSchema-instance"}
 
 
 class Name(NamedTuple):
@@ -57,7 +57,7 @@ class Outline:
 
     def below(self) -> list[tuple[Name, Outline]]:
         attributes = [(found_name(key, is_attribute=True), Outline()) for key in sorted(self.attributes)]
-        own = [pair for pair in attributes if pair[0].namespace != _BUILT_IN["xsi"]]
+        own = [pair for pair in attributes if pair[0].namespace != BUILT_IN["xsi"]]
         return own + [(found_name(key), child) for key, child in self.children.items()]
 
     def walk(self, above: Path = ()) -> Iterator[tuple[Path, Outline]]:
@@ -78,15 +78,21 @@ def parse_path(text: str, namespaces: Mapping[str, str]) -> Path:
         if not (match := _STEP.fullmatch(step)) or (path and path[-1].is_attribute):
             raise DefinitionError(
                 f"{text!r} is not a path of element names that may end with an attribute, such as 'price/@currency'. "
-                "It cannot lead out of the record or hold a condition."
+                "It cannot hold a condition, and only the path of a field may begin with ../."
             )
         at, namespace, prefix, local = match.groups()
-        if prefix and (namespace := {**_BUILT_IN, **namespaces}.get(prefix)) is None:
+        if prefix and (namespace := {**BUILT_IN, **namespaces}.get(prefix)) is None:
             raise DefinitionError(
                 f"{text!r} has the prefix {prefix!r}. Leave it out, or give its URI in namespaces={{{prefix!r}: ...}}."
             )
         path.append(Name(local, namespace, bool(at)))
     return tuple(path)
+
+
+def parse_field_path(text: str, namespaces: Mapping[str, str]) -> tuple[int, Path]:
+    """How many levels a path such as "../Acct/Id" leads up, and its steps from there."""
+    rest = re.sub(r"^(\.\./)+(?=[^.])", "", text)
+    return (len(text) - len(rest)) // len("../"), parse_path(rest, namespaces)
 
 
 def show(paths: Sequence[Path]) -> str:

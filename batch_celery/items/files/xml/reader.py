@@ -18,11 +18,13 @@ from batch_celery.items.files.rows import RowType
 from batch_celery.items.files.storage.base import OpenFile
 from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.items.files.text_files import TextFile
+from batch_celery.items.files.xml.ancestors import targets_of
 from batch_celery.items.files.xml.decoding import utf8_blocks
 from batch_celery.items.files.xml.ends import EndElements, EndPaths, Place, StatedTotals
 from batch_celery.items.files.xml.fields import Binding, Shape
 from batch_celery.items.files.xml.names import Outline, RecordPath, show
 from batch_celery.items.files.xml.splitting import LINE_END, Splitter
+from batch_celery.items.files.xml.tags import end_tags
 from batch_celery.items.values import Formats
 from batch_celery.model.item_protocols import Late
 from batch_celery.model.text import suggest
@@ -39,13 +41,21 @@ class _Details(NamedTuple):
     stated: StatedTotals
 
 
+class _Levels(NamedTuple):
+    """The ancestors that the fields lead up to. Each line has its own, apart from the root, which is in the header."""
+
+    in_line: int = 0
+    has_root: bool = False
+
+
 class XmlReader(FileReader):
     """Reads the elements named `record`, typed by `row`: a dataclass, a pydantic model or a mapping of names to types.
 
     A field is the child element or attribute of its name, or what a path such as "price/@currency" leads to. `paths`
-    gives those by field. A name matches in any namespace, unless it has a prefix from `namespaces`. A list field
-    collects repeated elements. A file with no records is refused unless `allow_empty` is set. `encoding` overrides
-    what the file declares. The other options are those of `CsvReader`.
+    gives those by field. A path such as "../account" leads to what precedes the record in an ancestor. A name matches
+    in any namespace, unless it has a prefix from `namespaces`. A list field collects repeated elements. A file with no
+    records is refused unless `allow_empty` is set. `encoding` overrides what the file declares. The other options are
+    those of `CsvReader`.
     """
 
     has_trailer_line = False
@@ -73,6 +83,8 @@ class XmlReader(FileReader):
         self.record = RecordPath.parse(record, namespaces or {})
         self.shape = Shape(row, paths or {}, namespaces or {})
         self.row_spec = self.shape.row_spec
+        self._targets = targets_of((each.up, each.path) for each in self.shape.wanted if each.up)
+        self._highest = max((each.up for each in self._targets), default=0)
         self.allow_empty, self.ignore_extra = allow_empty, ignore_extra
         self._given_encoding, self._longest_record = encoding, max_record_size
         self._use_control(control)
@@ -94,30 +106,34 @@ class XmlReader(FileReader):
         return EndElements(file.path, self._ends, file.details.outline, file.details.stated)
 
     def open_text(self, name: str) -> TextFile:
-        options = self.record, self._given_encoding, self._longest_record, self._places
+        options = self.record, self._given_encoding, self._longest_record, self._places, self._targets
         return RenderedFile(self.files.named(name), self._render, options)
 
     def layout(self, file: TextFile) -> Layout:
         assert isinstance(file, RenderedFile) and self.row_spec is not None
         framing = f"{XML_FRAMING} {self.record.text!r}, encoding={self._given_encoding!r}"
-        if (outline := self._outline_of_records(file.path, file.details.outline)) is None:
-            return _XmlLayout(None, framing, file.details.lines, None)
+        if (outlines := self._outlines(file.path, file.details.outline)) is None:
+            return _XmlLayout(None, framing, file.details.lines, None, _Levels())
         where = f"{file.path}: no <{self.record.steps[-1].local}>"
-        binding = Binding(self.shape, outline, self.formats, where, self.ignore_extra)
+        binding = Binding(self.shape, outlines, self.formats, where, self.ignore_extra)
         binding.build = self.row_spec.build
-        return _XmlLayout(file.head()[1][0], framing, file.details.lines, binding)
+        has_root = self._highest > 0 and self._highest == _record_depth(file.details.outline) - 1
+        levels = _Levels(self._highest - has_root, has_root)
+        return _XmlLayout(file.head()[1][0], framing, file.details.lines, binding, levels)
 
     def _render(self, source: OpenFile, out: IO[bytes]) -> _Details:
         with tempfile.TemporaryFile() as lines:
             stated = StatedTotals(self._places)
-            splitter = Splitter(
-                source.name, self.record, self._longest_record, out, lambda line: lines.write(_LINE.pack(line)), stated
-            )
+
+            def on_record(line: int) -> None:
+                lines.write(_LINE.pack(line))
+
+            splitter = Splitter(source.name, self.record, self._longest_record, out, on_record, stated, self._targets)
             splitter.split(utf8_blocks(source, self._given_encoding))
             return _Details(splitter.outline, Spool(lines), stated)
 
-    def _outline_of_records(self, path: str, document: Outline) -> Outline | None:
-        """What the records hold. Fails if `record` matches nothing, or elements of different kinds."""
+    def _outlines(self, path: str, document: Outline) -> list[Outline] | None:
+        """What the records hold, then their parents, and so on. Fails unless `record` matches one kind of element."""
         elements = {place: below for place, below in document.walk() if not place[-1].is_attribute}
         found = {place: below for place, below in elements.items() if below.is_record}
         # A name that nearly matches shows that the file is not empty.
@@ -140,13 +156,22 @@ class XmlReader(FileReader):
                 f"{path} has elements {self.record.text!r} in several places: {show(list(found))}. Set record to the "
                 f"path of one, with a / before it.{everywhere}"
             )
-        return Outline.union(found.values())
+        levels = ({place[: len(place) - up]: None for place in found} for up in range(self._highest + 1))
+        return [Outline.union(elements[place] for place in level) for level in levels]
+
+
+def _record_depth(document: Outline) -> int:
+    return next(len(place) for place, below in document.walk() if below.is_record)
 
 
 class _XmlLayout(Layout):
-    def __init__(self, header: str | None, framing: str, lines: Spool, binding: Binding | None) -> None:
+    def __init__(
+        self, header: str | None, framing: str, lines: Spool, binding: Binding | None, levels: _Levels
+    ) -> None:
         super().__init__(len((header or "").encode()), 2, (header or "").rstrip("\n") or None)
         self._framing, self._lines, self._binding = framing, lines, binding
+        self._enclosing = levels.in_line
+        self._root = ElementTree.fromstring(header + end_tags(header)) if header and levels.has_root else None
 
     def framing(self) -> str:
         return self._framing
@@ -173,4 +198,11 @@ class _XmlLayout(Layout):
                 # The whole file is well formed. But in an attribute, Expat passes over an entity that it does not know.
                 faults[index] = ValueError("an entity is declared outside the file. Write the character itself")
                 elements.append(ElementTree.Element("bad"))
-        return self._binding.items(elements, faults)
+        return self._binding.items(self._levels(elements), faults)
+
+    def _levels(self, lines: list[ElementTree.Element]) -> list[list[ElementTree.Element]]:
+        """The records, then the parent of each, and so on. In a line, each is the last child of the one above."""
+        levels = [lines]
+        for _ in range(self._enclosing):
+            levels.insert(0, [each[-1] if len(each) else each for each in levels[0]])
+        return levels if self._root is None else [*levels, [self._root] * len(lines)]

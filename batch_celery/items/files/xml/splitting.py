@@ -1,21 +1,22 @@
 """Splits an XML file into its records, in one pass that also checks all of it.
 
 The rendering has the tags that enclose the records on its first line. Each further line is one record as it stood in
-the file, with the namespaces that it inherits. Checkpoints hold offsets and digests of this text, so a job that has
-committed records cannot go on if their spelling changes.
+the file, with the namespaces that it inherits, and within the ancestors that its fields lead up to. Checkpoints hold
+offsets and digests of this text, so a job that has committed records cannot go on if their spelling changes.
 """
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from html import escape
 from typing import IO, NoReturn
 from xml.parsers import expat
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.xml.ancestors import Ancestors, Surroundings, Target
 from batch_celery.items.files.xml.ends import StatedTotals
 from batch_celery.items.files.xml.names import Outline, Path, RecordPath, found_name
+from batch_celery.items.files.xml.tags import escaped, start_tags
 
 LINE_END = b"\x1e"
 """Stands for a line end within a record. XML cannot hold this character."""
@@ -23,6 +24,7 @@ LINE_END = b"\x1e"
 _MOST_NAMES = 100_000
 _DEEPEST = 100
 _TAG = re.compile(rb"""(<[^\s/>]+)(?:[^>"']|"[^"]*"|'[^']*')*+>""")
+_ENTITY = re.compile(rb"&(?!#|(?:amp|lt|gt|quot|apos);)([^;]*);")
 _CUT_OFF = {
     expat.errors.codes[each]
     for each in (
@@ -44,7 +46,9 @@ class Splitter:
         out: IO[bytes],
         on_record: Callable[[int], object],
         stated: StatedTotals,
+        targets: frozenset[Target],
     ) -> None:
+        self._ancestors = Ancestors(targets, self._fail) if targets else None
         self._stated = stated
         self._path, self._record, self._limit, self._out, self._on_record = path, record, limit, out, on_record
         self.outline = Outline()
@@ -57,7 +61,9 @@ class Splitter:
         """The bytes that may still be needed, and where in the file they begin."""
         self._depth = self._start = self._line = 0
         """Those of the open record. The depth is 0 between records."""
-        self._has_header, self._default_in_header = False, ""
+        self._around: Surroundings | None = None
+        self._default_above = ""
+        """The namespace that the rendering gives the parent of the open record."""
         # Expat itself opens no file or URL, and no handler is set that would do so.
         parser = self._parser = expat.ParserCreate("utf-8", namespace_separator="}")
         parser.StartElementHandler, parser.EndElementHandler = self._enter, self._leave
@@ -99,16 +105,37 @@ class Splitter:
         parser = self._parser
         if node.is_record:
             self._depth, self._start, self._line = len(self._open), parser.CurrentByteIndex, parser.CurrentLineNumber
-        elif self._stated.enter(self._paths[node], attributes):
-            parser.CharacterDataHandler = self._stated.add_text
+            parser.CharacterDataHandler = None
+            return
+        wants_text = self._stated.enter(self._paths[node], attributes)
+        if self._ancestors is not None:
+            if attributes:
+                self._check_attributes()
+            self._ancestors.enter(self._paths[node], attributes)
+            wants_text |= self._ancestors.wants_text
+        parser.CharacterDataHandler = self._add_text if wants_text else None
 
     def _leave(self, name: str) -> None:
         if len(self._open) == self._depth:
             self._write_record()
             self._depth = 0
         elif not self._depth:
-            self._parser.CharacterDataHandler = None
+            self._stated.leave()
+            if (ancestors := self._ancestors) is not None:
+                ancestors.leave()
+            self._parser.CharacterDataHandler = self._add_text if ancestors and ancestors.wants_text else None
         self._open.pop()
+
+    def _add_text(self, text: str) -> None:
+        self._stated.add_text(text)
+        if self._ancestors is not None:
+            self._ancestors.add_text(text)
+
+    def _check_attributes(self) -> None:
+        """In an attribute, Expat passes over an entity that it does not know."""
+        tag = _TAG.match(self._data, self._parser.CurrentByteIndex - self._offset)
+        if tag and (entity := _ENTITY.search(tag[0])):
+            self._refuse_entity(entity[1].decode(), False)
 
     def _add(self, parent: Outline, name: str) -> Outline:
         path = (*self._paths[parent], found_name(name))
@@ -132,26 +159,32 @@ class Splitter:
         end = tag.end() if is_empty else data.index(b">", self._parser.CurrentByteIndex - self._offset) + 1
         if end - start > self._limit:
             self._refuse_size()
-        if not self._has_header:
-            self._write_header()
+        _, before, after = self._surroundings()
         inherited = self._inherited(data[start:end]) if self._namespaces else b""
-        self._out.write(tag[1] + inherited + data[tag.end(1) : end].replace(b"\n", LINE_END) + b"\n")
+        rest = data[tag.end(1) : end].replace(b"\n", LINE_END)
+        self._out.write(b"".join((before, tag[1], inherited, rest, after, b"\n")))
         self._on_record(self._line)
 
-    def _write_header(self) -> None:
-        self._has_header, header, default = True, "", ""
-        for local, namespace, _ in self._paths[self._open[-2]]:
-            header += f"<{local}>" if namespace == default else f"<{local} xmlns={_quoted(namespace or '')}>"
-            default = namespace or ""
-        self._default_in_header = default
-        self._out.write(f"{header}\n".encode())
+    def _surroundings(self) -> Surroundings:
+        """What encloses the open record. For the first record, this also writes the header."""
+        if self._around is not None and self._ancestors is None:
+            return self._around
+        path = self._paths[self._open[-1]]
+        if self._ancestors is None:
+            around = Surroundings(start_tags(path[:-1], ""), b"", b"")
+        else:
+            around = self._ancestors.around(path)
+        if self._around is None:
+            self._out.write(f"{around.header}\n".encode())
+        self._around, self._default_above = around, (path[-2].namespace or "") if path[:-1] else ""
+        return around
 
     def _inherited(self, record: bytes) -> bytes:
         """The declarations that the record needs in order to stand alone, or below the header."""
-        declarations = [] if self._namespaces.get(None) or not self._default_in_header else [' xmlns=""']
+        declarations = [] if self._namespaces.get(None) or not self._default_above else [' xmlns=""']
         for prefix, given in self._namespaces.items():
             if given and given[-1][1] < self._depth and (prefix is None or f"{prefix}:".encode() in record):
-                declarations.append(f" xmlns{f':{prefix}' if prefix else ''}={_quoted(given[-1][0])}")
+                declarations.append(f' xmlns{f":{prefix}" if prefix else ""}="{escaped(given[-1][0])}"')
         return "".join(declarations).encode()
 
     def _declare(self, prefix: str | None, uri: str | None) -> None:
@@ -182,7 +215,3 @@ class Splitter:
 
     def _fail(self, problem: str, line: int | None = None) -> NoReturn:
         raise InputError(f"{self._path}, line {line or self._parser.CurrentLineNumber}: {problem}.")
-
-
-def _quoted(uri: str) -> str:
-    return '"' + re.sub(r"[\t\n\r]", lambda space: f"&#{ord(space[0])};", escape(uri)) + '"'
