@@ -177,7 +177,8 @@ def test_a_url_that_cannot_be_written_is_refused(sqlite_batch, tmp_path, folder,
 @pytest.mark.slow
 def test_a_misspelt_bucket_is_not_created(sqlite_batch, tmp_path, s3):
     step = export(tmp_path, CsvWriter("s3://no-such-bucket/out.csv", storage_options=s3.options))
-    assert "bucket or folder does not exist" in sqlite_batch.job("export", step).run().error.message
+    message = sqlite_batch.job("export", step).run().error.message
+    assert message.startswith("Cannot write to s3://no-such-bucket: that bucket or folder does not exist")
     assert not s3.files.exists("no-such-bucket")
 
 

@@ -167,7 +167,10 @@ class Store:
         try:
             yield
         except FileNotFoundError:
-            raise StepError(f"Cannot write to {folder}: its bucket or folder does not exist. Check the URL.") from None
+            missing = self.missing_folder(folder) or folder
+            raise StepError(
+                f"Cannot write to {missing}: that bucket or folder does not exist. Check the URL."
+            ) from None
 
     def _connect(self) -> Any:
         from_url = self._kind._get_kwargs_from_urls(self.url._replace(path="/").with_secrets)
