@@ -1,6 +1,8 @@
 """Skipped records are exported from Python, as text or as a workbook, and load again with the job's options."""
 
+import gzip
 import io
+import tempfile
 from datetime import date
 from decimal import Decimal
 
@@ -8,8 +10,8 @@ import openpyxl
 import pytest
 
 from batch_celery import Chunk, Partitioned, Skip
-from batch_celery.errors import InvalidAction
-from batch_celery.items import CsvReader, ExcelReader, Grouped, JsonLinesReader, XmlReader
+from batch_celery.errors import InputError, InvalidAction
+from batch_celery.items import CsvReader, ExcelReader, FixedWidthReader, Grouped, JsonLinesReader, XmlReader
 from tests.items.file_support import read_all, save
 from tests.items.workbooks import workbook
 
@@ -65,13 +67,31 @@ def test_the_values_of_a_sheet_survive_both_exports(skip_all, tmp_path, decimal)
     assert read_all(CsvReader(export(execution, tmp_path / "bad.csv"), row, **options)) == expected
 
 
-def test_a_cell_that_has_lost_its_value_does_not_load_unmended(skip_all, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"row": {"id": str, "card": Decimal}, "decimal": ","}])
+def test_a_cell_that_has_lost_its_value_does_not_load_unmended(skip_all, tmp_path, options):
     path = workbook(tmp_path, [["id", "card"], ["a", "#N/A"], ["b", 4111111111111111]], maker="openpyxl")
 
-    error, long = read_all(ExcelReader(export(skip_all(ExcelReader(path)), tmp_path / "bad.xlsx")))
+    execution = skip_all(ExcelReader(path, **options))
+    error, long = read_all(ExcelReader(export(execution, tmp_path / "bad.xlsx"), **options))
 
     assert "shows the error #N/A" in error
     assert "drops all digits after the 15th" in long
+    with pytest.raises(InvalidAction, match=r"'#N/A', a cell that has lost its value.*workbook"):
+        execution.export_skips(io.BytesIO())
+
+
+def test_no_temporary_file_with_a_name_holds_the_records(skip_all, tmp_path, monkeypatch):
+    execution, seen = skip_all(CsvReader(save(tmp_path, "id,note\n1,a\n"))), []
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+
+    class Watching(io.BytesIO):
+        def write(self, data):
+            seen.append(list(folder.iterdir()))
+            return super().write(data)
+
+    execution.export_skips(Watching(), format="xlsx")
+    assert seen and not any(seen)
 
 
 def test_a_record_that_a_grouped_reader_skips_keeps_the_options_of_its_file(sqlite_batch, tmp_path):
@@ -125,11 +145,11 @@ def both_exports(execution, folder, row, **options):
 
 def skip_last(batch, reader):
     def check(item):
-        if item["id"] == "last":
+        if item["id"].startswith("last"):
             raise ValueError("refused")
         return item
 
-    step = Chunk("load", reader=reader, processor=check, writer=print, skip=Skip(ValueError, limit=9))
+    step = Chunk("load", reader=reader, processor=check, writer=print, skip=Skip(ValueError, limit=99))
     return batch.job("load", step).run()
 
 
@@ -168,3 +188,47 @@ def test_the_skips_of_a_table_that_starts_in_column_b_need_no_footer_option(sqli
     execution = skip_last(sqlite_batch, ExcelReader(workbook(tmp_path, rows), row := {"id": str, "fee": int}, footer=1))
 
     assert both_exports(execution, tmp_path, row) == [[{"id": "last", "fee": 31}]] * 2
+
+
+def test_a_long_export_keeps_its_spelling_or_is_refused(sqlite_batch, tmp_path):
+    row, rejects = {"id": str, "fee": Decimal}, f"last,1.234,{'x' * 9000}\n" * 30
+    path = save(tmp_path, "id,fee,note\n" + 'a,"1,50",\n' * 300 + rejects)
+
+    for items in both_exports(skip_last(sqlite_batch, CsvReader(path, row)), tmp_path, row):
+        assert items == [{"id": "last", "fee": 1234}] * 30
+
+    text = (tmp_path / "bad.csv").read_bytes()
+    for name, data in {"bad.csv.gz": gzip.compress(text), "added.csv": text + b"late,1.234,\n"}.items():
+        with pytest.raises(InputError, match=r"line 32: this line says how .* Make it the last line"):
+            read_all(CsvReader(save(tmp_path, data, name), row))
+
+
+COLUMNS = {"kind": 1, "id": 4, "fee": 6, "day": 10}
+
+
+@pytest.mark.parametrize("options", [{"columns": COLUMNS}, {"layouts": {"A": COLUMNS, "B": COLUMNS}}])
+def test_fixed_width_skips_are_read_in_the_spelling_of_their_file(sqlite_batch, tmp_path, options):
+    row = {"kind": str, "id": str, "fee": Decimal, "day": date}
+    path = save(tmp_path, "Aone   1,5031/01/2024\nAtwo   2,7030/01/2024\nAlast 1.23401/02/2024\n", "in.txt")
+
+    path = export(skip_last(sqlite_batch, FixedWidthReader(path, row, **options)), tmp_path / "bad.txt")
+
+    (item,) = read_all(FixedWidthReader(path, row, **options))
+    assert (item["fee"], item["day"]) == (1234, date(2024, 2, 1))
+
+
+def test_one_kind_of_record_assumes_no_point_where_another_shows_commas(tmp_path):
+    path = save(tmp_path, "Aone   1,50\nAtwo   2,70\nBfee  1.234\n", "in.txt")
+    layouts = {code: {"kind": 1, "id": 4, "fee": 6} for code in "AB"}
+    with pytest.raises(InputError, match=r"'1\.234' is ambiguous"):
+        read_all(FixedWidthReader(path, {"kind": str, "id": str, "fee": Decimal}, layouts=layouts))
+
+
+def test_a_number_that_was_in_doubt_in_its_workbook_stays_in_doubt(skip_all, tmp_path):
+    row = {"id": int, "fee": Decimal}
+    execution = skip_all(ExcelReader(workbook(tmp_path, [["id", "fee"], [1, 2.5], [2, 7.5], ["?", "1.234"]]), row))
+
+    mended = export(execution, tmp_path / "bad.csv").read_text().replace("?", "3")
+
+    with pytest.raises(InputError, match=r"'1\.234' is ambiguous"):
+        read_all(CsvReader(save(tmp_path, mended), row))

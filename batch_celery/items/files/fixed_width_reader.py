@@ -9,6 +9,7 @@ from typing import Self, Unpack
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.files.control import Control
+from batch_celery.items.files.end_mark import Spelling, take_end_mark
 from batch_celery.items.files.file_reader import FileReader
 from batch_celery.items.files.file_source import MAX_RECORD_SIZE
 from batch_celery.items.files.fixed_width.lines import FixedLayout, LineOptions
@@ -107,11 +108,12 @@ class FixedWidthReader(FileReader):
             wanted = f"header_lines={self.header_lines}" if self.control is None else "its header"
             raise InputError(f"{file.path} has fewer lines than {wanted}. Check the file.")
         header = lines[: self.header_lines]
+        spelling = take_end_mark(file, lines, is_all)
         numbered = list(enumerate(lines, 1))[self.header_lines :]
         body = [(number, line.rstrip("\r\n")) for number, line in numbered if line.strip()]
-        if is_all and self.footer:
+        if is_all and self.footer and spelling is None:
             del body[-self.footer :]
-        options = LineOptions(self.unit, self.ragged, self.formats)
+        options = LineOptions(self.unit, self.ragged, self.formats, spelling or Spelling())
         if "" in self.types.layouts:
             return FixedLayout(self.types.layouts[""], options, file, bom, header, dict(body[:200]))
         return MixedLayout(self.types, options, self.control, file, bom, header, body)

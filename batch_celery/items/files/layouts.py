@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.end_mark import Spelling
 from batch_celery.items.files.text_files import TextFile
 
 NULL = "\udc00"
@@ -33,6 +34,8 @@ class Layout:
         self.header = header
         self.guesses: dict[str, str] = {}
         """Option values that were inferred from the first rows. A key is the option's name, then any detail."""
+        self.spelling = Spelling()
+        """What the last line says, if the file is an export of skips."""
 
     def framing(self) -> str:
         """The settings that decide where records start. Stored offsets are valid only while these stay the same.

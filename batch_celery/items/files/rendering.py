@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 from batch_celery.errors import StepError
 from batch_celery.items.files.storage.base import InputFile, OpenFile
 from batch_celery.items.files.storage.unpacking import check_unpacked_size
-from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
+from batch_celery.items.files.text_files import HEAD_SIZE, TAIL_SIZE, TextFile
 from batch_celery.model.caching import cached_property
 
 if TYPE_CHECKING:
@@ -117,6 +117,10 @@ class RenderedFile(TextFile, Generic[T]):
         data = self._rendering.text.read_at(0, HEAD_SIZE)
         lines, is_all = data.splitlines(keepends=True), len(data) < HEAD_SIZE
         return 0, [line.decode() for line in (lines if is_all else lines[:-1])], is_all
+
+    def tail(self) -> bytes:
+        text = self._rendering.text
+        return text.read_at(max(0, text.size - TAIL_SIZE), TAIL_SIZE)
 
     @cached_property
     def _rendering(self) -> _Rendering:

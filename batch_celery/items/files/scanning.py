@@ -11,6 +11,7 @@ from batch_celery.errors import InputError
 from batch_celery.items.files.checks.left_out import check_footer, is_end_mark
 from batch_celery.items.files.checks.subtotals import check_for_subtotals
 from batch_celery.items.files.checks.totals import MOST_ROWS, check_for_totals
+from batch_celery.items.files.end_mark import END_MARK, read_end_mark
 from batch_celery.items.files.layouts import Block, Layout, RecordIndex, count_lines, read_blocks
 from batch_celery.items.files.spans import Span, framing
 from batch_celery.items.files.text_files import TextFile
@@ -18,6 +19,7 @@ from batch_celery.items.files.text_files import TextFile
 # A partition of a compressed or recoded file must read through all that lies before it.
 _MOST_PARTS_WITHOUT_SEEK = 8
 _END_SIZE = 1 << 13
+_MARK_WITH_NOTES = f"{END_MARK} (".encode()
 _WORD = re.compile(rb"[0-9A-Za-z]")
 
 
@@ -42,6 +44,8 @@ def scan(
         for block in read_blocks(file, layout, layout.start, layout.line, end=None, size=size, limit=limit):
             if not block.data.isascii():
                 block.data.decode()
+            if _MARK_WITH_NOTES in block.data:
+                _check_spelling(file.path, layout, block)
             block_starts.append((block.offset, block.line))
             end = block.offset + len(block.data)
             if _WORD.search(block.data) or layout.extents(block.data):
@@ -77,6 +81,17 @@ def scan(
         Span(file.path, start, line, stop, fingerprint, framed, footer or 0, rendering=rendering)
         for (start, line), stop in zip(starts, ends, strict=True)
     ]
+
+
+def _check_spelling(path: str, layout: Layout, block: Block) -> None:
+    """Fail if an export of skips states a spelling other than the one in which it would be read."""
+    for number, line in enumerate(block.data.splitlines(), block.line):
+        if read_end_mark(line.decode()) not in (None, layout.spelling):
+            raise InputError(
+                f"{path}, line {number}: this line says how the numbers and dates of skipped records are spelt. Make "
+                "it the last line, and save the file unpacked and in UTF-8. Load each export by itself. Or set "
+                "decimal and date_format as the line says, and remove its notes in brackets."
+            )
 
 
 def _last_records(blocks: Reversible[Block], layout: Layout, count: int) -> list[Block]:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from batch_celery.errors import InputError
 from batch_celery.items.evidence import Cell
-from batch_celery.items.files.end_mark import Spelling
+from batch_celery.items.files.end_mark import UNCLEAR_DECIMAL, Spelling
 from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import Field, RowSpec, reason
 from batch_celery.items.numbers import DecimalMark
@@ -79,7 +79,9 @@ class Columns:
 
         numeric = [index for index, field in self.fields.items() if field.kind in (int, float, Decimal)]
         try:
-            if (mark := self.spelling.decimal) and not self.spelling.is_assumed:
+            if self.spelling.is_unclear:
+                formats = replace(formats, usual_mark=DecimalMark(None))
+            elif (mark := self.spelling.decimal) and not self.spelling.is_assumed:
                 formats = replace(formats, usual_mark=DecimalMark(mark, is_shown=True, example="the original file"))
             else:
                 formats = formats.with_inferred_decimal(cells(*numeric), mark or mark_if_unseen)
@@ -87,6 +89,8 @@ class Columns:
                 self.guesses["decimal"] = formats.usual_mark.sign
                 if formats.usual_mark.is_shown:
                     self.guesses["decimal shown"] = formats.usual_mark.sign
+            elif numeric and formats.decimal is None:
+                self.guesses[UNCLEAR_DECIMAL] = ""
             for index, field in self.fields.items():
                 own = formats
                 if field.kind in (date, datetime) and formats.date_format is None:

@@ -15,7 +15,7 @@ from batch_celery.items.files.storage.settings import Paths as Paths
 from batch_celery.items.files.storage.unpacking import SIGNATURES, compression_of, unpacked
 
 HEAD_SIZE = 1 << 18
-_TAIL_SIZE = 1 << 12
+TAIL_SIZE = 1 << 12
 
 # No real text holds a lone surrogate, so it marks the place of bytes that do not decode.
 _MARK = "\udcff"
@@ -88,7 +88,7 @@ class TextFile:
 
     def tail(self) -> bytes:
         """The last bytes of the text, or none if they can only be reached by reading it all."""
-        return self.source.read_at(max(0, self.source.size - _TAIL_SIZE), _TAIL_SIZE) if self.is_plain else b""
+        return self.source.read_at(max(0, self.source.size - TAIL_SIZE), TAIL_SIZE) if self.is_plain else b""
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from batch_celery.items.evidence import nearly_all
 from batch_celery.items.files.csv.fields import Record
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.csv.titles import filled, has_names_below, is_below_title
-from batch_celery.items.files.end_mark import Spelling, read_end_mark
+from batch_celery.items.files.end_mark import Spelling, take_end_mark
 from batch_celery.items.files.rows import RowSpec
 from batch_celery.items.files.text_files import HEAD_SIZE, TextFile
 
@@ -61,8 +61,7 @@ class Header:
         # Excel reads a first line such as sep=; as the name of the separator.
         hint = re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0]) if lines else None
         self._above = options.header_line - 1 if options.header_line else int(hint is not None)
-        # A longer export has enough records to show its spelling by itself.
-        spelling = _take_end_mark(lines) if self._is_all else None
+        spelling = take_end_mark(file, lines, self._is_all)
         self.spelling = spelling or Spelling()
         self._text = "".join(lines[self._above :])
 
@@ -241,16 +240,6 @@ class Header:
 
     def _fail(self, line: int, problem: str) -> NoReturn:
         raise InputError(f"{self.file.path}, line {line}: {problem}.")
-
-
-def _take_end_mark(lines: list[str]) -> Spelling | None:
-    """Remove the last line of exported skips, so that it is not taken for a record."""
-    for index in reversed(range(len(lines))):
-        if lines[index].strip(f'{DELIMITERS} "\r\n'):
-            if (spelling := read_end_mark(lines[index])) is not None:
-                del lines[index:]
-            return spelling
-    return None
 
 
 def _is_close(rival: _Fit, best: _Fit) -> bool:

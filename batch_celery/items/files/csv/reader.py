@@ -151,7 +151,7 @@ class CsvLayout(TableLayout):
     def __init__(self, header: Header, columns: Columns) -> None:
         super().__init__(header.file, header.start, header.line, header.text)
         self.syntax, self.columns, self.trim = header.syntax, columns, header.syntax.trim
-        self.guesses = columns.guesses
+        self.guesses, self.spelling = columns.guesses, header.spelling
         self._tail = header.file.tail()
         self.width = len(header.names)
         self.names = header.names

@@ -66,7 +66,7 @@ class Export:
         stored = list(self.spans_of(whole[0].step))
         spans = {source: spans_of_file(stored, source) for source in dict.fromkeys(skip.source for skip in whole)}
         original = Original(whole[0], spans[whole[0].source])
-        if original.is_table:
+        if original.has_spelling:
             original.spelling = self._spelling(whole, original, {key: spelling_of(each) for key, each in spans.items()})
         fits: Callable[[SkippedItem], bool] = _is_whole
         if self.format == "xlsx":
@@ -125,6 +125,12 @@ class Export:
                     raise InvalidAction(
                         f"The {part} of {where(skip)} has {formula!r:.80}, which a spreadsheet would run as a formula. "
                         f"Export {as_workbook}with {self.option('verbatim')}, and mend the file in a text editor."
+                    )
+                cells = original.cells(text) if opens_in_spreadsheet and original.is_sheet and part == "record" else ()
+                if lost := next(filter(original.has_lost_value, cells), None):
+                    raise InvalidAction(
+                        f"The record of {where(skip)} has {lost!r}, a cell that has lost its value. In a text file, "
+                        f"it would load unmended. Export {as_workbook}with {self.option('verbatim')}, and mend it."
                     )
                 if "\\x00" in text:
                     raise InvalidAction(

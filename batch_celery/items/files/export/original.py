@@ -11,11 +11,12 @@ from typing import IO
 from batch_celery.items import dates
 from batch_celery.items.files.csv.header import DELIMITERS
 from batch_celery.items.files.csv.syntax import Syntax
-from batch_celery.items.files.end_mark import END_MARK, Spelling, end_mark
+from batch_celery.items.files.end_mark import END_MARK, UNCLEAR_DECIMAL, Spelling, end_mark
 from batch_celery.items.files.excel.layout import SHEET_FRAMING
 from batch_celery.items.files.layouts import NULL
 from batch_celery.items.files.spans import Span
 from batch_celery.items.files.xml.reader import XML_FRAMING
+from batch_celery.items.files.xml.tags import end_tags
 from batch_celery.items.numbers import could_be_grouped
 from batch_celery.model.results import SkippedItem
 
@@ -24,6 +25,10 @@ _CSV_FRAMING = re.compile(
     rf"separated by (?P<delimiter>{_TEXT})(?P<spaces> and spaces)?, quoted by (?P<quotechar>{_TEXT})"
     rf"(?:, escapechar=(?P<escapechar>{_TEXT}))?(?:, null=(?P<null>{_TEXT}))?"
 )
+# The columns of a fixed-width record are not known here, and one may follow another without a gap.
+_DOUBTFUL_IN_LINE = re.compile(r"\d[.,]\d{3}|\d[-/. ]\d\d?[-/. ]\d{4}")
+_ERROR = re.compile(r"#(N/A|NAME\?|GETTING_DATA|[A-Z]{3,}(/0)?!)")
+_LONG_NUMBER = re.compile(r"-?[1-9]([.,][0-9]{1,14})?E\+(1[5-9]|[2-9][0-9]|[1-3][0-9]{2})")
 
 
 class Original:
@@ -43,6 +48,8 @@ class Original:
             header_lines = 1 if is_sheet else len(f"{self.header}\n".encode().splitlines())
             self.title_lines = min(span.line for span in spans) - 1 - header_lines
         self._has_footer = any(span.footer for span in spans)
+        self.has_spelling = self.is_table or any(span.guesses for span in spans)
+        """Whether its reader goes by the first records to tell how values are spelt."""
         self.spelling = Spelling()
 
     @property
@@ -60,13 +67,18 @@ class Original:
 
     def is_doubtful(self, record: str) -> bool:
         """Whether it has a cell such as 1.234 or 01/02/2024, whose value depends on the file's spelling."""
+        if not self.is_table:
+            return bool(_DOUBTFUL_IN_LINE.search(record))
         return any(could_be_grouped(cell) or len(set(dates.orders(cell).values())) > 1 for cell in self.cells(record))
+
+    def has_lost_value(self, cell: str) -> bool:
+        """Whether it stands for a sheet's error or its number with lost digits. As text, it would load unmended."""
+        return self.is_sheet and bool(_ERROR.fullmatch(cell) or _LONG_NUMBER.fullmatch(cell))
 
     def write_text(self, file: IO[bytes], records: Sequence[str]) -> None:
         if self.is_xml:
             header = self.header or "<records>"
-            closing = "".join(f"</{name}>" for name in reversed(re.findall(r"<([^\s>]+)", header)))
-            lines = ['<?xml version="1.0" encoding="UTF-8"?>', header, *records, closing, f"<!--{END_MARK}-->"]
+            lines = ['<?xml version="1.0" encoding="UTF-8"?>', header, *records, end_tags(header), f"<!--{END_MARK}-->"]
         else:
             lines = [*[""] * self.title_lines, *filter(None, [self.header]), *records, *self.footer]
             # Without a byte order mark, Excel reads the file in the local code page.
@@ -77,16 +89,18 @@ class Original:
 
 
 def spelling_of(spans: Sequence[Span]) -> Spelling:
-    """The options and the guesses with which the spans of one file were read. Where they disagree, it says nothing."""
+    """The options and the guesses with which the spans of one file were read. They may disagree."""
     guesses = {each for span in spans for each in (span.guesses or {}).items()}
-    shown = {span.decimal for span in spans if span.decimal} | {mark for key, mark in guesses if key == "decimal shown"}
+    given = {span.decimal for span in spans if span.decimal}
+    shown = given or {mark for key, mark in guesses if key == "decimal shown"}
     marks = shown or {mark for key, mark in guesses if key == "decimal"}
     formats = {(0, span.date_format) for span in spans if span.date_format} | {
         (int(key.split()[1]) + 1, date_format) for key, date_format in guesses if key.startswith("date_format")
     }
     swapped = {(column, each.translate(str.maketrans("dm", "md"))) for column, each in formats}
-    mark = next(iter(marks)) if len(marks) == 1 else None
-    return Spelling(mark, is_assumed=mark == "." and not shown, dates=frozenset(formats - swapped))
+    is_unclear = len(marks) > 1 or (not given and (UNCLEAR_DECIMAL, "") in guesses)
+    mark = None if is_unclear else next(iter(marks), None)
+    return Spelling(mark, bool(mark) and not shown, frozenset(formats - swapped), is_unclear)
 
 
 def _syntax(framing: str) -> Syntax | None:

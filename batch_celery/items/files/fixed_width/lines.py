@@ -9,6 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from batch_celery.items.evidence import nearly_all
+from batch_celery.items.files.end_mark import Spelling
 from batch_celery.items.files.fixed_width.records import RecordLayout, Unit, has_narrow_spaces
 from batch_celery.items.files.layouts import Faults, TableLayout
 from batch_celery.items.files.text_columns import BadValue, Columns
@@ -22,6 +23,7 @@ class LineOptions(NamedTuple):
     unit: Unit
     ragged: bool
     formats: Formats
+    spelling: Spelling
 
 
 class FixedLayout(TableLayout):
@@ -43,6 +45,7 @@ class FixedLayout(TableLayout):
         self._unit_is_unknown = options.unit is None and has_narrow_spaces(file.encoding)
         self._slices, self._length = list(record.slices.values()), record.length
         self._columns = columns = Columns(names := list(record.slices), record.row_spec)
+        self.spelling = columns.spelling = options.spelling
         columns.choose_parsers(file.path, options.formats, {n: self.split(line) for n, line in sample.items()}, ".")
         self.guesses = columns.guesses
         self._mark = options.formats.decimal or self.guesses.get("decimal", ".")

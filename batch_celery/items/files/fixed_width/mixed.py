@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.control import Control
+from batch_celery.items.files.end_mark import UNCLEAR_DECIMAL, Spelling
 from batch_celery.items.files.fixed_width.lines import FixedLayout, LineOptions
 from batch_celery.items.files.fixed_width.records import TYPE_FIELD, RecordTypes
 from batch_celery.items.files.layouts import Faults, Layout
@@ -38,11 +39,20 @@ class MixedLayout(Layout):
         for number, line in body:
             if len(sample := samples[self.code_of(line)]) < _SAMPLE_LINES:
                 sample[number] = line
-        self._kinds = {
-            code: FixedLayout(record, options, file, 0, [], samples[code]) for code, record in types.layouts.items()
-        }
+
+        def kinds(spelling: Spelling) -> dict[str, FixedLayout]:
+            own = options._replace(spelling=spelling)
+            return {code: FixedLayout(each, own, file, 0, [], samples[code]) for code, each in types.layouts.items()}
+
+        self.spelling, self._kinds = options.spelling, kinds(options.spelling)
+        shown = {mark for kind in self._kinds.values() if (mark := kind.guesses.get("decimal shown"))}
+        if shown == {","} and self.spelling.decimal != ",":
+            # A kind whose own records show no mark must not take 1.234 for a fraction.
+            self._kinds = kinds(self.spelling._replace(decimal=",", is_assumed=True))
         for kind in self._kinds.values():
             self.guesses |= kind.guesses
+        if len(shown) > 1:
+            self.guesses[UNCLEAR_DECIMAL] = ""
         given = types.layouts.keys() - self._ends.keys()
         self._labelled = {code for code in given if len(given) > 1 and types.code_columns[code] is None}
         """The codes whose dicts could not otherwise be told from those of other records."""

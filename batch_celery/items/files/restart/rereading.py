@@ -87,7 +87,7 @@ def _earlier_formats(span: Span, now: Formats, guesses: Mapping[str, str] | None
     if not span.has_formats(now):
         yield Formats(span.date_format, span.decimal)
     for key, value in (span.guesses or {}).items():
-        if guesses is not None and guesses.get(key) != value:
+        if value and guesses is not None and guesses.get(key) != value:
             with_guess = _GUESSES.choose(key.split()[0], _WITH_GUESS)
             yield with_guess(span, value)
 
