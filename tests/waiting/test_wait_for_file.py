@@ -146,10 +146,14 @@ def test_a_leftover_is_waited_out_and_a_file_that_is_sent_again_is_an_answer_at_
         second = inbox.launch()
         assert f"a.csv holds what execution {first.id} of job 'load' loaded" in second.waiting_for[0]
         inbox.later(3600)
-    assert second.exit_code == "ALREADY_LOADED"
+    assert (second.exit_code, second.steps["wait"].state["sent_again"]) == ("ALREADY_LOADED", [])
 
     inbox.put("b.csv", 1)
-    assert inbox.launch().exit_code == "ALREADY_LOADED"
+    third = inbox.launch()
+    assert (third.exit_code, third.steps["wait"].state["sent_again"]) == (
+        "ALREADY_LOADED",
+        [str(inbox.folder / "b.csv")],
+    )
 
     fourth = inbox.launch()
     inbox.put("a.csv", 2)

@@ -119,8 +119,10 @@ class Look:
             lacking.sort(key=lambda name: name not in sent_again)
             others = {name: takers[sightings[name].digest] for name in lacking}
             # A leftover may yet be replaced. A file that has just been sent again is the answer.
-            if self._is_late or any(name in sent_again for name in lacking):
-                return verdicts.taken(self._ctx.job_name, others)
+            repeats = [name for name in lacking if name in sent_again]
+            if self._is_late or repeats:
+                self._ctx.state["sent_again"] = repeats
+                return verdicts.with_cause(verdicts.taken(self._ctx.job_name, others), repeats)
             return self._wait(f"it needs a new file. {verdicts.taken(self._ctx.job_name, others).problem}")
         found = {
             entry.shown: self._distinct(sightings[n] for n in names if self._is_free(takers.get(sightings[n].digest)))

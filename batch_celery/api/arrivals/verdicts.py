@@ -62,6 +62,14 @@ def taken(job_name: str, takers: Mapping[str, Taker]) -> Verdict:
     return Verdict(LOAD_UNFINISHED, f"{holds} began to load{where}, and that one is {taker.status}.", remedy)
 
 
+def with_cause(verdict: Verdict, sent_again: Sequence[str]) -> Verdict:
+    """Add whether the sender repeated itself or sent nothing. ALREADY_LOADED stands for both."""
+    if verdict.exit_code != ALREADY_LOADED:
+        return verdict
+    cause = f"What has just arrived is not new: {name_files(sent_again)}" if sent_again else "No new file has arrived"
+    return verdict._replace(problem=f"{verdict.problem} {cause}.")
+
+
 def conclude(claim: ClaimedUnit, verdict: Verdict) -> End:
     """Fail, unless the flow routes on the exit code. A sequence would otherwise go on to load nothing."""
     name, code = claim.unit.step_name, verdict.exit_code
