@@ -241,7 +241,8 @@ def test_a_database_that_would_be_stored_or_is_no_url_is_refused(source):
         SqlReader(sa.select(orders), database=source)
 
 
-def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path):
+@pytest.mark.parametrize("as_objects", [False, True])
+def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path, as_objects):
     columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("body", sa.JSON)
     notes = sa.Table("notes", sa.MetaData(), *columns)
     rows = list(enumerate(["12", '{"a": 1}', "vip", "", 12, {"a": 1}], 1))
@@ -251,7 +252,10 @@ def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path)
         connection.execute(notes.insert().values(rows))
     batch.repository.transact(lambda tx: notes.create(tx.connection))
 
-    execution = batch.job("copy", Chunk("copy", SqlReader(sa.select(notes), database=url), TableWriter("notes"))).run()
+    orm.registry().map_imperatively(note := type("Note", (), {}), notes)
+    reader = SqlReader(sa.select(note if as_objects else notes), database=url)
+
+    execution = batch.job("copy", Chunk("copy", reader, TableWriter("notes"))).run()
 
     assert execution.status == "COMPLETED", execution.error
     with batch.repository.read() as connection:

@@ -9,10 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from django.db.models import query as iterables
+from django.db.models.expressions import Col
 from django.db.models.utils import create_namedtuple_class
 
 from batch_celery.django.queries import Rows, among, batches
 from batch_celery.django.reading.keyset import Identity, Keyset
+from batch_celery.items.mappings import mark_json_strings
 from batch_celery.items.sql.reading.stored import StoredKey
 
 _FIRST_AHEAD = 8
@@ -29,6 +31,11 @@ class Pages:
         self._ahead: dict[Identity, list[object]] = {}
         """What `peek` has loaded for the next keys. A row that no longer matches has an empty list."""
         self._ahead_size = _FIRST_AHEAD
+        query = rows.query
+        selected = [*zip(query.values_select, query.select, strict=False), *query.annotation_select.items()]
+        self._json_names = [
+            name for name, each in selected if isinstance(each, Col) and each.target.get_internal_type() == "JSONField"
+        ]
 
     def fetch(self, after: StoredKey | None) -> None:
         keyset = self._keyset
@@ -80,7 +87,7 @@ class Pages:
         stored, count = self._keyset.stored, len(labels)
         if (make := self._tuple_maker(rows)) is None:
             for item in rows:
-                fields = item if isinstance(item, dict) else vars(item)
+                fields = mark_json_strings(item, self._json_names) if isinstance(item, dict) else vars(item)
                 yield stored([fields.pop(label) for label in labels]), item
         else:
             rows._iterable_class = iterables.ValuesListIterable

@@ -12,12 +12,6 @@ HALF_UP = Context(MAX_PREC, ROUND_HALF_UP)
 """Rounds as databases do, and has no limit on the number of digits."""
 
 
-class JsonString(str):
-    """A string that was read from a JSON column. Other text is parsed for such a column, so "12" would become 12."""
-
-    __slots__ = ()
-
-
 class Values(NamedTuple):
     """One column of a chunk, with the types that occur in it."""
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import sqlalchemy as sa
 
+from batch_celery.items.mappings import is_json, mark_json_strings
 from batch_celery.items.sql.aliases import Expression, Select
-from batch_celery.items.sql.columns import JsonString
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.reading.keyset import Keyset
 from batch_celery.items.sql.reading.page_ends import PAGE_BYTES, page_ends
@@ -33,7 +33,7 @@ class Pages:
         self._statement = keyset.statement.add_columns(*extra, *keyset.labels()).order_by(*keyset.order())
         self._tracked_count = len(extra) + len(keyset.keys)
         self._entities = [is_entity(each) for each in keyset.statement.column_descriptions]
-        self._json_names = [name for name, each in keyset.statement.selected_columns.items() if _is_json_column(each)]
+        self._json_names = [name for name, each in keyset.statement.selected_columns.items() if is_json(each)]
         self._session = self._new_session() if any(self._entities) else None
         self._items: list[object] = []
         self._tracked: list[Sequence[object]] = []
@@ -126,10 +126,8 @@ class Pages:
             self._items = [row[0] for row in rows[:size]]
         else:
             dicts = [dict(zip(names, row, strict=False)) for row in rows[:size]]
-            for name in self._json_names:
-                for item in dicts:
-                    if type(item.get(name)) is str:
-                        item[name] = JsonString(item[name])
+            for item in dicts if self._json_names else ():
+                mark_json_strings(item, self._json_names)
             self._items = list(dicts)
         if self._session is not None and self._items:
             states = [state for item in self._items for state in states_in(item)]
@@ -150,9 +148,3 @@ class Pages:
 
     def _key_of(self, row: Sequence[object]) -> Sequence[object]:
         return row[-len(self._keyset.keys) :]
-
-
-def _is_json_column(selected: Expression) -> bool:
-    """A part of one, such as `data["name"]`, is not: that is how a select takes plain text out of JSON."""
-    column = selected.element if isinstance(selected, sa.Label) else selected
-    return isinstance(column, sa.ColumnClause) and isinstance(column.type, sa.JSON)

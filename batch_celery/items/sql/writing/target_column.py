@@ -20,9 +20,10 @@ import sqlalchemy as sa
 
 from batch_celery.db.rejections import CONVERSION_ERRORS
 from batch_celery.errors import InputError, StepError
+from batch_celery.items.mappings import JsonString
 from batch_celery.items.numbers import ambiguous, could_be_grouped
 from batch_celery.items.sql.aliases import Column, SqlType
-from batch_celery.items.sql.columns import JsonString, UnfitValue, Values
+from batch_celery.items.sql.columns import UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import TextCheck
 from batch_celery.items.sql.writing import capacity

@@ -14,7 +14,7 @@ from django.db.models.functions import Concat
 from batch_celery import Chunk, Listener, Retry, Skip
 from batch_celery.django import ModelWriter, QuerySetReader
 from batch_celery.errors import DefinitionError
-from batch_celery.items import CsvReader, MultiWriter
+from batch_celery.items import CsvReader, MultiWriter, TableWriter
 from tests.django.cases.items.item_jobs import (
     column,
     complete,
@@ -426,3 +426,19 @@ def test_the_callback_of_an_item_that_is_skipped_at_the_write_does_not_run(batch
 
     run(batch, [0, 1, 2], ModelWriter(Product), processor=process, skip=REJECTED)
     assert (column(Product, "sku"), called) == (["0", "1"], [0, 1])
+
+
+@pytest.mark.parametrize("as_dicts", [False, True])
+def test_a_string_in_a_json_field_stays_a_string_in_a_copy(batch, products, as_dicts):
+    products.update(details="12")
+
+    def copy(item):
+        (item if as_dicts else vars(item)).update(id=None, sku=uuid.uuid4().hex[:8])
+        return item
+
+    if as_dicts:
+        run(batch, QuerySetReader(products.values("details")), ModelWriter(Product), processor=copy)
+    else:
+        run(batch, list(products), TableWriter(Product._meta.db_table), processor=copy)
+
+    assert column(Product, "details") == ["12"] * 16
