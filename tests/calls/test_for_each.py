@@ -311,8 +311,8 @@ def test_new_orm_objects_are_written_and_loaded_ones_are_refused(batch, stored, 
     ends(batch.job("new", step).run())
     assert stored() == ALL[:5]
 
-    step = ForEach("call", SqlReader(sa.select(Entry)), lambda entry, ctx: entry, **options)
-    ends(batch.job("loaded", step).run(), "FAILED", "return its id with the new values")
+    step = ForEach("call", SqlReader(sa.select(Entry)), lambda entry, ctx: {"entry": entry}, **options)
+    ends(batch.job("loaded", step).run(), "FAILED", "Only the call's own item may be returned")
 
 
 @on_sqlite
@@ -401,8 +401,16 @@ def test_a_throttle_waits_for_running_calls_and_progress_counts_only_what_has_co
         progress.append((sqlite_batch.execution(ctx.execution_id).steps["call"].progress or 0, len(service.written)))
         return waits.pop() if waits else None
 
+    def call(item, ctx):
+        # Otherwise all calls might finish before the first chunk commits, and leave no work to throttle.
+        if waits and item > (4 if len(waits) > 1 else 12):
+            wait_until(lambda: ctx.stopping)
+            return None
+        return service(item, ctx)
+
     service = Service(lambda item, ctx: time.sleep(0.01))
-    ends(sqlite_batch.job("job", service.step(size=2, throttle=throttle)).run())
+    options = {"resume": "count", "concurrency": 4, "size": 2, "throttle": throttle, "writer": service.write}
+    ends(sqlite_batch.job("job", ForEach("call", lambda ctx: ALL, call, **options)).run())
 
     assert (service.written, service.repeated, waits) == (ALL, [], [])
     assert all(share == written / 20 for share, written in progress)

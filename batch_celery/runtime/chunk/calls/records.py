@@ -154,5 +154,5 @@ def _django_fields(record: Any) -> dict[str, object]:
 def _not_new(record: object) -> NotStorable:
     return NotStorable(
         f"it holds a {type(record).__name__} that belongs to the database already. To refer to that row, use its id. "
-        "Only the call's own item may be returned, to a ModelWriter or an OrmWriter."
+        "Only the call's own item may be returned, alone or in a list, to a ModelWriter or an OrmWriter."
     )
