@@ -122,7 +122,7 @@ def test_the_task_of_an_attempt_that_was_taken_over_has_failed_and_its_worker_st
         event = {"uuid": task_id, "hostname": "web-1", "timestamp": 1.0, "local_received": 1.0, "clock": 1}
         state.event({"type": "task-started", "args": f"(execution={execution.id})", **event})
     asyncio.run(end_lost_tasks(batch, state))
-    assert [task.state for task in state.tasks.values()] == ["FAILURE", "STARTED"]
+    assert (state.tasks["lost"].state, state.tasks["other"].state) == ("FAILURE", "STARTED")
     assert not state.workers["web-1"].alive
 
 
