@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from batch_celery import Chunk, Counts, DefinitionError, Retry, Skip, Tasklet, current_step
+from batch_celery import Chunk, Counts, DefinitionError, ForEach, Retry, Skip, Tasklet, current_step
 from batch_celery.items import BatchReader, Writer
 from tests.steps.ledger import Entry, add, insert, numbers
 
@@ -176,3 +176,26 @@ def test_a_writer_or_listener_that_would_never_run_is_refused(sqlite_batch):
         numbers(1, type("Late", (Writer,), {"write": save})())
     with pytest.raises(DefinitionError, match=r"Late\.before_step.* is async"):
         numbers(1, listeners=[type("Late", (), {"before_step": save})()])
+
+
+@pytest.mark.parametrize("place", ["processor", "writer", "function of a ForEach"])
+def test_an_item_that_is_found_bad_only_in_its_retry_is_skipped(sqlite_batch, place):
+    outages, written = [ConnectionError()], []
+
+    def send(text):
+        if text == "n/a" and outages:
+            raise outages.pop()
+        return int(text)
+
+    def write(items, ctx):
+        written.extend(list(map(send, items)))
+
+    items, options = ["1", "n/a", "3"], {"retry": Retry(ConnectionError), "skip": Skip(ValueError, limit=1)}
+    if place == "function of a ForEach":
+        step = ForEach("load", lambda ctx: items, lambda text, ctx: write([text], ctx), resume="count", **options)
+    else:
+        step = over(items, write, processor=send if place == "processor" else None, **options)
+    run = sqlite_batch.job("load", step).run()
+
+    assert (run.status, sorted(written)) == ("COMPLETED", [1, 3])
+    assert [each.error_type for each in run.skips()] == ["ValueError"]

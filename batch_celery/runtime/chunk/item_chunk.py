@@ -204,19 +204,19 @@ class ItemChunk(OpenChunk):
                         if scopes.is_touched:
                             scopes.keep()
                         append(result)
+                    break
                 except Exception as error:
                     index = len(results)
-                    append(self._process_again(processor, items[index], first + index, error, snapshot))
+                    is_retried = self._process_failed(items[index], first + index, error, snapshot)
+                # Outside the handler, or the first error would pass for the cause of the next and forbid its skip.
+                append(self._process_again(processor, items[index], first + index) if is_retried else None)
         if Wait in set(map(type, results)):  # Far quicker than a call for each item.
             for result in results:
                 refuse_wait(result, "processor", self.step.name)
         return results
 
-    def _process_again(
-        self, processor: Callable[[Any], Any], item: object, index: int, error: Exception, snapshot: Snapshot
-    ) -> object:
-        results: list[object] = [None]
-        remaining: Exception | None = error
+    def _process_failed(self, item: object, index: int, error: Exception, snapshot: Snapshot) -> bool:
+        """Deal with the error of an item's first call, and return whether it is to be tried again."""
         if self._has_policy:
             self.scopes.undo()
             # The processor added changed objects to the session, so the rollback may have wiped other items' changes.
@@ -225,12 +225,15 @@ class ItemChunk(OpenChunk):
         self.policy.has_finished_calls |= index > 0
         if self.policy.retries_after(error, 1, "process", self._position(index)):
             snapshot.restore()
-            remaining = self._try(
-                lambda: results.append(processor(item)), "process", index, changes=(item,), retries_used=1
-            )
-        else:
-            snapshot.restore(strict=False, checks_tables=self.policy.is_skippable(error))
-        if remaining is None:
+            return True
+        snapshot.restore(strict=False, checks_tables=self.policy.is_skippable(error))
+        self._reject("process", index, item, error)
+        return False
+
+    def _process_again(self, processor: Callable[[Any], Any], item: object, index: int) -> object:
+        results: list[object] = []
+        error = self._try(lambda: results.append(processor(item)), "process", index, changes=(item,), retries_used=1)
+        if error is None:
             return results[-1]
-        self._reject("process", index, item, remaining)
+        self._reject("process", index, item, error)
         return None
