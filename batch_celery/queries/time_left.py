@@ -18,6 +18,8 @@ from batch_celery.repository.schema import Phase, units
 _RECENT_PARTITIONS = 50
 _LONGEST_GAP = timedelta(seconds=2)
 """Between two partitions. A longer gap was an outage, or other work."""
+_GRACE_SECONDS = 10
+"""How long a commit may be overdue before the estimate is withdrawn."""
 _A_CENTURY = 100 * 365 * 86_400.0
 
 _BEGUN = sa.select(
@@ -25,6 +27,7 @@ _BEGUN = sa.select(
     units.c.timed_seconds,
     units.c.timed_progress,
     units.c.wake_at,
+    units.c.offer_at,
     units.c.node_id,
     now().label("now"),
 ).where(sa.func.coalesce(units.c.phase, "").in_([Phase.RUNNING, Phase.SLEEPING]))
@@ -33,7 +36,7 @@ _BEGUN = sa.select(
 def of_unit(connection: sa.Connection, unit_id: int, silent: Sequence[str]) -> timedelta | None:
     """None unless it is running or asleep. Nobody knows when a worker takes a ready one, or one of a `silent` node."""
     row = connection.execute(_BEGUN.where(units.c.id == unit_id)).first()
-    if row is None or _is_lost(row, silent) or (pace := _pace(row)) is None:
+    if row is None or _stands_still(row, silent) or (pace := _pace(row)) is None:
         return None
     return _duration(_wait_left(row) + _work_left(row, pace))
 
@@ -42,7 +45,7 @@ def of_partitions(connection: sa.Connection, instance_id: int, step_id: int, sil
     """It assumes that as many partitions as now will go on side by side."""
     plan = partitions_of(instance_id, step_id)
     begun = connection.execute(_BEGUN.where(plan)).all()
-    if any(_is_lost(row, silent) for row in begun):
+    if any(_stands_still(row, silent) for row in begun):
         return None
     still_open = connection.execute(sa.select(sa.func.count()).where(plan, units.c.phase.is_not(None))).scalar_one()
     ended = sa.select(units.c.started_at, units.c.ended_at, now().label("now"))
@@ -65,8 +68,14 @@ def of_partitions(connection: sa.Connection, instance_id: int, step_id: int, sil
     return _duration(max([min(waits, default=0.0) + each * still_open, *waits]))
 
 
-def _is_lost(row: AnyRow, silent: Sequence[str]) -> bool:
-    return row.wake_at is None and row.node_id in silent
+def _stands_still(row: AnyRow, silent: Sequence[str]) -> bool:
+    """Its node is silent, or it has not committed for twice as long as all of its remaining work should take."""
+    if row.wake_at is not None:
+        return False
+    if row.node_id in silent:
+        return True
+    pace = _pace(row)
+    return pace is not None and (row.now - row.offer_at).total_seconds() > 2 * _work_left(row, pace) + _GRACE_SECONDS
 
 
 def _pace(row: AnyRow) -> float | None:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery import Chunk, Partitioned, Tasklet, Wait
 from batch_celery.items import CsvReader, SqlReader, row_count
-from batch_celery.repository.schema import units
+from batch_celery.repository.schema import Phase, units
 from batch_celery.runtime.chunk import progress
 from tests.cli.conftest import cli  # noqa: F401
 from tests.waiting.crank import Crank
@@ -109,6 +109,23 @@ def test_partitions_that_have_not_begun_are_expected_to_take_as_long_as_the_othe
     step = Chunk("load", lambda ctx: range(10), watch, size=5, resume="count")
     sqlite_batch.job("load", Partitioned(step, lambda ctx, _: {name: {} for name in "abcd"})).run()
     assert watch.seen[1::2] == [(0.12, 35), (0.38, 25), (0.62, 15), (0.88, 5)]
+
+
+@pytest.mark.parametrize("is_partitioned", [False, True])
+def test_a_step_that_hangs_has_no_time_left(sqlite_batch, watch, is_partitioned):
+    seen = []
+
+    def write(items, ctx):
+        for minutes in (9, 11) if watch.written else ():
+            with sqlite_batch.repository.main.transaction() as connection:
+                last_commit = datetime.now(UTC) - timedelta(minutes=minutes)
+                connection.execute(units.update().filter_by(phase=Phase.RUNNING).values(offer_at=last_commit))
+            seen.append(state_of(sqlite_batch.execution(ctx.execution_id)))
+        watch(items, ctx)
+
+    step = Chunk("load", lambda ctx: range(10), write, size=5, resume="count")
+    sqlite_batch.job("load", Partitioned(step, lambda ctx, _: {"a": {}}) if is_partitioned else step).run()
+    assert seen == [(0.5, 5), (0.5, None)]
 
 
 def test_short_partitions_go_by_how_often_one_ends_and_an_outage_does_not_count(sqlite_batch):
