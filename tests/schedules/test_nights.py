@@ -81,6 +81,19 @@ def test_by_default_a_failed_night_is_a_gap_until_a_backfill_fills_it(nights):
     assert (nights.closed, nights.report.gap_count) == (["03-03", "03-02"], 0)
 
 
+def test_a_night_that_fails_in_a_backfill_is_one_gap(nights_everywhere):
+    nights = nights_everywhere
+    nights.schedule()
+    nights.failing = {"03-01", "03-02"}
+    nights.at("03-02 12:00")
+    nights.at("03-02 23:00")
+    backfill = nights.schedules.backfill("close", "2026-03-01", "2026-03-02")
+    nights.at("03-02 23:01")
+
+    assert nights.report.gap_count == 2
+    assert [(gap.due.day, gap.backfill_id) for gap in nights.report.gaps] == [(1, backfill.id), (2, backfill.id)]
+
+
 def test_runs_by_hand_are_taken_over_and_register_nothing(nights):
     nights.schedule()
     nights.job.run({"day": date(2026, 3, 2)})

@@ -43,7 +43,8 @@ class DueRun:
 
 
 def _load(cursor: Cursor, row: AnyRow) -> DueRun:
-    due, backfill_id = cursor.rules.timetable.local(row.due), cursor.id if cursor.token else None
+    due = cursor.rules.timetable.local(row.due)
+    backfill_id = row.cursor_id if cursor.token or row.cursor_id != cursor.id else None
     rest = (row.status, row.instance_id, row.execution_id, row.launched, row.note, row.ended_at)
     return DueRun(cursor.job_name, cursor.name, due, *rest, backfill_id)
 
@@ -92,16 +93,19 @@ def _same_schedule(cursor: Cursor) -> sa.Select[int]:
 
 
 def gaps(connection: sa.Connection, cursor: Cursor, limit: int) -> tuple[int, list[DueRun]]:
-    """How many due times have not completed, not in a backfill either, and the latest of them."""
+    """How many due times the schedule or its backfills have left undone, and the latest of them."""
     other = due_times.alias("other")
-    filled = sa.exists().where(
+    failed_again = sa.and_(other.c.status.in_(GAPS), other.c.cursor_id > due_times.c.cursor_id)
+    replaced = sa.exists().where(
         other.c.cursor_id.in_(_same_schedule(cursor)),
         other.c.due == due_times.c.due,
-        other.c.status == Status.COMPLETED.value,
+        sa.or_(other.c.status == Status.COMPLETED.value, failed_again),
     )
-    where = (due_times.c.status.in_(GAPS), ~filled)
-    total = connection.execute(_of(cursor).where(*where).with_only_columns(sa.func.count(due_times.c.due)))
-    return total.scalar_one(), _newest(connection, cursor, *where, limit=limit)[::-1]
+    found = sa.select(due_times).where(due_times.c.status.in_(GAPS), ~replaced)
+    found = found.where(due_times.c.cursor_id.in_(_same_schedule(cursor)))
+    total = connection.execute(found.with_only_columns(sa.func.count(due_times.c.due))).scalar_one()
+    rows = connection.execute(found.order_by(due_times.c.due.desc()).limit(limit)).all()
+    return total, [_load(cursor, row) for row in reversed(rows)]
 
 
 def latest_instance(connection: sa.Connection, cursor: Cursor, due: datetime) -> AnyRow | None:
