@@ -92,6 +92,8 @@ def held_schedules(repository: Repository, cluster: list[Node]) -> list[HeldSche
             # It is normal that a backfill waits for its own runs.
             is_due = not cursor.token and cursor.next_due is not None and cursor.next_due <= now
             reasons = reports.obstacles(connection, cursor, cluster, is_due=is_due)
-            if reasons := ["It is paused."] * (cursor.state is cursors.State.PAUSED) + reasons:
+            if cursor.state is cursors.State.PAUSED:
+                reasons.insert(0, reports.who_paused(connection, cursor))
+            if reasons:
                 found.append(HeldSchedule(cursor, reasons))
     return found

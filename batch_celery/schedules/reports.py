@@ -57,7 +57,7 @@ def report(
     next_due, missed = _pending(cursor, own, now) if cursor.is_live else (None, 0)
     sentences = obstacles(connection, cursor, workers, is_due=missed > 0)
     if cursor.state is State.PAUSED:
-        sentences.insert(0, f"{_paused(connection, cursor)} When it is resumed, its missed times are made up.")
+        sentences.insert(0, f"{who_paused(connection, cursor)} When it is resumed, its missed times are made up.")
     if own is not None and (not cursor.is_live or Rules.of(own) != cursor.rules):
         is_older = Rules.of(own).version(own.source) in cursor.versions
         remedy = f"To go back to it: celery -A APP batch schedules --sync {cursor.job_name}"
@@ -91,7 +91,7 @@ def unregistered(own: Schedule, now: datetime) -> ScheduleReport:
     )
 
 
-def _paused(connection: sa.Connection, cursor: Cursor) -> str:
+def who_paused(connection: sa.Connection, cursor: Cursor) -> str:
     if (entry := history_entries.latest(connection, cursor.job_name, "pause schedule", cursor.name)) is None:
         return "It is paused."
     why = f": {entry.reason.rstrip('.')}" if entry.reason else ""

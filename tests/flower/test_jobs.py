@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, SecretStr
 from batch_celery import Chunk, Flow, Limit, NotIdentifying, Param, Tasklet
 from batch_celery.engine import definitions
 from batch_celery.items import CsvReader
+from batch_celery.pipelines import Pipeline
 from batch_celery.repository.schema import executions
 from tests.conftest import open_batch
 from tests.flower.app import discard, explode, prepare
@@ -88,7 +89,11 @@ def test_a_launch_form_has_the_workers_types_defaults_and_errors(close, flower):
         return page
 
     assert errors(send()) == {"day": "This is required."}
-    assert list(errors(send(day="2026-03-02", accounts="1, 2", workers=""))) == ["accounts", "workers"]
+    assert list(errors(send(day="2026-03-02", accounts="1, 2", rate="1,5", workers=""))) == [
+        "accounts",
+        "rate",
+        "workers",
+    ]
     refused = send(day="2026-02-30", rate="a lot", pin="hunter2", note="ftp://me:hunter3@bank")
     assert list(errors(refused)) == ["day", "note", "rate", "pin"]
     assert errors(refused)["pin"] == "Enter this again. Secrets are not sent back."
@@ -198,7 +203,7 @@ def test_the_jobs_page(close, sqlite_url, serve, monkeypatch):
         text = text_of(site.page("/batch/jobs"))
         assert (
             "&lt;i&gt; 0 23 * * * (Europe/Berlin) begins when a worker has it 1 at once for each shop "
-            "3 at once shared as bank None No worker has it Launch… close day, book,"
+            "3 at once shared as bank Never run No worker has it Launch… close day, book,"
         ) in text
         assert f"#{failed.id} FAILED" in text
         batch.schedules.sync("<i>")
@@ -212,3 +217,9 @@ def test_the_jobs_page(close, sqlite_url, serve, monkeypatch):
         monkeypatch.delenv("FLOWER_UNAUTHENTICATED_API")
         assert "Launch…" not in site.page("/batch/jobs")
         assert site.post("/batch/jobs/launch?job=close").status == 401
+
+
+def test_a_members_form_says_which_run_it_is_about(sqlite_batch, serve):
+    run = Pipeline(sqlite_batch, "night", [sqlite_batch.job("load", explode)]).run({"day": "2026-03-02", "token": "x1"})
+    form = OpenForm(serve(sqlite_batch), f"/batch/executions/{run.id}/cancel?member=load")
+    assert f"Pipeline night #{run.id} Parameters day=2026-03-02 token=*** Status FAILED" in text_of(form.page)

@@ -108,7 +108,7 @@ def test_blocked_pipelines_held_schedules_and_steps_that_keep_dying_need_me(batc
     member = night.member("broken").execution_id
     crashing.schedule("0 2 * * *")
     batch.schedules.sync(crashing)
-    batch.schedules.pause(crashing)
+    batch.schedules.pause(crashing, by="ops", reason="a move")
     dying = crashing.launch()
     step = dying.steps[0].id
     change(batch, lose_an_attempt(step), schema.units.update().filter_by(id=step).values(stalls=3))
@@ -119,7 +119,7 @@ def test_blocked_pipelines_held_schedules_and_steps_that_keep_dying_need_me(batc
     text = section(page, "blocked")
     assert f"night #{night.id} Members that need a rerun or a decision: 1. Suspended members: 1." in text
     assert f"crashing #{dying.id} Step &#x27;prepare&#x27; has lost its owner 3 times" in text
-    assert "It is paused. No running worker has the schedule" in text
+    assert re.search("It was paused by ops at .*: a move. No running worker has the schedule", text)
     assert f"broken #{member}" in section(page, "unfinished")
     link = f'Member broken of <a href="/batch/executions/{night.id}?member=broken">night #{night.id}</a>'
     assert link in site.page(f"/batch/executions/{member}")

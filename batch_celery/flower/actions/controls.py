@@ -66,11 +66,11 @@ class Restart(Action):
         )
 
     def perform(self, values: Values, *path: str) -> str:
-        changes = self.parameters.changes(values)
-        with self.parameters.checking():
-            changed = self.execution.changed_params(self.version.params, changes) if changes else None
+        changed = self.parameters.read(
+            values, lambda changes: self.execution.changed_params(self.version.params, changes) if changes else None
+        )
         request = self.execution.restart_request(changed, bool(values.get(_ACCEPT.name)))
-        if changes and not self.version.has_validators:
+        if changed is not None and not self.version.has_validators:
             request = replace(request, params_checked=False)
         return self.link("executions", self.batch.launcher.launch(request))
 

@@ -1,7 +1,7 @@
 """Launching a job."""
 
 from batch_celery.engine.launching import Launch
-from batch_celery.errors import AlreadyComplete, NotRestartable
+from batch_celery.errors import AlreadyComplete, InvalidParameters, NotRestartable
 from batch_celery.flower import versions
 from batch_celery.flower.actions.action import Action
 from batch_celery.flower.actions.forms import Field, Form, Invalid, Values
@@ -35,10 +35,9 @@ class LaunchJob(Action):
 
     def perform(self, values: Values, *path: str) -> str:
         graph, model, has_validators = self.version
-        with self.parameters.checking():
-            params = model.check(self.parameters.changes(values))
-            request = Launch(self.name, graph, params, new=bool(values[_NEW.name]), params_checked=has_validators)
-            try:
-                return self.link("executions", self.batch.launcher.launch(request))
-            except (AlreadyComplete, NotRestartable) as refusal:  # The remedy is on the form.
-                raise Invalid({"": str(refusal).replace("--new (new=True in Python)", "the box below")}) from None
+        params = self.parameters.read(values, model.check)
+        request = Launch(self.name, graph, params, new=bool(values[_NEW.name]), params_checked=has_validators)
+        try:
+            return self.link("executions", self.batch.launcher.launch(request))
+        except (AlreadyComplete, NotRestartable, InvalidParameters) as refusal:  # The remedy is on the form.
+            raise Invalid({"": str(refusal).replace("--new (new=True in Python)", "the box below")}) from None

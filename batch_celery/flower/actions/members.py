@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from batch_celery.errors import InvalidAction, NotFound
-from batch_celery.flower import pipelines
+from batch_celery.flower import pipelines, theme
 from batch_celery.flower.actions.action import Action
 from batch_celery.flower.actions.forms import Field, Form, Invalid, Values
 from batch_celery.model.status import Status
@@ -45,7 +45,9 @@ class MemberAction(Action):
                 f"{self.label!r} does not apply to {member.label!r} as things stand. It is {view.status}"
                 f"{', and suspended' * view.suspended}. See execution {execution.id}."
             )
-        facts = [("Pipeline", f"{execution.job_name} #{execution.id}"), ("Status", view.status)]
+        facts = [("Pipeline", f"{execution.job_name} #{execution.id}")]
+        facts += [("Parameters", theme.pairs(execution.record.params))] if execution.record.params else []
+        facts += [("Status", view.status)]
         facts += [("Waits for", text) for text in view.waiting_for[:3]]
         facts += [("Failed with", view.failure)] if view.failure else []
         title = f"{self.label}: {member.path or 'the whole pipeline'}"
@@ -132,7 +134,7 @@ class RerunDownstream(MemberAction):
             form,
             explanation=[
                 f"These run again from their start, as new instances: {_names(repeated or [self.member])}.",
-                "The other members keep their results.",
+                *(["The other members keep their results."] if self.path else []),
             ],
             warning="Nothing that the earlier runs wrote is undone. The jobs must replace their earlier results.",
             fields=[children] if has_children else [],

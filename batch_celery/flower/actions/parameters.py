@@ -4,11 +4,11 @@ import ast
 import json
 import re
 import typing
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -21,6 +21,7 @@ from batch_celery.model.param_words import parse_params
 from batch_celery.model.params import is_secret
 from batch_celery.model.text import storable, without_secrets
 
+_Checked = TypeVar("_Checked")
 _WORDS = "_parameters"
 _UNSET = object()
 _WHOLE = 2**31
@@ -66,7 +67,7 @@ class Parameter:
     def field(self) -> Field:
         is_json = self.type.startswith(_COLLECTIONS) or isinstance(self.value, list | dict)
         hint = f"{self.type}, as JSON" if is_json else _HINTS.get(self.type, self.type)
-        sentences = [self.about, "" if self.choices else hint]
+        sentences = [self.about, "" if self.choices or (self.about and hint == "Text") else hint]
         if self.is_hidden and self.value not in (_UNSET, None):
             sentences.append(f"Leave it empty to keep {theme.shown(without_secrets(self.value, self.name), 200)}")
         elif self.value is _UNSET and self.is_computed:
@@ -140,7 +141,20 @@ class ParameterFields:
             fields.append(Field(_WORDS, "Other parameters" if fields else "Parameters", "textarea", help=about))
         return fields
 
-    def changes(self, values: Values) -> dict[str, object]:
+    def read(self, values: Values, check: Callable[[dict[str, object]], _Checked]) -> _Checked:
+        """Have the job check what was changed. The form is shown again with all problems, each at its field."""
+        changes, errors = self._changes(values)
+        try:
+            checked = check(changes)
+        except InvalidParameters as error:
+            if error.problems and {each.name for each in self.parameters}.issuperset(error.problems):
+                raise Invalid({**error.problems, **errors}) from None
+            raise Invalid(errors or {"": str(error)}) from None
+        if errors:
+            raise Invalid(errors)
+        return checked
+
+    def _changes(self, values: Values) -> tuple[dict[str, object], dict[str, str]]:
         """What was left alone is left out, so a default stays a default and a secret stays as it is."""
         found: dict[str, object] = {}
         errors: dict[str, str] = {}
@@ -157,18 +171,7 @@ class ParameterFields:
             found = parse_params(words) | found
         except InvalidParameters as error:
             errors[_WORDS] = str(error)
-        if errors:
-            raise Invalid(errors)
-        return found
-
-    @contextmanager
-    def checking(self) -> Iterator[None]:
-        """Show the form again if the job refuses the values, with each problem at its field."""
-        try:
-            yield
-        except InvalidParameters as error:
-            placed = {each.name for each in self.parameters}.issuperset(error.problems)
-            raise Invalid(error.problems if placed and error.problems else {"": str(error)}) from None
+        return found, errors
 
 
 def _text(value: object) -> str:

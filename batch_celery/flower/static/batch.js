@@ -7,6 +7,7 @@
   const DOUBLE_CLICK = 3000;
   const OVERDUE = 5000;
   const GIVE_UP = 40000;
+  const LONG_NAME = /\w{16}/;
   const content = document.getElementById("batch-content");
   const indicator = document.getElementById("batch-refresh");
   let samples = [];
@@ -67,6 +68,20 @@
     }
   }
 
+  // A browser takes a long_name for one word, and would break it at any letter.
+  function allowBreaks(root) {
+    const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+    const found = [];
+    while (walker.nextNode()) {
+      const text = walker.currentNode;
+      if (LONG_NAME.test(text.data) && !text.parentElement.closest("svg, select, textarea, pre")) found.push(text);
+    }
+    for (const text of found) {
+      const [first, ...rest] = text.data.split(/(?<=[a-z\d]_)/i);
+      text.replaceWith(first, ...rest.flatMap((part) => [document.createElement("wbr"), part]));
+    }
+  }
+
   function showRate() {
     const rate = document.getElementById("rate");
     if (!rate) return;
@@ -95,6 +110,7 @@
     } else {
       const page = new DOMParser().parseFromString(await response.text(), "text/html");
       labelCells(page);
+      allowBreaks(page.getElementById(content.id));
       patch(content, page.getElementById(content.id));
       showRate();
       showState("Live");
@@ -133,6 +149,7 @@
   });
 
   labelCells(content);
+  allowBreaks(content);
   showRate();
   schedule(0);
 })();
