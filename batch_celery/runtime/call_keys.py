@@ -1,8 +1,5 @@
 """The idempotency keys of a tasklet's calls."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from batch_celery.errors import StepError
 from batch_celery.model.steps import Tasklet
 from batch_celery.runtime.claim import ClaimedUnit
@@ -20,18 +17,18 @@ class CallKey:
         self.was_used = False
         self._refusal: StepError | None = None
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def call_tasklet(self) -> object:
         claim = self._claim
         if claim.checkpoint.waited_with_key and self._step.key_after_wait == "new":
             self.advance()
         claim.key_suffix, claim.name_items = str(claim.checkpoint.calls), self._name
         try:
-            yield
+            result = self._step.fn(claim.ctx)
         finally:
             claim.name_items = None
         if self._refusal is not None:  # A tasklet that waits after any error would otherwise do so for ever.
             raise self._refusal
+        return result
 
     def advance(self) -> None:
         self._claim.checkpoint.calls += 1

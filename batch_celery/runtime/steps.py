@@ -61,8 +61,7 @@ def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
     while True:
         key = CallKey(claim, step)
         try:
-            with key.in_use():
-                result: object = step.fn(claim.ctx)
+            result = key.call_tasklet()
         except Interrupted:
             claim.roll_back()
             interruption = claim.interruptions.conclusion()

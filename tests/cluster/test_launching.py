@@ -91,12 +91,12 @@ def test_messages_stay_small_and_a_backlog_is_never_published_twice(make_cluster
     cluster.launch("fan", partitions=300, padding="x" * 100_000)
 
     with redis.Redis.from_url(cluster.config["conf"]["broker_url"]) as client:
-        wait_until(lambda: client.llen("work") >= 297, what="the messages")
+        wait_until(lambda: client.llen("work") >= 5, what="the window of 8, less what the worker holds")
         since = cluster.node_of(worker).heartbeat_at
         wait_until(lambda: (cluster.node_of(worker).heartbeat_at - since).seconds >= 2, what="them to be overdue")
         messages = client.lrange("work", 0, -1)
 
-    assert len(messages) == len({json.loads(message)["body"] for message in messages}) < 300
+    assert len(messages) == len({json.loads(message)["body"] for message in messages}) < 8
     assert max(map(len, messages)) < 2000
 
 
