@@ -43,4 +43,5 @@ def test_choosing_a_partition_reads_as_much_in_a_large_plan_as_in_a_small_one(ba
     for size in (200, 2000):
         assert job.run({"n": size}).status == "STOPPED"
 
-    assert costs[2000] <= 2 * costs[200], costs
+    # A choice that is replayed may pass over the four partitions that have run since, if its plan goes by id.
+    assert costs[2000] <= 2 * costs[200] + 4, costs

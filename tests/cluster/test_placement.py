@@ -70,8 +70,9 @@ def test_placements_lapse_when_their_node_goes_even_for_work_that_may_not_move(m
     cluster.start_many(2)
     trap, execution = cluster.trap("before p0"), cluster.launch("fan", partitions=6)
     gone = cluster.worker_at(trap)
-    wait_until(lambda: cluster.notes() == ["p1", "p3", "p5"], what="the other node to finish its share")
-    assert cluster.node_of(gone).load == 3
+    wait_until(lambda: {"p1", "p3", "p5"} <= set(cluster.notes()), what="the other node to finish its share")
+    # On MySQL the other node's search can hold p0's row for a moment, and this node then takes its later ones first.
+    assert cluster.node_of(gone).load == 6 - len(cluster.notes())
 
     getattr(gone, leaving)()
 

@@ -114,7 +114,7 @@ def test_the_services_reconcile_on_schedule_and_survive_scaling_down(compose, mo
         with database(stack) as connection:
             handlers = set(connection.scalars(sa.text("SELECT handler FROM batch_unit")))
         assert ("broker" in handlers) == (mode == "broker")
-        assert "reconcile" in fetch(stack, "/batch")
+        assert "reconcile" in fetch(stack, "/batch/executions")
         assert "reconcile.balance" in wait_until(
             lambda: fetch(stack, "/api/tasks?taskname=reconcile.balance").strip("{}")
         )
