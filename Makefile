@@ -28,7 +28,7 @@ failover: .venv/dev-installed
 	$(BIN)/python -m tests.soak.failover $(ARGS)
 	$(BIN)/python -m tests.soak.broken_connections $(ARGS)
 
-# About twenty minutes, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
+# About half an hour, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
