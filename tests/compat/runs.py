@@ -15,7 +15,7 @@ class Run:
 
 
 _CELERY = ("celery", "kombu", "billiard")
-_UTILITIES = ("alembic", "click", "pydantic", "rich")
+_UTILITIES = ("alembic", "click", "cronsim", "pydantic", "rich")
 _ALL = (*_CELERY, "sqlalchemy", *_UTILITIES, "django", "flower", "pyarrow")
 _OLDEST = [*oldest(*_ALL, "psycopg2-binary", "mysqlclient"), *EXTRAS["redis"]]
 _NEWEST = [*newest(*_ALL, "psycopg", "pymysql"), *EXTRAS["redis"]]
@@ -40,6 +40,11 @@ _FULL = [
     "tests/cluster/test_limits_and_stops.py::test_long_steps_yield_before_the_apps_time_limit",
     "tests/cluster/test_outages.py::test_jobs_survive_a_restart_of_rabbitmq",
     "tests/launching/test_workers.py",
+    "tests/alerts",
+    "tests/limits",
+    "tests/schedules",
+    "tests/waiting/test_workers.py",
+    "tests/calls/test_workers.py",
     "tests/cli/test_commands.py",
     "tests/cli/test_own_worker.py",
     "tests/flower/test_hook.py",
