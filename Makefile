@@ -4,11 +4,15 @@ BIN := .venv/bin
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-fast compat demo lint soak failover bench
+.PHONY: test test-apps test-fast compat demo lint soak failover bench
 
 # More processes than cores, since many tests mostly wait.
 test: .venv/dev-installed
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m "not whole_app" $(ARGS)
+
+# The rest: the Compose stack, the wheel, the example app, Django on servers and the like. .ci/run runs both.
+test-apps: .venv/dev-installed
+	$(BIN)/pytest -n 4 --dist worksteal -m whole_app $(ARGS)
 
 # The tests that need no server or worker. tests/support/selection.py tells them by what they use.
 test-fast: .venv/dev-installed

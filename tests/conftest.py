@@ -35,6 +35,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     for item in filter(selection.is_slow, items):
         item.add_marker(pytest.mark.slow)
+    for item in filter(selection.is_whole_app, items):
+        item.add_marker(pytest.mark.whole_app)
 
 
 def pytest_collection_finish():

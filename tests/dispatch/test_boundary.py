@@ -18,7 +18,7 @@ FILES = [PACKAGE / "batch.py"] + [
     if path.parent.name != "internals"
 ]
 TREES = {path.relative_to(PACKAGE.parent): ast.parse(path.read_text()) for path in FILES}
-DOCUMENTED_MODULES = {"celery", "celery.exceptions", "celery.result", "celery.schedules"}
+DOCUMENTED_MODULES = {"celery", "celery.events.state", "celery.exceptions", "celery.result", "celery.schedules"}
 NAMED_TUPLE_METHODS = {"_asdict", "_replace"}
 
 

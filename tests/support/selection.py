@@ -1,4 +1,8 @@
-"""Which tests `make test-fast` runs: those that use no server, no worker and no other `Process`."""
+"""Which tests each command runs.
+
+`make test-fast` runs those that use no server, no worker and no other `Process`. `make test-apps` runs those that set
+up a whole app. `make test` leaves the latter out, to stay under fifteen minutes.
+"""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -10,6 +14,19 @@ from tests.support.processes import Process
 SLOW_FIXTURES = {"postgres", "mariadb", "redis_server", "rabbitmq", "browser", "workers"}
 # A fixture that is parametrised asks for its server only as it runs, so its parameter has to tell.
 SERVER_NAMES = {"postgres", "postgresql", "pgbouncer", "mysql", "mariadb", "redis", "rabbitmq"}
+WHOLE_APPS = (
+    *(f"tests/{folder}/" for folder in ("compose", "examples", "packaging", "smoke", "soak")),
+    "tests/django/test_cases.py::test_cases[mysql]",
+    "tests/django/test_cases.py::test_cases[postgresql]",
+    "tests/django/test_new_project.py",
+    "tests/flower/test_short_form.py",
+    "tests/testing/test_plugin.py",
+    "tests/testing/test_quickstart.py",
+)
+
+
+def is_whole_app(item):
+    return item.nodeid.startswith(WHOLE_APPS)
 
 
 def is_slow(item):
