@@ -28,6 +28,7 @@ class Interruptions:
         self._started = self._last_commit = time.monotonic()
         self._longest_between_commits = 0.0
         self._stop_checked = float("-inf")
+        self._reason: str | None = None
 
     def note_commit(self, *, stop_asked: bool) -> None:
         self.stop_asked |= stop_asked
@@ -65,6 +66,11 @@ class Interruptions:
             raise Interrupted
 
     def _reason_to_leave(self) -> str | None:
+        """A reason may pass, as a late heartbeat does. It is kept, since the claim may have dropped work for it."""
+        self._reason = self._reason or self._present_reason()
+        return self._reason
+
+    def _present_reason(self) -> str | None:
         # Only a limit that the step inherits from the app counts. The step's own limit is meant to end it.
         own = (self._unit.time_limit, self._unit.soft_time_limit)
         inherited = [limit for limit, mine in zip(self._worker.app_time_limits, own, strict=True) if limit and not mine]

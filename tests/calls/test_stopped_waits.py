@@ -1,8 +1,11 @@
-"""A stop during `ctx.wait_for`."""
+"""A stop, or a reason to leave, while a step waits for a rate or for its calls."""
+
+from functools import partial
 
 import pytest
 
 from batch_celery import Chunk, ForEach, Rate, Tasklet, current_step
+from batch_celery.dispatch import local
 from batch_celery.engine import rates
 from tests.calls.service import ends
 
@@ -57,3 +60,15 @@ def test_only_a_transferable_step_is_cut_short_after_a_request(sqlite_batch, mon
     sqlite_batch.job("job", step_of(kind, stopping(sqlite_batch, sent, rate, rate), transferable=transferable)).run()
 
     assert len(sent) == count
+
+
+@pytest.mark.parametrize("kind", [1, 2])
+def test_a_reason_to_leave_that_passes_still_hands_the_step_over(sqlite_batch, monkeypatch, kind):
+    """A worker's heartbeat can be late for a moment."""
+    reasons, sent = ["the heartbeat is late"], []
+    worker = partial(local.WorkerContext, reason_to_leave=lambda: reasons.pop() if reasons else None)
+    monkeypatch.setattr(local, "WorkerContext", worker)
+
+    ends(sqlite_batch.job("job", step_of(kind, lambda: sent.append("sent"))).run())
+
+    assert (reasons, sent) == ([], ["sent"])
