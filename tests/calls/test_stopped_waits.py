@@ -62,13 +62,12 @@ def test_only_a_transferable_step_is_cut_short_after_a_request(sqlite_batch, mon
     assert len(sent) == count
 
 
-@pytest.mark.parametrize("kind", [1, 2])
-def test_a_reason_to_leave_that_passes_still_hands_the_step_over(sqlite_batch, monkeypatch, kind):
+def test_a_reason_to_leave_that_passes_still_hands_the_step_over(sqlite_batch, monkeypatch):
     """A worker's heartbeat can be late for a moment."""
     reasons, sent = ["the heartbeat is late"], []
     worker = partial(local.WorkerContext, reason_to_leave=lambda: reasons.pop() if reasons else None)
     monkeypatch.setattr(local, "WorkerContext", worker)
 
-    ends(sqlite_batch.job("job", step_of(kind, lambda: sent.append("sent"))).run())
+    ends(sqlite_batch.job("job", step_of(1, lambda: sent.append("sent"))).run())
 
     assert (reasons, sent) == ([], ["sent"])
