@@ -42,7 +42,7 @@ def run(script, folder):
         process.kill()  # with any worker that the page started
 
 
-DOCS = [page for page in sorted(ROOT.glob("docs/*.md")) if script_of(page.read_text(encoding="utf-8"))]
+DOCS = [page for page in sorted(ROOT.glob("docs/**/*.md")) if script_of(page.read_text(encoding="utf-8"))]
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *DOCS], ids=lambda page: str(page.relative_to(ROOT)))

@@ -22,7 +22,7 @@ def imports_of(path):
 
 
 def test_the_example_app_imports_only_documented_public_names():
-    documented = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+    documented = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))))
     imports = {each for path in ROOT.glob("workers/**/*.py") for each in imports_of(path)}
     ours = {(module, name) for module, name in imports if module.startswith("batch_celery")}
 
