@@ -2,15 +2,16 @@
 
 import argparse
 
-from benchmarks import calls, formats, growth, overhead, pages, races, storage
+from benchmarks import calls, formats, growth, loads, overhead, pages, storage, units
 from benchmarks.rig import Rig
 
 PARTS = {
     part.__name__: part
     for part in (
-        races.loads,
+        loads.loads,
         storage.storage,
-        races.units,
+        units.units,
+        units.network,
         calls.calls,
         overhead.traffic,
         overhead.idle,
@@ -25,7 +26,7 @@ PARTS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - set(PARTS):
     parser.error(f"there is no part named {unknown.pop()!r}; the parts are {', '.join(PARTS)}")

@@ -1,20 +1,25 @@
 """Servers and warm workers."""
 
 import re
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psycopg
+from sqlalchemy import make_url
 
 from batch_celery import Status
-from benchmarks import app, canvas
-from benchmarks.data import expect
+from benchmarks import app
+from benchmarks.data import STEPS, expect
+from tests.support.processes import ROOT, Process
 from tests.support.servers import Postgres, Redis
+from tests.support.servers.base import Port
 from tests.support.waiting import wait_until
 from tests.support.workers import Workers
 
+LATENCY = 0.001
 QUIET = ["--loglevel=WARNING"]
 
 
@@ -28,15 +33,16 @@ class Rig(ExitStack):
         self.redis = self.enter_context(Redis()).start()
 
     @contextmanager
-    def ours(self, mode="database", nodes=2):
+    def ours(self, mode="database", nodes=2, is_remote=False):
         """One-slot workers on an empty database: on batch:// in database mode, and on Redis in broker mode."""
-        url = self.postgres.create_database()
-        broker = "batch://" if mode == "database" else self.redis.create_database()
+        direct = self.postgres.create_database()
+        url = self.reach(direct, is_remote)
+        broker = "batch://" if mode == "database" else self.reach(self.redis.create_database(), is_remote)
         environment = {"BENCH_BROKER": broker, "BENCH_DATABASE": url, "BENCH_MODE": mode}
         with ExitStack() as stack:
-            stack.callback(self.postgres.drop_database, url)
+            stack.callback(self.postgres.drop_database, direct)
             batch = stack.enter_context(closing(app.make(broker, url, mode)))
-            db = stack.enter_context(psycopg.connect(url.replace("+psycopg", ""), autocommit=True))
+            db = stack.enter_context(psycopg.connect(direct.replace("+psycopg", ""), autocommit=True))
             batch.migrate()
             workers = stack.enter_context(Workers(self.folder))
             for _ in range(nodes):
@@ -45,16 +51,16 @@ class Rig(ExitStack):
             wait_until(lambda: cluster.nodes_used() == nodes, 300, "every worker to run a partition")
             yield cluster
 
-    @contextmanager
-    def canvas(self):
-        url = self.redis.create_database()
-        with canvas.make(url) as celery, Workers(self.folder) as workers:
-            for _ in range(2):
-                workers.start(
-                    "benchmarks.canvas", env={"BENCH_CANVAS": url}, args=[*QUIET, "--without-heartbeat"], wait=False
-                )
-            wait_until(lambda: len(celery.control.ping(timeout=0.5)) == 2, 120, "both workers")
-            yield celery
+    def reach(self, url, is_remote):
+        """The URL of one of our servers. If it `is_remote`, each round trip takes `LATENCY` longer."""
+        if not is_remote:
+            return url
+        url, port = make_url(url), self.enter_context(Port())
+        command = [sys.executable, "-m", "benchmarks.delay", port, url.port, LATENCY]
+        proxy = Process(command, self.folder / f"delay-{port}.log", cwd=ROOT)
+        self.callback(proxy.kill)
+        wait_until(proxy.log, what="the proxy")
+        return url.set(port=port).render_as_string(hide_password=False)
 
 
 class Cluster:
@@ -73,6 +79,11 @@ class Cluster:
         seconds, execution = self.run("fan", n=count)
         expect(execution.steps["part"].partition_statuses, {Status.COMPLETED: count})
         expect(execution.steps["join"].status, Status.COMPLETED)
+        return seconds
+
+    def sequence(self):
+        seconds, execution = self.run("sequence")
+        expect(len(execution.steps), STEPS)
         return seconds
 
     def nodes_used(self):
