@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from itertools import pairwise
 from typing import Any, cast
 
@@ -28,14 +29,14 @@ from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey
 from batch_celery.model import codec
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
-from batch_celery.model.keys import Peeking, Querying, Rereading
+from batch_celery.model.keys import CheckingWrites, Peeking, Querying, Rereading, back_at
 from batch_celery.model.params import Params
 from batch_celery.runtime.context import claim_of
 
 _COMPARED_PARTITIONS = 3
 
 
-class QuerySetReader(Querying, Rereading, Peeking[Any], BulkReader[Any]):
+class QuerySetReader(CheckingWrites, Querying, Rereading, Peeking[Any], BulkReader[Any]):
     """Reads a QuerySet, a manager, a model, or `fn(ctx)` giving one. Its items are those that the QuerySet gives.
 
     Each row is read once, even if the job changes it, deletes it or inserts others. Rows come in the order of
@@ -183,6 +184,10 @@ class QuerySetReader(Querying, Rereading, Peeking[Any], BulkReader[Any]):
             except BaseException:
                 self._pages.keys, self._pages.is_last = [], False  # The step may retry the read.
                 raise
+
+    def set_aside(self) -> AbstractContextManager[None]:
+        delivered, self._delivered = self._delivered, {}
+        return back_at(self, _delivered=delivered, _after=self._after, _count=copy.copy(self._count))
 
     def checkpoint(self) -> dict[str, object]:
         # This runs after the chunk's writes and before its commit. If a check fails, the writes are rolled back.

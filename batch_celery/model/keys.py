@@ -6,7 +6,8 @@ import hashlib
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
@@ -151,6 +152,33 @@ class Rereading:
     def read_again(self, indexes: Sequence[int]) -> Sequence[object]:
         """These items of the open chunk, as the step has left them. Those that nobody would read are left out."""
         raise NotImplementedError
+
+
+class CheckingWrites:
+    """A built-in reader whose `checkpoint` checks what the step has written to the chunk's rows."""
+
+    may_repeat = False
+    """Set by a step that passes over a row which it has had before."""
+
+    def set_aside(self) -> AbstractContextManager[None]:
+        """End the open chunk, which is to be written after later ones have been read.
+
+        Inside the block that is returned, the reader is back at this chunk's end, with this chunk open. The step
+        writes it and calls `checkpoint` there, and reads nothing.
+        """
+        raise NotImplementedError
+
+
+@contextmanager
+def back_at(reader: object, inner: AbstractContextManager[None] | None = None, **state: object) -> Iterator[None]:
+    """For `set_aside`: a block in which the reader has these attributes. `inner` is that of a reader inside it."""
+    present = {name: getattr(reader, name) for name in state}
+    vars(reader).update(state)
+    try:
+        with inner or nullcontext():
+            yield
+    finally:
+        vars(reader).update(present)
 
 
 class Querying:

@@ -68,7 +68,8 @@ def test_a_finished_row_is_not_called_again_although_its_key_has_changed(batch, 
 
 
 @on_sqlite
-def test_a_row_that_the_writer_moves_ahead_of_the_reader_is_not_called_again(batch, db, stored):
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_row_that_the_writer_moves_ahead_of_the_reader_is_not_called_again(batch, db, stored, concurrency):
     add_entries(db, range(1, 40))
     with db.begin() as connection:
         connection.execute(sa.insert(Entry).values(id=99, note="z"))
@@ -77,10 +78,44 @@ def test_a_row_that_the_writer_moves_ahead_of_the_reader_is_not_called_again(bat
         ctx.connection.execute(sa.update(Entry).where(Entry.id.in_([each["id"] for each in results])).values(note="b"))
 
     service, reader = Service(), SqlReader(sa.select(Entry.id, Entry.note).order_by(Entry.note), page_size=2)
-    step = ForEach("call", reader, by("id", service), concurrency=2, size=2, writer=write)
+    step = ForEach("call", reader, by("id", service), concurrency=concurrency, size=2, writer=write)
 
     assert ends(batch.job("job", step).run()).counts.read == 40
     assert (len(service.calls), service.repeated) == (40, [])
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("shape", "change", "message"),
+    [
+        ("rows", {"id": Entry.id + 50}, "by which it reads"),
+        ("own key", {"note": "x"}, "could then be read twice"),
+        ("groups", {"note": "x"}, "could then be read twice"),
+        ("shares", {"note": Entry.note + "!!!"}, "by two partitions"),
+    ],
+)
+def test_a_write_that_would_repeat_a_call_fails_although_the_reader_has_gone_on(
+    batch, db, stored, shape, change, message
+):
+    with db.begin() as connection:
+        connection.execute(sa.insert(Entry), [{"id": n, "note": f"n{n}"} for n in [*range(1, 7), 99]])
+        connection.execute(sa.insert(Entry).values(id=100, note="z"))
+
+    def call(item, ctx):
+        return (item[0] if shape == "groups" else item)["id"]
+
+    def write(ids, ctx):
+        ctx.connection.execute(sa.update(Entry).where(Entry.id.in_(ids), Entry.id < 7).values(change))
+
+    rows, options = sa.select(Entry.id, Entry.note), {"concurrency": 2, "size": 1, "writer": write}
+    if shape == "own key":
+        rows, options["key"] = rows.order_by(Entry.note), lambda row: (row["id"], row["note"])
+    reader = SqlReader(rows, page_size=1)
+    step = ForEach("call", Grouped(reader, by="note") if shape == "groups" else reader, call, **options)
+    if shape == "shares":
+        step = Partitioned(step, by=lambda row: row["note"], grid_size=2)
+
+    ends(batch.job("job", step).run(), "FAILED", message)
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -28,11 +30,11 @@ from batch_celery.items.sql.reading.source import ReadsDatabase, Source, SourceO
 from batch_celery.items.sql.reading.stored import KeyShare, Position, StoredKey, stored_key
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Origin, resolve
-from batch_celery.model.keys import Peeking, Querying, Rereading
+from batch_celery.model.keys import CheckingWrites, Peeking, Querying, Rereading, back_at
 from batch_celery.model.params import Params
 
 
-class SqlReader(ReadsDatabase, Querying, Rereading, Peeking[Any], BulkReader[Any]):
+class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any], BulkReader[Any]):
     """Reads a select, or `fn(ctx)` giving one: objects if it selects one ORM class, and otherwise dicts.
 
     Each page begins after the last row's key, so the job may change or delete the rows that it reads. A change that
@@ -176,9 +178,15 @@ class SqlReader(ReadsDatabase, Querying, Rereading, Peeking[Any], BulkReader[Any
     def progress(self) -> float | None:
         return self._count.share()
 
+    def set_aside(self) -> AbstractContextManager[None]:
+        delivered, self._delivered = self._delivered, []
+        self._pages.end_chunk(len(delivered))
+        changed, count = self._changed.set_aside(), copy.copy(self._count)
+        return back_at(self, _delivered=delivered, _after=self._after, _changed=changed, _count=count)
+
     def checkpoint(self) -> dict[str, object]:
         # This runs after the chunk's writes and before its commit. If a check fails, the writes are rolled back.
-        if self._moved.labels and self._delivered:
+        if self._moved.labels and self._delivered and not self.may_repeat:
             seen = [tuple(each[: len(self._moved.labels)]) for each in self._delivered]
             with self._ctx.read_connection() as connection:
                 self._moved.check(connection, seen, self._unread(table_dialect(connection)))

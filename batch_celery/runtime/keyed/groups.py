@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from typing import Any, cast
 
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, BatchReader, Origin, Reader, StoredPartition, is_ours
-from batch_celery.model.keys import By, Group, ItemKey, Peeking, Querying, Rereading, Unreadable, key_digest
+from batch_celery.model.keys import (
+    By,
+    CheckingWrites,
+    Group,
+    ItemKey,
+    Peeking,
+    Querying,
+    Rereading,
+    Unreadable,
+    back_at,
+    key_digest,
+)
 from batch_celery.runtime.keyed import plans
 from batch_celery.runtime.keyed.runs import UNKNOWN, check_runs, key_of, move_past
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper
@@ -29,7 +40,7 @@ class _OpenGroup:
     """Its last record has no readable key, and so may belong to the next group instead."""
 
 
-class Grouped(Wrapper, plans.Grouping, Rereading):
+class Grouped(Wrapper, plans.Grouping, CheckingWrites, Rereading):
     """Gives the items of one key as one item, a `Group`. No chunk, restart or partition cuts a group.
 
     `by` is a field's name, a list of names, or a function of the item. A reader of SQL is ordered by those fields.
@@ -105,12 +116,14 @@ class Grouped(Wrapper, plans.Grouping, Rereading):
                     "committed. Take them out and restart. Or undo what the job has written, and launch with --new."
                 )
 
+    def set_aside(self) -> AbstractContextManager[None]:
+        self._check_between_groups()
+        state = {"_delivered": self._delivered, "_last": self._last, "_doubt": self._doubt, "_group": _OpenGroup()}
+        self._delivered, self._count = [], 0
+        return back_at(self, cast(CheckingWrites, self.reader).set_aside(), _count=0, **state)
+
     def checkpoint(self) -> dict[str, object]:
-        if self._group.members:
-            raise InputError(
-                f"A read failed in the middle of the group {self.key.show(self._group.key)}, and Skip names its "
-                "error. Name that error in Retry instead, then restart."
-            )
+        self._check_between_groups()
         self._delivered, self._count = [], 0
         stored = {"by": self.key.fields, "last": self._last, "doubt": self._doubt, "checked_by": self._execution}
         return _join(self.reader.checkpoint(), stored)
@@ -126,6 +139,13 @@ class Grouped(Wrapper, plans.Grouping, Rereading):
         members = [each for index in indexes for each in self._delivered[index][1] if isinstance(each, int)]
         items = self.reader.read_again(members) if isinstance(self.reader, Rereading) else ()
         return [Group([item], self.key.of(item)) for item in items]
+
+    def _check_between_groups(self) -> None:
+        if self._group.members:
+            raise InputError(
+                f"A read failed in the middle of the group {self.key.show(self._group.key)}, and Skip names its "
+                "error. Name that error in Retry instead, then restart."
+            )
 
     def _read_group(self) -> _OpenGroup:
         """Read up to the next key. After an error, another call goes on with the same group."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 from batch_celery.errors import InputError, StepError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord, Origin, Reader, StoredPartition, is_ours
-from batch_celery.model.keys import Group, ItemKey, Querying, Rereading, partition_number
+from batch_celery.model.keys import CheckingWrites, Group, ItemKey, Querying, Rereading, back_at, partition_number
 from batch_celery.model.params import Params
 from batch_celery.model.policies import Skip
 from batch_celery.runtime.keyed.wrappers import Lookahead, Wrapper, innermost
@@ -70,7 +71,7 @@ class Share:
         return first
 
 
-class ShareReader(Wrapper):
+class ShareReader(Wrapper, CheckingWrites):
     """Its checkpoint is that of the inner reader, which sees a `ctx` with no partition."""
 
     def __init__(self, reader: Reader[Any], share: Share, skip: Skip | None) -> None:
@@ -111,6 +112,11 @@ class ShareReader(Wrapper):
                 self._indexes += [self._passed + index for index in own]
                 self._passed += len(found)
             self._free_memory()
+
+    def set_aside(self) -> AbstractContextManager[None]:
+        state = {"_origins": self._origins, "_keys": self._keys, "_indexes": self._indexes, "_passed": self._passed}
+        self._origins, self._keys, self._indexes, self._passed = [], [], [], 0
+        return back_at(self, cast(CheckingWrites, self.reader).set_aside(), **state)
 
     def checkpoint(self) -> object:
         # This runs after the chunk's writes and before its commit. If the check fails, the writes are rolled back.

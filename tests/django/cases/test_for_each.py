@@ -1,6 +1,7 @@
 """Django's ORM in the calls of a ForEach."""
 
 import threading
+from uuid import UUID
 
 import pytest
 from asgiref.sync import sync_to_async
@@ -10,7 +11,7 @@ from django.db.models import F
 from batch_celery import ForEach
 from batch_celery.django import ModelWriter, QuerySetReader
 from tests.django.cases.test_step_transaction import completes, fails
-from tests.django.project.billing.models import Customer, Invoice, Subscription, Tag
+from tests.django.project.billing.models import Customer, Invoice, Subscription, Tag, Ticket
 
 
 @pytest.fixture
@@ -52,17 +53,71 @@ def test_one_call_at_a_time_saves_as_a_plain_loop_would(batch, subscriptions):
     assert Customer.objects.get().name == "Ada!!!!!!"
 
 
-def test_a_row_that_the_writer_moves_ahead_is_called_once(batch, subscriptions):
-    called = []
-    Subscription.objects.filter(pk=subscriptions[-1]).update(cents=100)
+def calls_that_wait(ids, called, *, reader_is_ahead):
+    """A function, and an event for the writer to set. The first write comes after the last read, or long before."""
+    has_written, has_called_last = threading.Event(), threading.Event()
 
-    def write(ids, ctx):
-        Subscription.objects.filter(pk__in=ids).update(cents=F("cents") + 10)
+    def call(row, ctx):
+        called.append(row.pk)
+        if row.pk == ids[-1]:
+            has_called_last.set()
+        if reader_is_ahead and row.pk == ids[0]:
+            assert has_called_last.wait(30)
+        elif not reader_is_ahead and row.pk != ids[0]:
+            assert has_written.wait(30)
+        return row.pk
+
+    return call, has_written
+
+
+class OwnCheckpoint(QuerySetReader):
+    def checkpoint(self):
+        return super().checkpoint()
+
+
+@pytest.mark.parametrize("reader_is_ahead", [False, True])
+def test_a_row_that_the_writer_moves_ahead_is_called_once(batch, database_url, reader_is_ahead):
+    ids, called, errors = [Subscription.objects.create(cents=cents).pk for cents in [*range(11), 100]], [], [OSError()]
+    call, has_written = calls_that_wait(ids, called, reader_is_ahead=reader_is_ahead)
+
+    def write(written, ctx):
+        has_written.set()
+        if written == [ids[8]] and errors:
+            raise errors.pop()
+        Subscription.objects.filter(pk__in=written).update(cents=F("cents") + 20)
 
     reader = QuerySetReader(Subscription.objects.order_by("cents"), page_size=1)
-    call = lambda each, ctx: called.append(each.pk) or each.pk  # noqa: E731
-    completes(batch, ForEach("step", reader, call, concurrency=2, size=1, writer=write))
-    assert sorted(called) == subscriptions
+    job = batch.job("job", ForEach("step", reader, call, concurrency=2, size=1, writer=write))
+
+    assert job.run().error.type == "OSError"
+    assert job.run().status == "COMPLETED"
+    assert sorted(called) == ids
+    assert list(Subscription.objects.order_by("pk").values_list("cents", flat=True)) == [*range(20, 31), 120]
+
+
+def test_a_reader_with_a_checkpoint_of_its_own_waits_for_each_write(batch, subscriptions):
+    def write(written, ctx):
+        Subscription.objects.filter(pk__in=written).update(cents=F("cents") + 2)
+
+    reader = OwnCheckpoint(Subscription.objects.order_by("cents"), page_size=1)
+    completes(batch, ForEach("step", reader, lambda each, ctx: each.pk, concurrency=2, writer=write))
+    assert list(Subscription.objects.order_by("pk").values_list("cents", flat=True)) == list(range(2, 8))
+
+
+def test_a_row_that_the_writer_inserts_behind_the_reader_is_not_read_by_a_restart(batch, database_url):
+    ids, called, errors = [Ticket.objects.create(id=UUID(int=n)).pk for n in (10, 20, 30, 40)], [], [OSError()]
+    call, _ = calls_that_wait(ids, called, reader_is_ahead=True)
+
+    def write(written, ctx):
+        if written == ids[:1]:
+            Ticket.objects.create(id=UUID(int=25))
+        elif errors:
+            raise errors.pop()
+
+    job = batch.job("job", ForEach("step", QuerySetReader(Ticket), call, concurrency=2, size=1, writer=write))
+
+    assert [job.run().status, job.run().status] == ["FAILED", "COMPLETED"]
+    assert sorted(called) == ids
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -7,6 +7,7 @@ to the key.
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
@@ -89,6 +90,13 @@ class ChangedKeys:
 
     def end_chunk(self) -> None:
         self._start = self._after
+
+    def set_aside(self) -> ChangedKeys:
+        """End the open chunk, and return what watches its writes, which come after later reads."""
+        self._unread_count = None  # Chunks before this one have yet to be written.
+        chunk = copy.copy(self)
+        self.end_chunk()
+        return chunk
 
     def _count_read(self, connection: sa.Connection, after: StoredKey) -> int:
         keyset = self._keyset

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
 from batch_celery.engine.calls import State, StoredCall
 from batch_celery.errors import StepError
 from batch_celery.model import codec
 from batch_celery.model.item_protocols import Origin, Reader
+from batch_celery.model.keys import CheckingWrites
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime import ordering
@@ -44,6 +46,8 @@ class CallChunk(ItemChunk):
         self.calls: list[Call] = []
         self.weight = 0
         self._reader_after: tuple[object, float | None] | None = None
+        self.reader_at_its_end: AbstractContextManager[None] = nullcontext()
+        """The block in which it is written and committed."""
         self._counted_before = 0
         """How many of its items an earlier commit has counted."""
 
@@ -51,8 +55,7 @@ class CallChunk(ItemChunk):
     def is_finished(self) -> bool:
         return all(call.state != State.OPEN for call in self.calls)
 
-    def read(self, size: int, naming: Naming, *, ahead: bool) -> None:
-        """Read the items. With `ahead`, the reader goes on before this chunk commits."""
+    def read(self, size: int, naming: Naming, *, is_concurrent: bool) -> None:
         before = self._step_changes()
         items = self._read(size)
         if self._step_changes() != before:
@@ -61,7 +64,7 @@ class CallChunk(ItemChunk):
                 "while items are still open, so after a failure the reader would leave those out. Make that change "
                 "in the writer."
             )
-        if ahead and any(state.session is not None for item in items for state in states_in(item)):
+        if is_concurrent and any(state.session is not None for item in items for state in states_in(item)):
             raise refusal(
                 self.step.name,
                 "would get objects that belong to a session",
@@ -73,9 +76,14 @@ class CallChunk(ItemChunk):
             calls += naming.left_behind()
             self.counts.read = len(calls)
         self.calls, self.weight = calls, self.sizes.weigh(items)
-        if ahead:
-            checkpoint = copy.deepcopy(self.reader.checkpoint())
-            self._reader_after = checkpoint, self.reader.progress()
+
+    def note_position(self) -> None:
+        """Let the reader go on before this chunk commits."""
+        self._reader_after = copy.deepcopy(self.reader.checkpoint()), self.reader.progress()
+
+    def set_aside(self) -> None:
+        """The same, for a reader that must still check this chunk's writes."""
+        self.reader_at_its_end = cast(CheckingWrites, self.reader).set_aside()
 
     def take(self, limit: int) -> int:
         """Take up the results. The chunk has all of its items already."""
@@ -107,9 +115,7 @@ class CallChunk(ItemChunk):
         return self.calls[index].key
 
     def reader_checkpoint(self) -> object:
-        # The reader is asked in any case, since it then checks what the writer has done to its source.
-        present = super().reader_checkpoint()
-        return self._reader_after[0] if self._reader_after else present
+        return self._reader_after[0] if self._reader_after else super().reader_checkpoint()
 
     def reader_progress(self) -> float | None:
         return self._reader_after[1] if self._reader_after else super().reader_progress()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from batch_celery.engine.calls import StoredCall
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.results import Counts
-from batch_celery.runtime.chunk.calls.call_chunk import WriterKeys
+from batch_celery.runtime.chunk.calls.call_chunk import CallChunk, WriterKeys
 from batch_celery.runtime.chunk.calls.calls import Calls
 from batch_celery.runtime.chunk.fault_policy import Rejected
 from batch_celery.runtime.chunk.loop import ChunkLoop
@@ -49,6 +49,11 @@ class CallLoop(ChunkLoop):
     def _open_chunk(self, size: int) -> OpenChunk:
         with self._limited(), self._reporting_statements():
             return self.calls.next_chunk(size)
+
+    def _run_chunk(self, chunk: OpenChunk, size: int) -> None:
+        assert isinstance(chunk, CallChunk)
+        with chunk.reader_at_its_end:
+            super()._run_chunk(chunk, size)
 
     def _fill(self, chunk: OpenChunk, size: int) -> None:
         chunk.take(size)
