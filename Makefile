@@ -33,7 +33,7 @@ failover: .venv/dev-installed
 	$(BIN)/python -m tests.soak.broken_connections $(ARGS)
 
 # About half an hour, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
-bench: .venv/dev-installed
+bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 demo: .venv/base-installed
@@ -55,3 +55,7 @@ $(BIN)/pip:
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[dev]'
 	@touch $@ .venv/base-installed
+
+.venv/bench-installed: .venv/dev-installed
+	$(BIN)/pip install --quiet --disable-pip-version-check -e '.[bench]'
+	@touch $@

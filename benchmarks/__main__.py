@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import calls, formats, growth, loads, overhead, pages, storage, units
+from benchmarks import calls, formats, growth, loads, overhead, pages, plans, storage, units
 from benchmarks.rig import Rig
 
 PARTS = {
@@ -12,6 +12,7 @@ PARTS = {
         storage.storage,
         units.units,
         units.network,
+        units.peers,
         calls.calls,
         overhead.traffic,
         overhead.idle,
@@ -20,7 +21,8 @@ PARTS = {
         growth.memory,
         formats.formats,
         growth.nodes,
-        growth.plans,
+        plans.throughput,
+        plans.plans,
     )
 }
 

@@ -5,7 +5,6 @@ from datetime import date, timedelta
 import xlsxwriter
 
 from benchmarks.data import ROWS, cents, check_table, empty_table
-from benchmarks.growth import largest_process
 from benchmarks.rig import at_most, report
 
 SHEET_ROWS = ROWS // 2
@@ -19,7 +18,7 @@ def formats(rig, rounds):
             empty_table(ours.db)
             seconds, _ = ours.run(job, path=str(path))
             check_table(ours.db, rows)
-            peak = largest_process(ours)
+            peak = ours.largest_process()
         what = f"Largest process after {rows:,} rows of {job} ({path.stat().st_size / 1e6:.0f} MB)"
         report(what, f"{peak:.0f} MB, {seconds:.1f} s", at_most(peak, 200, " MB"))
 

@@ -1,28 +1,14 @@
-"""What happens as plans, history, files and the cluster grow."""
+"""What happens as history, files and the cluster grow."""
 
-import re
 import time
-from pathlib import Path
 from statistics import median
 
 from batch_celery.flower.metrics import Exporter
-from benchmarks.data import PARTITIONS, ROWS, check_table, empty_table, write_file
+from benchmarks.data import ROWS, check_table, empty_table, write_file
 from benchmarks.races import race
 from benchmarks.rig import at_most, report
 
 LARGE = 100_000
-
-
-def plans(rig, rounds):
-    """The cost of a partition in a small plan and in a large one."""
-    for mode in ("database", "broker"):
-        with rig.ours(mode) as ours:
-            small = median(race(rounds, fan=lambda: ours.fan(PARTITIONS))["fan"]) / PARTITIONS
-            large = ours.fan(LARGE) / LARGE
-        figure = f"{large * 1000:.2f} ms = {large / small:.2f} x"
-        report(
-            f"A partition of {LARGE:,} against one of {PARTITIONS:,}, {mode}", figure, at_most(large / small, 1.5, " x")
-        )
 
 
 def history(rig, rounds):
@@ -84,21 +70,12 @@ def memory(rig, rounds):
             for rows, path in files.items():
                 seconds, _ = ours.run(job, path=path)
                 check_table(ours.db, rows)
-                peak = largest_process(ours)
+                peak = ours.largest_process()
                 report(
                     f"Largest process after {rows:,} {job}",
                     f"{peak:.0f} MB, {seconds:.1f} s",
                     at_most(peak, limit, " MB"),
                 )
-
-
-def largest_process(cluster):
-    pids = [pid for worker in cluster.workers for pid in (worker.pid, *(each.pid for each in worker.children()))]
-    return max(map(_peak_megabytes, pids))
-
-
-def _peak_megabytes(pid):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def nodes(rig, rounds):

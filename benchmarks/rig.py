@@ -51,6 +51,26 @@ class Rig(ExitStack):
             wait_until(lambda: cluster.nodes_used() == nodes, 300, "every worker to run a partition")
             yield cluster
 
+    @contextmanager
+    def database(self):
+        """The URL of an empty database, as libpq takes it."""
+        url = self.postgres.create_database()
+        try:
+            yield url.replace("+psycopg", "")
+        finally:
+            self.postgres.drop_database(url)
+
+    @contextmanager
+    def two_processes(self, module, url):
+        """A peer's workers. Each gets the URL and a name, and prints "ready"."""
+        with ExitStack() as stack:
+            for name in ("first", "second"):
+                log = self.folder / f"{module}-{name}.log"
+                worker = Process([sys.executable, "-m", module, url, name], log, cwd=ROOT)
+                stack.callback(worker.kill)
+                wait_until(lambda worker=worker: "ready" in worker.log(), what=f"the {name} worker of {module}")
+            yield
+
     def reach(self, url, is_remote):
         """The URL of one of our servers. If it `is_remote`, each round trip takes `LATENCY` longer."""
         if not is_remote:
@@ -85,6 +105,12 @@ class Cluster:
         seconds, execution = self.run("sequence")
         expect(len(execution.steps), STEPS)
         return seconds
+
+    def largest_process(self):
+        """The peak size of the workers' largest process, in MB. Linux only."""
+        pids = [pid for worker in self.workers for pid in (worker.pid, *(each.pid for each in worker.children()))]
+        peaks = (re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1] for pid in pids)
+        return max(map(int, peaks)) * 1024 / 1e6
 
     def nodes_used(self):
         _, execution = self.run("naps", n=2 * len(self.workers), seconds=0.3)

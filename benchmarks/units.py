@@ -1,10 +1,13 @@
 """Many partitions, and many steps, that do nothing."""
 
 import time
+from functools import partial
 
 from benchmarks.data import PARTITIONS, STEPS, expect
-from benchmarks.peers import canvas
+from benchmarks.peers import canvas, dbos, procrastinate
 from benchmarks.races import race, show
+
+TOTAL = sum(range(PARTITIONS))
 
 
 def units(rig, rounds):
@@ -15,6 +18,18 @@ def units(rig, rounds):
 def network(rig, rounds):
     """The same with 1 ms to the database and the broker."""
     _against_canvas(rig, rounds, {"fan": 0.5, "sequence": 1.2}, is_remote=True)
+
+
+def peers(rig, rounds):
+    """The same work with other libraries, and with a chord whose result is awaited with get()."""
+    with canvas.start(rig) as celery:
+        times = race(rounds, fan=lambda: _checked(lambda n: celery.start_fan(n).get(300), PARTITIONS, TOTAL))
+    show(times, f"A Celery chord of {PARTITIONS:,}, with get()", "fan")
+    for name, module in (("Procrastinate", procrastinate), ("DBOS", dbos)):
+        with module.start(rig) as peer:
+            times = race(rounds, fan=partial(time_fan, peer), sequence=partial(time_sequence, peer))
+        show(times, f"{name}, {PARTITIONS:,} tasks and a join", "fan")
+        show(times, f"{name}, {STEPS} steps", "sequence")
 
 
 def _against_canvas(rig, rounds, targets, is_remote):
@@ -42,7 +57,7 @@ def _against_canvas(rig, rounds, targets, is_remote):
 
 
 def time_fan(peer):
-    return _checked(peer.fan, PARTITIONS, sum(range(PARTITIONS)))
+    return _checked(peer.fan, PARTITIONS, TOTAL)
 
 
 def time_sequence(peer):
