@@ -86,7 +86,7 @@ class BaseBatch:
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
         limits: Sequence[Limit] = (),
-        last_run_per: str | Sequence[str] = (),
+        last_run_per: str | Sequence[str] | None = None,
     ) -> Job:
         """Define a job. `params` is a dataclass or a pydantic model; `listeners` apply to the job and all its steps."""
         job = Job(

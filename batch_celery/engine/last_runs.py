@@ -29,8 +29,10 @@ _ANSWERS = sa.select(*(last_runs.c[name] for name in _COPIED))
 _PAGE = 500
 
 
-def of_instance(repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...] = ()) -> LastRun | None:
-    """This commits by itself, whatever becomes of the caller's transaction."""
+def of_instance(
+    repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...] | None = ()
+) -> LastRun | None:
+    """This commits by itself, whatever becomes of the caller's transaction. `per` is the job's `last_run_per`."""
     # On SQLite the answers are in the second file. Ids are used again if the first is deleted or restored without it.
     launches = sa.select(executions.c.created_at).filter_by(instance_id=instance_id).order_by(executions.c.number)
     with repository.read() as connection:
@@ -40,10 +42,12 @@ def of_instance(repository: Repository, job_name: str, instance_id: int, per: tu
     with repository.connect_live() as connection:
         row = connection.execute(answer).first()
     if restarts:
-        _check_restart(repository, job_name, instance_id, per, restarts[-1])
+        _check_restart(repository, job_name, instance_id, per or (), restarts[-1])
     if row is None:
         with repository.read() as connection:
-            found = _find(connection, job_name, instance_id, per)
+            own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per or ())
+            _check_series(job_name, own, per)
+            found = _find(connection, job_name, own, per or ())
         with repository.connect_live() as connection:
             # Of several partitions that ask at once, the first decides for all.
             upsert(connection, last_runs, key, {} if found is None else found._asdict())
@@ -121,14 +125,24 @@ def _overlap(
     )
 
 
-def _find(connection: sa.Connection, job_name: str, instance_id: int, per: Sequence[str]) -> AnyRow | None:
-    own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per)
-    if missing := [name for name in per if name not in codec.loads(own.identifying)]:
+def _check_series(job_name: str, own: Place, per: Sequence[str] | None) -> None:
+    """Only the user knows whether a parameter picks the rows, as a customer does, or just names the run."""
+    if per is None and (names := own.undated_names()):
+        raise StepError(
+            f"Job {job_name!r} reads ctx.last_run, and its runs can differ in {', '.join(map(repr, names))}. So one "
+            "could go on from another's watermark, and miss rows. If each value has rows of its own, as a customer "
+            f"does, give the job last_run_per={names!r}. If all runs go through the same rows, give it "
+            "last_run_per=[]. Then restart."
+        )
+    if missing := [name for name in per or () if name not in codec.loads(own.identifying)]:
         raise StepError(
             f"Job {job_name!r} has last_run_per={missing[0]!r}, but this run has no identifying parameter of that "
             "name. Launch it with one, or correct the name."
         )
-    others = _others(job_name, instance_id)
+
+
+def _find(connection: sa.Connection, job_name: str, own: Place, per: Sequence[str]) -> AnyRow | None:
+    others = _others(job_name, own.instance_id)
     # These are read first, so that one which completes meanwhile is in at least one of the lists.
     running = own.peers(connection.execute(others.where(executions.c.status.in_(_RUNNING))), per)
     # Executions are read before the copies, and a purge copies before it deletes. So no instance slips between them.
@@ -137,7 +151,9 @@ def _find(connection: sa.Connection, job_name: str, instance_id: int, per: Seque
     places += kept
     if own.moment == UNDATED:
         best = max(places, key=lambda place: place.instance_id, default=None)
-        between = [place for place in running if (best.instance_id if best else 0) < place.instance_id < instance_id]
+        between = [
+            place for place in running if (best.instance_id if best else 0) < place.instance_id < own.instance_id
+        ]
     else:
         if not all(place.precedes(own) for place in kept):
             purged = _INSTANCES.filter_by(job_name=job_name, purged_as=Status.COMPLETED.value)

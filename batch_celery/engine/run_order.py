@@ -41,6 +41,10 @@ class Place(NamedTuple):
     def __str__(self) -> str:
         return f"{without_secrets(codec.loads(self.identifying))!r:.200}"
 
+    def undated_names(self) -> list[str]:
+        """Its identifying parameters that say nothing about its order."""
+        return sorted(name for name, value in codec.loads(self.identifying).items() if _moment(value) == UNDATED)
+
     def peers(self, rows: Iterable[AnyRow], per: Sequence[str]) -> list["Place"]:
         """The places of those rows that are in its series."""
         return [place for row in rows if (place := Place.of(row, per)).series == self.series]

@@ -27,7 +27,7 @@ class JobDefinition:
         listeners: Sequence[object] = (),
         deadline: Duration | None = None,
         limits: Sequence[Limit] = (),
-        last_run_per: str | Sequence[str] = (),
+        last_run_per: str | Sequence[str] | None = None,
     ) -> None:
         self.name = check_name(name, "The name of a job")
         self.listeners = check_listeners(listeners, f"job {name!r}")
@@ -37,7 +37,7 @@ class JobDefinition:
         self.params = ParamsModel(name, params, file_params(self.steps, self.flows[0]), path_params(self.steps))
         self._described = self.params.describe()
         self.limits = check_limits(name, limits, self._described)
-        self.last_run_per = _check_last_run_per(last_run_per, name, self._described)
+        self.last_run_per = None if last_run_per is None else _check_last_run_per(last_run_per, name, self._described)
 
     @cached_property
     def graph(self) -> Graph:

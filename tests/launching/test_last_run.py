@@ -37,7 +37,7 @@ def rows(batch, table):
 
 
 def test_runs_follow_one_another_through_a_purge(batch):
-    run = marking(batch)
+    run = marking(batch, last_run_per=[])
     batch.job("other", Tasklet("mark", lambda ctx: ctx.job_state.update(mark="other"))).run()
     assert rows(batch, last_runs) == 0
 
@@ -79,7 +79,7 @@ def test_every_step_partition_and_restart_gets_the_same_answer(batch):
         ctx.job_state["mark"] = date(2026, 3, len(ctx.params.name))
 
     spread = Partitioned(Tasklet("look", look), lambda ctx, size: {"a": {}, "b": {}})
-    job = batch.job("sync", Flow(Tasklet("mark", mark), spread))
+    job = batch.job("sync", Flow(Tasklet("mark", mark), spread), last_run_per=[])
     job.run({"name": "first"})
     failed = job.run({"name": "second"})
     job.run({"name": "the third"})
@@ -95,7 +95,7 @@ def test_only_a_completed_run_counts(sqlite_batch):
         ctx.job_state["last"] = ctx.last_run and (ctx.last_run.params.n, ctx.last_run.ended_at)
         assert ctx.params.n != 2
 
-    job = sqlite_batch.job("sync", Tasklet("look", look))
+    job = sqlite_batch.job("sync", Tasklet("look", look), last_run_per=[])
     first = job.run({"n": 1})
     job.run({"n": 2}).abandon()
     job.launch({"n": 3}).stop()
@@ -105,7 +105,7 @@ def test_only_a_completed_run_counts(sqlite_batch):
 
 @pytest.mark.parametrize("values", [("a", "b", "c"), ("2026-03-02", "2026-03-03", "2026-03-04")])
 def test_a_run_does_not_pass_one_that_is_still_running(sqlite_batch, values):
-    run, (first, second, third) = marking(sqlite_batch), values
+    run, (first, second, third) = marking(sqlite_batch, last_run_per=[]), values
     run(day=first)
     running = sqlite_batch.launch("sync", {"day": second})
 
@@ -125,7 +125,7 @@ def test_a_restart_does_not_cover_rows_that_another_run_has_covered(sqlite_batch
         copied.extend(range(start, source["rows"]))
         ctx.job_state["up_to"] = source["rows"]
 
-    job = sqlite_batch.job("sync", Tasklet("copy", copy))
+    job = sqlite_batch.job("sync", Tasklet("copy", copy), last_run_per=[])
     job.run({"day": days[0]})
     source.update(rows=20, down=True)
     failed = [job.run({"day": day}) for day in days[1:3]]
@@ -175,6 +175,15 @@ def test_each_customer_has_a_watermark_of_its_own(sqlite_batch, monkeypatch, day
         sqlite_batch.job("other", Tasklet("a", lambda ctx: None), params=Day, last_run_per="customer")
 
 
+@pytest.mark.parametrize("more", [{}, {"day": "2026-03-01"}])
+def test_a_job_that_does_not_say_whether_customers_share_a_watermark_is_refused(sqlite_batch, sqlite_url, more):
+    assert "give the job last_run_per=['customer']" in marking(sqlite_batch)(customer="x", **more)
+
+    with open_batch(sqlite_url) as deployed:
+        run = marking(deployed, last_run_per=["customer"])
+        assert [run(customer=each, **more) for each in "xy"] == [None, None]
+
+
 def test_the_nearest_run_is_found_in_any_zone_and_spelling(batch):
     run = marking(batch)
     for at in ("2026-02-27T23:00+00:00", "2026-02-28T23:00+00:00", "2026-03"):
@@ -206,6 +215,6 @@ def test_an_old_day_that_is_repeated_on_purpose_can_be_restarted(sqlite_batch):
 def test_a_new_sqlite_file_gets_no_answer_from_the_second_file_of_an_old_one(sqlite_url, tmp_path):
     for mark in ("old", "new"):
         with open_batch(sqlite_url) as batch:
-            run = marking(batch)
+            run = marking(batch, last_run_per=[])
             assert [run(file=mark), run(file="next")] == [None, mark]
         (tmp_path / "test.sqlite3").unlink()
