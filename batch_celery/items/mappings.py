@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +16,8 @@ from pydantic import BaseModel
 from batch_celery.errors import StepError
 
 Record = Mapping[str, Any]
+
+_BLOCK_ITEMS = 256  # This many items stay in the CPU's cache while each of their columns is taken.
 
 
 class JsonString(str):
@@ -63,6 +66,37 @@ def as_mappings(items: Any, *, only_assigned: bool = False) -> Sequence[Record]:
     return [views[type(row)](row) for row in rows]
 
 
+def as_columns(items: Sequence[Any]) -> dict[str, list[Any]] | None:
+    """The values by name, if the items are dicts with the same keys or objects of one dataclass. Otherwise None."""
+    kinds = set(map(type, items))
+    getters: dict[str, Callable[[Any], object]]
+    if kinds == {dict} and len(set(map(len, items))) == 1:
+        getters = {key: itemgetter(key) for key in items[0]}
+    elif len(kinds) == 1 and isinstance(view := _view(kinds.pop(), False), _Attributes):
+        getters = {name: attrgetter(name) for name in view.names}
+    else:
+        return None
+    columns: dict[str, list[Any]] = {name: [] for name in getters}
+    try:
+        for start in range(0, len(items), _BLOCK_ITEMS):
+            block = items[start : start + _BLOCK_ITEMS]
+            for name, getter in getters.items():
+                columns[name] += map(getter, block)
+    except KeyError:  # The dicts have equally many keys, but not the same ones.
+        return None
+    return columns
+
+
+@dataclasses.dataclass
+class _Attributes:
+    """The view of a dataclass."""
+
+    names: list[str]
+
+    def __call__(self, item: object) -> Record:
+        return {name: getattr(item, name) for name in self.names}
+
+
 @lru_cache(256)
 def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
     if issubclass(kind, Mapping):
@@ -78,8 +112,7 @@ def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
     if hasattr(kind, "_asdict"):
         return lambda row: row._asdict()
     if dataclasses.is_dataclass(kind):
-        names = [field.name for field in dataclasses.fields(kind)]
-        return lambda item: {name: getattr(item, name) for name in names}
+        return _Attributes([field.name for field in dataclasses.fields(kind)])
     if issubclass(kind, BaseModel):
         return lambda model: model.model_dump(by_alias=False)
     raise StepError(

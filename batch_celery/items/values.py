@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal, InvalidOperation
 from functools import lru_cache, partial
 from typing import Any
 from uuid import UUID
@@ -98,9 +98,7 @@ def column_parser(python_type: type, formats: Formats) -> Callable[[Sequence[str
     convert, is_clean = fast_path[0], re.compile(fast_path[1].encode()).fullmatch
 
     def parse_column(texts: Sequence[str]) -> Sequence[Any]:
-        # With every digit made a zero, a column has only a few distinct shapes to check.
-        shapes = set("\n".join(texts).encode().translate(_ZEROS).split(b"\n"))
-        if all(map(is_clean, shapes)):
+        if all(map(is_clean, _shapes(texts))):
             with suppress(ValueError, ArithmeticError):
                 return list(map(convert, texts))
         return list(map(parse, texts))
@@ -108,9 +106,19 @@ def column_parser(python_type: type, formats: Formats) -> Callable[[Sequence[str
     return parse_column
 
 
+def _shapes(texts: Sequence[str]) -> set[bytes]:
+    """The texts with every digit made a zero. A column has only a few distinct shapes, and often just one."""
+    lines = "\n".join(texts).encode().translate(_ZEROS) + b"\n"
+    first = lines[: lines.index(b"\n") + 1]
+    is_uniform = len(lines) == len(first) * len(texts) and lines == first * len(texts)
+    return {first[:-1]} if is_uniform else set(lines[:-1].split(b"\n"))
+
+
 TYPES = (str, int, float, Decimal, bool, date, datetime, time, UUID)
 
 _ZEROS = bytes.maketrans(b"123456789", b"000000000")
+_EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX, clamp=0, traps=[InvalidOperation])
+"""Its `create_decimal` gives the same numbers as `Decimal`, and is faster."""
 _CLOCK = r"\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d(:\d\d)?)?"
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
@@ -120,9 +128,10 @@ def _fast_path(python_type: type, formats: Formats) -> tuple[Callable[[str], obj
     if python_type is int:
         return int, r"-?\d{1,99}"
     if python_type in (float, Decimal) and (mark := formats.decimal or formats.usual_mark.sign) != ",":
+        convert = float if python_type is float else _EXACT.create_decimal
         if mark and (formats.decimal or formats.usual_mark.is_shown or formats.has_thousandths):
-            return python_type, r"-?\d{1,99}(\.\d+)?"
-        return python_type, r"-?\d{1,99}(\.(\d\d?|\d{4,}))?"
+            return convert, r"-?\d{1,99}(\.\d+)?"
+        return convert, r"-?\d{1,99}(\.(\d\d?|\d{4,}))?"
     if dates.admits_iso(formats.date_format):
         if python_type is date:
             return date.fromisoformat, r"\d{4}-\d\d-\d\d"

@@ -104,7 +104,7 @@ class Columns:
 
     def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> Sequence[object]:
         values = [self._values(index, columns[index], faults) for index in self._used]
-        items = list(map(self._make, *values))
+        items = self._make(values)
         for index, fault in faults.items() if self._keeps_values else ():
             if isinstance(fault, BadValue):
                 fault.fields = items[index]
@@ -178,11 +178,12 @@ class ColumnParser:
 
 
 @lru_cache(64)
-def _dict_maker(keys: tuple[str, ...]) -> Callable[..., dict[str, object]]:
-    """A function from values to a dict, three times as fast as `dict(zip(...))`. No key goes into the `eval`."""
+def _dict_maker(keys: tuple[str, ...]) -> Callable[[Sequence[Sequence[object]]], list[dict[str, object]]]:
+    """A function from columns to dicts, three times as fast as `dict(zip(...))`. No key goes into the `eval`."""
     numbers = range(len(keys))
-    source = f"lambda {', '.join(f'v{n}' for n in numbers)}: {{{', '.join(f'k{n}: v{n}' for n in numbers)}}}"
-    maker: Callable[..., dict[str, object]] = eval(source, {f"k{n}": keys[n] for n in numbers})
+    pairs, values = ", ".join(f"k{n}: v{n}" for n in numbers), ", ".join(f"v{n}" for n in numbers)
+    source = f"lambda columns: [{{{pairs}}} for [{values}] in zip(*columns)]"
+    maker: Callable[..., list[dict[str, object]]] = eval(source, {f"k{n}": keys[n] for n in numbers})
     return maker
 
 

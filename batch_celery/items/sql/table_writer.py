@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from batch_celery.db.dialects import dialect_of
 from batch_celery.errors import StepError
-from batch_celery.items.mappings import Record, as_mappings, is_batch
+from batch_celery.items.mappings import Record, as_columns, as_mappings, as_rows, is_batch
 from batch_celery.items.sql.columns import UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import BulkLoader, DirectInsert
@@ -116,7 +116,7 @@ class TableWriter(Writer[Any]):
         if self._upsert:
             note_update(self._target.table, self._ctx.connection)
         done = 0
-        for count, columns in self._same_keys(as_mappings(items, only_assigned=bool(self._upsert))):
+        for count, columns in self._same_keys(as_rows(items)):
             try:
                 converted = {column: column.convert(values) for column, values in columns.items()}
                 for length, group in _split_at_empty_ids(count, converted):
@@ -129,13 +129,14 @@ class TableWriter(Writer[Any]):
                 error.index += done
                 raise
 
-    def _same_keys(self, records: Sequence[Record]) -> Iterator[tuple[int, Columns]]:
-        """Group consecutive records that have the same keys. Returns each group's length and its columns."""
-        try:
-            if len(set(map(len, records))) == 1:
-                return iter([self._transpose(records)])
-        except KeyError:  # The records have equally many keys, but not the same ones.
-            pass
+    def _same_keys(self, items: Sequence[Any]) -> Iterator[tuple[int, Columns]]:
+        """Group consecutive items that have the same keys. Returns each group's length and its columns."""
+        records = items
+        if (named := as_columns(items)) is None:
+            records = as_mappings(items, only_assigned=bool(self._upsert))
+            named = as_columns(records)
+        if named is not None:
+            return iter([(len(items), {column: named[key] for key, column in self._target.match(named).items()})])
         if self._target.reflected and not self._upsert:
             # Where leaving a column out means NULL, fill in None. Items with different keys can then share a statement.
             keys = {key for record in records for key in record}

@@ -51,9 +51,10 @@ class SizeEstimator:
 
     def weigh(self, items: list[Any]) -> int:
         # The sample is random, because a fixed stride could miss large items that come at regular intervals.
-        sample = items if len(items) <= _SAMPLE else self._random.sample(items, _SAMPLE)
+        sample = items if len(items) <= _SAMPLE else self._random.choices(items, k=_SAMPLE)
         if are_flat_dicts(sample):
-            total = sum(map(sys.getsizeof, chain(sample, *map(dict.values, sample))))
+            # `sys.getsizeof` gives nearly the same, and takes four times as long.
+            total = sum([each.__sizeof__() for each in chain(sample, *map(dict.values, sample))])
         else:
             earlier = self._heavy[0] | self._heavy[1]
             self._heavy.append({})

@@ -13,6 +13,7 @@ from itertools import islice
 from typing import Any
 
 from batch_celery.items.files.csv.fields import FieldParser, Record, SyntaxOptions, is_blank
+from batch_celery.items.files.csv.splitting import split_columns
 from batch_celery.items.files.layouts import line_start
 
 _limit_lock = threading.Lock()
@@ -29,6 +30,8 @@ class Syntax(SyntaxOptions):
         """The cells by column, or no columns unless every row is well formed and has `width` cells."""
         if self.has_markers(text):
             return []
+        if not self.skip_spaces and (columns := split_columns(text, width, self.delimiter, self.quotechar)):
+            return columns
         # Keep no list for each row. Collecting those as garbage would take as long as the parsing.
         cells: list[str] = []
         with suppress(csv.Error), self._reader(text) as reader:

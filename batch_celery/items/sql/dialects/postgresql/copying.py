@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from datetime import date, datetime, time
 from decimal import Decimal
-from functools import lru_cache
 from types import NoneType
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
 
-from batch_celery.items.sql.columns import Values
+from batch_celery.items.sql.columns import HALF_UP, Values
 from batch_celery.items.sql.dialects.names import qualified_name
 from batch_celery.items.sql.dialects.postgresql import driver
 
 _BLOCK_ROWS = 1000  # The server takes one block while the next is being formatted.
+_MOST_DAYS = 1 << 15
 _ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"), ("\r", "\\r"))
 # For these types, str() gives a text that COPY reads and that needs no escaping.
 _SPELT_BY_STR = {bool, int, float, Decimal, date, datetime, time, UUID}
@@ -71,11 +71,11 @@ def _blocks(columns: Sequence[Values], driver_text: Callable[[object], str | Non
             if types <= {str, NoneType}:
                 fields.append(_texts(block, NoneType in types))
             elif types <= {date, NoneType}:
-                fields.append(map(_day, block))
+                fields.append(map(_DAYS.__getitem__, block))
             elif types <= _SPELT_BY_STR:
-                fields.append(map(str, block))
+                fields.append(map(_speller(types), block))
             else:
-                spell = dump if _needs_dumper(types) else str
+                spell = dump if _needs_dumper(types) else _speller(types - {NoneType})
                 fields.append([r"\N" if value is None else spell(value) for value in block])
         yield "\n".join(map("\t".join, zip(*fields, strict=True))) + "\n"
 
@@ -89,9 +89,24 @@ def _all_at_once(blocks: Iterator[str]) -> Iterator[str]:
     yield from list(blocks)
 
 
-@lru_cache(1 << 14)
-def _day(day: date | None) -> str:
-    return r"\N" if day is None else str(day)
+def _speller(types: Set[type]) -> Callable[[Any], str]:
+    """A function that gives the same text as `str` for values of these types. `str` is slow to call."""
+    if types <= {bool, int, float}:
+        return repr
+    return HALF_UP.to_sci_string if types == {Decimal} else str
+
+
+class _Days(dict[date | None, str]):
+    """The texts of dates, which repeat and are slow to format. A lookup takes a third of the time of `lru_cache`."""
+
+    def __missing__(self, day: date | None) -> str:
+        if len(self) >= _MOST_DAYS:
+            self.clear()
+        text = self[day] = r"\N" if day is None else str(day)
+        return text
+
+
+_DAYS = _Days()
 
 
 def _texts(texts: Sequence[Any], has_nulls: bool) -> Iterable[str]:

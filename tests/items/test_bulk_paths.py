@@ -1,0 +1,63 @@
+"""Work that is done a whole column at a time gives what the same work gives one value at a time."""
+
+import csv
+import decimal
+import io
+import random
+from decimal import Decimal
+
+import pytest
+
+from batch_celery.items import CsvReader
+from batch_celery.items.files.csv import syntax
+from tests.items.file_support import read_all, save
+
+CELLS = ["a", "é", "", " ", "1.5", "a,b", "a;b", "a\nb", "a\r\nb", "a\rb", "\\", "\t", "\x85", "\u2028"]
+FLAWS = ['a"b', 'a"b"', '"a"b', '"a""b"', '""""', ' "a"', '"a" ', "a,b,c", "\n", "\n\n"]
+
+
+def outcome(reader):
+    try:
+        return read_all(reader)
+    except Exception as error:
+        return repr(error)
+
+
+def test_csv_is_split_as_the_csv_module_splits_it(tmp_path, monkeypatch):
+    chance, readers = random.Random(1), []
+    for number in range(400):
+        width, delimiter = chance.randint(1, 4), chance.choice(",;\t")
+        always_quoted = [chance.random() < 0.4 for _ in range(width)]
+        text = delimiter.join("wxyz"[:width])
+        for _ in range(chance.randint(1, 5)):
+            cells = chance.choices(CELLS[: chance.choice([2, 5, None])], k=width)
+            for index, cell in enumerate(cells):
+                if chance.random() < 0.03:
+                    cells[index] = chance.choice(FLAWS)
+                elif always_quoted[index] or set(cell) & {delimiter, "\r", "\n"}:
+                    cells[index] = f'"{cell}"'
+            text += chance.choice(["\n", "\n", "\r\n", "\r"]) + delimiter.join(cells)
+        path = save(tmp_path, text + chance.choice(["", "\n", "\r\n"]), f"{number}.csv")
+        readers.append(CsvReader(path, delimiter=delimiter, header_line=1, footer=0, skip_spaces=False))
+    found = list(map(outcome, readers))
+    assert sum(isinstance(each, list) for each in found) > 300
+
+    monkeypatch.setattr(syntax, "split_columns", lambda *arguments: None)
+    assert found == list(map(outcome, readers))
+
+
+def test_decimals_keep_every_digit_whatever_the_context(tmp_path):
+    texts = ["1.50", "-0.00", "007.10", "9" * 99 + "." + "1" * 200, "0." + "0" * 500 + "1"]
+    path = save(tmp_path, "amount\n" + "\n".join(texts))
+    with decimal.localcontext(prec=2):
+        rows = read_all(CsvReader(path, {"amount": Decimal}, decimal="."))
+    assert [row["amount"].as_tuple() for row in rows] == [Decimal(text).as_tuple() for text in texts]
+
+
+@pytest.mark.parametrize("odd", ["1_0", "١٢٣", "1\n0", "nan"])
+def test_one_odd_number_among_others_of_its_length_is_refused(tmp_path, odd):
+    text = io.StringIO()
+    csv.writer(text).writerows([["n"], ["100"], [odd], ["200"]])
+    first, bad, last = read_all(CsvReader(save(tmp_path, text.getvalue()), {"n": int}, footer=0))
+    assert (first, last) == ({"n": 100}, {"n": 200})
+    assert "is not a number" in bad
