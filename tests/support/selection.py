@@ -21,7 +21,7 @@ WHOLE_APPS = (
     "tests/django/test_new_project.py",
     "tests/flower/test_short_form.py",
     "tests/testing/test_plugin.py",
-    "tests/testing/test_quickstart.py",
+    "tests/testing/test_tutorial.py",
 )
 
 
