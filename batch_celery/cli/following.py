@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from batch_celery.api.execution import Execution
@@ -14,6 +14,7 @@ from batch_celery.engine import errands
 from batch_celery.engine.extensions import errands_of
 from batch_celery.errors import BatchError, InvalidAction, RepositoryUnavailable
 from batch_celery.model.nodes import NodeStatus
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import message_of
 from batch_celery.pipelines import PipelineExecution
 from batch_celery.queries.obstacles import Obstacles

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from rich.console import RenderableType
 from rich.live import Live
@@ -15,6 +14,7 @@ from batch_celery.api.execution import Execution
 from batch_celery.cli import documents, views
 from batch_celery.cli.documents import Document
 from batch_celery.cli.output import Output, duration, line, status, time_of_day
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.status import Status
 from batch_celery.pipelines import PipelineExecution
 

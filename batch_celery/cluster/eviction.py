@@ -8,13 +8,13 @@ same frozen process.
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
 from batch_celery.db import connections
 from batch_celery.db.database import Database
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import describe
 from batch_celery.repository.schema import Phase, attempts, units
 from batch_celery.repository.storage import Storage

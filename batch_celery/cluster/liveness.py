@@ -4,10 +4,11 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from batch_celery.db.database import Database
+from batch_celery.model.raising import contextmanager
 
 
 class LockFiles:

@@ -10,10 +10,11 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Protocol
 
 from sqlalchemy import Engine
+
+from batch_celery.model.raising import contextmanager
 
 
 class Inheritable(Protocol):

@@ -1,7 +1,7 @@
 """A step's connection, used for something other than the step's own transaction."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from batch_celery.db.connections import driver_of
 from batch_celery.db.database import Database, as_statements
 from batch_celery.db.drivers.base import Driver
 from batch_celery.errors import StepError
+from batch_celery.model.raising import contextmanager
 
 _USUAL_OPTIONS: dict[str, Any] = {"schema_translate_map": None, "stream_results": False, "yield_per": None}
 

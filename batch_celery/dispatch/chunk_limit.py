@@ -3,9 +3,9 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from batch_celery.dispatch.internals import billiard_process
+from batch_celery.model.raising import contextmanager
 
 
 @contextmanager

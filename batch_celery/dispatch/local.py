@@ -7,7 +7,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from batch_celery.db.drivers.remote import sharing_heartbeat
@@ -23,6 +23,7 @@ from batch_celery.engine.repository import Repository
 from batch_celery.engine.sweeping import Sweep
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model.jobs import JobDefinition
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import STOPPED
 from batch_celery.queries import execution_records, held
 from batch_celery.runtime.execute import Around, run_unit

@@ -1,7 +1,7 @@
 """A SQLAlchemy connection that runs our statements on Django's connection, inside Django's transaction."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from batch_celery.db.drivers.base import Driver
 from batch_celery.django import databases
+from batch_celery.model.raising import contextmanager
 
 _engines: dict[tuple[str, bool], sa.Engine] = {}
 

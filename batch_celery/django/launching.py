@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,6 +16,7 @@ from batch_celery.django.borrowing import borrowed
 from batch_celery.engine import callers_transaction
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.errors import ConfigurationError, InvalidAction
+from batch_celery.model.raising import contextmanager
 from batch_celery.repository import schema
 from batch_celery.runtime import context
 

@@ -1,7 +1,6 @@
 """Changing the repository inside a transaction of the caller's, as `launch(connection=...)` does."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
@@ -11,6 +10,7 @@ from batch_celery.db.faults import is_disconnect
 from batch_celery.db.step_connections import library_sql
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.errors import ConfigurationError
+from batch_celery.model.raising import contextmanager
 from batch_celery.repository import migrate, schema
 
 

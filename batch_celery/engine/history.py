@@ -3,7 +3,6 @@
 import getpass
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import NamedTuple
@@ -13,6 +12,7 @@ import sqlalchemy as sa
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.errors import InvalidAction
 from batch_celery.model import limits
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.text import redact, storable
 from batch_celery.repository.columns import now
 from batch_celery.repository.schema import history

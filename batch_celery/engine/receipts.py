@@ -4,7 +4,7 @@ import hashlib
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -13,6 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import InvalidAction, RepositoryUnavailable
 from batch_celery.model import limits
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.text import redact, storable
 from batch_celery.repository.columns import clock, now
 from batch_celery.repository.schema import receipts

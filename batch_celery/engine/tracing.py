@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ import sqlalchemy as sa
 
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.units import Unit
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import Counts, Failure, Outcome
 from batch_celery.model.text import redact
 from batch_celery.repository.schema import executions

@@ -7,7 +7,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import MAX_PREC, Context, Decimal
@@ -19,6 +19,7 @@ from uuid import UUID
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BadRecord
+from batch_celery.model.raising import contextmanager
 
 T = TypeVar("T")
 

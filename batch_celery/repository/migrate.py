@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -12,6 +11,7 @@ from batch_celery.db.database import Database
 from batch_celery.db.drivers.silence import no_time_limit
 from batch_celery.db.faults import is_contention, is_disconnect
 from batch_celery.errors import ConfigurationError, SchemaMismatch
+from batch_celery.model.raising import contextmanager
 
 REVISION = "0003"
 VERSION_TABLE = "batch_version"
@@ -30,7 +30,8 @@ def ensure(database: Database, parts: set[str]) -> None:
 
 def create_if_missing(connection: sa.Connection, database: Database, parts: set[str]) -> None:
     if (found := revision(connection)) is None:
-        _run(connection, database, parts)
+        with _quietly():
+            _run(connection, database, parts)
     else:
         _check(found, database)
 
@@ -39,7 +40,8 @@ def upgrade(database: Database, parts: set[str]) -> str | None:
     """Bring the tables up to date, and return the revision that they had."""
     with schema_lock(database) as connection:
         found = revision(connection)
-        _run(connection, database, parts)
+        with _quietly():
+            _run(connection, database, parts)
     return found
 
 
@@ -112,7 +114,6 @@ def _quietly() -> Iterator[None]:
             logger.removeFilter(is_warning)
 
 
-@_quietly()
 def _run(connection: sa.Connection, database: Database, parts: set[str]) -> None:
     # Imported here, since most processes never need Alembic.
     from alembic.config import Config

@@ -7,7 +7,6 @@ import hashlib
 import logging
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +21,7 @@ from batch_celery.model.for_each import rates_of
 from batch_celery.model.last_run import LastRun
 from batch_celery.model.nodes import Node
 from batch_celery.model.params import Params
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.rates import Rate, check_rates
 from batch_celery.model.step_executions import StepExecution
 from batch_celery.model.text import redact

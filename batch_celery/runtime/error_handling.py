@@ -11,6 +11,7 @@ from batch_celery.engine import advance, recovery
 from batch_celery.engine.repository import Repository
 from batch_celery.engine.units import Unit
 from batch_celery.errors import RepositoryUnavailable, Superseded
+from batch_celery.model.raising import add_note
 from batch_celery.model.results import Counts, Failure, Outcome, causes, describe
 from batch_celery.model.settings import LOCAL
 from batch_celery.model.shown_errors import hide_passwords, shown
@@ -38,9 +39,10 @@ def end_claim(claim: ClaimedUnit, error: BaseException) -> Report:
         if claim.unit.transferable and claim.stalls < claim.worker.repository.settings.max_takeovers:
             return _repeat(claim, conflict)
         if claim.unit.transferable:
-            conflict.add_note(
+            add_note(
+                conflict,
                 f"The step had already gone back to its last commit {claim.stalls} times. Have steps that run side by "
-                "side change shared rows in one order, or cut the partitions by the shared row's key. Then restart."
+                "side change shared rows in one order, or cut the partitions by the shared row's key. Then restart.",
             )
         error = conflict
     elif _is_loss(claim, error):

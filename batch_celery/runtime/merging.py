@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 from batch_celery.engine import composites
 from batch_celery.model.item_protocols import Writer
 from batch_celery.model.partitions import Partitioned
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import Counts
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.checkpoint import Checkpoint

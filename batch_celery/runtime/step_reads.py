@@ -1,12 +1,13 @@
 """The repository as `ctx` reads it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 
 import sqlalchemy as sa
 
 from batch_celery.db.step_connections import library_sql, shared_connection
 from batch_celery.engine.repository import Repository
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 

@@ -1,7 +1,7 @@
 """The clock of a sandbox's schedules. Its time is in a file, for workers to read."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from batch_celery.api.schedule import Schedule
 from batch_celery.batch import Batch
 from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.model.raising import contextmanager
 from batch_celery.schedules import advancing, registering
 from batch_celery.schedules.clock import Clock
 from batch_celery.schedules.store import cursors

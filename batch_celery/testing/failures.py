@@ -5,12 +5,12 @@ import os
 import signal
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from batch_celery.errors import StepError
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import Counts, SkippedItem
 from batch_celery.model.settings import LOCAL
 from batch_celery.runtime import execute

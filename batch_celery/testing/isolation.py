@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +24,7 @@ from batch_celery.django import detection
 from batch_celery.engine.framework import Framework
 from batch_celery.engine.repository import Repository
 from batch_celery.errors import ConfigurationError, StepError
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.settings import BROKER, DATABASE, Settings
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "redis": 6379, "amqp": 5672, "pyamqp": 5672}

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
 from unittest import mock
@@ -11,6 +10,7 @@ from batch_celery.api.arrivals.looking import Look
 from batch_celery.engine import sleeping
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import Unit
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.waits import Wait
 from batch_celery.runtime.context import claim_of, current_step
 

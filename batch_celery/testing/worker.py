@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from celery import signals
@@ -11,6 +10,7 @@ from celery import signals
 from batch_celery.batch import Batch
 from batch_celery.dispatch import messages, routing
 from batch_celery.dispatch.internals import celery_app
+from batch_celery.model.raising import contextmanager
 from batch_celery.testing import isolation
 from batch_celery.testing.clock import SetClock
 from batch_celery.testing.failures import Failures

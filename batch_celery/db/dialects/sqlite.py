@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from batch_celery.db.dialects.base import Dialect, DriverModule
 from batch_celery.db.sqlite import deferred_constraints
 from batch_celery.db.sqlite.errors import SQLiteErrors
 from batch_celery.errors import ConfigurationError
+from batch_celery.model.raising import contextmanager
 
 
 class SQLite(Dialect):

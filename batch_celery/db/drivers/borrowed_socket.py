@@ -7,7 +7,9 @@ import struct
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+
+from batch_celery.model.raising import contextmanager
 
 # For each system: the socket option with TCP's statistics, and where in them the bytes sent and received are.
 _TCP_COUNTERS = {"linux": ("TCP_INFO", "120xQQ"), "darwin": ("TCP_CONNECTION_INFO", "64xQ16xQ")}

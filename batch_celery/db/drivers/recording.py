@@ -1,13 +1,13 @@
 """Recording the settings that a step makes in its session, so that a later owner can make them again."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import sqlalchemy as sa
 
 from batch_celery.db.dialects import dialect_of
 from batch_celery.db.drivers import setting_log
 from batch_celery.db.drivers.setting_log import Setting
+from batch_celery.model.raising import contextmanager
 
 
 @contextmanager

@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from batch_celery.db import forking
 from batch_celery.db.drivers.base import Driver, Routines
 from batch_celery.db.drivers.silence import Answer, Bounds, Silence, time_left, time_limit
+from batch_celery.model.raising import contextmanager
 
 log = logging.getLogger("batch_celery")
 

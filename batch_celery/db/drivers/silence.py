@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.settings import Settings
 
 _deadline: ContextVar[float] = ContextVar("batch_deadline", default=math.inf)

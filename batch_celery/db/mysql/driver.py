@@ -3,7 +3,6 @@
 import re
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 from batch_celery.db.drivers.effects import ChangeScope
@@ -12,6 +11,7 @@ from batch_celery.db.drivers.unread import OpenCursors
 from batch_celery.db.mysql import packets, tls
 from batch_celery.db.mysql.settings import LOCK_WAIT
 from batch_celery.db.mysql.syntax import SYNTAX
+from batch_celery.model.raising import contextmanager
 
 _NO_SUCH_THREAD, _KILL_DENIED, _LOCK_TIMEOUT, _DEADLOCK, _TLS_FAILED = 1094, 1095, 1205, 1213, 2026
 _OFFERS_TLS = 0x800  # One of the server's capabilities.

@@ -9,12 +9,13 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from batch_celery.db.error_codes import sqlstate_of
 from batch_celery.db.sql_text import BLANK, COMMENT, ESCAPED_STRING, FLAGS, QUOTED_NAME, STRING, starting_with
+from batch_celery.model.raising import contextmanager
 
 if TYPE_CHECKING:
     from batch_celery.db.postgresql.driver import PostgreSQLDriver

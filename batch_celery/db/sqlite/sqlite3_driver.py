@@ -3,7 +3,6 @@
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
 
 import sqlalchemy as sa
@@ -13,6 +12,7 @@ from batch_celery.db.dialects.sqlite import SQLite
 from batch_celery.db.drivers.base import Driver, Routines
 from batch_celery.db.drivers.unread import OpenCursors, Resumable
 from batch_celery.db.error_codes import ROLLED_BACK
+from batch_celery.model.raising import contextmanager
 
 # The pragmas that can change what our statements mean, or whether they succeed.
 _PRAGMAS = ("query_only", "busy_timeout", "count_changes", "full_column_names", "reverse_unordered_selects")

@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from unittest import mock
 
 from celery import Celery
 from celery.app.utils import Settings, find_app
 from celery.concurrency.asynpool import AsynPool
+
+from batch_celery.model.raising import contextmanager
 
 FORKED_POOL = {"worker_pool_start_method": "fork"}
 """The settings that make a worker fork its pool processes. Their names depend on Celery's version."""

@@ -1,7 +1,6 @@
 """Making and calling a task of the app's base class, outside Celery's tracer."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from billiard.einfo import ExceptionInfo
@@ -9,6 +8,8 @@ from celery import Celery, Task
 from celery._state import _task_stack
 from celery.app.task import Context
 from celery.utils.threads import LocalStack
+
+from batch_celery.model.raising import contextmanager
 
 Request: TypeAlias = Context
 """What `task.request` holds."""

@@ -4,7 +4,6 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import islice
 from typing import IO, Any
 
@@ -14,6 +13,7 @@ from sqlalchemy.exc import DBAPIError, PendingRollbackError
 from batch_celery.db.connections import driver_of, interruptions
 from batch_celery.db.database import as_statements
 from batch_celery.django.orm.sessions import Session
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction import statements
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 

@@ -7,7 +7,6 @@ a `QuerySetReader`, a `ModelWriter` or a `ForEach` is open. They record nothing 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ from batch_celery.django.orm.participant import has_joined
 from batch_celery.django.orm.patches import Patches, connected, wrapped
 from batch_celery.django.writing.stale_saves import StaleSaves, changed_number
 from batch_celery.django.writing.values import comparable, row_of, same
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.undo.snapshots import IMMUTABLE

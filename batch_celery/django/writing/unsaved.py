@@ -1,7 +1,6 @@
 """Finds the changes that the calls of a `ForEach` make to model instances, and carries them to `ModelWriter`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from django.db.models import Model
@@ -11,6 +10,7 @@ from batch_celery.django.writing.checks import check_database
 from batch_celery.django.writing.instances import instances_in, reachable
 from batch_celery.model.context import StepContext
 from batch_celery.model.for_each import ForEach
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.chunk.calls.records import ChangedRow, class_name, class_named
 from batch_celery.runtime.claim import UnsavedChange
 from batch_celery.runtime.context import claim_of

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple, Unpack
 
@@ -18,6 +17,7 @@ from batch_celery.items.files.storage.settings import Paths, Storage, StorageOpt
 from batch_celery.items.reading import Plan, find_delivered, numbered_partitions, share_read
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import BatchReader, Late, Origin, StoredPartition
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.stored import Key, RecordFormat
 
 _BATCH_ROWS = 50_000

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import cast
 
 from batch_celery.errors import InputError
@@ -13,6 +13,7 @@ from batch_celery.items.files.file_kinds import SIGNATURE_SIZE, check_is_text
 from batch_celery.items.files.storage.base import InputFile
 from batch_celery.items.files.storage.settings import Paths as Paths
 from batch_celery.items.files.storage.unpacking import SIGNATURES, compression_of, unpacked
+from batch_celery.model.raising import contextmanager
 
 HEAD_SIZE = 1 << 18
 TAIL_SIZE = 1 << 12

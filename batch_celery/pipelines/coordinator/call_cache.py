@@ -4,9 +4,9 @@ Conditions, parameter functions and validators are called beforehand, and the tr
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from typing import TypeVar, cast
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.pipelines.rules.environment import MemberError
 
 T = TypeVar("T")

@@ -1,7 +1,6 @@
 """A connection for one of the app's sessions. Its transaction is a savepoint in the step's."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -9,6 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery.db.connections import driver_of
 from batch_celery.db.database import as_statements
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction import statements
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 

@@ -6,11 +6,12 @@ the code down, so it is used only while a chunk is repeated.
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 import sqlalchemy as sa
+
+from batch_celery.model.raising import contextmanager
 
 _EXECUTES = {"execute", "executemany", "executescript", "copy", "stream"}
 _FILE = {"open", "write", "writelines", "writerow", "writerows"}

@@ -146,7 +146,7 @@ class FaultPolicy:
         # The error is kept until the commit. Thousands of tracebacks would keep all of their frames alive too.
         if not self.claim.hooks("on_skip"):
             for link in causes(error):
-                link.__traceback__ = None
+                link.with_traceback(None)
 
     def record(self, rejected: Rejected) -> SkippedItem:
         origin, error = rejected.origin or Origin(), rejected.error

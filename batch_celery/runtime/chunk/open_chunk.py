@@ -6,13 +6,14 @@ and includes records that could not be read.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from batch_celery.db import deferred_constraints
 from batch_celery.engine.calls import StoredCall
 from batch_celery.model.item_protocols import BadRecord, Origin
+from batch_celery.model.raising import add_note, contextmanager
 from batch_celery.model.results import Counts
 from batch_celery.model.waits import refuse_wait
 from batch_celery.runtime.chunk.adapters import IterableReader
@@ -121,7 +122,7 @@ class OpenChunk:
         position, origin = self._position(index), self._locate(index)
         where = place_of(origin, position)
         if not self.policy.is_skippable(error):
-            error.add_note(f"While handling the item{where}.")
+            add_note(error, f"While handling the item{where}.")
             raise error
         is_repeat = self.keys.resume == "start" and self.policy.was_skipped(self.as_read(index))
         if not is_repeat:
@@ -140,7 +141,7 @@ class OpenChunk:
 
         if (found := find_bad_item(self.policy, write, len(items), error)) is not None:
             index = indexes[found]
-            error.add_note(f"While writing the item{place_of(self._locate(index), self._position(index))}.")
+            add_note(error, f"While writing the item{place_of(self._locate(index), self._position(index))}.")
 
     def _locate(self, index: int) -> Origin | None:
         return self.reader.locate(index)

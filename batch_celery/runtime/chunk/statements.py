@@ -1,10 +1,10 @@
 """Watching the statements that a step sends."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import sqlalchemy as sa
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 

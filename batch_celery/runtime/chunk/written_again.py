@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 from batch_celery.errors import StepError
 from batch_celery.model.item_protocols import Reader, Writer
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.steps import Chunk
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.identity import digest, own_id

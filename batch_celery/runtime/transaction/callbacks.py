@@ -4,11 +4,11 @@ import logging
 import re
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from batch_celery.db.connections import interruptions
 from batch_celery.db.sql_text import BLANK, FLAGS
 from batch_celery.errors import StepError
+from batch_celery.model.raising import contextmanager
 
 log = logging.getLogger("batch_celery")
 

@@ -1,13 +1,13 @@
 """Fails a step whose code ends the transaction, which would separate its writes from its checkpoint."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import sqlalchemy as sa
 
 from batch_celery.db.connections import in_transaction
 from batch_celery.db.dialects import Dialect
 from batch_celery.errors import StepError, TransactionEnded
+from batch_celery.model.raising import contextmanager
 
 
 class Guard:

@@ -1,11 +1,11 @@
 """Undoing a part of the step's transaction, for a skip or a retry."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 
 from sqlalchemy.exc import SQLAlchemyError
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction.callbacks import Callbacks
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.participant import Participant

@@ -5,13 +5,14 @@ between Django's statements, so the library and `ctx.connection` get the values 
 """
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import cache
 from typing import Any
 
 from batch_celery.db.connections import interruptions
 from batch_celery.db.database import Database
 from batch_celery.db.drivers.effects import effect_of
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction import statements
 
 

@@ -2,13 +2,13 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from django.db import IntegrityError
 
 from batch_celery.db.database import Database
 from batch_celery.django.orm.sessions import Session, rows, strict_isolation
+from batch_celery.model.raising import contextmanager
 
 # Those that can change what a statement means, or whether it succeeds.
 _VARIABLES = (

@@ -8,13 +8,14 @@ import re
 import threading
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from batch_celery.items.files.csv.fields import FieldParser, Record, SyntaxOptions, is_blank
 from batch_celery.items.files.csv.splitting import split_columns
 from batch_celery.items.files.layouts import line_start
+from batch_celery.model.raising import contextmanager
 
 _limit_lock = threading.Lock()
 

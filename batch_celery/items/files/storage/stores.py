@@ -6,7 +6,7 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from batch_celery.errors import BatchError, StepError, StorageUnavailable
 from batch_celery.items.files.storage.base import FileStat
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import causes
 from batch_celery.model.text import redact
 from batch_celery.model.urls import Url

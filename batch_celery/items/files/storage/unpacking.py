@@ -11,12 +11,13 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from batch_celery.errors import InputError
 from batch_celery.items.files.file_kinds import workbook_kind
 from batch_celery.items.files.storage.base import OpenFile
+from batch_celery.model.raising import contextmanager
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

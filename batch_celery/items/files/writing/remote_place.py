@@ -6,7 +6,7 @@ import random
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from batch_celery.items.files.writing.places import LOCK_SECONDS, Place, Staged
 from batch_celery.items.files.writing.segments import Segments
 from batch_celery.items.files.writing.staged_object import StagedObject
 from batch_celery.model.context import StepContext
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.urls import Url
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeAlias
 
 import sqlalchemy as sa
@@ -15,6 +15,7 @@ from batch_celery.db.faults import NoConnection
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Param, resolve
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.settings import LOCAL
 from batch_celery.runtime.context import claim_of
 

@@ -7,7 +7,6 @@ roll back. So after any crash, the sequence is ahead of every committed id.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +14,7 @@ import sqlalchemy as sa
 from batch_celery.items.sql.aliases import Column
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.names import qualified_name
+from batch_celery.model.raising import contextmanager
 
 
 class Sequences:

@@ -10,7 +10,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +18,7 @@ from batch_celery.engine.calls import State, StoredCall
 from batch_celery.errors import StepError, Superseded
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.policies import LONG_PAUSE
+from batch_celery.model.raising import add_note, contextmanager
 from batch_celery.model.results import causes, describe
 from batch_celery.model.waits import Wait
 from batch_celery.runtime.checkpoint import Checkpoint
@@ -155,7 +155,7 @@ class Calls:
             self._policy.count_skip(error, call.place)
             call.state, call.skip = State.SKIPPED, Rejected("process", call.position, call.item, error, call.origin)
         else:
-            error.add_note(f"While handling the item{call.place}.")
+            add_note(error, f"While handling the item{call.place}.")
             raise error
 
     def _note_unsaved(self, call: Call) -> None:

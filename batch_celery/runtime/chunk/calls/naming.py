@@ -20,6 +20,7 @@ from batch_celery.errors import NotStorable, StepError
 from batch_celery.model import codec
 from batch_celery.model.for_each import ForEach
 from batch_celery.model.item_protocols import Reader
+from batch_celery.model.raising import add_note
 from batch_celery.runtime.chunk.adapters import IterableReader
 from batch_celery.runtime.chunk.calls.call import Call
 from batch_celery.runtime.chunk.identity import digest, mark, own_id
@@ -155,7 +156,7 @@ class Naming:
         try:
             value = self._step.key(call.item)
         except Exception as error:
-            error.add_note(f"While making the key of the item{call.place}.")
+            add_note(error, f"While making the key of the item{call.place}.")
             raise
         if value is None or value == "" or not _is_plain(value):
             raise StepError(

@@ -1,13 +1,14 @@
 """Every use of psycopg 3's own API for users' tables; see `driver.DriverApi`."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, cast
 
 import psycopg
 from psycopg.abc import AdaptContext, Buffer
 from psycopg.adapt import Loader, PyFormat, Transformer
 from psycopg.pq import Format
+
+from batch_celery.model.raising import contextmanager
 
 DUMPER_MAY_QUERY = False
 
