@@ -46,6 +46,16 @@ def normalized_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+@lru_cache(64)
+def dict_maker(keys: tuple[str, ...]) -> Callable[[Sequence[Sequence[object]]], list[dict[str, object]]]:
+    """A function from columns to dicts, three times as fast as `dict(zip(...))`. No key goes into the `eval`."""
+    numbers = range(len(keys))
+    pairs, values = ", ".join(f"k{n}: v{n}" for n in numbers), ", ".join(f"v{n}" for n in numbers)
+    source = f"lambda columns: [{{{pairs}}} for [{values}] in zip(*columns)]"
+    maker: Callable[..., list[dict[str, object]]] = eval(source, {f"k{n}": keys[n] for n in numbers})
+    return maker
+
+
 def is_batch(items: object) -> bool:
     """Recognise an Arrow batch or table without importing the optional package."""
     return hasattr(items, "to_pylist")

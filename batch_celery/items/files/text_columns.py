@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from batch_celery.errors import InputError
@@ -15,6 +14,7 @@ from batch_celery.items.evidence import Cell
 from batch_celery.items.files.end_mark import UNCLEAR_DECIMAL, Spelling
 from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import Field, RowSpec, reason
+from batch_celery.items.mappings import dict_maker
 from batch_celery.items.numbers import DecimalMark
 from batch_celery.items.values import AmbiguousValue, Formats, column_parser, parser
 
@@ -41,7 +41,7 @@ class Columns:
         self._keeps_values = row_spec is None or row_spec.build is None or row_spec.keeps_values
         self.fields = row_spec.match(names) if row_spec else {}
         self._used = list(self.fields) if row_spec else [index for index, name in enumerate(names) if name]
-        self._make = _dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
+        self._make = dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
         self._parsers: dict[int, ColumnParser] = {}
         self._row_spec = row_spec
         self.guesses: dict[str, str] = {}
@@ -175,16 +175,6 @@ class ColumnParser:
     def _convert(self, texts: Sequence[str]) -> Sequence[object]:
         values = self._all(texts)
         return list(map(self._field.convert, values)) if self._field.convert else values
-
-
-@lru_cache(64)
-def _dict_maker(keys: tuple[str, ...]) -> Callable[[Sequence[Sequence[object]]], list[dict[str, object]]]:
-    """A function from columns to dicts, three times as fast as `dict(zip(...))`. No key goes into the `eval`."""
-    numbers = range(len(keys))
-    pairs, values = ", ".join(f"k{n}: v{n}" for n in numbers), ", ".join(f"v{n}" for n in numbers)
-    source = f"lambda columns: [{{{pairs}}} for [{values}] in zip(*columns)]"
-    maker: Callable[..., list[dict[str, object]]] = eval(source, {f"k{n}": keys[n] for n in numbers})
-    return maker
 
 
 def _some(names: Sequence[str]) -> str:

@@ -23,6 +23,9 @@ from batch_celery.model.item_protocols import Late, resolve
 from batch_celery.runtime.context import claim_of, running
 from batch_celery.runtime.keyed.wrappers import innermost
 
+_MOST_HOPS = 32
+"""Up to this many shares are found with one query each."""
+
 
 def key_ranges(column: Any, *, where: Any = None, database: SourceOption = None) -> Partitioner:
     """Cut `column` into ranges that hold equally many of the rows that match `where`, a condition or `fn(ctx)`.
@@ -134,6 +137,9 @@ def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[St
     """
     size = keyset.named or len(keyset.keys)
     rows, order = keyset.select(*keyset.labels()[:size]), keyset.order()
+    is_primary_key = len(keyset.keys) == len(keyset.identity) == 1
+    if is_primary_key and parts <= _MOST_HOPS:
+        return _ends_by_index(connection, keyset, parts)
     if size == len(keyset.keys):
         return [stored_key(row) for row in quantiles(connection, rows, order, parts)]
     # Only the database knows which values are equal: its collation may ignore case.
@@ -148,6 +154,18 @@ def share_ends(connection: sa.Connection, keyset: Keyset, parts: int) -> list[St
         ).first()
     ):
         ends.pop()
+    return ends
+
+
+def _ends_by_index(connection: sa.Connection, keyset: Keyset, parts: int) -> list[StoredKey]:
+    """The same as `quantiles`, for a key that has an index. Passing over rows is far quicker than numbering them."""
+    rows = keyset.select(*keyset.labels())
+    total = connection.scalar(sa.select(sa.func.count()).select_from(rows.subquery())) or 0
+    parts, ends = min(parts, total), list[StoredKey]()
+    for start, end in pairwise(-(-total * part // parts) for part in range(parts)):
+        rest = rows.where(keyset.compare(table_dialect(connection), ends[-1], after=True)) if ends else rows
+        if row := connection.execute(rest.order_by(*keyset.order()).offset(end - start - 1).limit(1)).first():
+            ends.append(stored_key(row))
     return ends
 
 

@@ -159,10 +159,13 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
         self._count.count_ahead(self._after)
         while limit and (tracked := self._pages.take(items, self._after, limit)):
             self._delivered += tracked
-            self._after = stored_key(self._key_of(tracked[-1]))
-            self._changed.note_read(len(tracked), self._after)
-            self._count.note_read(len(tracked), self._pages.rows_left)
+            self._move_past(tracked, self._pages.rows_left)
             limit -= len(tracked)
+
+    def _move_past(self, tracked: Sequence[Sequence[object]], rows_left: int | None) -> None:
+        self._after = stored_key(self._key_of(tracked[-1]))
+        self._changed.note_read(len(tracked), self._after)
+        self._count.note_read(len(tracked), rows_left)
 
     def read_again(self, indexes: Sequence[int]) -> list[object]:
         keyset, items = self._keyset, list[object]()
@@ -200,7 +203,10 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
         return position.dump() | self._source.dump() | self._count.dump()
 
     def locate(self, index: int) -> Origin:
-        values = zip(self._keyset.keys, self._key_of(self._delivered[index]), strict=True)
+        return self._origin_of(self._delivered[index])
+
+    def _origin_of(self, tracked: Sequence[object]) -> Origin:
+        values = zip(self._keyset.keys, self._key_of(tracked), strict=True)
         return Origin(", ".join(f"{key.column}={self._shown(key.column, value)}" for key, value in values))
 
     def key_of(self, index: int) -> object:

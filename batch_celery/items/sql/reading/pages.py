@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import compress
+from operator import eq, itemgetter
+from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.items.mappings import is_json, mark_json_strings
+from batch_celery.items.mappings import dict_maker, is_json, mark_json_strings
 from batch_celery.items.sql.aliases import Expression, Select
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.reading.keyset import Keyset
@@ -110,22 +112,22 @@ class Pages:
             self._ends = self._ends or page_ends(connection, keyset, after, self._through, self._page_size)
             unread = keyset.between(table_dialect(connection), after, self._ends[-1])
             # One more row shows whether the next page would begin with the same key that this one ends with.
-            names, rows = self._execute(connection, self._statement.where(unread).limit(size + 1))
-        tracked = [row[-self._tracked_count :] for row in rows]
+            names, columns = self._execute(connection, self._statement.where(unread).limit(size + 1))
+        tracked: list[Sequence[object]] = list(zip(*columns[-self._tracked_count :], strict=True))
         keys = tracked if self._tracked_count == len(keyset.keys) else list(map(self._key_of, tracked))
         # The database may not enforce a declared primary key. If a page or chunk ended between equal keys, the
         # second row would be lost.
-        for one, following in pairwise(keys):
-            if one == following:
-                raise keyset.not_unique(one)
+        if repeated := next(compress(keys, map(eq, keys, keys[1:])), None):
+            raise keyset.not_unique(repeated)
         # The ORM merges the rows of one object, so a short page of objects does not prove that no rows are left.
-        is_short = len(rows) <= size
-        self._is_at_end = is_short and (self._session is None or not rows or stored_key(keys[-1]) == self._ends[-1])
+        is_short = len(keys) <= size
+        self._is_at_end = is_short and (self._session is None or not keys or stored_key(keys[-1]) == self._ends[-1])
         self._tracked, names = tracked[:size], names[: -self._tracked_count]
         if self._entities == [True]:
-            self._items = [row[0] for row in rows[:size]]
+            self._items = list(columns[0][:size])
         else:
-            dicts = [dict(zip(names, row, strict=False)) for row in rows[:size]]
+            # With SQLAlchemy's own class of names for keys, the garbage collector would have to visit every dict.
+            dicts = dict_maker(tuple(map(str, names)))(columns[: len(names)])[:size]
             for item in dicts if self._json_names else ():
                 mark_json_strings(item, self._json_names)
             self._items = list(dicts)
@@ -137,14 +139,23 @@ class Pages:
             self._fitting = PAGE_BYTES * len(sample) // sum(map(weigh, sample))
 
     def _execute(self, connection: sa.Connection, page: Select) -> tuple[list[str], Sequence[Sequence[object]]]:
+        """The names of the page's columns, and their values."""
         if self._session is None:
             result = connection.execute(page)
-            return list(result.keys()), result.all()
+            return list(result.keys()), _columns(result)
         distinct_keys = table_dialect(connection).distinct_primary_keys(connection, self._keyset.identity)
         with self._session.on(connection), distinct_keys:
             objects = self._session.execute(page)
             # A joined eager load of a collection repeats its parent's row.
-            return list(objects.keys()), objects.unique(self._key_of).all()
+            names, rows = list(objects.keys()), objects.unique(self._key_of).all()
+        return names, [[row[place] for row in rows] for place in range(len(names))]
 
     def _key_of(self, row: Sequence[object]) -> Sequence[object]:
         return row[-len(self._keyset.keys) :]
+
+
+def _columns(result: Any) -> list[Sequence[object]]:
+    """A result's values by column. Making a `Row` of each row would take longer than fetching them does."""
+    converters, rows = result._metadata._processors, result._fetchall_impl()
+    columns = (map(itemgetter(place), rows) for place in range(len(converters)))
+    return [list(map(convert, each) if convert else each) for convert, each in zip(converters, columns, strict=True)]
