@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks import calls, formats, growth, loads, overhead, pages, plans, storage, units
+from benchmarks import calls, exports, formats, growth, loads, overhead, pages, plans, storage, units
 from benchmarks.rig import Rig
 
 PARTS = {
     part.__name__: part
     for part in (
         loads.loads,
+        exports.exports,
         storage.storage,
         units.units,
         units.network,

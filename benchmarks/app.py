@@ -6,14 +6,24 @@ import time
 from datetime import date
 from decimal import Decimal
 
+import sqlalchemy as sa
 from celery import Celery
 
 from batch_celery import REPEAT, Batch, Chunk, Flow, Param, Partitioned, Rate, Tasklet
-from batch_celery.items import CsvReader, ExcelReader, TableWriter, XmlReader
+from batch_celery.items import CsvReader, CsvWriter, ExcelReader, SqlReader, TableWriter, XmlReader
 from benchmarks.data import STEPS
 from tests.support.payments import charging
 
 ROW = {"id": int, "account": str, "amount": Decimal, "day": date, "memo": str}
+PAYMENTS = sa.Table(
+    "payments",
+    sa.MetaData(),
+    sa.Column("id", sa.BigInteger, primary_key=True),
+    sa.Column("account", sa.Text),
+    sa.Column("amount", sa.Numeric(12, 2)),
+    sa.Column("day", sa.Date),
+    sa.Column("memo", sa.Text),
+)
 
 
 def storage_options(ctx):
@@ -85,6 +95,7 @@ def make(broker, database_url, mode):
     batch.job("arrow", load(arrow_reader, tidy_batch))
     batch.job("xml", load(XmlReader(Param("path"), "payment", ROW), tidy_row))
     batch.job("xlsx", load(ExcelReader(Param("path"), ROW), tidy_row))
+    batch.job("export_rows", Chunk("export", reader=SqlReader(PAYMENTS.select()), writer=CsvWriter(Param("path"))))
     batch.job("fan", Flow(Partitioned(Tasklet("part", nothing), numbered), Tasklet("join", nothing)))
     batch.job("sequence", Flow(*(Tasklet(f"step{number}", nothing) for number in range(STEPS))))
     batch.job("naps", Partitioned(Tasklet("nap", nap), numbered))

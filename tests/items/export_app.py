@@ -1,13 +1,15 @@
-"""An export to CSV and JSON Lines whose worker is killed at the moments that its parameters name."""
+"""An export to CSV, JSON Lines and Parquet whose worker is killed at the moments that its parameters name."""
 
 import os
 import signal
 from pathlib import Path
 
+import pyarrow as pa
 from celery import Celery
 
 from batch_celery import Batch, Chunk, Param, Partitioned
 from batch_celery.items import CsvReader, CsvWriter, JsonLinesWriter, MultiWriter, Writer
+from batch_celery.items.arrow import ParquetWriter
 from tests.support.cluster import QUICK
 
 
@@ -40,6 +42,7 @@ def build(url):
     app = Celery("export", broker="batch://", set_as_current=False)
     app.conf.update(QUICK, batch_database_url=url)
     files = CsvWriter(Param("csv"), encoding="utf-8-sig"), JsonLinesWriter(Param("jsonl"))
+    files += (ParquetWriter(Param("parquet"), {"id": pa.string(), "text": pa.string()}),)
     step = Chunk(
         "export", reader=CsvReader(Param("source")), writer=MultiWriter(*files, Killer()), size=5, transferable=True
     )

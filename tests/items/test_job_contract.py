@@ -24,7 +24,7 @@ from batch_celery.items import (
     Writer,
     key_ranges,
 )
-from batch_celery.items.arrow import ArrowCsvReader, ParquetReader
+from batch_celery.items.arrow import ArrowCsvReader, ParquetReader, ParquetWriter
 from tests.items.owners import execute, query, write
 
 ROWS = [(n * n, f"中文\n{n}") for n in range(1, 10)]
@@ -110,6 +110,7 @@ def every_writer(*more):
     routes = {0: CsvWriter(file("even.csv")), 1: JsonLinesWriter(file("odd.jsonl"))}
     return MultiWriter(
         CsvWriter(file("all.csv"), encoding="utf-8-sig"),
+        ParquetWriter(file("all.parquet"), SCHEMA, merge=True),
         RoutingWriter(lambda item: item["id"] % 2, routes),
         TableWriter(Copy),
         *more,
@@ -153,6 +154,7 @@ def test_a_job_that_fails_at_every_position_gives_the_unbroken_output(batch, tab
             assert bool(failures) == bool(extra)
             assert copies(tables) == ROWS
             outputs.append(files(folder))
+        assert parquet.read_table(folder / "all.parquet").to_pylist() == ITEMS
         assert outputs[0] == outputs[1]
         odd = b"".join(data for name, data in sorted(outputs[1].items()) if name.startswith("odd"))
         assert list(map(json.loads, odd.splitlines())) == ITEMS[::2]
@@ -168,6 +170,7 @@ def test_an_item_that_one_writer_refuses_is_kept_by_none(batch, tables, tmp_path
     assert copies(tables) == ROWS
     kept = "".join(f'{key},"{name}"\r\n' for key, name in ROWS if key not in (1, 25))
     assert files(tmp_path / "out")["all.csv"] == f"\ufeffid,name\r\n{kept}".encode()
+    assert parquet.read_table(tmp_path / "out" / "all.parquet").to_pylist() == ITEMS[1:4] + ITEMS[5:]
 
 
 def test_bad_rows_of_a_batch_are_skipped_with_their_lines(batch, tables, tmp_path):

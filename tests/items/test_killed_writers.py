@@ -10,7 +10,7 @@ def test_files_have_the_unbroken_bytes_after_real_kills_and_takeovers(workers, p
     source.write_text("id,text\n" + "".join(f'{n},"中文\n{n}"\n' for n in range(60)))
 
     def params(folder, kills):
-        paths = {kind: str(tmp_path / folder / f"rows.{kind}") for kind in ("csv", "jsonl")}
+        paths = {kind: str(tmp_path / folder / f"rows.{kind}") for kind in ("csv", "jsonl", "parquet")}
         return {"source": str(source), "kills": kills, **paths}
 
     def files(folder):

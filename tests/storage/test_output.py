@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from batch_celery import Chunk, Flow, Param, Partitioned, Skip, Tasklet
 from batch_celery.items import CsvReader, CsvWriter, FixedWidthWriter, JsonLinesReader, JsonLinesWriter, MultiWriter
+from batch_celery.items.arrow import ParquetWriter
 from batch_celery.items.files.writing.file_writer import FileWriter
 from batch_celery.runtime.claim import ClaimedUnit
 from tests.items.file_support import save
@@ -49,6 +52,16 @@ def test_a_failure_at_every_item_gives_the_unbroken_file(sqlite_batch, tmp_path,
     step = export(tmp_path, CsvWriter(folder / "out.csv", merge=merge), *IDS)
     assert run_to_the_end(sqlite_batch.job("export", Partitioned(step, grid_size=3) if merge else step)) > 3
     assert folder.contents() == {"out.csv": table(IDS).encode()}
+
+
+@on("disk", "memory")
+@pytest.mark.parametrize("merge", [False, True])
+def test_a_parquet_file_has_every_row_after_failures(sqlite_batch, tmp_path, folder, merge, monkeypatch):
+    step = export(tmp_path, ParquetWriter(folder / "out.parquet", {"id": pa.int64()}, merge=merge), 3, 9)
+    fail_once_after(monkeypatch, FileWriter, "finish", lambda writer: not writer._is_part)
+    assert run_to_the_end(sqlite_batch.job("export", Partitioned(step, grid_size=3) if merge else step)) > 2
+    ((name, data),) = folder.contents().items()
+    assert (name, parquet.read_table(pa.BufferReader(data))["id"].to_pylist()) == ("out.parquet", list(IDS))
 
 
 def test_a_write_that_is_undone_leaves_no_bytes(sqlite_batch, tmp_path, folder):

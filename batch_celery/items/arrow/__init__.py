@@ -1,4 +1,4 @@
-"""Readers of Arrow batches. They need the `arrow` extra."""
+"""Readers and writers of Arrow batches. They need the `arrow` extra."""
 
 from importlib.util import find_spec
 
@@ -7,5 +7,6 @@ if find_spec("pyarrow") is None:
 
 from batch_celery.items.arrow.csv_reader import ArrowCsvReader
 from batch_celery.items.arrow.parquet_reader import ParquetReader
+from batch_celery.items.arrow.parquet_writer import ParquetWriter
 
-__all__ = ["ArrowCsvReader", "ParquetReader"]
+__all__ = ["ArrowCsvReader", "ParquetReader", "ParquetWriter"]

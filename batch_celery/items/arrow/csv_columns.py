@@ -14,19 +14,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batch_celery.errors import DefinitionError
+from batch_celery.items.arrow.values import is_text
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import RowSpec, Scale
 from batch_celery.items.files.text_columns import Columns, Sample
 from batch_celery.items.values import Formats
 
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(types.is_string(kind) or types.is_large_string(kind))
-
-
 _KINDS: list[tuple[Callable[[pa.DataType], bool], type]] = [
-    (_is_text, str),
+    (is_text, str),
     (types.is_integer, int),
     (types.is_float64, float),
     (types.is_decimal, Decimal),
@@ -113,11 +109,11 @@ class ArrowColumns(Columns):
         if not field.nullable:
             for place in (place for place, text in enumerate(texts) if text == NULL):
                 faults.setdefault(place, ValueError(f"column {field.name!r}: a value is needed, but it is empty"))
-        null = None if field.nullable and _is_text(field.type) else ""
+        null = None if field.nullable and is_text(field.type) else ""
         return pa.array([null if text == NULL else text for text in texts], pa.string())
 
     def _cast(self, index: int, texts: pa.Array, field: pa.Field) -> pa.Array | None:
-        if _is_text(field.type):
+        if is_text(field.type):
             return texts.cast(field.type)
         data, lengths = texts.buffers()[2].to_pybytes(), pc.binary_length(texts)
         extremes = pc.min_max(lengths).as_py()

@@ -1,10 +1,11 @@
-"""What all writers of text files share: the staged file, its header and trailer, and the totals."""
+"""What all writers of files share: the staged file, its header and trailer, and the totals."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeAlias, TypedDict
 
 from batch_celery.errors import DefinitionError, StepError
@@ -75,12 +76,13 @@ class FileWriter(Writer[Any]):
         self._is_prepared = self._is_finished = False
         if path.suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
             raise StepError(
-                f"{type(self).__name__} does not compress, so it cannot write {self._name}. Use a later step."
+                f"{type(self).__name__} does not compress whole files, so it cannot write {self._name}. Use a later "
+                "step."
             )
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             raise StepError(
-                f"{type(self).__name__} writes text, so Excel could not open {self._name}. Write a .csv file, and "
-                "convert it in a later step if you need a workbook."
+                f"{type(self).__name__} writes no workbook, so Excel could not open {self._name}. Write a .csv file, "
+                "and convert it in a later step if you need a workbook."
             )
         self._ctx, self._totals = ctx, Totals.zero(self.sums)
         if checkpoint and checkpoint["size"]:
@@ -121,8 +123,13 @@ class FileWriter(Writer[Any]):
         self._file.flush()
 
     def before_finish(self) -> None:
-        ending = b"" if self._is_part else (b"" if self._file.size else self._head()) + self._tail(self._totals)
-        self._prepare(lambda: [ending])
+        if self._is_part:
+            self._prepare(list)
+            return
+        self._file.flush()
+        head = b"" if self._file.size else self._head()
+        tail = self._tail(self._totals, lambda: chain(self._file.committed(), [head]))
+        self._prepare(lambda: [head + tail])
 
     def finish(self) -> None:
         if not self._is_prepared:
@@ -149,15 +156,15 @@ class FileWriter(Writer[Any]):
                 self._accept_part(name, part)
                 self._resume_totals(part)
                 totals += self._totals
-        head, tail = self._head(), self._tail(totals)
+        head = self._head()
 
-        def whole() -> Iterator[bytes]:
+        def body() -> Iterator[bytes]:
             yield head
             for name, part in parts.items():
                 yield from target.read_part(name, part)
-            yield tail
 
-        self._prepare(whole)
+        tail = self._tail(totals, body)
+        self._prepare(lambda: chain(body(), [tail]))
         self.finish()
         return {"parts": mark, "fingerprints": list(self.files_written().values())}
 
@@ -208,8 +215,8 @@ class FileWriter(Writer[Any]):
         """All that precedes the first item."""
         return self._bom + (b"" if self.make_header is None else self._framing("header", self.make_header(self._ctx)))
 
-    def _tail(self, totals: Totals) -> bytes:
-        """All that follows the last item."""
+    def _tail(self, totals: Totals, body: Ending) -> bytes:
+        """All that follows the last item. `body` reads back all that precedes it."""
         return b"" if self.make_trailer is None else self._framing("trailer", self.make_trailer(totals, self._ctx))
 
     def _encode(self, text: str) -> bytes:

@@ -36,6 +36,9 @@ class Staged(Protocol):
     def flush(self) -> None: ...
     def close(self) -> None: ...
 
+    def committed(self) -> Iterator[bytes]:
+        """Read back what has been flushed. If it is damaged, this raises at its end."""
+
     def prepare(self, ending: Ending) -> None:
         """Do the slow part of publishing. No checkpoint includes the ending, so each owner adds it anew."""
 

@@ -69,6 +69,17 @@ class StagedFile:
     def flush(self) -> None:
         _sync(self._file)
 
+    def committed(self) -> Iterator[bytes]:
+        size = crc = 0
+        for path, count in (self._head(self._owner), self._head_size), (self._tail(self._owner), self.size):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                for block in _blocks(file, count - size):
+                    size, crc = size + len(block), zlib.crc32(block, crc)
+                    yield block
+        if (size, crc) != (self.size, self.crc):
+            self._ctx.check_owner()
+            raise self._damaged(self.size)
+
     def prepare(self, ending: Callable[[], Iterable[bytes]]) -> None:
         committed = self.size, self.crc
         for block in ending():

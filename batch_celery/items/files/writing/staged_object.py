@@ -78,7 +78,7 @@ class StagedObject(Staged):
         def upload(system: Any, path: str) -> str:
             hasher = hashlib.sha1(usedforsecurity=False)
             with system.open(path, "wb", block_size=max(_UPLOAD_PART, self.size // 9000)) as draft:
-                for block in chain(self._committed(), ending()):
+                for block in chain(self.committed(), ending()):
                     hasher.update(block)
                     draft.write(block)
             return hasher.hexdigest()[:24]
@@ -119,7 +119,7 @@ class StagedObject(Staged):
     def close(self) -> None:
         self._buffer = bytearray()
 
-    def _committed(self) -> Iterator[bytes]:
+    def committed(self) -> Iterator[bytes]:
         size = crc = 0
         for block in self._segments.read(self._segments.chain(*self._flushed) or []):
             size, crc = size + len(block), zlib.crc32(block, crc)

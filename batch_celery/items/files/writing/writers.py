@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import csv
-import enum
-import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date, time
-from decimal import Decimal
-from types import NoneType
+from operator import itemgetter
 from typing import Any, Unpack
 
-from pydantic_core import PydanticSerializationError, to_json
-
 from batch_celery.errors import DefinitionError, StepError
+from batch_celery.items.files.writing import csv_cells
 from batch_celery.items.files.writing.file_writer import FileOptions, FileWriter, Header
-from batch_celery.items.mappings import as_mappings, as_rows
+from batch_celery.items.files.writing.json_text import json_bytes
+from batch_celery.items.mappings import Record, as_mappings, as_rows, is_batch
 from batch_celery.model.context import StepContext
-from batch_celery.model.formulas import is_formula
 from batch_celery.model.item_protocols import Late
 
 
@@ -32,7 +26,7 @@ class JsonLinesWriter(FileWriter):
 
     def _records(self, items: Sequence[object]) -> bytes:
         rows = (row._asdict() if hasattr(row, "_asdict") else row for row in as_rows(items))
-        return b"\n".join(map(_json, rows)) + b"\n"
+        return b"\n".join(map(json_bytes, rows)) + b"\n"
 
     def _own_record(self, given: object) -> bytes:
         return self._records([given])
@@ -84,16 +78,26 @@ class CsvWriter(FileWriter):
         super().open(ctx, checkpoint)
 
     def _records(self, items: Sequence[object]) -> bytes:
+        if is_batch(items):
+            # Arrow is optional, and whoever made the batch has imported it.
+            from batch_celery.items.arrow.csv_text import csv_text
+
+            batch: Any = items
+            data = csv_text(batch, self._columns_for([batch.schema.names]), self.delimiter, self._cells)
+            return data if self.encoding == "utf-8" else self._encode(data.decode())
         records = as_mappings(items)
-        columns = self._columns or list(records[0])
+        columns = self._columns_for(records)
+        return self._lines(_column(records, name) for name in columns) if columns else b""
+
+    def _columns_for(self, records: Sequence[Iterable[str]]) -> list[str]:
+        columns = self._columns or list(dict.fromkeys(records[0]))
         if self.columns is None and (extra := set().union(*records).difference(columns)):
             raise StepError(
                 f"An item has the keys {sorted(map(str, extra))}, which the first row of {self._name} lacks. "
                 "List the columns to write with CsvWriter(path, columns=[...])."
             )
-        cells = [self._cells([record.get(name) for record in records]) for name in columns]
         self._columns = columns
-        return self._lines(zip(*cells, strict=True))
+        return columns
 
     def checkpoint(self) -> dict[str, object]:
         return super().checkpoint() | {"columns": self._columns, "layout": self._layout}
@@ -117,57 +121,32 @@ class CsvWriter(FileWriter):
                 raise ValueError(f"{given!r:.80} holds a line end. Return one line, or a list of cells")
             return self._encode(f"{given}\r\n")
         if isinstance(given, list | tuple):
-            return self._lines([self._cells(given)])
+            return self._line(given)
         (record,) = as_mappings([given])
         # With no items, only `columns` can say where each value belongs.
         columns = self._columns or list(record)
         if extra := [name for name in record if name not in columns]:
             raise ValueError(f"{extra[0]!r} is not among the columns. Return a list of cells instead")
-        return self._lines([self._cells([record.get(name) for name in columns])])
+        return self._line(map(record.get, columns))
 
     def _head(self) -> bytes:
         if not (self._columns or self.make_header or self.make_trailer):
             return b""
-        names = self._lines([self._cells(self._columns)]) if self._columns and self.column_names else b""
+        names = self._line(self._columns) if self._columns and self.column_names else b""
         return super()._head() + names
 
-    def _lines(self, rows: Iterable[Sequence[object]]) -> bytes:
-        text = io.StringIO()
-        csv.writer(text, delimiter=self.delimiter).writerows(rows)
-        return self._encode(text.getvalue())
+    def _line(self, values: Iterable[object]) -> bytes:
+        return self._lines([[value] for value in values])
 
-    def _cells(self, values: Sequence[Any]) -> Sequence[object]:
-        types = set(map(type, values))
-        if types <= {int, float, date, NoneType}:
-            return values
-        if types == {str} and not (self.escape_formulas and any(map(is_formula, values))):
-            return values
-        return list(map(self._cell, values))
+    def _lines(self, columns: Iterable[Sequence[object]]) -> bytes:
+        return self._encode(csv_cells.lines(list(map(self._cells, columns)), self.delimiter))
 
-    def _cell(self, value: object) -> object:
-        if isinstance(value, enum.Enum):
-            value = value.value
-        if isinstance(value, bool | Mapping | list | tuple):
-            return _json(value).decode()
-        if value is None or isinstance(value, int | float):
-            return value
-        if isinstance(value, Decimal):
-            return format(value, "f")
-        if isinstance(value, date | time):
-            return value.isoformat()
-        text = _json(value).decode()[1:-1] if isinstance(value, bytes) else str(value)
-        return f"'{text}" if self.escape_formulas and is_formula(text) else text
+    def _cells(self, values: Sequence[object]) -> Sequence[str]:
+        return csv_cells.cells(values, escape_formulas=self.escape_formulas)
 
 
-def _json(value: object) -> bytes:
+def _column(records: Sequence[Record], name: str) -> list[object]:
     try:
-        return to_json(value, by_alias=False, bytes_mode="base64", inf_nan_mode="strings", fallback=_mapping)
-    except PydanticSerializationError as error:
-        raise ValueError(f"{value!r:.80} cannot be written as JSON: {error}") from None
-
-
-def _mapping(value: object) -> object:
-    try:
-        return as_mappings([value])[0]
-    except StepError:
-        raise ValueError(f"{value!r:.80} cannot be written as JSON. Convert it in the processor.") from None
+        return list(map(itemgetter(name), records))
+    except KeyError:
+        return [record.get(name) for record in records]
