@@ -1,5 +1,6 @@
-"""Runs the Python blocks of each page, top to bottom, as one script in a fresh process and an empty folder."""
+"""Runs the Python blocks of each page, top to bottom, as one script in a process of its own and an empty folder."""
 
+import os
 import re
 import sys
 
@@ -29,10 +30,11 @@ def script_of(markdown):
 
 def run(script, folder):
     """Return the script's exit code and output."""
-    path = folder / "example.py"
-    path.write_text(script, encoding="utf-8")
+    (folder / "example.py").write_text(script, encoding="utf-8")
     (folder / "empty").mkdir()
-    process = Process([sys.executable, "-u", path], folder / "output.log", cwd=folder / "empty")
+    env = os.environ | {"PYTHONPATH": str(folder), "PYTHONUNBUFFERED": "1"}
+    command = [sys.executable, "-m", "example"]
+    process = Process(command, folder / "output.log", forked=True, cwd=folder / "empty", env=env)
     try:
         return process.wait(timeout=150), process.log()
     except BaseException as error:
