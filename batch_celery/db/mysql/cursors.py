@@ -16,6 +16,12 @@ _INSERT = re.compile(
 )
 
 
+def split_insert(statement: str) -> tuple[str, str, str] | None:
+    """The SQL before an INSERT's row, the row with its placeholders, and the SQL after it."""
+    found = _INSERT.match(statement)
+    return (found[1] % (), found[2], found[3] % ()) if found else None
+
+
 def open_on(connection: Any, kind: type | None) -> Any:
     """A cursor of any of the driver's classes, which tells its connection about each statement."""
     cursor = _observed(kind or connection.cursorclass)(connection)
@@ -45,9 +51,8 @@ def _observed(base: Any) -> type:
             connection.note(query)
             if not (rows := list(args or ())):
                 return None
-            if found := _INSERT.match(query):
-                head, row, tail = found[1] % (), found[2], found[3] % ()
-                return self._do_execute_many(head, row, tail, rows, self.max_stmt_length, connection.encoding)
+            if parts := split_insert(query):
+                return self._do_execute_many(*parts, rows, self.max_stmt_length, connection.encoding)
             self.rowcount = sum(self.execute(query, each) for each in rows)
             return self.rowcount
 

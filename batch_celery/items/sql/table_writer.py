@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from batch_celery.db.dialects import dialect_of
 from batch_celery.errors import StepError
 from batch_celery.items.mappings import Record, as_columns, as_mappings, as_rows, is_batch
+from batch_celery.items.sql.aliases import Column
 from batch_celery.items.sql.columns import UnfitValue, Values
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.dialects.protocols import BulkLoader, DirectInsert
@@ -34,7 +35,7 @@ Converted = dict[TargetColumn, Values]
 
 
 class TableWriter(Writer[Any]):
-    """Inserts dicts, dataclasses, models or Arrow batches: by COPY on PostgreSQL, by executemany elsewhere.
+    """Inserts dicts, dataclasses, models or Arrow batches: by COPY on PostgreSQL, by long INSERTs elsewhere.
 
     `table` is a name, a `Table` or an ORM class. `upsert` is True to update the rows whose primary key is there
     already, or names the columns of another unique key. `date_format` and `decimal` say how text is spelt.
@@ -79,6 +80,8 @@ class TableWriter(Writer[Any]):
         self._ctx = ctx
         self._plans: dict[tuple[TargetColumn, ...], _Plan] = {}
         self._upsert: Upsert | None = None
+        self._serial_key: Column | None = None
+        """The column of the upsert's key that the database fills in, if there is one."""
         self._loader: BulkLoader | None = None
         self._has_written = checkpoint is not None
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.upsert else GeneratedIds(None)
@@ -91,6 +94,8 @@ class TableWriter(Writer[Any]):
                 self._upsert = self._find_upsert(connection, target)
                 for column in self._upsert.key:
                     target.columns[column.key].is_key = True
+                    if column is target.table.autoincrement_column:
+                        self._serial_key = column
             elif self.copy:
                 self._loader = table_dialect(connection).bulk_loader(connection, target.table)
 
@@ -157,20 +162,24 @@ class TableWriter(Writer[Any]):
     def _store(self, count: int, given: Converted) -> None:
         connection, table = self._ctx.connection, self._target.table
         plan = self._plan(connection, tuple(given))
+        item_keys = _keys(given)
+        if self._serial_key is not None and self._serial_key.key in item_keys:
+            self._generated.check(self._serial_key, given[self._target.columns[self._serial_key.key]].values)
         try:
             if plan.direct and (self._loader or plan.insert):
                 given = given | {column: _default_values(column, count) for column in plan.defaults}
                 bound = {column: column.bind(values) for column, values in given.items()}
                 if self._bulk_load(connection, bound):
                     return
-                if plan.insert:
-                    plan.insert.execute(connection, [bound[self._target.columns[k]].values for k in plan.insert.keys])
+                if plan.insert and self._insert_directly(connection, plan.insert, bound):
                     return
-            keys = [each.column.key for each in given]
+            keys = _keys(given)
             tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
             rows = [dict(zip(keys, row, strict=True)) for row in tuples]
-            if self._upsert:
-                self._merge(connection, self._upsert, rows)
+            if self._serial_key is not None and self._serial_key.key not in item_keys:
+                self._generated.insert(connection, self._serial_key, rows)
+            elif self._upsert:
+                self._upsert.execute(connection, item_keys, rows)
             else:
                 connection.execute(table.insert(), rows)
         except OverflowError as error:
@@ -184,13 +193,10 @@ class TableWriter(Writer[Any]):
         loader.load_values(connection, names, list(bound.values()))
         return True
 
-    def _merge(self, connection: sa.Connection, upsert: Upsert, rows: list[dict[str, object]]) -> None:
-        for serial in (each for each in upsert.key if each is each.table.autoincrement_column):
-            if serial.key not in rows[0]:
-                self._generated.insert(connection, serial, rows)
-                return
-            self._generated.check(serial, [row[serial.key] for row in rows])
-        upsert.execute(connection, rows)
+    def _insert_directly(self, connection: sa.Connection, insert: DirectInsert, bound: Converted) -> bool:
+        if insert.sends_text and not all(column.needs_no_cast(values) for column, values in bound.items()):
+            return False
+        return insert.execute(connection, [bound[self._target.columns[key]] for key in insert.keys])
 
     def _plan(self, connection: sa.Connection, given: tuple[TargetColumn, ...]) -> _Plan:
         if given in self._plans:
@@ -202,13 +208,15 @@ class TableWriter(Writer[Any]):
         defaults = [c for c in self._target.columns.values() if c not in given and c.column.default is not None]
         direct = (
             bool(given)
-            and not self._upsert
+            and (self._serial_key is None or any(each.column is self._serial_key for each in given))
             and all(_is_simple_default(each.column.default) for each in defaults)
             and not any(each.column.type._has_bind_expression for each in (*given, *defaults))
         )
         plan = self._plans[given] = _Plan(direct, defaults)
-        if direct:
-            plan.insert = table_dialect(connection).direct_insert(connection, table, [c.column.key for c in given])
+        if direct and self._upsert:
+            plan.insert = self._upsert.direct(connection, _keys(given), _keys(defaults))
+        elif direct:
+            plan.insert = table_dialect(connection).direct_insert(connection, table, _keys([*given, *defaults]))
         return plan
 
     def _copy_batch(self, batch: Any) -> bool:
@@ -267,6 +275,10 @@ def _split_at_empty_ids(count: int, columns: Converted) -> Iterator[tuple[int, C
 
 def _names(columns: Iterable[TargetColumn]) -> list[str]:
     return [each.column.name for each in columns]
+
+
+def _keys(columns: Iterable[TargetColumn]) -> list[str]:
+    return [each.column.key for each in columns]
 
 
 def _is_simple_default(default: Any) -> bool:

@@ -165,5 +165,16 @@ class TableDialect:
         """
         return None
 
+    def direct_upsert(
+        self,
+        connection: sa.Connection,
+        columns: Sequence[Column],
+        key: Sequence[Column],
+        changed: Sequence[str],
+        also_set: Mapping[str, object],
+    ) -> DirectInsert | None:
+        """What `upsert` does for rows with these columns, if the dialect has a faster way than SQLAlchemy's."""
+        return None
+
     def limit_insert_size(self, connection: sa.Connection, row_sizes: Iterable[int]) -> None:
         """Keep the ORM's next INSERTs, of rows with about these sizes in bytes, within what the server accepts."""

@@ -28,12 +28,15 @@ class BulkLoader(Protocol):
 
 
 class DirectInsert(Protocol):
-    """An INSERT whose values go straight to the driver, without SQLAlchemy's work on each row."""
+    """An INSERT or upsert whose values go straight to the driver, without SQLAlchemy's work on each row."""
 
     keys: Sequence[str]
     """The keys of the columns, in the order in which `execute` takes them."""
+    sends_text: bool
+    """Whether the database reads each value from its text, without the cast that SQLAlchemy's INSERT may have."""
 
-    def execute(self, connection: sa.Connection, columns: Sequence[Sequence[object]]) -> None: ...
+    def execute(self, connection: sa.Connection, columns: Sequence[Values]) -> bool:
+        """Write values that are ready for the driver. Returns False, with nothing written, if SQLAlchemy is to."""
 
 
 class ColumnSequence(Protocol):

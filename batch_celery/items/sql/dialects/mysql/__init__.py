@@ -13,8 +13,9 @@ from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
 from batch_celery.items.sql.columns import UnfitValue
 from batch_celery.items.sql.dialects.base import TableDialect
 from batch_celery.items.sql.dialects.mysql import catalog, repeated_hour
+from batch_celery.items.sql.dialects.mysql.inserting import LongInsert
 from batch_celery.items.sql.dialects.mysql.sequences import find_sequences
-from batch_celery.items.sql.dialects.protocols import ColumnSequence
+from batch_celery.items.sql.dialects.protocols import ColumnSequence, DirectInsert
 
 # It tries a day in winter and one in summer, because some zones equal UTC for half of the year.
 _SESSION_IS_UTC = "SELECT UNIX_TIMESTAMP('2020-01-01') = 1577836800 AND UNIX_TIMESTAMP('2020-07-01') = 1593561600"
@@ -76,6 +77,9 @@ class MySqlTables(TableDialect):
     ) -> list[ColumnSequence]:
         return find_sequences(connection, table, columns, declared) if connection.dialect.supports_sequences else []
 
+    def direct_insert(self, connection: sa.Connection, table: sa.Table, keys: Sequence[str]) -> DirectInsert:
+        return LongInsert(connection, table.insert(), keys)
+
     def upsert(
         self, table: sa.Table, key: Sequence[Column], changed: Sequence[str], also_set: Mapping[str, object]
     ) -> sa.Insert:
@@ -83,6 +87,16 @@ class MySqlTables(TableDialect):
         updates = {**also_set, **{name: insert.inserted[name] for name in changed}}
         # MySQL has no DO NOTHING. Setting a column to itself has that effect.
         return insert.on_duplicate_key_update(updates or {key[0].key: key[0]})
+
+    def direct_upsert(
+        self,
+        connection: sa.Connection,
+        columns: Sequence[Column],
+        key: Sequence[Column],
+        changed: Sequence[str],
+        also_set: Mapping[str, object],
+    ) -> DirectInsert | None:
+        return LongInsert(connection, self.upsert(key[0].table, key, changed, also_set), [c.key for c in columns])
 
     def limit_insert_size(self, connection: sa.Connection, row_sizes: Iterable[int]) -> None:
         fit_inserts(connection, max(row_sizes))

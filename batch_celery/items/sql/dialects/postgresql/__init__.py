@@ -15,7 +15,8 @@ from batch_celery.items.sql.dialects.on_conflict import update_on_conflict
 from batch_celery.items.sql.dialects.postgresql import capacity, catalog, driver, repeated_hour
 from batch_celery.items.sql.dialects.postgresql.copying import Copier
 from batch_celery.items.sql.dialects.postgresql.sequences import find_sequences
-from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, TextCheck
+from batch_celery.items.sql.dialects.postgresql.upserting import array_upsert
+from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, DirectInsert, TextCheck
 
 _BYTEA_OID = 17
 
@@ -85,6 +86,16 @@ class PostgreSqlTables(TableDialect):
         self, table: sa.Table, key: Sequence[Column], changed: Sequence[str], also_set: Mapping[str, object]
     ) -> sa.Insert:
         return update_on_conflict(postgresql.insert(table), key, changed, also_set)
+
+    def direct_upsert(
+        self,
+        connection: sa.Connection,
+        columns: Sequence[Column],
+        key: Sequence[Column],
+        changed: Sequence[str],
+        also_set: Mapping[str, object],
+    ) -> DirectInsert | None:
+        return array_upsert(connection, columns, key, changed, also_set)
 
 
 def _as_bytes(value: object) -> object:

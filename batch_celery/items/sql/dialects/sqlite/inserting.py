@@ -5,6 +5,8 @@ from itertools import chain
 
 import sqlalchemy as sa
 
+from batch_celery.items.sql.columns import Values
+
 _MOST_ROWS = 100
 _MOST_VALUES = 999  # Every version of SQLite takes this many in one statement.
 
@@ -12,12 +14,18 @@ _MOST_VALUES = 999  # Every version of SQLite takes this many in one statement.
 class MultiRowInsert:
     """The `DirectInsert` of some columns of a table."""
 
+    sends_text = False
+
     def __init__(self, connection: sa.Connection, table: sa.Table, keys: Sequence[str]) -> None:
         compiled = table.insert().inline().compile(connection, column_keys=list(keys))
         self._one_row = compiled.string
         self.keys: Sequence[str] = compiled.positiontup or []
 
-    def execute(self, connection: sa.Connection, columns: Sequence[Sequence[object]]) -> None:
+    def execute(self, connection: sa.Connection, columns: Sequence[Values]) -> bool:
+        self._insert(connection, [column.values for column in columns])
+        return True
+
+    def _insert(self, connection: sa.Connection, columns: Sequence[Sequence[object]]) -> None:
         rows_each = max(1, min(_MOST_ROWS, _MOST_VALUES // len(columns)))
         in_full_statements = len(columns[0]) // rows_each * rows_each
         if in_full_statements:
