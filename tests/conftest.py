@@ -206,6 +206,12 @@ def batch(database_url):
 
 
 @pytest.fixture
+def unqueued(monkeypatch):
+    """For a test that watches statements through SQLAlchemy's events, which the queued ones do not pass."""
+    monkeypatch.setattr("batch_celery.db.queued.queue_of", lambda connection: None)
+
+
+@pytest.fixture
 def sqlite_batch(sqlite_url):
     with open_batch(sqlite_url) as batch:
         yield batch

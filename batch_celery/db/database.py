@@ -5,20 +5,22 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, InvalidRequestError, SQLAlchemyError
 
-from batch_celery.db import connections, forking
+from batch_celery.db import connections, forking, queued
 from batch_celery.db.dialects import dialect_named, dialect_of
 from batch_celery.db.drivers.effects import ChangeScope
+from batch_celery.db.drivers.queues import Request
 from batch_celery.db.drivers.remote import RemoteDriver, Server
 from batch_celery.db.drivers.silence import Bounds, time_left
 from batch_celery.db.faults import Busy, NoConnection, ReadOnly, is_contention, is_disconnect, is_read_only
 from batch_celery.errors import BatchError, ConfigurationError, RepositoryUnavailable
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.settings import Settings
 from batch_celery.model.text import redact
 
@@ -98,23 +100,61 @@ class Database:
 
         The server ends a transaction that is idle for `idle_limit` seconds, if it is PostgreSQL or MariaDB.
         """
-        with self.connect() as connection:
-            limits = self.dialect.limits(connection, None if wait else 1, math.ceil(idle_limit) if idle_limit else None)
-            try:
+        with self.connect() as connection, self._in_transaction(connection, wait, idle_limit, self.begin):
+            yield connection
+
+    def transact(self, work: Callable[[sa.Connection], T], *, wait: bool = True, idle_limit: float | None = None) -> T:
+        """Call `work` in a `transaction`, whose BEGIN travels with the first statements if the driver has a queue.
+
+        A dead connection is then found only in `work`, which is called again on a new one.
+        """
+        deadline = time.monotonic() + reconnect_timeout.get()
+        begins: list[Request] = []
+
+        def begin(connection: sa.Connection, *, wait: bool) -> None:
+            if (queue := queued.queue_of(connection)) is None:
                 self.begin(connection, wait=wait)
-                for statement in limits.after_begin:
+            else:
+                begins.append(queue.add_command(connections.driver_of(connection).begin_statement()))
+
+        is_first = True
+        while True:
+            begins.clear()
+            with self.connect() as connection:
+                try:
+                    with self._in_transaction(connection, wait, idle_limit, begin):
+                        result = work(connection)
+                        # Only a transaction whose COMMIT has not been sent may be repeated.
+                        if begins and not begins[0].is_answered:
+                            queued.flush(connection)
+                        return result
+                except DBAPIError as error:
+                    if not (begins and not begins[0].is_answered and connection.invalidated):
+                        raise
+                    if not is_first:
+                        self._pause_or_give_up(error, deadline)
+                    is_first = False
+
+    @contextmanager
+    def _in_transaction(
+        self, connection: sa.Connection, wait: bool, idle_limit: float | None, begin: Callable[..., None]
+    ) -> Iterator[None]:
+        limits = self.dialect.limits(connection, None if wait else 1, math.ceil(idle_limit) if idle_limit else None)
+        try:
+            begin(connection, wait=wait)
+            for statement in limits.after_begin:
+                queued.send_command(connection, statement)
+            yield
+            self.commit(connection)
+        except DBAPIError as error:
+            if not wait and is_contention(error):
+                raise Busy(f"Another process holds a lock in {self}.") from error
+            raise
+        finally:
+            if limits.after_end and not connection.invalidated:
+                self.rollback(connection)
+                for statement in limits.after_end:
                     connection.exec_driver_sql(statement)
-                yield connection
-                self.commit(connection)
-            except DBAPIError as error:
-                if not wait and is_contention(error):
-                    raise Busy(f"Another process holds a lock in {self}.") from error
-                raise
-            finally:
-                if limits.after_end and not connection.invalidated:
-                    self.rollback(connection)
-                    for statement in limits.after_end:
-                        connection.exec_driver_sql(statement)
 
     def begin(self, connection: sa.Connection, *, wait: bool = True) -> None:
         writer = (threading.get_ident(), self.url)

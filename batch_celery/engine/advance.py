@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from batch_celery.engine import admission, calls, partitions, queueing
-from batch_celery.engine.executions import LockedExecution, lock, lock_tree
+from batch_celery.engine.executions import LockedExecution, lock, lock_tree, send_lock
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import CLOSE, LIMITED, SENT, UNSENT, Unit, get_unit, steps_of
 from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
@@ -55,10 +55,15 @@ def end_unit(
     values |= {"status": outcome.status.value, "exit_code": outcome.exit_code, "error": error, "lost": lost}
     if unit.parent_id is not None:
         lock_tree(tx, unit.root_id)
+        successor = partitions.ready_successor(tx, unit) if unit.is_partition else None
         queueing.update_fenced(tx, unit, _END, **values)
-        return _partition_ended(tx, unit, outcome) if unit.is_partition else _auxiliary_ended(tx, unit, outcome)
-    execution = lock(tx, unit.execution_id, unit.root_id)
-    queueing.update_fenced(tx, unit, _END, **values)
+        if successor is None:
+            return _auxiliary_ended(tx, unit, outcome)
+        return _partition_ended(tx, unit, outcome, has_ready_successor=successor.first() is not None)
+    locked = send_lock(tx, unit.execution_id, unit.root_id)
+    ended = tx.send(_END, queueing.fence(unit) | values)
+    execution = locked()
+    queueing.check_fence(unit, ended)
     if outcome.status is Status.COMPLETED and execution.graph["steps"][unit.step_name].get("keeps_calls"):
         calls.forget(tx.connection, unit)
     walk = _walk(execution)
@@ -86,7 +91,9 @@ def _auxiliary_ended(tx: RepositoryTransaction, unit: Unit, outcome: Outcome) ->
     _AUXILIARY_KIND.choose(unit.kind, by_kind).auxiliary_ended(tx, unit, outcome)
 
 
-def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcome) -> None:
+def _partition_ended(
+    tx: RepositoryTransaction, partition: Unit, outcome: Outcome, *, has_ready_successor: bool
+) -> None:
     """Set the next partition going if the plan is paced or ordered, or end the step after its last."""
     assert partition.parent_id is not None
     connection = tx.connection
@@ -96,7 +103,7 @@ def _partition_ended(tx: RepositoryTransaction, partition: Unit, outcome: Outcom
     if partition.pacing in (SENT, UNSENT) and (unsent := partitions.take_unsent(connection, partition)):
         tx.offers.append(unsent)
         return
-    if partitions.has_ready_successor(connection, partition):
+    if has_ready_successor:
         return
     step = get_unit(connection, partition.parent_id)
     if step.phase != Phase.WAITING:

@@ -1,19 +1,20 @@
 """Taking ownership of a unit. What the owner then commits is in `commits`."""
 
 import os
-import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
+from batch_celery.db import queued
 from batch_celery.db.faults import is_contention
-from batch_celery.engine import queueing, stopping
+from batch_celery.engine import partitions, queueing, stopping
 from batch_celery.engine.offers import ClaimFilter, Start, due_units, place_of
-from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import UNIT_COLUMNS, Unit
+from batch_celery.engine.repository import Repository, RepositoryTransaction
+from batch_celery.engine.units import SENT, UNIT_COLUMNS, UNSENT, Unit
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model import limits
 from batch_celery.model.settings import DATABASE
@@ -31,6 +32,9 @@ class Owner:
     task_id: str | None
 
 
+Claimed: TypeAlias = tuple[Unit, bool]
+"""A unit, and whether its job is stopping."""
+
 _BY_ID = units.c.id == sa.bindparam("unit")
 _HAS_NO_TIME_LIMIT = sa.and_(units.c.time_limit.is_(None), units.c.soft_time_limit.is_(None))
 _CLAIM_ANY = units.update().values(
@@ -40,16 +44,35 @@ _CLAIM_ANY = units.update().values(
     claimed_at=now(),
     offer_at=now(),
     started_at=sa.func.coalesce(units.c.started_at, now()),
+    **{name: sa.bindparam(f"new_{name}") for name in ("node_id", "task_id", "node_name", "claim", "pid")},
 )
 _CLAIM = _CLAIM_ANY.where(queueing.UNCHANGED)
-_CLAIM_RETURNING = _CLAIM.returning(*UNIT_COLUMNS, stopping.IS_ASKED)
+_CLAIMED_COLUMNS = (*UNIT_COLUMNS, stopping.IS_ASKED)
+_CLAIM_RETURNING = _CLAIM.returning(*_CLAIMED_COLUMNS)
 _CLAIMED = sa.select(*UNIT_COLUMNS).where(units.c.claim == sa.bindparam("token"), units.c.phase == Phase.RUNNING)
 _CLAIMED_BY_ID = _CLAIMED.where(_BY_ID)
 
+NEXT_PARTITION = partitions.successors(units, Phase.READY).where(
+    sa.or_(units.c.node_id.is_(None), units.c.node_id == sa.bindparam("new_node_id")),
+    # One whose message has been sent is left to that message. Taking it would narrow the plan's window.
+    sa.case((units.c.pacing == UNSENT, True), (units.c.pacing == SENT, False), else_=units.c.offer_at <= now()),
+)
+"""The later partitions that a process may go on to. It needs no `ClaimFilter`, having just run one of the same plan."""
 
-def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> tuple[Unit, bool] | None:
-    """Become the unit's one owner, if it is still ready at `attempt`. Also says whether its job is stopping."""
-    values = {"unit": unit_id, "as_attempt": attempt, "in_phase": Phase.READY} | _claim_columns(owner)
+
+def claim_first(query: sa.Select[int]) -> sa.Update:
+    """A statement that claims the first unit of a query that is not locked, and that has no time limit."""
+    chosen = query.where(_HAS_NO_TIME_LIMIT).limit(sa.literal_column("1"))
+    chosen = chosen.with_for_update(skip_locked=True, key_share=True)
+    return _CLAIM_ANY.where(units.c.id == chosen.correlate(None).scalar_subquery())
+
+
+_CLAIM_NEXT_PARTITION = claim_first(NEXT_PARTITION).returning(*_CLAIMED_COLUMNS)
+
+
+def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> Claimed | None:
+    """Become the unit's one owner, if it is still ready at `attempt`."""
+    values = _values_by_id(unit_id, attempt, owner)
     try:
         if repository.main.dialect.can_select_and_update_at_once:
             return _claim_at_once(repository, _CLAIM_RETURNING, values)
@@ -61,9 +84,7 @@ def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> t
         return _claim_and_read(repository, values)
 
 
-def claim_after(
-    repository: Repository, claim_filter: ClaimFilter, last: Unit, owner: Owner
-) -> tuple[Unit, bool] | None:
+def claim_after(repository: Repository, claim_filter: ClaimFilter, last: Unit, owner: Owner) -> Claimed | None:
     """Claim the next unit after `last` that has the database handler, the same priority and turn, and no time limit."""
     due = due_units(claim_filter, repository.extensions, Start.SAME_TURN)
     place = {"by_handler": DATABASE, "count": 1, **place_of(last.offer)}
@@ -71,12 +92,39 @@ def claim_after(
         with repository.read() as connection:
             found = connection.execute(_offers_after(due), place).first()
         return found and claim(repository, found.id, found.attempt, owner)
-    values = place | _claim_columns(owner)
+    values = place | owner_values(owner)
     try:
         return _claim_at_once(repository, _claim_after(due), values)
     except RepositoryUnavailable:
         with repository.read() as connection:
-            return _read_claim(repository, connection, _CLAIMED, {"token": values["claim"]})
+            return _read_claim(repository, connection, _CLAIMED, {"token": values["new_claim"]})
+
+
+def claim_ahead(tx: RepositoryTransaction, last: Unit) -> Callable[[], Claimed | None] | None:
+    """In the transaction that ends the claim of `last`: claim the unit that its process is to run next, if any.
+
+    That is the step which was reserved, or else the next partition. The result is to be asked for after the commit.
+    """
+    repository, reserver = tx.repository, tx.reserver
+    is_one_statement = repository.main.dialect.can_select_and_update_at_once
+    if reserver is None:
+        return None
+    if tx.reserved is not None:
+        values = _values_by_id(tx.reserved.id, tx.reserved.attempt, reserver.next_owner())
+        if not is_one_statement:
+            claimed = _claim_on(repository, tx.connection, values)
+            return lambda: claimed
+        answer = tx.send(_CLAIM_RETURNING, values)
+    elif is_one_statement and last.is_partition and last.handler == DATABASE and reserver.may_go_on():
+        answer = tx.send(_CLAIM_NEXT_PARTITION, partitions.place(last) | owner_values(reserver.next_owner()))
+    else:
+        return None
+    return lambda: claimed_from(answer.first())
+
+
+def claimed_from(row: Sequence[Any] | None) -> Claimed | None:
+    """`row` has the `UNIT_COLUMNS`, and then whether the job is stopping."""
+    return None if row is None else (Unit(*row[:-1]), row[-1])
 
 
 @lru_cache(maxsize=4)
@@ -86,40 +134,43 @@ def _offers_after(due: sa.Select[int]) -> sa.Select[int, int]:
 
 @lru_cache(maxsize=4)
 def _claim_after(due: sa.Select[int]) -> sa.Executable:
-    chosen = due.where(_HAS_NO_TIME_LIMIT).with_for_update(skip_locked=True, key_share=True)
-    return _CLAIM_ANY.where(units.c.id == chosen.correlate(None).scalar_subquery()).returning(
-        *UNIT_COLUMNS, stopping.IS_ASKED
-    )
+    return claim_first(due).returning(*_CLAIMED_COLUMNS)
 
 
-def _claim_columns(owner: Owner) -> dict[str, Any]:
+def _values_by_id(unit_id: int, attempt: int, owner: Owner) -> dict[str, Any]:
+    return {"unit": unit_id, "as_attempt": attempt, "in_phase": Phase.READY} | owner_values(owner)
+
+
+def owner_values(owner: Owner) -> dict[str, Any]:
+    """The parameters that every statement which claims has."""
     return {
-        "node_id": owner.node_id,
-        "task_id": owner.task_id,
-        "node_name": owner.node_name[: limits.NAME_LENGTH],
-        "claim": uuid.uuid4().hex,
-        "pid": os.getpid(),
+        "new_node_id": owner.node_id,
+        "new_task_id": owner.task_id,
+        "new_node_name": owner.node_name[: limits.NAME_LENGTH],
+        "new_claim": os.urandom(16).hex(),
+        "new_pid": os.getpid(),
     }
 
 
-def _claim_at_once(
-    repository: Repository, statement: sa.Executable, values: dict[str, Any]
-) -> tuple[Unit, bool] | None:
+def _claim_at_once(repository: Repository, statement: sa.Executable, values: dict[str, Any]) -> Claimed | None:
     with repository.read() as connection:
-        row = connection.execute(statement, values).first()
-    return None if row is None else (Unit(*row[:-1]), row[-1])
+        return claimed_from(queued.send(connection, statement, values).first())
 
 
-def _claim_and_read(repository: Repository, values: dict[str, Any]) -> tuple[Unit, bool] | None:
+def _claim_and_read(repository: Repository, values: dict[str, Any]) -> Claimed | None:
     # With one writer, it is BEGIN that keeps waiting for the write lock.
     with repository.main.transaction() if repository.main.dialect.has_one_writer else repository.read() as connection:
-        connection.execute(_CLAIM, values)
-        return _read_claim(repository, connection, _CLAIMED_BY_ID, {"unit": values["unit"], "token": values["claim"]})
+        return _claim_on(repository, connection, values)
+
+
+def _claim_on(repository: Repository, connection: sa.Connection, values: dict[str, Any]) -> Claimed | None:
+    connection.execute(_CLAIM, values)
+    return _read_claim(repository, connection, _CLAIMED_BY_ID, {"unit": values["unit"], "token": values["new_claim"]})
 
 
 def _read_claim(
     repository: Repository, connection: sa.Connection, query: sa.Executable, values: dict[str, Any]
-) -> tuple[Unit, bool] | None:
+) -> Claimed | None:
     if (row := connection.execute(query, values).first()) is None:
         return None
     unit = Unit(*row)

@@ -59,8 +59,9 @@ def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
     values |= {"checkpoint": work.checkpoint, "share": work.progress, "advances": work.counts.commits > 0}
     values |= {"took": work.pace.seconds, "gained": work.pace.progress}
     if tx.repository.main.dialect.can_select_and_update_at_once:
-        if (stopping_now := connection.scalar(_COMMIT_RETURNING, values)) is None:
+        if (row := tx.send(_COMMIT_RETURNING, values).first()) is None:
             raise queueing.superseded(unit)
+        stopping_now = row[0]
     else:
         queueing.update_fenced(tx, unit, _COMMIT, **values)
         stopping_now = stopping.stop_asked(tx.repository, connection, unit.execution_id)

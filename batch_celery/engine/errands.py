@@ -111,7 +111,8 @@ def repeat(tx: RepositoryTransaction, unit: Unit) -> None:
     pause = min(2.0 ** min(unit.stalls - 1, 10), _LONGEST_PAUSE)
     at = clock(tx.connection) + timedelta(seconds=pause) if unit.stalls else None
     again = units.update().where(queueing.UNCHANGED).values(stalls=unit.stalls + 1, **_queued(at))
-    queueing.update_fenced(tx, unit, again)
+    if tx.connection.execute(again, queueing.fence(unit)).rowcount != 1:
+        raise queueing.superseded(unit)
     tx.wakes_nodes = True
 
 

@@ -4,6 +4,7 @@ The lock order is: instance, root execution, its descendants, units. Whoever sta
 root's lock. A claim and a chunk's commit lock only their unit.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
@@ -62,7 +63,7 @@ class LockedExecution:
 
     def update(self, **values: object) -> None:
         """Change columns of the row, and the attributes that stand for them."""
-        self.tx.connection.execute(_UPDATE, {"execution": self.id, **values})
+        self.tx.send(_UPDATE, {"execution": self.id, **values})
         vars(self).update({name: value for name, value in values.items() if name in vars(self)})
 
 
@@ -72,16 +73,26 @@ _LOCK: sa.Executable = sa.select(*_COLUMNS, _SUBSCRIBED).where(_BY_ID).with_for_
 
 
 def lock_tree(tx: RepositoryTransaction, root_id: int) -> None:
-    tx.connection.execute(_LOCK_ONLY, {"execution": root_id})
+    """The lock is taken before the transaction's next statement runs."""
+    tx.send(_LOCK_ONLY, {"execution": root_id})
 
 
 def lock(tx: RepositoryTransaction, execution_id: int, root_id: int | None) -> LockedExecution:
+    return send_lock(tx, execution_id, root_id)()
+
+
+def send_lock(tx: RepositoryTransaction, execution_id: int, root_id: int | None) -> Callable[[], LockedExecution]:
+    """Like `lock`, but statements that are sent before the result is asked for share its round trip."""
     if root_id not in (None, execution_id):
         lock_tree(tx, root_id)
-    row = tx.connection.execute(_LOCK, {"execution": execution_id}).one_or_none()
-    if row is None:
-        raise no_such_execution(execution_id)
-    return LockedExecution(tx, *row)
+    answer = tx.send(_LOCK, {"execution": execution_id})
+
+    def locked() -> LockedExecution:
+        if (row := answer.first()) is None:
+            raise no_such_execution(execution_id)
+        return LockedExecution(tx, *row)
+
+    return locked
 
 
 def no_such_execution(execution_id: object) -> NotFound:

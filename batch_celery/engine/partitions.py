@@ -8,6 +8,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from batch_celery.db.queued import Answer
+from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import (
     OFFER_COLUMNS,
     SENT,
@@ -61,8 +63,9 @@ _NEXT_UNSENT = _NEXT_READY.where(units.c.pacing == UNSENT).with_only_columns(*OF
 _MARK_SENT = units.update().where(units.c.id == sa.bindparam("unit")).values(pacing=SENT)
 
 
-def has_ready_successor(connection: sa.Connection, partition: Unit) -> bool:
-    return connection.execute(_NEXT_READY, place(partition)).first() is not None
+def ready_successor(tx: RepositoryTransaction, partition: Unit) -> Answer:
+    """It has a row if a later partition is ready."""
+    return tx.send(_NEXT_READY, place(partition))
 
 
 def take_unsent(connection: sa.Connection, partition: Unit) -> Offer | None:

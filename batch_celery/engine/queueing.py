@@ -1,12 +1,13 @@
 """Making units ready."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from batch_celery.cluster import nodes
+from batch_celery.db.queued import Answer
 from batch_celery.engine.executions import LockedExecution
 from batch_celery.engine.repository import RepositoryTransaction
 from batch_celery.engine.units import (
@@ -35,7 +36,10 @@ _INSERT_ASLEEP = _INSERT.values(wake_at=now(sa.bindparam("sleep", type_=sa.Doubl
 _NEW_UNIT = {"status": Status.STARTING.value, "exit_code": EXECUTING, "phase": Phase.READY, "stage": RUN}
 _INHERITED = ("execution_id", "root_id", "instance_id", "job_name", "step_name", "lane", "start", "visit")
 """What a partition or an auxiliary unit shares with its step."""
-_BATCH = 5_000
+_PLANNED_COLUMNS = ("partition_name", "partition_values", "transferable", "checkpoint", "progress")
+"""The column of each field of `PlannedPartition`."""
+_BATCH_ROWS = 5_000
+_BATCH_BYTES = 8_000_000
 _SMALLEST_WINDOW = 8
 
 UNCHANGED = sa.and_(
@@ -58,7 +62,12 @@ def superseded(unit: Unit) -> Superseded:
 
 
 def update_fenced(tx: RepositoryTransaction, unit: Unit, statement: sa.Update = _UPDATE, /, **values: object) -> None:
-    if tx.connection.execute(statement, fence(unit) | values).rowcount != 1:
+    check_fence(unit, tx.send(statement, fence(unit) | values))
+
+
+def check_fence(unit: Unit, answer: Answer) -> None:
+    """`answer` is that of an UPDATE whose condition is `UNCHANGED`."""
+    if answer.count() != 1:
         raise superseded(unit)
 
 
@@ -93,15 +102,14 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
         )
         values |= tx.connection.execute(earlier).one()._asdict()
     if held:
-        tx.connection.execute(_INSERT, values | {"phase": Phase.HELD})
+        tx.send(_INSERT, values | {"phase": Phase.HELD})
         return
     offer = Offer(id=0, **{name: values[name] for name in Offer._fields if name != "id"})
     may_reserve = values["handler"] == DATABASE and tx.reserved is None
     is_reserved = may_reserve and tx.reserver is not None and tx.reserver.wants(offer)
-    if is_reserved:
-        # Hide it for a while, like an offer that a node has taken. It turns up again if this process dies.
-        values["delay"] = tx.repository.settings.rescue_after
-    offer = offer._replace(id=new_id(tx.connection.execute(_INSERT, values)))
+    row = tx.send(_INSERT, values).first()
+    assert row is not None
+    offer = offer._replace(id=row[0])
     if is_reserved:
         tx.reserved = offer
     else:
@@ -151,27 +159,34 @@ def add_partitions(
     ready = 1 if ordered else min(spec.get("max_parallel", len(plan)), len(plan))
     shared |= {"turn": execution.id, "pacing": LIMITED if ready < len(plan) and not ordered else None}
     window = _window(tx, step, len(plan)) if shared["handler"] == BROKER and ready == len(plan) else len(plan)
-    for first in range(0, len(plan), _BATCH):
-        rows = [
-            shared
-            | {
-                "phase": Phase.READY if index < ready else Phase.WAITING,
-                "pacing": shared["pacing"] if window >= len(plan) else SENT if index < window else UNSENT,
-                "partition_name": partition.name,
-                "partition_values": partition.values,
-                "transferable": partition.transferable,
-                "checkpoint": partition.checkpoint,
-                "progress": partition.progress,
-                "node_id": node_ids[index] if node_ids else shared["node_id"],
-            }
-            for index, partition in enumerate(plan[first : first + _BATCH], first)
-        ]
-        tx.connection.execute(_INSERT, rows)
+    pacing, node_id = shared.pop("pacing"), shared.pop("node_id")
+    times = sa.select(now(), now(shared.pop("delay")))
+    del shared["phase"], shared["transferable"]
+    for batch in _batches(plan):
+        part = plan[batch.start : batch.stop]
+        columns: dict[str, Sequence[Any]] = {
+            "phase": [Phase.READY if index < ready else Phase.WAITING for index in batch],
+            "pacing": [pacing if window >= len(plan) else SENT if index < window else UNSENT for index in batch],
+            "node_id": node_ids[batch.start : batch.stop] or [node_id] * len(part),
+            **dict(zip(_PLANNED_COLUMNS, zip(*part, strict=True), strict=True)),
+        }
+        shared["created_at"], shared["offer_at"] = tx.connection.execute(times).one()
+        tx.repository.main.dialect.insert_many(tx.connection, units, shared, columns)
     offers = []
     if shared["handler"] == BROKER:
         query = sa.select(*OFFER_COLUMNS).where(partitions_of(step.instance_id, step.id), units.c.phase == Phase.READY)
         offers = [Offer(*row) for row in tx.connection.execute(query.order_by(units.c.id).limit(window))]
     _announce(tx, shared["handler"], offers)
+
+
+def _batches(plan: Sequence[PlannedPartition]) -> Iterator[range]:
+    """The places of the partitions that are inserted together."""
+    first = size = 0
+    for end, partition in enumerate(plan, 1):
+        size += len(partition.values) + len(partition.checkpoint or "")
+        if end == len(plan) or end - first == _BATCH_ROWS or size >= _BATCH_BYTES:
+            yield range(first, end)
+            first, size = end, 0
 
 
 def _window(tx: RepositoryTransaction, step: Unit, partitions: int) -> int:

@@ -69,6 +69,13 @@ def hand_over(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
     _requeue_or_stop(tx, execution, unit)
 
 
+def hand_back(tx: RepositoryTransaction, node_id: str, task_id: str) -> None:
+    """Give up the unit that may have been claimed for a task that will not run."""
+    is_running = (units.c.phase == Phase.RUNNING, units.c.node_id == node_id, units.c.task_id == task_id)
+    for unit in find_units(tx.connection, *is_running):
+        hand_over(tx, unit, "it was claimed for a task that did not start")
+
+
 def repeat(tx: RepositoryTransaction, unit: Unit, reason: str) -> None:
     """The owner has rolled back, and a second try may succeed. It counts towards `batch_max_takeovers`."""
     execution = _lock_unchanged(tx, unit)

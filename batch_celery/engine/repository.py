@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from batch_celery.cluster.liveness import DyingProcesses, LockFiles
-from batch_celery.db import connections
+from batch_celery.db import connections, queued
 from batch_celery.db.database import Database
 from batch_celery.db.faults import is_contention
 from batch_celery.engine.framework import Framework
-from batch_celery.engine.units import Offer
+from batch_celery.engine.units import Offer, Unit
 from batch_celery.errors import InvalidAction
 from batch_celery.model.graph import Graph
 from batch_celery.model.settings import Settings
 from batch_celery.repository.storage import Storage
 
 if TYPE_CHECKING:
+    from batch_celery.engine.claims import Owner
     from batch_celery.engine.extensions import Extension
 
 T = TypeVar("T")
@@ -85,12 +86,16 @@ class Repository(Storage):
         # A sweep evicts only nodes. For any other process, such as a launcher whose host may vanish, the server must
         # end an idle transaction itself.
         idle_limit = None if connections.owner.get() else self.settings.remove_after
+
+        def attempt(connection: sa.Connection) -> tuple[RepositoryTransaction, T]:
+            tx = RepositoryTransaction(self, connection, queues=True)
+            result = work(tx)
+            tx.before_commit()
+            return tx, result
+
         for tries in range(1, _TRIES + 1):
             try:
-                with self._ready(self.main).transaction(wait=wait, idle_limit=idle_limit) as connection:
-                    tx = RepositoryTransaction(self, connection)
-                    result = work(tx)
-                    tx.before_commit()
+                tx, result = self._ready(self.main).transact(attempt, wait=wait, idle_limit=idle_limit)
                 break
             except DBAPIError as error:
                 if tries == _TRIES or not is_contention(error):
@@ -100,42 +105,54 @@ class Repository(Storage):
 
 
 class Reserver(Protocol):
-    """A process that may run a new step itself, as a continuation. The step is then announced to nobody else."""
+    """A process that goes on to the next unit itself, as a continuation. The end of one unit then claims the next."""
+
+    def may_go_on(self) -> bool: ...
 
     def wants(self, offer: Offer) -> bool:
-        """Asked before the step's row is inserted, so the offer has no id yet."""
+        """Whether it will run a new step, which is then announced to nobody else. The offer has no id yet."""
 
-    def reserve(self, offer: Offer) -> None:
-        """Called after the commit, with the first step that it wanted."""
+    def next_owner(self) -> Owner:
+        """Who to claim the next unit for. If `reserve` does not follow, that claim is in doubt."""
+
+    def reserve(self, claimed: tuple[Unit, bool] | None) -> None:
+        """Called after the commit, with the result of the claim."""
 
 
 class RepositoryTransaction:
-    """One transaction, and what must be announced about it."""
+    """One transaction, and what must be announced about it.
+
+    Pass `queues=True` only if its commit comes next, and not a savepoint's release or the commit of another database.
+    """
 
     def __init__(
-        self,
-        repository: Repository,
-        connection: sa.Connection,
-        *,
-        can_publish: bool = True,
-        reserver: Reserver | None = None,
+        self, repository: Repository, connection: sa.Connection, *, can_publish: bool = True, queues: bool = False
     ) -> None:
-        self.repository, self.connection, self.reserver = repository, connection, reserver
+        self.repository, self.connection, self._queues = repository, connection, queues
         self.can_publish = can_publish
         """False in a caller's transaction whose commit we never see. Its units use the database handler."""
+        self.reserver: Reserver | None = None
         self.reserved: Offer | None = None
+        """The first new step that `reserver` wanted. `claims.claim_ahead` must follow."""
         self.offers: list[Offer] = []
         self.wakes_nodes = False
         self.follow_ups: set[Callable[[Repository], None]] = set()
         """Called after the commit, if this process sees it. A sweep must make up for any that is not."""
 
+    def send(self, statement: sa.Executable, values: Mapping[str, Any]) -> queued.Answer:
+        """Run a frequent statement, if possible in one round trip with those that follow; see `queued`."""
+        answer = queued.send(self.connection, statement, values)
+        if not self._queues:
+            answer.wait()
+        return answer
+
     def before_commit(self) -> None:
-        if self.wakes_nodes:
-            self.repository.main.dialect.notify(self.connection, CHANNEL)
+        if self.wakes_nodes and (statement := self.repository.main.dialect.notify_statement(CHANNEL)):
+            queued.send_command(self.connection, statement)
+            if not self._queues:
+                queued.flush(self.connection)
 
     def after_commit(self) -> None:
-        if self.reserver is not None and self.reserved is not None:
-            self.reserver.reserve(self.reserved)
         if self.offers:
             self.repository.publish(self.offers)
         for follow_up in self.follow_ups:

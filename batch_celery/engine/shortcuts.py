@@ -5,9 +5,10 @@ Each does nothing unless the case is the simple one. The caller then uses the ge
 
 import sqlalchemy as sa
 
-from batch_celery.engine import partitions, queueing
-from batch_celery.engine.repository import Repository
-from batch_celery.engine.units import LIMITED, OFFER_COLUMNS, SENT, UNSENT, Offer, Unit, phase_of
+from batch_celery.db import queued
+from batch_celery.engine import claims, partitions, queueing, stopping
+from batch_celery.engine.repository import Repository, Reserver
+from batch_celery.engine.units import LIMITED, OFFER_COLUMNS, SENT, UNIT_COLUMNS, UNSENT, Offer, Unit, phase_of
 from batch_celery.model.results import Outcome
 from batch_celery.model.settings import BROKER
 from batch_celery.repository.columns import now
@@ -56,9 +57,17 @@ _END_AND_SEND = (
     .add_cte(_END.where(sa.exists(_NEXT_UNSENT.select())).cte("ended"))
 )
 
+# If this process goes on to a later partition, that is the one to lock.
+_CLAIMED = claims.claim_first(claims.NEXT_PARTITION.where(_IS_OWNED)).returning(*UNIT_COLUMNS).cte("claimed")
+_END_AND_CLAIM = sa.select(_CLAIMED, stopping.is_asked(_CLAIMED.name)).add_cte(
+    _END.where(sa.exists(sa.select(_CLAIMED.c.id))).cte("ended")
+)
 
-def end_partition(repository: Repository, unit: Unit, outcome: Outcome, checkpoint: str) -> bool:
-    """End a completed partition if a later one is ready, and say whether it did.
+
+def end_partition(
+    repository: Repository, unit: Unit, outcome: Outcome, checkpoint: str, reserver: Reserver | None
+) -> bool:
+    """End a completed partition if a later one is ready, and say whether it did. `reserver` may get that one.
 
     That does not advance the job, so it needs no lock on the execution.
     """
@@ -67,7 +76,13 @@ def end_partition(repository: Repository, unit: Unit, outcome: Outcome, checkpoi
     values = {"end_status": outcome.status.value, "end_code": outcome.exit_code, "end_checkpoint": checkpoint}
     values |= queueing.fence(unit) | partitions.place(unit)
     with repository.read() as connection:
-        if unit.pacing is None or not (row := connection.execute(_END_AND_SEND, values | _BY_BROKER).first()):
-            return connection.execute(_END_PARTITION, values).rowcount == 1
+        # In a broker's plan without a window, every partition has its message.
+        if (unit.handler != BROKER or unit.pacing is not None) and reserver is not None and reserver.may_go_on():
+            row = queued.send(connection, _END_AND_CLAIM, values | claims.owner_values(reserver.next_owner())).first()
+            reserver.reserve(claims.claimed_from(row))
+            if row is not None:
+                return True
+        if unit.pacing is None or not (row := queued.send(connection, _END_AND_SEND, values | _BY_BROKER).first()):
+            return queued.send(connection, _END_PARTITION, values).count() == 1
     repository.publish([Offer(*row)])
     return True

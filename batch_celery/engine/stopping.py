@@ -24,13 +24,18 @@ from batch_celery.repository.schema import Phase, executions, instances, stop_re
 _REQUESTS = sa.select(stop_requests.c.execution_id)
 _STATUS = sa.select(executions.c.status).where(executions.c.id == sa.bindparam("execution"))
 
-# This is written as text, because SQLAlchemy drops the tables' names from a subquery in RETURNING.
-IS_ASKED = sa.literal_column(
-    f"(EXISTS (SELECT 1 FROM {executions.name} e WHERE e.id = {units.name}.execution_id AND e.status = 'STOPPING')"
-    f" OR EXISTS (SELECT 1 FROM {stop_requests.name} r WHERE r.execution_id = {units.name}.execution_id))",
-    sa.Boolean,
-)
-"""In a statement on batch_unit: `stop_asked` of the unit's execution."""
+
+def is_asked(table: str) -> sa.ColumnElement[bool]:
+    """In a statement on a table of units: `stop_asked` of the unit's execution."""
+    # This is written as text, because SQLAlchemy drops the tables' names from a subquery in RETURNING.
+    return sa.literal_column(
+        f"(EXISTS (SELECT 1 FROM {executions.name} e WHERE e.id = {table}.execution_id AND e.status = 'STOPPING')"
+        f" OR EXISTS (SELECT 1 FROM {stop_requests.name} r WHERE r.execution_id = {table}.execution_id))",
+        sa.Boolean,
+    )
+
+
+IS_ASKED = is_asked(units.name)
 
 
 def stop(repository: Repository, execution_id: int) -> None:

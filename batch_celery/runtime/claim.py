@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from batch_celery.db.database import Database
-from batch_celery.engine import commits, step_database
+from batch_celery.engine import claims, commits, step_database
 from batch_celery.engine.calls import StoredCall
 from batch_celery.engine.commits import Commit, Pace
-from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.repository import RepositoryTransaction, Reserver
 from batch_celery.engine.units import RESUME, RUN, Unit
 from batch_celery.model.context import StepContext
 from batch_celery.model.jobs import JobDefinition
@@ -179,13 +179,19 @@ class ClaimedUnit:
         work = Commit(self._next_checkpoint()) if save and not isinstance(conclusion, HandOver) else None
         # A step that failed or was stopped is not finished: a restart goes on with its work.
         is_finished = not isinstance(conclusion, End) or conclusion.outcome.status is Status.COMPLETED
-        if work and is_finished and self._end_at_once(conclusion, work):
+        # The next unit is not claimed while callbacks are to come. They may take long, or end the process.
+        reserver = self.worker.reserver if is_finished and not self.transaction.commit_callbacks else None
+        if work and is_finished and self._end_at_once(conclusion, work, reserver):
             return
-        self._committer.commit(
-            lambda tx: conclusion.apply(tx, self.unit, self.step, self.checkpoint, work),
-            None if work is None else StepCommit(work, conclusion if is_finished else None),
-            self.worker.reserver if is_finished else None,
-        )
+
+        def store(tx: RepositoryTransaction) -> Callable[[], claims.Claimed | None] | None:
+            tx.reserver = reserver
+            conclusion.apply(tx, self.unit, self.step, self.checkpoint, work)
+            return claims.claim_ahead(tx, self.unit)
+
+        record = None if work is None else StepCommit(work, conclusion if is_finished else None)
+        if (claimed := self._committer.commit_last(store, record)) and reserver:
+            reserver.reserve(claimed())
         with suppress(*self.worker.time_limit_errors):  # The claim has ended, so nothing is left to fail.
             self.transaction.after_commit()
         if work and is_finished and not isinstance(conclusion, Sleep):
@@ -230,10 +236,10 @@ class ClaimedUnit:
             self._note_commit(last.work, stop_asked=stop_asked)
         return last.conclusion
 
-    def _end_at_once(self, conclusion: Conclusion, work: Commit) -> bool:
+    def _end_at_once(self, conclusion: Conclusion, work: Commit, reserver: Reserver | None) -> bool:
         if not (isinstance(conclusion, End) and self.unit.is_partition):
             return False
-        return self._committer.end_partition_at_once(conclusion.outcome, work.checkpoint)
+        return self._committer.end_partition_at_once(conclusion.outcome, work.checkpoint, reserver)
 
     def _load_checkpoint(self, text: str | None) -> None:
         self.checkpoint, self._job_state = Checkpoint.load(text), None

@@ -35,15 +35,17 @@ class Committer(ABC):
         return None
 
     @abstractmethod
-    def commit(
-        self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None, reserver: Reserver | None = None
-    ) -> T:
+    def commit(self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None) -> T:
         """Commit the step's transaction together with what `store` writes to the repository, and return its result.
 
         `store` must pass the unit's fence. `record` describes what it writes, or is None if it saves no checkpoint.
         """
 
-    def end_partition_at_once(self, outcome: Outcome, checkpoint: str) -> bool:
+    def commit_last(self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None) -> T:
+        """Like `commit`, for the claim's last one. `store` runs no user code, and may be called again."""
+        return self.commit(store, record)
+
+    def end_partition_at_once(self, outcome: Outcome, checkpoint: str, reserver: Reserver | None) -> bool:
         """Try to end a partition with a single statement and no transaction. False if `commit` must do it."""
         return False
 
@@ -57,21 +59,25 @@ class Committer(ABC):
 class RepositoryCommitter(Committer):
     """For a step that works in the repository's database. One transaction holds both its writes and its checkpoint."""
 
-    def commit(
-        self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None, reserver: Reserver | None = None
-    ) -> T:
-        tx = RepositoryTransaction(self._repository, self._transaction.prepare_commit(), reserver=reserver)
+    def commit(self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None) -> T:
+        tx = RepositoryTransaction(self._repository, self._transaction.prepare_commit(), queues=True)
         result = store(tx)
         tx.before_commit()
         self._transaction.commit()
         tx.after_commit()
         return result
 
-    def end_partition_at_once(self, outcome: Outcome, checkpoint: str) -> bool:
+    def commit_last(self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None) -> T:
+        if not self._transaction.is_untouched:
+            return self.commit(store, record)
+        self._transaction.suspend_participants()
+        return self._repository.transact(store)
+
+    def end_partition_at_once(self, outcome: Outcome, checkpoint: str, reserver: Reserver | None) -> bool:
         if self._transaction.is_used or not self._repository.main.dialect.can_select_and_update_at_once:
             return False
         self._transaction.disconnect()  # So that the statement can take the same connection from the pool.
-        return shortcuts.end_partition(self._repository, self._unit, outcome, checkpoint)
+        return shortcuts.end_partition(self._repository, self._unit, outcome, checkpoint, reserver)
 
 
 class StepDatabaseCommitter(Committer):
@@ -98,14 +104,12 @@ class StepDatabaseCommitter(Committer):
         last = self._fence.take()
         return None if last is None else stored_commits.load(last)
 
-    def commit(
-        self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None, reserver: Reserver | None = None
-    ) -> T:
+    def commit(self, store: Callable[[RepositoryTransaction], T], record: StepCommit | None) -> T:
         copy = None if record is None else stored_commits.dump(record)
         self._fence.record(self._transaction.prepare_commit(), copy)
         # The step's database commits while the unit's row is locked, so no takeover can come in between.
         with self._repository.main.transaction() as connection:
-            tx = RepositoryTransaction(self._repository, connection, reserver=reserver)
+            tx = RepositoryTransaction(self._repository, connection)
             result = store(tx)
             tx.before_commit()
             self.in_doubt = record is not None

@@ -1,6 +1,7 @@
 """The ways in which a claim ends. Each is applied in the transaction of the claim's last commit.
 
 They are plain data, so that a step database can store one for a later owner to apply; see `stored_commits`.
+That transaction may be repeated, so `apply` changes nothing outside it.
 """
 
 from __future__ import annotations
@@ -86,8 +87,7 @@ class _Opening:
         # Merged now, so that the partitions or inner steps see it.
         if saved.job_state:
             merge_job_state(execution, unit.step_name, saved.job_state)
-            saved.job_state = {}
-        commits.commit(tx, unit, Commit(saved.dump()))
+        commits.commit(tx, unit, Commit(replace(saved, job_state={}).dump()))
         self.open(execution, unit, step)
 
     def open(self, execution: LockedExecution, unit: Unit, step: Step | None) -> None:

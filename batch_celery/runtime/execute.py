@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import TypeAlias
 
@@ -28,6 +28,7 @@ from batch_celery.model.graph import AFTER_JOB
 from batch_celery.model.jobs import JobDefinition
 from batch_celery.model.params import Params
 from batch_celery.model.partitions import Partitioned
+from batch_celery.model.raising import contextmanager
 from batch_celery.model.results import STOPPED, Counts
 from batch_celery.model.steps import Chunk, Decider, Step, Tasklet
 from batch_celery.model.text import without_secrets
@@ -60,38 +61,45 @@ def run_unit(worker: WorkerContext, unit_id: int, attempt: int, around: Around |
 
 
 def run_claimed(worker: WorkerContext, unit: Unit, stop_asked: bool, around: Around | None = None) -> Report:
+    around = around or _just_run
+    with working_for(worker.repository, worker.owner):
+        return _run_errand(worker, unit, around) if unit.is_errand else _run_step(worker, unit, stop_asked, around)
+
+
+def _just_run(unit: Unit, run: Callable[[], Report], refuse: Callable[[Exception], Report]) -> Report:
+    return run()
+
+
+def _run_errand(worker: WorkerContext, unit: Unit, around: Around) -> Report:
+    run = partial(_acting, f"{unit.step_name} of {unit.job_name}", worker, unit, partial(errands.run, worker, unit))
+    return around(unit, run, partial(errands.fail, worker, unit))
+
+
+def _run_step(worker: WorkerContext, unit: Unit, stop_asked: bool, around: Around) -> Report:
     def run() -> Report:
-        work = (
-            partial(errands.run, worker, unit)
-            if unit.is_errand
-            else partial(_run_to_conclusion, worker, unit, stop_asked)
-        )
-        token = history.actor.set(history.Actor(_actor(worker, unit)))
-        try:
-            return _unless_superseded(worker, unit, work)
-        finally:
-            history.actor.reset(token)
+        step = worker.jobs[unit.job_name].steps.get(unit.step_name)
+        kind = step.kind if isinstance(step, ExtensionStep) else "job"
+        actor = f"{kind} {unit.job_name} (execution {unit.execution_id})"
+        return _acting(actor, worker, unit, partial(_run_to_conclusion, worker, unit, stop_asked))
 
     def refuse(error: Exception) -> Report:
-        if unit.is_errand:
-            return errands.fail(worker, unit, error)
         return _unless_superseded(worker, unit, lambda: error_handling.refuse_start(worker.repository, unit, error))
 
-    with working_for(worker.repository, worker.owner):
-        if unit.is_errand or not tracing.is_on():
-            return around(unit, run, refuse) if around else run()
-        with tracing.claim_span(worker.repository, unit) as span:
-            report = around(unit, run, refuse) if around else run()
-            tracing.record_result(span, report.result, report.counts, report.outcome)
-            return report
+    if not tracing.is_on():
+        return around(unit, run, refuse)
+    with tracing.claim_span(worker.repository, unit) as span:
+        report = around(unit, run, refuse)
+        tracing.record_result(span, report.result, report.counts, report.outcome)
+        return report
 
 
-def _actor(worker: WorkerContext, unit: Unit) -> str:
-    """Who the history names for what a unit's code launches or stops."""
-    if unit.is_errand:
-        return f"{unit.step_name} of {unit.job_name}"
-    step = worker.jobs[unit.job_name].steps.get(unit.step_name)
-    return f"{step.kind if isinstance(step, ExtensionStep) else 'job'} {unit.job_name} (execution {unit.execution_id})"
+def _acting(actor: str, worker: WorkerContext, unit: Unit, work: Callable[[], Report]) -> Report:
+    """`actor` is who the history names for what the unit's code launches or stops."""
+    token = history.actor.set(history.Actor(actor))
+    try:
+        return _unless_superseded(worker, unit, work)
+    finally:
+        history.actor.reset(token)
 
 
 def _unless_superseded(worker: WorkerContext, unit: Unit, work: Callable[[], Report]) -> Report:

@@ -56,6 +56,12 @@ class Interruptions:
         reason = self._reason_to_leave() or ("the step was told to stop" if self.told_to_stop else None)
         return None if reason is None else HandOver(reason)
 
+    def ending(self) -> Conclusion:
+        """How the claim ends after `Interrupted`."""
+        conclusion = self.conclusion()
+        assert conclusion is not None
+        return conclusion
+
     def end_wait(self, *, has_sent: bool) -> None:
         """Raise `Interrupted` in user code that is waiting, if the claim must end. That code then runs again.
 

@@ -64,9 +64,7 @@ def run_tasklet(claim: ClaimedUnit, step: Tasklet) -> Conclusion:
             result = key.call_tasklet()
         except Interrupted:
             claim.roll_back()
-            interruption = claim.interruptions.conclusion()
-            assert interruption is not None
-            return interruption
+            return claim.interruptions.ending()
         if isinstance(result, End):  # Only the library's own tasklets choose their status.
             return result
         if isinstance(result, Wait):

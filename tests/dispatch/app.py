@@ -7,6 +7,7 @@ from pathlib import Path
 from celery import Celery, signals
 
 from batch_celery import Batch, Flow, Partitioned, Tasklet, current_step
+from tests.support import traps
 from tests.support.waiting import wait_until
 
 
@@ -33,6 +34,10 @@ def boom(ctx):
     raise ValueError("boom")
 
 
+def noted(ctx):
+    note(".", "ran", ctx.step_name, ctx.partition_name)
+
+
 def quick(count, prefix="s"):
     return [Tasklet(f"{prefix}{number}", nothing) for number in range(count)]
 
@@ -43,6 +48,8 @@ def make(broker, database_url):
     batch = Batch(app)
     batch.job("sequence", Flow(*quick(30)))
     batch.job("fan", Partitioned(Tasklet("part", nothing), lambda ctx, _: {str(n): {} for n in range(ctx.params["n"])}))
+    batch.job("noted_steps", Flow(*(Tasklet(f"s{number}", noted) for number in range(12))))
+    batch.job("noted_parts", Partitioned(Tasklet("part", noted), lambda ctx, _: {str(n): {} for n in range(12)}))
     batch.job("shards", Partitioned(Tasklet("shard", boom), lambda ctx, _: {"postgresql://app:hunter2@db/one": {}}))
     batch.job("held", Flow(*quick(5), Tasklet("hold", hold, transferable=True), Tasklet("last", nothing)))
     batch.job("limited", Flow(*quick(5), Tasklet("hold", hold, time_limit=1)))
@@ -68,5 +75,6 @@ if "TEST_BROKER" in os.environ:
         note(".", "prerun", task_id, task.request.shadow)
 
     @signals.task_postrun.connect
-    def after(task_id, state, **_):
+    def after(task_id, task, state, **_):
         note(".", "postrun", task_id, state)
+        traps.pass_by(".", f"after {task.request.shadow}")

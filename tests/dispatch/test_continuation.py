@@ -2,11 +2,15 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 from batch_celery import Status
+from batch_celery.dispatch.continuation.loop import STALE_AFTER
 from tests.dispatch.app import journal
+from tests.support.proxy import Proxy
+from tests.support.traps import Trap
 from tests.support.waiting import wait_until
 
 
@@ -112,6 +116,39 @@ def test_a_process_that_dies_in_a_later_task_loses_only_that_one(start, tmp_path
 
     assert execution.wait(60).status is Status.COMPLETED
     assert [step.attempt for step in execution.steps] == [1, 1, 1, 1, 1, 2, 1]
+
+
+def test_a_unit_that_is_claimed_by_the_end_of_the_last_survives_a_lost_answer_and_heeds_a_stop(
+    start, postgres_url, tmp_path
+):
+    checkpoint = b'"sequence":1'
+
+    def is_commit(link, data):
+        return b"COMMIT" in data and b"COMMITTED" not in data
+
+    def ran():
+        return [tuple(entry[1:]) for entry in journal(tmp_path) if entry[0] == "ran"]
+
+    with Proxy(postgres_url) as proxy:
+        batch, _ = start(env={"TEST_DATABASE": proxy.url})
+        for job, ending in (("noted_steps", is_commit), ("noted_parts", checkpoint)):
+            sprung = proxy.when(ending, "cut", after=checkpoint, lose="answer", skip=5)
+            assert batch.launch(job).wait(60).status is Status.COMPLETED  # None of their units is transferable.
+            assert sprung.is_set()
+        assert sorted(ran(), key=str) == sorted(
+            [*((f"s{n}", None) for n in range(12)), *(("part", str(n)) for n in range(12))], key=str
+        )
+
+        trap = Trap(tmp_path, "after noted_steps.s3")
+        execution = batch.launch("noted_steps", new=True)
+        trap.wait()
+        held_at = time.monotonic()
+        execution.stop()
+        wait_until(lambda: time.monotonic() - held_at > STALE_AFTER, what="the claim to be stale")
+        trap.release()
+
+        assert execution.wait(60).status is Status.STOPPED
+        assert ran()[24:] == [(f"s{n}", None) for n in range(4)]
 
 
 def test_a_later_step_keeps_its_own_time_limit(start):

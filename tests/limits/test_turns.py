@@ -21,7 +21,7 @@ def by_hand(batch):
     return lambda offer: run_unit(worker, offer.id, offer.attempt)
 
 
-def test_each_partition_that_ends_sends_one_message_whatever_its_outcome(database_url):
+def test_each_partition_that_ends_sends_one_message_whatever_its_outcome(database_url, unqueued):
     def part(ctx):
         if ctx.partition_name == "3":
             raise ValueError("broken")

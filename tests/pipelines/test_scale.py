@@ -24,7 +24,7 @@ def counting(batch):
 
 
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
-def test_settling_a_job_costs_the_same_in_a_pipeline_of_ten_and_of_a_thousand(any_night):
+def test_settling_a_job_costs_the_same_in_a_pipeline_of_ten_and_of_a_thousand(any_night, unqueued):
     night = any_night
     job = night.job("J")
 

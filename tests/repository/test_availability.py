@@ -88,6 +88,21 @@ def test_a_read_only_repository_is_not_taken_for_a_lack_of_workers(batch, db):
     assert "is read-only, so workers" in sentence
 
 
+def test_a_step_without_sql_loses_nothing_with_a_connection_that_died_in_the_pool(play):
+    def scenario(site):
+        begin = b"START" if site.is_mysql else b"BEGIN ISOLATION"
+
+        def work(ctx):
+            cuts.append(site.proxy.when(begin, "cut"))
+
+        cuts = []
+        execution = site.batch.job("job", Tasklet("work", work)).run()
+
+        assert (execution.status, [each.is_set() for each in cuts]) == ("COMPLETED", [True])
+
+    play(scenario)
+
+
 def test_a_step_that_is_not_transferable_is_lost_with_the_answer_to_its_commit(play):
     def scenario(site):
         def is_commit(link, data):

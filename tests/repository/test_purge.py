@@ -112,7 +112,7 @@ def test_a_steps_own_database_keeps_checkpoints_only_for_unfinished_work(sqlite_
     assert (job.run().status, count(db, "batch_checkpoint")) == ("COMPLETED", 0)
 
 
-def test_a_long_history_adds_no_statement_and_no_scan(batch, db):
+def test_a_long_history_adds_no_statement_and_no_scan(batch, db, unqueued):
     load = Chunk("load", reader=lambda ctx: range(50), writer=lambda items, ctx: None, size=10, resume="count")
     job = batch.job("job", Flow(STEP, Partitioned(load, lambda ctx, size: {"a": {}, "b": {}})))
     job.run(new=True)

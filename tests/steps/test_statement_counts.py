@@ -1,70 +1,130 @@
 """What each further chunk, step and partition asks of PostgreSQL. On a real network, these are the cost."""
 
-import threading
+import struct
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, Partitioned, Status, Tasklet
+from batch_celery.engine import offers
+from batch_celery.engine.claims import Owner
 from batch_celery.items import TableWriter
+from batch_celery.runtime.execute import run_claimed, run_unit
+from batch_celery.runtime.worker_context import WorkerContext
+from tests.conftest import open_batch
+from tests.support.proxy import Proxy
 
-pytestmark = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+OWNER = Owner("node", "node", "task")
 
-# job.run's own look for the next unit. A worker's process has kept it, or finds it in the claim.
-LOOKING = "SELECT batch_unit.id, batch_unit.attempt, batch_unit.execution_id"
+
+class Slot:
+    """Runs units as a pool process does, but with no time limit on a continuation and no heartbeats to count."""
+
+    def __init__(self, batch):
+        self.batch, self.next = batch, None
+
+    def may_go_on(self):
+        return True
+
+    def wants(self, offer):
+        return True
+
+    def next_owner(self):
+        return OWNER
+
+    def reserve(self, claimed):
+        self.next = claimed
+
+    def run_all(self):
+        repository, jobs = self.batch.repository, self.batch.jobs
+        steps = offers.list_steps({name: job.unit_keys() for name, job in jobs.items()})
+        anything = offers.ClaimFilter(OWNER.node_id, tuple(jobs), steps, (), True)
+        worker = WorkerContext(repository, jobs, OWNER, reserver=self)
+        while found := offers.take(repository, anything, "database", 1).offers:
+            run_unit(worker, found[0].id, found[0].attempt)
+            while claimed := self.next:
+                self.next = None
+                run_claimed(worker, *claimed)
+
+
+def count_messages(sent):
+    """Count in what a client has sent. A round trip that only prepares a statement comes once, and is left out."""
+    counts, at, last = Counter(), 0, None
+    while at < len(sent):
+        kind, length = struct.unpack_from("!cI", sent, at)
+        if kind == b"Q":
+            counts.update(statements=sent.count(b";", at + 5, at + length) + 1, round_trips=1)
+        counts.update(statements=kind == b"E", round_trips=kind == b"c" or (last, kind) == (b"E", b"S"))
+        at, last = at + 1 + length, kind
+    return counts
 
 
 @pytest.fixture
-def cost_of_one_more(batch):
-    """The statements by first word, as the difference between a job of twenty pieces and one of ten."""
-    seen, thread = Counter(), threading.get_ident()
+def cost_of_one_more(postgres_url):
+    """The difference between a job of twenty pieces and one of ten, on the wire."""
+    with ExitStack() as stack:
+        proxy = stack.enter_context(Proxy(postgres_url))
+        db = stack.enter_context(sa.create_engine(postgres_url, poolclass=sa.NullPool).connect())
+        db.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("CREATE TABLE numbers (n INTEGER)")
+        sent = bytearray()
 
-    def on_statement(connection, cursor, statement, *_):
-        if threading.get_ident() == thread and not statement.startswith(LOOKING):
-            seen[statement.split()[0]] += 1
+        def run(batch, name, flow):
+            execution = batch.job(name, flow).launch()
+            sent.clear()
+            Slot(batch).run_all()
+            counts = count_messages(sent)
+            assert execution.status is Status.COMPLETED
+            return counts
 
-    def on_commit(connection):
-        seen["COMMIT"] += 1
+        def measure(make, driver="psycopg"):
+            batch = stack.enter_context(open_batch(proxy.url.replace("+psycopg", f"+{driver}")))
+            run(batch, "warm", make(2))
+            proxy.when(lambda link, data: sent.extend(data), "cut")  # It never matches.
+            few = run(batch, "few", make(10))
+            more = run(batch, "many", make(20)) - few
+            return more["statements"] / 10, more["round_trips"] / 10
 
-    def run(name, flow):
-        seen.clear()
-        assert batch.job(name, flow).run().status is Status.COMPLETED
-        return seen.copy()
-
-    def measure(make):
-        run("warm", make(2))
-        sa.event.listen(batch.repository.main.engine, "before_cursor_execute", on_statement)
-        sa.event.listen(batch.repository.main.engine, "commit", on_commit)
-        few, many = run("few", make(10)), run("many", make(20))
-        return {word: count / 10 for word, count in (many - few).items()}
-
-    return measure
+        yield measure
 
 
 def nothing(ctx):
     pass
 
 
-def test_a_chunk_is_one_transaction_of_its_write_and_one_update(cost_of_one_more, db):
-    with db.begin() as connection:
-        connection.execute(sa.text("CREATE TABLE numbers (n INTEGER)"))
-
-    def make(chunks):
-        rows = [{"n": n} for n in range(chunks * 50)]
-        return Chunk("load", reader=lambda ctx: rows, resume="count", writer=TableWriter("numbers"), size=50)
-
-    assert cost_of_one_more(make) == {"BEGIN": 1, "COPY": 1, "UPDATE": 1, "COMMIT": 1}
+def insert(ctx):
+    ctx.connection.exec_driver_sql("INSERT INTO numbers VALUES (1)")
 
 
-def test_a_step_is_a_claim_and_one_transaction(cost_of_one_more):
-    cost = cost_of_one_more(lambda steps: Flow(*(Tasklet(f"step{n}", nothing) for n in range(steps))))
-
-    assert cost == {"BEGIN": 1, "SELECT": 1, "UPDATE": 3, "INSERT": 1, "COMMIT": 1}
+def steps_of(function):
+    return lambda count: Flow(*(Tasklet(f"step{n}", function) for n in range(count)))
 
 
-def test_a_partition_is_a_claim_and_one_statement(cost_of_one_more):
-    def make(partitions):
-        return Partitioned(Tasklet("part", nothing), lambda ctx, _: {str(n): {} for n in range(partitions)})
+def partitions_of(function):
+    return lambda count: Partitioned(Tasklet("part", function), lambda ctx, _: {str(n): {} for n in range(count)})
 
-    assert cost_of_one_more(make) == {"UPDATE": 1, "WITH": 1}
+
+def chunks(count):
+    rows = [{"n": n} for n in range(count * 50)]
+    return Chunk("load", reader=lambda ctx: rows, resume="count", writer=TableWriter("numbers"), size=50)
+
+
+@pytest.mark.parametrize(
+    ("make", "driver", "statements", "round_trips"),
+    [
+        # BEGIN. COPY. Its rows. The checkpoint. COMMIT.
+        pytest.param(chunks, "psycopg", 4, 5, id="chunk"),
+        # BEGIN with its two settings, the lock and the end. The position and the next step. Its claim and COMMIT.
+        pytest.param(steps_of(nothing), "psycopg", 9, 3, id="step"),
+        pytest.param(steps_of(insert), "psycopg", 8, 5, id="step that writes"),
+        pytest.param(steps_of(nothing), "psycopg2", 9, 7, id="step on psycopg2"),
+        # One statement ends it and claims the next.
+        pytest.param(partitions_of(nothing), "psycopg", 1, 1, id="partition"),
+        # BEGIN. The write. The lock, a look for a later partition and the end. The next one's claim and COMMIT.
+        pytest.param(partitions_of(insert), "psycopg", 7, 4, id="partition that writes"),
+        pytest.param(partitions_of(nothing), "psycopg2", 1, 1, id="partition on psycopg2"),
+    ],
+)
+def test_the_cost_of_one_more(cost_of_one_more, make, driver, statements, round_trips):
+    assert cost_of_one_more(make, driver) == (statements, round_trips)

@@ -143,12 +143,20 @@ class Dialect:
         """A statement that inserts `row` or, if its unique `key` is taken, applies `update` to the existing row."""
         raise NotImplementedError
 
-    def notify(self, connection: sa.Connection, channel: str) -> None:
-        """Wake the channel's listeners when the transaction commits. Does nothing without notifications."""
+    def notify_statement(self, channel: str) -> str | None:
+        """What wakes the channel's listeners when the transaction commits. None without notifications."""
+        return None
 
     def with_notification(self, insert: sa.Insert, channel: str) -> sa.Insert:
         """Make an INSERT do the same, with no further round trip."""
         return insert
+
+    def insert_many(
+        self, connection: sa.Connection, table: sa.Table, shared: dict[str, Any], columns: dict[str, Sequence[Any]]
+    ) -> None:
+        """Insert rows in order. All have the values in `shared`, and each has one value of each of the `columns`."""
+        rows = zip(*columns.values(), strict=True)
+        connection.execute(table.insert(), [shared | dict(zip(columns, row, strict=True)) for row in rows])
 
     def encodable(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """The rows, with escapes in place of the characters that the database cannot store."""

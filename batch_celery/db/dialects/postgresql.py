@@ -1,5 +1,6 @@
 """PostgreSQL."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -48,11 +49,22 @@ class PostgreSQL(Dialect):
     def upsert(self, table: sa.Table, row: dict[str, Any], key: list[str], update: dict[str, Any]) -> sa.Insert:
         return postgresql.insert(table).values(row).on_conflict_do_update(index_elements=key, set_=update)
 
-    def notify(self, connection: sa.Connection, channel: str) -> None:
-        connection.exec_driver_sql(f"NOTIFY {channel}")
+    def notify_statement(self, channel: str) -> str:
+        return f"NOTIFY {channel}"
 
     def with_notification(self, insert: sa.Insert, channel: str) -> sa.Insert:
         return insert.returning(sa.func.pg_notify(channel, ""))
+
+    def insert_many(
+        self, connection: sa.Connection, table: sa.Table, shared: dict[str, Any], columns: dict[str, Sequence[Any]]
+    ) -> None:
+        # A cast to VARCHAR(n) would cut a long value short, and not refuse it.
+        types = {each.name: sa.Text() if isinstance(each.type, sa.String) else each.type for each in table.c}
+        arrays = [sa.cast(list(values), postgresql.ARRAY(types[name])) for name, values in columns.items()]
+        rows = sa.func.unnest(*arrays).table_valued(*columns, with_ordinality="place").render_derived()
+        constants = [sa.cast(value, types[name]) for name, value in shared.items()]
+        query = sa.select(*constants, *(rows.c[name] for name in columns)).order_by(rows.c.place)
+        connection.execute(table.insert().from_select([*shared, *columns], query))
 
     def encodable(self, connection: sa.Connection, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return encodings.encodable(connection, rows)

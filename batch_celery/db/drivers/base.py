@@ -3,14 +3,15 @@
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
 from batch_celery.db.drivers import setting_log
 from batch_celery.db.drivers.effects import ChangeScope, effect_of
+from batch_celery.db.drivers.queues import StatementQueue
 from batch_celery.db.sql_text import STANDARD, Syntax
+from batch_celery.model.raising import contextmanager
 
 _FORGET_ROUTINES_AFTER = 60.0
 
@@ -104,6 +105,10 @@ class Driver:
     def stored_routines(self, names: Collection[str]) -> Collection[str]:
         """Those of the lower-case names that are stored routines which could change the session."""
         return ()
+
+    def statement_queue(self) -> StatementQueue | None:
+        """Where the library's statements can wait to be sent together. None if each must be sent by itself now."""
+        return None
 
     def begin_statement(self) -> str:
         """Get ready for a transaction that we can write in, and return the statement that begins it."""

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from batch_celery.db.drivers.effects import ChangeScope
@@ -11,8 +11,9 @@ from batch_celery.db.drivers.remote import ListeningDriver
 from batch_celery.db.error_codes import sqlstate_of
 from batch_celery.db.postgresql.errors import READ_ONLY
 from batch_celery.db.postgresql.pinning import Pin
+from batch_celery.model.raising import contextmanager
 
-_IDLE, _IN_TRANSACTION = 0, 2  # Two of libpq's transaction statuses.
+_IDLE, IN_TRANSACTION = 0, 2  # Two of libpq's transaction statuses.
 _NO_PRIVILEGE = "42501"
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _IS_READ_ONLY = "SHOW transaction_read_only"
@@ -124,7 +125,7 @@ class PostgreSQLDriver(ListeningDriver):
         elif self.lent or self.transaction_status():
             execute(query)
         else:
-            self._run_alone(query, execute)
+            self.run_alone(query, execute)
 
     def begin_statement(self) -> str:
         if not self.lent:
@@ -143,7 +144,7 @@ class PostgreSQLDriver(ListeningDriver):
         return bool(self.send(query).fetchall()[0][0])
 
     def is_free(self) -> bool:
-        return self.transaction_status() in (_IDLE, _IN_TRANSACTION)
+        return self.transaction_status() in (_IDLE, IN_TRANSACTION)
 
     def take_back(self) -> bool:
         if self.altered is ChangeScope.SESSION:
@@ -163,7 +164,7 @@ class PostgreSQLDriver(ListeningDriver):
         try:
             yield
         finally:
-            if self.transaction_status() == _IN_TRANSACTION:
+            if self.transaction_status() == IN_TRANSACTION:
                 self.send("SELECT " + ", ".join(["pg_catalog.set_config(%s, %s, true)"] * len(_SETTINGS)), values)
 
     def stored_routines(self, names: Collection[str]) -> Collection[str]:
@@ -204,7 +205,7 @@ class PostgreSQLDriver(ListeningDriver):
         query = f"SELECT {column} FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND {condition}"
         return self.last_rows(f"SET LOCAL ROLE NONE; {query}", values)
 
-    def _run_alone(self, query: Any, execute: Callable[[Any], object]) -> None:
+    def run_alone(self, query: Any, execute: Callable[[Any], object]) -> None:
         """Run one of the library's statements outside a transaction.
 
         It runs under the server's default settings, since behind a pooler the session is not ours to change. If it

@@ -4,18 +4,21 @@ import math
 import selectors
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import psycopg
 from psycopg import sql
 
+from batch_celery.db.drivers.queues import StatementQueue
 from batch_celery.db.drivers.remote import Server
-from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE, PostgreSQLDriver
+from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE, IN_TRANSACTION, PostgreSQLDriver
 from batch_celery.db.postgresql.pinning import Pin
+from batch_celery.db.postgresql.psycopg_queue import PipelineQueue
 
 _TICK = 0.1
 _RESUMES_WHILE_SILENT = not psycopg.__version__.startswith("3.1.")
+_HAS_PIPELINE_MODE = psycopg.Pipeline.is_supported()
 
 
 class Cursor(psycopg.Cursor[Any]):
@@ -54,13 +57,22 @@ class Connection(psycopg.Connection[Any], PostgreSQLDriver):
         self.server, self.routines, self.pin = server, server.routines, Pin(self)
         return self
 
+    @cached_property
+    def _queue(self) -> PipelineQueue:
+        return PipelineQueue(self)
+
     def set_up(self) -> None:
         super().set_up()
         if not self.is_pooled():
             self.prepare_threshold = 5
 
     def transaction_status(self) -> int:
-        return self.pgconn.transaction_status
+        return self.pgconn.transaction_status or (IN_TRANSACTION if self._queue.entries else 0)
+
+    def statement_queue(self) -> StatementQueue | None:
+        # A step that has changed its session may have changed its encoding, or dropped our prepared statements.
+        is_ours = not (self.lent or self.altered or self.pgconn.pipeline_status)
+        return self._queue if _HAS_PIPELINE_MODE and is_ours and self.is_free() else None
 
     def send(self, statement: str, params: Any = None) -> psycopg.Cursor[Any]:
         return psycopg.Cursor(self).execute(statement, params, prepare=False)
@@ -96,12 +108,26 @@ class Connection(psycopg.Connection[Any], PostgreSQLDriver):
                 raise
 
     def commit(self) -> None:
-        (self.pin.commit if self.pin.is_taken else super().commit)()
+        if self._queue.entries:
+            self._queue.add_command("COMMIT")
+            self._queue.flush()
+        else:
+            (self.pin.commit if self.pin.is_taken else super().commit)()
 
     def rollback(self) -> None:
+        self._queue.entries.clear()
         (self.pin.rollback if self.pin.is_taken else super().rollback)()
 
+    def _exec_command(self, command: Any, *arguments: Any, **options: Any) -> Any:
+        # psycopg sends this after a rollback or a change to a table.
+        if command == b"DEALLOCATE ALL":
+            self._queue.prepared.clear()
+        return super()._exec_command(command, *arguments, **options)
+
     def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
+        """Every operation of psycopg's passes here, before it has sent anything."""
+        if self._queue.entries:
+            self._queue.flush_under_lock()
         if not _RESUMES_WHILE_SILENT:
             return _wait(self._watched(gen), self.pgconn.socket)
         return super().wait(self._watched(gen), *arguments, **options)

@@ -22,7 +22,7 @@ class Progress(TypedDict, total=False):
     task: tuple[str, str, str, list[Any]]
     """The id, the name, the printed arguments and the arguments of the latest task."""
     unconfirmed_task_id: str
-    """A task whose claim raised an error. The claim may have been committed, but the task will not run."""
+    """A task that will not run. A unit may have been claimed for it, and could not be given back."""
 
 
 class CurrentTasks:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 from typing import Any
 
 from batch_celery.dispatch import messages
@@ -10,14 +11,17 @@ from batch_celery.dispatch.continuation.options import MAX_SECONDS, Options
 from batch_celery.dispatch.internals import celery_task, kombu_connection
 from batch_celery.dispatch.internals.celery_task import Tracer, TraceResult
 from batch_celery.dispatch.tasks import TaskDispatcher
-from batch_celery.engine import claims
-from batch_celery.engine.claims import Owner
+from batch_celery.engine import claims, recovery, stopping
+from batch_celery.engine.claims import Claimed, Owner
 from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.units import Offer, Unit
 from batch_celery.model.results import describe
 from batch_celery.runtime import execute
 
 log = logging.getLogger("batch_celery")
+
+STALE_AFTER = 0.1
+"""If the last task's hooks and signals take longer than this, we ask again whether the next unit's job is stopping."""
 
 
 class Continuation:
@@ -29,69 +33,95 @@ class Continuation:
         self.dispatcher, self.current_tasks, self.options, self.hostname = dispatcher, current_tasks, options, hostname
         self.shared_state = dispatcher.pool_shared_state()
         self.claim_filter = ClaimFilter(*options.claim_filter)
-        self.claimed: tuple[Unit, bool] | None = None
+        self.claimed: Claimed | None = None
         """The unit for the next task, and whether it has been asked to stop. The first task claims its own unit."""
         self.last_unit: Unit | None = None
         """The unit that the latest task ran, if it ran one."""
-        self._reserved: Offer | None = None
+        self._next_owner: Owner | None = None
+        """Set while a unit is claimed, or may have been, for a task that has not started."""
+        self._reserved: Claimed | None = None
+        self._reserved_at = 0.0
         self._progress: Progress = {}
         self._deadline = time.monotonic() + MAX_SECONDS
 
-    def wants(self, offer: Offer) -> bool:
-        """Whether this process will run a step that it is about to queue."""
-        # The pool enforces a step's time limit only on a task that the pool started.
-        has_time_limit = offer.time_limit or offer.soft_time_limit
-        return self._may_go_on() and not has_time_limit and self.claim_filter.covers(offer)
-
-    def reserve(self, offer: Offer) -> None:
-        self._reserved = offer
-
-    def run(self, trace: Tracer, task_id: str, args: list[Any], headers: dict[str, Any]) -> TraceResult:
-        """Run the first task and those that follow. The main process reports the end of the last one."""
-        result = trace(task_id, args, {}, headers)
-        while (success := celery_task.success_of(result)) and (next_headers := self._claim_next()):
-            if self.options.sends_events:
-                self._send_events(task_id, success, next_headers)
-            task_id = next_headers["id"]
-            result = trace(task_id, next_headers["args"], {}, headers | next_headers)
-        return result
-
-    def _may_go_on(self) -> bool:
+    def may_go_on(self) -> bool:
         limit = self.dispatcher.repository.settings.unreachable_after
         return (
             time.monotonic() < self._deadline
             and self.shared_state.reason_to_leave(self.claim_filter.node_id, limit) is None
         )
 
-    def _claim_next(self) -> dict[str, Any] | None:
-        """Claim a unit, and return the headers of the task that is to run it. None ends the continuation."""
-        reserved, last_unit = self._reserved, self.last_unit
-        self._reserved = self.last_unit = None
-        # A reserved step is claimed even after the deadline, since no other process was told of it.
-        if reserved is None and (last_unit is None or not self._may_go_on()):
-            return None
-        task_id = messages.new_task_id()
-        owner = Owner(self.claim_filter.node_id, self.hostname, task_id)
+    def wants(self, offer: Offer) -> bool:
+        # The pool enforces a step's time limit only on a task that the pool started.
+        has_time_limit = offer.time_limit or offer.soft_time_limit
+        return self.may_go_on() and not has_time_limit and self.claim_filter.covers(offer)
+
+    def next_owner(self) -> Owner:
+        if self._next_owner is None:
+            self._next_owner = Owner(self.claim_filter.node_id, self.hostname, messages.new_task_id())
+        self._reserved_at = time.monotonic()
+        return self._next_owner
+
+    def reserve(self, claimed: Claimed | None) -> None:
+        self._reserved = claimed
+        if claimed is None:
+            self._next_owner = None
+
+    def run(self, trace: Tracer, task_id: str, args: list[Any], headers: dict[str, Any]) -> TraceResult:
+        """Run the first task and those that follow. The main process reports the end of the last one."""
         try:
-            repository = self.dispatcher.repository
-            with execute.working_for(repository, owner):
-                if reserved is not None:
-                    self.claimed = claims.claim(repository, reserved.id, reserved.attempt, owner)
-                elif last_unit is not None:
-                    self.claimed = claims.claim_after(repository, self.claim_filter, last_unit, owner)
-            if self.claimed is None:
+            result = trace(task_id, args, {}, headers)
+            while (success := celery_task.success_of(result)) and (next_headers := self._take_next()):
+                if self.options.sends_events:
+                    self._send_events(task_id, success, next_headers)
+                task_id = next_headers["id"]
+                result = trace(task_id, next_headers["args"], {}, headers | next_headers)
+        finally:
+            self._hand_back()
+        return result
+
+    def _take_next(self) -> dict[str, Any] | None:
+        """Get a claimed unit, and return the headers of the task that is to run it. None ends the continuation."""
+        try:
+            if (claimed := self._claim_next()) is None:
                 return None
             # This stays inside the try. Until it is recorded, the main process would blame an error on the last task.
-            unit = self.claimed[0]
-            headers = messages.polled_headers(unit.offer, task_id)
-            args = messages.pointer(repository.id, unit.offer._replace(attempt=unit.attempt - 1))
-            self._record({"task": (task_id, headers["shadow"], headers["argsrepr"], args)})
+            unit = claimed[0]
+            assert unit.task_id is not None
+            offer = unit.offer
+            headers = messages.polled_headers(offer, unit.task_id)
+            args = messages.pointer(self.dispatcher.repository.id, offer._replace(attempt=unit.attempt - 1))
+            self._record({"task": (unit.task_id, headers["shadow"], headers["argsrepr"], args)})
         except Exception as error:
-            # The last task has still succeeded. The claim may have been committed, so the main process must check.
-            log.warning("Could not take the next unit: %s", describe(error))
-            self._record({"unconfirmed_task_id": task_id})
+            log.warning("Could not take the next unit: %s", describe(error))  # The last task has still succeeded.
             return None
+        self.claimed, self._next_owner, self._reserved, self.last_unit = claimed, None, None, None
         return headers | {"args": args}
+
+    def _claim_next(self) -> Claimed | None:
+        repository = self.dispatcher.repository
+        if self._reserved is None:
+            if self._next_owner is None and self.last_unit is not None and self.may_go_on():
+                with execute.working_for(repository, owner := self.next_owner()):
+                    self.reserve(claims.claim_after(repository, self.claim_filter, self.last_unit, owner))
+        elif time.monotonic() - self._reserved_at > STALE_AFTER:
+            unit = self._reserved[0]
+            with execute.working_for(repository, self.next_owner()), repository.read() as connection:
+                self._reserved = unit, stopping.stop_asked(repository, connection, unit.execution_id)
+        return self._reserved
+
+    def _hand_back(self) -> None:
+        """Nothing of a unit that was claimed in vain has run, so any worker may take it."""
+        if (owner := self._next_owner) is None:
+            return
+        assert owner.task_id is not None
+        repository = self.dispatcher.repository
+        try:
+            with execute.working_for(repository, owner):
+                repository.transact(partial(recovery.hand_back, node_id=owner.node_id, task_id=owner.task_id))
+        except Exception as error:
+            log.warning("Could not give the next unit back: %s", describe(error))
+            self._record({"unconfirmed_task_id": owner.task_id})
 
     def _record(self, change: Progress) -> None:
         self._progress |= change

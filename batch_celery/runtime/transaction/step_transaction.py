@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +13,7 @@ from batch_celery.db.sql_text import starting_with
 from batch_celery.db.step_connections import library_sql, shared_connection
 from batch_celery.errors import StepError
 from batch_celery.model.graph import AFTER_JOB, BEFORE_JOB
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.transaction.callbacks import Callbacks
 from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.guard import Guard
@@ -115,6 +116,11 @@ class StepTransaction:
         if self._connection.has_begun or self._guard.violation is not None or self._callbacks:
             return True
         return any(participant.is_used for participant in self._participants)
+
+    @property
+    def is_untouched(self) -> bool:
+        """It is not used, and has no session either, which could hold a lock or a setting of the step's."""
+        return self._connection.current is None and not self.is_used
 
     @property
     def may_write_elsewhere(self) -> bool:

@@ -1,0 +1,137 @@
+"""psycopg 3's `StatementQueue`, on libpq's pipeline mode.
+
+psycopg's own `pipeline()` needs a cursor for each statement, and costs more in Python than a round trip on a fast
+network.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import sqlalchemy as sa
+from psycopg import errors, generators, pq
+from psycopg.adapt import PyFormat, Transformer
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+
+from batch_celery.db.drivers.queues import Request
+
+if TYPE_CHECKING:
+    from batch_celery.db.postgresql.psycopg_driver import Connection
+
+_FAILED, _SKIPPED = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED
+
+
+class _Entry(NamedTuple):
+    statement: str
+    values: Sequence[Any] | None
+    """Already encoded. None for a command, which is not worth preparing."""
+    request: Request
+
+
+class PipelineQueue:
+    dialect: sa.Dialect = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection: Connection = weakref.proxy(connection)
+        self._transformer = Transformer(self._connection)
+        self.entries: list[_Entry] = []
+        self.prepared: dict[str, bytes] = {}
+        """The name of each statement that the session has prepared."""
+        self._numbers = itertools.count()
+
+    def add(self, statement: str, values: Sequence[object]) -> Request:
+        # As text and without types, so that one prepared statement serves for all values.
+        encoded = self._transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
+        self.entries.append(_Entry(statement, encoded, request := Request()))
+        return request
+
+    def add_command(self, script: str) -> Request:
+        if script.startswith("BEGIN"):
+            script = self._connection.named(script)
+        entries = [_Entry(statement, None, Request()) for statement in script.split(";")]
+        self.entries += entries
+        return entries[0].request
+
+    def flush(self) -> None:
+        connection = self._connection
+        entries, self.entries = self.entries, []
+        if not entries:
+            return
+
+        def exchange(_: object = None) -> None:
+            with connection.lock:
+                self._exchange(entries)
+
+        if connection.transaction_status() or entries[0].statement.startswith("BEGIN"):
+            exchange()
+        else:
+            connection.run_alone(entries[0].statement, exchange)
+
+    def flush_under_lock(self) -> None:
+        """For a caller that has the connection's lock, and so is about to use it."""
+        entries, self.entries = self.entries, []
+        self._exchange(entries)
+
+    def _exchange(self, entries: list[_Entry]) -> None:
+        pgconn = self._connection.pgconn
+        pgconn.enter_pipeline_mode()
+        try:
+            failure = self._connection.wait(self._send_and_receive(entries))
+        except BaseException:
+            pgconn.finish()  # Answers are unread, and the next statement would get them.
+            raise
+        if failure is not None:
+            raise failure
+
+    def _send_and_receive(self, entries: list[_Entry]) -> Generator[Any, Any, Exception | None]:
+        """Returns the first statement's error, if the connection can still be used."""
+        pgconn, encoding = self._connection.pgconn, self._transformer.encoding
+        expected = self._send(entries, encoding)
+        yield from generators.send(pgconn)
+        failure = None
+        try:
+            for entry, name in expected:
+                results = yield from generators.fetch_many(pgconn)
+                if not results:
+                    raise errors.OperationalError("the connection is lost")
+                if (status := results[0].status) == _FAILED:
+                    failure = failure or errors.error_from_result(results[0], encoding)
+                elif status != _SKIPPED:
+                    self._store(entry, name, results[0])
+            yield from generators.fetch_many(pgconn)
+            pgconn.exit_pipeline_mode()
+        except errors.OperationalError as error:
+            raise failure or error from None  # A server that ends a session first says why.
+        return failure
+
+    def _send(self, entries: list[_Entry], encoding: str) -> list[tuple[_Entry, bytes | None]]:
+        """Returns what each answer will be about: an entry, and a name if it only prepares the entry's statement."""
+        pgconn = self._connection.pgconn
+        may_prepare = self._connection.prepare_threshold is not None
+        expected: list[tuple[_Entry, bytes | None]] = []
+        new: dict[str, bytes] = {}
+        for entry in entries:
+            if entry.values is None or not may_prepare:
+                pgconn.send_query_params(entry.statement.encode(encoding), entry.values)
+            else:
+                if (name := self.prepared.get(entry.statement) or new.get(entry.statement)) is None:
+                    name = new[entry.statement] = b"batch_%d" % next(self._numbers)
+                    pgconn.send_prepare(name, entry.statement.encode(encoding))
+                    expected.append((entry, name))
+                pgconn.send_query_prepared(name, entry.values)
+            expected.append((entry, None))
+        pgconn.pipeline_sync()
+        return expected
+
+    def _store(self, entry: _Entry, name: bytes | None, result: Any) -> None:
+        if name is not None:
+            self.prepared[entry.statement] = name
+            return
+        request = entry.request
+        if result.ntuples:
+            self._transformer.set_pgresult(result)
+            request.rows = self._transformer.load_rows(0, result.ntuples, tuple)
+        request.is_answered, request.rowcount = True, result.command_tuples or 0
