@@ -2,8 +2,10 @@
 
 import csv
 import decimal
+import gc
 import io
 import random
+from dataclasses import InitVar, dataclass, field
 from decimal import Decimal
 
 import pytest
@@ -61,3 +63,57 @@ def test_one_odd_number_among_others_of_its_length_is_refused(tmp_path, odd):
     first, bad, last = read_all(CsvReader(save(tmp_path, text.getvalue()), {"n": int}, footer=0))
     assert (first, last) == ({"n": 100}, {"n": 200})
     assert "is not a number" in bad
+
+
+@dataclass
+class Plain:
+    a: int
+    b: int = 7
+    c: int = 8
+
+
+@dataclass
+class ByKeyword:
+    a: int = field(kw_only=True)
+    b: int = 7
+    c: int = 8
+
+
+@dataclass
+class WithInitVar:
+    a: int
+    extra: InitVar[int] = 0
+    b: int = 7
+    c: int = 8
+
+
+@pytest.mark.parametrize("row", [Plain, ByKeyword, WithInitVar])
+@pytest.mark.parametrize("names", ["abc", "cba", "ab", "ac"])
+def test_each_value_reaches_the_field_of_its_name(tmp_path, row, names):
+    values = dict(zip(names, [1, 2, 3], strict=False))
+    path = save(tmp_path, ",".join(values) + "\n" + ",".join(map(str, values.values())))
+    assert read_all(CsvReader(path, row)) == [row(**values)]
+
+
+def test_a_constructor_that_raises_loses_no_other_record(tmp_path):
+    @dataclass
+    class Picky:
+        a: int
+
+        def __setattr__(self, name, value):
+            if value == 2:
+                raise ValueError("not two")
+            super().__setattr__(name, value)
+
+    first, bad, last = read_all(CsvReader(save(tmp_path, "a\n1\n2\n4\n"), Picky))
+    assert (first.a, bad.endswith("line 3: not two."), last.a) == (1, True, 4)
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, switch):
+    switch()
+    try:
+        assert read_all(CsvReader(save(tmp_path, "a\n1\n"), {"a": int})) == [{"a": 1}]
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from batch_celery import Chunk, Retry, Skip
-from batch_celery.items import Writer
+from batch_celery.items import CsvWriter, Writer
 from batch_celery.runtime.chunk import fault_policy, pacing
 from tests.steps.ledger import numbers
 
@@ -47,6 +47,15 @@ def test_fast_items_go_ten_thousand_at_a_time(sqlite_batch, clock, sql_only, siz
     sqlite_batch.job("job", numbers(25_000, writer)).run()
 
     assert writer.seen == sizes
+
+
+def test_a_built_in_writer_goes_on_to_fifty_thousand_at_a_time(sqlite_batch, clock, tmp_path):
+    writer = CsvWriter(tmp_path / "out.csv")
+    step = Chunk("step", lambda ctx: ({"n": n} for n in range(61_000)), writer, resume="count")
+
+    counts = sqlite_batch.job("job", step).run().steps["step"].counts
+
+    assert (counts.written, counts.commits) == (61_000, len([1, 25, 625, 15_625, 44_724]))
 
 
 @pytest.mark.parametrize("sql_only", [True, False])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from batch_celery.errors import InputError
+from batch_celery.items.files.collector import collector_paused
 from batch_celery.items.files.digests import MOST_PREFIXES, Digest
 from batch_celery.items.files.file_source import FileSource
 from batch_celery.items.files.layouts import Block, Faults, Layout, blank_end
@@ -197,7 +198,8 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
 
     def _parse_block(self, path: str, layout: Layout, block: Block) -> None:
         faults: Faults = {}
-        self._items: Sequence[object] = layout.parse(block.data, faults) if block.data else []
+        with collector_paused():
+            self._items: Sequence[object] = layout.parse(block.data, faults) if block.data else []
         self._faults = sorted(faults.items(), reverse=True)
         self._parsed = ParsedBlock(path, layout, block, len(self._items))
         self._next = self._digested = 0

@@ -30,7 +30,7 @@ MAX_RECORD_SIZE = 8 << 20
 class FileSource:
     """Scans files and cuts them into blocks. It holds no position, so a restart can use it to read rows again."""
 
-    block_size = 1 << 15
+    block_size = 1 << 17
     allow_subtotals = drop_records = False
     skips_header = False
     """Whether the options say which line is the header. That line is then left out, whatever it holds."""

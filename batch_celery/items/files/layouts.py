@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from batch_celery.errors import InputError
@@ -90,16 +91,18 @@ class RecordIndex:
 
     def __init__(self, block: Block, layout: Layout, count: int | None = None) -> None:
         self._block = block
-        self._lines = block.data.splitlines(keepends=True)
-        self._extents = None if count == len(self._lines) else layout.extents(block.data)
+        self._starts = [0, *accumulate(map(len, block.data.splitlines(keepends=True)))]
+        """Where each line starts, and where the last one ends."""
+        self._extents = None if count == len(self._starts) - 1 else layout.extents(block.data)
 
     def __len__(self) -> int:
-        return len(self._lines if self._extents is None else self._extents)
+        return len(self._starts) - 1 if self._extents is None else len(self._extents)
 
     def __getitem__(self, index: int) -> Block:
         first, stop = (index, index + 1) if self._extents is None else self._extents[index]
-        offset = self._block.offset + sum(map(len, self._lines[:first]))
-        return Block(b"".join(self._lines[first:stop]), offset, self._block.line + first)
+        block, last = self._block, len(self._starts) - 1
+        start, end = self._starts[min(first, last)], self._starts[min(stop, last)]
+        return Block(block.data[start:end], block.offset + start, block.line + first)
 
 
 def line_start(data: bytes, position: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -60,6 +61,7 @@ class RowSpec:
             hasattr(row, "__post_init__") or hasattr(row, "__pydantic_validator__")
         )
         """Whether `build` is sure to change no value."""
+        self._row = row
         if isinstance(row, Mapping):
             self.fields = [_field(name, hint, None, name not in not_text) for name, hint in row.items()]
         elif isinstance(row, type) and issubclass(row, pydantic.BaseModel):
@@ -79,6 +81,14 @@ class RowSpec:
         row_spec = copy.copy(self)
         row_spec.build = None
         return row_spec
+
+    def positional_class(self, names: Sequence[str]) -> type | None:
+        """The plain dataclass, if it takes these fields by position. That is twice as fast as `build`."""
+        if self.build is None or not self.keeps_values or not isinstance(self._row, type):
+            return None
+        parameters = inspect.signature(self._row, follow_wrapped=False).parameters.values()
+        positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+        return self._row if positional[: len(names)] == list(names) else None
 
     def match(self, names: Sequence[str]) -> dict[int, Field]:
         """The field for each name that has one, by position. Case, spaces and hyphens count only to break a tie."""

@@ -41,7 +41,9 @@ class Columns:
         self._keeps_values = row_spec is None or row_spec.build is None or row_spec.keeps_values
         self.fields = row_spec.match(names) if row_spec else {}
         self._used = list(self.fields) if row_spec else [index for index, name in enumerate(names) if name]
-        self._make = dict_maker(tuple(self.fields[index].name if row_spec else names[index] for index in self._used))
+        keys = tuple(self.fields[index].name if row_spec else names[index] for index in self._used)
+        self._make = dict_maker(keys)
+        self._class = row_spec.positional_class(keys) if row_spec else None
         self._parsers: dict[int, ColumnParser] = {}
         self._row_spec = row_spec
         self.guesses: dict[str, str] = {}
@@ -104,6 +106,10 @@ class Columns:
 
     def items(self, columns: Sequence[Sequence[str]], faults: Faults) -> Sequence[object]:
         values = [self._values(index, columns[index], faults) for index in self._used]
+        if self._class is not None and not faults:
+            with suppress(Exception):  # `build_all` finds the record at fault.
+                if len(built := list(map(self._class, *values))) == len(values[0]):  # StopIteration would end the map.
+                    return built
         items = self._make(values)
         for index, fault in faults.items() if self._keeps_values else ():
             if isinstance(fault, BadValue):

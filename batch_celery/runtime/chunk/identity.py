@@ -7,7 +7,6 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
-from itertools import repeat
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -46,8 +45,8 @@ class Names:
 
     def add(self, items: list[Any]) -> None:
         # Most rows are dicts with an id. Keeping only the id saves making an object for each.
-        ids = list(map(dict.get, items, repeat("id"))) if set(map(type, items)) == {dict} else [None]
-        if None in ids:
+        ids = [item.get("id") for item in items if type(item) is dict]
+        if len(ids) < len(items) or (not all(ids) and None in ids):  # `all` is the quicker test.
             ids = [None] * len(items)
             self._others.update(enumerate(map(self._stand_in, items), len(self._ids)))
         self._ids += ids

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 from batch_celery.errors import StepError
@@ -51,7 +52,12 @@ class ItemChunk(OpenChunk):
         writes = self.transaction.writes
         results = self._process(self._processor, items, first)
         self.cannot_split_write |= self.transaction.writes > writes
-        kept = [result for result in results if result is not None]
+        kept, kinds = results, set(map(type, results))  # Far quicker than a look at each result.
+        if Wait in kinds:
+            for result in results:
+                refuse_wait(result, "processor", self.step.name)
+        if NoneType in kinds:
+            kept = [result for result in results if result is not None]
         self._items += kept
         if len(kept) < len(results):
             self._dropped.update(index for index, result in enumerate(results, first) if result is None)
@@ -188,31 +194,30 @@ class ItemChunk(OpenChunk):
 
     def _process(self, processor: Callable[[Any], Any], items: list[object], first: int) -> list[object]:
         results: list[object] = []
-        append, scopes, pending = results.append, self.scopes, iter(items)
+        scopes, pending = self.scopes, iter(items)
         retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
         snapshot = nothing = Snapshot()
+        may_restore = retries or skips
         if self._objects.are_saved or not self.step.writes_built_in:
             processor = self._objects.watching(processor, items)
         with self._in_scopes(), self._calling("process", lambda: (first + len(results),)):
             while len(results) < len(items):
                 try:
                     for item in pending:
-                        # A skipped item is not used again, so its changes matter only if other items can see them.
-                        restores = retries or (skips and not is_flat(item))
-                        snapshot = Snapshot((item,), self.tables["process"]) if restores else nothing
+                        if may_restore:
+                            # A skipped item is not used again, so its changes matter only if other items can see them.
+                            restores = retries or not is_flat(item)
+                            snapshot = Snapshot((item,), self.tables["process"]) if restores else nothing
                         result = processor(item)
                         if scopes.is_touched:
                             scopes.keep()
-                        append(result)
+                        results.append(result)
                     break
                 except Exception as error:
                     index = len(results)
                     is_retried = self._process_failed(items[index], first + index, error, snapshot)
                 # Outside the handler, or the first error would pass for the cause of the next and forbid its skip.
-                append(self._process_again(processor, items[index], first + index) if is_retried else None)
-        if Wait in set(map(type, results)):  # Far quicker than a call for each item.
-            for result in results:
-                refuse_wait(result, "processor", self.step.name)
+                results.append(self._process_again(processor, items[index], first + index) if is_retried else None)
         return results
 
     def _process_failed(self, item: object, index: int, error: Exception, snapshot: Snapshot) -> bool:

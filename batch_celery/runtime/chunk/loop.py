@@ -55,7 +55,9 @@ class ChunkLoop:
         skipped = commits.skip_count(claim.worker.repository, claim.unit) if step.skip and claim.unit.attempt > 1 else 0
         self.policy = FaultPolicy(claim, step, skipped)
         self.keys = Keys(claim, step, self.reader)
-        self.most = pacing.MOST_BATCH_ROWS if isinstance(self.reader, BatchReader) else pacing.MOST_ITEMS
+        has_batches = isinstance(self.reader, BatchReader)
+        self.most = pacing.MOST_BULK_ITEMS if has_batches or step.writes_built_in else pacing.MOST_ITEMS
+        self._first_size = pacing.first_size(trusted_writer=self.writer.sql_only, has_batches=has_batches)
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
         # For the processor, also notice changes to the objects inside a lookup table. For the reader and the writer
         # that would be a false alarm, since the processor changes those objects between their calls.
@@ -111,7 +113,7 @@ class ChunkLoop:
 
     def _planned_size(self) -> int:
         checkpoint = self.claim.checkpoint
-        size = self.step.size or checkpoint.size or pacing.first_size(self.most, trusted_writer=self.writer.sql_only)
+        size = self.step.size or checkpoint.size or self._first_size
         if checkpoint.pinned and checkpoint.size:
             size = checkpoint.size
         elif not checkpoint.has_position_keys:
@@ -233,7 +235,7 @@ class ChunkLoop:
             weight = chunk.take(size - before if whole else min(self.slices.size, size - before))
             is_full = self.slices.lap(chunk.taken - before, weight)
             # A batch reader's checkpoint is cheapest at the end of a batch, so a large chunk is not filled up further.
-            if (is_full or chunk.taken >= pacing.MOST_ITEMS) and self._may_end_early():
+            if (is_full or (whole and chunk.taken >= pacing.MOST_ITEMS)) and self._may_end_early():
                 return
 
     def _may_end_early(self) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 from batch_celery.runtime.undo.snapshots import IMMUTABLE, are_flat_dicts
 
 MOST_ITEMS = 10_000
-MOST_BATCH_ROWS = 50_000
-"""Rows in batches are so cheap that, with `MOST_ITEMS`, commits would be a tenth of the work."""
+MOST_BULK_ITEMS = 50_000
+"""For batches and for built-in writers. Their rows are so cheap that commits would otherwise be a tenth of the work."""
 MOST_SECONDS = 1.0
 MOST_BYTES = 32 << 20
 """The limit for a chunk's items in memory. A writer may need several times as much to send them."""
@@ -27,9 +27,11 @@ _SLICE_SECONDS = 0.05
 _GROWTH = 25
 
 
-def first_size(most: int, *, trusted_writer: bool) -> int:
+def first_size(*, trusted_writer: bool, has_batches: bool) -> int:
     """A write cannot be cut short, so a writer whose speed is unknown starts with one item."""
-    return most if trusted_writer else 1
+    if not trusted_writer:
+        return 1
+    return MOST_BULK_ITEMS if has_batches else MOST_ITEMS
 
 
 def next_size(most: int, planned: int, taken: int, seconds: float, weight: int) -> int:
@@ -50,8 +52,7 @@ class SizeEstimator:
         """The heavy objects that the last two calls found. Calls alternate between items as read and as processed."""
 
     def weigh(self, items: list[Any]) -> int:
-        # The sample is random, because a fixed stride could miss large items that come at regular intervals.
-        sample = items if len(items) <= _SAMPLE else self._random.choices(items, k=_SAMPLE)
+        sample = items if len(items) <= _SAMPLE else self._sample(items)
         if are_flat_dicts(sample):
             # `sys.getsizeof` gives nearly the same, and takes four times as long.
             total = sum([each.__sizeof__() for each in chain(sample, *map(dict.values, sample))])
@@ -60,6 +61,11 @@ class SizeEstimator:
             self._heavy.append({})
             total = sum(_weigh(item, _DEPTH, earlier, self._heavy[1]) for item in sample)
         return total * len(items) // max(len(sample), 1)
+
+    def _sample(self, items: list[Any]) -> list[Any]:
+        """A random item from each of equal parts. A fixed stride could miss large items that come at intervals."""
+        count, fraction = len(items), self._random.random
+        return [items[(part * count + int(fraction() * count)) // _SAMPLE] for part in range(_SAMPLE)]
 
 
 def _weigh(value: object, depth: int, earlier: dict[int, object], heavy: dict[int, object]) -> int:

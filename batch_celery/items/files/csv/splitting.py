@@ -8,10 +8,10 @@ def split_columns(text: str, width: int, delimiter: str, quote: str) -> list[lis
     quoted: list[str] = []
     if quote and quote in text:
         parts = text.split(quote)
+        if len(parts) % 2 == 0 or not all(parts[2:-1:2]):  # A quote is left open, or is doubled.
+            return None
         # A single quote takes the place of each quoted value. Every delimiter and line end that is left is a real one.
         text, quoted = quote.join(parts[::2]), parts[1::2]
-        if len(parts) % 2 == 0 or quote * 2 in text:
-            return None
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
     if not text.endswith("\n"):

@@ -15,7 +15,7 @@ from batch_celery.items.sql.columns import HALF_UP, Values
 from batch_celery.items.sql.dialects.names import qualified_name
 from batch_celery.items.sql.dialects.postgresql import driver
 
-_BLOCK_ROWS = 1000  # The server takes one block while the next is being formatted.
+_BLOCK_ROWS = 2000  # The server takes one block while the next is being formatted.
 _MOST_DAYS = 1 << 15
 _ESCAPES = (("\\", "\\\\"), ("\t", "\\t"), ("\n", "\\n"), ("\r", "\\r"))
 # For these types, str() gives a text that COPY reads and that needs no escaping.
