@@ -62,6 +62,11 @@ class Interruptions:
         assert conclusion is not None
         return conclusion
 
+    def cannot_begin(self) -> bool:
+        """Whether a claim that has done no work must end. A near time limit is no reason: the next has it too."""
+        self._reason = self._reason or self._worker.reason_to_leave()
+        return self._reason is not None
+
     def end_wait(self, *, has_sent: bool) -> None:
         """Raise `Interrupted` in user code that is waiting, if the claim must end. That code then runs again.
 

@@ -2,11 +2,14 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from batch_celery import ForEach, Partitioned, Retry
 from batch_celery.items import CsvReader, CsvWriter, ExcelReader, Grouped, XmlReader
+from batch_celery.runtime import interruptions
+from batch_celery.runtime.chunk.calls import calls, naming, runners
 from tests.calls.service import Service, ends
 from tests.waiting.crank import Crank
 
@@ -81,3 +84,26 @@ def test_the_apps_time_limit_ends_tasks_and_repeats_no_call(sqlite_batch, concur
 
     assert ends(execution).counts.retries == 1 and len(attempts) > 1
     assert (service.written, service.repeated) == (list(range(1, 21)), [3])
+
+
+@pytest.mark.parametrize("delay", ["a pause that ends as the limit nears", "a reader that is slow to open"])
+def test_the_apps_time_limit_does_not_hand_a_step_over_for_ever(sqlite_batch, monkeypatch, delay):
+    now, service = [time.monotonic()], Service(lambda item, ctx: "pause" in delay and not service.repeated and 1 / 0)
+
+    def sleep(seconds):
+        now[0] += seconds and seconds + 1e-6
+
+    def read(ctx):
+        assert ctx.attempt < 9
+        sleep(8 if "reader" in delay else 0)
+        return [1]
+
+    for module in (calls, naming, runners, interruptions):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=sleep))
+    monkeypatch.setattr(calls, "_LOOK_UP_EVERY", 99)
+    step = ForEach("call", read, service, resume="count", retry=Retry(ZeroDivisionError, backoff=7.6))
+    execution, crank = sqlite_batch.job("job", step).launch(), Crank(sqlite_batch)
+    crank.worker = replace(crank.worker, app_time_limits=(None, 10))
+    crank.run()
+
+    assert ends(execution) and service.finished == [1]

@@ -53,6 +53,7 @@ class Calls:
         self.input = ReadAhead(parts, step, self._save)
         self._paused: list[Call] = []
         self._unsaved: deque[Call] = deque()
+        self._has_called = False
         self._failure: BaseException | None = None
         self._aside: tuple[float, str] | None = None
         """Until when the step steps aside, and why."""
@@ -113,7 +114,7 @@ class Calls:
             for call in self.input.read(size):
                 if self._step.retry is not None:
                     call.as_read = Snapshot((call.item,), self._parts.tables["process"])
-                self._pause(call) if call.due > now else runner.add(call)
+                self._pause(call) if call.due > time.monotonic() else runner.add(call)
 
     def _pause(self, call: Call, *, holds_all: bool = False) -> None:
         self._paused.append(call)
@@ -122,6 +123,7 @@ class Calls:
 
     def _handle_ended(self) -> None:
         for call in self._runner.ended():
+            self._has_called = True
             try:
                 if isinstance(call.error, Interrupted):  # It stays open, and the claim is about to end.
                     call.error = None
@@ -175,7 +177,11 @@ class Calls:
 
     def _must_leave(self) -> bool:
         runner, interruptions = self._runner, self._claim.interruptions
-        if interruptions.poll_stop() or interruptions.conclusion() is not None:
+        may_call = (
+            runner.ready and not runner.is_busy and max(runner.held_until, runner.next_permit) <= time.monotonic()
+        )
+        is_first = may_call and not self._has_called
+        if interruptions.poll_stop() or (interruptions.cannot_begin() if is_first else interruptions.conclusion()):
             return True
         if runner.is_busy or not self._policy.can_step_aside:
             return False
@@ -192,7 +198,8 @@ class Calls:
         """No call is running, and no chunk is finished. Returns what the claim ends with."""
         if self._failure is not None:
             return self._failure
-        for call in self._paused:
+        # A call whose pause has just ended is saved too, or the next claim would wait for it again.
+        for call in (*self._paused, *(each for each in self._runner.ready if each.retries)):
             self._note_unsaved(call)
         if self._unsaved or self._policy.retries or self._claim.transaction.has_begun:
             self._save(self._aside[0] if self._aside else 0.0)
