@@ -139,7 +139,7 @@ class BaseBatch:
             return self._jobs[name].request(params, new=new)
         if (graph := definitions.registered(self.repository, name)) is None:
             raise self.no_such_job(name)
-        checked = ParamsModel.from_description(name, graph["params"], graph.get("files")).check(params)
+        checked = ParamsModel.from_description(name, graph["params"], graph.get("files")).check_launch(params)
         return Launch(name, graph, checked, new=new, params_checked=graph["params"] is None)
 
     def no_such_job(self, name: str) -> NotFound:

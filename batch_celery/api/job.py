@@ -97,4 +97,4 @@ class Job(JobDefinition):
         return launch_task.signature(self, params, new=new)
 
     def request(self, params: Any, *, new: bool) -> Launch:
-        return Launch(self.name, self.graph, self.params.check(params), new=new)
+        return Launch(self.name, self.graph, self.params.check_launch(params), new=new)

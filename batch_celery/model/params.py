@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import logging
 import re
 import typing
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -19,8 +20,10 @@ from pydantic.fields import FieldInfo
 from batch_celery.errors import DefinitionError, InvalidParameters, NotStorable
 from batch_celery.model import codec, limits
 from batch_celery.model.caching import cached_property
-from batch_celery.model.paths import absolute, is_paths, url_problem
+from batch_celery.model.paths import absolute, is_paths, is_url, url_problem
 from batch_celery.model.text import HIDDEN, is_secret_name, redact, suggest, without_secrets
+
+log = logging.getLogger("batch_celery")
 
 # The types that a process without the job's code can still convert to.
 _PLAIN = (str, int, float, bool, date, datetime, time, timedelta, Decimal, UUID, Path)
@@ -168,6 +171,14 @@ class ParamsModel:
         identifying = {name: values[name] for name in values if self.model is None or self.fields[name].identifying}
         return CheckedParams(values, identifying, self._omitted(given))
 
+    def check_launch(self, given: object) -> CheckedParams:
+        """Also warn of a URL's credentials. Only the job's code knows whether it can do without them."""
+        checked = self.check(given)
+        for name, value in checked.values.items():
+            if _has_url_credentials(value):
+                _warn_once(self.job_name, name)
+        return checked
+
     def check_stored(self, stored: Mapping[str, Any], changes: Mapping[str, Any]) -> CheckedParams:
         """Validate an execution's values with some changes, leaving out those that the job no longer has."""
         kept = {name: value for name, value in stored.items() if self.model is None or name in self.fields}
@@ -250,6 +261,22 @@ class ParamsModel:
             return annotation in (*_PLAIN, type(None), Any)
 
         return {name: TypeAdapter(f.annotation) for name, f in self.fields.items() if not is_plain(f.annotation)}
+
+
+def _has_url_credentials(value: object) -> bool:
+    if isinstance(value, Mapping | list):
+        return any(map(_has_url_credentials, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and is_url(value) and redact(value) != value
+
+
+@lru_cache(maxsize=1000)
+def _warn_once(job_name: str, name: str) -> None:
+    log.warning(
+        "Job %r: the parameter %r holds a URL with a password or a signature, which the repository stores unencrypted. "
+        "Pass the URL without it, or an id, and have the step add it. To store it all the same, make it a SecretStr.",
+        job_name,
+        name,
+    )
 
 
 def _fields_of(job_name: str, model: type) -> dict[str, _Field]:

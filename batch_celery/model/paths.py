@@ -7,6 +7,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any
 
+from batch_celery.model.text import hide_numeric_passwords
 from batch_celery.model.urls import Url
 
 
@@ -25,7 +26,7 @@ def url_problem(value: Any) -> str | None:
     for path in value if isinstance(value, list | tuple) else [value]:
         if isinstance(path, PurePath) and re.match(r"\w\w+:/", str(path)) and not os.path.lexists(path):
             return "is a URL, but its type is Path, which drops a slash. Declare it as str"
-        if isinstance(path, str) and is_url(path) and (url := Url.parse(path)).secrets:
+        if isinstance(path, str) and is_url(path) and (url := Url.parse(hide_numeric_passwords(path))).secrets:
             return (
                 f"names {url} with a password or a query, and parameters are stored and shown. Leave that out, and "
                 "use storage_options=, or a function of ctx that adds it"

@@ -4,7 +4,7 @@ import csv
 import difflib
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +34,11 @@ _SERVER_PASSWORDS = re.compile(
     r"((?:postgres|postgresql|mysql|mariadb|mssql|oracle|mongodb|rediss?|sentinel|amqps?)(?:\+\w{1,30})?"
     r"""://[^/\s:@\[?]{0,256}:)\d{1,5}/(?:(?!\?[\w.%-]+=|://)[^\s,;'"]){0,512}(?=@)"""
 )
+# Elsewhere a path may hold an @, so `_is_port` decides.
+_PORT_OR_PASSWORD = re.compile(
+    r"""://(?P<name>[^/\s:@\[?]{0,256}):(?P<number>\d{1,5})/(?P<path>(?:(?!\?[\w.%-]+=|://)[^\s,;'"]){0,512})(?=@)"""
+)
+_USUAL_PORTS = {21, 22, 80, 443, 990}
 _SIGNATURES = re.compile(r"(?i)([?&](?:sig|[\w-]{0,20}(?:signature|accesskeyid))=)[^&\s'\"]+")
 # A part of each pattern above. Every cell of a page and every skipped item is searched, and this is far quicker.
 _MAY_HOLD_ONE = re.compile("://|pass|pwd|secret|credential|authorization|token|key|sig")
@@ -45,7 +50,24 @@ def redact(text: str) -> str:
         return text
     for pattern in (_URL_PASSWORDS, _SERVER_PASSWORDS, _QUOTED_VALUES):
         text = pattern.sub(rf"\1{HIDDEN}", text)
+    text = hide_numeric_passwords(text)
     return _SIGNATURES.sub(rf"\1{HIDDEN}", _BARE_VALUES.sub(rf"\1\2\3\4{HIDDEN}", text))
+
+
+def hide_numeric_passwords(text: str) -> str:
+    """Hide passwords such as that of `sftp://user:123/abc@host`, which a parser takes for a port and a path."""
+    return _PORT_OR_PASSWORD.sub(lambda found: found[0] if _is_port(found) else f"://{found['name']}:{HIDDEN}", text)
+
+
+def _is_port(found: re.Match[str]) -> bool:
+    name, number, has_folder = found["name"], int(found["number"]), "/" in found["path"].partition("@")[0]
+    looks_like_address = "." in name or name == "localhost" or has_folder
+    return bool(name) and (number in _USUAL_PORTS or (1024 <= number <= 65_535 and looks_like_address))
+
+
+def is_found_only_in_secrets(wanted: str, stored: Sequence[str], shown: Sequence[str]) -> bool:
+    """For texts in which a search has found `wanted`. Such a match would let a viewer confirm a guess."""
+    return stored != shown and not any(wanted.casefold() in text.casefold() for text in shown)
 
 
 def redact_record(record: str, header: str | None) -> str:

@@ -12,7 +12,7 @@ from batch_celery.engine.units import partitions_of, steps_of
 from batch_celery.model.results import Counts, Failure
 from batch_celery.model.status import Status
 from batch_celery.model.step_executions import Attempt
-from batch_celery.model.text import storable
+from batch_celery.model.text import is_found_only_in_secrets, redact, storable
 from batch_celery.queries.execution_records import ExecutionRecord
 from batch_celery.repository.columns import now, seconds_between
 from batch_celery.repository.schema import COUNT_COLUMNS, attempts, executions, units
@@ -52,12 +52,19 @@ class TimelineEntry:
 class PartitionFilter(NamedTuple):
     status: str = ""
     search: str = ""
-    """A part of the name, in any case."""
+    """A part of the name as it is shown, in any case."""
 
-    def conditions(self) -> list[sa.ColumnElement[bool]]:
+    def conditions(self, connection: sa.Connection, among: sa.ColumnElement[bool]) -> list[sa.ColumnElement[bool]]:
         status, search = (storable(text, len(text)) for text in self)
-        found = [units.c.status == status] if status else []
-        return [*found, units.c.partition_name.icontains(search, autoescape=True)] if search else found
+        found = [among, units.c.status == status] if status else [among]
+        if search:
+            found.append(units.c.partition_name.icontains(search, autoescape=True))
+            may_hide = sa.or_(*map(units.c.partition_name.contains, ":=>"))
+            names = connection.execute(sa.select(units.c.id, units.c.partition_name).where(*found, may_hide))
+            if hidden := [each for each, name in names if is_found_only_in_secrets(search, [name], [redact(name)])]:
+                # There may be more of them than a statement can have parameters.
+                found.append(units.c.id.not_in(sa.bindparam("hidden", hidden, expanding=True, literal_execute=True)))
+        return found
 
 
 _EVERY = PartitionFilter()
@@ -114,7 +121,7 @@ def partitions(
     chosen: PartitionFilter = _EVERY,
 ) -> list[TimelineEntry]:
     """The failed ones first, then the others from the slowest down, then those that have not started."""
-    ranked = sa.select(units.c.id).where(partitions_of(record.instance_id, step_id), *chosen.conditions())
+    ranked = sa.select(units.c.id).where(*chosen.conditions(connection, partitions_of(record.instance_id, step_id)))
     ids = connection.scalars(ranked.order_by(_URGENCY, _DURATION.desc(), units.c.id).limit(limit).offset(offset)).all()
     found = {entry.id: entry for entry in _entries(connection, _ENTRIES.where(units.c.id.in_(ids)))}
     return [found[each] for each in ids if each in found]
@@ -124,7 +131,7 @@ def partition_statuses(
     connection: sa.Connection, record: ExecutionRecord, step_id: int, search: str = ""
 ) -> Counter[str]:
     """How many partitions this execution of the step has in each status."""
-    mine = (partitions_of(record.instance_id, step_id), *PartitionFilter(search=search).conditions())
+    mine = PartitionFilter(search=search).conditions(connection, partitions_of(record.instance_id, step_id))
     query = sa.select(units.c.status, sa.func.count()).where(*mine).group_by(units.c.status)
     return Counter({row[0]: row[1] for row in connection.execute(query)})
 

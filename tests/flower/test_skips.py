@@ -10,6 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from openpyxl import load_workbook
+from pydantic import SecretStr
 
 from batch_celery import Chunk, Flow, Partitioned, Skip
 from batch_celery.errors import RepositoryUnavailable
@@ -152,3 +153,23 @@ def test_a_browser_goes_from_the_first_screen_to_one_skipped_record(sqlite_batch
     visitor.click("#skipped-items td:last-child a")
     visitor.sees("xthe end", "#whole-record")
     browser.get("about:blank")
+
+
+def test_no_search_confirms_a_guess_of_what_the_pages_hide(batch, serve, tmp_path):
+    (path := tmp_path / "users.csv").write_text("id,name,password\n1,Ann,hunter2\n2,Hunter,x\n3,Bob,hunter2,more\n")
+    step = Chunk("upload", CsvReader(path), discard, processor=reject, skip=Skip(ValueError, limit=9))
+    shards = Partitioned(load, plan(["mysql://me:hunter2@north", "hunter"]))
+    execution = batch.job("nightly", Flow(step, shards)).run({"pin": SecretStr("x1"), "token": "x2", "day": "x3"})
+    site, home = serve(batch), f"/batch/executions/{execution.id}"
+
+    matches = {"hunt": [3], "ann": [2], "ann,h": [], "bob": [], "4": [4]}
+    assert {text: lines(site.page(f"{home}/skips?step=upload&search={text}")) for text in matches} == matches
+    assert b"Ann" not in download(site, f"{home}/skips/report?step=upload&search=hunter2")[1]
+
+    partitions = f"{home}/steps/{execution.steps['load'].id}"
+    assert ["***@north" in site.page(f"{partitions}?search={text}") for text in ("north", "hunter")] == [True, False]
+
+    listed = [
+        f"execution-{execution.id}" in site.page(f"/batch/executions?params={each}") for each in ("day=x3", "pin=x1")
+    ]
+    assert listed == [True, False] and site.get("/batch/executions?params=token=x2").status == 400

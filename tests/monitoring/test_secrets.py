@@ -7,7 +7,17 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel, Field, SecretBytes, SecretStr
 
-from batch_celery import AlreadyComplete, Chunk, Flow, InvalidParameters, NotIdentifying, Partitioned, Skip, Tasklet
+from batch_celery import (
+    AlreadyComplete,
+    Chunk,
+    Flow,
+    InvalidParameters,
+    NotIdentifying,
+    Param,
+    Partitioned,
+    Skip,
+    Tasklet,
+)
 from batch_celery.cli import views
 from batch_celery.cli.output import Output
 from batch_celery.items import CsvReader
@@ -22,6 +32,7 @@ HARMLESS = [
     "sftp://bank:22/inbox/bob@example.com.csv",
     "redis://cache:6379/0,bob@example.com postgresql://db:5432/shop?user=bob@example.com",
     "<token_count>7</token_count> <password></password> Unexpected <token> here",
+    "http://minio:9000/inbox/bob@example.com.csv sftp://bank:22/bob@example.com http://localhost:3000/@bob",
     "http://[::1]:8080/bob@example.com",
     '["http://a:8080","bob@example.com"]',
     "max_tokens=5 token_count=7 password_file=/run/pw page_token=abc reset_password=True api_key=None",
@@ -32,6 +43,9 @@ SECRET = {
     "postgresql://me:hunter2@db:5432/x": "postgresql://me:***@db:5432/x",
     "redis://:12345@cache": "redis://:***@cache",
     "postgresql+psycopg://me:123/hunter2@db/x": "postgresql+psycopg://me:***@db/x",
+    "https://me:123/hunter2@api/x": "https://me:***@api/x",
+    "sftp://j.doe:123/hun/ter2@bank:22/x": "sftp://j.doe:***@bank:22/x",
+    "sftp://me:2024/hunter2@bank/x": "sftp://me:***@bank/x",
     "<user>me</user><db:Password>hunter 2</db:Password>": "<user>me</user><db:Password>***</db:Password>",
     "amqp://me:hu/nt@e#r2@db/x": "amqp://me:***@db/x",
     "https://me:hunter2@api:8443/users?mail=bob@example.com": "https://me:***@api:8443/users?mail=bob@example.com",
@@ -55,6 +69,28 @@ def test_a_record_hides_the_cells_under_a_secrets_name():
     assert redact_record("bob,hunter2", "user,note,password") == "***"
     assert redact_record('"bob",', "user,password") == '"bob",'
     assert redact_record('"bob",7,too many', "user,token_count") == '"bob",7,too many'
+
+
+def test_a_path_whose_password_looks_like_a_port_is_refused(sqlite_batch):
+    job = sqlite_batch.job("load", Chunk("load", CsvReader(Param("file")), lambda rows, ctx: None))
+    with pytest.raises(InvalidParameters, match=r"names sftp://me@bank/a\.csv with a password"):
+        job.launch({"file": "sftp://me:123/hunter2@bank/a.csv"})
+
+
+def test_a_launch_warns_once_that_a_urls_credentials_are_stored(sqlite_batch, caplog):
+    job, url = sqlite_batch.job("fetches", Tasklet("fetch", lambda ctx: None)), "https://me:hunter2@shop/a"
+    harmless = {"page": "https://shop/a?day=1", "declared": SecretStr(url)}
+    for _ in range(2):
+        job.launch({"url": url, "more": {"urls": ["https://shop/b?sig=hunter2"]}, **harmless}, new=True)
+
+    assert [each.args for each in caplog.records if "unencrypted" in each.message] == [
+        ("fetches", "url"),
+        ("fetches", "more"),
+    ] and "hunter2" not in caplog.text
+    # Following the advice starts no second instance.
+    job.run({"url": url})
+    with pytest.raises(AlreadyComplete):
+        job.run({"url": SecretStr(url)})
 
 
 def test_no_command_shows_a_secret(sqlite_batch, cli, tmp_path):  # noqa: F811

@@ -10,6 +10,7 @@ from batch_celery.flower import listing
 from batch_celery.flower.guards import Page
 from batch_celery.model.param_words import parse_params
 from batch_celery.model.status import RUNNING_STATUSES, Status
+from batch_celery.model.text import without_secrets
 from batch_celery.queries import statistics, summaries
 from batch_celery.queries.execution_search import Search, end_of, start_of
 from batch_celery.repository.columns import clock
@@ -57,6 +58,8 @@ class Executions(Page):
         found = self.batch.executions(
             job, status=statuses, params=params, since=since, until=until, before=before, limit=size + 1
         )
+        # The list must not confirm a guess of a secret, and only an execution knows which have a secret's type.
+        found = [each for each in found if not _has_secret({name: each.record.params.get(name) for name in params})]
         page = {"rows": summaries.summarise(repository, [each.record for each in found[:size]]), "more": found[size:]}
         if params:  # Counting by parameter would read the whole history.
             return page
@@ -72,4 +75,10 @@ def _parsed(text: str) -> dict[str, Any]:
         words = shlex.split(text)
     except ValueError as error:
         raise InvalidParameters(f'{error} in the parameters. Write them like day=2026-03-02 name="O\'Brien".') from None
-    return parse_params(words)
+    if _has_secret(params := parse_params(words)):
+        raise InvalidParameters("Executions cannot be found by a secret. Filter by another parameter.")
+    return params
+
+
+def _has_secret(params: dict[str, Any]) -> bool:
+    return bool(without_secrets(params) != params)

@@ -34,9 +34,7 @@ class Skips(SkipsPage):
         search, size = self.search(execution_id, given), self.page_size
         with self.batch.repository.read() as connection:
             kinds = search.kinds(connection)
-            count = search.count(connection) if any(given.values()) else kinds.step.total()
-            offset = offset if offset < count else max(0, count - 1) // size * size
-            ids = search.ids(connection, size, offset) if count else []
+            ids, offset, count = search.page(connection, size, offset)
             return {
                 "record": search.record,
                 "kinds": kinds,
