@@ -11,6 +11,7 @@ from selenium.webdriver.common.by import By
 from batch_celery import Batch
 from tests.flower.app import ITEMS
 from tests.flower.support import flower_process, text_of
+from tests.flower.visitor import Visitor
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
@@ -121,4 +122,29 @@ def test_a_browser_follows_stops_and_restarts_a_job(env, client, workers, browse
         browser.find_element(By.ID, "confirmed").click()
         browser.find_element(By.ID, "submit").click()
         wait_until(lambda: text("status") == "ABANDONED")
+        browser.get("about:blank")
+
+
+@pytest.mark.parametrize("env", ["batch"], indirect=True)
+def test_terminate_on_the_threads_pool_stops_the_job(env, client, workers, browser, tmp_path):
+    worker = workers.start(APP, env=env, args=["-E"], pool="threads", wait=False, forked=True)
+    with flower_process(tmp_path, env) as site:
+        worker.wait_until_ready()
+        wait_until(lambda: site.json("/api/workers?status=1").get(worker.name), what="a heartbeat")
+        execution, visitor = client.launch("trickle"), Visitor(browser, site.url)
+        wait_until(lambda: execution.counts.written, what="a first commit")
+        task_id = execution.steps["count"].task_id
+        wait_until(lambda: site.json("/api/tasks").get(task_id, {}).get("state") == "STARTED", what="the task to show")
+
+        visitor.open(f"/task/{task_id}")
+        visitor.click("#task-terminate")
+        assert execution.wait(60).status == "STOPPED" and execution.counts.written < ITEMS
+
+        visitor.open(f"/batch/executions/{execution.id}")
+        visitor.sees("Celery's terminate", "#history")
+        (tmp_path / "hurry").touch()
+        visitor.click("#restart")
+        visitor.submit()
+        visitor.sees("COMPLETED", "#status")
+        assert client.executions("trickle")[0].steps["count"].totals.written == ITEMS
         browser.get("about:blank")
