@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -22,24 +22,29 @@ from batch_celery.repository.schema import Phase, stop_requests, units
 
 log = logging.getLogger("batch_celery")
 
-_HOLDING = (units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
-_HELD = (
-    sa.select(*_HOLDING)
-    .where(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None))
-    .distinct(),
+_COLUMNS = (units.c.node_id, units.c.phase, units.c.handler, units.c.pid, units.c.job_name, units.c.queue)
+_HOLDING, _ADMIT, _WAKE, _STOP = "holding", "admit", "wake", "stop"
+"""The kinds of row that a sweep reads. A holding has the `_COLUMNS`. Any other kind only says that this is due."""
+
+
+def _holdings(*conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    return sa.select(sa.literal(_HOLDING), *_COLUMNS).where(*conditions).distinct()
+
+
+def _due(kind: str, is_due: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    return sa.select(sa.literal(kind), *(sa.null() for _ in _COLUMNS)).where(is_due)
+
+
+_IN_MAIN = (
+    _holdings(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None)),
     # Of these units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
-    sa.select(*_HOLDING).where(units.c.phase.in_([Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL).distinct(),
-    # A row with only a phase is added if something is due for the units in that phase.
-    *(
-        sa.select(*(sa.literal(phase) if each is units.c.phase else sa.null() for each in _HOLDING)).where(is_due)
-        for phase, is_due in [(Phase.HELD, admission.IS_DUE), (Phase.SLEEPING, sleeping.IS_DUE)]
-    ),
+    _holdings(units.c.phase.in_([Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL),
+    _due(_ADMIT, admission.IS_DUE),
+    _due(_WAKE, sleeping.IS_DUE),
 )
-_HOLDINGS: sa.Executable = sa.union_all(*_HELD)
-# A row of NULLs is added if there is any stop request. That saves a statement when there is none.
-_HOLDINGS_AND_STOPS: sa.Executable = sa.union_all(
-    *_HELD, sa.select(*(sa.null() for _ in _HOLDING)).where(sa.exists(stop_requests.select()))
-)
+# One statement for all, so that an idle node's sweep costs little.
+_WITHOUT_STOPS: sa.Executable = sa.union_all(*_IN_MAIN)
+_WITH_STOPS: sa.Executable = sa.union_all(*_IN_MAIN, _due(_STOP, sa.exists(stop_requests.select())))
 
 
 class _Holding(NamedTuple):
@@ -77,23 +82,23 @@ class Sweep:
         self._recover_from_lost_owners({each.node_id for each in holdings}, present)
         self._lift_useless_placements(holdings, present)
         stopping.apply_requests(self.repository, stops)
-        if Phase.HELD in due:
+        if _ADMIT in due:
             admission.run(self.repository)
-        if Phase.SLEEPING in due:  # A node learns of a sleeping unit when it polls, which a busy one seldom does.
+        if _WAKE in due:  # A node learns of a sleeping unit when it polls, which a busy one seldom does.
             with suppress(Busy):
                 sleeping.wake_due(self.repository)
         return self
 
-    def _read(self) -> tuple[list[_Holding], list[int], set[str | None]]:
-        """The holdings, the stop requests, and the phases for which something is due."""
+    def _read(self) -> tuple[list[_Holding], list[int], set[str]]:
+        """The holdings, the stop requests, and the kinds of row that were read."""
         repository = self.repository
         is_one_database = repository.live is repository.main
         with repository.read() as connection:
-            rows = connection.execute(_HOLDINGS_AND_STOPS if is_one_database else _HOLDINGS).all()
-            holdings = [_Holding(*row) for row in rows if row.node_id is not None]
-            marks = {row.phase for row in rows if row.node_id is None}
-            stops = stopping.requests(repository, connection) if None in marks or not is_one_database else []
-        return holdings, stops, marks
+            rows = connection.execute(_WITH_STOPS if is_one_database else _WITHOUT_STOPS).all()
+            holdings = [_Holding(*row[1:]) for row in rows if row[0] == _HOLDING and row.node_id is not None]
+            due = {row[0] for row in rows}
+            stops = stopping.requests(repository, connection) if _STOP in due or not is_one_database else []
+        return holdings, stops, due
 
     def _recover_from_lost_owners(self, node_ids: set[str], present: dict[str, Node]) -> None:
         processes = {connections.process_of(node_id) for node_id in present}

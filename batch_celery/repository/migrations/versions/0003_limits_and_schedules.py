@@ -14,12 +14,13 @@ from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timest
 revision = "0003"
 down_revision = "0002"
 
+_NAME, _WORD = sa.String(200), sa.String(16)
+
 
 def upgrade(op: Operations, parts: set[str]) -> None:
     if "live" in parts:
         _add_live_history(op)
         _add_receipts(op)
-    if "live" in parts:
         _add_rates(op)
     if "main" not in parts:
         return
@@ -52,23 +53,22 @@ def _add_waits(op: Operations) -> None:
 
 
 def _add_limits(op: Operations) -> None:
-    big = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
     _add_table(
         op,
         "batch_permit",
-        sa.Column("execution_id", big, primary_key=True, autoincrement=False),
+        sa.Column("execution_id", ID, primary_key=True, autoincrement=False),
         sa.Column("scope", sa.String(64), primary_key=True),
         sa.Column("line", sa.String(64), nullable=False),
-        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("state", _WORD, nullable=False),
     )
     _add_table(
         op,
         "batch_admission_request",
-        sa.Column("id", big, primary_key=True),
-        sa.Column("execution_id", big, nullable=False),
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("execution_id", ID, nullable=False),
     )
-    _add_column(op, "batch_unit", sa.Column("turn", big, nullable=False, server_default=sa.text("0")))
-    _add_column(op, "batch_unit", sa.Column("pacing", sa.String(16)))
+    _add_column(op, "batch_unit", sa.Column("turn", ID, nullable=False, server_default=sa.text("0")))
+    _add_column(op, "batch_unit", sa.Column("pacing", _WORD))
     op.execute("UPDATE batch_unit SET turn = execution_id WHERE phase IS NOT NULL AND partition_name IS NOT NULL")
 
     def indexes(table: str) -> dict[str | None, list[str | None]]:
@@ -86,7 +86,7 @@ def _add_limits(op: Operations) -> None:
 
 
 def _add_rates(op: Operations) -> None:
-    name = sa.Column("name", sa.String(200), primary_key=True)
+    name = sa.Column("name", _NAME, primary_key=True)
     _add_table(op, "batch_rate", name, sa.Column("last_permit", sa.BigInteger, nullable=False))
 
 
@@ -95,12 +95,12 @@ def _add_calls(op: Operations) -> None:
         op,
         "batch_call",
         sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
-        sa.Column("step_name", sa.String(200), primary_key=True),
+        sa.Column("step_name", _NAME, primary_key=True),
         sa.Column("visit", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("item_key", sa.String(64), primary_key=True),
-        sa.Column("partition_name", sa.String(200)),
+        sa.Column("partition_name", _NAME),
         sa.Column("item", sa.String(64), nullable=False),
-        sa.Column("state", sa.String(16), nullable=False),
+        sa.Column("state", _WORD, nullable=False),
         sa.Column("data", LONG_TEXT),
     )
     if "batch_call_by_state" not in {found["name"] for found in sa.inspect(op.get_bind()).get_indexes("batch_call")}:
@@ -108,15 +108,14 @@ def _add_calls(op: Operations) -> None:
 
 
 def _add_history(op: Operations) -> None:
-    name, word = sa.String(200), sa.String(16)
     _add_table(
         op,
         "batch_history",
         sa.Column("id", ID, primary_key=True),
-        sa.Column("job_name", name, nullable=False),
+        sa.Column("job_name", _NAME, nullable=False),
         sa.Column("instance_id", ID),
         sa.Column("execution_id", ID),
-        sa.Column("action", word, nullable=False),
+        sa.Column("action", _WORD, nullable=False),
         sa.Column("detail", LONG_TEXT),
         sa.Column("actor", LONG_TEXT, nullable=False),
         sa.Column("reason", LONG_TEXT),
@@ -125,15 +124,15 @@ def _add_history(op: Operations) -> None:
     _add_table(
         op,
         "batch_subscription",
-        sa.Column("job_name", name, primary_key=True),
-        sa.Column("topic", word, primary_key=True),
+        sa.Column("job_name", _NAME, primary_key=True),
+        sa.Column("topic", _WORD, primary_key=True),
         sa.Column("renewed_at", Timestamp, nullable=False),
     )
     _add_table(
         op,
         "batch_kept_run",
         sa.Column("instance_id", ID, primary_key=True, autoincrement=False),
-        sa.Column("job_name", name, nullable=False),
+        sa.Column("job_name", _NAME, nullable=False),
         *(sa.Column(each, LONG_TEXT, nullable=False) for each in ("identifying", "params", "job_state")),
         sa.Column("ended_at", Timestamp, nullable=False),
     )
@@ -141,11 +140,11 @@ def _add_history(op: Operations) -> None:
         op,
         "batch_deadline",
         sa.Column("id", ID, primary_key=True),
-        sa.Column("job_name", name, nullable=False),
+        sa.Column("job_name", _NAME, nullable=False),
         sa.Column("instance_id", ID),
-        sa.Column("schedule", name),
+        sa.Column("schedule", _NAME),
         sa.Column("due_at", Timestamp),
-        sa.Column("timezone", name),
+        sa.Column("timezone", _NAME),
         sa.Column("deadline_at", Timestamp, nullable=False),
         sa.Column("is_met", sa.Boolean, nullable=False),
         sa.Column("closed_at", Timestamp),
@@ -188,15 +187,14 @@ def _add_receipts(op: Operations) -> None:
 
 
 def _add_schedules(op: Operations) -> None:
-    name, word = sa.String(200), sa.String(16)
     _add_table(
         op,
         "batch_cursor",
         sa.Column("id", ID, primary_key=True),
-        sa.Column("job_name", name, nullable=False),
-        sa.Column("name", name, nullable=False),
+        sa.Column("job_name", _NAME, nullable=False),
+        sa.Column("name", _NAME, nullable=False),
         sa.Column("token", sa.String(64), nullable=False),
-        sa.Column("state", word, nullable=False),
+        sa.Column("state", _WORD, nullable=False),
         sa.Column("rules", LONG_TEXT, nullable=False),
         sa.Column("versions", LONG_TEXT, nullable=False),
         sa.Column("position", Timestamp, nullable=False),
@@ -211,7 +209,7 @@ def _add_schedules(op: Operations) -> None:
         "batch_due_time",
         sa.Column("cursor_id", ID, primary_key=True, autoincrement=False),
         sa.Column("due", Timestamp, primary_key=True),
-        sa.Column("status", word, nullable=False),
+        sa.Column("status", _WORD, nullable=False),
         sa.Column("instance_id", ID),
         sa.Column("execution_id", ID),
         sa.Column("launched", sa.Boolean, nullable=False),
@@ -231,7 +229,7 @@ def _add_loaded_files(op: Operations) -> None:
     _add_table(
         op,
         "batch_loaded_file",
-        sa.Column("job_name", sa.String(200), primary_key=True),
+        sa.Column("job_name", _NAME, primary_key=True),
         sa.Column("digest", sa.String(64), primary_key=True),
         sa.Column("name", sa.Text, nullable=False),
         sa.Column("instance_id", ID, nullable=False),
@@ -241,7 +239,7 @@ def _add_loaded_files(op: Operations) -> None:
     _add_table(
         op,
         "batch_seen_file",
-        sa.Column("job_name", sa.String(200), primary_key=True),
+        sa.Column("job_name", _NAME, primary_key=True),
         sa.Column("name_key", sa.String(64), primary_key=True),
         sa.Column("stamp", sa.String(64), nullable=False),
         sa.Column("digest", sa.String(64), nullable=False),
