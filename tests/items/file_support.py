@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import tracemalloc
 from types import SimpleNamespace
 
 from batch_celery.items import BadRecord
@@ -69,3 +70,17 @@ def save(folder, content, name="in.csv"):
     path = folder / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def count_and_peak(reader, chunk_size):
+    """Read all. Returns the number of items, and the most bytes that were allocated at once."""
+    count = 0
+    tracemalloc.start()
+    try:
+        with opened(reader) as running:
+            while running.read_into(items := [], chunk_size) or items:
+                count += len(items)
+                running.checkpoint()
+        return count, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

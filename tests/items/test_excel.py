@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import tracemalloc
 import weakref
 import zipfile
 from datetime import date, datetime, time, timedelta
@@ -15,7 +14,7 @@ from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items import Control, CsvReader, ExcelReader, FromTrailer
 from batch_celery.items.files import rendering
 from batch_celery.items.files.excel import lines
-from tests.items.file_support import opened, read_all, read_chunk, read_records, save
+from tests.items.file_support import count_and_peak, opened, read_all, read_chunk, read_records, save
 from tests.items.workbooks import MAKERS, patched, workbook
 
 each_maker = pytest.mark.parametrize("maker", MAKERS)
@@ -385,11 +384,5 @@ def test_a_process_renders_each_file_once_and_then_lets_go_of_it(tmp_path, monke
 def test_memory_does_not_grow_with_the_rows_or_their_texts(tmp_path):
     read_all(ExcelReader(workbook(tmp_path, [["a"]], "loads-the-modules.xlsx")))
     reader = ExcelReader(workbook(tmp_path, [["a"], *[[f"x{n:03000}"] for n in range(4000)]]))
-    tracemalloc.start()
-    try:
-        with opened(reader) as running:
-            while running.read_into(items := [], 100) or items:
-                running.checkpoint()
-        assert tracemalloc.get_traced_memory()[1] < 8_000_000  # The texts have 12 MB.
-    finally:
-        tracemalloc.stop()
+    count, peak = count_and_peak(reader, 100)
+    assert count == 4000 and peak < 8_000_000  # The texts have 12 MB.

@@ -8,7 +8,6 @@ import lzma
 import os
 import random
 import shutil
-import tracemalloc
 from datetime import date
 from decimal import Decimal
 
@@ -27,7 +26,7 @@ from batch_celery.items import (
     byte_ranges,
     one_per_file,
 )
-from tests.items.file_support import context, opened, read_all, read_chunk, read_records, save
+from tests.items.file_support import context, count_and_peak, opened, read_all, read_chunk, read_records, save
 from tests.items.workbooks import workbook
 from tests.storage.support import zipped
 
@@ -206,14 +205,8 @@ def test_an_origin_holds_the_record_and_header_as_they_stood(tmp_path):
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
     reader = CsvReader(save(tmp_path, "id,name\n" + f"1,{'x' * 500}\n" * 80_000), ROW)
-    tracemalloc.start()
-    try:
-        with opened(reader) as running:
-            while running.read_into(items := [], 1000) or items:
-                running.checkpoint()
-        assert tracemalloc.get_traced_memory()[1] < 10_000_000  # The file has 40 MB.
-    finally:
-        tracemalloc.stop()
+    count, peak = count_and_peak(reader, 1000)
+    assert count == 80_000 and peak < 10_000_000  # The file has 40 MB.
 
 
 def checkpoint_after(reader, count):

@@ -1,7 +1,6 @@
 """XML records: where their fields are, and which files are refused."""
 
 import gzip
-import tracemalloc
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
@@ -13,7 +12,7 @@ import pytest
 from batch_celery import Chunk, Partitioned
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items import XmlReader
-from tests.items.file_support import opened, read_all, read_records, save
+from tests.items.file_support import count_and_peak, opened, read_all, read_records, save
 
 ID = {"id": int}
 ORDERS = """<?xml version="1.0"?>
@@ -241,16 +240,8 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path):
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
     text = "<all>" + f'<r id="1">{"x" * 5000}</r><other>{"y" * 5000}</other>' * 3000 + "</all>"
-    reader, count = XmlReader(save(tmp_path, text, "in.xml"), "r", ID), 0
-    tracemalloc.start()
-    try:
-        with opened(reader) as running:
-            while running.read_into(items := [], 100) or items:
-                count += len(items)
-                running.checkpoint()
-        assert (count, tracemalloc.get_traced_memory()[1] < 8_000_000) == (3000, True)  # The file has 30 MB.
-    finally:
-        tracemalloc.stop()
+    count, peak = count_and_peak(XmlReader(save(tmp_path, text, "in.xml"), "r", ID), 100)
+    assert count == 3000 and peak < 8_000_000  # The file has 30 MB.
 
 
 @pytest.mark.parametrize("record", ["Order", "{urn:v1}order"])

@@ -1,6 +1,5 @@
 """Paths that lead out of an XML record, to the values of its ancestors."""
 
-import tracemalloc
 from decimal import Decimal
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from batch_celery import Chunk, Partitioned, Skip
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items import Control, FromHeader, XmlReader
-from tests.items.file_support import opened, read_all, save
+from tests.items.file_support import count_and_peak, read_all, save
 
 CAMT = """<Document xmlns="urn:camt" xmlns:x="urn:x" x:v="2"><Bk>
   <GrpHdr><MsgId>a &amp;
@@ -95,13 +94,5 @@ def test_a_restart_takes_a_mended_ancestor_unless_its_records_are_committed(sqli
 def test_memory_does_not_grow_with_the_ancestors(tmp_path):
     value = f"<v>{'x' * 10_000}</v>"
     path = save(tmp_path, f"<a><other>{value * 1000}</other>{f'<s>{value}<r/></s>' * 1000}</a>", "in.xml")
-    reader, count = XmlReader(path, "r", {"v": str}, paths={"v": "../v"}), 0
-    tracemalloc.start()
-    try:
-        with opened(reader) as running:
-            while running.read_into(items := [], 20) or items:
-                count += len(items)
-                running.checkpoint()
-        assert (count, tracemalloc.get_traced_memory()[1] < 8_000_000) == (1000, True)  # The file has 20 MB.
-    finally:
-        tracemalloc.stop()
+    count, peak = count_and_peak(XmlReader(path, "r", {"v": str}, paths={"v": "../v"}), 20)
+    assert count == 1000 and peak < 8_000_000  # The file has 20 MB.
