@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -16,6 +16,7 @@ from batch_celery.items.files.storage.base import InputFile
 from batch_celery.items.files.storage.local import LocalFile
 from batch_celery.items.files.writing.staged_file import StagedFile, replace_text
 from batch_celery.model.context import StepContext
+from batch_celery.model.raising import contextmanager
 
 LOCK_SECONDS = 30
 
