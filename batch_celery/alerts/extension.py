@@ -1,6 +1,7 @@
 """Turns the end of a job, and a missed deadline, into an errand that sends a signal."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -8,7 +9,7 @@ from functools import partial
 from zoneinfo import ZoneInfo
 
 from batch_celery import signals
-from batch_celery.alerts import deadlines
+from batch_celery.alerts import deadlines, dropping
 from batch_celery.api.execution import Execution
 from batch_celery.engine import errands, launching, subscriptions
 from batch_celery.engine.errands import Errand
@@ -70,8 +71,12 @@ class AlertExtension(Extension):
     def upkeep(self, tx: RepositoryTransaction, jobs: Mapping[str, JobDefinition]) -> None:
         self.registered(tx, jobs, temporary=False)
         subscriptions.expire(tx, jobs, list(_ENDINGS.values()), _KEPT_FOR)
-        if count := errands.remove_unclaimed(tx, jobs, list(_SIGNALS), _KEPT_FOR):
-            log.info("Dropped %s signals, for which no worker has had a receiver for a day.", count)
+        dropped = errands.remove_unclaimed(tx, jobs, list(_SIGNALS), _KEPT_FOR)
+        reason = "no worker has had a receiver for a day"
+        for each in dropped:
+            dropping.record(tx, each.job_name, each.step_name, each.parent_id, reason)
+        for (job_name, name), count in Counter((each.job_name, each.step_name) for each in dropped).items():
+            log.warning("Dropped %s %s signals of job %r: %s.", count, name, job_name, reason)
 
     def purged(self, tx: RepositoryTransaction, instance_id: int) -> None:
         deadlines.purge(tx, instance_id)
@@ -83,7 +88,9 @@ class AlertExtension(Extension):
         assert unit.parent_id is not None
         # Without a limit, a receiver that kills its process would have those before it called for ever.
         if unit.stalls > _MOST_TRIES:
-            log.error("%s was given up: it was cut off %s times. A receiver may end its process.", unit, unit.stalls)
+            reason = f"it was cut off {unit.stalls} times. A receiver may end its process"
+            repository.transact(partial(_give_up, unit, unit.parent_id, reason))
+            log.error("%s was given up: %s.", unit, reason)
             return
         with suppress(NotFound):  # The execution has been purged.
             if (arguments := self._arguments(repository, unit, unit.parent_id)) is not None:
@@ -103,6 +110,11 @@ class AlertExtension(Extension):
             "deadline": errands.data_of(unit)["deadline"].astimezone(zone),
             "due": row.due_at and row.due_at.astimezone(zone),
         }
+
+
+def _give_up(unit: Unit, subject: int, reason: str, tx: RepositoryTransaction) -> None:
+    dropping.record(tx, unit.job_name, unit.step_name, subject, reason)
+    errands.finish(tx, unit)
 
 
 def _is_heard(name: str, job_name: str) -> bool:

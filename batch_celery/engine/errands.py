@@ -93,12 +93,13 @@ def remove(tx: RepositoryTransaction, job_name: str, name: str, subject: int = 0
     _delete_queued(tx, tx.connection.execute(_matching(job_name, name, subject)).all())
 
 
-def remove_unclaimed(tx: RepositoryTransaction, job_names: Collection[str], names: Collection[str], age: float) -> int:
-    """Delete the errands of these jobs and names that no worker has taken for `age` seconds, and count them."""
+def remove_unclaimed(
+    tx: RepositoryTransaction, job_names: Collection[str], names: Collection[str], age: float
+) -> list[AnyRow]:
+    """Delete the errands of these jobs and names that no worker has taken for `age` seconds, and return them."""
     old = _ERRANDS.where(_IS_DUE, units.c.kind == ERRAND, units.c.step_name.in_(names), units.c.offer_at < now(-age))
-    found = [row for row in tx.connection.execute(old) if row.job_name in job_names]
-    _delete_queued(tx, found)
-    return len(found)
+    rows = tx.connection.execute(old.add_columns(units.c.parent_id))
+    return _delete_queued(tx, [row for row in rows if row.job_name in job_names])
 
 
 def finish(tx: RepositoryTransaction, unit: Unit) -> None:
@@ -153,7 +154,9 @@ def _ids(connection: sa.Connection, query: sa.Select[int, str, str], among: Erra
     return sorted(row.id for row in connection.execute(query) if (row.job_name, row.step_name) in among)
 
 
-def _delete_queued(tx: RepositoryTransaction, rows: Collection[AnyRow]) -> None:
+def _delete_queued(tx: RepositoryTransaction, rows: Collection[AnyRow]) -> list[AnyRow]:
+    """Returns those that it has deleted, and no other process has."""
     # One by one: given a list, MySQL may scan the table and wait for other rows' locks.
-    for row in rows:
-        tx.connection.execute(units.delete().where(units.c.id == row.id, _IS_QUEUED))
+    return [
+        row for row in rows if tx.connection.execute(units.delete().filter_by(id=row.id).where(_IS_QUEUED)).rowcount
+    ]

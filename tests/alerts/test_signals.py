@@ -82,6 +82,8 @@ def test_a_signal_that_is_cut_off_comes_again_with_pauses_and_not_for_ever(sqlit
 
     assert (len(calls), errands_in(sqlite_batch)) == (11, [])
     assert "close.job_completed was given up" in caplog.text
+    [_, entry] = sqlite_batch.executions()[0].history
+    assert (entry.action, entry.detail) == ("drop signal", "job_completed") and "cut off 11 times" in entry.reason
 
 
 def test_a_job_that_no_receiver_is_for_queues_nothing(sqlite_batch, connect):
@@ -99,7 +101,7 @@ def test_a_job_that_no_receiver_is_for_queues_nothing(sqlite_batch, connect):
     assert [each for each in statements if each.startswith(("INSERT", "SELECT batch_subscription"))] == []
 
 
-def test_a_process_without_receivers_queues_what_a_worker_has_registered(batch):
+def test_a_process_without_receivers_queues_what_a_worker_has_registered(batch, caplog):
     job, calls = batch.job("close", NOTHING), []
 
     def receiver(execution, **_):
@@ -120,12 +122,25 @@ def test_a_process_without_receivers_queues_what_a_worker_has_registered(batch):
     assert calls == [execution.id]
 
     # No worker has had the receiver for two days.
-    job.launch().stop()
+    unheard = job.launch().stop()
     age(batch, subscriptions.c.renewed_at)
     age(batch, units.c.offer_at)
     on_each_extension(batch, "upkeep")
     job.launch().stop()
     assert errands_in(batch) == []
+    assert [(each.execution_id, each.detail) for each in unheard.history if each.action == "drop signal"] == [
+        (unheard.id, "job_stopped")
+    ]
+    assert "Dropped 1 job_stopped signals of job 'close'" in caplog.text
+
+
+def test_a_late_signal_that_nobody_receives_is_dropped_into_the_history(batch):
+    execution = batch.job("close", NOTHING, deadline=3600).launch()
+    for column in (units.c.wake_at, units.c.offer_at):
+        age(batch, column, units.c.kind == "errand")
+    on_each_extension(batch, "upkeep")
+
+    assert (errands_in(batch), execution.history[-1].detail) == ([], "job_late")
 
 
 def test_run_sends_a_signal_in_the_middle_of_a_long_plan(sqlite_batch, heard):
