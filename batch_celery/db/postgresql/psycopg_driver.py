@@ -3,7 +3,6 @@
 import math
 import selectors
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from batch_celery.db.drivers.remote import Server
 from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE, IN_TRANSACTION, PostgreSQLDriver
 from batch_celery.db.postgresql.pinning import Pin
 from batch_celery.db.postgresql.psycopg_queue import PipelineQueue
+from batch_celery.model.raising import contextmanager
 
 _TICK = 0.1
 _RESUMES_WHILE_SILENT = not psycopg.__version__.startswith("3.1.")
