@@ -60,7 +60,7 @@ def rows_sent_singly(db):
     rows = []
 
     def note(connection, cursor, statement, parameters, context, many):
-        if statement.startswith("INSERT") and "unnest" not in statement and parameters:
+        if statement.startswith("INSERT") and parameters:
             rows.extend(parameters if many else [parameters])
 
     sa.event.listen(db, "before_cursor_execute", note)
@@ -188,9 +188,24 @@ def test_an_upsert_applies_rows_in_order_whatever_the_table_does(db, name):
 
 @on_postgres
 def test_keys_that_only_the_database_finds_equal_are_applied_in_order(db):
-    execute(db, "CREATE TABLE t (id numeric PRIMARY KEY, n int)")
-    items = [{"id": Decimal(n), "n": 1} for n in range(20)] + [{"id": Decimal("3.0"), "n": 2}]
-    assert same_outcome(db, items, select="SELECT id FROM t WHERE n = 2") == "[[Decimal('3')]]"
+    execute(db, "CREATE TABLE t (id char(5) PRIMARY KEY, n int)")
+    items = [{"id": str(n), "n": 1} for n in range(2500)]
+    items[2200] = {"id": "2100 ", "n": 2}
+    write(db, TableWriter("t", upsert=True), items)
+    assert query(db, "SELECT n, count(*), max(id) FROM t GROUP BY n ORDER BY n") == [
+        (1, 2498, "999  "),
+        (2, 1, "2100 "),
+    ]
+
+
+@on_postgres
+def test_an_upsert_works_outside_a_transaction_and_in_a_translated_schema(db):
+    execute(db, "CREATE SCHEMA tenant", "CREATE TABLE tenant.t (id int PRIMARY KEY, n int)")
+    table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), sa.Column("n", sa.Integer))
+    for number, level in enumerate(["READ COMMITTED", "AUTOCOMMIT"]):
+        engine = db.execution_options(isolation_level=level, schema_translate_map={None: "tenant"})
+        write(engine, TableWriter(table, upsert=True), [{"id": n, "n": number} for n in range(20)])
+        assert query(db, "SELECT n, count(*) FROM tenant.t GROUP BY n") == [(number, 20)]
 
 
 @on_mariadb

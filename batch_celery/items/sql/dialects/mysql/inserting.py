@@ -6,20 +6,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import NoneType
 from typing import Any
 from uuid import UUID
 
 import sqlalchemy as sa
-from sqlalchemy.engine.default import DefaultExecutionContext
 
 from batch_celery.db.mysql import cursors, packets
 from batch_celery.items.sql.columns import HALF_UP, Values
+from batch_celery.items.sql.dialects import raw_cursor
 from batch_celery.items.sql.dialects.spelling import spell_column, spell_texts
 
 _FEWEST_ROWS = 10  # With fewer, nothing is gained, and the driver's way has the values in its errors.
-_COLUMNS = "batch_insert_columns"
 # How these are escaped depends on the session's sql_mode, which the driver knows.
 _SPECIALS = "'\\\0\n\r\x1a"
 
@@ -50,13 +49,9 @@ class LongInsert:
     sends_text = False
 
     def __init__(self, connection: sa.Connection, insert: sa.Insert, keys: Sequence[str]) -> None:
-        translation = connection.get_execution_options().get("schema_translate_map")
-        options = {"schema_translate_map": translation, "render_schema_translate": True} if translation else {}
-        self._statement = insert.inline().compile(connection, column_keys=list(keys), **options).string
+        self._statement = raw_cursor.compile_insert(connection, insert, keys)
         self._can_repeat_row = cursors.split_insert(self._statement) is not None
         self.keys: Sequence[str] = [column.key for column in insert.table.columns if column.key in keys]
-        if not sa.event.contains(connection.engine, "do_execute", _execute):
-            sa.event.listen(connection.engine, "do_execute", _execute)
 
     def execute(self, connection: sa.Connection, columns: Sequence[Values]) -> bool:
         raw: Any = connection.connection.dbapi_connection
@@ -64,23 +59,19 @@ class LongInsert:
         is_safe = self._can_repeat_row and raw.encoding == "utf8"
         if len(columns[0].values) < _FEWEST_ROWS or not is_safe or not all(map(_can_spell, columns)):
             return False
-        # This way the errors, events and logging are the usual ones, and none of them has to scan the rows.
-        connection.exec_driver_sql(self._statement, execution_options={_COLUMNS: columns})
+        raw_cursor.run(connection, self._statement, partial(_send, columns))
         return True
 
 
-def _execute(cursor: Any, statement: str, parameters: object, context: DefaultExecutionContext | None) -> bool | None:
-    """Returns True to tell SQLAlchemy that the statement has been run."""
-    if context is None or (columns := context.execution_options.get(_COLUMNS)) is None:
-        return None
+def _send(columns: Sequence[Values], cursor: Any, statement: str) -> None:
     parts = cursors.split_insert(statement)
     assert parts is not None
     head, _, tail = parts
-    cursor.executemany(statement, ())  # This sends nothing. The connection takes note of the statement.
+    # This sends nothing. The connection takes note of the short statement, so it need not scan the long ones.
+    cursor.executemany(statement, ())
     rows = list(map(",".join, zip(*(_literals(column, cursor) for column in columns), strict=True)))
     for each in _statements(head, rows, tail, packets.longest_insert(cursor.connection)):
         cursor.execute(each)
-    return True
 
 
 def _can_spell(column: Values) -> bool:

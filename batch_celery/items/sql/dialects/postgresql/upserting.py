@@ -20,14 +20,18 @@ from sqlalchemy.dialects import postgresql
 from batch_celery.db.error_codes import sqlstate_of
 from batch_celery.items.sql.aliases import Column
 from batch_celery.items.sql.columns import HALF_UP, Values
+from batch_celery.items.sql.dialects import raw_cursor
 from batch_celery.items.sql.dialects.names import qualified_name
 from batch_celery.items.sql.dialects.on_conflict import update_on_conflict
 from batch_celery.items.sql.dialects.postgresql import driver
 from batch_celery.items.sql.dialects.spelling import spell_column, spell_texts
 
 _FEWEST_ROWS = 10  # With fewer to a statement, nothing is gained.
+_BLOCK_ROWS = 1000
 _MOST_CHARACTERS = 16 << 20  # An array may have 1 GB, and the server holds several copies.
-_ROW_AFFECTED_TWICE = "21000"
+# These errors mean that the rows need a statement each. Keys that differ in Python may be equal in the table, as under
+# citext or after a trigger. Outside a transaction, there can be no savepoint to go back to in that case.
+_ROW_AFFECTED_TWICE, _NO_TRANSACTION = "21000", "25P01"
 
 # For each Python type: the column types that read its text as an INSERT would cast the value, and how it is spelt.
 _PLAIN: dict[type, tuple[set[str], Callable[[Any], str]]] = {
@@ -96,16 +100,17 @@ def array_upsert(
         return None
     stored = [types[column.name] for column in columns]
     insert = postgresql.insert(table).from_select(columns, _unnested(stored), include_defaults=False)
-    return ArrayUpsert(update_on_conflict(insert, key, changed, also_set), columns, key, stored)
+    statement = raw_cursor.compile_insert(connection, update_on_conflict(insert, key, changed, also_set))
+    return ArrayUpsert(statement, columns, key, stored)
 
 
 def _unnested(types: Sequence[str]) -> sa.TextualSelect:
-    names = [f"batch_{number}" for number in range(len(types))]
-    pairs = list(zip(names, types, strict=True))
-    values = ", ".join(f"CAST({name} AS {_ARRAYS.get(each, each)})" for name, each in pairs).replace(":", r"\:")
-    arrays = ", ".join(f"CAST(:{name} AS {_ARRAYS.get(each, 'text')}[])" for name, each in pairs)
-    select = sa.text(f"SELECT {values} FROM unnest({arrays}) AS batch_rows ({', '.join(names)})")
-    return select.columns(*map(sa.column, names))
+    # In the select list, unnest() streams. In FROM it would store each array as a table first.
+    values = []
+    for number, name in enumerate(types):
+        element = f"unnest(CAST(:batch_{number} AS {_ARRAYS.get(name, 'text')}[]))"
+        values.append(element if name in _ARRAYS else "CAST({} AS {})".format(element, name.replace(":", r"\:")))
+    return sa.text(f"SELECT {', '.join(values)}").columns(*(sa.column(f"c{n}") for n in range(len(types))))
 
 
 class ArrayUpsert:
@@ -113,32 +118,29 @@ class ArrayUpsert:
 
     sends_text = True
 
-    def __init__(
-        self, statement: sa.Insert, columns: Sequence[Column], key: Sequence[Column], types: Sequence[str]
-    ) -> None:
+    def __init__(self, statement: str, columns: Sequence[Column], key: Sequence[Column], types: Sequence[str]) -> None:
         self.keys: Sequence[str] = [column.key for column in columns]
         self._statement, self._types = statement, types
         self._key_places = [self.keys.index(column.key) for column in key]
-        self._has_hidden_repeats = False
+        self._has_given_up = False
 
     def execute(self, connection: sa.Connection, columns: Sequence[Values]) -> bool:
         count = len(columns[0].values)
-        if count < _FEWEST_ROWS or self._has_hidden_repeats or not all(map(_needs_no_cast, columns, self._types)):
+        if count < _FEWEST_ROWS or self._has_given_up or not all(map(_needs_no_cast, columns, self._types)):
             return False
         dump = driver.text_dumper(connection)
-        elements = [_elements(column, dump) for column in columns]
-        starts = _starts_without_repeats([elements[place] for place in self._key_places])
+        columns = [column if _is_plain(column) else _dumped(column, dump) for column in columns]
+        starts = _starts_without_repeats([columns[place].values for place in self._key_places])
         if len(starts) * _FEWEST_ROWS > count:
             return False
-        arrays = [each for start, end in pairwise([*starts, count]) for each in _arrays(elements, start, end)]
+        blocks = _blocks(columns, [*starts, count])
         try:
             with connection.begin_nested():
-                connection.execute(self._statement, arrays)
+                raw_cursor.run(connection, self._statement, lambda cursor, sql: cursor.executemany(sql, blocks))
         except sa.exc.DBAPIError as error:
-            if sqlstate_of(error.orig) != _ROW_AFFECTED_TWICE:
+            if sqlstate_of(error.orig) not in (_ROW_AFFECTED_TWICE, _NO_TRANSACTION):
                 raise
-            # Keys that are spelt differently were equal, as under citext or after a trigger. That will happen again.
-            self._has_hidden_repeats = True
+            self._has_given_up = True  # The next chunk is likely to fail in the same way.
             return False
         return True
 
@@ -147,17 +149,16 @@ def _needs_no_cast(column: Values, sql_type: str) -> bool:
     return all(sql_type in _PLAIN[kind][0] for kind in column.types if kind in _PLAIN)
 
 
-def _elements(column: Values, dump: Callable[[object], str | None]) -> list[str]:
-    """The values as they are written in an array."""
-    kinds = column.types - {NoneType}
-    if len(kinds) == 1 and (plain := _PLAIN.get(next(iter(kinds)))):
-        return spell_column(column, plain[1])
-    if not kinds <= {str}:
-        column = Values.of([None if value is None else dump(value) for value in column.values])
-    return spell_texts(column, '"', '"\\', lambda text: '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"')
+def _is_plain(column: Values) -> bool:
+    kind, *others = column.types - {NoneType} or {str}
+    return not others and (kind is str or kind in _PLAIN)
 
 
-def _starts_without_repeats(key_columns: Sequence[Sequence[str]]) -> list[int]:
+def _dumped(column: Values, dump: Callable[[object], str | None]) -> Values:
+    return Values.of([None if value is None else dump(value) for value in column.values])
+
+
+def _starts_without_repeats(key_columns: Sequence[Sequence[object]]) -> list[int]:
     """The rows at which a statement must start, because one statement may not have the same key twice."""
     keys: Sequence[object] = key_columns[0] if len(key_columns) == 1 else list(zip(*key_columns, strict=True))
     starts, seen = [0], set[object]()
@@ -170,13 +171,29 @@ def _starts_without_repeats(key_columns: Sequence[Sequence[str]]) -> list[int]:
     return starts
 
 
-def _arrays(elements: Sequence[Sequence[str]], start: int, end: int) -> Iterator[dict[str, str]]:
-    """The parameters of one statement for these rows, or of several if the rows are large."""
-    arrays = {f"batch_{number}": f"{{{','.join(each[start:end])}}}" for number, each in enumerate(elements)}
-    if end - start == 1 or sum(map(len, arrays.values())) <= _MOST_CHARACTERS:
+def _blocks(columns: Sequence[Values], bounds: Sequence[int]) -> Iterator[dict[str, str]]:
+    """The parameters of each statement. psycopg has the server run one while the next is being spelt."""
+    for first, end in pairwise(bounds):
+        for start in range(first, end, _BLOCK_ROWS):
+            rows = slice(start, min(start + _BLOCK_ROWS, end))
+            yield from _arrays([_elements(Values(column.values[rows], column.types)) for column in columns])
+
+
+def _elements(column: Values) -> list[str]:
+    """Plain values as they are written in an array."""
+    (kind,) = column.types - {NoneType} or {str}
+    if kind is not str:
+        return spell_column(column, _PLAIN[kind][1])
+    return spell_texts(column, '"', '"\\', lambda text: '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"')
+
+
+def _arrays(columns: Sequence[Sequence[str]]) -> Iterator[dict[str, str]]:
+    """The parameters of one statement for these elements, or of several if they are large."""
+    arrays = {f"batch_{number}": f"{{{','.join(elements)}}}" for number, elements in enumerate(columns)}
+    half = len(columns[0]) // 2
+    if not half or sum(map(len, arrays.values())) <= _MOST_CHARACTERS:
         yield arrays
         return
     del arrays
-    middle = (start + end) // 2
-    yield from _arrays(elements, start, middle)
-    yield from _arrays(elements, middle, end)
+    yield from _arrays([elements[:half] for elements in columns])
+    yield from _arrays([elements[half:] for elements in columns])
