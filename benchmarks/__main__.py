@@ -10,6 +10,7 @@ PARTS = {
     for part in (
         loads.loads,
         exports.exports,
+        exports.arrow_exports,
         storage.storage,
         units.units,
         units.network,

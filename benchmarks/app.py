@@ -57,6 +57,14 @@ def load(reader, processor):
     )
 
 
+def add_arrow_exports(batch):
+    from batch_celery.items.arrow import ArrowSqlReader, ParquetWriter
+
+    for name, writer in ("export_csv", CsvWriter), ("export_parquet", ParquetWriter):
+        step = Chunk("export", reader=ArrowSqlReader(PAYMENTS.select()), writer=writer(Param("path"), merge=True))
+        batch.job(name, Partitioned(step))
+
+
 def nothing(ctx):
     pass
 
@@ -96,6 +104,8 @@ def make(broker, database_url, mode):
     batch.job("xml", load(XmlReader(Param("path"), "payment", ROW), tidy_row))
     batch.job("xlsx", load(ExcelReader(Param("path"), ROW), tidy_row))
     batch.job("export_rows", Chunk("export", reader=SqlReader(PAYMENTS.select()), writer=CsvWriter(Param("path"))))
+    if "BENCH_ARROW_EXPORTS" in os.environ:  # Only on request, because a writer cannot be imported late.
+        add_arrow_exports(batch)
     batch.job("fan", Flow(Partitioned(Tasklet("part", nothing), numbered), Tasklet("join", nothing)))
     batch.job("sequence", Flow(*(Tasklet(f"step{number}", nothing) for number in range(STEPS))))
     batch.job("naps", Partitioned(Tasklet("nap", nap), numbered))

@@ -2,7 +2,9 @@
 
 import csv
 import filecmp
+import os
 import subprocess
+from unittest.mock import patch
 
 import psycopg
 
@@ -16,7 +18,7 @@ PAGE_ROWS = 2000
 
 def exports(rig, rounds):
     """A table to CSV as dicts, in one process."""
-    with rig.ours(nodes=0) as ours:
+    with rig.ours(nodes=1) as ours:
         wanted, path = fill_table(ours.db, rig.folder, DICT_ROWS), rig.folder / "export.csv"
 
         def run():
@@ -34,7 +36,7 @@ def exports(rig, rounds):
 
 def arrow_exports(rig, rounds):
     """A million rows to one CSV or Parquet file, by Arrow batches on two slots."""
-    with rig.ours() as ours:
+    with patch.dict(os.environ, BENCH_ARROW_EXPORTS="1"), rig.ours() as ours:
         wanted, path = fill_table(ours.db, rig.folder, ROWS), rig.folder / "export.csv"
         psql = [
             "psql",

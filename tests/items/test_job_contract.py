@@ -24,7 +24,7 @@ from batch_celery.items import (
     Writer,
     key_ranges,
 )
-from batch_celery.items.arrow import ArrowCsvReader, ParquetReader, ParquetWriter
+from batch_celery.items.arrow import ArrowCsvReader, ArrowSqlReader, ParquetReader, ParquetWriter
 from tests.items.owners import execute, query, write
 
 ROWS = [(n * n, f"中文\n{n}") for n in range(1, 10)]
@@ -58,6 +58,10 @@ def tables(db):
 
 def sql_reader(folder):
     return SqlReader(sa.select(Source.id, Source.name), page_size=4)
+
+
+def arrow_sql_reader(folder):
+    return ArrowSqlReader(sa.select(Source.id, Source.name), page_size=4)
 
 
 def paged_reader(folder):
@@ -129,6 +133,7 @@ def copies(db):
     ("make_reader", "database_url"),
     [
         *((sql_reader, database) for database in ("sqlite", "postgresql", "mysql")),
+        *((arrow_sql_reader, database) for database in ("sqlite", "postgresql")),
         (paged_reader, "sqlite"),
         (arrow_csv_reader, "postgresql"),
         (parquet_reader, "sqlite"),
@@ -154,7 +159,8 @@ def test_a_job_that_fails_at_every_position_gives_the_unbroken_output(batch, tab
             assert bool(failures) == bool(extra)
             assert copies(tables) == ROWS
             outputs.append(files(folder))
-        assert parquet.read_table(folder / "all.parquet").to_pylist() == ITEMS
+            # A restart may cut the same rows into other row groups.
+            assert parquet.read_table(pa.BufferReader(outputs[-1].pop("all.parquet"))).to_pylist() == ITEMS
         assert outputs[0] == outputs[1]
         odd = b"".join(data for name, data in sorted(outputs[1].items()) if name.startswith("odd"))
         assert list(map(json.loads, odd.splitlines())) == ITEMS[::2]

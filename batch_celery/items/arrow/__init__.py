@@ -8,5 +8,6 @@ if find_spec("pyarrow") is None:
 from batch_celery.items.arrow.csv_reader import ArrowCsvReader
 from batch_celery.items.arrow.parquet_reader import ParquetReader
 from batch_celery.items.arrow.parquet_writer import ParquetWriter
+from batch_celery.items.arrow.sql_reader import ArrowSqlReader
 
-__all__ = ["ArrowCsvReader", "ParquetReader", "ParquetWriter"]
+__all__ = ["ArrowCsvReader", "ArrowSqlReader", "ParquetReader", "ParquetWriter"]

@@ -9,6 +9,7 @@ from decimal import Decimal
 import sqlalchemy as sa
 
 from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
+from batch_celery.items.sql.dialects.joined_columns import ColumnFetcher
 from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, DirectInsert, TextCheck
 
 
@@ -48,6 +49,10 @@ class TableDialect:
     def size_of(self, column: Expression) -> Expression:
         """SQL for roughly how many bytes a value has."""
         return sa.func.length(column)
+
+    def column_fetcher(self, connection: sa.Connection, rows: Select) -> ColumnFetcher | None:
+        """A way to fetch the pages of a select by column, if the dialect has one that is faster than by row."""
+        return None
 
     # What SQLAlchemy does not know about a table. Columns are given by name.
 

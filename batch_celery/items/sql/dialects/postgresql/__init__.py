@@ -9,10 +9,12 @@ from functools import partial
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
-from batch_celery.items.sql.aliases import Column, Expression, SqlType
+from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
 from batch_celery.items.sql.dialects.base import TableDialect
+from batch_celery.items.sql.dialects.joined_columns import ColumnFetcher
 from batch_celery.items.sql.dialects.on_conflict import update_on_conflict
 from batch_celery.items.sql.dialects.postgresql import capacity, catalog, driver, repeated_hour
+from batch_celery.items.sql.dialects.postgresql.column_fetching import Aggregator
 from batch_celery.items.sql.dialects.postgresql.copying import Copier
 from batch_celery.items.sql.dialects.postgresql.sequences import find_sequences
 from batch_celery.items.sql.dialects.postgresql.upserting import array_upsert
@@ -46,6 +48,9 @@ class PostgreSqlTables(TableDialect):
 
     def size_of(self, column: Expression) -> Expression:
         return sa.func.octet_length(column if isinstance(column.type, sa.LargeBinary) else sa.cast(column, sa.Text))
+
+    def column_fetcher(self, connection: sa.Connection, rows: Select) -> ColumnFetcher:
+        return Aggregator(connection, rows)
 
     def loose_collations(self, connection: sa.Connection, table: sa.Table) -> dict[str, str]:
         return catalog.loose_collations(connection, table)
