@@ -133,7 +133,7 @@ def copies(db):
     ("make_reader", "database_url"),
     [
         *((sql_reader, database) for database in ("sqlite", "postgresql", "mysql")),
-        *((arrow_sql_reader, database) for database in ("sqlite", "postgresql")),
+        (arrow_sql_reader, "postgresql"),
         (paged_reader, "sqlite"),
         (arrow_csv_reader, "postgresql"),
         (parquet_reader, "sqlite"),

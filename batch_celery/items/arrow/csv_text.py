@@ -22,6 +22,8 @@ _PLAIN_SCALES = range(7)
 
 def csv_text(batch: pa.RecordBatch | pa.Table, names: Sequence[str], delimiter: str, cells: Cells) -> bytes:
     """The lines in UTF-8. A name that the batch lacks gives empty cells."""
+    if not (names and len(batch)):
+        return b""
     columns = []
     for name in names:
         array = batch[name] if name in batch.schema.names else pa.nulls(len(batch), pa.string())
@@ -29,8 +31,8 @@ def csv_text(batch: pa.RecordBatch | pa.Table, names: Sequence[str], delimiter: 
         columns.append(_quoted(pc.fill_null(_texts(array, cells), ""), delimiter))
     if len(columns) == 1:  # A reader would pass over an empty line.
         columns = [pc.if_else(pc.equal(columns[0], ""), '""', columns[0])]
-    columns[-1] = pc.binary_join_element_wise(columns[-1], "", LINE_END)
-    return _data(pc.binary_join_element_wise(*columns, delimiter))
+    lines = pa.ListArray.from_arrays([0, len(batch)], pc.binary_join_element_wise(*columns, delimiter))
+    return _data(pc.binary_join(lines, LINE_END)) + LINE_END.encode()
 
 
 def _texts(array: pa.Array, cells: Cells) -> pa.Array:

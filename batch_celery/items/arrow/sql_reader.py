@@ -56,7 +56,6 @@ class ArrowSqlReader(SqlReader, BatchReader):
         self._page = Page(pa.RecordBatch.from_pylist([], self._schema), [], {}, self._through is None)
         self._index = 0
         """The place of the next row in the page."""
-        self._delivered = self._runs = _Runs()
 
     def read_batch(self, limit: int) -> pa.RecordBatch | None:
         self._check_keys()
@@ -70,13 +69,11 @@ class ArrowSqlReader(SqlReader, BatchReader):
             self._advance(1)
             raise BadRecord(page.faults.pop(start), self._origin_of(page.tracked[start]))
         count = min(start + limit, len(page.rows), *page.faults) - start
-        self._runs.add(self._advance(count))
+        self._delivered.add(self._advance(count))
         return page.rows.slice(start, count)
 
-    def checkpoint(self) -> dict[str, object]:
-        stored = super().checkpoint()
-        self._delivered = self._runs = _Runs()
-        return stored
+    def _new_list(self) -> _Runs:
+        return _Runs()
 
     def _advance(self, count: int) -> Sequence[Sequence[object]]:
         """Move past rows of the page, and return their tracking values."""

@@ -116,7 +116,7 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
         self._after, self._through = start.after, start.through
         self._pages = Pages(source, keyset, self._moved.labels, self._through, self.page_size)
         self._count = RowCount(checkpoint, self._pages.count, self.page_size)
-        self._delivered: list[Sequence[object]] = []
+        self._delivered = self._new_list()
         """For each item since the last checkpoint, the values that `MovedRows` watches and then its key."""
         may_move = user_picks_rows and not source.is_other
         self._others = OtherPartitions(ctx, keyset, partial(self._keyset_of, ctx)) if may_move else None
@@ -162,6 +162,10 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
             self._move_past(tracked, self._pages.rows_left)
             limit -= len(tracked)
 
+    def _new_list(self) -> Any:
+        """An empty list for `_delivered`."""
+        return []
+
     def _move_past(self, tracked: Sequence[Sequence[object]], rows_left: int | None) -> None:
         self._after = stored_key(self._key_of(tracked[-1]))
         self._changed.note_read(len(tracked), self._after)
@@ -182,7 +186,7 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
         return self._count.share()
 
     def set_aside(self) -> AbstractContextManager[None]:
-        delivered, self._delivered = self._delivered, []
+        delivered, self._delivered = self._delivered, self._new_list()
         self._pages.end_chunk(len(delivered))
         changed, count = self._changed.set_aside(), copy.copy(self._count)
         return back_at(self, _delivered=delivered, _after=self._after, _changed=changed, _count=count)
@@ -198,7 +202,7 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
         if self._others is not None:
             self._others.check(list(map(self._key_of, self._delivered)))
         self._pages.end_chunk(len(self._delivered))
-        self._delivered = []
+        self._delivered = self._new_list()
         position = Position(self._keyset.names, self._after, self._through)
         return position.dump() | self._source.dump() | self._count.dump()
 

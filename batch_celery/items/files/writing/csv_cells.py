@@ -6,6 +6,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
+from functools import lru_cache
 from types import NoneType
 from typing import Any
 
@@ -13,6 +14,9 @@ from batch_celery.items.files.writing.json_text import json_bytes
 from batch_celery.model.formulas import is_formula, may_hold_formula
 
 LINE_END = "\r\n"
+
+# Days repeat, and looking one up is quicker than formatting it.
+_day = lru_cache(8192)(date.isoformat)
 
 
 def cells(values: Sequence[Any], *, escape_formulas: bool) -> Sequence[str]:
@@ -29,8 +33,8 @@ def cells(values: Sequence[Any], *, escape_formulas: bool) -> Sequence[str]:
         return plain
     if types == {bool}:
         return ["true" if value else "false" for value in values]
-    if types == {date}:  # Days repeat, and looking one up is quicker than formatting it.
-        return list(map({day: day.isoformat() for day in set(values)}.__getitem__, values))
+    if types == {date}:
+        return list(map(_day, values))
     if types == {datetime}:
         return list(map(datetime.isoformat, values))
     return [_cell(value, escape_formulas) for value in values]

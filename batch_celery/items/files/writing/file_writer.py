@@ -42,6 +42,7 @@ class FileWriter(Writer[Any]):
     """A subclass turns items into bytes. `header` gives the file's first record."""
 
     _file: Staged
+    _fingerprint: str | None = None
 
     def __init__(
         self,
@@ -172,8 +173,9 @@ class FileWriter(Writer[Any]):
         self._target.place.remove_folder(self._target.parts_folder)
 
     def files_written(self) -> dict[str, str]:
-        fingerprint = self._file.fingerprint() if self._is_finished and not self._is_part else None
-        return {self._name: fingerprint} if fingerprint else {}
+        if self._is_finished and not self._is_part:
+            self._fingerprint = self._fingerprint or self._file.fingerprint()  # It takes a pass over the file.
+        return {self._name: self._fingerprint} if self._fingerprint else {}
 
     def changed_file(self, ctx: StepContext, name: str, fingerprint: str) -> str | None:
         target = Target(self.path, self.storage, ctx)

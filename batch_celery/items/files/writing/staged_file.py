@@ -81,10 +81,12 @@ class StagedFile:
             raise self._damaged(self.size)
 
     def prepare(self, ending: Callable[[], Iterable[bytes]]) -> None:
-        committed = self.size, self.crc
+        size, crc = self.size, self.crc
         for block in ending():
-            self.append(block)
-        self._whole, (self.size, self.crc) = (self.size, self.crc), committed
+            size += self._file.write(block)
+            # `publish` needs the checksum only if it copies the tail to a head.
+            crc = zlib.crc32(block, crc) if self._head_size else crc
+        self._whole = size, crc
 
     def fingerprint(self) -> str | None:
         return fingerprints.of_path(str(self.path))

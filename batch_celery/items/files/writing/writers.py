@@ -15,6 +15,9 @@ from batch_celery.items.mappings import Record, as_mappings, as_rows, is_batch
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late
 
+_BLOCK_ROWS = 1000
+"""Each column takes a pass over the rows, so they should fit into the processor's cache."""
+
 
 class JsonLinesWriter(FileWriter):
     """Writes one JSON value a line, in UTF-8. Dates, decimals and UUIDs become strings."""
@@ -87,7 +90,8 @@ class CsvWriter(FileWriter):
             return data if self.encoding == "utf-8" else self._encode(data.decode())
         records = as_mappings(items)
         columns = self._columns_for(records)
-        return self._lines(_column(records, name) for name in columns) if columns else b""
+        blocks = (records[start : start + _BLOCK_ROWS] for start in range(0, len(records), _BLOCK_ROWS))
+        return b"".join(self._lines(_column(block, name) for name in columns) for block in blocks if columns)
 
     def _columns_for(self, records: Sequence[Iterable[str]]) -> list[str]:
         columns = self._columns or list(dict.fromkeys(records[0]))
