@@ -27,11 +27,11 @@ _HOLDING, _ADMIT, _WAKE, _STOP = "holding", "admit", "wake", "stop"
 """The kinds of row that a sweep reads. A holding has the `_COLUMNS`. Any other kind only says that this is due."""
 
 
-def _holdings(*conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
+def _holdings(*conditions: sa.ColumnElement[bool]) -> "sa.Select[*tuple[Any, ...]]":
     return sa.select(sa.literal(_HOLDING), *_COLUMNS).where(*conditions).distinct()
 
 
-def _due(kind: str, is_due: sa.ColumnElement[bool]) -> sa.Select[Any]:
+def _due(kind: str, is_due: sa.ColumnElement[bool]) -> "sa.Select[*tuple[Any, ...]]":
     return sa.select(sa.literal(kind), *(sa.null() for _ in _COLUMNS)).where(is_due)
 
 

@@ -131,7 +131,7 @@ class SkipSearch:
         if text := self.text:
             places = [column.icontains(_as_stored(text), autoescape=True) for column in _SEARCHED]
             if (line := self._line()) is not None:
-                places.append(line == _LINE)
+                places.append(_LINE.in_([line]))
             conditions.append(sa.or_(*places))
         return conditions
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 
 import flask
@@ -60,6 +61,11 @@ class Declined(Exception):
         self.card, self.lock = card, threading.Lock()
 
 
+@dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
 def connect():
     try:
         raise OSError(f"no route to postgresql://app:{PASSWORD}@db/one")
@@ -76,6 +82,7 @@ FAILURES = {
     "swallowed": lambda: {}["day"],
     "retried": lambda: 1 / 0,
     "unpicklable": lambda: throw(Declined, 42, "stolen"),
+    "frozen": lambda: throw(Frozen, 51),
     "password": connect,
     "source": lambda: throw(TypeError, len("postgresql://app:in-the-source@db/one")),
     "soft": lambda: throw(exceptions.SoftTimeLimitExceeded),

@@ -48,6 +48,7 @@ def test_a_failed_step_is_one_failure_with_its_own_exception(shop):
         ("swallowed", "KeyError", "KeyError"),
         ("retried", "ZeroDivisionError", "ZeroDivisionError"),
         ("unpicklable", "Declined", "Declined"),
+        ("frozen", "Frozen", "Frozen"),
         ("password", "ConnectionError", "ConnectionError"),
         ("source", "TypeError", "TypeError"),
         ("soft", "SoftTimeLimitExceeded", "SoftTimeLimitExceeded"),

@@ -42,7 +42,7 @@ class Cursor(psycopg.Cursor[Any]):
             raise
 
     @contextmanager
-    def copy(self, statement: Any, params: Any = None, **options: Any) -> Iterator[psycopg.Copy]:
+    def copy(self, statement: Any, params: Any = None, **options: Any) -> Iterator[psycopg.Copy]:  # type: ignore[override]
         with self.connection.pin.statement(), super().copy(statement, params, **options) as copy:
             yield copy
 
