@@ -39,8 +39,10 @@ class OrmWriter(Writer[Any]):
         self._ctx = ctx
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
         self._tables = OrmTables(self._generated if self.merge else None)
-        claim_of(ctx).objects.are_saved = True
-        claim_of(ctx).as_changed_row = as_changed_row
+        claim = claim_of(ctx)
+        claim.objects.are_saved = True
+        claim.objects.are_all_saved = type(getattr(claim.step, "writer", None)) is OrmWriter
+        claim.as_changed_row = as_changed_row
 
     def checkpoint(self) -> dict[str, object] | None:
         return self._generated.checkpoint()
@@ -60,10 +62,14 @@ class OrmWriter(Writer[Any]):
                 self._tables.check_merge(state.obj())
                 session.merge(state.obj())
         # The processor may have changed the item that it was given, and returned another.
-        given = (state for item in items for state in session.objects.sources(item) if state.key is not None)
+        given = (state for state in session.objects.all_sources(items) if state.key is not None)
         changed = [state for state in session.attached.outside(given) if state.key and has_changes(state)]
         states = session.attached.outside([*roots, *changed])
-        if any(state.key is not None for state in (*states, *roots)):
+        if updates := session.plain_updates(states, roots):
+            session.save_in_place(
+                updates, states, roots, self._tables.bulk_updater(session.connection(), updates.mapper)
+            )
+        elif any(state.key is not None for state in (*states, *roots)):
             session.save(states, roots, merge=self.merge)
         else:
             session.add_all(state.obj() for state in roots)

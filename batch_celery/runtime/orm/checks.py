@@ -1,6 +1,6 @@
 """Makes sure that a flush overwrites no change that it has not seen."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,7 @@ from sqlalchemy.orm.exc import StaleDataError
 from batch_celery.db.faults import is_contention
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.orm.graph import State, related
-from batch_celery.runtime.orm.history import UNKNOWN, as_read, exact, is_sql, same
+from batch_celery.runtime.orm.history import UNKNOWN, as_read, exact, is_sql, same, was_replaced
 
 _ROWS_PER_QUERY = 500
 
@@ -54,19 +54,24 @@ class Checks:
                     raise Conflict(f"{_name(state)} was loaded twice, and its {key} was changed on both objects")
                 if key not in self.held.get(state, ()):
                     wanted.setdefault(state, set()).add(key)
-        for state, row in stored_values(session, wanted, lock=True):
-            if row is None and state in expected:
-                raise StaleDataError(
-                    f"{_name(state)} was deleted after it was read. If it comes from another database, call "
-                    "sqlalchemy.orm.make_transient() on it, and then merge it."
-                )
-            for key in sorted(wanted[state]) if row else ():
-                if (read := as_read(state, key)) is not UNKNOWN and not same(read, row[key]):
-                    raise Conflict(f"{_name(state)} was read with {key} = {read!r:.80}, but now has {row[key]!r:.80}")
+        lock_and_compare(session, {state: sorted(keys) for state, keys in wanted.items()}, expected)
         for state, keys in changes.items():
             self.held.setdefault(state, set()).update(keys)
         self.inserted.update(new)
         return changes
+
+
+def lock_and_compare(session: Session, wanted: Mapping[State, Collection[str]], expected: Container[State]) -> None:
+    """Raise `Conflict` if one of these attributes differs from its row. The rows of `expected` must exist."""
+    for state, row in stored_values(session, wanted, lock=True):
+        if row is None and state in expected:
+            raise StaleDataError(
+                f"{_name(state)} was deleted after it was read. If it comes from another database, call "
+                "sqlalchemy.orm.make_transient() on it, and then merge it."
+            )
+        for key in wanted[state] if row else ():
+            if (read := as_read(state, key)) is not UNKNOWN and not same(read, row[key]):
+                raise Conflict(f"{_name(state)} was read with {key} = {read!r:.80}, but now has {row[key]!r:.80}")
 
 
 def stored_values(
@@ -78,24 +83,45 @@ def stored_values(
         by_mapper.setdefault(state.mapper, []).append(state)
     # Every process locks in the same order.
     for mapper in sorted(by_mapper, key=lambda each: each.class_.__qualname__):
-        states = sorted(by_mapper[mapper], key=lambda state: [f"{value!s:>20}" for value in state.key[1]])
-        keys = sorted({key for state in states for key in wanted[state]})
-        select, size = _select(mapper, tuple(keys), lock), len(mapper.primary_key)
+        size, is_numbered = len(mapper.primary_key), _are_numbered(mapper, by_mapper[mapper])
+        states = sorted(by_mapper[mapper], key=_number if is_numbered else _identity_as_text)
+        keys = sorted(set().union(*map(wanted.__getitem__, states)))
+        select = _select(mapper, tuple(keys), lock, is_numbered)
         for start in range(0, len(states), _ROWS_PER_QUERY):
             batch = states[start : start + _ROWS_PER_QUERY]
             identities = [state.key[1] if size > 1 else state.key[1][0] for state in batch]
-            rows = {tuple(map(exact, row[:size])): row[size:] for row in _rows(session, select, identities)}
-            for state in batch:
-                row = rows.get(tuple(map(exact, state.key[1])))
-                yield state, None if row is None else dict(zip(keys, row, strict=True))
+            found = _rows(session, select, identities)
+            if is_numbered:
+                rows, places = {row[-1]: row for row in found}, identities
+            else:
+                rows = {tuple(map(exact, row[-size:])): row for row in found}
+                places = [tuple(map(exact, state.key[1])) for state in batch]
+            for state, row in zip(batch, map(rows.get, places), strict=True):
+                yield state, None if row is None else dict(zip(keys, row, strict=False))
+
+
+def _are_numbered(mapper: Any, states: Iterable[State]) -> bool:
+    """Whether the primary key is one whole number."""
+    is_integer = len(mapper.primary_key) == 1 and isinstance(mapper.primary_key[0].type, sa.Integer)
+    return is_integer and {type(state.key[1][0]) for state in states} == {int}
+
+
+def _number(state: State) -> Any:
+    return state.key[1][0]
+
+
+def _identity_as_text(state: State) -> list[str]:
+    return [f"{value!s:>20}" for value in state.key[1]]
 
 
 @lru_cache(256)
-def _select(mapper: Any, keys: tuple[str, ...], lock: bool) -> Any:
+def _select(mapper: Any, keys: tuple[str, ...], lock: bool, is_numbered: bool) -> Any:
     identity = mapper.primary_key
-    columns = (*identity, *(mapper.column_attrs[key].columns[0] for key in keys))
+    columns = (*(mapper.column_attrs[key].columns[0] for key in keys), *identity)
     select = sa.select(*(column.label(None) for column in columns)).select_from(mapper.persist_selectable)
-    among = (sa.tuple_(*identity) if len(identity) > 1 else identity[0]).in_(sa.bindparam("rows", expanding=True))
+    # Numbers go into the statement's text, since a driver is slow to find hundreds of placeholders there.
+    rows: Any = sa.bindparam("rows", expanding=True, literal_execute=is_numbered)
+    among = (sa.tuple_(*identity) if len(identity) > 1 else identity[0]).in_(rows)
     return select.where(among).order_by(*identity).with_for_update(key_share=True) if lock else select.where(among)
 
 
@@ -115,7 +141,7 @@ def _changes(states: Iterable[State]) -> dict[State, set[str]]:
         mapper, keys = state.mapper, changes.setdefault(state, set())
         for key in state.committed_state:
             if key in mapper.column_attrs:
-                if state.key is None or _differs(state, key):
+                if state.key is None or was_replaced(state, key):
                     keys.add(key)
             elif (relationship := mapper.relationships.get(key)) is not None:
                 for holder in _relinked(state, relationship):
@@ -124,11 +150,6 @@ def _changes(states: Iterable[State]) -> dict[State, set[str]]:
         if keys and mapper.version_id_col is not None:
             keys.update(_attributes(mapper, [mapper.version_id_col]))
     return changes
-
-
-def _differs(state: State, key: str) -> bool:
-    value = state.dict.get(key)
-    return is_sql(value) or not same(value, state.committed_state[key])
 
 
 def _relinked(state: State, relationship: Any) -> Iterable[State]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from batch_celery.runtime.orm.graph import State
+from batch_celery.runtime.orm.history import is_detached
 
 
 def call_noting_changes(function: Callable[[Any], Any], item: object, member: State) -> tuple[Any, set[State]]:
@@ -31,8 +32,12 @@ class Earlier:
     def add(self, states: Iterable[State]) -> None:
         reference = weakref.ref(self)
         for state in states:
-            if state.detached and not state.modified:
+            if not state.modified and is_detached(state):
                 state._instance_dict = reference
+
+    @property
+    def has_changed(self) -> bool:
+        return bool(self._modified)
 
     def take_changed(self) -> set[State]:
         changed, self._modified = self._modified, set()

@@ -8,10 +8,11 @@ State: TypeAlias = Any
 
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 _PLAIN_CONTAINERS = (dict, list, tuple, set, frozenset)
+_NO_FIELDS: Mapping[str, State] = {}
 
 
 def state_of(value: object) -> State | None:
-    return getattr(value, "__dict__", {}).get("_sa_instance_state")
+    return getattr(value, "__dict__", _NO_FIELDS).get("_sa_instance_state")
 
 
 def states_in(item: Any) -> list[State]:
@@ -32,15 +33,21 @@ def states_in(item: Any) -> list[State]:
     return found
 
 
+def states_in_all(items: Iterable[Any]) -> list[State]:
+    return [state for item in items for state in states_in(item)]
+
+
 def is_container(value: object) -> bool:
     return isinstance(value, Mapping | Sequence | set | frozenset) and not isinstance(value, str | bytes | bytearray)
 
 
 def links(state: State) -> list[tuple[Any, State]]:
     """Each relationship with each object that it holds now or held when it was read. Nothing is loaded."""
-    fields, changed = state.dict, state.committed_state
     found: list[tuple[Any, State]] = []
-    for key, relationship in state.mapper.relationships.items():
+    if not (relationships := state.mapper.relationships._data):
+        return found
+    fields, changed = state.dict, state.committed_state
+    for key, relationship in relationships.items():
         if key in changed:
             found += [(relationship, other) for other in related(state, key)]
         elif (value := fields.get(key)) is not None:

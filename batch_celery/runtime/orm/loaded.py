@@ -7,8 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import StepError
 from batch_celery.runtime.orm.earlier import Earlier, call_noting_changes
-from batch_celery.runtime.orm.graph import State, family, reachable, shared, states_in
-from batch_celery.runtime.orm.history import changed_column, has_changes, is_from_reader, is_sql, note_if_new
+from batch_celery.runtime.orm.graph import State, family, reachable, shared, states_in, states_in_all
+from batch_celery.runtime.orm.history import (
+    changed_column,
+    has_changes,
+    has_sql,
+    is_from_reader,
+    is_with_reader,
+    note_if_new,
+)
 from batch_celery.runtime.orm.mementos import Memento, revert
 from batch_celery.runtime.orm.unsaved import Unsaved
 from batch_celery.runtime.undo.snapshots import is_in_app_session
@@ -25,6 +32,8 @@ class LoadedObjects:
         self.in_chunk = self.in_write = False
         self.are_saved = False
         """The step saves such objects. If its writer is a function, that is known only once it merges one."""
+        self.are_all_saved = False
+        """The writer is just an `OrmWriter`. So it leaves no change unsaved, and nothing else runs in a write."""
         self.mementos: list[Memento] = []
         """What is needed to put the open chunk's objects back, oldest first."""
         self.unsaved = Unsaved(())
@@ -32,6 +41,7 @@ class LoadedObjects:
         self._results: list[object] = []
         self._noted: set[State] = set()
         self._earlier = Earlier()
+        self._after_write: list[Callable[[], None]] = []
         self._saves = 0
         self._refusal: StepError | None = None
 
@@ -50,15 +60,18 @@ class LoadedObjects:
     @contextmanager
     def write(self, items: Sequence[object] = ()) -> Iterator[None]:
         """Around a call of the writer. What it attaches to the session stays there until `release`."""
-        self.in_write, self.unsaved = True, Unsaved(items)
+        self.in_write, self.unsaved = True, Unsaved(() if self.are_all_saved else items)
         try:
             yield
+            for mark_saved in self._after_write:
+                mark_saved()
         except BaseException:
             if self.session is not None:
                 self.session.undo_attached()
             raise
         finally:
             self.in_write, self.unsaved = False, Unsaved(())
+            self._after_write.clear()
             if self.session is not None:
                 self.session.attached.mementos.clear()
 
@@ -74,12 +87,20 @@ class LoadedObjects:
 
     def sources(self, result: object) -> list[State]:
         """The objects from which the processor made `result`."""
-        return [state for item in self._sources.get(id(result), ()) for state in states_in(item)]
+        return states_in_all(self._sources.get(id(result), ()))
+
+    def all_sources(self, results: Iterable[object]) -> list[State]:
+        return [state for result in results for state in self.sources(result)] if self._sources else []
 
     def note_save(self) -> None:
         self.are_saved, self._saves = True, self._saves + 1
         if self._refusal is not None:
             raise self._refusal
+
+    def note_saved_in_place(self, states: Iterable[State], mark_saved: Callable[[], None]) -> None:
+        """These objects were saved without being attached. `mark_saved` is called if the whole write succeeds."""
+        self.mementos += (Memento(state) for state in states if state not in self._noted)
+        self._after_write.append(mark_saved)
 
     def share_changes(self, results: Sequence[object]) -> bool:
         """Whether a changed object belongs to several of the results, so that one cannot be left out of the write."""
@@ -90,17 +111,16 @@ class LoadedObjects:
         """Whether several results may have set one column to SQL expressions, of which only the last would run."""
         if not (self._noted or self.are_saved):
             return False
-        states = [*self._noted, *reachable((state for result in results for state in states_in(result)), self._noted)]
-        loaded = (state for state in states if state.committed_state and state.key is not None)
-        set_to_sql = {state for state in loaded for key in state.committed_state if is_sql(state.dict.get(key))}
+        states = [*self._noted, *reachable(states_in_all(results), self._noted)]
+        set_to_sql = {state for state in states if state.key is not None and has_sql(state)}
         return bool(set_to_sql) and not set_to_sql.isdisjoint(self._shared(results))
 
     def put_back(self, items: Iterable[object], results: Iterable[object], since: int = 0) -> None:
         """Undo what was done to the objects after the first `since` mementos, because its SQL was rolled back."""
         if not (self.mementos or self.are_saved):
             return
-        read = [state for item in items for state in states_in(item)]
-        touched = reachable([*read, *(state for result in results for state in states_in(result))])
+        read = states_in_all(items)
+        touched = reachable([*read, *states_in_all(results)])
         undone, self.mementos[since:] = self.mementos[since:], []
         self._restore(undone)
         self._noted.difference_update(each.state for each in undone)
@@ -111,18 +131,21 @@ class LoadedObjects:
 
     def _process(self, processor: Callable[[Any], Any], item: object) -> object:
         own, parents = family(states_in(item))
-        for state in (*own, *parents):
+        mementos, saves = [], self._saves
+        for state in own + parents:
             note_if_new(state)
-        mementos, saves = [Memento(state, contents=True) for state in (*own, *parents)], self._saves
+            mementos.append(Memento(state, contents=True))
         try:
             is_detached = own and not self._is_attached(own[0]) and is_from_reader(own[0])
             result, touched = call_noting_changes(processor, item, own[0]) if is_detached else (processor(item), set())
         except Exception:
             self._restore(mementos, links=True)
             raise
-        self.mementos += (each for each in mementos if each.state not in self._noted)
-        self._noted.update(own, parents)
-        if changed := self._earlier.take_changed() - self._noted:
+        for memento in mementos:
+            if memento.state not in self._noted:
+                self._noted.add(memento.state)
+                self.mementos.append(memento)
+        if self._earlier.has_changed and (changed := self._earlier.take_changed() - self._noted):
             self._refuse_lost_change(changed.difference(reachable([*states_in(item), *states_in(result)])))
         if result is None and saves == self._saves:
             self._filter(mementos, mementos[len(own) :], touched.difference(own, parents))
@@ -167,4 +190,6 @@ class LoadedObjects:
 
     def _is_attached(self, state: State) -> bool:
         """Such an object is put back by the session's rollback."""
+        if is_with_reader(state):
+            return False
         return (self.session is not None and state in self.session.attached) or is_in_app_session(state)

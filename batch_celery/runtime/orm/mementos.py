@@ -7,6 +7,7 @@ from batch_celery.runtime.orm.graph import State
 from batch_celery.runtime.orm.history import UNKNOWN, as_read, changed_in_place, copy_mutables, differs, same
 
 _CONTAINERS = (dict, list, set)
+_NOTHING: dict[str, Any] = {}
 
 
 class Memento:
@@ -17,18 +18,20 @@ class Memento:
     def __init__(self, state: State, *, contents: bool = False) -> None:
         """With `contents`, it also covers changes to the object's collections and JSON values."""
         self.state, self.instance, self.fields = state, state.obj(), state.dict.copy()
-        self.committed, self.expired = state.committed_state.copy(), state.expired_attributes.copy()
-        self.own = state.__dict__.copy()
+        # A chunk keeps thousands of these. An empty container for each would keep the garbage collector busy.
+        self.committed = state.committed_state.copy() if state.committed_state else _NOTHING
+        self.expired = tuple(state.expired_attributes)
+        self.own = own = state.__dict__.copy()
         for name in ("parents", "callables"):
-            if name in self.own:
-                self.own[name] = self.own[name].copy()
-        if queued := self.own.get("_pending_mutations"):
-            self.own["_pending_mutations"] = {key: _copy_queue(each) for key, each in queued.items()}
-        self.members: dict[str, Any] = {}
-        self.contents = copy_mutables(state) if contents else {}
+            if name in own:
+                own[name] = own[name].copy()
+        if queued := own.get("_pending_mutations"):
+            own["_pending_mutations"] = {key: _copy_queue(each) for key, each in queued.items()}
+        self.contents = (contents and copy_mutables(state)) or _NOTHING
+        self.members = _NOTHING
         for key in state.manager._collection_impl_keys if contents else ():
             if isinstance(value := self.fields.get(key), _CONTAINERS):
-                self.members[key] = dict(value) if isinstance(value, dict) else list(value)
+                self.members = self.members | {key: dict(value) if isinstance(value, dict) else list(value)}
 
     def changed_column(self) -> str | None:
         for key in self.state.mapper.column_attrs.keys():  # noqa: SIM118
@@ -59,7 +62,7 @@ class Memento:
         state = self.state
         _refill(state.dict, self.fields)
         _refill(state.__dict__, self.own)
-        state.committed_state, state.expired_attributes = self.committed.copy(), self.expired.copy()
+        state.committed_state, state.expired_attributes = self.committed.copy(), set(self.expired)
         for key in state.manager._collection_impl_keys.intersection(self.fields):
             # Expiring a collection, or assigning another in its place, has cut it off from its object.
             if getattr(adapter := getattr(self.fields[key], "_sa_adapter", False), "invalidated", adapter is None):

@@ -32,7 +32,7 @@ class SessionParticipant(Participant):
             mode = "create_savepoint" if self._transaction.transactional else "rollback_only"
             self._session = StepSession(connection, self.objects, join_transaction_mode=mode, expire_on_commit=False)
             sa.event.listen(self._session, "after_transaction_create", self._note_work)
-            sa.event.listen(self._session, "detached_to_persistent", self._note_added)
+            sa.event.listen(self._session, "detached_to_persistent", self._note_added, raw=True)
         return self._session
 
     @property
@@ -69,5 +69,5 @@ class SessionParticipant(Participant):
         # Adding or changing an object sends no SQL yet. User code may also have kept the session from an earlier call.
         self._transaction.scopes.touch()
 
-    def _note_added(self, session: object, instance: Any) -> None:
-        self.added_with_changes += sa.inspect(instance).modified
+    def _note_added(self, session: object, state: Any) -> None:
+        self.added_with_changes += state.modified

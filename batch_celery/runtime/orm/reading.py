@@ -44,5 +44,5 @@ class ReadingSession(Session):
 def _note_loaded(session: ReadingSession, state: Any) -> None:
     if session.is_other_database:
         state.__dict__[FROM_OTHER_DATABASE] = True
-    state.__dict__[FROM_READER] = True
+    state.__dict__[FROM_READER] = session.hash_key
     note_as_read(state)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import date
+from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -15,7 +17,12 @@ from batch_celery.runtime.orm.graph import State, reachable, state_of
 from batch_celery.runtime.orm.history import FROM_OTHER_DATABASE, changed_in_place, note_as_read
 from batch_celery.runtime.orm.mementos import Memento
 
-_STORED_AS_GIVEN = (type(None), bool, int, date, UUID)
+_STORED_AS_GIVEN = frozenset((type(None), bool, int, date, UUID))
+_STORED_KINDS: dict[type, type] = {
+    **dict.fromkeys((sa.String, sa.Text, sa.VARCHAR, sa.TEXT), str),
+    **dict.fromkeys((sa.Numeric, sa.NUMERIC, sa.DECIMAL), Decimal),
+}
+_EXACT_DIGITS = 15
 
 
 class Attached:
@@ -46,7 +53,7 @@ class Attached:
             _update_instead(state, row, existing, replace_collections=state in (merged or ()))
         session, identities = self.session, self.session.identity_map
         for state in states:
-            _flag_changes(state)
+            flag_changes(state)
             # It is added as unchanged, so that `SessionParticipant` does not count it in `added_with_changes`.
             was_modified, state.modified, state.session_id = state.modified, False, None
             if state.key is not None and identities.get(state.key) is not None:
@@ -62,13 +69,11 @@ class Attached:
     def flag_changes(self) -> None:
         """Tell the ORM what the writer has changed in place since it attached the objects."""
         for memento in self.mementos:
-            _flag_changes(memento.state)
+            flag_changes(memento.state)
 
     def note_written(self, changes: dict[State, set[str]]) -> None:
         for state, keys in changes.items() if self.mementos else ():
-            self._maybe_altered.setdefault(state, set()).update(
-                key for key in keys if not _is_stored_as_given(state, key)
-            )
+            self._maybe_altered.setdefault(state, set()).update(maybe_altered(state, keys))
 
     def release(self) -> list[State]:
         """After the flush: bring the objects up to date, and detach them."""
@@ -83,7 +88,7 @@ class Attached:
                 stale[state] = keys
         for state, row in stored_values(self.session, stale):
             for key in stale[state] if row else ():
-                _set_as_stored(state, key, row[key])
+                set_as_stored(state, key, row[key])
         self._expire_duplicates()
         self._detach(states)
         for memento in self.mementos:
@@ -141,7 +146,7 @@ def _refuse_other_database(states: Sequence[State]) -> None:
             )
 
 
-def _flag_changes(state: State) -> None:
+def flag_changes(state: State) -> None:
     for key in changed_in_place(state):
         flag_modified(state.obj(), key)
 
@@ -179,14 +184,32 @@ def _update_instead(state: State, row: Any, existing: dict[State, Any], *, repla
             ]
 
 
-def _is_stored_as_given(state: State, key: str) -> bool:
-    value = state.dict.get(key)
-    if type(value) is str:
-        return type(state.mapper.column_attrs[key].columns[0].type) in (sa.String, sa.Text, sa.VARCHAR, sa.TEXT)
-    return type(value) in _STORED_AS_GIVEN
+def maybe_altered(state: State, keys: Iterable[str]) -> list[str]:
+    """Those of the changed columns that the database may store in another form."""
+    fields, kinds, altered = state.dict, _stored_kinds(state.mapper), []
+    for key in keys:
+        if (kind := type(value := fields.get(key))) in _STORED_AS_GIVEN:
+            continue
+        if kind is not kinds.get(key) or (
+            kind is Decimal and not _has_places_of(value, state.committed_state.get(key))
+        ):
+            altered.append(key)
+    return altered
 
 
-def _set_as_stored(state: State, key: str, value: object) -> None:
+@lru_cache(1024)
+def _stored_kinds(mapper: Any) -> dict[str, type | None]:
+    return {each.key: _STORED_KINDS.get(type(each.columns[0].type)) for each in mapper.column_attrs}
+
+
+def _has_places_of(number: Any, read: object) -> bool:
+    """A number is not rounded if it has the decimal places of one that the column gave. SQLite keeps 15 digits."""
+    if type(read) is not Decimal or not number.same_quantum(read) or not number.is_finite():
+        return False
+    return len(text := str(number)) <= _EXACT_DIGITS and "." in text
+
+
+def set_as_stored(state: State, key: str, value: object) -> None:
     own = state.dict.get(key)
     state.dict[key] = value
     state.expired_attributes.discard(key)

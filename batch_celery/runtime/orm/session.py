@@ -13,6 +13,7 @@ from batch_celery.runtime.orm.checks import Checks
 from batch_celery.runtime.orm.graph import State, state_of
 from batch_celery.runtime.orm.history import has_changes, is_from_reader, note_as_read
 from batch_celery.runtime.orm.loaded import LoadedObjects
+from batch_celery.runtime.orm.plain_updates import BulkUpdater, PlainUpdates
 from batch_celery.runtime.orm.saving import Attached
 from batch_celery.runtime.undo.snapshots import RestoringSession
 
@@ -103,6 +104,20 @@ class StepSession(Session, RestoringSession):
                 self.checks.expected.setdefault(state, set())
         with self._in_a_write():
             self.objects.mementos += self.attached.attach(states, roots if merge else None)
+
+    def plain_updates(self, states: Sequence[State], roots: Sequence[State]) -> PlainUpdates | None:
+        """The changes to `states`, if `save_in_place` can stand in for `save` and `flush`."""
+        if self.objects.are_all_saved and self.objects.in_write and set(states).issuperset(roots):
+            return PlainUpdates.find(self, states)
+        return None
+
+    def save_in_place(
+        self, updates: PlainUpdates, states: Sequence[State], roots: Sequence[State], bulk: BulkUpdater | None
+    ) -> None:
+        """`save` and `flush` for objects that need not be attached."""
+        self.objects.note_save()
+        updates.write(self, roots, bulk)
+        self.objects.note_saved_in_place(states, updates.mark_saved)
 
     @contextmanager
     def _in_a_write(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.writing.generated_ids import GeneratedIds
 from batch_celery.items.sql.writing.sequences import Sequences
 from batch_celery.runtime.chunk.pacing import weigh
+from batch_celery.runtime.orm.plain_updates import BulkUpdater
 
 
 class OrmTables:
@@ -27,6 +28,7 @@ class OrmTables:
         self._generated = generated
         self._session: Session | None = None
         self._sequences: dict[sa.Table, Sequences] = {}
+        self._updaters: dict[sa.Table, BulkUpdater | None] = {}
         self._without_id: list[object] = []
 
     def watch(self, session: Session) -> None:
@@ -42,15 +44,24 @@ class OrmTables:
             self._session.flush()
             self._generated.check(serial, [given])
 
+    def bulk_updater(self, connection: sa.Connection, mapper: Any) -> BulkUpdater | None:
+        """Call this before updating the rows of a class without a flush."""
+        if (table := mapper.persist_selectable) not in self._updaters:
+            self._check_tables(connection, mapper)
+            self._updaters[table] = table_dialect(connection).bulk_updater(connection, table)
+        return self._updaters[table]
+
+    def _check_tables(self, connection: sa.Connection, mapper: Any) -> None:
+        links = [each.secondary for each in mapper.relationships if not each.viewonly]
+        for table in (*mapper.tables, *links):
+            if isinstance(table, sa.Table) and table not in self._sequences:
+                dialect_of(connection).require_rollback(connection, table)
+                self._sequences[table] = Sequences(connection, table)
+
     def _before_flush(self, session: Session, *_: object) -> None:
         connection, new = session.connection(), list(session.new)
         for kind in set(map(type, (*new, *session.dirty, *session.deleted))):
-            mapper: Any = sa.inspect(kind)
-            links = [each.secondary for each in mapper.relationships if not each.viewonly]
-            for table in (*mapper.tables, *links):
-                if isinstance(table, sa.Table) and table not in self._sequences:
-                    dialect_of(connection).require_rollback(connection, table)
-                    self._sequences[table] = Sequences(connection, table)
+            self._check_tables(connection, sa.inspect(kind))
         if new:
             table_dialect(connection).limit_insert_size(connection, map(weigh, new))
         # One flush may insert objects with ids and then objects without, so the sequences are moved first.
