@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -14,31 +14,12 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from batch_celery.errors import StepError
+from batch_celery.model.json_strings import mark_json_strings
+from batch_celery.runtime.orm.json_columns import json_attributes
 
 Record = Mapping[str, Any]
 
 _BLOCK_ITEMS = 256  # This many items stay in the CPU's cache while each of their columns is taken.
-
-
-class JsonString(str):
-    """A string that was read from a JSON column. Other text is parsed for such a column, so "12" would become 12."""
-
-    __slots__ = ()
-
-
-def mark_json_strings(record: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Change the record in place. `names` are those of its JSON columns."""
-    for name in names:
-        if type(record.get(name)) is str:
-            record[name] = JsonString(record[name])
-    return record
-
-
-def is_json(column: sa.ColumnElement[Any]) -> bool:
-    """Whether it is a JSON column. A part of one, such as `data["name"]`, is not: that takes plain text out of JSON."""
-    column = column.element if isinstance(column, sa.Label) else column
-    stored = column.type.impl_instance if isinstance(column.type, sa.TypeDecorator) else column.type
-    return isinstance(column, sa.ColumnClause) and isinstance(stored, sa.JSON)
 
 
 def normalized_name(name: str) -> str:
@@ -111,11 +92,10 @@ class _Attributes:
 def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
     if issubclass(kind, Mapping):
         return dict
-    if (mapper := sa.inspect(kind, raiseerr=False)) is not None:
-        as_json = [name for name, column in mapper.columns.items() if is_json(column)]
+    as_json = json_attributes(kind)
+    if sa.inspect(kind, raiseerr=False) is not None:
         return lambda item: mark_json_strings(_orm_attributes(item, only_assigned), as_json)
     if fields := getattr(getattr(kind, "_meta", None), "concrete_fields", None):  # A Django model.
-        as_json = [each.attname for each in fields if each.get_internal_type() == "JSONField"]
         return lambda item: mark_json_strings(
             {each.attname: getattr(item, each.attname) for each in fields if each.attname in vars(item)}, as_json
         )

@@ -241,8 +241,8 @@ def test_a_database_that_would_be_stored_or_is_no_url_is_refused(source):
         SqlReader(sa.select(orders), database=source)
 
 
-@pytest.mark.parametrize("as_objects", [False, True])
-def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path, as_objects):
+@pytest.mark.parametrize("way", ["dicts", "objects", "attributes"])
+def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path, way):
     columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("body", sa.JSON)
     notes = sa.Table("notes", sa.MetaData(), *columns)
     rows = list(enumerate(["12", '{"a": 1}', "vip", "", 12, {"a": 1}], 1))
@@ -253,9 +253,10 @@ def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path,
     batch.repository.transact(lambda tx: notes.create(tx.connection))
 
     orm.registry().map_imperatively(note := type("Note", (), {}), notes)
-    reader = SqlReader(sa.select(note if as_objects else notes), database=url)
+    reader = SqlReader(sa.select(notes if way == "dicts" else note), database=url)
 
-    execution = batch.job("copy", Chunk("copy", reader, TableWriter("notes"))).run()
+    processor = (lambda each: {"id": each.id, "body": each.body}) if way == "attributes" else None
+    execution = batch.job("copy", Chunk("copy", reader, TableWriter("notes"), processor=processor)).run()
 
     assert execution.status == "COMPLETED", execution.error
     with batch.repository.read() as connection:

@@ -14,8 +14,8 @@ from django.db.models.utils import create_namedtuple_class
 
 from batch_celery.django.queries import Rows, among, batches
 from batch_celery.django.reading.keyset import Identity, Keyset
-from batch_celery.items.mappings import mark_json_strings
 from batch_celery.items.sql.reading.stored import StoredKey
+from batch_celery.model.json_strings import mark_json_strings
 
 _FIRST_AHEAD = 8
 _MOST_AHEAD = 200

@@ -22,6 +22,7 @@ from batch_celery.django.writing.values import comparable, row_of, same
 from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.orm.conflicts import Conflict
+from batch_celery.runtime.orm.json_columns import mark_object
 from batch_celery.runtime.undo.snapshots import IMMUTABLE
 
 _UNKNOWN = object()
@@ -64,6 +65,7 @@ class Tracker:
             self.copies.clear()
 
     def note_loaded(self, instance: Any) -> None:
+        mark_object(instance)
         if self.guards_saves:
             self.stale_saves.note_loaded(instance)
         if not self.keeps_values:

@@ -22,6 +22,7 @@ from batch_celery.items.sql.writing.kinds import parse_json
 from batch_celery.items.sql.writing.target_column import TargetColumn
 from batch_celery.items.values import AmbiguousValue, Formats, parser
 from batch_celery.model.context import StepContext
+from batch_celery.model.json_strings import JsonString
 
 _SQL_TYPES: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("CharField", "SlugField", "TextField"), lambda field: sa.String()),
@@ -88,7 +89,8 @@ class Converter:
 
     def convert(self, values: Sequence[Any], *, from_text: bool) -> list[Any]:
         """With `from_text`, the values may be a file's cells: empty text is None, and text for JSON is parsed."""
-        converted = [str(each) if isinstance(each, Promise) else each for each in values]
+        as_text = Promise if self._field.get_internal_type() == "JSONField" else (Promise, JsonString)
+        converted = [str(each) if isinstance(each, as_text) else each for each in values]
         places = [place for place, each in enumerate(converted) if each is not None and not is_expression(each)]
         try:
             for place, value in zip(places, self._convert([converted[n] for n in places], from_text), strict=True):
@@ -104,7 +106,7 @@ class Converter:
 
     def _convert(self, values: Sequence[Any], from_text: bool) -> Sequence[Any]:
         if from_text and not self._field.empty_strings_allowed and self._column is None:
-            values = [None if each == "" else each for each in values]
+            values = [None if each == "" and not isinstance(each, JsonString) else each for each in values]
         if from_text and self._parse is not None:
             values = [(self._parse(each) if each else None) if type(each) is str else each for each in values]
         if self._element is not None:

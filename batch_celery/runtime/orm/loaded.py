@@ -1,11 +1,11 @@
 """Follows the mapped objects of the open chunk from the processor to the write."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from batch_celery.errors import StepError
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.orm.earlier import Earlier, call_noting_changes
 from batch_celery.runtime.orm.graph import State, family, reachable, shared, states_in, states_in_all
 from batch_celery.runtime.orm.history import (

@@ -1,14 +1,15 @@
 """Loads pages of detached objects. A row that is loaded twice gives the same object."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 from sqlalchemy.orm.session import _sessions
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.orm.history import FROM_OTHER_DATABASE, FROM_READER, note_as_read
+from batch_celery.runtime.orm.json_columns import mark_object
 
 
 class ReadingSession(Session):
@@ -45,4 +46,5 @@ def _note_loaded(session: ReadingSession, state: Any) -> None:
     if session.is_other_database:
         state.__dict__[FROM_OTHER_DATABASE] = True
     state.__dict__[FROM_READER] = session.hash_key
+    mark_object(state.obj())
     note_as_read(state)

@@ -1,7 +1,6 @@
 """`ctx.session`. It has a module of its own because the ORM is slow to import, and most steps never need it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -9,9 +8,11 @@ from sqlalchemy import Connection, event, inspect
 from sqlalchemy.orm import Mapper, Session, SessionTransaction, class_mapper
 from sqlalchemy.orm.attributes import flag_modified
 
+from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.orm.checks import Checks
 from batch_celery.runtime.orm.graph import State, state_of
 from batch_celery.runtime.orm.history import has_changes, is_from_reader, note_as_read
+from batch_celery.runtime.orm.json_columns import mark_object
 from batch_celery.runtime.orm.loaded import LoadedObjects
 from batch_celery.runtime.orm.plain_updates import BulkUpdater, PlainUpdates
 from batch_celery.runtime.orm.saving import Attached
@@ -172,12 +173,14 @@ def _give_changes_back(session: StepSession, transaction: SessionTransaction) ->
 @event.listens_for(StepSession, "loaded_as_persistent", raw=True)
 def _note_loaded(session: StepSession, state: State) -> None:
     if session.objects.in_chunk:
+        mark_object(state.obj())
         note_as_read(state)
 
 
 @event.listens_for(Mapper, "refresh", raw=True)
 def _note_refreshed(state: State, context: object, keys: Iterable[str] | None) -> None:
     if isinstance(getattr(context, "session", None), StepSession):
+        mark_object(state.obj())
         note_as_read(state, None if keys is None else set(keys))
 
 

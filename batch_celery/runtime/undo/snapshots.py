@@ -24,9 +24,12 @@ from typing import Any, Generic, NoReturn
 from uuid import UUID
 
 from batch_celery.errors import StepError
+from batch_celery.model.json_strings import JsonString
 from batch_celery.runtime.undo.shared_tables import LARGE, Members, SharedTables
 
-IMMUTABLE = frozenset({NoneType, bool, int, float, str, bytes, Decimal, date, datetime, time, timedelta, UUID})
+IMMUTABLE = frozenset(
+    {NoneType, bool, int, float, str, JsonString, bytes, Decimal, date, datetime, time, timedelta, UUID}
+)
 RESTORES_OBJECTS = "batch_restores_objects"
 """The key in `Session.info` that says of one of the app's sessions what `RestoringSession` says of ours."""
 _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)

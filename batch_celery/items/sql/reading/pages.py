@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.items.mappings import dict_maker, is_json, mark_json_strings
+from batch_celery.items.mappings import dict_maker
 from batch_celery.items.sql.aliases import Expression, Select
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.reading.keyset import Keyset
@@ -17,8 +17,10 @@ from batch_celery.items.sql.reading.page_ends import PAGE_BYTES, page_ends
 from batch_celery.items.sql.reading.selects import is_entity
 from batch_celery.items.sql.reading.source import Source
 from batch_celery.items.sql.reading.stored import StoredKey, stored_key
+from batch_celery.model.json_strings import mark_json_strings
 from batch_celery.runtime.chunk.pacing import weigh
 from batch_celery.runtime.orm.graph import links, states_in
+from batch_celery.runtime.orm.json_columns import is_json
 from batch_celery.runtime.orm.reading import ReadingSession
 
 _FIRST_OBJECTS = 50

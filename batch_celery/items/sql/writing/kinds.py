@@ -14,9 +14,9 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from batch_celery.items.mappings import JsonString
 from batch_celery.items.sql.aliases import SqlType
 from batch_celery.items.sql.columns import HALF_UP
+from batch_celery.model.json_strings import JsonString
 
 # The first match counts: an Enum is also a String.
 _KINDS: list[tuple[type[SqlType], type]] = [

@@ -20,7 +20,6 @@ import sqlalchemy as sa
 
 from batch_celery.db.rejections import CONVERSION_ERRORS
 from batch_celery.errors import InputError, StepError
-from batch_celery.items.mappings import JsonString
 from batch_celery.items.numbers import ambiguous, could_be_grouped
 from batch_celery.items.sql.aliases import Column, SqlType
 from batch_celery.items.sql.columns import UnfitValue, Values
@@ -29,6 +28,7 @@ from batch_celery.items.sql.dialects.protocols import TextCheck
 from batch_celery.items.sql.writing import capacity
 from batch_celery.items.sql.writing.kinds import as_text, kind_of, parse_json, python_type_of
 from batch_celery.items.values import TYPES, AmbiguousValue, Formats, column_parser, parser
+from batch_celery.model.json_strings import JsonString
 
 _THREE_PLACES = Decimal("0.001")
 _BARE_AMOUNT = re.compile(r"[-+\d.,\s]*")

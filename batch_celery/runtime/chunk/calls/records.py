@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from batch_celery.errors import NotStorable, StepError
+from batch_celery.model.json_strings import JsonString
 
 _TAG = "$record"
 
@@ -90,6 +91,8 @@ def _loaded_class(name: str) -> type | None:
 
 @lru_cache(256)
 def _kind_of(cls: type) -> _Kind | None:
+    if cls is JsonString:
+        return _Kind(lambda text: {"value": str(text)}, lambda cls, fields: cls(fields["value"]))
     if issubclass(cls, Enum):
         return _Kind(lambda member: {"value": member.value}, lambda cls, fields: cls(fields["value"]))
     if sa.inspect(cls, raiseerr=False) is not None:

@@ -442,3 +442,15 @@ def test_a_string_in_a_json_field_stays_a_string_in_a_copy(batch, products, as_d
         run(batch, list(products), TableWriter(Product._meta.db_table), processor=copy)
 
     assert column(Product, "details") == ["12"] * 16
+
+
+@pytest.mark.parametrize("text", ["12", ""])
+def test_a_string_that_a_processor_copies_out_of_a_json_field_stays_as_it_is(batch, products, text):
+    products.update(details=text)
+
+    def copy(product):
+        return {"sku": f"copy {product.pk}", "notes": product.details, "details": product.details}
+
+    run(batch, QuerySetReader(products), ModelWriter(Product), processor=copy)
+
+    assert list(Product.objects.filter(sku__startswith="copy").values_list("notes", "details")) == [(text, text)] * 8
