@@ -18,6 +18,7 @@ from sqlalchemy.exc import IntegrityError
 
 from batch_celery import DefinitionError, ForEach, Listener, Rate, Retry, Skip, Wait, current_step
 from batch_celery.items import JsonLinesWriter, OrmWriter, SqlReader, TableWriter
+from batch_celery.model.json_strings import JsonString
 from batch_celery.runtime.chunk.calls import records
 from batch_celery.testing.failures import Failures
 from tests.calls.service import Service, ends
@@ -274,7 +275,7 @@ class Receipt:
 
 
 def receipt(number):
-    raw = {"$record": "builtins:dict", "fields": {"$type": "date"}}
+    raw = {"$record": "builtins:dict", "fields": {"$type": "date"}, "body": JsonString("12")}
     return Receipt(number, Line([Answer(Euros=number, more=Outcome.PAID)]), raw)
 
 
@@ -301,6 +302,7 @@ def test_records_reach_the_writer_as_they_were_returned_even_in_another_process(
     ends(job.run())
     assert (written, service.repeated) == ([receipt(n) for n in ALL[:3]], [])
     assert type(written[0].line) is Line and written[0].line.answers[0].model_fields_set == {"cents", "more"}
+    assert type(written[0].raw["body"]) is JsonString  # A plain "12" would be parsed for a JSON column.
 
 
 @both_ways

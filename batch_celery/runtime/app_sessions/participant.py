@@ -18,7 +18,7 @@ from batch_celery.runtime.transaction import statements
 from batch_celery.runtime.transaction.beside import beside, refusal
 from batch_celery.runtime.transaction.participant import Participant
 from batch_celery.runtime.transaction.step_transaction import ParticipantFactory, StepTransaction
-from batch_celery.runtime.undo.snapshots import RESTORES_OBJECTS
+from batch_celery.runtime.undo.mapped import RESTORES_OBJECTS
 
 _FEWEST_TO_PRUNE = 64
 

@@ -18,7 +18,7 @@ from batch_celery.runtime.orm.history import (
 )
 from batch_celery.runtime.orm.mementos import Memento, revert
 from batch_celery.runtime.orm.unsaved import Unsaved
-from batch_celery.runtime.undo.snapshots import is_in_app_session
+from batch_celery.runtime.undo.mapped import is_in_app_session
 
 if TYPE_CHECKING:
     from batch_celery.runtime.orm.saving import SavingSession

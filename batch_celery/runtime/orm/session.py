@@ -16,7 +16,7 @@ from batch_celery.runtime.orm.json_columns import mark_object
 from batch_celery.runtime.orm.loaded import LoadedObjects
 from batch_celery.runtime.orm.plain_updates import BulkUpdater, PlainUpdates
 from batch_celery.runtime.orm.saving import Attached
-from batch_celery.runtime.undo.snapshots import RestoringSession
+from batch_celery.runtime.undo.mapped import RestoringSession
 
 T = TypeVar("T")
 

@@ -25,13 +25,12 @@ from uuid import UUID
 
 from batch_celery.errors import StepError
 from batch_celery.model.json_strings import JsonString
+from batch_celery.runtime.undo.mapped import is_in_step_session, note_mapped
 from batch_celery.runtime.undo.shared_tables import LARGE, Members, SharedTables
 
 IMMUTABLE = frozenset(
     {NoneType, bool, int, float, str, JsonString, bytes, Decimal, date, datetime, time, timedelta, UUID}
 )
-RESTORES_OBJECTS = "batch_restores_objects"
-"""The key in `Session.info` that says of one of the app's sessions what `RestoringSession` says of ours."""
 _LEFT_ALONE = (*IMMUTABLE, Enum, PurePath, tzinfo, type, FunctionType, MethodType, ModuleType, logging.Logger)
 _CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _SIZED = (*_CONTAINERS, tuple, frozenset)
@@ -39,7 +38,6 @@ _LIVE_MODULES = ("queue", "threading", "asyncio", "concurrent", "multiprocessing
 _WRITTEN_IN_C = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _DJANGO_DATA = ("Model", "ModelState", "QuerySet")
 _ORM_STATE = "_sa_instance_state"
-_ORM_HISTORY = ("modified", "expired", "parents", "_pending_mutations")
 
 
 class Snapshot:
@@ -77,10 +75,15 @@ class Snapshot:
         large = []
         while pending:
             each = pending.pop()
-            if type(each) in IMMUTABLE or id(each) in self._seen:
+            kind: type = type(each)
+            if kind in IMMUTABLE or id(each) in self._seen:
                 continue
             self._seen[id(each)] = each
-            if isinstance(each, Journaled):
+            if _is_plain_object(kind):
+                pending += (
+                    self._note_fields(vars(each)) if (is_item and each is item) or not _holds_socket(each) else ()
+                )
+            elif isinstance(each, Journaled):
                 each.snapshot = weakref.ref(self)
             elif self._tables and each is not item and isinstance(each, _SIZED) and len(each) > LARGE:
                 if check := self._tables.check_for(each, item):
@@ -132,22 +135,22 @@ class Snapshot:
             self.steps.append(partial(_set_slots, value, slots, present))
             held += present.values()
         if (fields := getattr(value, "__dict__", None) if kind.__dictoffset__ else None) is not None:
-            if _ORM_STATE not in fields:
-                held.append(fields)
-            elif not _is_in_step_session(fields[_ORM_STATE]):
-                self.steps.append(_note_mapped(fields[_ORM_STATE], fields))
-                held += [each for name, each in fields.items() if name != _ORM_STATE]
+            held += self._note_fields(fields)
         return held
+
+    def _note_fields(self, fields: dict[str, Any]) -> list[Any]:
+        if (state := fields.get(_ORM_STATE)) is None:
+            return [fields]
+        if is_in_step_session(state):
+            return []
+        self.steps.append(note_mapped(state, fields))
+        return [each for each in fields.values() if type(each) not in IMMUTABLE and each is not state]
 
 
 class Journaled:
     """A container that is too large to copy. It adds a step to the latest snapshot for each change instead."""
 
     snapshot: Callable[[], Snapshot | None] = staticmethod(lambda: None)
-
-
-class RestoringSession:
-    """Marks an ORM session whose rollback puts its objects back. Snapshots leave those objects alone."""
 
 
 def are_flat_dicts(items: Sequence[Any]) -> bool:
@@ -186,7 +189,7 @@ def members_of(contents: list[Any], item_type: type) -> Members:
         for each in contents
         if (type(each) is item_type or hasattr(type(each), "_sa_class_manager"))
         and (fields := getattr(each, "__dict__", None)) is not None
-        and not (_ORM_STATE in fields and _is_in_step_session(fields[_ORM_STATE]))
+        and not (_ORM_STATE in fields and is_in_step_session(fields[_ORM_STATE]))
     }
 
 
@@ -194,6 +197,15 @@ def members_of(contents: list[Any], item_type: type) -> Members:
 def _is_data(kind: type) -> bool:
     *_, is_resource = _layout(kind)
     return not (is_resource or issubclass(kind, _LEFT_ALONE) or hasattr(kind, "_sa_class_manager"))
+
+
+@lru_cache(1024)
+def _is_plain_object(kind: type) -> bool:
+    """Whether all that its objects hold is in their `__dict__`."""
+    is_special = issubclass(kind, (*_LEFT_ALONE, *_SIZED, Journaled, io.IOBase)) or kind.__module__.startswith(
+        "pyarrow."
+    )
+    return bool(kind.__dictoffset__) and not is_special and not any(_layout(kind))
 
 
 def _holds_socket(value: object) -> bool:
@@ -272,34 +284,3 @@ def _refuse(value: object) -> NoReturn:
         f"An item holds a {type(value).__name__} that a failed call may have used up or changed, and that cannot be "
         "put back, so another call could give a wrong result. Give the item a list instead, or work on a copy."
     )
-
-
-def is_in_app_session(state: Any) -> bool:
-    """Whether a mapped object is in one of the app's sessions that has joined the step."""
-    return (session := state.session) is not None and RESTORES_OBJECTS in session.info
-
-
-def _is_in_step_session(state: Any) -> bool:
-    return isinstance(state.session, RestoringSession) or is_in_app_session(state)
-
-
-def _note_mapped(state: Any, fields: dict[str, Any]) -> Callable[[], None]:
-    """Snapshot a mapped object together with its history, from which the ORM decides what to save."""
-    saved, committed, expired = fields.copy(), state.committed_state.copy(), state.expired_attributes.copy()
-    history = {name: copy.copy(vars(state)[name]) for name in _ORM_HISTORY if name in vars(state)}
-    # Changes to a collection that is not loaded, as a backref makes them.
-    queued = Snapshot()
-    for changes in history.get("_pending_mutations", {}).values():
-        for name in ("added_items", "deleted_items"):
-            queued.steps.append(partial(setattr, changes, name, getattr(changes, name).copy()))
-
-    def restore() -> None:
-        if not _is_in_step_session(state):
-            _refill(dict, fields, saved)
-            for name in _ORM_HISTORY:
-                vars(state).pop(name, None)
-            state.committed_state, state.expired_attributes = committed.copy(), expired.copy()
-            vars(state).update({name: copy.copy(each) for name, each in history.items()})
-            queued.restore()
-
-    return restore
