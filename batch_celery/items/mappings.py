@@ -90,9 +90,9 @@ class _Attributes:
 
 @lru_cache(256)
 def _view(kind: type, only_assigned: bool) -> Callable[[Any], Record]:
+    as_json = json_attributes(kind)
     if issubclass(kind, Mapping):
         return dict
-    as_json = json_attributes(kind)
     if sa.inspect(kind, raiseerr=False) is not None:
         return lambda item: mark_json_strings(_orm_attributes(item, only_assigned), as_json)
     if fields := getattr(getattr(kind, "_meta", None), "concrete_fields", None):  # A Django model.

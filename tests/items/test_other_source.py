@@ -241,7 +241,7 @@ def test_a_database_that_would_be_stored_or_is_no_url_is_refused(source):
         SqlReader(sa.select(orders), database=source)
 
 
-@pytest.mark.parametrize("way", ["dicts", "objects", "attributes"])
+@pytest.mark.parametrize("way", ["dicts", "objects", "attributes", "own reader"])
 def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path, way):
     columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("body", sa.JSON)
     notes = sa.Table("notes", sa.MetaData(), *columns)
@@ -255,8 +255,13 @@ def test_a_string_in_a_json_column_stays_a_string(batch, database_url, tmp_path,
     orm.registry().map_imperatively(note := type("Note", (), {}), notes)
     reader = SqlReader(sa.select(notes if way == "dicts" else note), database=url)
 
-    processor = (lambda each: {"id": each.id, "body": each.body}) if way == "attributes" else None
-    execution = batch.job("copy", Chunk("copy", reader, TableWriter("notes"), processor=processor)).run()
+    options = {} if way in ("dicts", "objects") else {"processor": lambda each: {"id": each.id, "body": each.body}}
+    if way == "own reader":
+        with orm.Session(source) as session:
+            loaded = session.scalars(sa.select(note)).all()
+        reader, options["resume"] = (lambda ctx: loaded), "count"
+
+    execution = batch.job("copy", Chunk("copy", reader, TableWriter("notes"), **options)).run()
 
     assert execution.status == "COMPLETED", execution.error
     with batch.repository.read() as connection:

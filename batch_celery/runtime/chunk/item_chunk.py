@@ -16,6 +16,7 @@ from batch_celery.runtime.chunk.open_chunk import OpenChunk, replay_item_by_item
 from batch_celery.runtime.chunk.parts import Parts
 from batch_celery.runtime.orm.conflicts import Conflict
 from batch_celery.runtime.orm.graph import states_in
+from batch_celery.runtime.orm.json_columns import mark_objects
 from batch_celery.runtime.undo.snapshots import Snapshot, are_flat_dicts, is_flat
 
 
@@ -185,6 +186,7 @@ class ItemChunk(OpenChunk):
                     self.at_end = True
                     break
         self._read_items += items
+        mark_objects(items)  # A reader of the user's may have loaded them.
         if self.keys.resume != "count" and not self.step.is_built_in:
             self._names.add(items)
         # A list in memory gives the very same objects when the chunk is read again.

@@ -19,7 +19,8 @@ def is_json(column: sa.ColumnElement[Any]) -> bool:
 @lru_cache(256)
 def json_attributes(kind: type) -> list[str]:
     """The JSON attributes of a mapped class or a Django model. Any other class has none."""
-    if (mapper := sa.inspect(kind, raiseerr=False)) is not None:
+    mapper: Any = sa.inspect(kind, raiseerr=False)
+    if mapper is not None:
         return [name for name, column in mapper.columns.items() if is_json(column)]
     fields = getattr(getattr(kind, "_meta", None), "concrete_fields", ())
     return [each.attname for each in fields if each.get_internal_type() == "JSONField"]

@@ -36,8 +36,8 @@ class BulkUpdater(Protocol):
 
     def statement(
         self, key: Mapping[sa.Column[Any], Sequence[object]], changed: Mapping[sa.Column[Any], Sequence[object]]
-    ) -> sa.Update | None:
-        """One statement for all the rows, whose values are given by column. None if its effect might differ."""
+    ) -> tuple[sa.Update, Mapping[str, object]] | None:
+        """A statement and its parameters for all the rows, which are given by column. None if its effect may differ."""
 
 
 class PlainUpdates:
@@ -118,7 +118,7 @@ class PlainUpdates:
                 return False
             statements.append((statement, len(states)))
         for statement, count in statements:
-            self._check_count(connection.execute(statement).rowcount, count)
+            self._check_count(connection.execute(*statement).rowcount, count)
         return True
 
     def _update_each(self, connection: sa.Connection, keys: Sequence[str], states: Sequence[State]) -> None:
@@ -169,7 +169,8 @@ def _is_plain(mapper: Any) -> bool:
 
 def _plain_attributes(mapper: Any) -> list[str]:
     """The columns whose change a flush neither checks nor passes on to other objects."""
-    relationships = [*mapper.relationships, *(each.prop for each in mapper._dependency_processors)]
+    incoming = (each.prop for base in mapper.iterate_to_root() for each in base._dependency_processors)
+    relationships = [*mapper.relationships, *incoming]
     pairs = (pair for each in relationships for pair in (*each.synchronize_pairs, *each.secondary_synchronize_pairs))
     special = {*mapper.primary_key, mapper.polymorphic_on, *(source for source, _ in pairs)}
     return [key for key, column in mapper.columns.items() if not (column in special or column.primary_key)]

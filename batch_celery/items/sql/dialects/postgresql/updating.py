@@ -75,18 +75,19 @@ class ArrayUpdater:
 
     def statement(
         self, key: Mapping[Column, Sequence[object]], changed: Mapping[Column, Sequence[object]]
-    ) -> sa.Update | None:
+    ) -> tuple[sa.Update, dict[str, str]] | None:
         if not self._unique.isdisjoint(column.name for column in changed):
             return None
-        columns, arrays = {**key, **changed}, []
+        columns, arrays, texts = {**key, **changed}, [], dict[str, str]()
         for column, values in columns.items():
             if (kind := self._kind_of(column, values)) is None:
                 return None
-            arrays.append(sa.cast(sa.literal(_array(values, kind), sa.Text), postgresql.ARRAY(kind.sent)))
+            texts[name := f"batch_array_{len(texts)}"] = _array(values, kind)
+            arrays.append(sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.ARRAY(kind.sent)))
         rows = sa.func.unnest(*arrays).table_valued(*(f"c{n}" for n in range(len(arrays)))).render_derived()
         given = dict(zip(columns, rows.c, strict=True))
         update = self._table.update().where(*(column == given[column] for column in key))
-        return update.values({column: given[column] for column in changed})
+        return update.values({column: given[column] for column in changed}), texts
 
     def _fills_rows_alike(self, column: Column) -> bool:
         """Whether its `onupdate` is a constant, or a call such as now(). A Python function must run for each row."""
