@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import calls, exports, formats, growth, loads, overhead, pages, plans, storage, units
+from benchmarks import calls, exports, formats, growth, loads, orms, overhead, pages, plans, storage, units
 from benchmarks.rig import Rig
 
 PARTS = {
@@ -11,6 +11,8 @@ PARTS = {
         loads.loads,
         exports.exports,
         exports.arrow_exports,
+        orms.orm_objects,
+        orms.django_models,
         storage.storage,
         units.units,
         units.network,

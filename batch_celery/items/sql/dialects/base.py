@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from decimal import Decimal
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
 from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
 from batch_celery.items.sql.dialects.joined_columns import ColumnFetcher
 from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, DirectInsert, TextCheck
+
+if TYPE_CHECKING:
+    from batch_celery.runtime.orm.plain_updates import BulkUpdater
 
 
 class TableDialect:
@@ -179,6 +183,9 @@ class TableDialect:
         also_set: Mapping[str, object],
     ) -> DirectInsert | None:
         """What `upsert` does for rows with these columns, if the dialect has a faster way than SQLAlchemy's."""
+        return None
+
+    def bulk_updater(self, connection: sa.Connection, table: sa.Table) -> BulkUpdater | None:
         return None
 
     def limit_insert_size(self, connection: sa.Connection, row_sizes: Iterable[int]) -> None:

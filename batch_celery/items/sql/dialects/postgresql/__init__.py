@@ -17,6 +17,7 @@ from batch_celery.items.sql.dialects.postgresql import capacity, catalog, driver
 from batch_celery.items.sql.dialects.postgresql.column_fetching import Aggregator
 from batch_celery.items.sql.dialects.postgresql.copying import Copier
 from batch_celery.items.sql.dialects.postgresql.sequences import find_sequences
+from batch_celery.items.sql.dialects.postgresql.updating import ArrayUpdater
 from batch_celery.items.sql.dialects.postgresql.upserting import array_upsert
 from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, DirectInsert, TextCheck
 
@@ -83,6 +84,9 @@ class PostgreSqlTables(TableDialect):
         self, connection: sa.Connection, table: sa.Table, columns: Mapping[str, Column], declared: Mapping[str, str]
     ) -> list[ColumnSequence]:
         return find_sequences(connection, table, columns, declared)
+
+    def bulk_updater(self, connection: sa.Connection, table: sa.Table) -> ArrayUpdater:
+        return ArrayUpdater(connection, table)
 
     def bulk_loader(self, connection: sa.Connection, table: sa.Table) -> BulkLoader | None:
         return Copier(connection, table) if driver.can_copy(connection) else None
