@@ -168,6 +168,10 @@ TABLES = {
     "stable_default": ([PLAIN, COUNTER, "ALTER TABLE t ALTER note SET DEFAULT counted()"], False),
     "refers_to_itself": ([PLAIN, "ALTER TABLE t ADD FOREIGN KEY (n) REFERENCES t"], False),
     "deferrable": ([PLAIN, "ALTER TABLE t ADD UNIQUE (n) DEFERRABLE", *SHIFTED], False),
+    "referred_to": (
+        [*PARTITIONED, "ALTER TABLE part ADD UNIQUE (n)", "CREATE TABLE c (n int REFERENCES part (n))"],
+        False,
+    ),
     "domain": (["CREATE DOMAIN digit AS varchar(1)", PLAIN.replace("n int", "n digit")], False),
 }
 

@@ -36,7 +36,6 @@ class Copier:
         self._quote = connection.dialect.identifier_preparer.quote
         self._table = qualified_name(connection, table)
         self._copyable = set(connection.scalars(_COPYABLE_COLUMNS, {"name": self._table}))
-        driver.enable_copy(connection.engine)
 
     def covers(self, names: Iterable[str]) -> bool:
         return self._copyable.issuperset(names)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol, cast
 
 import sqlalchemy as sa
-from sqlalchemy.engine.default import DefaultExecutionContext
 
-_COPY_DATA = "batch_copy_data"
+from batch_celery.items.sql.dialects import raw_cursor
 
 
 class DriverApi(Protocol):
@@ -31,25 +31,9 @@ def can_copy(connection: sa.Connection) -> bool:
     return _api(connection.dialect).can_copy()
 
 
-def enable_copy(engine: sa.Engine) -> None:
-    """Call this before `copy`."""
-    if not sa.event.contains(engine, "do_execute", _execute_copy):
-        sa.event.listen(engine, "do_execute", _execute_copy)
-
-
 def copy(connection: sa.Connection, statement: str, blocks: Iterable[str | memoryview]) -> None:
     """Run COPY FROM STDIN as a SQLAlchemy statement, so that its errors, events and logging are the usual ones."""
-    connection.exec_driver_sql(statement, execution_options={_COPY_DATA: blocks})
-
-
-def _execute_copy(
-    cursor: Any, statement: str, parameters: object, context: DefaultExecutionContext | None
-) -> bool | None:
-    """Returns True to tell SQLAlchemy that the statement has been run."""
-    if context is None or (blocks := context.execution_options.get(_COPY_DATA)) is None:
-        return None
-    _api(context.dialect).copy(cursor, statement, blocks)
-    return True
+    raw_cursor.run(connection, statement, partial(_api(connection.dialect).copy, blocks=blocks))
 
 
 def text_dumper(connection: sa.Connection) -> Callable[[object], str | None]:

@@ -71,12 +71,14 @@ _ROWS_ARE_INDEPENDENT = sa.text(
     ) FROM tables JOIN pg_class ON pg_class.oid = id"""
 )
 # Each column's type without its length, since a cast to varchar(3) clips what an INSERT refuses. A domain would bring
-# its own length, so it has no type here. Last, whether a foreign key refers to the column.
+# its own length, so it has no type here. Last, whether a foreign key refers to the column, or to a generated one.
 _COLUMNS = sa.text(
     """SELECT attname, CASE WHEN NOT EXISTS (
         SELECT FROM pg_type WHERE oid IN (atttypid, own.typelem) AND typtype = 'd'
     ) THEN format_type(atttypid, -1) END, EXISTS (
-        SELECT FROM pg_constraint WHERE confrelid = attrelid AND attnum = ANY(confkey)
+        SELECT FROM pg_constraint JOIN pg_attribute AS far ON far.attrelid = confrelid AND far.attnum = ANY(confkey)
+        WHERE confrelid IN (SELECT relid FROM pg_partition_tree(to_regclass(:table)) UNION SELECT to_regclass(:table))
+        AND (far.attname = pg_attribute.attname OR far.attgenerated <> '')
     ) FROM pg_attribute JOIN pg_type AS own ON own.oid = atttypid WHERE attrelid = to_regclass(:table) AND attnum > 0"""
 )
 
