@@ -39,7 +39,7 @@ class Answer:
         return self._request.rowcount
 
     def first(self) -> Sequence[Any] | None:
-        """Its first row. That of an INSERT is the new row's primary key."""
+        """Its first row."""
         self.wait()
         if not self._request.rows:
             return None
@@ -48,18 +48,36 @@ class Answer:
             row[index] = load(row[index])
         return row
 
+    def scalar(self) -> Any:
+        """The first value of a row that it must have. That of an INSERT is the new row's id."""
+        row = self.first()
+        assert row is not None
+        return row[0]
 
-def send(connection: sa.Connection, statement: sa.Executable, values: Mapping[str, Any]) -> Answer:
-    """Run a statement, now or with those that follow. It is compiled once, so keep it in a constant or a cache."""
+
+def send(
+    connection: sa.Connection,
+    statement: sa.Executable,
+    values: Mapping[str, Any],
+    if_no_row: Callable[[], Exception] | None = None,
+) -> Answer:
+    """Run a statement, now or with those that follow. It is compiled once, so keep it in a constant or a cache.
+
+    `if_no_row` is for a statement with RETURNING. If that returns nothing, no later statement runs, not even COMMIT.
+    Its error is raised by whatever call sends the statement, and the caller must then roll back.
+    """
     if (queue := queue_of(connection)) is None:
         result = connection.execute(statement, values)
         count = result.rowcount
         rows: Any = [result.inserted_primary_key] if result.is_insert else result.all() if result.returns_rows else ()
+        if if_no_row is not None and not rows:
+            raise if_no_row()
         return Answer(Request(True, rows, count))
     compiled = _compile(queue.dialect, statement, tuple(values))
     is_alone = not driver_of(connection).has_transaction()
-    request = _as_statement(connection, compiled.text, lambda: queue.add(compiled.text, compiled.parameters(values)))
-    answer = Answer(request, lambda: _as_statement(connection, compiled.text, queue.flush), compiled.loaders)
+    text = compiled.text
+    request = _as_statement(connection, text, lambda: queue.add(text, compiled.parameters(values), if_no_row))
+    answer = Answer(request, lambda: _as_statement(connection, text, queue.flush), compiled.loaders)
     if is_alone:
         answer.wait()
     return answer
@@ -92,7 +110,9 @@ def _as_statement(connection: sa.Connection, text: str | None, call: Callable[[]
     try:
         return call()
     except BaseException as error:
-        connection._handle_dbapi_exception(error, text, None, None, None)
+        # Given a statement, SQLAlchemy would wrap any other error too, such as a soft time limit.
+        is_drivers = isinstance(error, connection.dialect.loaded_dbapi.Error)
+        connection._handle_dbapi_exception(error, text if is_drivers else None, None, None, None)
 
 
 class _Compiled:

@@ -68,6 +68,14 @@ def claim_first(query: sa.Select[int]) -> sa.Update:
 
 
 _CLAIM_NEXT_PARTITION = claim_first(NEXT_PARTITION).returning(*_CLAIMED_COLUMNS)
+# By name, since asking for its id would take a round trip. It is among the newest entries of the index of open units.
+_CLAIM_NEW_STEP = claim_first(
+    sa.select(units.c.id)
+    .where(units.c.phase == sa.literal_column(f"'{Phase.READY}'"), units.c.handler == DATABASE, units.c.turn == 0)
+    .where(units.c.priority == sa.bindparam("of_priority"), units.c.parent_id.is_(None))
+    .where(units.c.execution_id == sa.bindparam("of_execution"), units.c.step_name == sa.bindparam("of_step"))
+    .order_by(units.c.id.desc())
+).returning(*_CLAIMED_COLUMNS)
 
 
 def claim(repository: Repository, unit_id: int, attempt: int, owner: Owner) -> Claimed | None:
@@ -110,11 +118,12 @@ def claim_ahead(tx: RepositoryTransaction, last: Unit) -> Callable[[], Claimed |
     if reserver is None:
         return None
     if tx.reserved is not None:
-        values = _values_by_id(tx.reserved.id, tx.reserved.attempt, reserver.next_owner())
+        (offer, inserted), owner = tx.reserved, reserver.next_owner()
         if not is_one_statement:
-            claimed = _claim_on(repository, tx.connection, values)
+            claimed = _claim_on(repository, tx.connection, _values_by_id(inserted.scalar(), offer.attempt, owner))
             return lambda: claimed
-        answer = tx.send(_CLAIM_RETURNING, values)
+        step = {"of_execution": offer.execution_id, "of_step": offer.step_name, "of_priority": offer.priority}
+        answer = tx.send(_CLAIM_NEW_STEP, step | owner_values(owner))
     elif is_one_statement and last.is_partition and last.handler == DATABASE and reserver.may_go_on():
         answer = tx.send(_CLAIM_NEXT_PARTITION, partitions.place(last) | owner_values(reserver.next_owner()))
     else:

@@ -1,7 +1,9 @@
 """Committing as a unit's owner: its checkpoint, its counts and its skipped items, all behind the fence."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -54,23 +56,34 @@ _OWNED = sa.select(units.c.id).where(queueing.UNCHANGED)
 
 def commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> bool:
     """Store a checkpoint behind the fence, and return whether the job is stopping."""
-    connection = tx.connection
+    return send_commit(tx, unit, work)()
+
+
+def send_commit(tx: RepositoryTransaction, unit: Unit, work: Commit) -> Callable[[], bool]:
+    """Like `commit`, but the checkpoint can travel with the COMMIT, which then raises if it fails the fence.
+
+    The unit is neither checked nor locked before that, unless the result is asked for.
+    """
     values = {name: getattr(work.counts, name) for name in COUNT_COLUMNS} | queueing.fence(unit)
     values |= {"checkpoint": work.checkpoint, "share": work.progress, "advances": work.counts.commits > 0}
     values |= {"took": work.pace.seconds, "gained": work.pace.progress}
-    if tx.repository.main.dialect.can_select_and_update_at_once:
-        if (row := tx.send(_COMMIT_RETURNING, values).first()) is None:
-            raise queueing.superseded(unit)
-        stopping_now = row[0]
-    else:
-        queueing.update_fenced(tx, unit, _COMMIT, **values)
-        stopping_now = stopping.stop_asked(tx.repository, connection, unit.execution_id)
+    is_stopping = _send_checkpoint(tx, unit, values)
+    if work.calls or work.skipped:
+        is_stopping()
     if work.calls:
-        calls.store(connection, unit, work.calls)
+        calls.store(tx.connection, unit, work.calls)
     # This comes last because it may lock the partition's step. The lock order is the partition, then its step.
     if work.skipped:
         _store_skips(tx, unit, work)
-    return bool(stopping_now)
+    return is_stopping
+
+
+def _send_checkpoint(tx: RepositoryTransaction, unit: Unit, values: dict[str, Any]) -> Callable[[], bool]:
+    if tx.repository.main.dialect.can_select_and_update_at_once:
+        return tx.send(_COMMIT_RETURNING, values, if_no_row=partial(queueing.superseded, unit)).scalar
+    queueing.update_fenced(tx, unit, _COMMIT, **values)
+    is_stopping = stopping.stop_asked(tx.repository, tx.connection, unit.execution_id)
+    return lambda: is_stopping
 
 
 def _store_skips(tx: RepositoryTransaction, unit: Unit, work: Commit) -> None:

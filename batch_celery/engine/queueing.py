@@ -106,14 +106,13 @@ def add_step(tx: RepositoryTransaction, execution: LockedExecution, start: Start
         return
     offer = Offer(id=0, **{name: values[name] for name in Offer._fields if name != "id"})
     may_reserve = values["handler"] == DATABASE and tx.reserved is None
-    is_reserved = may_reserve and tx.reserver is not None and tx.reserver.wants(offer)
-    row = tx.send(_INSERT, values).first()
-    assert row is not None
-    offer = offer._replace(id=row[0])
-    if is_reserved:
-        tx.reserved = offer
+    inserted = tx.send(_INSERT, values)
+    if may_reserve and tx.reserver is not None and tx.reserver.wants(offer):
+        tx.reserved = offer, inserted
     else:
-        _announce(tx, values["handler"], [offer])
+        # Only a message needs the id, and waiting for it may take a round trip.
+        offers = [offer._replace(id=inserted.scalar())] if values["handler"] == BROKER else []
+        _announce(tx, values["handler"], offers)
 
 
 def add_auxiliary(

@@ -132,16 +132,18 @@ class RepositoryTransaction:
         self.can_publish = can_publish
         """False in a caller's transaction whose commit we never see. Its units use the database handler."""
         self.reserver: Reserver | None = None
-        self.reserved: Offer | None = None
-        """The first new step that `reserver` wanted. `claims.claim_ahead` must follow."""
+        self.reserved: tuple[Offer, queued.Answer] | None = None
+        """The first new step that `reserver` wanted, and its INSERT. `claims.claim_ahead` must follow."""
         self.offers: list[Offer] = []
         self.wakes_nodes = False
         self.follow_ups: set[Callable[[Repository], None]] = set()
         """Called after the commit, if this process sees it. A sweep must make up for any that is not."""
 
-    def send(self, statement: sa.Executable, values: Mapping[str, Any]) -> queued.Answer:
+    def send(
+        self, statement: sa.Executable, values: Mapping[str, Any], if_no_row: Callable[[], Exception] | None = None
+    ) -> queued.Answer:
         """Run a frequent statement, if possible in one round trip with those that follow; see `queued`."""
-        answer = queued.send(self.connection, statement, values)
+        answer = queued.send(self.connection, statement, values, if_no_row)
         if not self._queues:
             answer.wait()
         return answer

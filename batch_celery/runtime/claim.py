@@ -153,19 +153,22 @@ class ClaimedUnit:
         *,
         pace: Pace | None = None,
         calls: Sequence[StoredCall] = (),
-        while_fenced: Callable[[], None] = lambda: None,
+        while_fenced: Callable[[], None] | None = None,
     ) -> None:
         """Commit user code's writes with the checkpoint. `while_fenced` runs when no other owner can take over."""
         work = Commit(self._next_checkpoint(), counts, list(skipped), progress, total_skip_limit, pace or Pace())
         work.calls += calls
 
-        def store(tx: RepositoryTransaction) -> bool:
-            stop_asked = commits.commit(tx, self.unit, work)
+        def store(tx: RepositoryTransaction) -> Callable[[], bool]:
+            is_stopping = commits.send_commit(tx, self.unit, work)
+            if while_fenced is not None:
+                is_stopping()  # This passes the fence, and locks the unit.
             self.transaction.restore_step_settings()
-            while_fenced()
-            return stop_asked
+            if while_fenced is not None:
+                while_fenced()
+            return is_stopping
 
-        self._note_commit(work, stop_asked=self._committer.commit(store, StepCommit(work)))
+        self._note_commit(work, stop_asked=self._committer.commit(store, StepCommit(work))())
         self.transaction.after_commit()
 
     def conclude(self, conclusion: Conclusion, *, save: bool = True) -> None:

@@ -78,7 +78,7 @@ class FailingLoop(ChunkLoop):
         super()._fill(chunk, size)
 
     def _commit(
-        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
+        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] | None = None
     ) -> None:
         for path, plan in self._ahead:
             if plan["item"] <= self.claim.checkpoint.consumed:

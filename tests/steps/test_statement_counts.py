@@ -8,45 +8,10 @@ import pytest
 import sqlalchemy as sa
 
 from batch_celery import Chunk, Flow, Partitioned, Status, Tasklet
-from batch_celery.engine import offers
-from batch_celery.engine.claims import Owner
 from batch_celery.items import TableWriter
-from batch_celery.runtime.execute import run_claimed, run_unit
-from batch_celery.runtime.worker_context import WorkerContext
 from tests.conftest import open_batch
+from tests.steps.slot import Slot
 from tests.support.proxy import Proxy
-
-OWNER = Owner("node", "node", "task")
-
-
-class Slot:
-    """Runs units as a pool process does, but with no time limit on a continuation and no heartbeats to count."""
-
-    def __init__(self, batch):
-        self.batch, self.next = batch, None
-
-    def may_go_on(self):
-        return True
-
-    def wants(self, offer):
-        return True
-
-    def next_owner(self):
-        return OWNER
-
-    def reserve(self, claimed):
-        self.next = claimed
-
-    def run_all(self):
-        repository, jobs = self.batch.repository, self.batch.jobs
-        steps = offers.list_steps({name: job.unit_keys() for name, job in jobs.items()})
-        anything = offers.ClaimFilter(OWNER.node_id, tuple(jobs), steps, (), True)
-        worker = WorkerContext(repository, jobs, OWNER, reserver=self)
-        while found := offers.take(repository, anything, "database", 1).offers:
-            run_unit(worker, found[0].id, found[0].attempt)
-            while claimed := self.next:
-                self.next = None
-                run_claimed(worker, *claimed)
 
 
 def count_messages(sent):
@@ -113,11 +78,11 @@ def chunks(count):
 @pytest.mark.parametrize(
     ("make", "driver", "statements", "round_trips"),
     [
-        # BEGIN. COPY. Its rows. The checkpoint. COMMIT.
-        pytest.param(chunks, "psycopg", 4, 5, id="chunk"),
-        # BEGIN with its two settings, the lock and the end. The position and the next step. Its claim and COMMIT.
-        pytest.param(steps_of(nothing), "psycopg", 9, 3, id="step"),
-        pytest.param(steps_of(insert), "psycopg", 8, 5, id="step that writes"),
+        # BEGIN. COPY. Its rows. The checkpoint and COMMIT.
+        pytest.param(chunks, "psycopg", 4, 4, id="chunk"),
+        # BEGIN with its two settings, the lock and the end. The position, the next step, its claim and COMMIT.
+        pytest.param(steps_of(nothing), "psycopg", 9, 2, id="step"),
+        pytest.param(steps_of(insert), "psycopg", 8, 4, id="step that writes"),
         pytest.param(steps_of(nothing), "psycopg2", 9, 7, id="step on psycopg2"),
         # One statement ends it and claims the next.
         pytest.param(partitions_of(nothing), "psycopg", 1, 1, id="partition"),

@@ -1,6 +1,6 @@
 """What a driver provides if it can send several statements in one round trip; see `db.queued`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -26,8 +26,11 @@ class StatementQueue(Protocol):
     dialect: sa.Dialect
     """Compiles statements for `add`, with positional parameters."""
 
-    def add(self, statement: str, values: Sequence[object]) -> Request:
-        """Outside a transaction, `flush` must follow at once."""
+    def add(self, statement: str, values: Sequence[object], if_no_row: Callable[[], Exception] | None) -> Request:
+        """Outside a transaction, `flush` must follow at once.
+
+        With `if_no_row`, the server must fail the statement if it returns no row, and that error is then raised.
+        """
 
     def add_command(self, script: str) -> Request:
         """Add statements of our own that have no parameters and no quoted semicolons. Returns the first."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from batch_celery.db.postgresql.psycopg_driver import Connection
 
 _FAILED, _SKIPPED = pq.ExecStatus.FATAL_ERROR, pq.ExecStatus.PIPELINE_ABORTED
+# Plain SQL has no other way to raise an error. The comment is for whoever finds that error in the server's log.
+_NEEDS_ROW = (
+    "/* It divides by zero on purpose if no row matches, so that the COMMIT after it does not run. */ "
+    "WITH matched AS ({}) SELECT matched.*, counted.one "
+    "FROM (SELECT 1 / count(*) AS one FROM matched) counted LEFT JOIN matched ON true"
+)
 
 
 class _Entry(NamedTuple):
@@ -29,6 +35,7 @@ class _Entry(NamedTuple):
     values: Sequence[Any] | None
     """Already encoded. None for a command, which is not worth preparing."""
     request: Request
+    if_no_row: Callable[[], Exception] | None = None
 
 
 class PipelineQueue:
@@ -42,10 +49,11 @@ class PipelineQueue:
         """The name of each statement that the session has prepared."""
         self._numbers = itertools.count()
 
-    def add(self, statement: str, values: Sequence[object]) -> Request:
+    def add(self, statement: str, values: Sequence[object], if_no_row: Callable[[], Exception] | None) -> Request:
         # As text and without types, so that one prepared statement serves for all values.
         encoded = self._transformer.dump_sequence(values, [PyFormat.TEXT] * len(values))
-        self.entries.append(_Entry(statement, encoded, request := Request()))
+        text = statement if if_no_row is None else _NEEDS_ROW.format(statement)
+        self.entries.append(_Entry(text, encoded, request := Request(), if_no_row))
         return request
 
     def add_command(self, script: str) -> Request:
@@ -98,7 +106,7 @@ class PipelineQueue:
                 if not results:
                     raise errors.OperationalError("the connection is lost")
                 if (status := results[0].status) == _FAILED:
-                    failure = failure or errors.error_from_result(results[0], encoding)
+                    failure = failure or _error_of(entry, errors.error_from_result(results[0], encoding))
                 elif status != _SKIPPED:
                     self._store(entry, name, results[0])
             yield from generators.fetch_many(pgconn)
@@ -133,5 +141,10 @@ class PipelineQueue:
         request = entry.request
         if result.ntuples:
             self._transformer.set_pgresult(result)
-            request.rows = self._transformer.load_rows(0, result.ntuples, tuple)
+            rows = self._transformer.load_rows(0, result.ntuples, tuple)
+            request.rows = rows if entry.if_no_row is None else [row[:-1] for row in rows]
         request.is_answered, request.rowcount = True, result.command_tuples or 0
+
+
+def _error_of(entry: _Entry, error: Exception) -> Exception:
+    return entry.if_no_row() if entry.if_no_row and isinstance(error, errors.DivisionByZero) else error

@@ -85,9 +85,7 @@ class ChunkLoop:
                     self._commit_retry(aside.retried)
                 return Sleep(aside.wait)
             except Interrupted:
-                interruption = claim.interruptions.conclusion()
-                assert interruption is not None
-                return interruption
+                return claim.interruptions.ending()
             except ReadAgain as again:
                 self._save(again.changes)
                 return HandOver(again.reason)
@@ -273,7 +271,7 @@ class ChunkLoop:
         claim.commit(Counts(retries=self.policy.retries))
 
     def _commit(
-        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] = lambda: None
+        self, counts: Counts, skipped: list[SkippedItem], while_fenced: Callable[[], None] | None = None
     ) -> None:
         claim, chunk = self.claim, self._chunk
         self.writer.flush()
