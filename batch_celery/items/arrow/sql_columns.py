@@ -22,7 +22,7 @@ from batch_celery.items.sql.reading.page_ends import PAGE_BYTES
 from batch_celery.items.sql.reading.selects import bare
 from batch_celery.items.sql.reading.stored import StoredKey
 
-_FEWEST_ROWS = 2000
+_FIRST_ROWS, _FEWEST_ROWS = 2000, 200
 _SLACK = 4
 """A page may be this many times `PAGE_BYTES` if its rows are longer than those of the page before."""
 _MOST_DIGITS = {128: 38, 256: 76}
@@ -98,7 +98,7 @@ class ColumnPages:
         self._keyset, self._rows, self._fetcher = keyset, rows.order_by(*keyset.order()), fetcher
         self._schema, self._kinds, self._tracked_places = schema, kinds, tracked_places
         self._text_count = max(1, list(fetcher.kinds).count(str))
-        self._fitting = _FEWEST_ROWS
+        self._fitting = _FIRST_ROWS
         """How many rows are expected to fit into `PAGE_BYTES`."""
 
     def fetch(self, connection: sa.Connection, after: StoredKey | None, through: StoredKey, most: int) -> Page | None:
