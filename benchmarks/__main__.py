@@ -2,13 +2,15 @@
 
 import argparse
 
-from benchmarks import calls, exports, formats, growth, loads, orms, overhead, pages, plans, storage, units
+from benchmarks import calls, exports, formats, growth, loads, orms, overhead, pages, plans, storage, units, writes
 from benchmarks.rig import Rig
 
 PARTS = {
     part.__name__: part
     for part in (
         loads.loads,
+        writes.upsert,
+        writes.mariadb,
         exports.exports,
         exports.arrow_exports,
         orms.orm_objects,
