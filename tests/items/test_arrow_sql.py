@@ -156,6 +156,13 @@ def test_a_value_that_does_not_fit_is_a_bad_record(batch, db, tmp_path):
         assert parquet.read_table(writer.path)["amount"].to_pylist() == [1, Decimal("1.5"), None]
 
 
+@pytest.mark.parametrize("database_url", ["mysql"], indirect=True)
+def test_a_reflected_double_keeps_all_of_its_digits(db):
+    execute(db, "CREATE TABLE samples (id int PRIMARY KEY, ratio double)", "INSERT INTO samples VALUES (1, 1e-300)")
+    reader = ArrowSqlReader(sa.select(sa.Table("samples", sa.MetaData(), autoload_with=db)))
+    assert read(db, reader, 9)[0].to_pylist() == [{"id": 1, "ratio": 1e-300}]
+
+
 def test_a_key_that_repeats_is_refused(db):
     execute(db, "CREATE TABLE twins (id int)", "INSERT INTO twins VALUES (1), (2), (2)")
     table = sa.Table("twins", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True))

@@ -145,8 +145,7 @@ def _converts_nothing(sql_type: SqlType, dialect: sa.Dialect) -> bool:
     used = sql_type.dialect_impl(dialect)
     if isinstance(used, sa.TypeDecorator | sa.JSON) or getattr(used, "enum_class", None):
         return False
-    rounds = isinstance(used, sa.Float) and used.asdecimal
-    return type(sql_type).__module__.startswith("sqlalchemy.") and not rounds
+    return type(sql_type).__module__.startswith("sqlalchemy.")
 
 
 def _parsed(column: JoinedColumn, count: int, kind: pa.DataType) -> pa.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 
 from batch_celery.errors import DefinitionError
 from batch_celery.items.arrow.sql_columns import ColumnPages, Page
-from batch_celery.items.arrow.sql_types import sql_array, sql_field
+from batch_celery.items.arrow.sql_types import sql_array, sql_field, unrounded
 from batch_celery.items.reading import find_delivered
 from batch_celery.items.sql.dialects import table_dialect
 from batch_celery.items.sql.reading.page_ends import PAGE_BYTES
@@ -52,6 +53,8 @@ class ArrowSqlReader(SqlReader, BatchReader):
                 named = zip(result.keys(), self._sql_types, strict=True)
             self._schema = pa.schema(sql_field(name, kind, table_dialect(connection)) for name, kind in named)
             self._by_column = ColumnPages.find(connection, self._keyset, self._moved.labels, self._schema)
+        columns = map(sa.label, self._schema.names, map(unrounded, statement.selected_columns))
+        self._row_keyset = replace(self._keyset, statement=self._keyset.select(*columns))
         self._by_row: Pages | None = None
         self._page = Page(pa.RecordBatch.from_pylist([], self._schema), [], {}, self._through is None)
         self._index = 0
@@ -92,7 +95,7 @@ class ArrowSqlReader(SqlReader, BatchReader):
                 self._by_row = None
                 return page
         size = min(self.page_size, _PYTHON_ROWS)
-        pages = self._by_row or Pages(self._source, self._keyset, self._moved.labels, self._through, size)
+        pages = self._by_row or Pages(self._source, self._row_keyset, self._moved.labels, self._through, size)
         self._by_row = None  # After a failure, `pages` is past rows that nobody has read.
         page = self._convert_rows(pages)
         self._by_row = pages

@@ -12,7 +12,7 @@ from sqlalchemy.dialects import postgresql
 from batch_celery.errors import DefinitionError
 from batch_celery.items.arrow.values import exact_array
 from batch_celery.items.files.writing.json_text import json_bytes
-from batch_celery.items.sql.aliases import SqlType
+from batch_celery.items.sql.aliases import Expression, SqlType
 from batch_celery.items.sql.dialects import TableDialect
 
 _MOST_DIGITS = 76
@@ -36,6 +36,12 @@ def sql_field(name: str, sql_type: SqlType, dialect: TableDialect) -> pa.Field:
         f"ArrowSqlReader cannot read column {name!r}, whose type is {sql_type!r}. {need}. Give it another type in the "
         f"select, as in cast(..., {example}).label({name!r}), or leave it out."
     )
+
+
+def unrounded(column: Expression) -> Expression:
+    """SQLAlchemy rounds some floats to decimals with ten places, such as a DOUBLE that was reflected from MySQL."""
+    is_rounded = isinstance(column.type, sa.Float) and column.type.asdecimal
+    return sa.type_coerce(column, sa.Double()) if is_rounded else column
 
 
 def sql_array(field: pa.Field, sql_type: SqlType, values: Sequence[Any], faults: dict[int, str]) -> pa.Array:
