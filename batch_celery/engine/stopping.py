@@ -23,6 +23,10 @@ from batch_celery.repository.schema import Phase, executions, instances, stop_re
 
 _REQUESTS = sa.select(stop_requests.c.execution_id)
 _STATUS = sa.select(executions.c.status).where(executions.c.id == sa.bindparam("execution"))
+_IS_ASKED_OF_ONE = sa.select(
+    _STATUS.where(executions.c.status == Status.STOPPING.value).exists()
+    | _REQUESTS.where(stop_requests.c.execution_id == sa.bindparam("execution")).exists()
+)
 
 
 def is_asked(table: str) -> sa.ColumnElement[bool]:
@@ -63,6 +67,8 @@ def requests(repository: Repository, main: sa.Connection) -> list[int]:
 
 def stop_asked(repository: Repository, connection: sa.Connection, execution_id: int) -> bool:
     """Whether an execution is stopping, or has been asked to."""
+    if repository.live is repository.main:
+        return bool(connection.scalar(_IS_ASKED_OF_ONE, {"execution": execution_id}))
     # Read the request first. It is deleted only after the status has changed, so one of the two reads sees the stop.
     if execution_id in requests(repository, connection):
         return True

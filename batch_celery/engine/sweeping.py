@@ -18,7 +18,7 @@ from batch_celery.errors import RepositoryUnavailable, Superseded
 from batch_celery.model.nodes import Node
 from batch_celery.model.results import describe
 from batch_celery.model.settings import DATABASE, LOCAL
-from batch_celery.repository.schema import Phase, stop_requests, units
+from batch_celery.repository.schema import IS_PLACED, Phase, stop_requests, units
 
 log = logging.getLogger("batch_celery")
 
@@ -27,7 +27,7 @@ _HOLDING, _ADMIT, _WAKE, _STOP = "holding", "admit", "wake", "stop"
 """The kinds of row that a sweep reads. A holding has the `_COLUMNS`. Any other kind only says that this is due."""
 
 
-def _holdings(*conditions: sa.ColumnElement[bool]) -> "sa.Select[*tuple[Any, ...]]":
+def _holdings(*conditions: sa.ColumnElement[bool] | sa.TextClause) -> "sa.Select[*tuple[Any, ...]]":
     return sa.select(sa.literal(_HOLDING), *_COLUMNS).where(*conditions).distinct()
 
 
@@ -35,10 +35,13 @@ def _due(kind: str, is_due: sa.ColumnElement[bool]) -> "sa.Select[*tuple[Any, ..
     return sa.select(sa.literal(kind), *(sa.null() for _ in _COLUMNS)).where(is_due)
 
 
+# PostgreSQL expects many placed units in a large plan, and would scan the table. For a minimum it takes the index.
+_IS_ANY_PLACED = sa.select(sa.func.min(units.c.node_id)).where(IS_PLACED).correlate(None).scalar_subquery().is_not(None)
 _IN_MAIN = (
-    _holdings(units.c.phase.in_([Phase.READY, Phase.RUNNING]), units.c.node_id.is_not(None)),
-    # Of these units, only those of a job.run belong to a node. Naming the handler keeps the others unread.
-    _holdings(units.c.phase.in_([Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL),
+    _holdings(units.c.phase == Phase.RUNNING, units.c.node_id.is_not(None)),
+    _holdings(IS_PLACED, _IS_ANY_PLACED),
+    # Of the other units, only those of a job.run belong to a node. Naming the handler keeps the rest unread.
+    _holdings(units.c.phase.in_([Phase.READY, Phase.SLEEPING, Phase.HELD]), units.c.handler == LOCAL),
     _due(_ADMIT, admission.IS_DUE),
     _due(_WAKE, sleeping.IS_DUE),
 )

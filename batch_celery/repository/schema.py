@@ -193,6 +193,12 @@ sa.Index(
     postgresql_where=units.c.phase.is_not(None),
     sqlite_where=units.c.phase.is_not(None),
 )
+IS_PLACED = sa.text("phase = 'ready' AND handler <> 'local' AND node_id IS NOT NULL")
+"""A ready unit that only one worker may take. A query must have this very text to use the index."""
+# MySQL has no partial indexes, and a full one would slow every claim.
+sa.Index("batch_unit_placed", units.c.node_id, postgresql_where=IS_PLACED, sqlite_where=IS_PLACED).ddl_if(
+    dialect=("postgresql", "sqlite")  # type: ignore[arg-type]
+)
 sa.Index(
     "batch_unit_sleeping",
     units.c.wake_at,

@@ -36,6 +36,8 @@ def test_the_migration_makes_exactly_the_declared_schema(batch):
             }
             differences = compare_metadata(MigrationContext.configure(connection, opts=options), declared)
             keys = {name: sa.inspect(connection).get_pk_constraint(name) for name in declared.tables}
+        if "mysql" in database.dialect.names:  # It lacks an index that is of use only as a partial one.
+            assert differences.pop()[1].name == "batch_unit_placed"
         assert differences == []
         for name, table in declared.tables.items():
             assert keys[name]["constrained_columns"] == table.primary_key.columns.keys()

@@ -1,12 +1,15 @@
-"""What many sleeping units cost a node, counted in the rows that the server reads."""
+"""What many sleeping or ready units cost a node, counted in the rows that the server reads."""
 
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import Tasklet
+from batch_celery import Partitioned, Tasklet
 from batch_celery.engine import offers, sleeping
+from batch_celery.engine.claims import Owner
 from batch_celery.engine.sweeping import Sweep
 from batch_celery.repository.schema import units
+from batch_celery.runtime.execute import run_unit
+from batch_celery.runtime.worker_context import WorkerContext
 from tests.waiting.crank import Crank
 from tests.waiting.test_wait import an_hour
 
@@ -49,3 +52,20 @@ def test_a_poll_a_sweep_and_a_wake_up_read_none_of_the_sleeping_units(batch, db)
     with db.connect() as connection:
         counts = {each[0]: rows_read(connection, *each) for each in statements if "batch_unit" in each[0]}
     assert len(counts) >= 3 and max(counts.values()) < 100, counts
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_a_sweep_reads_none_of_the_ready_partitions_of_a_plan_that_is_half_done(batch, db):
+    batch.job("fan", Partitioned(Tasklet("part", print), lambda ctx, _: {str(n): {} for n in range(4000)})).launch()
+    run_unit(WorkerContext(batch.repository, batch.jobs, Owner("node", "node", None)), 1, 0)
+    with db.begin() as connection:
+        connection.execute(units.update().where(units.c.id.between(2, 2000)).values(phase=None, node_id="node"))
+        connection.exec_driver_sql("ANALYZE")
+
+    statements = []
+    sa.event.listen(batch.repository.main.engine, "before_cursor_execute", lambda *given: statements.append(given[2:4]))
+    Sweep(batch.repository, lambda: 0).run()
+
+    with db.connect() as connection:
+        counts = [rows_read(connection, *each) for each in statements if "batch_unit" in each[0]]
+    assert counts and max(counts) < 100, counts

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from alembic.operations import Operations
 from sqlalchemy.schema import SchemaItem
 
-from batch_celery.repository.columns import ID, LONG_TEXT, TABLE_OPTIONS, Timestamp
+from batch_celery.repository.columns import ID, LONG_TEXT, MYSQL, TABLE_OPTIONS, Timestamp
 
 revision = "0003"
 down_revision = "0002"
@@ -83,6 +83,9 @@ def _add_limits(op: Operations) -> None:
         is_open = sa.text("phase IS NOT NULL")
         columns: list[Any] = ["phase", "handler", sa.text("priority DESC"), "turn", "id"]
         op.create_index("batch_unit_open", "batch_unit", columns, postgresql_where=is_open, sqlite_where=is_open)
+    if op.get_bind().dialect.name not in MYSQL and "batch_unit_placed" not in indexes("batch_unit"):
+        placed = sa.text("phase = 'ready' AND handler <> 'local' AND node_id IS NOT NULL")
+        op.create_index("batch_unit_placed", "batch_unit", ["node_id"], postgresql_where=placed, sqlite_where=placed)
 
 
 def _add_rates(op: Operations) -> None:
