@@ -21,7 +21,7 @@ from benchmarks.orms import OBJECTS, add_fee, checked, fill_table, run
 from benchmarks.races import race, show
 from benchmarks.rig import report
 
-BATCH_SIZE = 250
+BATCH_SIZE = 100
 LARGE = 300_000
 
 
@@ -72,7 +72,7 @@ def updates(batch, model, url, rounds):
 
 def memory(batch, model, url):
     read = []
-    step = Chunk("read", reader=QuerySetReader(model), writer=lambda payments: read.append(len(payments)))
+    step = Chunk("read", reader=QuerySetReader(model), writer=lambda payments, ctx: read.append(len(payments)))
     job = batch.job("read", step)
     for rows in (OBJECTS, LARGE):
         fill_table(url, rows)

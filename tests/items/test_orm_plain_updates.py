@@ -163,3 +163,15 @@ def test_a_trigger_sees_the_rows_updated_one_by_one(batch, db):
     )
     run(batch, add_one)
     assert query(db, "SELECT total FROM totals ORDER BY 1") == [(1,), (2,), (3,)]
+
+
+@on_postgresql
+def test_a_check_that_reads_the_table_sees_the_earlier_rows(batch, db):
+    fill(db, 3)
+    execute(
+        db,
+        "CREATE FUNCTION total() RETURNS numeric STABLE LANGUAGE sql AS 'SELECT sum(number) FROM entries'",
+        "ALTER TABLE entries ADD CHECK (total() < 2)",
+    )
+    run(batch, add_one, skip=Skip(sa.exc.IntegrityError, limit=1))
+    assert query(db, "SELECT number FROM entries ORDER BY id") == [(1,), (1,), (0,)]

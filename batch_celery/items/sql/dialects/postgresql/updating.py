@@ -15,8 +15,11 @@ from sqlalchemy.dialects import postgresql
 from batch_celery.items.sql.aliases import Column, SqlType
 from batch_celery.items.sql.dialects.names import qualified_name
 
-# One statement updates its rows in any order, and runs a statement's triggers once. So this gives no columns for a
-# table on which that could show. With each column come its type, and whether a unique index would notice the order.
+_MOST_CHARACTERS = 64 << 20  # An array may have 1 GB, and the server holds several copies.
+
+# One statement updates its rows in any order. A trigger, or a function in a CHECK, may also see other rows than
+# it would with a statement for each. So this gives no columns for a table on which that could show.
+# With each column come its type, and whether a unique index would notice the order.
 _COLUMNS = sa.text(
     """WITH constraints AS (
         SELECT * FROM pg_index WHERE indrelid = to_regclass(:table) AND (indisunique OR indisexclusion)
@@ -26,6 +29,10 @@ _COLUMNS = sa.text(
     WHERE attrelid = to_regclass(:table) AND attnum > 0 AND typnamespace = 'pg_catalog'::regnamespace
     AND relkind = 'r' AND NOT (relhassubclass OR relhasrules OR relrowsecurity)
     AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = attrelid AND NOT tgisinternal)
+    AND NOT EXISTS (
+        SELECT FROM pg_constraint JOIN pg_depend ON (classid, objid) = (pg_constraint.tableoid, pg_constraint.oid)
+        WHERE conrelid = attrelid AND refclassid = 'pg_proc'::regclass
+    )
     AND NOT EXISTS (
         SELECT FROM constraints JOIN pg_attribute part ON part.attrelid = indrelid
         WHERE indexprs IS NOT NULL OR indpred IS NOT NULL OR (part.attgenerated <> '' AND part.attnum = ANY(indkey))
@@ -84,6 +91,8 @@ class ArrayUpdater:
                 return None
             texts[name := f"batch_array_{len(texts)}"] = _array(values, kind)
             arrays.append(sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.ARRAY(kind.sent)))
+        if sum(map(len, texts.values())) > _MOST_CHARACTERS:
+            return None
         rows = sa.func.unnest(*arrays).table_valued(*(f"c{n}" for n in range(len(arrays)))).render_derived()
         given = dict(zip(columns, rows.c, strict=True))
         update = self._table.update().where(*(column == given[column] for column in key))
