@@ -124,6 +124,9 @@ def test_a_batch_stores_what_its_rows_would(db):
     texts = ["", None, "\\.", '"a",\r\n\\N é']
     columns = [
         (sa.String(20), pa.array(texts)),
+        (sa.String(20), pa.array(["\\N", "a\tb", '"1', "\\042"], pa.large_string())),
+        (sa.String(20), pa.array(["\n", "", "a\r", "\\"])),
+        (sa.String(20), pa.array([None] * 4, pa.string())),
         (sa.String(20), pa.array(texts).dictionary_encode()),
         (sa.String(20), pa.array([1.0, None, 1e20, 0.5])),
         (sa.BigInteger, pa.array([2**62, None, 0, -1])),
@@ -161,10 +164,10 @@ def test_a_batch_stores_what_its_rows_would(db):
             write(db, TableWriter(table), items)
         rows = [row[1:] for row in query(db, sa.select(table).order_by(table.c.id))]
         assert rows[:4] == rows[4:8] == rows[8:]
-    assert sum("FORMAT csv" in statement for statement in seen) == (2 if db.name == "postgresql" else 0)
+    assert sum("ENCODING" in statement for statement in seen) == (2 if db.name == "postgresql" else 0)
 
     with pytest.raises(InputError, match="date_format"):
-        write(db, TableWriter(table), pa.table({"c9": ["01/02/2026"]}))
+        write(db, TableWriter(table), pa.table({"c12": ["01/02/2026"]}))
     with pytest.raises(StepError, match="no column 'other'"):
         write(db, TableWriter(table), pa.table({"other": [1]}))
     with pytest.raises(StepError, match="twice"):

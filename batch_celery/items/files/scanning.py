@@ -44,7 +44,7 @@ def scan(
         for block in read_blocks(file, layout, layout.start, layout.line, end=None, size=size, limit=limit):
             if not block.data.isascii():
                 block.data.decode()
-            if _MARK_WITH_NOTES in block.data:
+            if b"(" in block.data and _MARK_WITH_NOTES in block.data:  # One byte is far quicker to look for.
                 _check_spelling(file.path, layout, block)
             block_starts.append((block.offset, block.line))
             end = block.offset + len(block.data)

@@ -221,7 +221,7 @@ class TableWriter(Writer[Any]):
 
     def _copy_batch(self, batch: Any) -> bool:
         """Load an Arrow batch without making Python rows of it, if that stores the same. Returns whether it did."""
-        from batch_celery.items.arrow.copying import csv_blocks, extremes, has_empty_values
+        from batch_celery.items.arrow.copying import extremes, has_empty_values, text_blocks
 
         columns = list(self._target.match(batch.schema.names).values())
         if len(columns) < batch.num_columns:
@@ -237,11 +237,11 @@ class TableWriter(Writer[Any]):
         if not plan.direct or not self._loader.covers(_names(plan.defaults)):
             return False
         defaults = {column: _default_values(column, len(batch)).values for column in plan.defaults}
-        if (blocks := csv_blocks(batch, columns, defaults)) is None:
+        if (blocks := text_blocks(batch, columns, defaults)) is None:
             return False
         ids = {each.column: extremes(array, each) for each, array in arrays if each.column in self._sequences.columns}
         with self._sequences.passing(connection, ids):
-            self._loader.load_csv(connection, _names([*columns, *defaults]), blocks)
+            self._loader.load_text(connection, _names([*columns, *defaults]), blocks)
         return True
 
 

@@ -23,8 +23,8 @@ class BulkLoader(Protocol):
     def load_values(self, connection: sa.Connection, names: Sequence[str], columns: Sequence[Values]) -> None:
         """Load values that are ready for the driver."""
 
-    def load_csv(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
-        """Load CSV in UTF-8. A field that is empty and has no quotes is NULL."""
+    def load_text(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
+        """Load rows that are in the text format of PostgreSQL's COPY, in UTF-8."""
 
 
 class DirectInsert(Protocol):
