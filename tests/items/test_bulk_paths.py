@@ -6,11 +6,12 @@ import gc
 import io
 import random
 from dataclasses import InitVar, dataclass, field
+from datetime import date
 from decimal import Decimal
 
 import pytest
 
-from batch_celery.items import CsvReader
+from batch_celery.items import CsvReader, JsonLinesReader
 from batch_celery.items.files.csv import syntax
 from tests.items.file_support import read_all, save
 
@@ -117,3 +118,18 @@ def test_the_garbage_collector_is_left_as_it_was(tmp_path, switch):
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+def test_json_lines_are_typed_together_as_they_are_one_at_a_time(tmp_path):
+    values = ["1", "0", "2.0", "0.10000000000000000001", "1e400", "true", "null", "[1.5]", '{"a": 1}', "9" * 30]
+    values += [f'"{text}"' for text in ("", " ", "7", " 7", "1.50", "1,5", "1.000", "2026-01-31", "31 Jan 2026", "é")]
+    kinds = [str, int, float, Decimal, bool, date, str | None, int | None, Decimal | None, list[float], len]
+    chance = random.Random(2)
+    for _ in range(500):
+        row, usual = {"a": chance.choice(kinds), "b": Decimal}, chance.choice(values)
+        lines = [f'{{"a": {usual if chance.random() < 0.8 else chance.choice(values)}, "b": 1.10}}' for _ in range(3)]
+        reader = JsonLinesReader(save(tmp_path, "\n".join(lines), "in.jsonl"), row)
+        together = repr(outcome(reader))
+        save(tmp_path, "\n".join([*lines, "[]"]), "in.jsonl")  # A bad line has its whole block typed one at a time.
+        apart = outcome(reader)
+        assert together == repr(apart[:-1] if isinstance(apart, list) else apart)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
@@ -19,7 +20,8 @@ from batch_celery.items.files.rows import Field, RowSpec, RowType
 from batch_celery.items.files.storage.settings import Paths, StorageOptions
 from batch_celery.items.files.text_columns import as_fault, build_all
 from batch_celery.items.files.text_files import TextFile
-from batch_celery.items.values import Formats, parser
+from batch_celery.items.mappings import dict_maker
+from batch_celery.items.values import Formats, column_parser, parser
 from batch_celery.model.item_protocols import Late
 
 
@@ -59,45 +61,82 @@ _decode = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite).decode
 _decode_exactly = json.JSONDecoder(parse_float=Decimal).decode
 
 
+def _record(line: str) -> dict[str, Any]:
+    try:
+        record = _decode(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"not JSON at character {error.pos + 1} ({error.msg}). Each line must hold one whole object"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"each line must hold one JSON object, not {line.strip()[:40]}")
+    return record
+
+
+def _each(make: Callable[[int], object], count: int, faults: Faults) -> list[Any]:
+    """What `make` gives for each index, with None for the records that are at fault."""
+    made: list[object] = [None] * count
+    for index in range(count):
+        if index not in faults:
+            try:
+                made[index] = make(index)
+            except (ValueError, RuntimeError) as fault:
+                faults[index] = fault
+    return made
+
+
 class _JsonLayout(Layout):
     def __init__(self, start: int, row_spec: RowSpec | None, formats: Formats) -> None:
         super().__init__(start, 1)
         self._row_spec = row_spec
-        self._parsers = {
-            field.name: parser(field.kind, replace(formats, has_thousandths=field.has_thousandths))
-            for field in (row_spec.fields if row_spec else ())
-            if field.kind
-        }
+        self._parsers: dict[str, Callable[[str], object]] = {}
+        self._column_parsers: dict[str, Callable[[Sequence[str]], Sequence[object]]] = {}
+        for field in row_spec.fields if row_spec else ():
+            if field.kind:
+                own = replace(formats, has_thousandths=field.has_thousandths)
+                self._parsers[field.name] = parser(field.kind, own)
+                self._column_parsers[field.name] = column_parser(field.kind, own)
         self._fields = lru_cache(256)(self._match)
 
     def parse(self, data: bytes, faults: Faults) -> Sequence[object]:
-        items: list[object] = []
-        for line in filter(bytes.strip, data.splitlines()):
-            try:
-                items.append(self._item(line.decode()))
-            except (ValueError, RuntimeError) as fault:
-                faults[len(items)] = fault
-                items.append(None)
-        return build_all(self._row_spec.build, items, faults) if self._row_spec and self._row_spec.build else items
-
-    def _item(self, line: str) -> dict[str, object]:
-        try:
-            record = _decode(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"not JSON at character {error.pos + 1} ({error.msg}). Each line must hold one whole object"
-            ) from None
-        except RecursionError:
-            raise ValueError("the JSON is nested too deeply") from None
-        if not isinstance(record, dict):
-            raise ValueError(f"each line must hold one JSON object, not {line.strip()[:40]}")
+        lines = list(filter(bytes.strip, data.splitlines()))
+        records = _each(lambda index: _record(lines[index].decode()), len(lines), faults)
         if self._row_spec is None:
-            return record
+            return records
+        items = None
+        if not faults and len(set(map(tuple, records))) == 1:
+            with suppress(Exception):  # Typing each record by itself finds the ones at fault.
+                items = self._by_columns(records, lines)
+        items = items or _each(lambda index: self._item(records[index], lines[index]), len(lines), faults)
+        return build_all(self._row_spec.build, items, faults) if self._row_spec.build else items
+
+    def _by_columns(self, records: list[dict[str, Any]], lines: list[bytes]) -> list[dict[str, object]]:
+        """What `_item` gives for each of these records, which have the same keys. Empty if it cannot tell."""
+        columns, exact = {}, list[Any]()
+        for key, field in self._fields(tuple(records[0])):
+            values: Sequence[Any] = [record[key] for record in records]
+            kinds = set(map(type, values))
+            if field.convert and not kinds.isdisjoint((list, dict)):
+                return []  # The user's function may change these in place, so it must not get them twice.
+            if float in kinds and field.kind in (Decimal, int):
+                exact = exact or [_decode_exactly(line.decode()) for line in lines]
+                values = [record[key] for record in exact]
+            if kinds == {str} and field.kind is not None and all(map(str.strip, values)):
+                values = self._column_parsers[field.name](values)
+            elif kinds != {field.kind}:
+                columns[field.name] = [self._value(field, value) for value in values]
+                continue
+            columns[field.name] = [field.convert(value) for value in values] if field.convert else list(values)
+        return dict_maker(tuple(columns))(list(columns.values()))
+
+    def _item(self, record: dict[str, Any], line: bytes) -> dict[str, object]:
         values, exact = {}, None
         for key, field in self._fields(tuple(record)):
             value = record[key]
             if type(value) is float and field.kind in (Decimal, int):
-                exact = exact or _decode_exactly(line)  # A float has already lost digits.
+                exact = exact or _decode_exactly(line.decode())  # A float has already lost digits.
                 value = exact[key]
             try:
                 values[field.name] = self._value(field, value)
