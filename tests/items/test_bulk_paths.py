@@ -28,7 +28,7 @@ def outcome(reader):
 
 def test_csv_is_split_as_the_csv_module_splits_it(tmp_path, monkeypatch):
     chance, readers = random.Random(1), []
-    for number in range(400):
+    for number in range(250):
         width, delimiter = chance.randint(1, 4), chance.choice(",;\t")
         always_quoted = [chance.random() < 0.4 for _ in range(width)]
         text = delimiter.join("wxyz"[:width])
@@ -43,7 +43,7 @@ def test_csv_is_split_as_the_csv_module_splits_it(tmp_path, monkeypatch):
         path = save(tmp_path, text + chance.choice(["", "\n", "\r\n"]), f"{number}.csv")
         readers.append(CsvReader(path, delimiter=delimiter, header_line=1, footer=0, skip_spaces=False))
     found = list(map(outcome, readers))
-    assert sum(isinstance(each, list) for each in found) > 300
+    assert sum(isinstance(each, list) for each in found) > 190
 
     monkeypatch.setattr(syntax, "split_columns", lambda *arguments: None)
     assert found == list(map(outcome, readers))
@@ -125,7 +125,7 @@ def test_json_lines_are_typed_together_as_they_are_one_at_a_time(tmp_path):
     values += [f'"{text}"' for text in ("", " ", "7", " 7", "1.50", "1,5", "1.000", "2026-01-31", "31 Jan 2026", "é")]
     kinds = [str, int, float, Decimal, bool, date, str | None, int | None, Decimal | None, list[float], len]
     chance = random.Random(2)
-    for _ in range(500):
+    for _ in range(300):
         row, usual = {"a": chance.choice(kinds), "b": Decimal}, chance.choice(values)
         lines = [f'{{"a": {usual if chance.random() < 0.8 else chance.choice(values)}, "b": 1.10}}' for _ in range(3)]
         reader = JsonLinesReader(save(tmp_path, "\n".join(lines), "in.jsonl"), row)

@@ -30,9 +30,11 @@ def mark(item: object) -> str | None:
         item = next(iter(item.values()), None)
     elif isinstance(item, Sequence) and not isinstance(item, str | bytes):
         item = next(iter(item), None)
-    if not isinstance(item, str | bytes | int | date | UUID | PurePath) or isinstance(item, bool | datetime):
-        return None
-    return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16]
+    return hashlib.sha256(ascii(str(item)).encode()).hexdigest()[:16] if _can_identify(item) else None
+
+
+def _can_identify(value: object) -> bool:
+    return isinstance(value, str | bytes | int | date | UUID | PurePath) and not isinstance(value, bool | datetime)
 
 
 class Names:
@@ -44,8 +46,8 @@ class Names:
         self._others: dict[int, object] = {}
 
     def add(self, items: list[Any]) -> None:
-        # Most rows are dicts with an id. Keeping only the id saves making an object for each.
-        ids = [item.get("id") for item in items if type(item) is dict]
+        # Most rows have an id. Keeping only the id saves making an object for each.
+        ids = [item.get("id") for item in items if type(item) is dict] or _id_attributes(items)
         if len(ids) < len(items) or (not all(ids) and None in ids):  # `all` is the quicker test.
             ids = [None] * len(items)
             self._others.update(enumerate(map(self._stand_in, items), len(self._ids)))
@@ -56,6 +58,15 @@ class Names:
 
     def __getitem__(self, index: int) -> object:
         return self._others[index] if self._ids[index] is None else {"id": self._ids[index]}
+
+
+def _id_attributes(items: list[Any]) -> list[object]:
+    """`own_id` of each item, if they are of one class for which that is the attribute `id`. Otherwise no ids."""
+    if len(set(map(type, items))) != 1 or isinstance(first := items[0], Mapping):
+        return []
+    if hasattr(first, "_sa_instance_state") or hasattr(first, "_state") or not hasattr(first, "id"):
+        return []
+    return [getattr(item, "id", None) for item in items]
 
 
 def name_of(item: object) -> object:
@@ -70,7 +81,7 @@ def name_of(item: object) -> object:
         return {"id": found}
     if isinstance(item, Mapping | list):
         return [next(iter(item.values() if isinstance(item, Mapping) else item), None)]
-    return item if isinstance(item, Sequence) or mark(item) else None
+    return item if isinstance(item, Sequence) or _can_identify(item) else None
 
 
 def copy_of(item: object) -> object:
