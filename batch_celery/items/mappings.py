@@ -22,6 +22,7 @@ Record = Mapping[str, Any]
 _BLOCK_ITEMS = 256  # This many items stay in the CPU's cache while each of their columns is taken.
 
 
+@lru_cache(1024)
 def normalized_name(name: str) -> str:
     """Normalise a name for matching: drop its case, spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())

@@ -46,9 +46,9 @@ class Copier:
             blocks = _all_at_once(blocks)
         driver.copy(connection, self._statement(names, "FORMAT text"), blocks)
 
-    def load_csv(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
+    def load_text(self, connection: sa.Connection, names: Sequence[str], blocks: Iterable[memoryview]) -> None:
         # The driver encodes text as the connection says, but it sends bytes as they are.
-        driver.copy(connection, self._statement(names, "FORMAT csv, ENCODING 'UTF8'"), blocks)
+        driver.copy(connection, self._statement(names, "FORMAT text, ENCODING 'UTF8'"), blocks)
 
     def _statement(self, names: Sequence[str], options: str) -> str:
         # SQLAlchemy doubles a percent sign for the driver. COPY has no parameters, so the driver would not undo that.
