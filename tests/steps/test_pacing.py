@@ -49,13 +49,13 @@ def test_fast_items_go_ten_thousand_at_a_time(sqlite_batch, clock, sql_only, siz
     assert writer.seen == sizes
 
 
-def test_a_built_in_writer_goes_on_to_fifty_thousand_at_a_time(sqlite_batch, clock, tmp_path):
+def test_a_built_in_writer_goes_on_to_twenty_thousand_at_a_time(sqlite_batch, clock, tmp_path):
     writer = CsvWriter(tmp_path / "out.csv")
     step = Chunk("step", lambda ctx: ({"n": n} for n in range(61_000)), writer, resume="count")
 
     counts = sqlite_batch.job("job", step).run().steps["step"].counts
 
-    assert (counts.written, counts.commits) == (61_000, len([1, 25, 625, 15_625, 44_724]))
+    assert (counts.written, counts.commits) == (61_000, len([1, 25, 625, 15_625, 20_000, 20_000, 4_724]))
 
 
 @pytest.mark.parametrize("sql_only", [True, False])

@@ -56,7 +56,8 @@ class ChunkLoop:
         self.policy = FaultPolicy(claim, step, skipped)
         self.keys = Keys(claim, step, self.reader)
         has_batches = isinstance(self.reader, BatchReader)
-        self.most = pacing.MOST_BULK_ITEMS if has_batches or step.writes_built_in else pacing.MOST_ITEMS
+        most_items = pacing.MOST_BUILT_IN_ITEMS if step.writes_built_in else pacing.MOST_ITEMS
+        self.most = pacing.MOST_BATCH_ROWS if has_batches else most_items
         self._first_size = pacing.first_size(trusted_writer=self.writer.sql_only, has_batches=has_batches)
         self.tables = {phase: SharedTables(contents_of) for phase in get_args(Phase)}
         # For the processor, also notice changes to the objects inside a lookup table. For the reader and the writer

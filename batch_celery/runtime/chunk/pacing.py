@@ -11,8 +11,10 @@ from typing import Any
 from batch_celery.runtime.undo.snapshots import IMMUTABLE, are_flat_dicts
 
 MOST_ITEMS = 10_000
-MOST_BULK_ITEMS = 50_000
-"""For batches and for built-in writers. Their rows are so cheap that commits would otherwise be a tenth of the work."""
+MOST_BUILT_IN_ITEMS = 20_000
+"""For a built-in writer. More would save more commits, but would take a worker past 150 MB."""
+MOST_BATCH_ROWS = 50_000
+"""Rows in batches are so cheap that, with `MOST_ITEMS`, commits would be a tenth of the work."""
 MOST_SECONDS = 1.0
 MOST_BYTES = 32 << 20
 """The limit for a chunk's items in memory. A writer may need several times as much to send them."""
@@ -31,7 +33,7 @@ def first_size(*, trusted_writer: bool, has_batches: bool) -> int:
     """A write cannot be cut short, so a writer whose speed is unknown starts with one item."""
     if not trusted_writer:
         return 1
-    return MOST_BULK_ITEMS if has_batches else MOST_ITEMS
+    return MOST_BATCH_ROWS if has_batches else MOST_ITEMS
 
 
 def next_size(most: int, planned: int, taken: int, seconds: float, weight: int) -> int:
