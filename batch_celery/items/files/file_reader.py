@@ -38,6 +38,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
     """Reads blocks of whole records and hands out their items. A subclass gives the `Layout` of a file."""
 
     _file: TextFile | None = None
+    _items: Sequence[object]
     _next: int
     """The index, in the current block, of the next record to deliver."""
 
@@ -149,6 +150,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
         return {span.path: span.fingerprint for span in self._spans}
 
     def close(self) -> None:
+        self._items = []  # The reader itself may live until the next full garbage collection.
         if self._file is not None:
             self._file.close()
 
@@ -172,7 +174,8 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
 
     def _open_span(self, index: int, offset: int, line: int) -> None:
         span = self._spans[index]
-        self.close()
+        if self._file is not None:
+            self._file.close()
         file = self._file = self.open_text(span.path)
         file.expect(span.fingerprint)
         layout = self.layout(file)
@@ -199,7 +202,7 @@ class FileReader(FileSource, Peeking[Any], BulkReader[Any]):
     def _parse_block(self, path: str, layout: Layout, block: Block) -> None:
         faults: Faults = {}
         with collector_paused():
-            self._items: Sequence[object] = layout.parse(block.data, faults) if block.data else []
+            self._items = layout.parse(block.data, faults) if block.data else []
         self._faults = sorted(faults.items(), reverse=True)
         self._parsed = ParsedBlock(path, layout, block, len(self._items))
         self._next = self._digested = 0

@@ -42,6 +42,10 @@ class Keys:
         self._last: str | None = None
         self.open_calls, self.was_asked = list(self._must_repeat), False
 
+    def close(self) -> None:
+        """Let go of the last chunk. A claim is part of a cycle, which would keep the items until a full collection."""
+        self._item_at = lambda index: None
+
     def name(self, phase: Phase, indexes: Sequence[int]) -> str:
         """The part of the key that follows the step's, for a call with these items."""
         checkpoint, self.was_asked = self.claim.checkpoint, True

@@ -73,7 +73,7 @@ class ChunkLoop:
 
     def run(self) -> Conclusion:
         claim = self.claim
-        with closing(self.reader), closing(self.writer):
+        with closing(self.keys), closing(self.reader), closing(self.writer):
             with self._limited():
                 self.progress.ask_total()
             self.reader.open(claim.ctx, claim.checkpoint.reader)
