@@ -142,6 +142,17 @@ def test_the_rejected_rows_of_a_chunk_are_found(db, batch, upsert):
     assert query(db, "SELECT id FROM t ORDER BY id") == [(n,) for n in range(1, 101) if n not in bad]
 
 
+@on_postgres
+def test_a_row_that_is_rejected_while_later_ones_are_on_their_way_logs_no_warning(db, batch, caplog):
+    execute(db, "CREATE TABLE t (id int PRIMARY KEY, n int CHECK (n > 0))")
+    items = [{"id": n, "n": n} for n in range(10_000)]
+    writer, skip = TableWriter("t", upsert=True), Skip(sa.exc.IntegrityError, limit=1)
+    step = Chunk("load", reader=lambda ctx: items, resume="count", writer=writer, skip=skip, size=len(items))
+    execution = batch.job("load", step).run()
+    assert (execution.counts.written, [each.position for each in execution.skips()]) == (9_999, [1])
+    assert [record.getMessage() for record in caplog.records if record.name.startswith("psycopg")] == []
+
+
 def trigger(when, body, volatility="VOLATILE"):
     return [
         f"CREATE FUNCTION f() RETURNS trigger {volatility} LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NEW; END $$",

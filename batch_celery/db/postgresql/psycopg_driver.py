@@ -1,5 +1,6 @@
 """psycopg 3's connection."""
 
+import logging
 import math
 import selectors
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -167,6 +168,20 @@ class Connection(psycopg.Connection[Any], PostgreSQLDriver):
                 wanted = steps.send(ready)
         except StopIteration as end:
             return end.value
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """False for psycopg's warning that an error has cancelled the rest of a pipeline on a connection of ours.
+
+    The error itself is raised. The search for one rejected row would otherwise log the warning many times.
+    """
+    match record.args:
+        case (psycopg.Pipeline() as pipeline, psycopg.errors.PipelineAborted()):
+            return not isinstance(getattr(pipeline, "_conn", None), Connection)
+    return True
+
+
+logging.getLogger("psycopg").addFilter(_is_worth_logging)
 
 
 def _wait(steps: Generator[int, int, Any], descriptor: int) -> Any:
