@@ -13,7 +13,7 @@ from tests.support import cluster_jobs, traps
 STATEMENTS = {
     "UPDATE batch_checkpoint SET fence": "raising the fence",
     "INSERT INTO batch_attempt": "recording a loss",
-    "SELECT DISTINCT batch_unit.node_id": "sweeping",
+    "batch_unit.node_id, batch_unit.phase, batch_unit.handler, batch_unit.pid": "sweeping",
     "INSERT INTO batch_execution": "adding an execution",
 }
 FOLDER = os.getcwd()
@@ -21,8 +21,8 @@ FOLDER = os.getcwd()
 
 @sa.event.listens_for(sa.Engine, "after_cursor_execute")
 def after_statement(connection, cursor, statement, *_):
-    for start, place in STATEMENTS.items():
-        if statement.startswith(start):
+    for part, place in STATEMENTS.items():
+        if part in statement:
             traps.pass_by(FOLDER, place)
 
 
