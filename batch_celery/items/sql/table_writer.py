@@ -173,8 +173,9 @@ class TableWriter(Writer[Any]):
                     return
                 if plan.insert and self._insert_directly(connection, plan.insert, bound):
                     return
-            keys = _keys(given)
-            tuples = zip(*(each.values for each in given.values()), strict=True) if given else [()] * count
+            keys, dialect = _keys(given), table_dialect(connection)
+            columns = [each.values if column.custom else dialect.as_parameters(each) for column, each in given.items()]
+            tuples = zip(*columns, strict=True) if given else [()] * count
             rows = [dict(zip(keys, row, strict=True)) for row in tuples]
             if self._serial_key is not None and self._serial_key.key not in item_keys:
                 self._generated.insert(connection, self._serial_key, rows)

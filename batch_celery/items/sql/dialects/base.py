@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
+from batch_celery.items.sql.columns import Values
 from batch_celery.items.sql.dialects.joined_columns import ColumnFetcher
 from batch_celery.items.sql.dialects.protocols import BulkLoader, ColumnSequence, DirectInsert, TextCheck
 
@@ -160,6 +161,10 @@ class TableDialect:
 
     def bulk_loader(self, connection: sa.Connection, table: sa.Table) -> BulkLoader | None:
         return None
+
+    def as_parameters(self, column: Values) -> Sequence[object]:
+        """The values to give to SQLAlchemy's INSERT, with any replaced that a driver would change."""
+        return column.values
 
     def direct_insert(self, connection: sa.Connection, table: sa.Table, keys: Sequence[str]) -> DirectInsert | None:
         """An INSERT of the columns with these keys, if the dialect has one that is faster than SQLAlchemy's."""

@@ -20,9 +20,10 @@ def compile_insert(connection: sa.Connection, insert: sa.Insert, keys: Sequence[
 
 def run(connection: sa.Connection, statement: str, send: Callable[[Any, str], object]) -> None:
     """Have SQLAlchemy call `send(cursor, statement)` in place of `cursor.execute`."""
-    if not sa.event.contains(connection.engine, "do_execute", _execute):
-        sa.event.listen(connection.engine, "do_execute", _execute)
-    connection.exec_driver_sql(statement, execution_options={_SEND: send})
+    if not sa.event.contains(connection.dialect, "do_execute", _execute):
+        sa.event.listen(connection.dialect, "do_execute", _execute)
+    # An engine may have the option `no_parameters`, with which SQLAlchemy would pass the listener by.
+    connection.exec_driver_sql(statement, execution_options={_SEND: send, "no_parameters": False})
 
 
 def _execute(cursor: Any, statement: str, parameters: object, context: DefaultExecutionContext | None) -> bool | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from decimal import Decimal
@@ -46,10 +47,26 @@ def check_float_digits(floats: Sequence[float | None], originals: Sequence[objec
         if number is None or isinstance(original, float) or not safe <= abs(number) < 1e20:
             continue
         written = _as_written(original, number)
-        stored = Decimal(struct.unpack("f", struct.pack("f", number))[0] if single else number)
+        stored = Decimal(_as_single(number) if single else number)
         if int(written.as_tuple().exponent) >= -2 and HALF_UP.quantize(stored, written) != written:
             changed = HALF_UP.quantize(stored, _CENT)
             raise UnfitValue(f"a float would store {written} as {changed}. Use a NUMERIC column", index)
+
+
+def round_ties(floats: Sequence[float | None]) -> list[float | None]:
+    """Round each double that is halfway between two floats of 4 bytes to the even one, as a cast does.
+
+    Its shortest text is a little above or below it. So it could round the other way wherever it is sent as text.
+    """
+    # Such a double has exactly 25 significant bits. The database is left to refuse what is out of range.
+    return [
+        _as_single(each) if each and math.frexp(each)[0] * 2**25 % 2 == 1 and 1e-38 < abs(each) < 3e38 else each
+        for each in floats
+    ]
+
+
+def _as_single(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", number))[0])
 
 
 def _as_written(original: Any, number: float) -> Decimal:

@@ -137,7 +137,9 @@ class TargetColumn:
         elif self.kind is None:
             dialect.check_own_type(values, stored)
         elif self.kind is float:
-            capacity.check_float_digits(values, originals, dialect.is_single_precision(stored))
+            capacity.check_float_digits(values, originals, is_single := dialect.is_single_precision(stored))
+            if is_single and self.scale is None:
+                return capacity.round_ties(values)
         elif self.fraction_digits < 6:
             return capacity.cut_fractions(values, self.fraction_digits, is_key=self.is_key)
         if self.scale is not None and (self.kind is float or self._refuses_fractions or self.is_key):

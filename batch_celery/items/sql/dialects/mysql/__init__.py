@@ -82,7 +82,9 @@ class MySqlTables(TableDialect):
 
     def upsert(
         self, table: sa.Table, key: Sequence[Column], changed: Sequence[str], also_set: Mapping[str, object]
-    ) -> sa.Insert:
+    ) -> sa.Insert | None:
+        if any("%" in table.c[name].name for name in changed):
+            return None  # In the update clause, SQLAlchemy escapes a percent sign twice.
         insert = mysql.insert(table)
         updates = {**also_set, **{name: insert.inserted[name] for name in changed}}
         # MySQL has no DO NOTHING. Setting a column to itself has that effect.
@@ -96,7 +98,8 @@ class MySqlTables(TableDialect):
         changed: Sequence[str],
         also_set: Mapping[str, object],
     ) -> DirectInsert | None:
-        return LongInsert(connection, self.upsert(key[0].table, key, changed, also_set), [c.key for c in columns])
+        statement = self.upsert(key[0].table, key, changed, also_set)
+        return None if statement is None else LongInsert(connection, statement, [column.key for column in columns])
 
     def limit_insert_size(self, connection: sa.Connection, row_sizes: Iterable[int]) -> None:
         fit_inserts(connection, max(row_sizes))

@@ -50,23 +50,25 @@ class LongInsert:
 
     def __init__(self, connection: sa.Connection, insert: sa.Insert, keys: Sequence[str]) -> None:
         self._statement = raw_cursor.compile_insert(connection, insert, keys)
-        self._can_repeat_row = cursors.split_insert(self._statement) is not None
+        parts = cursors.split_insert(self._statement)
+        self._row = parts[1] if parts else None
+        """The placeholders of one row. None if the statement has no row that can be repeated."""
         self.keys: Sequence[str] = [column.key for column in insert.table.columns if column.key in keys]
 
     def execute(self, connection: sa.Connection, columns: Sequence[Values]) -> bool:
         raw: Any = connection.connection.dbapi_connection
         # In some other encodings, a character may turn into a backslash, or end in one.
-        is_safe = self._can_repeat_row and raw.encoding == "utf8"
-        if len(columns[0].values) < _FEWEST_ROWS or not is_safe or not all(map(_can_spell, columns)):
+        if self._row is None or raw.encoding != "utf8":
             return False
-        raw_cursor.run(connection, self._statement, partial(_send, columns))
+        if len(columns[0].values) < _FEWEST_ROWS or not all(map(_can_spell, columns)):
+            return False
+        raw_cursor.run(connection, self._statement, partial(_send, self._row, columns))
         return True
 
 
-def _send(columns: Sequence[Values], cursor: Any, statement: str) -> None:
-    parts = cursors.split_insert(statement)
-    assert parts is not None
-    head, _, tail = parts
+def _send(row: str, columns: Sequence[Values], cursor: Any, statement: str) -> None:
+    # The app's listeners may have added to the statement, as tracing does with a comment.
+    head, tail = (part.replace("%%", "%") for part in statement.split(row, 1))
     # This sends nothing. The connection takes note of the short statement, so it need not scan the long ones.
     cursor.executemany(statement, ())
     rows = list(map(",".join, zip(*(_literals(column, cursor) for column in columns), strict=True)))

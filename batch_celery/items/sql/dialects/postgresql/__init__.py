@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from decimal import Decimal
 from functools import partial
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from batch_celery.items.sql.aliases import Column, Expression, Select, SqlType
+from batch_celery.items.sql.columns import Values
 from batch_celery.items.sql.dialects.base import TableDialect
 from batch_celery.items.sql.dialects.joined_columns import ColumnFetcher
 from batch_celery.items.sql.dialects.on_conflict import update_on_conflict
@@ -90,6 +92,12 @@ class PostgreSqlTables(TableDialect):
 
     def bulk_loader(self, connection: sa.Connection, table: sa.Table) -> BulkLoader | None:
         return Copier(connection, table) if driver.can_copy(connection) else None
+
+    def as_parameters(self, column: Values) -> Sequence[object]:
+        if Decimal not in column.types:
+            return column.values
+        # psycopg2 sends an infinite Decimal as NaN.
+        return [str(each) if isinstance(each, Decimal) and each.is_infinite() else each for each in column.values]
 
     def upsert(
         self, table: sa.Table, key: Sequence[Column], changed: Sequence[str], also_set: Mapping[str, object]

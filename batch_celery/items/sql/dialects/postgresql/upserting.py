@@ -71,11 +71,12 @@ _ROWS_ARE_INDEPENDENT = sa.text(
     ) FROM tables JOIN pg_class ON pg_class.oid = id"""
 )
 # Each column's type without its length, since a cast to varchar(3) clips what an INSERT refuses. A domain would bring
-# its own length, so it has no type here. Last, whether a foreign key refers to the column, or to a generated one.
+# its own length, so it has no type here. Nor has an INTERVAL DAY or the like, since a cast takes "1" for a second.
+# Last, whether a foreign key refers to the column, or to a generated one.
 _COLUMNS = sa.text(
     """SELECT attname, CASE WHEN NOT EXISTS (
         SELECT FROM pg_type WHERE oid IN (atttypid, own.typelem) AND typtype = 'd'
-    ) THEN format_type(atttypid, -1) END, EXISTS (
+    ) AND (atttypid <> 'interval'::regtype OR atttypmod = -1) THEN format_type(atttypid, -1) END, EXISTS (
         SELECT FROM pg_constraint JOIN pg_attribute AS far ON far.attrelid = confrelid AND far.attnum = ANY(confkey)
         WHERE confrelid IN (SELECT relid FROM pg_partition_tree(to_regclass(:table)) UNION SELECT to_regclass(:table))
         AND (far.attname = pg_attribute.attname OR far.attgenerated <> '')
@@ -93,7 +94,9 @@ def array_upsert(
     """None if the table needs a statement for each row."""
     table = columns[0].table
     name = {"table": qualified_name(connection, table)}
-    if not set(key) <= set(columns) or not connection.scalar(_ROWS_ARE_INDEPENDENT, name):
+    if not set(key) <= set(columns) or any(_may_read_tables(connection, each) for each in also_set.values()):
+        return None
+    if not connection.scalar(_ROWS_ARE_INDEPENDENT, name):
         return None
     found = connection.execute(_COLUMNS, name).all()
     types = {name: sql_type for name, sql_type, _ in found if sql_type}
@@ -104,6 +107,11 @@ def array_upsert(
     insert = postgresql.insert(table).from_select(columns, _unnested(stored), include_defaults=False)
     statement = raw_cursor.compile_insert(connection, update_on_conflict(insert, key, changed, also_set))
     return ArrayUpsert(statement, columns, key, stored)
+
+
+def _may_read_tables(connection: sa.Connection, expression: Any) -> bool:
+    """Whether it has a subquery, or calls any function but now(). Those would not see the statement's earlier rows."""
+    return "(" in str(expression.compile(connection)).lower().replace("now()", "")
 
 
 def _unnested(types: Sequence[str]) -> sa.TextualSelect:
