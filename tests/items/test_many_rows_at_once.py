@@ -21,6 +21,7 @@ on_servers = pytest.mark.parametrize("database_url", ["postgresql", "mysql"], in
 TEXTS = ["", " a ", "NULL", "\\N", "\\", "\\'", "it's", '"q"', "{a,b}", "),(", "a\tb\r\n\x1a", "%s 5% :x", "中文 🙂 ¥"]
 MOMENTS = [datetime(2026, 2, 1), datetime(1001, 2, 3, 4, 5, 6, 7), datetime(2026, 2, 1, 1, tzinfo=UTC)]
 NUMBERS = [Decimal(each) for each in ("0", "-1.50", "1E+3", "1E-9", "12345678901234567890.123456789")]
+HALFWAY = 1 + 2**-24  # Between two floats of 4 bytes, of which 1.0 is the even one.
 FLOATS = [0.0, 0.1 + 0.2, -1e-300, 1e22, 5.0]
 COMMON = {
     "text": TEXTS,
@@ -39,9 +40,9 @@ VALUES = {
     "mysql": COMMON | {"datetime(6)": MOMENTS, "varchar(30)": ["a\0b"], "enum('a', 'b''c')": ["a", "b'c"]},
     "postgresql": COMMON
     | {
-        "numeric": [*NUMBERS, Decimal("NaN")],
+        "numeric": [*NUMBERS, Decimal("NaN"), Decimal("-Infinity")],
         "float8": [float("nan"), float("inf"), -float("inf")],
-        "real": [0.1, 1e-30],
+        "real": [0.1, 1e-30, HALFWAY],
         "timestamp": MOMENTS,
         "timestamptz": [*MOMENTS, datetime(2026, 2, 1, tzinfo=timezone(timedelta(hours=-3, minutes=-30)))],
         "interval": [timedelta(-1, 2, 3)],
@@ -108,6 +109,39 @@ def test_awkward_values_and_repeated_keys_are_stored_as_one_by_one(db):
         assert len(singly) == len(items)  # Only those that were written one by one.
 
 
+@on_postgres
+def test_a_value_is_stored_alike_by_copy_by_arrays_and_as_a_parameter(db):
+    execute(db, "CREATE TABLE t (id int PRIMARY KEY, down real, up real, n numeric)")
+    items = [{"id": n, "down": HALFWAY, "up": 1 + 3 * 2**-24, "n": Decimal("Infinity")} for n in range(10)]
+    for options in ({}, {"upsert": True}, {"copy": False}):
+        stored = outcome(db, TableWriter("t", **options), [items], select="SELECT DISTINCT down, up, n FROM t")
+        assert stored == "[[1.0, 1.0000002, Decimal('Infinity')]]"
+
+
+@on_postgres
+def test_an_onupdate_that_reads_the_table_sees_the_rows_before_it(db):
+    execute(db, PLAIN, "INSERT INTO t SELECT n, 0 FROM generate_series(1, 10) n")
+    version = sa.Column("n", sa.Integer, onupdate=sa.text("(SELECT max(n) + 1 FROM t)"))
+    table = sa.Table("t", sa.MetaData(), sa.Column("id", sa.Integer, primary_key=True), sa.Column("note"), version)
+    write(db, TableWriter(table, upsert=True), [{"id": n, "note": "new"} for n in range(1, 11)])
+    assert query(db, "SELECT id, n FROM t ORDER BY id") == [(n, n) for n in range(1, 11)]
+
+
+@on_servers
+def test_percent_signs_in_names_and_the_apps_listeners_and_options_do_no_harm(db):
+    name = '"5% off"' if db.name == "postgresql" else "`5% off`"
+    execute(db, f"CREATE TABLE t (id int PRIMARY KEY, n int, {name} int)")
+
+    @sa.event.listens_for(db, "before_cursor_execute", retval=True)
+    def trace(connection, cursor, statement, parameters, context, many):
+        return f"{statement} /* route=a%%20b */", parameters
+
+    engine = db.execution_options(no_parameters=True)
+    for upsert, values in [(False, {"n": 1, "5% off": 1}), (True, {"n": 2}), (True, {"5% off": 3})]:
+        write(engine, TableWriter("t", upsert=upsert), [{"id": n} | values for n in range(1, 11)])
+    assert query(db, "SELECT * FROM t ORDER BY id") == [(n, 2, 3) for n in range(1, 11)]
+
+
 @on_servers
 def test_a_default_fills_only_new_rows_and_onupdate_only_old_ones(db):
     counter = itertools.count(100)
@@ -165,7 +199,7 @@ PARTITIONED = [f"{PLAIN} PARTITION BY RANGE (id)", "CREATE TABLE part PARTITION 
 COUNT = "(SELECT count(*) FROM t)"
 COUNTER = f"CREATE FUNCTION counted() RETURNS bigint STABLE LANGUAGE sql AS 'SELECT {COUNT}'"
 LOG = f"INSERT INTO log VALUES ({COUNT})"
-SHIFTED = ["INSERT INTO t SELECT n, n FROM generate_series(1, 20) n"]
+SHIFTED = ["INSERT INTO t SELECT n, n FROM generate_series(1, 10) n"]
 # For each: the SQL that makes the table, and whether it takes many rows with a statement.
 TABLES = {
     "partitioned": (PARTITIONED, True),
@@ -183,6 +217,7 @@ TABLES = {
         [*PARTITIONED, "ALTER TABLE part ADD UNIQUE (n)", "CREATE TABLE c (n int REFERENCES part (n))"],
         False,
     ),
+    "interval_of_days": ([PLAIN.replace("n int", "n interval day")], False),
     "domain": (["CREATE DOMAIN digit AS varchar(1)", PLAIN.replace("n int", "n digit")], False),
 }
 
@@ -194,11 +229,11 @@ def test_an_upsert_applies_rows_in_order_whatever_the_table_does(db, name):
     execute(db, "CREATE TABLE log (seen int)", *statements)
     rejections.watch(db)
     singly = rows_sent_singly(db)
-    items = [{"id": n, "n": n % 20 + 1} for n in range(1, 21)]
-    same_outcome(db, items, select="SELECT *, ARRAY(SELECT seen FROM log) FROM t ORDER BY id")
-    singly.clear()
-    outcome(db, TableWriter("t", upsert=True), [items])
+    items = [{"id": n, "n": str(n % 10 + 1)} for n in range(1, 11)]
+    select = "SELECT *, ARRAY(SELECT seen FROM log) FROM t ORDER BY id"
+    at_once = outcome(db, TableWriter("t", upsert=True), [items], select=select)
     assert bool(singly) != is_fast
+    assert at_once == outcome(db, TableWriter("t", upsert=True), [[item] for item in items], select=select)
 
 
 @on_postgres
