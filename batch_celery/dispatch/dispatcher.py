@@ -6,7 +6,7 @@ from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
 from batch_celery.db import connections
-from batch_celery.dispatch import config, continuation, messages, tasks
+from batch_celery.dispatch import config, continuation, tasks
 from batch_celery.dispatch.internals import kombu_transport
 from batch_celery.dispatch.publisher import Publisher
 from batch_celery.dispatch.shared_state import SharedState
@@ -42,8 +42,7 @@ class Dispatcher:
         self.shared_state: SharedState | None = None
         self.publisher = Publisher(app, self.jobs)
         self._link = Link(app, lambda: self.repository)
-        tasks.register(app, self, messages.BROKER_TASK, tasks.BrokerTask)
-        tasks.register(app, self, messages.POLLED_TASK, continuation.install(app))
+        tasks.register(app, self, continuation.install(app))
         bootstep.install(app, self)
 
     @cached_property

@@ -102,6 +102,7 @@ def _partition_ended(
         return
     if partition.pacing in (SENT, UNSENT) and (unsent := partitions.take_unsent(connection, partition)):
         tx.offers.append(unsent)
+        tx.unsent = unsent
         return
     if has_ready_successor:
         return

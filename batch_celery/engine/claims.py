@@ -14,7 +14,7 @@ from batch_celery.db.faults import is_contention
 from batch_celery.engine import partitions, queueing, stopping
 from batch_celery.engine.offers import ClaimFilter, Start, due_units, place_of
 from batch_celery.engine.repository import Repository, RepositoryTransaction
-from batch_celery.engine.units import SENT, UNIT_COLUMNS, UNSENT, Unit
+from batch_celery.engine.units import SENT, UNIT_COLUMNS, UNSENT, Offer, Unit
 from batch_celery.errors import RepositoryUnavailable
 from batch_celery.model import limits
 from batch_celery.model.settings import DATABASE
@@ -111,24 +111,36 @@ def claim_after(repository: Repository, claim_filter: ClaimFilter, last: Unit, o
 def claim_ahead(tx: RepositoryTransaction, last: Unit) -> Callable[[], Claimed | None] | None:
     """In the transaction that ends the claim of `last`: claim the unit that its process is to run next, if any.
 
-    That is the step which was reserved, or else the next partition. The result is to be asked for after the commit.
+    That is the step which was reserved, or else the next partition that has no message. The result is to be asked for
+    after the commit.
     """
-    repository, reserver = tx.repository, tx.reserver
-    is_one_statement = repository.main.dialect.can_select_and_update_at_once
+    reserver = tx.reserver
+    is_one_statement = tx.repository.main.dialect.can_select_and_update_at_once
     if reserver is None:
         return None
     if tx.reserved is not None:
         (offer, inserted), owner = tx.reserved, reserver.next_owner()
         if not is_one_statement:
-            claimed = _claim_on(repository, tx.connection, _values_by_id(inserted.scalar(), offer.attempt, owner))
-            return lambda: claimed
+            return _claim_within(tx, offer._replace(id=inserted.scalar()), owner)
         step = {"of_execution": offer.execution_id, "of_step": offer.step_name, "of_priority": offer.priority}
         answer = tx.send(_CLAIM_NEW_STEP, step | owner_values(owner))
+    elif tx.unsent is not None and reserver.wants(tx.unsent):
+        tx.offers.remove(tx.unsent)
+        return _claim_within(tx, tx.unsent, reserver.next_owner())
     elif is_one_statement and last.is_partition and last.handler == DATABASE and reserver.may_go_on():
         answer = tx.send(_CLAIM_NEXT_PARTITION, partitions.place(last) | owner_values(reserver.next_owner()))
     else:
         return None
     return lambda: claimed_from(answer.first())
+
+
+def _claim_within(tx: RepositoryTransaction, offer: Offer, owner: Owner) -> Callable[[], Claimed | None]:
+    values = _values_by_id(offer.id, offer.attempt, owner)
+    if tx.repository.main.dialect.can_select_and_update_at_once:
+        answer = tx.send(_CLAIM_RETURNING, values)
+        return lambda: claimed_from(answer.first())
+    claimed = _claim_on(tx.repository, tx.connection, values)
+    return lambda: claimed
 
 
 def claimed_from(row: Sequence[Any] | None) -> Claimed | None:

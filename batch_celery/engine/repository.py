@@ -134,6 +134,8 @@ class RepositoryTransaction:
         self.reserver: Reserver | None = None
         self.reserved: tuple[Offer, queued.Answer] | None = None
         """The first new step that `reserver` wanted, and its INSERT. `claims.claim_ahead` must follow."""
+        self.unsent: Offer | None = None
+        """The partition whose turn for a message has come. If `reserver` wants it, it is claimed instead."""
         self.offers: list[Offer] = []
         self.wakes_nodes = False
         self.follow_ups: set[Callable[[Repository], None]] = set()

@@ -30,6 +30,20 @@ def hold(ctx):
     wait_until(Path("go").exists, 120, "the test to let go")
 
 
+def hold_one(ctx):
+    """In a plan with a window of eight, the ninth partition is the first that has no message."""
+    if ctx.partition_name == "8":
+        hold(ctx)
+
+
+def use_sql(ctx):
+    ctx.connection.exec_driver_sql("SELECT 1")
+
+
+def numbered(ctx, grid_size):
+    return {str(number): {} for number in range(ctx.params["n"])}
+
+
 def boom(ctx):
     raise ValueError("boom")
 
@@ -47,7 +61,10 @@ def make(broker, database_url):
     app.conf.update(batch_database_url=database_url, batch_mode="database")
     batch = Batch(app)
     batch.job("sequence", Flow(*quick(30)))
-    batch.job("fan", Partitioned(Tasklet("part", nothing), lambda ctx, _: {str(n): {} for n in range(ctx.params["n"])}))
+    batch.job("fan", Partitioned(Tasklet("part", nothing), numbered))
+    batch.job("broker_fan", Partitioned(Tasklet("part", nothing, handler="broker"), numbered))
+    batch.job("broker_fan_with_sql", Partitioned(Tasklet("part", use_sql, handler="broker"), numbered))
+    batch.job("broker_held", Partitioned(Tasklet("part", hold_one, handler="broker", transferable=True), numbered))
     batch.job("noted_steps", Flow(*(Tasklet(f"s{number}", noted) for number in range(12))))
     batch.job("noted_parts", Partitioned(Tasklet("part", noted), lambda ctx, _: {str(n): {} for n in range(12)}))
     batch.job("shards", Partitioned(Tasklet("shard", boom), lambda ctx, _: {"postgresql://app:hunter2@db/one": {}}))

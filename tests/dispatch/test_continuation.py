@@ -62,16 +62,20 @@ def test_a_spawned_process_continues_and_tells_the_main_process(start, tmp_path)
     assert active["id"] == execution.steps["hold"].task_id
 
 
-def test_partitions_run_once_each_when_two_processes_take_them(start, tmp_path):
-    batch, worker = start(concurrency=2)
+@pytest.mark.parametrize("job", ["fan", "broker_fan", "broker_fan_with_sql"])
+def test_partitions_run_once_each_when_two_processes_take_them(start, monitor, job):
+    batch, worker = start(concurrency=2, args=["-E"])
+    state = monitor(batch.app)
 
-    execution = batch.launch("fan", {"n": 300}).wait(90)
+    execution = batch.launch(job, {"n": 300}).wait(90)
 
     partitions = execution.steps["part"].partitions
     assert execution.status is Status.COMPLETED
     assert [(each.status, each.attempt) for each in partitions] == [(Status.COMPLETED, 1)] * 300
     assert len({each.task_id for each in partitions}) == 300
     assert worker.log().count("] received") < 300
+    expected = {each.task_id: (f"{job}.part", "SUCCESS") for each in partitions}
+    wait_until(lambda: states(state).items() >= expected.items(), what="every task's events")
 
 
 def test_a_failure_belongs_to_the_task_that_failed(start, monitor):
@@ -116,6 +120,21 @@ def test_a_process_that_dies_in_a_later_task_loses_only_that_one(start, tmp_path
 
     assert execution.wait(60).status is Status.COMPLETED
     assert [step.attempt for step in execution.steps] == [1, 1, 1, 1, 1, 2, 1]
+
+
+def test_a_partition_that_got_no_message_is_taken_over_when_its_process_dies(start, tmp_path):
+    batch, _ = start(concurrency=2, args=["--prefetch-multiplier=1"])
+    execution = batch.launch("broker_held", {"n": 20})
+    pid = holding(tmp_path)
+    task_id = {each.partition: each for each in execution.steps["part"].partitions}["8"].task_id
+
+    assert task_id in str(batch.app.control.inspect(timeout=60, limit=1).active())
+    os.kill(pid, signal.SIGKILL)
+    holding(tmp_path, attempt=2)
+    (tmp_path / "go").touch()
+
+    assert execution.wait(60).status is Status.COMPLETED
+    assert {each.partition: each.attempt for each in execution.steps["part"].partitions if each.attempt > 1} == {"8": 2}
 
 
 def test_a_unit_that_is_claimed_by_the_end_of_the_last_survives_a_lost_answer_and_heeds_a_stop(

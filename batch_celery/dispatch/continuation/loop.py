@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from batch_celery.engine.claims import Claimed, Owner
 from batch_celery.engine.offers import ClaimFilter
 from batch_celery.engine.units import Offer, Unit
 from batch_celery.model.results import describe
+from batch_celery.model.settings import DATABASE
 from batch_celery.runtime import execute
 
 log = logging.getLogger("batch_celery")
@@ -32,7 +34,8 @@ class Continuation:
     ) -> None:
         self.dispatcher, self.current_tasks, self.options, self.hostname = dispatcher, current_tasks, options, hostname
         self.shared_state = dispatcher.pool_shared_state()
-        self.claim_filter = ClaimFilter(*options.claim_filter)
+        # The node may have joined under a new id while the task was waiting.
+        self.claim_filter = replace(ClaimFilter(*options.claim_filter), node_id=self.shared_state.node_id)
         self.claimed: Claimed | None = None
         """The unit for the next task, and whether it has been asked to stop. The first task claims its own unit."""
         self.last_unit: Unit | None = None
@@ -75,7 +78,7 @@ class Continuation:
                 if self.options.sends_events:
                     self._send_events(task_id, success, next_headers)
                 task_id = next_headers["id"]
-                result = trace(task_id, next_headers["args"], {}, headers | next_headers)
+                result = trace(task_id, next_headers["args"], {}, headers | next_headers | {"task": headers["task"]})
         finally:
             self._hand_back()
         return result
@@ -101,9 +104,10 @@ class Continuation:
     def _claim_next(self) -> Claimed | None:
         repository = self.dispatcher.repository
         if self._reserved is None:
-            if self._next_owner is None and self.last_unit is not None and self.may_go_on():
+            last = self.last_unit
+            if self._next_owner is None and last is not None and last.handler == DATABASE and self.may_go_on():
                 with execute.working_for(repository, owner := self.next_owner()):
-                    self.reserve(claims.claim_after(repository, self.claim_filter, self.last_unit, owner))
+                    self.reserve(claims.claim_after(repository, self.claim_filter, last, owner))
         elif time.monotonic() - self._reserved_at > STALE_AFTER:
             unit = self._reserved[0]
             with execute.working_for(repository, self.next_owner()), repository.read() as connection:

@@ -10,14 +10,14 @@ from batch_celery.dispatch.continuation.options import HEADER, Options
 from batch_celery.dispatch.continuation.request import ContinuingRequest
 from batch_celery.dispatch.internals.celery_task import Tracer, TraceResult
 from batch_celery.dispatch.messages import Pointer
-from batch_celery.dispatch.tasks import PolledTask
+from batch_celery.dispatch.tasks import UnitTask
 from batch_celery.runtime.execute import Report, run_claimed
 
 _current: ContextVar[Continuation | None] = ContextVar("batch_continuation", default=None)
 
 
-class ContinuingTask(PolledTask):
-    fixed = PolledTask.fixed | {"Request": ContinuingRequest}
+class ContinuingTask(UnitTask):
+    fixed = UnitTask.fixed | {"Request": ContinuingRequest}
     current_tasks: CurrentTasks | None = None
     """Set by the bootstep, unless continuation is turned off."""
 

@@ -16,8 +16,18 @@ class HookedRequest(Request):  # type: ignore[misc]
         super().__init__(*args, **options)
         self.received_at = time.monotonic()
 
+    def __init_subclass__(cls) -> None:
+        # For each task Celery makes a subclass, whose `on_success` does not call that of its base.
+        if (on_success := vars(cls).get("on_success")) is not None:
+
+            def refreshed(self: HookedRequest, *args: Any, **options: Any) -> Any:
+                self.refresh()
+                return on_success(self, *args, **options)
+
+            cls.on_success = refreshed
+
     def refresh(self) -> None:
-        """Called before Celery reports on the task or acknowledges it. This is the place to call `rename`."""
+        """Called when the task has ended, and before Celery reports on it. This is the place to call `rename`."""
 
     def may_cancel(self) -> bool:
         """Asked when Celery wants to kill the task, as it does at a cold shutdown and when it loses the broker."""
@@ -53,10 +63,6 @@ class HookedRequest(Request):  # type: ignore[misc]
         return bool(eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups))
 
     # The rest are Celery's methods.
-
-    def acknowledge(self) -> None:
-        self.refresh()
-        super().acknowledge()
 
     def cancel(self, *args: Any, **options: Any) -> None:
         if self.may_cancel():

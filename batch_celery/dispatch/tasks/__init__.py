@@ -1,5 +1,5 @@
 """The Celery tasks that run units."""
 
-from batch_celery.dispatch.tasks.unit_task import BrokerTask, PolledTask, TaskDispatcher, register
+from batch_celery.dispatch.tasks.unit_task import TaskDispatcher, UnitTask, register
 
-__all__ = ["BrokerTask", "PolledTask", "TaskDispatcher", "register"]
+__all__ = ["TaskDispatcher", "UnitTask", "register"]

@@ -106,16 +106,10 @@ class UnitTask(FixedTask, TracedTask):
         return None
 
 
-class BrokerTask(UnitTask):
-    fixed = UnitTask.fixed | {"acks_late": False}
-
-
-class PolledTask(UnitTask):
-    fixed = UnitTask.fixed | {"acks_late": True}
-
-
-def register(app: Celery, dispatcher: TaskDispatcher, name: str, base: type[UnitTask]) -> None:
-    app.task(name=name, base=base, bind=True, shared=False, dispatcher=dispatcher)(run)
+def register(app: Celery, dispatcher: TaskDispatcher, base: type[UnitTask]) -> None:
+    for name, acks_late in ((messages.BROKER_TASK, False), (messages.POLLED_TASK, True)):
+        fixed = base.fixed | {"acks_late": acks_late}
+        app.task(name=name, base=base, bind=True, shared=False, dispatcher=dispatcher, fixed=fixed)(run)
 
 
 def run(task: UnitTask, repository_id: str, job_name: str, unit_id: int, attempt: int) -> dict[str, Any] | str:
