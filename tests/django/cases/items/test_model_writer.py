@@ -449,8 +449,8 @@ def test_a_string_that_a_processor_copies_out_of_a_json_field_stays_as_it_is(bat
     products.update(details=text)
 
     def copy(product):
-        return {"sku": f"copy {product.pk}", "notes": product.details, "details": product.details}
+        return {"sku": f"c-{product.pk}", "notes": product.details, "details": product.details}
 
     run(batch, QuerySetReader(products), ModelWriter(Product), processor=copy)
 
-    assert list(Product.objects.filter(sku__startswith="copy").values_list("notes", "details")) == [(text, text)] * 8
+    assert list(Product.objects.filter(sku__startswith="c-").values_list("notes", "details")) == [(text, text)] * 8
