@@ -41,6 +41,7 @@ PLAIN = {
 }
 OTHER = {
     "colour": (sa.Enum(Colour), [Colour.RED]),
+    "digits": (sa.Uuid(native_uuid=False), [uuid.UUID(int=7)]),
     "clock": (sa.Time, [time(1, 2, 3)]),
     "span": (sa.Interval, [timedelta(1, 2)]),
     "blob": (sa.LargeBinary, [b"", b"\0\xff"]),
@@ -94,6 +95,7 @@ def test_every_type_gives_the_csv_of_its_rows(db, tmp_path):
     for select in [
         sa.select(table),
         plain,
+        sa.select(c.id, c.digits),
         plain.where(c.note != "%", c.day.is_not(None), c.token.is_not(None)).order_by(c.day.desc(), c.token),
         sa.select(c.note).where(c.local.is_not(None)).order_by(c.local),
         sa.select(c.day, sa.func.count(), sa.func.sum(c.id)).where(c.day.is_not(None)).group_by(c.day),

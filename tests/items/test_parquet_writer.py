@@ -60,6 +60,22 @@ def test_a_value_that_the_schema_would_change_is_refused(tmp_path, change):
             written(ParquetWriter(tmp_path / "out.parquet", SCHEMA), items)
 
 
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        (pa.array([20260102], pa.int32()), pa.date32()),
+        (pa.array([datetime(2026, 1, 2)]), pa.int64()),
+        (pa.array([[datetime(2026, 1, 2)]]), pa.list_(pa.timestamp("us", "UTC"))),
+        (pa.array([1e300]), pa.float32()),
+    ],
+)
+def test_a_cast_gives_no_value_another_meaning(tmp_path, values, kind):
+    batch = pa.record_batch({"value": values})
+    for items in batch, batch.to_pylist():
+        with pytest.raises(UnfitValue, match="does not fit"):
+            written(ParquetWriter(tmp_path / "out.parquet", {"value": kind}), items)
+
+
 def test_columns_are_neither_guessed_nor_changed(tmp_path):
     path = tmp_path / "out.parquet"
     with pytest.raises(StepError, match="does not guess"):

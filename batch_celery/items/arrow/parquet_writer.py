@@ -12,7 +12,7 @@ from pyarrow import types
 
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.arrow.parquet_pieces import MAGIC, footer, piece
-from batch_celery.items.arrow.values import exact_array
+from batch_celery.items.arrow.values import exact_array, is_text
 from batch_celery.items.files.writing.file_writer import FileWriter
 from batch_celery.items.files.writing.places import Ending
 from batch_celery.items.mappings import as_mappings, is_batch
@@ -152,9 +152,14 @@ def _fitted(items: Any, schema: pa.Schema) -> pa.Table:
 def _cast(name: str, array: pa.Array, kind: pa.DataType, faults: dict[int, str]) -> pa.Array:
     if array.type == kind:
         return array
-    # A cast would take a local time for UTC. Any other loss shows when the values are cast back.
-    if not types.is_timestamp(kind):
+    # Lost digits show when the values are cast back. A local time taken for UTC, or a number for a day, would not.
+    own = array.type.value_type if types.is_dictionary(array.type) else array.type
+    if any(matches(own) and matches(kind) for matches in (_is_number, is_text)):
         with suppress(pa.ArrowException):
             if (cast := array.cast(kind)).cast(array.type).equals(array):
                 return cast
     return exact_array(name, array.to_pylist(), kind, faults)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind))

@@ -145,6 +145,8 @@ def _converts_nothing(sql_type: SqlType, dialect: sa.Dialect) -> bool:
     used = sql_type.dialect_impl(dialect)
     if isinstance(used, sa.TypeDecorator | sa.JSON) or getattr(used, "enum_class", None):
         return False
+    if isinstance(used, sa.Uuid) and not used.native_uuid:  # It is stored without its hyphens.
+        return False
     return type(sql_type).__module__.startswith("sqlalchemy.")
 
 

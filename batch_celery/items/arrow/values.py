@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import math
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -16,6 +18,7 @@ from pyarrow import types
 
 _REFUSALS = (pa.ArrowException, ArithmeticError, TypeError, ValueError)
 _MICROSECONDS = {"s": 1_000_000, "ms": 1000, "us": 1, "ns": 1}
+_LARGEST_FLOATS = {16: 65504.0, 32: 3.4028235e38, 64: sys.float_info.max}
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -65,7 +68,9 @@ def _fitted(value: Any, kind: pa.DataType) -> object:
     elif isinstance(value, time) and kind == pa.time64("us"):
         is_exact = value.tzinfo is None
     elif isinstance(value, int | float | Decimal) and types.is_floating(kind):
-        return float(value)
+        number = float(value)
+        is_too_large = abs(number) > _LARGEST_FLOATS[kind.bit_width] and abs(value) != math.inf
+        value, is_exact = number, not is_too_large
     elif isinstance(value, int | float | Decimal) and types.is_decimal(kind):
         return Decimal(str(value))
     elif isinstance(value, float | Decimal) and types.is_integer(kind):
