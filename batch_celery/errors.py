@@ -63,7 +63,7 @@ class AlreadyComplete(LaunchRefused):
 
 
 class NotRestartable(LaunchRefused):
-    """The job is defined with `restartable=False`, or another run has gone on from `ctx.last_run` in its place."""
+    """The job is defined with `restartable=False`."""
 
 
 class DefinitionChanged(LaunchRefused):

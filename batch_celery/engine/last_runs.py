@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
-from batch_celery.engine import definitions
+from batch_celery.engine import definitions, run_overlap
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.engine.run_order import NEAR, UNDATED, Place
 from batch_celery.errors import StepError
@@ -36,32 +36,26 @@ def of_instance(
     # On SQLite the answers are in the second file. Ids are used again if the first is deleted or restored without it.
     launches = sa.select(executions.c.created_at).filter_by(instance_id=instance_id).order_by(executions.c.number)
     with repository.read() as connection:
-        first_launch, *restarts = connection.scalars(launches)
-    key = {"instance_id": instance_id, "launched_at": first_launch}
+        launched = connection.scalars(launches).all()
+    key = {"instance_id": instance_id, "launched_at": launched[0]}
     answer = _ANSWERS.filter_by(**key)
     with repository.connect_live() as connection:
         row = connection.execute(answer).first()
-    if restarts:
-        _check_restart(repository, job_name, instance_id, per or (), restarts[-1])
     if row is None:
-        with repository.read() as connection:
-            own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per or ())
+        with repository.read() as connection, repository.live_beside(connection) as live:
+            own = _place(connection, instance_id, per or ())
             _check_series(job_name, own, per)
+            # A run that is refused gets no answer. So it is in nobody's way, and its restart looks afresh.
+            run_overlap.check(connection, live, job_name, own, per or ())
             found = _find(connection, job_name, own, per or ())
         with repository.connect_live() as connection:
             # Of several partitions that ask at once, the first decides for all.
             upsert(connection, last_runs, key, {} if found is None else found._asdict())
             row = connection.execute(answer).one()
+    _confirm(repository, job_name, instance_id, per or (), launched[-1])
     if row.params is None:
         return None
     return LastRun(Params(codec.loads(row.params)), codec.loads(row.job_state), row.ended_at)
-
-
-def restart_problem(tx: RepositoryTransaction, job_name: str, instance_id: int, per: Sequence[str]) -> str | None:
-    """Why an instance that has read its last run may not go on. The steps that are left might never read it again."""
-    with tx.repository.live_beside(tx.connection) as live:
-        answer = _answer(live, instance_id)
-        return None if answer is None else _overlap(tx.connection, live, job_name, instance_id, per)
 
 
 def purging(tx: RepositoryTransaction, instance_id: int) -> None:
@@ -78,7 +72,7 @@ def purging(tx: RepositoryTransaction, instance_id: int) -> None:
         ids = {place.instance_id for place in places}
         last_success = max(rows, key=lambda row: row.ended_at).instance_id  # For the metric.
         unwanted = sorted(ids - {max(places).instance_id, max(ids), last_success})
-    # A copy keeps its answer, which shows a restart that this run has gone on from a last run.
+    # A copy keeps its answer, which shows an earlier run that this one has covered its rows.
     with tx.repository.live_beside(connection) as live:
         for each in unwanted:
             connection.execute(kept_runs.delete().where(kept_runs.c.instance_id == each))
@@ -86,43 +80,14 @@ def purging(tx: RepositoryTransaction, instance_id: int) -> None:
 
 
 @lru_cache(maxsize=64)
-def _check_restart(repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...], at: datetime) -> None:
-    """For a run that had not asked before, or a rival that was launched at the same moment. `at` keys the cache."""
+def _confirm(repository: Repository, job_name: str, instance_id: int, per: tuple[str, ...], at: datetime) -> None:
+    """Two runs may both pass the check before either has stored its answer. `at` keys the cache."""
     with repository.read() as connection, repository.live_beside(connection) as live:
-        if problem := _overlap(connection, live, job_name, instance_id, per):
-            raise StepError(problem)
+        run_overlap.check(connection, live, job_name, _place(connection, instance_id, per), per)
 
 
-def _overlap(
-    connection: sa.Connection, live: sa.Connection, job_name: str, instance_id: int, per: Sequence[str]
-) -> str | None:
-    """A refusal, if another run has covered this one's rows while it stood still."""
-    own = Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per)
-    query = _others(job_name, instance_id).add_columns(executions.c.ended_at, executions.c.id.label("execution_id"))
-    rows = [*connection.execute(query.where(executions.c.status.in_([Status.COMPLETED.value, *_RUNNING])))]
-    rows += connection.execute(
-        _KEPT.add_columns(sa.null().label("execution_id")).where(kept_runs.c.job_name == job_name)
-    )
-    runs = {place: row for row in rows if (place := Place.of(row, per)).series == own.series}
-    # A run that was launched after its day, or a later one, had run is meant to repeat work.
-    is_repeat = own.moment != UNDATED and any(
-        place.moment >= own.moment and place.instance_id < instance_id for place in runs
-    )
-    rivals = [] if is_repeat else sorted(place for place in runs if place > own)
-    answer = _answer(live, instance_id)
-    if answer is not None and (before := max((place for place in runs if place.precedes(own)), default=None)):
-        ended_at = runs[before].ended_at
-        if ended_at is None or answer.ended_at is None or ended_at > answer.ended_at:
-            rivals.insert(0, before)
-    # One that has not read its last run has no watermark to go on from.
-    if (rival := next((each for each in rivals if _answer(live, each.instance_id) is not None), None)) is None:
-        return None
-    name = f"Execution {runs[rival].execution_id}" if runs[rival].execution_id else "A purged run"
-    return (
-        f"{name} of job {job_name!r} has gone on from ctx.last_run while this run stood still, so both would cover "
-        "the same rows. Abandon this run, and the next one covers whatever is left. To run these parameters all the "
-        "same, launch them with --new (new=True)."
-    )
+def _place(connection: sa.Connection, instance_id: int, per: Sequence[str]) -> Place:
+    return Place.of(connection.execute(_INSTANCES.filter_by(id=instance_id)).one(), per)
 
 
 def _check_series(job_name: str, own: Place, per: Sequence[str] | None) -> None:
@@ -161,10 +126,10 @@ def _find(connection: sa.Connection, job_name: str, own: Place, per: Sequence[st
         best = max((place for place in places if place.precedes(own)), default=None)
         between = [place for place in running if place.precedes(own) and (best is None or best < place)]
     if between:
-        limit = f"Limit(1, per={list(per)!r})" if per else "Limit(1)"
         raise StepError(
             f"ctx.last_run of job {job_name!r} would be the run with {max(between)}, which is still running. "
-            f"Both would cover the same rows. Restart this one after that, and give the job limits=[{limit}]."
+            "Both would cover the same rows. Restart this one after that, and give the job "
+            f"limits=[{run_overlap.limit(per)}]."
         )
     if best is None:
         return None
@@ -199,10 +164,6 @@ def _others(job_name: str, instance_id: int) -> sa.Select[int, str]:
     return query.where(
         instances.c.job_name == job_name, executions.c.job_name == job_name, instances.c.id != instance_id
     )
-
-
-def _answer(live: sa.Connection, instance_id: int) -> AnyRow | None:
-    return live.execute(_ANSWERS.filter_by(instance_id=instance_id).order_by(last_runs.c.launched_at.desc())).first()
 
 
 def _completion(instance_id: int) -> sa.Select[str, str, datetime]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from batch_celery.engine import advance, definitions, history, instance_keys, last_runs, tracing, versions
+from batch_celery.engine import advance, definitions, history, instance_keys, tracing, versions
 from batch_celery.engine.executions import lock
 from batch_celery.engine.instance_keys import NEW_PREFIX as NEW_PREFIX
 from batch_celery.engine.repository import RepositoryTransaction
@@ -141,8 +141,6 @@ def _check(tx: RepositoryTransaction, request: Launch, purged_as: str | None, la
         raise NotRestartable(
             f"{what} ended {last.status} as execution {last.id}, and is not restartable. {_NEW_INSTANCE_HINT}", last.id
         )
-    if problem := last_runs.restart_problem(tx, last.job_name, last.instance_id, request.graph.get("last_run_per", ())):
-        raise NotRestartable(f"{what} ended {last.status} as execution {last.id}. {problem}", last.id)
     earlier = definitions.load(tx.repository, tx.connection, last.definition_id)
     for extension in tx.repository.extensions:
         if problem := extension.restart_problem(tx, last.instance_id, earlier, request.graph):

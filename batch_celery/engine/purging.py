@@ -4,7 +4,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from batch_celery.engine import calls, definitions, last_runs, receipts
+from batch_celery.engine import calls, definitions, last_runs, receipts, run_overlap
 from batch_celery.engine.launching import NEW_PREFIX, latest_execution
 from batch_celery.engine.repository import Repository, RepositoryTransaction
 from batch_celery.model.status import Status
@@ -60,6 +60,9 @@ def _close_instance(instance_id: int, age: float, dry_run: bool, tx: RepositoryT
     status = _final_status(tx, instance_id)
     if status is None or not all(old for _, old in rows) or any(_is_needed(tx, parent) for parent, _ in rows):
         return 0
+    with tx.repository.live_beside(connection) as live:
+        if status not in _CLOSED and run_overlap.has_read(live, instance_id):
+            return 0  # Until it is abandoned, it keeps later runs from writing its rows again.
     if any(extension.needs(tx, instance_id) for extension in tx.repository.extensions):
         return 0
     if not dry_run:

@@ -32,7 +32,7 @@ class Place(NamedTuple):
     series: str
 
     @classmethod
-    def of(cls, row: AnyRow, per: Sequence[str]) -> "Place":
+    def of(cls, row: AnyRow | tuple[int, str], per: Sequence[str]) -> "Place":
         """The row starts with an instance's id and its identifying parameters."""
         values = codec.loads(row[1])
         series = codec.canonical({name: values.get(name) for name in per}) if per else ""

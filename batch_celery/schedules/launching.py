@@ -6,9 +6,10 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from batch_celery.api.schedule import Schedule
-from batch_celery.engine import history, instance_keys, last_runs, launching
+from batch_celery.engine import history, instance_keys, launching, run_overlap
 from batch_celery.engine.launching import NEW_PREFIX, Launch
 from batch_celery.engine.repository import RepositoryTransaction
+from batch_celery.engine.run_order import UNDATED, Place
 from batch_celery.errors import AlreadyComplete, AlreadyRunning, DefinitionError, NotRestartable
 from batch_celery.model import codec
 from batch_celery.model.status import Status
@@ -95,13 +96,23 @@ def _key_in_backfill(tx: RepositoryTransaction, cursor: Cursor, due: datetime, r
     if latest is not None and is_repeat and request.params.agrees_with(codec.loads(latest.params)):
         key = latest.params_key
     instance = runs.lock_instance(tx.connection, request.job_name, key)
-    if not cursor.rules.range.again or instance is None or _twin(tx, cursor, instance) is not None:
+    if not cursor.rules.range.again or (instance is not None and _twin(tx, cursor, instance) is not None):
         return key
-    last = launching.latest_execution(tx.connection, instance.id)
-    if instance.purged_as is None and last is not None:
-        can_restart = last.status in runs.UNFINISHED and request.graph["restartable"]
-        per = request.graph.get("last_run_per", ())
-        can_restart = can_restart and not last_runs.restart_problem(tx, request.job_name, instance.id, per)
-        if can_restart or Status(last.status).is_running:
+    repeat = launching.derived_key(f"{cursor.token} {usual}")
+    if instance is not None:
+        last = launching.latest_execution(tx.connection, instance.id)
+        if instance.purged_as is not None or last is None:
+            return repeat
+        if Status(last.status).is_running:
             return key
-    return launching.derived_key(f"{cursor.token} {usual}")
+        if last.status not in runs.UNFINISHED or not request.graph["restartable"]:
+            return repeat
+    return repeat if key == usual and _is_covered(tx, request) else key
+
+
+def _is_covered(tx: RepositoryTransaction, request: Launch) -> bool:
+    """Whether a later day has gone on from `ctx.last_run`, so that only a new instance may run this one."""
+    per = request.graph.get("last_run_per", ())
+    own = Place.of((0, codec.dumps(request.params.identifying)), per)
+    with tx.repository.live_beside(tx.connection) as live:
+        return own.moment != UNDATED and bool(run_overlap.covering_run(tx.connection, live, request.job_name, own, per))

@@ -4,7 +4,8 @@ from datetime import date
 import pytest
 import sqlalchemy as sa
 
-from batch_celery import DefinitionError, Flow, NotRestartable, Partitioned, Tasklet
+from batch_celery import Chunk, DefinitionError, Flow, Partitioned, Tasklet
+from batch_celery.engine import last_runs as answers
 from batch_celery.repository.schema import kept_runs, last_runs
 from tests.conftest import open_batch
 
@@ -54,14 +55,15 @@ def test_an_old_day_neither_sees_a_later_one_nor_moves_the_mark_back(sqlite_batc
     run(day="2026-03-02")
     run(day="2026-03-05")
 
-    assert [run(day="2026-03-03"), run(day="2026-03-01")] == ["2026-03-02", None]
+    assert [run(day="2026-03-03", new=True), run(day="2026-03-01", new=True)] == ["2026-03-02", None]
+    assert "has covered this run's rows" in run(day="2026-03-04")
     assert run(day="2026-03-05", new=True) == "2026-03-03"
     assert run(day="2026-03-06") == "2026-03-05"
 
-    run(day="2026-02-01")
+    run(day="2026-02-01", new=True)
     sqlite_batch.purge(0)
     assert run(day="2026-03-07") == "2026-03-06"
-    assert "2026" in (message := run(day="2026-03-04")) and "has been purged" in message
+    assert "2026" in (message := run(day="2026-03-04", new=True)) and "has been purged" in message
 
 
 def test_every_step_partition_and_restart_gets_the_same_answer(batch):
@@ -114,54 +116,77 @@ def test_a_run_does_not_pass_one_that_is_still_running(sqlite_batch, values):
     assert run(day=third) == second
 
 
+class Nightly:
+    """A job that inserts the numbers that are new, two in a chunk."""
+
+    def __init__(self, batch, **options):
+        self.rows, self.bad, self.copied = 4, 2, []
+        copy = Chunk("copy", reader=self.new_rows, processor=self.check, writer=self.write, size=2, resume="count")
+        self.job = batch.job("sync", Flow(Tasklet("plan", self.plan), copy), last_run_per=[], **options)
+
+    def plan(self, ctx):
+        ctx.job_state.update(start=ctx.last_run.job_state["end"] if ctx.last_run else 0, end=self.rows)
+
+    def new_rows(self, ctx):
+        return list(range(ctx.job_state["start"], ctx.job_state["end"]))
+
+    def check(self, row):
+        assert row != self.bad
+        return row
+
+    def write(self, rows, ctx):
+        self.copied += rows
+
+
 @pytest.mark.parametrize("days", ["abcd", [f"2026-03-0{n}" for n in range(1, 5)]])
-@pytest.mark.parametrize("restarts_first", [False, True])
-def test_a_restart_does_not_cover_rows_that_another_run_has_covered(sqlite_batch, days, restarts_first):
-    copied, source = [], {"rows": 10, "down": False}
+def test_no_run_passes_a_failed_one_or_goes_back_behind_a_completed_one(batch, days):
+    nightly = Nightly(batch)
+    monday = nightly.job.run({"day": days[0]})
+    nightly.rows, nightly.bad = 6, None
+    tuesday, wednesday = nightly.job.run({"day": days[1]}), nightly.job.run({"day": days[2]}, new=True)
+    for each in tuesday, wednesday:
+        assert f"execution {monday.id}, which has read ctx.last_run and ended FAILED" in each.error.message
 
-    def copy(ctx):
-        start = ctx.last_run.job_state["up_to"] if ctx.last_run else 0
-        assert not source["down"]
-        copied.extend(range(start, source["rows"]))
-        ctx.job_state["up_to"] = source["rows"]
+    assert [each.restart(here=True).status for each in (monday, wednesday)] == ["COMPLETED"] * 2
+    tuesday = tuesday.restart(here=True)
+    assert "has covered this run's rows" in tuesday.error.message
+    assert batch.purge(0) == 4
+    assert "has covered this run's rows" in tuesday.restart(here=True).error.message
 
-    job = sqlite_batch.job("sync", Tasklet("copy", copy), last_run_per=[])
-    job.run({"day": days[0]})
-    source.update(rows=20, down=True)
-    failed = [job.run({"day": day}) for day in days[1:3]]
-    source["down"] = False
-
-    covering = failed.pop(0).restart(here=True) if restarts_first else job.run({"day": days[3]})
-    assert covering.status == "COMPLETED"
-    for each in failed:
-        with pytest.raises(NotRestartable, match=f"Execution {covering.id} of job 'sync' has gone on"):
-            each.restart(here=True)
-    assert copied == list(range(20))
+    nightly.rows = 7
+    assert nightly.job.run({"day": days[3]}).status == "COMPLETED"
+    assert nightly.copied == list(range(7))
 
 
-def test_nor_does_one_whose_remaining_steps_never_ask_even_after_a_purge(batch):
-    down = ["2026-03-02"]
+def test_only_abandoning_a_failed_run_lets_the_next_one_repeat_its_rows(sqlite_batch):
+    nightly = Nightly(sqlite_batch, restartable=False)
+    failed = nightly.job.run(new=True)
+    nightly.bad = None
+    assert sqlite_batch.purge(0) == 0
+    assert "Or abandon it" in nightly.job.run(new=True).error.message
 
-    def plan(ctx):
-        assert ctx.params.day != "2026-03-01" or not down
-        ctx.job_state["since"] = ctx.last_run and ctx.last_run.params.day
+    failed.abandon()
+    assert nightly.job.run(new=True).status == "COMPLETED"
+    assert nightly.copied == [0, 1, 0, 1, 2, 3]
 
-    def copy(ctx):
-        assert ctx.params.day not in down
 
-    job = batch.job("sync", Flow(Tasklet("plan", plan), Tasklet("copy", copy)))
-    monday, tuesday, wednesday = (job.run({"day": f"2026-03-0{n}"}) for n in (1, 2, 3))
-    down.clear()
+def test_a_run_that_is_overtaken_between_its_check_and_its_answer_is_refused(sqlite_batch, monkeypatch):
+    job, upsert = sqlite_batch.job("sync", Tasklet("look", lambda ctx: ctx.last_run)), answers.upsert
 
-    assert f"Execution {wednesday.id} of job" in monday.restart(here=True).error.message
-    assert batch.purge(0) == 1
-    with pytest.raises(NotRestartable, match="A purged run of job 'sync' has gone on"):
-        tuesday.restart(here=True)
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        earlier = sqlite_batch.launch("sync", {"day": "2026-03-01"})
+        assert answers.of_instance(sqlite_batch.repository, "sync", earlier.record.instance_id) is None
+        upsert(*arguments)
+
+    monkeypatch.setattr(answers, "upsert", overtaken)
+    assert "has read ctx.last_run and is still running" in job.run({"day": "2026-03-02"}).error.message
 
 
 @pytest.mark.parametrize("days", ["abc", ["2026-03-01", "2026-03-02", "2026-03-09"]])
 def test_each_customer_has_a_watermark_of_its_own(sqlite_batch, monkeypatch, days):
     monkeypatch.setattr("batch_celery.engine.last_runs._PAGE", 1)
+    monkeypatch.setattr("batch_celery.engine.run_overlap._FIRST_PAGE", 1)
     run, (first, second, third) = marking(sqlite_batch, last_run_per="customer"), days
     assert [run(customer=each, day=first) for each in "xyz"] == [None] * 3
     waiting = sqlite_batch.launch("sync", {"customer": "z", "day": second})
@@ -207,7 +232,6 @@ def test_an_old_day_that_is_repeated_on_purpose_can_be_restarted(sqlite_batch):
     broken.append(True)
     failed = job.run({"day": "2026-03-02"}, new=True)
     broken.clear()
-    job.run({"day": "2026-03-03"})
 
     assert (failed.status, failed.restart(here=True).status) == ("FAILED", "COMPLETED")
 

@@ -33,22 +33,21 @@ def test_it_passes_over_what_completed_and_restarts_what_failed(nights_everywher
     assert backfill(nights).passed_over == 3
 
 
-def test_a_day_that_the_next_one_has_covered_runs_only_if_asked_again(nights):
+def test_days_that_a_later_one_has_covered_run_only_if_asked_again(nights):
+    def read_last_run(execution):
+        last_runs.of_instance(nights.batch.repository, "close", execution.record.instance_id)
+
     nights.schedule()
     nights.at("04-01 12:00")
     nights.failing = {"03-03"}
-    backfill(nights)
+    backfill(nights, "2026-03-03", "2026-03-04")
     nights.failing = set()
-    for each in reversed(nights.batch.executions("close")):  # As if its step had read ctx.last_run.
-        last_runs.of_instance(nights.batch.repository, "close", each.record.instance_id)
+    read_last_run(nights.batch.executions("close")[0])
 
-    begun = nights.schedules.backfill("close", "2026-03-02", "2026-03-04")
-    nights.at("04-01 12:00")
-    assert nights.closed == ["03-02", "03-04"]
-    assert "has gone on from ctx.last_run" in begun.runs[1].note
-
-    assert backfill(nights, "2026-03-03", "2026-03-03", again=True).status == "COMPLETED"
-    assert nights.closed == ["03-02", "03-04", "03-03"]
+    assert backfill(nights, "2026-03-02", "2026-03-03", again=True).status == "COMPLETED"
+    assert nights.closed == ["03-04", "03-02", "03-03"]
+    for each in nights.batch.executions("close")[:2]:  # The day that had failed, and the one that had never run.
+        read_last_run(each)
 
 
 def test_a_purge_of_some_of_its_runs_changes_neither_its_counts_nor_its_status(nights):
