@@ -223,6 +223,14 @@ TABLES = {
 
 
 @on_postgres
+@pytest.mark.parametrize("upsert", [False, True])
+def test_a_bare_number_counts_in_the_unit_of_its_interval_column(db, upsert):
+    execute(db, "CREATE TABLE t (id int PRIMARY KEY, days interval day)")
+    stored = outcome(db, TableWriter("t", upsert=upsert), [[{"id": 1, "days": "2"}]], select="SELECT days::text FROM t")
+    assert stored == "[['2 days']]"
+
+
+@on_postgres
 @pytest.mark.parametrize("name", TABLES)
 def test_an_upsert_applies_rows_in_order_whatever_the_table_does(db, name):
     statements, is_fast = TABLES[name]

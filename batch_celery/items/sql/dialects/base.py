@@ -114,8 +114,9 @@ class TableDialect:
         """A check for each of the text columns `texts` in which the database may change a value without an error."""
         return {}
 
-    def check_own_type(self, values: Sequence[object], sql_type: SqlType) -> None:
-        """Raise `UnfitValue` for a value that one of this database's own types would change without an error."""
+    def fit_own_type(self, values: Sequence[object], sql_type: SqlType) -> Sequence[object]:
+        """The values to send to one of this database's own types. Raises `UnfitValue` for one that it would change."""
+        return values
 
     def fit_decimals(self, numbers: Sequence[Decimal | None], scale: int | None) -> Sequence[Decimal | None]:
         """The numbers to send to a NUMERIC column. Raises `UnfitValue` for one that would lose digits."""

@@ -135,7 +135,7 @@ class TargetColumn:
             # The cast to an array type clips every element that is too long.
             capacity.check_length(values, stored.length, any_excess=self._is_element)
         elif self.kind is None:
-            dialect.check_own_type(values, stored)
+            return dialect.fit_own_type(values, stored)
         elif self.kind is float:
             capacity.check_float_digits(values, originals, is_single := dialect.is_single_precision(stored))
             if is_single and self.scale is None:

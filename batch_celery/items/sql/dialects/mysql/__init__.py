@@ -50,11 +50,12 @@ class MySqlTables(TableDialect):
     def has_prefix_key(self, connection: sa.Connection, table: sa.Table) -> bool:
         return catalog.has_prefix_key(connection, table)
 
-    def check_own_type(self, values: Sequence[object], sql_type: SqlType) -> None:
+    def fit_own_type(self, values: Sequence[object], sql_type: SqlType) -> Sequence[object]:
         if isinstance(sql_type, mysql.BIT):
             for index, value in enumerate(values):
                 if isinstance(value, str):  # MySQL would store its character codes.
                     raise UnfitValue(f"it holds bits, and {value!r:.60} is text. Give an int", index)
+        return values
 
     def is_default_decimal(self, sql_type: SqlType) -> bool:
         return getattr(sql_type, "precision", None) == 10  # A plain NUMERIC becomes DECIMAL(10, 0).

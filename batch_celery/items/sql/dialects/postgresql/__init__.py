@@ -73,11 +73,12 @@ class PostgreSqlTables(TableDialect):
         limits = catalog.byte_limits(connection, table) if sa.String in map(type, texts.values()) else {}
         return {name: partial(capacity.check_bytes, size=size) for name, size in limits.items() if name in texts}
 
-    def check_own_type(self, values: Sequence[object], sql_type: SqlType) -> None:
+    def fit_own_type(self, values: Sequence[object], sql_type: SqlType) -> Sequence[object]:
         if isinstance(sql_type, postgresql.INTERVAL) and sql_type.fields:
-            capacity.check_interval(values, sql_type.fields)
-        elif isinstance(sql_type, postgresql.BIT):
+            return capacity.fit_intervals(values, sql_type.fields)
+        if isinstance(sql_type, postgresql.BIT):
             capacity.check_bits(values, sql_type)
+        return values
 
     def element_type(self, sql_type: SqlType) -> SqlType | None:
         return sa.Numeric(scale=2) if isinstance(sql_type, postgresql.MONEY) else super().element_type(sql_type)

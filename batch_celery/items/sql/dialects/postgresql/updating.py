@@ -13,7 +13,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from batch_celery.items.sql.aliases import Column, SqlType
+from batch_celery.items.sql.columns import Values
 from batch_celery.items.sql.dialects.names import qualified_name
+from batch_celery.items.sql.dialects.postgresql.arrays import array_of, elements_of
 
 _MOST_CHARACTERS = 64 << 20  # An array may have 1 GB, and the server holds several copies.
 
@@ -41,7 +43,7 @@ _COLUMNS = sa.text(
 
 
 class _Kind(NamedTuple):
-    """Values whose str() the server reads as the driver's own form of them."""
+    """A type of value, the column types that may store it, and the type of the array that carries it."""
 
     value: type
     stored: tuple[str, ...]
@@ -89,7 +91,7 @@ class ArrayUpdater:
         for column, values in columns.items():
             if (kind := self._kind_of(column, values)) is None:
                 return None
-            texts[name := f"batch_array_{len(texts)}"] = _array(values, kind)
+            texts[name := f"batch_array_{len(texts)}"] = array_of(elements_of(Values.of(values)))
             arrays.append(sa.cast(sa.bindparam(name, type_=sa.Text), postgresql.ARRAY(kind.sent)))
         if sum(map(len, texts.values())) > _MOST_CHARACTERS:
             return None
@@ -115,9 +117,3 @@ class ArrayUpdater:
         if kind.value is Decimal and not all(map(Decimal.is_finite, filter(None, values))):
             return None
         return kind if self._stored.get(column.name) in kind.stored else None
-
-
-def _array(values: Sequence[Any], kind: _Kind) -> str:
-    if kind.value is str:
-        values = [each and each.replace("\\", "\\\\").replace('"', '\\"') for each in values]
-    return "{" + ",".join(["NULL" if each is None else f'"{each!s}"' for each in values]) + "}"

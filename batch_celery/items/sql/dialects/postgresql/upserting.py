@@ -6,25 +6,21 @@ COPY into a temporary table is no faster. It would also need a privilege, and ad
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from datetime import date, datetime, time
-from decimal import Decimal
-from functools import lru_cache
 from itertools import pairwise
 from types import NoneType
 from typing import Any
-from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
 
 from batch_celery.db.error_codes import sqlstate_of
 from batch_celery.items.sql.aliases import Column
-from batch_celery.items.sql.columns import HALF_UP, Values
+from batch_celery.items.sql.columns import Values
 from batch_celery.items.sql.dialects import raw_cursor
 from batch_celery.items.sql.dialects.names import qualified_name
 from batch_celery.items.sql.dialects.on_conflict import update_on_conflict
 from batch_celery.items.sql.dialects.postgresql import driver
-from batch_celery.items.sql.dialects.spelling import spell_column, spell_texts
+from batch_celery.items.sql.dialects.postgresql.arrays import PLAIN, array_of, elements_of
 
 _FEWEST_ROWS = 10  # With fewer to a statement, nothing is gained.
 _BLOCK_ROWS = 1000
@@ -33,20 +29,9 @@ _MOST_CHARACTERS = 16 << 20  # An array may have 1 GB, and the server holds seve
 # citext or after a trigger. Outside a transaction, there can be no savepoint to go back to in that case.
 _ROW_AFFECTED_TWICE, _NO_TRANSACTION = "21000", "25P01"
 
-# For each Python type: the column types that read its text as an INSERT would cast the value, and how it is spelt.
-_PLAIN: dict[type, tuple[set[str], Callable[[Any], str]]] = {
-    bool: ({"boolean"}, repr),
-    int: ({"smallint", "integer", "bigint", "numeric"}, repr),
-    float: ({"real", "double precision"}, repr),
-    Decimal: ({"numeric"}, HALF_UP.to_sci_string),
-    date: ({"date"}, lru_cache(1 << 14)(str)),  # Dates repeat, and are slow to format.
-    datetime: ({"timestamp without time zone", "timestamp with time zone"}, datetime.isoformat),
-    time: ({"time without time zone", "time with time zone"}, time.isoformat),
-    UUID: ({"uuid"}, str),
-}
 # These arrays are parsed as they arrive. Any other comes as text[], because arrays of arrays do not exist.
 # A float is a double until it is stored, as in an INSERT.
-_ARRAYS = {name: name for names, _ in _PLAIN.values() for name in names} | {"real": "double precision"}
+_ARRAYS = {name: name for names, _ in PLAIN.values() for name in names} | {"real": "double precision"}
 
 # Whether one statement for many rows does what a statement for each row would. It does not with anything that runs once
 # for a statement, waits for its end, or reads the table as it was at its start (as a STABLE function does).
@@ -156,12 +141,12 @@ class ArrayUpsert:
 
 
 def _needs_no_cast(column: Values, sql_type: str) -> bool:
-    return all(sql_type in _PLAIN[kind][0] for kind in column.types if kind in _PLAIN)
+    return all(sql_type in PLAIN[kind][0] for kind in column.types if kind in PLAIN)
 
 
 def _is_plain(column: Values) -> bool:
     kind, *others = column.types - {NoneType} or {str}
-    return not others and (kind is str or kind in _PLAIN)
+    return not others and (kind is str or kind in PLAIN)
 
 
 def _dumped(column: Values, dump: Callable[[object], str | None]) -> Values:
@@ -186,20 +171,12 @@ def _blocks(columns: Sequence[Values], bounds: Sequence[int]) -> Iterator[dict[s
     for first, end in pairwise(bounds):
         for start in range(first, end, _BLOCK_ROWS):
             rows = slice(start, min(start + _BLOCK_ROWS, end))
-            yield from _arrays([_elements(Values(column.values[rows], column.types)) for column in columns])
-
-
-def _elements(column: Values) -> list[str]:
-    """Plain values as they are written in an array."""
-    (kind,) = column.types - {NoneType} or {str}
-    if kind is not str:
-        return spell_column(column, _PLAIN[kind][1])
-    return spell_texts(column, '"', '"\\', lambda text: '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"')
+            yield from _arrays([elements_of(Values(column.values[rows], column.types)) for column in columns])
 
 
 def _arrays(columns: Sequence[Sequence[str]]) -> Iterator[dict[str, str]]:
     """The parameters of one statement for these elements, or of several if they are large."""
-    arrays = {f"batch_{number}": f"{{{','.join(elements)}}}" for number, elements in enumerate(columns)}
+    arrays = {f"batch_{number}": array_of(elements) for number, elements in enumerate(columns)}
     half = len(columns[0]) // 2
     if not half or sum(map(len, arrays.values())) <= _MOST_CHARACTERS:
         yield arrays
