@@ -83,6 +83,24 @@ def test_our_statements_outlast_a_lock(server_url, with_default, postgresql, mys
         assert [holder.result() for holder in holders] == [None, None]
 
 
+@pytest.mark.parametrize("server_url", ["postgresql", "pgbouncer"], indirect=True)
+def test_a_single_statement_is_repeated_if_its_commit_cannot_be_serialized(server_url, with_default):
+    url, ran = with_default(server_url, "SET default_transaction_isolation = serializable", None), []
+    with open_batch(url) as batch:
+        batch.migrate()
+        sql(
+            url,
+            "CREATE FUNCTION conflict() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE serialization_failure; END'",
+            """CREATE CONSTRAINT TRIGGER conflict AFTER UPDATE ON batch_unit INITIALLY DEFERRED FOR EACH ROW
+            WHEN (NEW.parent_id IS NOT NULL AND NEW.phase IS NULL
+                AND current_setting('transaction_isolation') = 'serializable') EXECUTE FUNCTION conflict()""",
+        )
+        step = Partitioned(Tasklet("work", lambda ctx: ran.append(ctx.partition_name)), lambda *_: {"a": {}, "b": {}})
+        execution = batch.job("job", step).run()
+
+        assert (execution.status, ran) == (Status.COMPLETED, ["a", "b"]), execution.error
+
+
 @pytest.mark.parametrize("way", ["connection", "read_connection", "after_a_commit"])
 def test_a_statement_timeout_still_ends_a_steps_own_query(server_url, with_default, way):
     slow = "SELECT count(*) FROM seq_1_to_100000000000 WHERE seq * 0" if is_mysql(server_url) else "SELECT pg_sleep(99)"

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sqlalchemy as sa
@@ -84,42 +84,47 @@ class PipelineQueue:
         self._exchange(entries)
 
     def _exchange(self, entries: list[_Entry]) -> None:
-        pgconn = self._connection.pgconn
-        pgconn.enter_pipeline_mode()
+        # A single statement may be outside a transaction. Its commit can then fail after it has answered, and in a
+        # pipeline, libpq 16.0 loses its place over that error.
+        run = self._run_one if len(entries) == 1 else self._run_in_pipeline
         try:
-            failure = self._connection.wait(self._send_and_receive(entries))
+            failure = self._connection.wait(run(entries))
         except BaseException:
-            pgconn.finish()  # Answers are unread, and the next statement would get them.
+            self._connection.pgconn.finish()  # Answers are unread, and the next statement would get them.
             raise
         if failure is not None:
             raise failure
 
-    def _send_and_receive(self, entries: list[_Entry]) -> Generator[Any, Any, Exception | None]:
+    def _run_one(self, entries: list[_Entry]) -> Generator[Any, Any, Exception | None]:
+        """Returns the statement's error."""
+        for entry, name in self._send(entries):
+            results = yield from generators.execute(self._connection.pgconn)
+            if (failure := self._take(entry, name, results)) is not None:
+                return failure
+        return None
+
+    def _run_in_pipeline(self, entries: list[_Entry]) -> Generator[Any, Any, Exception | None]:
         """Returns the first statement's error, if the connection can still be used."""
-        pgconn, encoding = self._connection.pgconn, self._transformer.encoding
-        expected = self._send(entries, encoding)
+        pgconn = self._connection.pgconn
+        pgconn.enter_pipeline_mode()
+        expected = list(self._send(entries))
+        pgconn.pipeline_sync()
         yield from generators.send(pgconn)
         failure = None
         try:
             for entry, name in expected:
-                results = yield from generators.fetch_many(pgconn)
-                if not results:
-                    raise errors.OperationalError("the connection is lost")
-                if (status := results[0].status) == _FAILED:
-                    failure = failure or _error_of(entry, errors.error_from_result(results[0], encoding))
-                elif status != _SKIPPED:
-                    self._store(entry, name, results[0])
+                error = self._take(entry, name, (yield from generators.fetch_many(pgconn)))
+                failure = failure or error
             yield from generators.fetch_many(pgconn)
             pgconn.exit_pipeline_mode()
-        except errors.OperationalError as error:
-            raise failure or error from None  # A server that ends a session first says why.
+        except errors.OperationalError as lost:
+            raise failure or lost from None  # A server that ends a session first says why.
         return failure
 
-    def _send(self, entries: list[_Entry], encoding: str) -> list[tuple[_Entry, bytes | None]]:
-        """Returns what each answer will be about: an entry, and a name if it only prepares the entry's statement."""
-        pgconn = self._connection.pgconn
+    def _send(self, entries: list[_Entry]) -> Iterator[tuple[_Entry, bytes | None]]:
+        """Give libpq one request at a time. Yields its entry, and a name if it only prepares the entry's statement."""
+        pgconn, encoding = self._connection.pgconn, self._transformer.encoding
         may_prepare = self._connection.prepare_threshold is not None
-        expected: list[tuple[_Entry, bytes | None]] = []
         new: dict[str, bytes] = {}
         for entry in entries:
             if entry.values is None or not may_prepare:
@@ -128,11 +133,20 @@ class PipelineQueue:
                 if (name := self.prepared.get(entry.statement) or new.get(entry.statement)) is None:
                     name = new[entry.statement] = b"batch_%d" % next(self._numbers)
                     pgconn.send_prepare(name, entry.statement.encode(encoding))
-                    expected.append((entry, name))
+                    yield entry, name
                 pgconn.send_query_prepared(name, entry.values)
-            expected.append((entry, None))
-        pgconn.pipeline_sync()
-        return expected
+            yield entry, None
+
+    def _take(self, entry: _Entry, name: bytes | None, results: Sequence[Any]) -> Exception | None:
+        """Store the answer to one request, or return its error."""
+        if not results:
+            raise errors.OperationalError("the connection is lost")
+        for result in results:
+            if result.status == _FAILED:
+                return _error_of(entry, errors.error_from_result(result, self._transformer.encoding))
+        if results[0].status != _SKIPPED:
+            self._store(entry, name, results[0])
+        return None
 
     def _store(self, entry: _Entry, name: bytes | None, result: Any) -> None:
         if name is not None:
