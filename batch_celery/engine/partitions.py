@@ -20,6 +20,7 @@ from batch_celery.engine.units import (
     Unit,
     lineage,
     partitions_of,
+    phase_of,
 )
 from batch_celery.model.results import STOPPED, Outcome
 from batch_celery.model.settings import BROKER, DATABASE
@@ -60,7 +61,11 @@ def place(partition: Unit) -> dict[str, Any]:
 _NEXT_READY = successors(units, Phase.READY).limit(1)
 _NEXT_WAITING = successors(units, Phase.WAITING).with_only_columns(*UNIT_COLUMNS).limit(1)
 _NEXT_UNSENT = _NEXT_READY.where(units.c.pacing == UNSENT).with_only_columns(*OFFER_COLUMNS)
-_MARK_SENT = units.update().where(units.c.id == sa.bindparam("unit")).values(pacing=SENT)
+_MARK_SENT = (
+    units.update()
+    .where(units.c.id == sa.bindparam("unit"), phase_of(units) == Phase.READY, units.c.pacing == UNSENT)
+    .values(pacing=SENT)
+)
 
 
 def ready_successor(tx: RepositoryTransaction, partition: Unit) -> Answer:
@@ -70,10 +75,12 @@ def ready_successor(tx: RepositoryTransaction, partition: Unit) -> Answer:
 
 def take_unsent(connection: sa.Connection, partition: Unit) -> Offer | None:
     """The next partition whose message is yet to be sent. The caller must send it."""
-    if (row := connection.execute(_NEXT_UNSENT, place(partition) | {"by_handler": BROKER}).first()) is None:
-        return None
-    connection.execute(_MARK_SENT, {"unit": row.id})
-    return Offer(*row)
+    after = place(partition) | {"by_handler": BROKER}
+    while row := connection.execute(_NEXT_UNSENT, after).first():
+        if connection.execute(_MARK_SENT, {"unit": row.id}).rowcount:
+            return Offer(*row)
+        after["unit"] = row.id  # Another process has just taken it. A message for it would narrow the window for good.
+    return None
 
 
 def first_waiting(connection: sa.Connection, ended: Unit) -> Unit | None:

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from batch_celery import Partitioned, Tasklet, Wait
 from batch_celery.dispatch.worker.search import Search
+from batch_celery.engine import claims
 from batch_celery.engine.claims import Owner
 from batch_celery.engine.offers import ClaimFilter, list_steps
 from batch_celery.engine.sweeping import Sweep
@@ -43,6 +44,27 @@ def test_each_partition_that_ends_sends_one_message_whatever_its_outcome(databas
         assert execution.status == "FAILED"
         if database_url.startswith("postgresql"):
             assert statements.count(10) == 2
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mysql"], indirect=True)
+def test_the_window_keeps_its_width_if_the_partition_that_was_next_is_claimed_meanwhile(database_url):
+    step = Partitioned(Tasklet("part", lambda ctx: ctx.connection.exec_driver_sql("SELECT 1").close()), plan)
+
+    def claim_it_first(connection, cursor, statement, *_):
+        if statement.startswith("UPDATE batch_unit SET pacing") and unclaimed:
+            claims.claim(batch.repository, unclaimed.pop(), 0, Owner("rival", "rival", None))
+
+    with contextlib.closing(make({"batch_database_url": database_url, "broker_url": "memory://"})) as batch:
+        queue, run = deque(), by_hand(batch)
+        batch.repository.publish = queue.extend
+        batch.job("job", step).launch({"n": 12})
+        run(queue.popleft())
+        unclaimed = [queue[-1].id + 1]
+        sa.event.listen(batch.repository.main.engine, "before_cursor_execute", claim_it_first)
+
+        run(queue.popleft())
+
+        assert [offer.partition_name for offer in queue] == ["1", "2", "3", "4", "5", "6", "7", "9"]
 
 
 def test_a_sweep_wakes_a_step_and_sends_its_message_so_that_it_queues_with_the_others(database_url):
