@@ -170,6 +170,40 @@ def test_a_unit_that_is_claimed_by_the_end_of_the_last_survives_a_lost_answer_an
         assert ran()[24:] == [(f"s{n}", None) for n in range(4)]
 
 
+def test_a_unit_that_was_claimed_ahead_is_given_back_if_the_time_limit_or_a_shutdown_has_come_between(start, tmp_path):
+    batch, worker = start(args=["--soft-time-limit=25"])
+
+    def claim_ahead():
+        """Hold the process in a `task_postrun`. One that is slow to get there claims nothing, so try until it has."""
+        for _ in range(5):
+            trap, execution = Trap(tmp_path, "after noted_steps.s0"), batch.launch("noted_steps", new=True)
+            trap.wait()
+            if execution.steps["s1"].attempt:
+                return trap, execution
+            trap.release()
+            execution.wait(60)
+        pytest.fail("No step was claimed ahead.")
+
+    trap, execution = claim_ahead()
+    held_at = time.monotonic()
+    wait_until(lambda: time.monotonic() - held_at > 1.25, what="5% of the time limit to pass")
+    trap.release()
+
+    assert execution.wait(60).status is Status.COMPLETED
+    assert worker.log().count(f"[{execution.steps['s1'].task_id}] received") == 1, "it has the whole limit"
+
+    trap, execution = claim_ahead()
+    worker.terminate()
+    worker.wait_for_log("Warm shutdown")
+    held_at = time.monotonic()
+    wait_until(lambda: time.monotonic() - held_at > 0.3, what="the claim to be stale")
+    trap.release()
+    worker.wait()
+
+    assert [each.outcome for each in execution.steps["s1"].attempts] == ["yielded"]
+    assert [entry for entry in journal(tmp_path) if entry[0] == "ran"][-1] == ["ran", "s0", None]
+
+
 def test_a_later_step_keeps_its_own_time_limit(start):
     batch, _ = start()
 

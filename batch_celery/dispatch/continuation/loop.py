@@ -1,6 +1,7 @@
 """The pool process's side of a continuation: claim the next unit, and run it as a new task."""
 
 import logging
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -23,7 +24,9 @@ from batch_celery.runtime import execute
 log = logging.getLogger("batch_celery")
 
 STALE_AFTER = 0.1
-"""If the last task's hooks and signals take longer than this, we ask again whether the next unit's job is stopping."""
+"""If the last task's hooks and signals take longer than this, we check again whether the next unit may start here."""
+_SHARE_OF_TIME_LIMIT = 0.05
+"""The pool times all tasks from the start of the first. None starts once this share of the app's limit is used up."""
 
 
 class Continuation:
@@ -45,14 +48,10 @@ class Continuation:
         self._reserved: Claimed | None = None
         self._reserved_at = 0.0
         self._progress: Progress = {}
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._started_at = time.monotonic()
 
     def may_go_on(self) -> bool:
-        limit = self.dispatcher.repository.settings.unreachable_after
-        return (
-            time.monotonic() < self._deadline
-            and self.shared_state.reason_to_leave(self.claim_filter.node_id, limit) is None
-        )
+        return self._may_work_within(MAX_SECONDS)
 
     def wants(self, offer: Offer) -> bool:
         # The pool enforces a step's time limit only on a task that the pool started.
@@ -72,9 +71,10 @@ class Continuation:
 
     def run(self, trace: Tracer, task_id: str, args: list[Any], headers: dict[str, Any]) -> TraceResult:
         """Run the first task and those that follow. The main process reports the end of the last one."""
+        time_limit = min(filter(None, headers[messages.LIMITS_HEADER]), default=math.inf)
         try:
             result = trace(task_id, args, {}, headers)
-            while (success := celery_task.success_of(result)) and (next_headers := self._take_next()):
+            while (success := celery_task.success_of(result)) and (next_headers := self._take_next(time_limit)):
                 if self.options.sends_events:
                     self._send_events(task_id, success, next_headers)
                 task_id = next_headers["id"]
@@ -83,10 +83,18 @@ class Continuation:
             self._hand_back()
         return result
 
-    def _take_next(self) -> dict[str, Any] | None:
+    def _may_work_within(self, seconds: float) -> bool:
+        """Whether the continuation is younger than that, and its worker has no reason to leave work to others."""
+        silence_limit = self.dispatcher.repository.settings.unreachable_after
+        return (
+            time.monotonic() - self._started_at < seconds
+            and self.shared_state.reason_to_leave(self.claim_filter.node_id, silence_limit) is None
+        )
+
+    def _take_next(self, time_limit: float) -> dict[str, Any] | None:
         """Get a claimed unit, and return the headers of the task that is to run it. None ends the continuation."""
         try:
-            if (claimed := self._claim_next()) is None:
+            if (claimed := self._claim_next(time_limit)) is None:
                 return None
             # This stays inside the try. Until it is recorded, the main process would blame an error on the last task.
             unit = claimed[0]
@@ -101,7 +109,7 @@ class Continuation:
         self.claimed, self._next_owner, self._reserved, self.last_unit = claimed, None, None, None
         return headers | {"args": args}
 
-    def _claim_next(self) -> Claimed | None:
+    def _claim_next(self, time_limit: float) -> Claimed | None:
         repository = self.dispatcher.repository
         if self._reserved is None:
             last = self.last_unit
@@ -109,6 +117,8 @@ class Continuation:
                 with execute.working_for(repository, owner := self.next_owner()):
                     self.reserve(claims.claim_after(repository, self.claim_filter, last, owner))
         elif time.monotonic() - self._reserved_at > STALE_AFTER:
+            if not self._may_work_within(_SHARE_OF_TIME_LIMIT * time_limit):
+                return None
             unit = self._reserved[0]
             with execute.working_for(repository, self.next_owner()), repository.read() as connection:
                 self._reserved = unit, stopping.stop_asked(repository, connection, unit.execution_id)
