@@ -4,7 +4,7 @@ import logging
 import math
 import selectors
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import psycopg
@@ -15,6 +15,7 @@ from batch_celery.db.drivers.remote import Server
 from batch_celery.db.postgresql.driver import BEGIN_IF_WRITABLE, IN_TRANSACTION, PostgreSQLDriver
 from batch_celery.db.postgresql.pinning import Pin
 from batch_celery.db.postgresql.psycopg_queue import PipelineQueue
+from batch_celery.model.caching import cached_property
 from batch_celery.model.raising import contextmanager
 
 _TICK = 0.1
