@@ -18,6 +18,7 @@ from batch_celery.django.writing.instances import Sources, instances_in, name_of
 from batch_celery.django.writing.rows import Row, RowWriter, unique_key
 from batch_celery.django.writing.saving import Saver, grouped, has_save_code
 from batch_celery.django.writing.unsaved import as_changed_row, changed_instance, watch_calls
+from batch_celery.django.writing.unsaved_items import watch_items
 from batch_celery.errors import DefinitionError, StepError
 from batch_celery.items.mappings import as_mappings, as_rows
 from batch_celery.items.sql.dialects import table_dialect
@@ -98,6 +99,8 @@ class ModelWriter(Writer[Any]):
         tracker = self._tracking.enter_context(tracked(claim))
         tracker.add_writer()
         watch_calls(tracker)
+        watch_items(tracker, alias, checks_writes=False)
+        claim.objects.rule.is_refused = True
         claim.as_changed_row = as_changed_row
         self._tracker, self._sources = tracker, Sources()
         claim.processor_wrappers.append(self._sources.watching)

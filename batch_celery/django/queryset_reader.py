@@ -11,6 +11,7 @@ from typing import Any, cast
 from django.db import models
 from django.db.models import Q
 
+from batch_celery.django.model_writer import ModelWriter
 from batch_celery.django.queries import Rows, forget_queries, step_alias
 from batch_celery.django.reading import fields as by_fields
 from batch_celery.django.reading.keyset import NOTHING, Identity, Keyset
@@ -21,6 +22,7 @@ from batch_celery.django.reading.passed_rows import PassedRows
 from batch_celery.django.reading.querysets import as_queryset, field_name
 from batch_celery.django.writing.as_read import tracked
 from batch_celery.django.writing.unsaved import watch_calls
+from batch_celery.django.writing.unsaved_items import watch_items
 from batch_celery.engine.partitions import other_values
 from batch_celery.errors import DefinitionError, InputError
 from batch_celery.items.reading import BulkReader, PartitionContext, Plan, numbered_partitions
@@ -100,6 +102,8 @@ class QuerySetReader(CheckingWrites, Querying, Rereading, Peeking[Any], BulkRead
         self._tracking = ExitStack()
         self._tracker = self._tracking.enter_context(tracked(claim_of(ctx)))
         watch_calls(self._tracker)
+        if not isinstance(getattr(claim_of(ctx).step, "writer", None), ModelWriter):  # That one saves every change.
+            watch_items(self._tracker, self._step_alias, checks_writes=True)
         given = PartitionContext(ctx, ctx.partition, ctx.partition_name)
         self._keyset = keyset = self._keyset_of(cast(StepContext, given), ctx.partition)
         self._share = KeyShare.find(ctx.partition)

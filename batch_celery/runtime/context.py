@@ -30,7 +30,7 @@ from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.undo.state import snapshot_of
 
 if TYPE_CHECKING:
-    from sqlalchemy import Connection, Table
+    from sqlalchemy import Connection
     from sqlalchemy.orm import Session
 
 running: ContextVar[StepContext] = ContextVar("batch_step")
@@ -46,12 +46,6 @@ def current_step() -> StepContext:
 def claim_of(ctx: StepContext) -> ClaimedUnit:
     """The claim behind a `ctx`, for the library's own readers, writers and extensions."""
     return cast(ClaimContext, ctx)._claim
-
-
-def note_update(table: Table, connection: Connection) -> None:
-    """Tell the running step, if any, that a writer is updating rows of this table; see `orm.unsaved`."""
-    if (ctx := running.get(None)) is not None:
-        claim_of(ctx).objects.unsaved.note_update(table, connection)
 
 
 class ClaimContext(StepContext):

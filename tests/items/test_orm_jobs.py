@@ -278,10 +278,10 @@ def test_sql_expressions_and_rounded_values_add_up(batch, db, writer):
 @either_writer
 def test_a_filtered_item_is_not_saved_and_may_not_change_its_parent(batch, db, writer):
     def own_changes(order):
-        order.status = "seen"
-        order.lines.clear()
         if order.id % 3:
             return None
+        order.status = "seen"
+        order.lines.clear()
         order.customer.visits += 1
         return order
 
@@ -297,6 +297,15 @@ def test_a_filtered_item_is_not_saved_and_may_not_change_its_parent(batch, db, w
     assert {row[0] for row in found["orders"] if row[1] == "seen"} == {3, 6, 9, 12}
     assert {row[0] for row in found["lines"]} == {1, 2, 4, 5, 7, 8, 10, 11}
     assert "changed Customer.visits and then returned None" in run(batch, count_all, writer).error.message
+    for field, change in {
+        "Order.status": lambda order: setattr(order, "status", "lost"),
+        "Order.lines": lambda order: order.lines.clear(),
+        "Order.customer": lambda order: setattr(order, "customer", None),
+        "Line.quantity": lambda order: setattr(order.lines[0], "quantity", 99),
+        "Customer.log": lambda order: order.customer.log.append(1),
+    }.items():
+        error = run(batch, lambda order, change=change: order if order.id > 1 else change(order), writer).error
+        assert f"changed {field} and then returned None" in error.message
     assert contents(db) == found
 
 

@@ -200,6 +200,11 @@ def iterable(scenario):
     return {"reader": read, "resume": "count"}, [split]
 
 
+def copy_in_cents(item):
+    """A write of SQL would refuse to leave a change to a loaded object unsaved."""
+    return in_cents(Row(item.id, item.account, item.amount) if isinstance(item, Posting) else item)
+
+
 def last_of_each_account(rows):
     return sorted({row[1]: row for row in rows}.values())
 
@@ -207,12 +212,12 @@ def last_of_each_account(rows):
 def insert(scenario):
     scenario.expect(lambda: scenario.table(Copy), sorted)
     writer = TableWriter(Copy, upsert=scenario.chance.random() < 0.5, copy=scenario.chance.random() < 0.5)
-    return {"processor": scenario.processor(in_cents), "writer": writer}
+    return {"processor": scenario.processor(copy_in_cents), "writer": writer}
 
 
 def upsert(scenario):
     scenario.expect(lambda: scenario.table(Latest), last_of_each_account)
-    return {"processor": scenario.processor(in_cents), "writer": TableWriter("latest", upsert=True)}
+    return {"processor": scenario.processor(copy_in_cents), "writer": TableWriter("latest", upsert=True)}
 
 
 def library_sql(scenario):
@@ -220,7 +225,7 @@ def library_sql(scenario):
         ctx.connection.execute(sa.insert(Copy), rows)
 
     scenario.expect(lambda: scenario.table(Copy), sorted)
-    return {"processor": scenario.processor(in_cents), "writer": write}
+    return {"processor": scenario.processor(copy_in_cents), "writer": write}
 
 
 def new_objects(scenario):
@@ -258,7 +263,7 @@ def file_and_upsert(scenario):
 
     scenario.expect(actual, lambda rows: (sorted(rows), last_of_each_account(rows)))
     writer = MultiWriter(JsonLinesWriter(scenario.folder / "out.jsonl"), TableWriter(Latest, upsert=True))
-    return {"processor": scenario.processor(in_cents), "writer": writer}
+    return {"processor": scenario.processor(copy_in_cents), "writer": writer}
 
 
 def by_name(*functions):

@@ -48,7 +48,9 @@ class Tracker:
         self.guards_saves = False
         """Only a reader or a writer does that, since it tells the tracker where a chunk ends."""
         self.keeps_values = False
-        """Only a `ModelWriter` or a `ForEach` needs `AsRead`, which is slow to make for JSON."""
+        """Only a step that may change instances needs `AsRead`, which is slow to make for JSON."""
+        self.check_filtered: Callable[[], None] | None = None
+        """Is set by `watch_items`."""
         self.name = uuid4().hex
         self.chunk = 0
         self.copies: dict[tuple[object, object], list[Any]] | None = None
@@ -59,6 +61,8 @@ class Tracker:
         self.copies = {} if self.claim.checkpoint.item_by_item else None
 
     def end_chunk(self) -> None:
+        if self.check_filtered is not None:
+            self.check_filtered()
         self.chunk += 1
         self.stale_saves.end_chunk()
         if self.copies:

@@ -7,8 +7,7 @@ from typing import Any
 
 from django.db.models import Model
 
-from batch_celery.django.writing.as_read import changed_fields, note_unknown
-from batch_celery.errors import StepError
+from batch_celery.django.writing.as_read import note_unknown
 
 
 def instances_in(item: object) -> list[Any]:
@@ -53,12 +52,11 @@ def name_of(instance: Any) -> str:
 
 
 class Sources:
-    """Knows which item each of the processor's results was made from, and which items it filtered out."""
+    """Knows which item each of the processor's results was made from."""
 
     def __init__(self) -> None:
         self._sources: dict[int, list[object]] = {}
         self._results: list[object] = []
-        self._filtered: list[Any] = []
         self._seen: dict[int, Any] = {}
 
     def watching(self, processor: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -67,12 +65,9 @@ class Sources:
             for instance in reachable(given, self._seen)[0]:
                 note_unknown(instance)
             result = processor(item)
-            if result is not item and given:
-                if result is None:
-                    self._filtered += given
-                else:
-                    self._sources.setdefault(id(result), []).extend(given)
-                    self._results.append(result)  # Keeps its id from passing to another object.
+            if result is not item and result is not None and given:
+                self._sources.setdefault(id(result), []).extend(given)
+                self._results.append(result)  # Keeps its id from passing to another object.
             return result
 
         return process
@@ -81,16 +76,6 @@ class Sources:
         return self._sources.get(id(result), ())
 
     def end_chunk(self) -> None:
-        """The changes to a filtered item are dropped. Refuse those to a related row, which may be wanted."""
-        filtered, self._filtered = self._filtered, []
         self._sources.clear()
         self._results.clear()
         self._seen.clear()
-        own = {id(each): each for each in filtered}
-        for instance in reachable((other for each in filtered for other in related(each)), own)[0]:
-            for field in changed_fields(instance):
-                raise StepError(
-                    f"The processor changed {field.name} of {name_of(instance)} and then returned None, which saves "
-                    "nothing. To save the change, return the item. To drop it, return None before making it. Then "
-                    "restart."
-                )

@@ -40,7 +40,7 @@ class OrmWriter(Writer[Any]):
         self._generated = GeneratedIds.of_step(ctx, checkpoint) if self.merge else GeneratedIds(None)
         self._tables = OrmTables(self._generated if self.merge else None)
         claim = claim_of(ctx)
-        claim.objects.are_saved = True
+        claim.objects.are_saved = claim.objects.rule.is_refused = True
         claim.objects.are_all_saved = type(getattr(claim.step, "writer", None)) is OrmWriter
         claim.as_changed_row = as_changed_row
 

@@ -28,7 +28,6 @@ from batch_celery.items.values import Formats
 from batch_celery.model.caching import cached_property
 from batch_celery.model.context import StepContext
 from batch_celery.model.item_protocols import Late, Writer, resolve
-from batch_celery.runtime.context import note_update
 
 Columns = dict[TargetColumn, Sequence[object]]
 Converted = dict[TargetColumn, Values]
@@ -118,8 +117,6 @@ class TableWriter(Writer[Any]):
         self._has_written = True
         if is_batch(items) and self._copy_batch(items):
             return
-        if self._upsert:
-            note_update(self._target.table, self._ctx.connection)
         done = 0
         for count, columns in self._same_keys(as_rows(items)):
             try:

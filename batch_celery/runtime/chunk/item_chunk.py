@@ -98,8 +98,11 @@ class ItemChunk(OpenChunk):
         self._objects.put_back(self._read_items, self._items)
         self._snapshot.restore(strict=False)
 
-    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
-        return [*items, *map(self.item_at, indexes)] if states_in(self._read_items[0]) else ()
+    def _check_saved(self, items: Any, indexes: Sequence[int], sql_writes_before: int) -> None:
+        objects = self._objects
+        if not objects.are_all_saved and (objects.rule.write_checks or states_in(self._read_items[0])):
+            with_sources = [*items, *map(self.item_at, indexes)]
+            objects.check_write(with_sources, sql_writes_before, is_part=len(items) < len(self._items))
 
     def _write_together(self, indexes: Sequence[int]) -> None:
         if (error := self._try_write(self._items, indexes, str(self.taken))) is None:
@@ -200,8 +203,8 @@ class ItemChunk(OpenChunk):
         retries, skips = self.step.retry is not None, self.step.skip is not None and not are_flat_dicts(items)
         snapshot = nothing = Snapshot()
         may_restore = retries or skips
-        if self._objects.are_saved or not self.step.writes_built_in:
-            processor = self._objects.watching(processor, items)
+        may_save = self._objects.are_saved or not self.step.writes_built_in
+        processor = self._objects.watching(processor, items, may_save=may_save)
         with self._in_scopes(), self._calling("process", lambda: (first + len(results),)):
             while len(results) < len(items):
                 try:

@@ -70,6 +70,7 @@ class ChunkLoop:
         self.progress = Progress(claim, step)
         self._total_skip_limit = self.policy.total_limit.count if self.policy.total_limit else None
         self._chunk: OpenChunk | None = None
+        claim.objects.rule.note_processor(step.processor)
 
     def run(self) -> Conclusion:
         claim = self.claim

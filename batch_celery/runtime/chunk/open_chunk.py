@@ -223,22 +223,22 @@ class OpenChunk:
         self.claim.key_suffix = f"{self._first}-{suffix}"
         # Reading the state has it put back after a failure, even if the writer has kept a reference since `open`.
         _ = self.claim.ctx.state
-        mark = self.writer.checkpoint()
+        mark, sql_writes = self.writer.checkpoint(), self.transaction.sql_writes
         try:
-            with self.written_again.writing(), self.orm.objects.write(self._with_sources(items, indexes)):
+            with self.written_again.writing(), self.orm.objects.write():
                 with self._calling("write", lambda: indexes):
                     write: Callable[[Any], object] = self.writer.write  # A user's method may return anything.
                     refuse_wait(write(items), "writer", self.step.name)
                 self.orm.objects.release()
+                self._check_saved(items, indexes, sql_writes)
                 self._check_deferred()
                 self.scopes.keep()
         except (Exception, OneItemACall):
             self.writer.rewind(mark)
             raise
 
-    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
-        """The items and those that they were made from, if the reader gives mapped objects."""
-        return ()
+    def _check_saved(self, items: Any, indexes: Sequence[int], sql_writes_before: int) -> None:
+        """Refuse a write that has lost changes to loaded objects."""
 
     def _check_deferred(self) -> None:
         if self.claim.checkpoint.checks_deferred and self.transaction.is_used:

@@ -110,10 +110,6 @@ def has_sql(state: State) -> bool:
     return False
 
 
-def changed_column(state: State) -> str | None:
-    return next((key for key in _column_keys(state.mapper) if key in state.committed_state), None)
-
-
 def as_read(state: State, key: str) -> Any:
     """An attribute's value when it was read or last saved, or `UNKNOWN`."""
     if (pickled := state.__dict__.get(_COPIES, _NO_COPIES).get(key)) and key not in state.expired_attributes:

@@ -9,7 +9,6 @@ from batch_celery.model.raising import contextmanager
 from batch_celery.runtime.orm.earlier import Earlier, call_noting_changes
 from batch_celery.runtime.orm.graph import State, family, reachable, shared, states_in, states_in_all
 from batch_celery.runtime.orm.history import (
-    changed_column,
     has_changes,
     has_sql,
     is_from_reader,
@@ -17,7 +16,9 @@ from batch_celery.runtime.orm.history import (
     note_if_new,
 )
 from batch_celery.runtime.orm.mementos import Memento, revert
-from batch_celery.runtime.orm.unsaved import Unsaved
+from batch_celery.runtime.orm.unsaved import Unsaved, row_changes
+from batch_celery.runtime.orm.unsaved_rule import UnsavedRule, unsaved_by_writer
+from batch_celery.runtime.transaction.step_transaction import StepTransaction
 from batch_celery.runtime.undo.mapped import is_in_app_session
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 class LoadedObjects:
     """What the chunk loop and `ctx.session` know of the objects that were loaded elsewhere."""
 
-    def __init__(self) -> None:
+    def __init__(self, transaction: StepTransaction) -> None:
+        self._transaction = transaction
         self.session: SavingSession | None = None
         self.in_chunk = self.in_write = False
         self.are_saved = False
@@ -36,14 +38,14 @@ class LoadedObjects:
         """The writer is just an `OrmWriter`. So it leaves no change unsaved, and nothing else runs in a write."""
         self.mementos: list[Memento] = []
         """What is needed to put the open chunk's objects back, oldest first."""
-        self.unsaved = Unsaved(())
+        self.rule = UnsavedRule()
+        self._unsaved = Unsaved(transaction)
         self._sources: dict[int, list[object]] = {}
         self._results: list[object] = []
         self._noted: set[State] = set()
         self._earlier = Earlier()
         self._after_write: list[Callable[[], None]] = []
         self._saves = 0
-        self._refusal: StepError | None = None
 
     @contextmanager
     def chunk(self) -> Iterator[None]:
@@ -58,9 +60,9 @@ class LoadedObjects:
             self.in_chunk = False
 
     @contextmanager
-    def write(self, items: Sequence[object] = ()) -> Iterator[None]:
+    def write(self) -> Iterator[None]:
         """Around a call of the writer. What it attaches to the session stays there until `release`."""
-        self.in_write, self.unsaved = True, Unsaved(() if self.are_all_saved else items)
+        self.in_write = True
         try:
             yield
             for mark_saved in self._after_write:
@@ -70,20 +72,38 @@ class LoadedObjects:
                 self.session.undo_attached()
             raise
         finally:
-            self.in_write, self.unsaved = False, Unsaved(())
+            self.in_write = False
             self._after_write.clear()
             if self.session is not None:
                 self.session.attached.mementos.clear()
 
     def release(self) -> None:
         if self.session is not None:
-            self.unsaved.has_saved |= self.session.has_pending()
             self.session.release()
-        self.unsaved.check(self.session)
 
-    def watching(self, processor: Callable[[Any], Any], items: Sequence[object]) -> Callable[[Any], Any]:
-        """The processor to use for these items."""
-        return partial(self._process, processor) if items and states_in(items[0]) else processor
+    def check_write(self, items: Sequence[object], sql_writes_before: int, *, is_part: bool) -> None:
+        """Refuse a write that has run SQL, and has left changes to what these items lead to unsaved.
+
+        If it `is_part` of a chunk, a shared parent and its other children may hold the changes of later parts.
+        """
+        self._transaction.scopes.flush()
+        if self._transaction.sql_writes == sql_writes_before:
+            return
+        self.rule.note_write()
+        roots = states_in_all(items)
+        own, parents = family(roots) if is_part else (reachable(roots), [])
+        if field := self._find_unsaved(own) or self._find_unsaved(parents, in_full=False):
+            raise unsaved_by_writer(field, "write with OrmWriter(), or call ctx.session.merge(item) after making them")
+        for check in self.rule.write_checks:
+            check(items)
+
+    def watching(
+        self, processor: Callable[[Any], Any], items: Sequence[object], *, may_save: bool
+    ) -> Callable[[Any], Any]:
+        """The processor to use for these items. `may_save` is False if the writer cannot save objects."""
+        if not (items and states_in(items[0])):
+            return processor
+        return partial(self._process if may_save else self._process_for_copy, processor)
 
     def sources(self, result: object) -> list[State]:
         """The objects from which the processor made `result`."""
@@ -94,8 +114,7 @@ class LoadedObjects:
 
     def note_save(self) -> None:
         self.are_saved, self._saves = True, self._saves + 1
-        if self._refusal is not None:
-            raise self._refusal
+        self.rule.note_write()
 
     def note_saved_in_place(self, states: Iterable[State], mark_saved: Callable[[], None]) -> None:
         """These objects were saved without being attached. `mark_saved` is called if the whole write succeeds."""
@@ -147,12 +166,25 @@ class LoadedObjects:
                 self.mementos.append(memento)
         if self._earlier.has_changed and (changed := self._earlier.take_changed() - self._noted):
             self._refuse_lost_change(changed.difference(reachable([*states_in(item), *states_in(result)])))
-        if result is None and saves == self._saves:
-            self._filter(mementos, mementos[len(own) :], touched.difference(own, parents))
+        if result is None:
+            self._check_filtered(mementos, touched.difference(own, parents))
+            if saves == self._saves:
+                self._restore(mementos, links=True)
         elif result is not item:
             self._sources.setdefault(id(result), []).append(item)
             self._results.append(result)  # Keeps its id from passing to another object.
         return result
+
+    def _process_for_copy(self, processor: Callable[[Any], Any], item: object) -> object:
+        """Nothing needs to be put back, so this spares the mementos. The write checks the parents."""
+        result = processor(item)
+        if result is None and self.rule.pending is None and (field := self._find_unsaved(family(states_in(item))[0])):
+            self.rule.note_filtered(field)
+        return result
+
+    def _find_unsaved(self, states: Iterable[State], *, in_full: bool = True) -> str | None:
+        changes = ((state, key) for state in states for key in row_changes(state) if not self._is_attached(state))
+        return self._unsaved.find(changes, in_full=in_full)
 
     def _refuse_lost_change(self, changed: set[State]) -> None:
         """Refuse a change to an earlier chunk's object. Whether it is saved would depend on the size of the chunks."""
@@ -163,20 +195,16 @@ class LoadedObjects:
                 "Load the object with current_step().session.get() each time, then restart."
             )
 
-    def _filter(self, mementos: list[Memento], parents: list[Memento], others: set[State]) -> None:
-        """Undo the changes to an item that was filtered out. Refuse changes to other objects, which may be wanted."""
-        columns = [(each.state, each.changed_column()) for each in parents]
-        for state, column in (*columns, *((each, changed_column(each)) for each in others)):
-            if column and not self._is_attached(state):
-                self._refusal = StepError(
-                    f"The processor changed {state.class_.__name__}.{column} and then returned None, which leaves its "
-                    f"{mementos[0].state.class_.__name__} unsaved. To save the changes, return the item. To drop them, "
-                    "return None before making them. Then restart."
-                )
-                if self.are_saved:
-                    raise self._refusal
-                return
-        self._restore(mementos, links=True)
+    def _check_filtered(self, mementos: list[Memento], others: set[State]) -> None:
+        """Look for unsaved changes that the processor made to an item that it filtered out, or to other objects."""
+        if self.rule.pending is not None:
+            return
+        changes = [(state, key) for state in others for key in row_changes(state)]
+        for memento in mementos:
+            if has_changes(state := memento.state):
+                changes += [(state, key) for key in (*memento.changed_columns(), *memento.changed_links())]
+        if field := self._unsaved.find(each for each in changes if not self._is_attached(each[0])):
+            self.rule.note_filtered(field)
 
     def _restore(self, mementos: list[Memento], *, links: bool = False) -> None:
         mementos = [each for each in mementos if not self._is_attached(each.state)]

@@ -1,6 +1,7 @@
 """Putting a mapped object back as it was."""
 
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 from batch_celery.runtime.orm.graph import State
@@ -33,14 +34,26 @@ class Memento:
             if isinstance(value := self.fields.get(key), _CONTAINERS):
                 self.members = self.members | {key: dict(value) if isinstance(value, dict) else list(value)}
 
-    def changed_column(self) -> str | None:
+    def changed_columns(self) -> Iterator[str]:
         for key in self.state.mapper.column_attrs.keys():  # noqa: SIM118
             before, now = self.fields.get(key, UNKNOWN), self.state.dict.get(key, UNKNOWN)
             if before is UNKNOWN and key not in self.state.committed_state:  # It has only been loaded since.
                 continue
             if not same(now, before) or (key in self.contents and differs(now, self.contents[key])):
-                return str(key)
-        return None
+                yield key
+
+    def changed_links(self) -> list[str]:
+        """The relationships that hold other objects now."""
+        state, changed = self.state, []
+        for key in state.committed_state:
+            if key in state.mapper.relationships:
+                now = state.dict.get(key)
+                if hasattr(now, "_sa_adapter"):
+                    is_same = set(map(id, now._sa_adapter)) == set(map(id, _members(self.members.get(key, ()))))
+                else:
+                    is_same = now is self.fields.get(key)
+                changed += [] if is_same else [key]
+        return changed
 
     def restore_links(self) -> None:
         """Set the relationships back through the ORM, so that backrefs follow."""

@@ -19,7 +19,7 @@ class SessionParticipant(Participant):
     def __init__(self, transaction: StepTransaction) -> None:
         self._transaction = transaction
         self._session: StepSession | None = None
-        self.objects = LoadedObjects()
+        self.objects = LoadedObjects(transaction)
         self.added_with_changes = 0
         """How many objects with unsaved changes were added to the session from outside. `undo` wipes those changes."""
 

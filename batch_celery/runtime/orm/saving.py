@@ -125,12 +125,10 @@ class Attached:
 
 
 class SavingSession(Protocol):
-    """What `loaded` and `unsaved` need of `StepSession`."""
+    """What `loaded` needs of `StepSession`."""
 
     attached: Attached
 
-    def connection(self) -> sa.Connection: ...
-    def has_pending(self) -> bool: ...
     def release(self) -> None: ...
     def undo_attached(self) -> None: ...
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, event, inspect
-from sqlalchemy.orm import Mapper, Session, SessionTransaction, class_mapper
+from sqlalchemy.orm import Mapper, Session, SessionTransaction
 from sqlalchemy.orm.attributes import flag_modified
 
 from batch_celery.model.raising import contextmanager
@@ -86,17 +86,6 @@ class StepSession(Session, RestoringSession):
         for instance in instances:
             self.delete(instance)
 
-    def bulk_save_objects(self, objects: Iterable[object], *args: Any, **options: Any) -> None:
-        """This follows no relationships, so changes to related objects may stay unsaved. `unsaved` checks for that."""
-        objects = list(objects)
-        super().bulk_save_objects(objects, *args, **options)
-        self.objects.unsaved.has_saved = True
-        for kind in set(map(type, objects)):
-            self.objects.unsaved.note_update(class_mapper(kind).local_table, self.connection())
-
-    def has_pending(self) -> bool:
-        return not self._is_clean()
-
     def save(self, states: Sequence[State], roots: Sequence[State], *, merge: bool = False) -> None:
         """Attach `states` until the end of the write, or else save them at once. Loaded `roots` must still exist."""
         self.objects.note_save()
@@ -148,7 +137,6 @@ class StepSession(Session, RestoringSession):
 @event.listens_for(StepSession, "before_flush")
 def _check_rows(session: StepSession, *rest: object) -> None:
     if session.objects.in_chunk:
-        session.objects.unsaved.has_saved = True
         changes = session.checks.run()
         session.attached.note_written(changes)
         for state, keys in changes.items():

@@ -1,60 +1,78 @@
-"""Refuses a write that saves only a part of what was done to loaded objects.
+"""Finds the changes to loaded objects that their rows lack. `UnsavedRule` says when those fail the step."""
 
-Unsaved changes are fine if they only prepare an export or a copy. They count as lost in two cases:
-
-- The write updates the items' own table.
-- The writer made the changes itself, and saved other things through `ctx.session`.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sqlalchemy as sa
 
-from batch_celery.errors import StepError
-from batch_celery.runtime.orm.graph import State, reachable, states_in
-from batch_celery.runtime.orm.history import UNKNOWN, as_read, changed_in_place, is_sql, same
-
-if TYPE_CHECKING:
-    from batch_celery.runtime.orm.saving import SavingSession
+from batch_celery.runtime.orm.graph import State
+from batch_celery.runtime.orm.history import FROM_OTHER_DATABASE, as_read, changed_in_place, has_changes, is_sql, same
+from batch_celery.runtime.transaction.step_transaction import StepTransaction
 
 
 class Unsaved:
-    """Follows the items of one write."""
+    """Compares with the rows, since user code may have stored the values with SQL of its own."""
 
-    def __init__(self, items: Sequence[object]) -> None:
-        self._roots = [state for item in items for state in states_in(item)]
-        self._before = self._changes()
-        self._updated_on: sa.Connection | None = None
-        self.has_saved = False
-        """The writer has saved some object through the session."""
+    def __init__(self, transaction: StepTransaction) -> None:
+        self._transaction = transaction
+        self._is_here: dict[sa.Table, bool] = {}
 
-    def note_update(self, table: Any, connection: sa.Connection) -> None:
-        """The writer updates rows of this table without the ORM's cascades."""
-        own = {each.fullname for mapper in {state.mapper for state in self._roots} for each in mapper.tables}
-        if table.fullname in own:
-            self._updated_on = connection
+    def find(self, changes: Iterable[tuple[State, str]], *, in_full: bool = True) -> str | None:
+        """The name of one of these changed attributes that is not saved. Without `in_full`, any new value will do."""
+        from sqlalchemy.orm import Session
 
-    def check(self, session: "SavingSession | None") -> None:
-        if not self._roots or not (self._updated_on or self.has_saved):
-            return
-        wanted: dict[State, set[str]] = {}
-        for (state, key), value in self._changes().items():
-            is_from_writer = self._before.get((state, key), UNKNOWN) is not value
-            if (self._updated_on or is_from_writer) and not (session and state in session.attached):
-                wanted.setdefault(state, set()).add(key)
-        if wanted and (connection := self._updated_on or (session and session.connection())):
-            _refuse_if_not_stored(connection, wanted)
+        from batch_celery.runtime.orm.checks import stored_values
 
-    def _changes(self) -> dict[tuple[State, str], Any]:
-        return {
-            (state, key): state.dict.get(key)
-            for state in reachable(self._roots)
-            if state.key is not None and not state.was_deleted
-            for key in (*state.committed_state, *changed_in_place(state))
-            if key in state.mapper.column_attrs
-        }
+        changed: dict[State, list[str]] = {}
+        for state, key in changes:
+            if self._may_be_saved(state):
+                changed.setdefault(state, []).append(key)
+        if not changed:
+            return None
+        self._transaction.scopes.flush()
+        wanted = {state: {each for key in keys for each in _columns(state, key)} for state, keys in changed.items()}
+        with Session(self._transaction.connection, join_transaction_mode="rollback_only") as session:
+            rows = list(stored_values(session, wanted))
+        for state, row in rows:
+            for key in sorted(changed[state]) if row is not None else ():
+                if _lacks(row, state, key, in_full=in_full):
+                    return f"{state.class_.__name__}.{key}"
+        return None
+
+    def _may_be_saved(self, state: State) -> bool:
+        """An object from another database can only be copied."""
+        if state.key is None or state.was_deleted or FROM_OTHER_DATABASE in state.__dict__:
+            return False
+        for table in state.mapper.tables:
+            if table not in self._is_here:
+                self._is_here[table] = sa.inspect(self._transaction.connection).has_table(table.name, table.schema)
+        return all(self._is_here[table] for table in state.mapper.tables)
+
+
+def row_changes(state: State) -> list[str]:
+    """The changed attributes that the object's own row holds: its columns, and its links to parents."""
+    if not has_changes(state):
+        return []
+    return [key for key in {*state.committed_state, *changed_in_place(state)} if _columns(state, key)]
+
+
+def _columns(state: State, key: str) -> list[str]:
+    mapper = state.mapper
+    if key in mapper.column_attrs:
+        return [key]
+    if (relationship := mapper.relationships.get(key)) is None or relationship.direction.name != "MANYTOONE":
+        return []
+    return [mapper.get_property_by_column(column).key for _, column in relationship.synchronize_pairs]
+
+
+def _lacks(row: Any, state: State, key: str, *, in_full: bool) -> bool:
+    if key in state.mapper.column_attrs:
+        read, value = as_read(state, key), state.dict.get(key)
+        is_changed = is_sql(value) or not same(value, read)
+        return is_changed and (_is_lost(read, value, row[key]) if in_full else same(row[key], read))
+    is_as_read = all(same(row[each], as_read(state, each)) for each in _columns(state, key))
+    return is_as_read and bool(state.attrs[key].history.has_changes())
 
 
 def _is_lost(read: Any, value: Any, stored: Any) -> bool:
@@ -67,27 +85,3 @@ def _is_lost(read: Any, value: Any, stored: Any) -> bool:
         last_place = Decimal(1).scaleb(int(Decimal(stored).as_tuple().exponent))
         return bool(Decimal(value).is_finite() and abs(stored - value) >= last_place)
     return same(stored, read)
-
-
-def _refuse_if_not_stored(connection: sa.Connection, wanted: dict[State, set[str]]) -> None:
-    """Compare with the rows, since the writer may have stored the values with SQL of its own."""
-    from sqlalchemy.orm import Session
-
-    from batch_celery.runtime.orm.checks import stored_values
-
-    # The objects may come from another database.
-    tables = {table for state in wanted for table in state.mapper.tables}
-    here = {table for table in tables if sa.inspect(connection).has_table(table.name, table.schema)}
-    wanted = {state: keys for state, keys in wanted.items() if here.issuperset(state.mapper.tables)}
-    with Session(connection, join_transaction_mode="rollback_only") as session:
-        rows = list(stored_values(session, wanted))
-    for state, row in rows:
-        for key in sorted(wanted[state]) if row else ():
-            read, value = as_read(state, key), state.dict.get(key)
-            if (is_sql(value) or not same(value, read)) and _is_lost(read, value, row[key]):
-                raise StepError(
-                    f"{state.class_.__name__}.{key} was changed on a loaded object, but the writer saved only other "
-                    "things. To save all of the changes, write with OrmWriter(), or call ctx.session.merge(item) "
-                    "after making them. If the new value is only meant for a copy, do not set it on the loaded "
-                    "object. Then restart."
-                )

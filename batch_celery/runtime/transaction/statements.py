@@ -11,7 +11,9 @@ _QUERY = re.compile(rf"{BLANK}[\s(]*(?:SELECT|WITH)\b", FLAGS)
 _LOCKS_OR_WRITES = re.compile(
     r"\b(?:UPDATE|SHARE|INTO|DELETE)\b|\b(?:pg_\w*advisory\w*|pg_notify|lo_\w+)\s*\(|;\s*\S", FLAGS
 )
-_WRITES = starting_with("INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|CREATE|ALTER|DROP|CALL|LOAD")
+_WRITES = starting_with(
+    r"INSERT|UPDATE|DELETE|MERGE|REPLACE|TRUNCATE|CREATE|ALTER|DROP|CALL|LOAD|COPY\s+[^(\s].*?\bFROM"
+)
 _WRITES_AFTER_WITH = re.compile(r"\s*WITH\b.*\b(?:INSERT\s+INTO|DELETE\s+FROM|MERGE\s+INTO|UPDATE\b.*\bSET)\b", FLAGS)
 _TEMPORARY = starting_with(r"CREATE\s+TEMP(?:ORARY)?")
 _SAVEPOINTS = starting_with("SAVEPOINT|RELEASE|ROLLBACK")

@@ -19,6 +19,7 @@ from batch_celery.runtime.transaction.connection import StepConnection
 from batch_celery.runtime.transaction.guard import Guard
 from batch_celery.runtime.transaction.participant import Participant
 from batch_celery.runtime.transaction.savepoints import SavepointScopes
+from batch_celery.runtime.transaction.statements import writes
 
 _READS = starting_with(r"\(*(?:SELECT|SAVEPOINT|RELEASE|ROLLBACK)")
 
@@ -30,6 +31,8 @@ class StepTransaction:
         self.database, self.step, self.transactional = database, step, transactional
         self.writes = 0
         """How many statements of user code may have changed something, and how many commit callbacks it has added."""
+        self.sql_writes = 0
+        """How many statements of user code have written, as far as their text shows."""
         self._participants: list[Participant] = []
         self._guard = Guard(database.dialect, step)
         self._connection = StepConnection(database, self._guard)
@@ -58,7 +61,9 @@ class StepTransaction:
         if self.transactional:
             self._guard.check_statement(statement)
             self.scopes.before_sql()
-            self.writes += not _READS.match(statement)
+            if not _READS.match(statement):
+                self.writes += 1
+                self.sql_writes += writes(statement)
             self._callbacks.note(statement)
 
     def announce(self, statement: str, parameters: object, *, only_reads: bool = False) -> sa.Connection:

@@ -129,8 +129,8 @@ class CallChunk(ItemChunk):
     def _locate(self, index: int) -> Origin | None:
         return self.calls[index].origin
 
-    def _with_sources(self, items: Any, indexes: Sequence[int]) -> Sequence[Any]:
-        return ()
+    def _check_saved(self, items: Any, indexes: Sequence[int], sql_writes_before: int) -> None:
+        """`LostChanges` has checked each call."""
 
     def _checked_result(self, call: Call) -> object:
         result, keys = call.result, self.claim.checkpoint.disjoint_keys

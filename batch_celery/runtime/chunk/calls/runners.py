@@ -21,6 +21,7 @@ from batch_celery.runtime.chunk.calls.lost_changes import LostChanges
 from batch_celery.runtime.chunk.repeats import Repeats
 from batch_celery.runtime.claim import ClaimedUnit
 from batch_celery.runtime.interruptions import Interrupted
+from batch_celery.runtime.orm.graph import states_in
 from batch_celery.runtime.transaction.beside import beside, end_thread
 
 
@@ -110,10 +111,10 @@ class InTransaction(Runner):
     def _run(self, call: Call) -> None:
         claim, scopes = self._claim, self._claim.transaction.scopes
         token = context.running.set(ctx := self._enter(call, claim.ctx))
-        changes = LostChanges(claim, self._step, call.item)
+        changes, sql_writes = LostChanges(claim, self._step, call.item), claim.transaction.sql_writes
         scopes.start()
         try:
-            with claim.objects.chunk(), claim.objects.write([call.item]):
+            with claim.objects.chunk(), claim.objects.write():
                 with self._repeats.calling("process"):
                     result = self._step.fn(call.item, ctx)
                     if inspect.isawaitable(result):
@@ -121,6 +122,8 @@ class InTransaction(Runner):
 
                         result = event_loops.run_here(result)
                 claim.objects.release()
+                if not self._step.has_writer and states_in(call.item):
+                    claim.objects.check_write([call.item], sql_writes, is_part=True)
                 result = changes.kept_in(result)
                 scopes.keep()
         except (Exception, Interrupted) as error:

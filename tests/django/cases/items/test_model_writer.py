@@ -390,6 +390,59 @@ def test_what_would_be_lost_in_silence_is_refused(batch, products):
     assert (column(Product, "stock"), column(Category, "points")) == ([5] * 8, [0, 0])
 
 
+def update_in_bulk(products, ctx):
+    Product.objects.bulk_update(products, ["stock", "price", "shelf", "details"])
+
+
+@one_database
+@pytest.mark.parametrize("writer", [ModelWriter(Product), update_in_bulk])
+def test_a_forgotten_return_is_refused_unless_the_processor_has_saved(batch, products, writer):
+    def forget(product):
+        product.stock += 1
+
+    def forget_some(product):
+        product.details["seen"] = True
+        return product if product.sku != "0" else None
+
+    def save(product):
+        restock(product).save()
+
+    def update(product):
+        products.filter(pk=product.pk).update(stock=restock(product).stock)
+
+    reader = QuerySetReader(Product)
+    assert "changed Product.stock and then returned None" in refusal(batch, reader, writer, processor=forget)
+    assert "changed Product.details and then returned None" in refusal(batch, reader, writer, processor=forget_some)
+    run(batch, reader, writer, processor=save)
+    run(batch, reader, writer, processor=update)
+    assert column(Product, "stock", "details") == [(7, {})] * 8
+
+
+def test_a_writer_function_that_writes_sql_must_save_the_changes_too(batch, products):
+    def add_rows(items, ctx):
+        Category.objects.bulk_create(Category(name=each.sku) for each in items)
+
+    @changing
+    def raise_by_sql(product):
+        product.stock = F("stock") + 1
+
+    @changing
+    def change_little(product):
+        product.stock, product.shelf, product.price = "5", F("shelf") * 1, product.price + Decimal("0.001")
+        product.details["seen"] = True
+
+    reader, exported = QuerySetReader(Product), []
+    for processor in (restock, raise_by_sql):
+        assert "Product.stock was changed on a loaded" in refusal(batch, reader, add_rows, processor=processor)
+    late_ones = lambda product: restock(product).stock if product.sku > "5" else restock(product) and None  # noqa: E731
+    run(batch, reader, lambda items, ctx: exported.extend(items), processor=late_ones, size=2)
+    assert (exported, Category.objects.count()) == ([6, 6], 2)
+    products.update(price=1)
+    run(batch, reader, update_in_bulk, processor=change_little)
+    run(batch, reader, update_in_bulk, processor=raise_by_sql)
+    assert column(Product, "stock", "details") == [(6, {"seen": True})] * 8
+
+
 @one_database
 def test_a_change_to_a_parent_that_was_loaded_before_the_writer_opened_is_refused(batch, products):
     @changing
