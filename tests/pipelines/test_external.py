@@ -84,16 +84,7 @@ def test_a_job_of_another_app_is_matched_by_its_stored_definition(any_night, dat
             assert night.running(run) == expected
 
 
-def test_a_recent_run_of_another_day_does_not_count(night):
-    a, b = night.job("A", params=Day), night.job("B", params=Day)
-    night.alone(a, MONDAY)
-    run = night.start(Member(b, after=External(a, within=timedelta(hours=1))), params=TUESDAY)
-    assert run.member("B").waiting_for[0].startswith("a run of A with day=2026-03-03")
-    night.alone(a, TUESDAY)
-    assert night.running(run) == {"B"}
-
-
-@pytest.mark.parametrize("option", [{"same": ()}, {"same": (), "within": 3600}, {"where": lambda run, params: True}])
+@pytest.mark.parametrize("option", [{"same": ()}, {"within": timedelta(hours=1)}, {"where": lambda run, params: True}])
 def test_any_other_way_of_choosing_replaces_the_default(night, option):
     a, b = night.job("A", params=Day), night.job("B", params=Day)
     night.alone(a, MONDAY)

@@ -201,7 +201,7 @@ class Compiler:
             within=None if after.within is None else seconds(after.within, "within"),
             profile=after.profile.describe() if after.profile else None,
         )
-        if after.search != "internal" and after.same is None and after.where is None:
+        if after.search != "internal" and after.same is None and after.within is None and after.where is None:
             spec["implied"] = True
         if after.unresolved is None and after.search == "external" and after.within is None and after.where is None:
             self.open_ended.append((key, spec))

@@ -47,7 +47,7 @@ class After:
     same: str | Sequence[str] | None = None
     """Parameters that an external run must share with the dependent.
 
-    Without `where`, the default is the identifying parameters that both declare. `()` takes any run.
+    With no `within` or `where` either, the default is the identifying parameters that both declare. `()` takes any run.
     """
     within: Duration | None = None
     """How long ago an external run may have become final."""
