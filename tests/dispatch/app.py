@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from celery import Celery, signals
+from celery import Celery, current_task, signals
 
 from batch_celery import Batch, Flow, Partitioned, Tasklet, current_step
 from tests.support import traps
@@ -31,8 +31,9 @@ def hold(ctx):
 
 
 def hold_one(ctx):
-    """In a plan with a window of eight, the ninth partition is the first that has no message."""
-    if ctx.partition_name == "8":
+    """Holds the first partition that had no message, whose task still carries another's id. It needs one slot."""
+    request = current_task.request
+    if ctx.attempt == 1 and request.id != request.correlation_id and not Path("go").exists():
         hold(ctx)
 
 

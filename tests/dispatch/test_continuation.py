@@ -123,18 +123,18 @@ def test_a_process_that_dies_in_a_later_task_loses_only_that_one(start, tmp_path
 
 
 def test_a_partition_that_got_no_message_is_taken_over_when_its_process_dies(start, tmp_path):
-    batch, _ = start(concurrency=2, args=["--prefetch-multiplier=1"])
-    execution = batch.launch("broker_held", {"n": 20})
+    batch, worker = start()
+    execution = batch.launch("broker_held", {"n": 300})
     pid = holding(tmp_path)
-    task_id = {each.partition: each for each in execution.steps["part"].partitions}["8"].task_id
 
-    assert task_id in str(batch.app.control.inspect(timeout=60, limit=1).active())
+    (active,) = batch.app.control.inspect([worker.name], timeout=60).active()[worker.name]
+    assert f"[{active['id']}] received" not in worker.log()
+    (held,) = [each for each in execution.steps["part"].partitions if each.task_id == active["id"]]
     os.kill(pid, signal.SIGKILL)
-    holding(tmp_path, attempt=2)
     (tmp_path / "go").touch()
 
     assert execution.wait(60).status is Status.COMPLETED
-    assert {each.partition: each.attempt for each in execution.steps["part"].partitions if each.attempt > 1} == {"8": 2}
+    assert [each.id for each in execution.steps["part"].partitions if each.attempt > 1] == [held.id]
 
 
 def test_a_unit_that_is_claimed_by_the_end_of_the_last_survives_a_lost_answer_and_heeds_a_stop(

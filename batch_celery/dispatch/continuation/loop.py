@@ -9,7 +9,7 @@ from typing import Any
 
 from batch_celery.dispatch import messages
 from batch_celery.dispatch.continuation.current_tasks import CurrentTasks, Progress
-from batch_celery.dispatch.continuation.options import MAX_SECONDS, Options
+from batch_celery.dispatch.continuation.options import Options
 from batch_celery.dispatch.internals import celery_task, kombu_connection
 from batch_celery.dispatch.internals.celery_task import Tracer, TraceResult
 from batch_celery.dispatch.tasks import TaskDispatcher
@@ -51,7 +51,7 @@ class Continuation:
         self._started_at = time.monotonic()
 
     def may_go_on(self) -> bool:
-        return self._may_work_within(MAX_SECONDS)
+        return self._may_work_within(self.options.seconds)
 
     def wants(self, offer: Offer) -> bool:
         # The pool enforces a step's time limit only on a task that the pool started.

@@ -4,8 +4,9 @@ import weakref
 from dataclasses import astuple
 from typing import Any
 
+from batch_celery.dispatch import messages
 from batch_celery.dispatch.continuation.current_tasks import CurrentTasks
-from batch_celery.dispatch.continuation.options import HEADER, MAX_SECONDS, Options
+from batch_celery.dispatch.continuation.options import HEADER, MAX_SECONDS, MAX_SECONDS_IN_WINDOW, Options
 from batch_celery.dispatch.internals import celery_worker
 from batch_celery.dispatch.worker.lost_tasks import LostTask
 from batch_celery.dispatch.worker.request import UnitRequest
@@ -51,4 +52,5 @@ class ContinuingRequest(UnitRequest):
         if (entry := current_tasks.allocate()) is not None:
             self._current_tasks, self._entry = current_tasks, entry
             weakref.finalize(self, current_tasks.release, entry)
-            self.set_header(HEADER, tuple(Options(entry, astuple(claim_filter), self.sends_task_events())))
+            seconds = MAX_SECONDS_IN_WINDOW if self.type == messages.BROKER_TASK else MAX_SECONDS
+            self.set_header(HEADER, tuple(Options(entry, astuple(claim_filter), self.sends_task_events(), seconds)))
