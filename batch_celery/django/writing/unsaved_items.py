@@ -1,6 +1,6 @@
 """Finds the changes to a chunk's model instances that their rows lack. `UnsavedRule` says when those fail the step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -37,8 +37,8 @@ class UnsavedItems:
         self._filtered: list[object] = []
         claim.processor_wrappers.append(self._watching)
 
-    def check_write(self, items: Sequence[object]) -> None:
-        if field := self._find(items):
+    def check_write(self, items: Sequence[object], copied: Sequence[object]) -> None:
+        if field := self._find(items, {id(each) for item in copied for each in instances_in(item)}):
             raise unsaved_by_writer(field, "write with ModelWriter, or call save() on the instance")
 
     def end_chunk(self) -> None:
@@ -55,12 +55,14 @@ class UnsavedItems:
 
         return process
 
-    def _find(self, items: Iterable[object]) -> str | None:
+    def _find(self, items: Iterable[object], copied: Container[int] = ()) -> str | None:
         """Compare with the rows, since update() and bulk_update() leave an instance looking changed."""
         changed: dict[tuple[Any, tuple[Any, ...]], list[Any]] = {}
         for instance in reachable(each for item in items for each in instances_in(item))[0]:
             model, is_loaded = type(instance), not instance._state.adding and instance.pk is not None
-            fields: tuple[Any, ...] = tuple(changed_fields(instance)) if is_loaded else ()
+            fields: tuple[Any, ...] = (
+                tuple(changed_fields(instance)) if is_loaded and id(instance) not in copied else ()
+            )
             # An instance of another database can only be copied.
             if fields and router.db_for_write(model, instance=instance) == self._alias:
                 changed.setdefault((model, fields), []).append(instance)

@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 from batch_celery.errors import StepError
-from batch_celery.model.item_protocols import Reader
+from batch_celery.model.item_protocols import Reader, is_ours
 from batch_celery.model.waits import Wait, refuse_wait
 from batch_celery.runtime import ordering
 from batch_celery.runtime.chunk import identity
@@ -102,7 +102,8 @@ class ItemChunk(OpenChunk):
         objects = self._objects
         if not objects.are_all_saved and (objects.rule.write_checks or states_in(self._read_items[0])):
             with_sources = [*items, *map(self.item_at, indexes)]
-            objects.check_write(with_sources, sql_writes_before, is_part=len(items) < len(self._items))
+            copied = items if is_ours(type(self.step.writer)) else ()
+            objects.check_write(with_sources, sql_writes_before, is_part=len(items) < len(self._items), copied=copied)
 
     def _write_together(self, indexes: Sequence[int]) -> None:
         if (error := self._try_write(self._items, indexes, str(self.taken))) is None:

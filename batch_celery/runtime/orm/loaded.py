@@ -81,10 +81,13 @@ class LoadedObjects:
         if self.session is not None:
             self.session.release()
 
-    def check_write(self, items: Sequence[object], sql_writes_before: int, *, is_part: bool) -> None:
+    def check_write(
+        self, items: Sequence[object], sql_writes_before: int, *, is_part: bool, copied: Sequence[object] = ()
+    ) -> None:
         """Refuse a write that has run SQL, and has left changes to what these items lead to unsaved.
 
         If it `is_part` of a chunk, a shared parent and its other children may hold the changes of later parts.
+        The writer has stored the columns of the `copied` items, so changes to those are not lost.
         """
         self._transaction.scopes.flush()
         if self._transaction.sql_writes == sql_writes_before:
@@ -92,10 +95,12 @@ class LoadedObjects:
         self.rule.note_write()
         roots = states_in_all(items)
         own, parents = family(roots) if is_part else (reachable(roots), [])
+        stored = set(states_in_all(copied))
+        own = [state for state in own if state not in stored]
         if field := self._find_unsaved(own) or self._find_unsaved(parents, in_full=False):
             raise unsaved_by_writer(field, "write with OrmWriter(), or call ctx.session.merge(item) after making them")
         for check in self.rule.write_checks:
-            check(items)
+            check(items, copied)
 
     def watching(
         self, processor: Callable[[Any], Any], items: Sequence[object], *, may_save: bool

@@ -1,7 +1,7 @@
 """Decides whether a change to a loaded object that was not saved fails a chunk step. This is the same for every ORM.
 
-Such a change is fine if it only prepares an export. It counts as lost if the step's writer writes to the database. A
-writer function shows that only by doing so.
+Such a change is fine if it only prepares an export, or if a built-in writer copies the object. Otherwise it counts as
+lost if the step's writer writes to the database. A writer function shows that only by doing so.
 """
 
 import dis
@@ -14,8 +14,8 @@ from batch_celery.errors import StepError
 
 class UnsavedRule:
     def __init__(self) -> None:
-        self.write_checks: list[Callable[[Sequence[object]], None]] = []
-        """A framework adds one for its own objects. It gets the items of each write that has run SQL."""
+        self.write_checks: list[Callable[[Sequence[object], Sequence[object]], None]] = []
+        """A framework adds one for its own objects. It gets the arguments `items` and `copied` of `check_write`."""
         self.is_refused = False
         """The step is known to write to the database, or its processor can return nothing to export."""
         self.pending: StepError | None = None

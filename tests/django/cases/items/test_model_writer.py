@@ -418,6 +418,19 @@ def test_a_forgotten_return_is_refused_unless_the_processor_has_saved(batch, pro
     assert column(Product, "stock", "details") == [(7, {})] * 8
 
 
+def test_a_changed_instance_may_be_copied_to_another_table(batch, products):
+    reader = QuerySetReader(Product.objects.only("stock"))
+    with db.connection.cursor() as cursor:
+        cursor.execute("CREATE TABLE stock_copy (id integer, stock integer)")
+        try:
+            run(batch, reader, TableWriter("stock_copy"), processor=restock)
+            cursor.execute("SELECT stock FROM stock_copy")
+            assert list(cursor.fetchall()) == [(6,)] * 8
+        finally:
+            cursor.execute("DROP TABLE stock_copy")
+    assert set(products.values_list("stock", flat=True)) == {5}
+
+
 def test_a_writer_function_that_writes_sql_must_save_the_changes_too(batch, products):
     def add_rows(items, ctx):
         Category.objects.bulk_create(Category(name=each.sku) for each in items)
