@@ -201,7 +201,7 @@ def iterable(scenario):
 
 
 def copy_in_cents(item):
-    """A writer function's SQL would refuse to leave a change to a loaded object unsaved."""
+    """A write of SQL would refuse to leave a change to a loaded object unsaved."""
     return in_cents(Row(item.id, item.account, item.amount) if isinstance(item, Posting) else item)
 
 
@@ -212,12 +212,12 @@ def last_of_each_account(rows):
 def insert(scenario):
     scenario.expect(lambda: scenario.table(Copy), sorted)
     writer = TableWriter(Copy, upsert=scenario.chance.random() < 0.5, copy=scenario.chance.random() < 0.5)
-    return {"processor": scenario.processor(in_cents), "writer": writer}
+    return {"processor": scenario.processor(copy_in_cents), "writer": writer}
 
 
 def upsert(scenario):
     scenario.expect(lambda: scenario.table(Latest), last_of_each_account)
-    return {"processor": scenario.processor(in_cents), "writer": TableWriter("latest", upsert=True)}
+    return {"processor": scenario.processor(copy_in_cents), "writer": TableWriter("latest", upsert=True)}
 
 
 def library_sql(scenario):
@@ -263,7 +263,7 @@ def file_and_upsert(scenario):
 
     scenario.expect(actual, lambda rows: (sorted(rows), last_of_each_account(rows)))
     writer = MultiWriter(JsonLinesWriter(scenario.folder / "out.jsonl"), TableWriter(Latest, upsert=True))
-    return {"processor": scenario.processor(in_cents), "writer": writer}
+    return {"processor": scenario.processor(copy_in_cents), "writer": writer}
 
 
 def by_name(*functions):

@@ -30,6 +30,7 @@ class Entry(Base):
     __tablename__ = "unsaved_entries"
     id: Mapped[int] = mapped_column(primary_key=True)
     done: Mapped[int]
+    payer_id: Mapped[int | None]
 
 
 def mark(payment):
@@ -86,6 +87,8 @@ def bulk(payments, ctx):
         (mark, TableWriter(Payment, upsert=True), [0, 6, 0]),
         (as_row, TableWriter(Entry, upsert=True), None),
         (as_row, TableWriter(Entry), None),
+        (mark, TableWriter(Entry), [0, 0, 6]),
+        (book, TableWriter(Entry), None),
         (book, add_entries, None),
         (move, add_entries, None),
         (lambda payment: {"id": payment.id, "done": 1}, TableWriter(Entry), [0, 0, 6]),
