@@ -45,7 +45,7 @@ class SqlReader(ReadsDatabase, CheckingWrites, Querying, Rereading, Peeking[Any]
     """
 
     def __init__(
-        self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 2000, database: SourceOption = None
+        self, select: Late[sa.SelectBase], *, key: Any = (), page_size: int = 5000, database: SourceOption = None
     ) -> None:
         if page_size < 1:
             raise DefinitionError(f"SqlReader's page_size must be at least 1, not {page_size}.")

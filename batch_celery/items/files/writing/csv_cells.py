@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import lru_cache
 from types import NoneType
 from typing import Any
@@ -17,6 +17,7 @@ LINE_END = "\r\n"
 
 # Days repeat, and looking one up is quicker than formatting it.
 _day = lru_cache(8192)(date.isoformat)
+_decimal = Context(capitals=1).to_sci_string  # The same as `str`, which has to look up the thread's context each time.
 
 
 def cells(values: Sequence[Any], *, escape_formulas: bool) -> Sequence[str]:
@@ -29,7 +30,7 @@ def cells(values: Sequence[Any], *, escape_formulas: bool) -> Sequence[str]:
         return values
     if types <= {int, float}:
         return list(map(repr, values))
-    if types == {Decimal} and "e" not in "".join(plain := list(map(str, values))).lower():
+    if types == {Decimal} and "E" not in "".join(plain := list(map(_decimal, values))):
         return plain
     if types == {bool}:
         return ["true" if value else "false" for value in values]
