@@ -1,11 +1,10 @@
 """python -m benchmarks.django_jobs URL ROUNDS: the process that `orms.django_models` starts."""
 
-import re
+import os
 import sys
 from contextlib import closing
 from functools import partial
 from itertools import islice
-from pathlib import Path
 
 import django
 import sqlalchemy as sa
@@ -19,7 +18,7 @@ from batch_celery.django import ModelWriter, QuerySetReader
 from benchmarks.data import expect
 from benchmarks.orms import OBJECTS, add_fee, checked, fill_table, run
 from benchmarks.races import race, show
-from benchmarks.rig import report
+from benchmarks.rig import peak_megabytes, report
 
 BATCH_SIZE = 100
 LARGE = 300_000
@@ -79,8 +78,7 @@ def memory(batch, model, url):
         read.clear()
         run(job)
         expect(sum(read), rows)
-        peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
-        report(f"Peak memory after QuerySetReader has read {rows:,} rows", f"{int(peak) / 1024:.0f} MB")
+        report(f"Peak memory after QuerySetReader has read {rows:,} rows", f"{peak_megabytes(os.getpid()):.0f} MB")
 
 
 def main(url, rounds):

@@ -3,7 +3,6 @@
 import csv
 import filecmp
 import os
-import subprocess
 from unittest.mock import patch
 
 import psycopg
@@ -11,9 +10,10 @@ import psycopg
 from batch_celery import Status
 from benchmarks.data import ROWS, cents, empty_table, expect, write_file
 from benchmarks.races import race, show, timed
+from benchmarks.rig import libpq_url, psql
 
 DICT_ROWS = 300_000
-PAGE_ROWS = 2000
+PAGE_ROWS = 5000
 
 
 def exports(rig, rounds):
@@ -27,7 +27,7 @@ def exports(rig, rounds):
 
         times = race(
             rounds,
-            loop=lambda: checked(timed(keyset_loop, plain_url(ours), path), path, wanted),
+            loop=lambda: checked(timed(keyset_loop, ours.batch.settings.database_url, path), path, wanted),
             ours=lambda: checked(timed(run), path, wanted),
         )
     show(times, f"{DICT_ROWS:,} rows by keyset pages and csv.writer", "loop")
@@ -38,15 +38,7 @@ def arrow_exports(rig, rounds):
     """A million rows to one CSV or Parquet file, by Arrow batches on two slots."""
     with patch.dict(os.environ, BENCH_ARROW_EXPORTS="1"), rig.ours() as ours:
         wanted, path = fill_table(ours.db, rig.folder, ROWS), rig.folder / "export.csv"
-        psql = [
-            "psql",
-            "-Xq",
-            "-v",
-            "ON_ERROR_STOP=1",
-            plain_url(ours),
-            "-c",
-            f"\\copy payments TO '{path}' CSV HEADER",
-        ]
+        url, copy = ours.batch.settings.database_url, f"\\copy payments TO '{path}' CSV HEADER"
 
         def to_parquet():
             seconds, _ = ours.run("export_parquet", path=str(file := path.with_suffix(".parquet")))
@@ -55,7 +47,7 @@ def arrow_exports(rig, rounds):
 
         times = race(
             rounds,
-            copy=lambda: checked(timed(subprocess.run, psql, check=True), path, rig.folder / "payments.csv"),
+            copy=lambda: checked(timed(psql, url, copy), path, rig.folder / "payments.csv"),
             csv=lambda: checked(ours.run("export_csv", path=str(path))[0], path, wanted),
             parquet=to_parquet,
         )
@@ -74,10 +66,6 @@ def fill_table(db, folder, rows):
     db.execute("CHECKPOINT")
     (wanted := folder / "wanted.csv").write_bytes(data.replace(b"\n", b"\r\n"))
     return wanted
-
-
-def plain_url(ours):
-    return ours.batch.settings.database_url.replace("+psycopg", "")
 
 
 def checked(seconds, path, wanted):
@@ -99,7 +87,7 @@ def check_parquet(path):
 
 
 def keyset_loop(url, path):
-    with psycopg.connect(url, autocommit=True) as db, open(path, "w", newline="") as file:
+    with psycopg.connect(libpq_url(url), autocommit=True) as db, open(path, "w", newline="") as file:
         writer, last = csv.writer(file), 0
         writer.writerow(["id", "account", "amount", "day", "memo"])
         while rows := db.execute(

@@ -1,7 +1,6 @@
 """A CSV file into PostgreSQL."""
 
 import csv
-import subprocess
 from datetime import date
 from decimal import Decimal
 from itertools import islice
@@ -10,6 +9,7 @@ import sqlalchemy as sa
 
 from benchmarks.data import ROWS, check_table, empty_table, write_file
 from benchmarks.races import race, show, timed
+from benchmarks.rig import psql
 
 
 def loads(rig, rounds):
@@ -24,11 +24,10 @@ def loads(rig, rounds):
             check_table(db, ROWS)
             return seconds
 
-        psql = ["psql", "-Xq", "-v", "ON_ERROR_STOP=1", url.replace("+psycopg", ""), "-c"]
-        copy = [*psql, f"\\copy payments FROM '{path}' CSV HEADER"]
+        copy = f"\\copy payments FROM '{path}' CSV HEADER"
         times = race(
             rounds,
-            copy=lambda: checked(lambda: timed(subprocess.run, copy, check=True)),
+            copy=lambda: checked(lambda: timed(psql, url, copy)),
             rows=lambda: checked(lambda: ours.run("rows", path=path)[0]),
             arrow=lambda: checked(lambda: ours.run("arrow", path=path)[0]),
         )

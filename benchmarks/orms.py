@@ -16,6 +16,7 @@ from batch_celery import Batch, Chunk, Skip, Status
 from batch_celery.items import OrmWriter, SqlReader
 from benchmarks.data import TABLE, cents, expect
 from benchmarks.races import race, show, timed
+from benchmarks.rig import libpq_url
 
 OBJECTS = 30_000
 FEE = Decimal("0.25")
@@ -93,7 +94,7 @@ def run(job):
 
 
 def fill_table(url, rows):
-    with psycopg.connect(url.replace("+psycopg", ""), autocommit=True) as db:
+    with psycopg.connect(libpq_url(url), autocommit=True) as db:
         db.execute("DROP TABLE IF EXISTS payments")
         db.execute(f"{TABLE} WITH (autovacuum_enabled = off)")
         db.execute(_FILL, [rows])
@@ -105,7 +106,7 @@ def checked(url, update, *arguments):
     """The seconds that an update of a fresh table takes."""
     fill_table(url, OBJECTS)
     seconds = timed(update, *arguments)
-    with psycopg.connect(url.replace("+psycopg", "")) as db:
+    with psycopg.connect(libpq_url(url)) as db:
         found = db.execute("SELECT amount FROM payments WHERE memo LIKE 'INVOICE %' ORDER BY id").fetchall()
     expect(found == [(Decimal(cents(n)).scaleb(-2) + FEE,) for n in range(1, OBJECTS + 1)], True)
     return seconds

@@ -1,10 +1,12 @@
 """Flower's pages on large tables."""
 
+import logging
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from statistics import median
+from unittest import mock
 
 import sqlalchemy as sa
 from celery import Celery
@@ -129,7 +131,9 @@ def fill(batch, folder):
 def _large_pipeline(batch):
     first = batch.job("first", Tasklet("fail", lambda ctx: 1 / 0))
     middle = [Milestone(f"m{each}", after=first) for each in range(MEMBERS)]
-    return Pipeline(batch, "large", [first, *middle, Milestone("last", after=[each.name for each in middle])]).run()
+    large = Pipeline(batch, "large", [first, *middle, Milestone("last", after=[each.name for each in middle])])
+    with mock.patch.object(logging.getLogger("batch_celery"), "disabled", True):  # The failure is wanted.
+        return large.run()
 
 
 def _busy_schedule(batch):

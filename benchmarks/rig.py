@@ -1,6 +1,7 @@
 """Servers and warm workers."""
 
 import re
+import subprocess
 import sys
 import tempfile
 import time
@@ -42,7 +43,7 @@ class Rig(ExitStack):
         with ExitStack() as stack:
             stack.callback(self.postgres.drop_database, direct)
             batch = stack.enter_context(closing(app.make(broker, url, mode)))
-            db = stack.enter_context(psycopg.connect(direct.replace("+psycopg", ""), autocommit=True))
+            db = stack.enter_context(psycopg.connect(libpq_url(direct), autocommit=True))
             batch.migrate()
             workers = stack.enter_context(Workers(self.folder))
             for _ in range(nodes):
@@ -56,7 +57,7 @@ class Rig(ExitStack):
         """The URL of an empty database, as libpq takes it."""
         url = self.postgres.create_database()
         try:
-            yield url.replace("+psycopg", "")
+            yield libpq_url(url)
         finally:
             self.postgres.drop_database(url)
 
@@ -107,10 +108,9 @@ class Cluster:
         return seconds
 
     def largest_process(self):
-        """The peak size of the workers' largest process, in MB. Linux only."""
+        """The peak size of the workers' largest process, in MB."""
         pids = [pid for worker in self.workers for pid in (worker.pid, *(each.pid for each in worker.children()))]
-        peaks = (re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1] for pid in pids)
-        return max(map(int, peaks)) * 1024 / 1e6
+        return max(map(peak_megabytes, pids))
 
     def nodes_used(self):
         _, execution = self.run("naps", n=2 * len(self.workers), seconds=0.3)
@@ -134,6 +134,21 @@ class Cluster:
 
     def _next_transaction(self):
         return int(self.db.execute("SELECT pg_snapshot_xmax(pg_current_snapshot())::text").fetchone()[0])
+
+
+def libpq_url(url):
+    return url.replace("+psycopg", "")
+
+
+def psql(url, *commands):
+    """Run the commands in one transaction."""
+    options = ["-Xq1", "-v", "ON_ERROR_STOP=1", *(f"--command={each}" for each in commands)]
+    subprocess.run(["psql", *options, libpq_url(url)], check=True)
+
+
+def peak_megabytes(pid):
+    """Linux only."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
 
 
 def report(label, figure, target=""):

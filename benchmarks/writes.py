@@ -1,6 +1,5 @@
 """A CSV file merged into PostgreSQL, and loaded into MariaDB."""
 
-import subprocess
 from contextlib import closing, contextmanager
 
 import psycopg
@@ -12,6 +11,7 @@ from batch_celery.items import CsvReader, TableWriter
 from benchmarks.app import ROW
 from benchmarks.data import TABLE, cents, check_table, empty_table, expect, write_file
 from benchmarks.races import race, show, timed
+from benchmarks.rig import libpq_url, psql
 from tests.support.servers import MariaDB
 
 ROWS = 300_000
@@ -37,10 +37,8 @@ def upsert(rig, rounds):
     """300,000 rows into a PostgreSQL table that has half of their keys."""
     path = write_file(rig.folder / "upsert.csv", ROWS)
     url = rig.postgres.create_database()
-    plain_url = url.replace("+psycopg", "")
     script = ["CREATE TEMPORARY TABLE staged (LIKE payments)", f"\\copy staged FROM '{path}' CSV HEADER", MERGE]
-    psql = ["psql", "-Xq1", "-v", "ON_ERROR_STOP=1", plain_url, *(f"--command={each}" for each in script)]
-    with loading(url, path, upsert=True) as ours, psycopg.connect(plain_url, autocommit=True) as db:
+    with loading(url, path, upsert=True) as ours, psycopg.connect(libpq_url(url), autocommit=True) as db:
 
         def checked(load):
             empty_table(db)
@@ -50,7 +48,7 @@ def upsert(rig, rounds):
             check_table(db, ROWS)
             return seconds
 
-        times = race(rounds, psql=lambda: checked(lambda: subprocess.run(psql, check=True)), ours=lambda: checked(ours))
+        times = race(rounds, psql=lambda: checked(lambda: psql(url, *script)), ours=lambda: checked(ours))
     rig.postgres.drop_database(url)
     show(times, "psql \\copy and INSERT ON CONFLICT", "psql")
     show(times, "Ours, upsert=True", "ours", "psql", 1.5)

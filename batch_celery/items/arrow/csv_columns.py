@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -14,20 +14,15 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batch_celery.errors import DefinitionError
-from batch_celery.items.arrow.values import is_text
+from batch_celery.items.arrow.values import PLAIN_TYPES, is_text
 from batch_celery.items.files.csv.syntax import Syntax
 from batch_celery.items.files.layouts import NULL, Faults
 from batch_celery.items.files.rows import RowSpec, Scale
 from batch_celery.items.files.text_columns import Columns, Sample
 from batch_celery.items.values import Formats
 
-_KINDS: list[tuple[Callable[[pa.DataType], bool], type]] = [
-    (is_text, str),
-    (types.is_integer, int),
-    (types.is_float64, float),
-    (types.is_decimal, Decimal),
-    (types.is_boolean, bool),
-    (types.is_date32, date),
+_KINDS = [
+    *PLAIN_TYPES,
     (lambda kind: types.is_timestamp(kind) and kind.unit in ("us", "ns"), datetime),
     (lambda kind: kind == pa.time64("us"), time),
 ]

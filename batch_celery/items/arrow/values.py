@@ -25,14 +25,17 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(types.is_string(kind) or types.is_large_string(kind))
 
 
-# Arrow either stores a value of this class exactly, or raises.
-_EXACT: list[tuple[Callable[[pa.DataType], bool], type]] = [
+PLAIN_TYPES: list[tuple[Callable[[pa.DataType], bool], type]] = [
     (is_text, str),
     (types.is_integer, int),
     (types.is_float64, float),
     (types.is_decimal, Decimal),
     (types.is_boolean, bool),
     (types.is_date32, date),
+]
+# Arrow either stores a value of this class exactly, or raises.
+_EXACT = [
+    *PLAIN_TYPES,
     (types.is_binary, bytes),
     (lambda kind: kind == pa.duration("us"), timedelta),
 ]
