@@ -32,7 +32,7 @@ failover: .venv/dev-installed
 	$(BIN)/python -m tests.soak.failover $(ARGS)
 	$(BIN)/python -m tests.soak.broken_connections $(ARGS)
 
-# About half an hour, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
+# About 45 minutes, on a machine that is doing nothing else. ARGS="loads units" runs only those parts.
 bench: .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
