@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test: .venv/dev-installed
 	$(BIN)/pytest -n 4 --dist worksteal -m "not whole_app" $(ARGS)
 
-# The rest: the Compose stack, the wheel, the example app, Django on servers and the like. .ci/run runs both.
+# The rest: the Compose stack, the wheel, the example app, Django, a browser and the like. .ci/run runs both.
 test-apps: .venv/dev-installed
 	$(BIN)/pytest -n 4 --dist worksteal -m whole_app $(ARGS)
 

@@ -16,8 +16,7 @@ SLOW_FIXTURES = {"postgres", "mariadb", "redis_server", "rabbitmq", "browser", "
 SERVER_NAMES = {"postgres", "postgresql", "pgbouncer", "mysql", "mariadb", "redis", "rabbitmq"}
 WHOLE_APPS = (
     *(f"tests/{folder}/" for folder in ("compose", "examples", "packaging", "smoke", "soak")),
-    "tests/django/test_cases.py::test_cases[mysql]",
-    "tests/django/test_cases.py::test_cases[postgresql]",
+    "tests/django/test_cases.py",
     "tests/django/test_new_project.py",
     "tests/flower/test_short_form.py",
     "tests/testing/test_plugin.py",
@@ -26,7 +25,7 @@ WHOLE_APPS = (
 
 
 def is_whole_app(item):
-    return item.nodeid.startswith(WHOLE_APPS)
+    return item.nodeid.startswith(WHOLE_APPS) or "browser" in item.fixturenames
 
 
 def is_slow(item):
