@@ -1,9 +1,9 @@
 """What the hook relies on in Flower, and what happens when that is not so."""
 
+import importlib
 import subprocess
 import sys
 
-import pytest
 from celery import Celery
 
 from tests.flower.support import flower_thread
@@ -54,8 +54,10 @@ def test_flower_starts_and_logs_why_when_its_templates_have_changed(sqlite_batch
     assert "navbar.html has no list of tabs" in caplog.text
 
 
-@pytest.mark.usefixtures("sqlite_batch")
-def test_flower_starts_for_an_app_that_has_no_batch(caplog):
+def test_flower_starts_for_an_app_that_has_no_batch(caplog, request):
+    # As under `celery flower`, Flower is imported first. Only then does making a Batch install the hook.
+    importlib.import_module("flower.app")
+    request.getfixturevalue("sqlite_batch")
     with Celery("plain", broker="memory://", set_as_current=False) as app, flower_thread(app) as site:
         assert ">Batch<" not in site.page("/tasks")
     assert "'plain' has no batch jobs" in caplog.text
